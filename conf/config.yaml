@@ -1,0 +1,20 @@
+# The dataclasses in trainer/config give every key its default. Presets are overlays on those.
+defaults:
+  - schema
+  - _self_
+  - model: tiny
+  - parallel: fsdp
+  - fsdp_plan: layers
+  - ep_plan: alltoall
+  - recompute_plan: none
+  - data: stdlib
+  - optimizer: adamw
+  - schedule: cosine
+  - logger: console
+  - experiment: null
+
+hydra:
+  output_subdir: null
+  sweep:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_sweep
+    subdir: .

@@ -1,0 +1,2 @@
+# A text file, or a folder of them, as bytes.
+kind: text

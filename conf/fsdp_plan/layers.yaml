@@ -1,0 +1,2 @@
+# The default: one unit a layer.
+apply_modules: ["layers.{*}"]

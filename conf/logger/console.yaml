@@ -1,0 +1,2 @@
+# The default: the console and `metrics.jsonl`.
+kind: console

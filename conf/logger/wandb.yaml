@@ -1,0 +1,2 @@
+# Also one Weights & Biases run.
+kind: wandb

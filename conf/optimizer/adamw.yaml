@@ -1,0 +1,2 @@
+# The default: fused AdamW.
+kind: adamw

@@ -1,0 +1,2 @@
+# Keep only the input of each layer.
+apply_modules: ["layers.{*}"]

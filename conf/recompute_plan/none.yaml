@@ -1,0 +1,2 @@
+# The default: keep all activations.
+apply_modules: []

@@ -1,0 +1,2 @@
+# Warm up, then hold.
+kind: constant

@@ -1,0 +1,2 @@
+# The default: warm up, then decay.
+kind: cosine

@@ -1,0 +1,2 @@
+# Warm up, hold, and decay at the end.
+kind: wsd

@@ -1,0 +1,1 @@
+"""How ranks come to exist and are asked to stop. Internal: names may change."""

@@ -1,0 +1,64 @@
+"""The small modules. Each computes in the precision of its input, whatever its weight's."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.parameters import SpecModule
+
+IGNORED_LABEL = -100
+
+
+class Linear(SpecModule):
+    weight: Tensor
+
+    def __init__(self, **sizes: int) -> None:
+        """`sizes` names the output axis, then the input axis."""
+        super().__init__()
+        self.declare("weight", sizes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+class RMSNorm(SpecModule):
+    weight: Tensor
+
+    def __init__(self, eps: float, **size: int) -> None:
+        super().__init__()
+        self.eps = eps
+        self.declare("weight", size, constant=1.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+
+
+class Embedding(SpecModule):
+    weight: Tensor
+
+    def __init__(self, vocabulary: int, hidden: int) -> None:
+        super().__init__()
+        self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
+
+
+class Head(SpecModule):
+    """The output layer and the loss in one, so that no caller has to hold the logits."""
+
+    weight: Tensor
+
+    def __init__(self, vocabulary: int, hidden: int, *, tied: bool) -> None:
+        super().__init__()
+        if not tied:
+            self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
+
+    def forward(self, x: Tensor, labels: Tensor | None, embedding: Tensor | None) -> Tensor:
+        """The cross-entropy summed over labelled tokens; without labels, logits [B, S, V]."""
+        weight = self.weight if embedding is None else embedding
+        logits = F.linear(x, weight.to(x.dtype)).float()
+        if labels is None:
+            return logits
+        return F.cross_entropy(
+            logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="sum"
+        )

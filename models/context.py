@@ -1,0 +1,44 @@
+"""What one forward pass needs besides its tokens, and what it reports back."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class RouterReport(NamedTuple):
+    """One layer's routing of one micro-batch. Sums run over real tokens; nothing has a gradient."""
+
+    choices: Tensor  # [B, S, K]
+    counts: Tensor  # [E], int64
+    balance_loss: Tensor
+    z_loss: Tensor
+    replay_gap: Tensor | None  # how far a forced choice scored below the router's own
+
+
+class PassContext:
+    """Handed down through every module of one micro-batch.
+
+    This is a plain class on purpose: FSDP casts the tensors that it finds in tuples and
+    dataclasses, and those in here must keep their precision.
+    """
+
+    def __init__(
+        self,
+        positions: Tensor,
+        real: Tensor,
+        *,
+        dtype: torch.dtype = torch.float32,
+        router_loss_scale: Tensor | float = 0.0,
+        forced_choices: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        self.positions = positions  # [B or 1, S]
+        self.real = real  # [B, S], false on padding
+        self.dtype = dtype
+        # The loss scale over the step's count of real tokens: what one token's router loss weighs.
+        self.router_loss_scale = router_loss_scale
+        self.forced_choices = forced_choices or {}  # layer -> [B, S, K]
+        self.rotation: tuple[Tensor, Tensor] | None = None  # made by the first attention
+        # Keyed by layer, so a recomputed forward replaces its report and never counts twice.
+        self.reports: dict[int, RouterReport] = {}

@@ -1,0 +1,1 @@
+"""Tensor routines with no parameters of their own."""

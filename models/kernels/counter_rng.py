@@ -1,0 +1,33 @@
+"""Random numbers as a pure function of a key and a counter: SplitMix64, on any device."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _signed(value: int) -> int:
+    """The int64 with the same low 64 bits; torch's products wrap round, as unsigned ones do."""
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _shift_right(bits: Tensor, by: int) -> Tensor:
+    return (bits >> by).bitwise_and_((1 << (64 - by)) - 1)
+
+
+def random_bits(key: int, counter: Tensor) -> Tensor:
+    """Output number `counter` (int64, from 0) of the SplitMix64 stream that starts at `key`."""
+    bits = (counter + 1).mul_(_signed(0x9E3779B97F4A7C15)).add_(_signed(key))
+    bits.bitwise_xor_(_shift_right(bits, 30)).mul_(_signed(0xBF58476D1CE4E5B9))
+    bits.bitwise_xor_(_shift_right(bits, 27)).mul_(_signed(0x94D049BB133111EB))
+    return bits.bitwise_xor_(_shift_right(bits, 31))
+
+
+def uniform(key: int, counter: Tensor) -> Tensor:
+    """float64, strictly between -1 and 1."""
+    return (random_bits(key, counter) >> 12).double().add_(0.5).mul_(2.0**-51)
+
+
+def normal(key: int, counter: Tensor) -> Tensor:
+    """float64, with mean 0 and variance 1."""
+    return torch.erfinv(uniform(key, counter)).mul_(math.sqrt(2))

@@ -1,0 +1,53 @@
+"""Copy tokens to rows sorted by destination, and sum rows back to their tokens.
+
+Each is the other's gradient. The sum is a gather too, not a scatter-add, so it needs no atomics
+and gives the same bits on every run.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """Which token each of R rows copies. A token may have any number of rows, or none."""
+
+    token_of_row: Tensor  # [R]
+    rows_by_token: Tensor  # the rows that count, in the order of their tokens
+    token_starts: Tensor  # [T], where each token's rows start in rows_by_token
+
+    @classmethod
+    def of(cls, used: Tensor, slots: Tensor, rows: Tensor, token_of_row: Tensor) -> "RowMap":
+        """`slots` lists the true entries of `used` [T, n], flattened; `rows` has each one's row."""
+        place = used.flatten().cumsum(0) - 1
+        rows_by_token = torch.empty_like(rows).index_copy_(0, place[slots], rows)
+        per_token = used.sum(1)
+        return cls(token_of_row, rows_by_token, per_token.cumsum(0) - per_token)
+
+    def spread(self, tokens: Tensor) -> Tensor:
+        """[T, H] -> [R, H]"""
+        return _Move.apply(tokens, self, True)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """[R, H] -> [T, H]"""
+        return _Move.apply(rows, self, False)
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, row_map: RowMap, spread: bool) -> Tensor:
+        ctx.row_map, ctx.spread = row_map, spread
+        if spread:
+            return values.index_select(0, row_map.token_of_row)
+        if len(row_map.rows_by_token) == 0:
+            return values.new_zeros(len(row_map.token_starts), values.shape[1])
+        rows = values.detach().contiguous()
+        return F.embedding_bag(row_map.rows_by_token, rows, row_map.token_starts, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _Move.apply(grad, ctx.row_map, not ctx.spread), None, None

@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer: a router, its losses, and stacked experts."""

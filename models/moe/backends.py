@@ -1,0 +1,52 @@
+"""Backends: stateless functions that run a rank's experts on the tokens that reached it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.kernels.grouped import grouped_experts
+
+
+class Routing(NamedTuple):
+    expert_ids: Tensor  # [T, K], indices into the matrices at hand; -1 where the expert is not here
+    weights: Tensor  # [T, K]
+    num_pairs: int  # ids that are not -1, on the host so that a backend need not wait for it
+
+
+class Matrices(NamedTuple):
+    w_in: Tensor  # [E, 2, W, H]: gate, then up
+    w_out: Tensor  # [E, H, W]
+
+
+# tokens [T, H] -> one summed row a token, [T, H]. The result depends on the tokens, the weights and
+# both matrices even when it is all zeros: else this rank would skip collectives in the backward.
+Backend = Callable[[Tensor, Routing, Matrices], Tensor]
+
+
+def _one_expert(tokens: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+    return F.linear(F.silu(F.linear(tokens, w_in[0])) * F.linear(tokens, w_in[1]), w_out)
+
+
+def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+    """The plain twin: one expert after another."""
+    out = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
+    for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
+        token, slot = torch.where(routing.expert_ids == expert)
+        result = _one_expert(tokens[token], w_in, w_out).to(out.dtype)
+        out = out.index_add(0, token, result * routing.weights[token, slot, None])
+    return out.to(tokens.dtype)
+
+
+def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+    """Grouped matrix products."""
+    if routing.num_pairs == 0:  # no rows to group; one idle expert keeps the graph connected
+        idle = matrices._replace(w_in=matrices.w_in[:1], w_out=matrices.w_out[:1])
+        return reference(tokens, routing, idle)
+    ids, weights, num_pairs = routing
+    return grouped_experts(tokens, ids, weights, matrices.w_in, matrices.w_out, num_pairs)
+
+
+BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference}

@@ -1,0 +1,86 @@
+"""What each parameter's axes mean, and its starting values.
+
+An element's value depends only on the seed, the parameter's name and the element's index in the
+whole tensor, so a rank makes its own slice and every layout starts from the same weights.
+torch's generators cannot do that: their values change with the size of the tensor.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from models.kernels.counter_rng import normal
+
+_CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    axes: tuple[str, ...]  # of: expert, part, heads, width, vocabulary, hidden, head_dim, choice
+    constant: float | None = None  # None: normal, with the model's init_std
+
+
+class SpecModule(nn.Module):
+    """A module that declares its parameters' axes as it makes them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Kept on the module: sharding replaces the parameter objects, and their attributes.
+        self.specs: dict[str, ParameterSpec] = {}
+
+    def declare(self, name: str, sizes: dict[str, int], constant: float | None = None) -> None:
+        self.specs[name] = ParameterSpec(tuple(sizes), constant)
+        self.register_parameter(name, nn.Parameter(torch.empty(*sizes.values())))
+
+
+def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
+    return {
+        f"{prefix}.{name}".lstrip("."): spec
+        for prefix, module in model.named_modules()
+        if isinstance(module, SpecModule)
+        for name, spec in module.specs.items()
+    }
+
+
+@torch.no_grad()
+def fill_slice(
+    local: Tensor,
+    name: str,
+    spec: ParameterSpec,
+    *,
+    shape: Sequence[int],
+    offsets: Sequence[int],
+    seed: int,
+    std: float,
+) -> None:
+    """Give `local`, the box at `offsets` in a whole tensor of `shape`, its starting values."""
+    if spec.constant is not None:
+        local.fill_(spec.constant)
+        return
+    if local.numel() == 0:
+        return
+    key = int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
+    indices = [
+        torch.arange(offset, offset + size, device=local.device) * math.prod(shape[dim + 1 :])
+        for dim, (offset, size) in enumerate(zip(offsets, local.shape, strict=True))
+    ]
+    columns = indices.pop()
+    row_starts = columns.new_zeros(1)
+    for index in indices:
+        row_starts = (row_starts[:, None] + index).flatten()
+    rows = max(1, _CHUNK // len(columns))
+    blocks = local.view(-1, len(columns)).split(rows)
+    for block, starts in zip(blocks, row_starts.split(rows), strict=True):
+        block.copy_(normal(key, starts[:, None] + columns).mul_(std))
+
+
+def initialise(model: nn.Module, *, seed: int, std: float) -> None:
+    """Fill a model that is not sharded."""
+    specs = parameter_specs(model)
+    for name, whole in model.named_parameters():
+        origin = [0] * whole.ndim
+        fill_slice(whole, name, specs[name], shape=whole.shape, offsets=origin, seed=seed, std=std)

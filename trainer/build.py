@@ -1,0 +1,37 @@
+"""From a job to one rank's live objects."""
+
+import torch
+
+from trainer.config.job import Job
+from trainer.data.corpus import open_corpus
+from trainer.data.loader import Loader
+from trainer.loop import Run
+from trainer.optim.loss_scale import LossScale
+from trainer.optim.optimizer import build_optimizer
+from trainer.parallel.apply import shard_model
+from trainer.parallel.mesh import Meshes
+from trainer.step import Stepper
+
+
+def build(job: Job, device: torch.device) -> Run:
+    """A collective: the process group must be up."""
+    config = job.config
+    assert config.model.vocab_size is not None
+    corpus = open_corpus(config)
+    meshes = Meshes(job.layout, device, config.parallel.timeout_seconds)
+    model = shard_model(job, meshes)
+    stepper = Stepper(
+        model,
+        build_optimizer(model.module, config.optimizer),
+        LossScale.start(dynamic=job.scales_loss),
+        config.train.max_grad_norm,
+    )
+    loader = Loader(
+        vocabulary=config.model.vocab_size,
+        global_batch_size=config.train.global_batch_size,
+        micro_batch_size=job.micro_batch_size,
+        rank=meshes["data"].rank,
+        ranks=meshes["data"].size,
+        device=device,
+    )
+    return Run(job, corpus, loader, stepper)

@@ -1,0 +1,1 @@
+"""The commands. Hydra and argument parsing end here, and torch loads only once it is needed."""

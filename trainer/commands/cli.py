@@ -1,0 +1,76 @@
+"""`meshmoe COMMAND ...`: the one place where an error becomes a message and an exit status."""
+
+import importlib
+import importlib.metadata
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from trainer.errors import UserError, nearest
+
+COMMANDS = {
+    "train": "train a model; -m sweeps",
+    "verify": "run a few steps in this layout and in one process, and compare them",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _prefer_our_packages()
+    from launch.rank import RankFailure, describe_failure
+    from launch.torchrun import rank_from_environment
+
+    signal.signal(signal.SIGTERM, _terminated)
+    rank = rank_from_environment()
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        if rank is None or rank.index == 0:
+            print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        expected = UserError, RankFailure
+        if rank is not None and rank.world_size > 1:
+            from trainer.commands.ranks import failure_board
+
+            failure_board().fail(f"error: {describe_failure(error, rank, expected)}")
+        if not isinstance(error, expected):
+            raise
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: meshmoe COMMAND [overrides]\n")
+        print(*(f"  {name:<8}{does}" for name, does in COMMANDS.items()), sep="\n")
+        print("\n`meshmoe COMMAND --help` lists the presets and the keys.")
+        return 0
+    if argv[0] == "--version":
+        print("meshmoe", importlib.metadata.version("meshmoe"))
+        return 0
+    if argv[0] not in COMMANDS:
+        choices = " or ".join(nearest(argv[0], COMMANDS) or COMMANDS)
+        raise UserError(f"Unknown command '{argv[0]}'. Did you mean {choices}?")
+    return importlib.import_module(f"trainer.commands.{argv[0]}").main(argv[1:])
+
+
+def _prefer_our_packages() -> None:
+    """`python -m` and PYTHONPATH can put a user's own models/ or launch/ ahead of ours."""
+    home = Path(__file__).resolve().parents[2]
+
+    def shadows(entry: str) -> bool:
+        folder = Path(entry).resolve()
+        names = ("models/__init__.py", "models.py", "launch/__init__.py", "launch.py")
+        return folder != home and any((folder / name).exists() for name in names)
+
+    sys.path.sort(key=shadows)
+
+
+def _terminated(number: int, frame: object) -> NoReturn:
+    raise SystemExit(128 + number)

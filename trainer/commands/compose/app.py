@@ -1,0 +1,191 @@
+"""The Hydra application: flags, help, one config or a sweep of them.
+
+It drives Hydra's `Hydra` object, as `hydra.main` does. That decorator prints its own errors, reads
+`sys.argv`, and cannot search a folder of the user's through a source of ours.
+"""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.commands.compose import conflicts, user_files
+from trainer.commands.compose.overrides import normalise
+from trainer.config.reference import PRESETS
+from trainer.config.run import RunConfig
+from trainer.config.schema import parse, to_plain
+from trainer.errors import UserError, listed
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
+
+
+def _parser(command: str, sweeps: bool) -> _Parser:
+    parser = _Parser(prog=f"meshmoe {command}", add_help=False, allow_abbrev=False)
+    parser.usage = "%(prog)s [group=preset] [section.key=value] [flags]"
+    add = parser.add_argument
+    add("overrides", nargs="*", help=argparse.SUPPRESS)
+    add("--help", "-h", action="store_true", help="show this, and the config")
+    add("--cfg", "-c", choices=["job", "hydra", "all"], help="show the config, and do not run")
+    add("--package", "-p", metavar="SECTION", help="with --cfg, show only this section")
+    add("--resolve", action="store_true", help="with --cfg hydra or all, fill in interpolations")
+    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and recipes")
+    add("--config-name", "-cn", metavar="NAME", default="config", help="a recipe in that folder")
+    add(
+        "--info",
+        "-i",
+        nargs="?",
+        const="all",
+        metavar="TOPIC",
+        help="show Hydra's own report",
+        choices=["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"],
+    )
+    parser.set_defaults(multirun=False)
+    if sweeps:
+        add("--multirun", "-m", action="store_true", help="run once for each value in key=a,b,c")
+    return parser
+
+
+class App:
+    def __init__(self, command: str, argv: Sequence[str], *, sweeps: bool = False) -> None:
+        self._parser = _parser(command, sweeps)
+        self.args = args = self._parser.parse_intermixed_args(list(argv))
+        self._name = re.sub(r"\.ya?ml$", "", args.config_name)
+        self._folder = self._user_folder()
+        self._hydra = self._start_hydra(command)
+        self._loader = self._hydra.config_loader
+        self._groups = [
+            g for g in self._loader.list_groups("") if (PRESETS / g).is_dir() and g[0] != "_"
+        ]
+        self._overrides = [normalise(o, self._groups, sweep=args.multirun) for o in args.overrides]
+
+    def _user_folder(self) -> Path | None:
+        if self.args.config_dir is None:
+            return None
+        folder = Path(self.args.config_dir).expanduser().resolve()
+        if not folder.is_dir():
+            raise UserError(f"--config-dir: {folder} is not a folder.")
+        return None if folder == PRESETS else folder
+
+    def _start_hydra(self, command: str) -> Hydra:
+        version.setbase("1.3")
+        ConfigStore.instance().store(name="schema", node=to_plain(RunConfig()))
+        Plugins.instance().register(user_files.UserSource)
+        user_files.UserSource.primary = self._name
+        path = create_config_search_path(f"file://{PRESETS}")
+        if self._folder is not None:
+            place = f"{user_files.SCHEME}://{self._folder}"
+            path.prepend("command-line", place, anchor=SearchPathQuery(provider="schema"))
+        GlobalHydra.instance().clear()
+        return Hydra.create_main_hydra2(task_name=command, config_search_path=path)
+
+    def show(self) -> bool:
+        """Answer --help, --cfg or --info. False if none was asked for."""
+        args = self.args
+        if args.help:
+            print(self._parser.format_help(), "presets:", sep="\n")
+            for group in self._groups:
+                print(f"  {group}={listed(self._loader.get_group_options(group))}")
+            print("\nkeys, with their values for this command line:\n")
+        if args.help or args.cfg == "job":
+            shown = OmegaConf.select(OmegaConf.create(to_plain(self.config())), args.package or "")
+            if shown is None:
+                raise UserError(f"--package: the config has nothing at '{args.package}'.")
+            plain = OmegaConf.to_container(shown) if OmegaConf.is_config(shown) else shown
+            print(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), end="")
+        elif args.cfg or args.info:
+            with self._translated():
+                if args.cfg:
+                    request = self._name, self._overrides, args.cfg, args.package, args.resolve
+                    self._hydra.show_cfg(*request)
+                else:
+                    self._hydra.show_info(args.info, self._name, self._overrides)
+        return bool(args.help or args.cfg or args.info)
+
+    def config(self) -> RunConfig:
+        for override in self._overrides:
+            if override.lstrip("+").startswith(("hydra.", "hydra/")):
+                raise UserError(f"{override} has an effect only with -m. The folder is run_dir.")
+        with self._translated():
+            composed = self._hydra.compose_config(self._name, self._overrides, RunMode.RUN)
+            HydraConfig.instance().set_config(composed)
+            return self._typed(composed, self._overrides)
+
+    def sweep(self, job: Callable[[RunConfig, str, list[str]], Any]) -> None:
+        """Call `job` with each config, the sweep's folder and the overrides that tell it apart."""
+
+        def task(composed: DictConfig) -> Any:
+            hydra = HydraConfig.get()
+            overrides = list(hydra.overrides.task)
+            swept = [o.lstrip("+") for o in overrides if o.partition("=")[0] in swept_keys]
+            return job(self._typed(composed, overrides), hydra.sweep.dir, swept)
+
+        with self._translated():
+            parsed = OverridesParser.create().parse_overrides(self._overrides)
+            swept_keys = {o.get_key_element() for o in parsed if o.is_sweep_override()}
+            overrides = [*self._overrides, "hydra.mode=MULTIRUN"]
+            self._hydra.multirun(self._name, task, overrides, with_log_configuration=False)
+
+    def _typed(self, composed: DictConfig, overrides: list[str]) -> RunConfig:
+        layers = list(self._layers(overrides))
+        if self._folder is not None:
+            user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
+        typed = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
+        conflicts.refuse_overridden(layers, typed)
+        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        return parse(RunConfig, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+
+    def _layers(self, overrides: list[str]) -> Iterator[conflicts.Layer]:
+        defaults = self._loader.compute_defaults_list(self._name, overrides, RunMode.RUN).defaults
+        for default in defaults:
+            name = default.config_path or ""
+            if not name.startswith("hydra/"):
+                source = next(s for s in self._loader.get_sources() if s.is_config(name))
+                plain = OmegaConf.to_container(source.load_config(name).config)
+                assert isinstance(plain, dict)
+                plain.pop("defaults", None)
+                values = dict(conflicts.flatten(plain, default.package or ""))
+                yield conflicts.Layer(name, default.parent, values)
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        """Hydra's errors, cut down to what the user can act on."""
+        try:
+            yield
+        except MissingConfigException as error:
+            group, _, name = (error.missing_cfg_file or "").rpartition("/")
+            if group not in self._groups:
+                raise UserError(
+                    f"No config named '{error.missing_cfg_file}' was found. "
+                    "--config-dir names the folder that holds your own."
+                ) from None
+            options = listed(self._loader.get_group_options(group))
+            raise UserError(f"Unknown preset {group}={name}. Choose from: {options}.") from None
+        except OverrideParseException as error:
+            raise UserError(
+                f"Cannot read the override {error.override.lstrip('+')}: check its brackets, "
+                "and put quotes round text with special characters."
+            ) from None
+        except (HydraException, OmegaConfBaseException) as error:
+            lines = f"{error}\n{error.__cause__ or ''}".strip().splitlines()
+            kept = [line for line in lines if line.strip() and "object_type" not in line]
+            raise UserError("\n".join(kept[:4]).replace("++", "")) from None

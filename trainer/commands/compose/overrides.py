@@ -1,0 +1,59 @@
+"""Rewrites overrides as people type them into what Hydra's grammar takes."""
+
+import re
+from collections.abc import Collection
+from typing import Any, get_args, get_origin
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from trainer.config.schema import alternatives, key_types, unknown_key
+from trainer.errors import UserError
+
+# Hydra's own sweep functions.
+_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|str)\(.*\)")
+
+
+def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
+    key, equals, value = override.partition("=")
+    bare = key.lstrip("+")
+    if key.startswith("~"):
+        raise UserError(f"'{override}': keys and groups cannot be deleted. Set a value, or null.")
+    if not equals:
+        raise UserError(f"'{override}' is not an override. Write key=value, with no spaces.")
+    if bare in groups:  # all of them are in the defaults already, so + would be refused
+        return f"{bare}={re.sub(r'[.]ya?ml(?=,|$)', '', value)}"
+    if bare.startswith(("hydra.", "hydra/")):
+        return override
+
+    types = key_types()
+    hint = types.get(bare)
+    if get_origin(mapping := types.get(bare.rpartition(".")[0])) is dict:
+        hint = get_args(mapping)[1]
+    if hint is None and not any(known.startswith(f"{bare}.") for known in types):
+        if key == bare:
+            raise unknown_key(bare)
+        return override  # it may be a group of the user's own
+    # ++ sets a key whether or not it is there: a name in eval.sets, or one that holds null.
+    return f"++{bare}={value if hint is None else _protect(value, hint, sweep)}"
+
+
+def _protect(value: str, hint: Any, sweep: bool) -> str:
+    """Quote text, so that `~`, `=`, spaces and `{*}` need no quotes of the user's."""
+    if get_origin(hint) is list:
+        if not value.startswith("["):
+            return _quote(value, split=sweep) if sweep else f"[{_quote(value, split=True)}]"
+        if re.fullmatch(r"\[[^][]+\]", value):
+            return f"[{_quote(value[1:-1], split=True)}]"
+    elif any(bare is str for bare, _ in alternatives(hint)):
+        return _quote(value, split=sweep)
+    return value
+
+
+def _quote(value: str, *, split: bool) -> str:
+    if re.search(r"""(^|,)\s*['"]""", value) or _FUNCTION.fullmatch(value):
+        return value
+    pieces = [piece.strip() for piece in value.split(",")] if split else [value]
+    return ",".join(
+        piece if piece == "null" else QuotedString(piece, Quote.single).with_quotes()
+        for piece in pieces
+    )

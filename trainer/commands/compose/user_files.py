@@ -1,0 +1,79 @@
+"""The user's own YAML: read as people save it, and never silently outranked."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+
+from trainer.config.reference import PRESETS
+from trainer.errors import UserError
+
+SCHEME = "user"
+
+
+def find(folder: str | Path, name: str) -> Path | None:
+    stem = name.removesuffix(".yaml").removesuffix(".yml")
+    files = (Path(folder, stem + suffix) for suffix in (".yaml", ".yml"))
+    return next((file for file in files if file.is_file()), None)
+
+
+class UserSource(FileConfigSource):
+    """Stock Hydra misses `.yml`, and a byte-order mark turns off its `# @package` line."""
+
+    primary = ""  # the name that --config-name gave
+
+    @staticmethod
+    def scheme() -> str:
+        return SCHEME
+
+    def is_config(self, config_path: str) -> bool:
+        return find(self.path, config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return [name.removesuffix(".yml") for name in super().list(config_path, results_filter)]
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = find(self.path, config_path)
+        assert file is not None
+        text, config = _read(file)
+        if config_path == self.primary and "defaults" not in config:
+            config["defaults"] = ["/config", "_self_"]  # a bare recipe lies over our defaults
+        # Hydra stops looking for the header at the first ordinary comment.
+        header = [line for line in text.splitlines() if line.lstrip("# ").startswith("@package")]
+        return ConfigResult(
+            config=config,
+            path=self.full_path(),
+            provider=self.provider,
+            header=self._get_header_dict("\n".join(header)),
+        )
+
+
+def _read(file: Path) -> tuple[str, DictConfig]:
+    raw = file.read_bytes()
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    try:
+        if not isinstance(yaml.safe_load(text), dict | None):
+            raise UserError(f"{file} must hold `key: value` lines.")
+        config: Any = OmegaConf.create(text)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{file}, line {mark.line + 1}" if mark else str(file)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise UserError(f"{where} is not valid YAML: {problem}.") from None
+    return text, config
+
+
+def refuse_hidden(folder: Path, used: list[str]) -> None:
+    for name in used:
+        if (theirs := find(folder, name)) and find(PRESETS, name):
+            raise UserError(
+                f"{theirs} would be ignored: meshmoe's own {name}.yaml has the same name and "
+                "comes first. Rename your file, and choose it by its new name."
+            )

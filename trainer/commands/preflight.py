@@ -1,0 +1,119 @@
+"""Checks a config against its data and this machine, before any rank starts."""
+
+from dataclasses import replace
+from typing import Any
+
+from launch.torchrun import rank_from_environment
+from trainer.config.fields import DeviceType, Precision
+from trainer.config.job import Job
+from trainer.config.run import RunConfig
+from trainer.config.train import DEFAULT_STEPS, TrainConfig
+from trainer.data.corpus import open_corpus, resolve_vocabulary
+from trainer.errors import UserError
+from trainer.layout import Layout, fewest_ranks, resolve_layout, resolve_micro_batch
+
+
+def prepare_job(config: RunConfig) -> Job:
+    corpus = open_corpus(config)
+    config = replace(
+        config, model=replace(config.model, vocab_size=resolve_vocabulary(config, corpus))
+    )
+    steps = _steps(config.train, len(corpus.train))
+
+    device_type, devices, precision = _hardware(config)
+    layout = _layout(config, devices)
+    train = config.train
+    micro = resolve_micro_batch(
+        train.global_batch_size, train.micro_batch_size, layout.size("data")
+    )
+    _check_patterns(config)
+    return Job(config, layout, device_type, precision, steps, micro)
+
+
+def _sizes(config: RunConfig) -> dict[str, Any]:
+    parallel = config.parallel
+    return {
+        "data": None if parallel.data_parallel_size == "auto" else parallel.data_parallel_size,
+        "fsdp": parallel.fully_shard_parallel_size,
+        "expert": parallel.expert_parallel_size,
+        "expert_fsdp": parallel.expert_fully_shard_parallel_size,
+    }
+
+
+def least_world_size(config: RunConfig) -> int:
+    wish = config.parallel.world_size
+    return fewest_ranks(**_sizes(config)) if wish == "auto" else wish
+
+
+def _steps(train: TrainConfig, samples: int) -> int:
+    step_tokens = train.global_batch_size * train.seq_length
+    if train.tokens is not None:
+        key, tokens = f"train.tokens={train.tokens}", train.tokens
+    elif train.epochs is not None:
+        key, tokens = (
+            f"train.epochs={train.epochs}",
+            round(train.epochs * samples * train.seq_length),
+        )
+    else:
+        return train.steps or DEFAULT_STEPS
+    if tokens < step_tokens:
+        raise UserError(f"{key} is less than one step, which is {step_tokens:,} tokens. Raise it.")
+    return tokens // step_tokens
+
+
+def _hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
+    """The device type, how many of them this machine shows (None: CPU), and the precision."""
+    import torch
+
+    from trainer import compat
+
+    compat.require_supported_torch()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "cuda" and not gpus:
+        cause = "no GPU is visible" if torch.version.cuda else "it is a build without CUDA"
+        raise UserError(
+            f"device=cuda, but torch {torch.__version__} has no GPU: {cause}. "
+            "Use device=cpu or device=auto."
+        )
+    device_type: DeviceType = "cuda" if gpus and config.device != "cpu" else "cpu"
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if compat.has_native_bf16(device_type) else "fp32"
+    return device_type, None if device_type == "cpu" else gpus, precision
+
+
+def _layout(config: RunConfig, devices: int | None) -> Layout:
+    wish, needed = config.parallel.world_size, least_world_size(config)
+    if (rank := rank_from_environment()) is not None:
+        world, per_node = rank.world_size, rank.local_size
+        if wish not in ("auto", world):
+            raise UserError(
+                f"parallel.world_size={wish}, but the launcher started {world} ranks. "
+                "Leave it at auto."
+            )
+    else:
+        world = per_node = devices if devices and wish == "auto" else needed
+    try:
+        # A launcher may show each of its ranks one device of their own.
+        if devices and per_node > devices and not (rank and devices == 1):
+            raise UserError(f"{per_node} ranks on this machine need a GPU each.")
+        return resolve_layout(world, per_node, **_sizes(config))
+    except UserError as error:
+        if devices is None:
+            raise
+        raise UserError(
+            f"{error}\nGPUs visible here: {devices}. Add device=cpu to rehearse on the CPU."
+        ) from None
+
+
+def _check_patterns(config: RunConfig) -> None:
+    import torch
+
+    from models.decoder import Decoder
+    from trainer.optim.optimizer import select_undecayed
+    from trainer.parallel.plans import select_modules
+
+    with torch.device("meta"):
+        model = Decoder(config.model)
+    select_modules(model, config)
+    select_undecayed(model, config.optimizer)

@@ -1,0 +1,49 @@
+"""`meshmoe verify`"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from launch.rank import Rank
+from trainer.commands.compose.app import App
+from trainer.commands.preflight import least_world_size, prepare_job
+from trainer.commands.ranks import expect_ranks, run_on_ranks
+from trainer.config.job import Job
+
+
+def main(argv: Sequence[str]) -> int:
+    app = App("verify", argv)
+    if app.show():
+        return 0
+    config = app.config()
+    expect_ranks(least_world_size(config))
+    job = prepare_job(config)
+    return 0 if run_on_ranks(partial(_verify_rank, job), job.layout.world_size) else 1
+
+
+def _verify_rank(job: Job, rank: Rank) -> bool:
+    from trainer.metrics.summary import rank_tables
+    from trainer.parallel.world import from_first_rank, joined
+    from trainer.verification.compare import compare, in_fp32
+    from trainer.verification.shrink import free_memory, shrink_to_fit
+
+    def say(*lines: str) -> None:
+        if rank.index == 0:
+            print(*lines, sep="\n", flush=True)
+
+    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        sharers = rank.local_size if device.type == "cpu" else 1
+        job, changes = from_first_rank(
+            shrink_to_fit(in_fp32(job), free_memory(device), sharers) if rank.index == 0 else None
+        )  # type: ignore[misc]
+        ranks = job.layout.world_size
+        say(
+            f"verify: {ranks} rank{'s' * (ranks > 1)} on {device.type} against one process, in fp32"
+        )
+        say(*rank_tables(job.layout))
+        if changes:
+            say("One process cannot hold this run, so both sides are shrunk:")
+            say(*(f"  {change}" for change in changes))
+        report = compare(job, device)
+        say("", *report.lines())
+        # Under a launcher only rank 0 fails: the others' exit could cut its report short.
+        return report.passed or rank.index != 0

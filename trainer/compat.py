@@ -1,0 +1,42 @@
+"""Every private torch call and version check."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from packaging.version import Version
+
+from trainer.errors import UserError
+
+_OLDEST_TORCH = (2, 11)
+
+
+def require_supported_torch() -> None:
+    if Version(torch.__version__).release < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        raise UserError(f"meshmoe needs torch {oldest} or later, and found {torch.__version__}.")
+
+
+def has_native_bf16(device_type: str) -> bool:
+    """Emulated bf16 is many times slower than fp32."""
+    if device_type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.get_device_module(device_type).is_bf16_supported(including_emulation=False)
+
+
+def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    """A mesh's groups wait 30 minutes, whatever the world's timeout."""
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def in_backward() -> bool:
+    """Whether a forward that runs now is a recomputed one."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def scale_(tensors: list[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors))

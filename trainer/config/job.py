@@ -1,0 +1,61 @@
+"""A config that has been checked against a machine and its data: what every rank is handed."""
+
+from dataclasses import dataclass, replace
+
+from trainer.config.fields import DeviceType, Precision
+from trainer.config.run import RunConfig
+from trainer.layout import Layout
+
+
+@dataclass(frozen=True)
+class Job:
+    """The fields after `config` are the values that it may leave open."""
+
+    config: RunConfig
+    layout: Layout
+    device_type: DeviceType
+    precision: Precision
+    steps: int
+    micro_batch_size: int
+
+    @property
+    def micro_batches(self) -> int:
+        share = self.config.train.global_batch_size // self.layout.size("data")
+        return share // self.micro_batch_size
+
+    @property
+    def param_dtype(self) -> Precision:
+        wish = self.config.fsdp_plan.param_dtype
+        return self.precision if wish == "auto" else wish
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether gradients pass through fp16 anywhere."""
+        plan = self.config.fsdp_plan
+        return "fp16" in (self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype)
+
+    def resolved_config(self, run_dir: str) -> RunConfig:
+        """The config with every open value filled in, as the run's folder records it."""
+        config, layout = self.config, self.layout
+        train = replace(
+            config.train,
+            steps=self.steps,
+            tokens=None,
+            epochs=None,
+            micro_batch_size=self.micro_batch_size,
+        )
+        parallel = replace(
+            config.parallel,
+            world_size=layout.world_size,
+            data_parallel_size=layout.size("data"),
+            fully_shard_parallel_size=layout.fsdp,
+            expert_fully_shard_parallel_size=layout.expert_fsdp,
+        )
+        return replace(
+            config,
+            run_dir=run_dir,
+            device=self.device_type,
+            precision=self.precision,
+            train=train,
+            parallel=parallel,
+        )

@@ -1,0 +1,27 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainer.config.fields import refuse_idle
+
+
+@dataclass(frozen=True)
+class LoggerConfig:
+    """Where metrics go, besides the console and `metrics.jsonl`."""
+
+    kind: Literal["console", "wandb"] = "console"
+    """Set by the preset."""
+    project: str = "meshmoe"
+    """The wandb project."""
+    entity: str | None = None
+    """The wandb team or user. null: your default."""
+    name: str | None = None
+    """The run's name in wandb. null: its folder's."""
+    group: str | None = None
+    """The run's group in wandb."""
+    tags: list[str] = field(default_factory=list)
+    """The run's tags in wandb."""
+
+    def __post_init__(self) -> None:
+        if self.kind == "console":
+            keys = ["project", "entity", "name", "group", "tags"]
+            refuse_idle(self, "logger", keys, "with logger=console. Add logger=wandb")

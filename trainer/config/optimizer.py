@@ -1,0 +1,28 @@
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainer.config.fields import Fraction, NonNegative, Positive, refuse_idle
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The update rule. Master weights and optimizer state are fp32."""
+
+    kind: Literal["adamw", "sgd"] = "adamw"
+    """Set by the preset."""
+    lr: NonNegative = 0.003
+    """Peak learning rate."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: Fraction = 0.0
+    """SGD's momentum."""
+    weight_decay: NonNegative = 0.1
+    """Weight decay. `optimizer=sgd` sets it to 0."""
+    no_decay: list[str] = field(default_factory=lambda: ["*norm"])
+    """Patterns of the modules or parameters that do not decay."""
+
+    def __post_init__(self) -> None:
+        others = {"adamw": ["momentum"], "sgd": ["betas", "eps"]}[self.kind]
+        refuse_idle(self, "optimizer", others, f"with optimizer={self.kind}. Leave it out")

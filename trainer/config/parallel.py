@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from trainer.config.fields import Auto, Count, Positive
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """The ranks and their meshes. See [layouts](layouts.md)."""
+
+    world_size: Count | Auto = "auto"
+    """Ranks. auto: the launcher's, else every visible GPU, else the fewest that the sizes need."""
+    data_parallel_size: Count | Auto = "auto"
+    """Ranks that read different sequences. Derived, and checked if given."""
+    fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
+    """Ranks that share one copy of the dense weights. auto: all of them; node: those of a node."""
+    expert_parallel_size: Count = 1
+    """Ranks over which a layer's experts are spread."""
+    expert_fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
+    """Ranks that share one copy of an expert's weights. auto: all that remain."""
+    keep_weights_gathered: bool = False
+    """Gather the weights once a step and reduce the gradients once a step (ZeRO-1)."""
+    timeout_seconds: Positive = 600.0
+    """How long a collective may wait before the run fails."""

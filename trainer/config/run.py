@@ -1,0 +1,50 @@
+from dataclasses import dataclass, field
+
+from models.config import ModelConfig
+from trainer.config.data import DataConfig
+from trainer.config.ep_plan import EpPlanConfig
+from trainer.config.eval import EvalConfig
+from trainer.config.fields import Auto, DeviceType, PathText, Precision, Whole
+from trainer.config.fsdp_plan import FsdpPlanConfig
+from trainer.config.logger import LoggerConfig
+from trainer.config.optimizer import OptimizerConfig
+from trainer.config.parallel import ParallelConfig
+from trainer.config.recompute_plan import RecomputePlanConfig
+from trainer.config.schedule import ScheduleConfig
+from trainer.config.train import TrainConfig
+from trainer.layout import require_divides
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """The run as a whole."""
+
+    run_dir: PathText | None = None
+    """The run's folder. null: a new one under `runs/`."""
+    seed: Whole = 0
+    """Decides the starting weights and the order of the data."""
+    device: DeviceType | Auto = "auto"
+    """auto: CUDA where there is a GPU."""
+    precision: Precision | Auto = "auto"
+    """Precision of the computation. auto: bf16 where the hardware does it natively, else fp32."""
+    train: TrainConfig = field(default_factory=TrainConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    fsdp_plan: FsdpPlanConfig = field(default_factory=FsdpPlanConfig)
+    ep_plan: EpPlanConfig = field(default_factory=EpPlanConfig)
+    recompute_plan: RecomputePlanConfig = field(default_factory=RecomputePlanConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+
+    def __post_init__(self) -> None:
+        experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
+        what = f"model.moe.num_experts={experts}"
+        require_divides("parallel.expert_parallel_size", size, what, experts)
+        if self.parallel.keep_weights_gathered and self.fsdp_plan.reshard_after_forward is True:
+            raise ValueError(
+                "fsdp_plan.reshard_after_forward=true frees the weights that "
+                "parallel.keep_weights_gathered=true (parallel=ddp or zero1) keeps. Drop one."
+            )

@@ -1,0 +1,137 @@
+"""Turns plain data into the typed dataclasses, and says what each key takes.
+
+OmegaConf's own typing has no `Literal` and no unions, and refuses `1e4` for a count.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import pydantic
+from annotated_types import Ge, Gt, Le, Lt
+
+from trainer.config.fields import IsPath
+from trainer.config.run import RunConfig
+from trainer.errors import UserError, listed, nearest
+
+T = TypeVar("T")
+
+_RULES = pydantic.ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+_NOUNS = {
+    int: "an integer",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    type(None): "null",
+}
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls, include_extras=True)
+
+
+@functools.cache
+def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key that holds a value, with its type."""
+    keys = {}
+    for name, hint in field_types(cls).items():
+        nested = dataclasses.is_dataclass(hint)
+        keys |= key_types(hint, f"{prefix}{name}.") if nested else {f"{prefix}{name}": hint}
+    return keys
+
+
+def to_plain(config: Any) -> dict[str, Any]:
+    """Only what JSON and YAML can hold."""
+    return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def parse(cls: type[T], values: Any, prefix: str = "") -> T:
+    """A `cls` from nested dicts. Keys that are left out take their defaults."""
+    hints = field_types(cls)
+    if not isinstance(values, Mapping):
+        raise UserError(
+            f"{prefix[:-1]} is a section, and cannot be {json.dumps(values)}. "
+            f"Set one of its keys: {listed(hints)}."
+        )
+    fields = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in hints:
+            while isinstance(value, Mapping) and value:
+                inner, value = next(iter(value.items()))
+                key = f"{key}.{inner}"
+            raise unknown_key(key)
+        nested = dataclasses.is_dataclass(hints[name])
+        fields[name] = (
+            parse(hints[name], value, f"{key}.") if nested else _value(key, hints[name], value)
+        )
+    try:
+        return cls(**fields)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def unknown_key(key: str) -> UserError:
+    keys = key_types()
+    same_end = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
+    sections = {other.partition(".")[0] for other in keys}
+    near = same_end or nearest(key, {*keys, *sections})
+    hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    return UserError(f"Unknown key '{key}'. {hint}--help lists the keys.")
+
+
+def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """The members of a union, each as its bare type and its annotations."""
+    union = get_origin(hint) in (typing.Union, types.UnionType)
+    for member in get_args(hint) if union else [hint]:
+        annotated = get_origin(member) is Annotated
+        yield (get_args(member)[0], get_args(member)[1:]) if annotated else (member, ())
+
+
+def describe(hint: Any) -> str:
+    return " or ".join(_describe(bare, notes) for bare, notes in alternatives(hint))
+
+
+def _describe(bare: Any, notes: tuple[Any, ...]) -> str:
+    origin, args = get_origin(bare), get_args(bare)
+    if origin is Literal:
+        return " or ".join(map(str, args))
+    if origin is list:
+        return f"a list of {describe(args[0])}"
+    if origin is tuple:
+        return f"a list of {len(args)}, each {describe(args[0])}"
+    if origin is dict:
+        return f"names, each with {describe(args[1])}"
+    if IsPath in notes:
+        return "a path"
+    signs = {Ge: "≥", Gt: ">", Le: "≤", Lt: "<"}
+    bounds = [f"{signs[type(n)]} {dataclasses.astuple(n)[0]}" for n in notes if type(n) in signs]
+    return f"{_NOUNS[bare]} {' and '.join(bounds)}".strip()
+
+
+def _value(key: str, hint: Any, value: Any) -> Any:
+    bare_types = [bare for bare, _ in alternatives(hint)]
+    if get_origin(hint) is list and isinstance(value, str):
+        value = [value]
+    try:
+        if isinstance(value, bool) and bool not in bare_types:  # pydantic would take it for 1
+            raise ValueError
+        value = pydantic.TypeAdapter(hint, config=_RULES).validate_python(value)
+    except ValueError:
+        shown = json.dumps(value, ensure_ascii=False, default=str)
+        raise UserError(f"{key} cannot be {shown}. It takes {describe(hint)}.") from None
+    return _expand_home(hint, value)
+
+
+def _expand_home(hint: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _expand_home(get_args(hint)[1], item) for name, item in value.items()}
+    if isinstance(value, str) and any(IsPath in notes for _, notes in alternatives(hint)):
+        return os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
+    return value

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+
+from trainer.config.fields import Count, Positive
+
+DEFAULT_STEPS = 200
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """The run's length and batch. Give one of `steps`, `tokens` and `epochs`."""
+
+    steps: Count | None = None
+    """Optimizer steps. With none of the three given, 200."""
+    tokens: Count | None = None
+    """Train for the whole steps that fit in this many tokens."""
+    epochs: Positive | None = None
+    """Train for the whole steps that fit in this many passes over the training data."""
+    seq_length: Count = 128
+    """Tokens in a sequence."""
+    global_batch_size: Count = 24
+    """Sequences in a step, over all ranks."""
+    micro_batch_size: Count | None = None
+    """Sequences in one forward pass of one rank. null: the rank's whole share of the step."""
+    max_grad_norm: Positive | None = 1.0
+    """Clip the whole model's gradient to this norm. null: off."""
+    max_skipped_steps: Count = 5
+    """Stop when this many updates in a row are skipped for a non-finite loss or gradient."""
+    log_every: Count = 10
+    """Steps between log lines. The first, the last, evaluated and skipped steps are logged too."""
+
+    def __post_init__(self) -> None:
+        given = [key for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(
+                f"train.{given[0]} and train.{given[1]} both say how long the run is. "
+                f"Keep one, and set the other to null (train.{given[0]}=null)."
+            )

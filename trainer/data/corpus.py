@@ -1,0 +1,105 @@
+"""A run's data: what is trained on, what is held out, and its vocabulary."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer.config.run import RunConfig
+from trainer.data.files import read_stdlib, read_text, read_tokens
+from trainer.errors import UserError
+
+HELD_OUT = ""  # the name, among the evaluation sets, of the training data's own end
+BYTE_VOCABULARY = 256
+# Larger files are checked a batch at a time, so that a run need not read them through to start.
+_LARGEST_SCAN = 1 << 28
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Sample i is tokens i x S to i x S + S inclusive: S inputs and S labels."""
+
+    source: str  # for messages
+    tokens: np.ndarray
+    seq_length: int
+
+    def __len__(self) -> int:
+        return max(0, len(self.tokens) - 1) // self.seq_length
+
+    def read(self, indices: np.ndarray, vocabulary: int) -> np.ndarray:
+        """[n] -> [n, S + 1], int64"""
+        rows = self.tokens[indices[:, None] * self.seq_length + np.arange(self.seq_length + 1)]
+        _require_known_ids(self.source, rows, vocabulary)
+        return np.asarray(rows, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Samples
+    evaluation: dict[str, Samples]
+
+
+def open_corpus(config: RunConfig) -> Corpus:
+    data, length, batch = config.data, config.train.seq_length, config.train.global_batch_size
+    if data.path is None:
+        source, tokens = "data=stdlib", read_stdlib()
+    else:
+        read = read_tokens if data.kind == "tokens" else read_text
+        source, tokens = f"data.path: {data.path}", read("data.path", Path(data.path))
+    split = len(tokens) - round(len(tokens) * data.eval_fraction)
+    train = Samples(source, tokens[:split], length)
+    if len(train) < batch:
+        raise UserError(
+            f"{source} is too short: it leaves {split:,} tokens to train on, and one step of "
+            f"train.global_batch_size={batch} x train.seq_length={length} needs "
+            f"{batch * length + 1:,}. Lower those, or use more data."
+        )
+
+    evaluation = {}
+    for name, path in config.eval.sets.items():
+        key = f"eval.sets.{name}"
+        if not path.endswith(".npy") and data.tokenizer is None:
+            raise UserError(f"{key}: {path} is text, but data.tokenizer is null. Give a .npy file.")
+        read = read_tokens if path.endswith(".npy") else read_text
+        evaluation[name] = Samples(f"{key}: {path}", read(key, Path(path)), length)
+        _require_a_sample(evaluation[name], "it has", "Lower that, or use a longer file.")
+    if data.eval_fraction and config.eval.every:
+        evaluation[HELD_OUT] = Samples(source, tokens[split:], length)
+        holds = f"data.eval_fraction={data.eval_fraction} holds out"
+        _require_a_sample(evaluation[HELD_OUT], holds, "Raise the fraction, or set eval.every=0.")
+    return Corpus(train, evaluation)
+
+
+def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
+    """The model's vocabulary, checked against the data's ids."""
+    every = [corpus.train, *corpus.evaluation.values()]
+    size = config.model.vocab_size
+    if size is None and config.data.tokenizer == "bytes":
+        size = BYTE_VOCABULARY
+    if size is None:
+        # From the whole file and no other: evaluating or not must not change the model.
+        size = int(read_tokens("data.path", Path(config.data.path or "")).max()) + 1
+    for samples in every:
+        if len(samples.tokens) <= _LARGEST_SCAN:
+            _require_known_ids(samples.source, samples.tokens, size)
+    return size
+
+
+def _require_a_sample(samples: Samples, holds: str, remedy: str) -> None:
+    if not len(samples):
+        raise UserError(
+            f"{samples.source} is too short to evaluate on: {holds} {len(samples.tokens):,} tokens, "
+            f"and one sample of train.seq_length={samples.seq_length} needs one more than that. "
+            + remedy
+        )
+
+
+def _require_known_ids(source: str, tokens: np.ndarray, vocabulary: int) -> None:
+    lowest, highest = int(tokens.min(initial=0)), int(tokens.max(initial=0))
+    if lowest < 0:
+        raise UserError(f"{source} holds the token id {lowest}. Ids cannot be negative.")
+    if highest >= vocabulary:
+        raise UserError(
+            f"{source} holds the token id {highest}, past the vocabulary of {vocabulary}. "
+            f"Set model.vocab_size to at least {highest + 1}."
+        )

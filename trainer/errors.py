@@ -1,0 +1,21 @@
+"""The error that a user can mend, and the pieces that its messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Shown once, without a traceback. Name the key or file, the numbers and the remedy."""
+
+
+def nearest(word: str, names: Iterable[str], count: int = 3, cutoff: float = 0.6) -> list[str]:
+    return difflib.get_close_matches(word, list(names), n=count, cutoff=cutoff)
+
+
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))

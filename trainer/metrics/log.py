@@ -1,0 +1,71 @@
+"""Rank 0's record of a run: turns steps into rows, and hands them to the screen and the sinks."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import yaml
+
+from trainer.config.job import Job
+from trainer.config.schema import to_plain
+from trainer.metrics import folder as names
+from trainer.metrics.console import Screen
+from trainer.metrics.sinks import JsonLines, Sink, Wandb
+from trainer.metrics.tally import StepTotals
+
+
+class RunLog:
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job = job
+        self._sinks: list[Sink] = [JsonLines(folder / names.METRICS)]
+        config = to_plain(job.resolved_config(str(folder)))
+        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        (folder / names.CONFIG).write_text(text, encoding="utf-8")
+        self.screen = Screen(folder / names.LOG, job.steps)
+        if job.config.logger.kind == "wandb":
+            self._sinks.append(Wandb(job.config.logger, config, folder, self.screen.say))
+        self._tokens = 0
+        self._window_tokens, self._window_seconds = 0, 0.0
+        self.last_row: dict[str, Any] = {}
+
+    def step(
+        self, step: int, totals: StepTotals, seconds: float, more: Mapping[str, Any], *, keep: bool
+    ) -> None:
+        """Count a step, and write it if it is due or `keep` is set."""
+        self._tokens += totals.tokens
+        self._window_tokens += totals.tokens
+        self._window_seconds += seconds
+        speed = self._window_tokens / self._window_seconds
+        self.screen.advance(step, totals.loss, speed)
+        due = step in (1, self._job.steps) or step % self._job.config.train.log_every == 0
+        if not (due or keep):
+            return
+        self._window_tokens, self._window_seconds = 0, 0.0
+        self.last_row = {
+            "step": step,
+            "tokens": self._tokens,
+            "loss": totals.loss,
+            "balance_loss": totals.balance_loss,
+            "z_loss": totals.z_loss,
+            **more,
+            "tokens_per_second": speed,
+            "peak_memory_bytes": totals.peak_memory_bytes,
+            "expert_imbalance": totals.expert_imbalance,
+            "dropped_fraction": totals.dropped_fraction,
+        }
+        for sink in self._sinks:
+            sink.write(self.last_row)
+        self.screen.write(self.last_row)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is not None:
+            self.screen.record(f"The run ended early: {error!r}")
+        self.screen.close()
+        for sink in self._sinks:
+            sink.close(failed=error is not None)

@@ -1,0 +1,67 @@
+"""Where logged steps are kept."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from trainer.config.logger import LoggerConfig
+from trainer.errors import UserError
+
+
+class Sink(Protocol):
+    def write(self, row: Mapping[str, Any]) -> None: ...
+
+    def close(self, *, failed: bool) -> None: ...
+
+
+def _finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """JSON has no NaN, so what is not finite is written as null."""
+        self._file.write(json.dumps({key: _finite(value) for key, value in row.items()}) + "\n")
+
+    def close(self, *, failed: bool) -> None:
+        self._file.close()
+
+
+class Wandb:
+    def __init__(
+        self, logger: LoggerConfig, config: dict[str, Any], folder: Path, say: Callable[[str], None]
+    ) -> None:
+        import wandb  # slow, and most runs do without it
+
+        settings: dict[str, Any] = {
+            "project": logger.project,
+            "entity": logger.entity,
+            "name": logger.name or folder.name,
+            "group": logger.group,
+            "tags": logger.tags,
+            "config": config,
+            "dir": folder,
+            # Its console capture would redirect the stream that the progress bar draws on.
+            "settings": {"console": "off"},
+        }
+        try:
+            self._run = wandb.init(**settings)
+        except (wandb.Error, ValueError) as error:
+            cause = str(error).strip().splitlines()[0]
+            try:
+                self._run = wandb.init(**settings, mode="offline")
+            except (wandb.Error, ValueError):
+                raise UserError(f"logger: wandb refuses these settings: {cause}") from None
+            say(f"warning: wandb logs offline, for `wandb sync` to upload later: {cause}")
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        self._run.log(dict(row), step=row["step"])
+
+    def close(self, *, failed: bool) -> None:
+        """Or a sweep's next job would join this run."""
+        self._run.finish(exit_code=int(failed))

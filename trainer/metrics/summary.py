@@ -1,0 +1,62 @@
+"""The start-up summary."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from trainer.config.job import Job
+from trainer.layout import Layout
+from trainer.patterns import summarise
+
+_MOST_ROWS, _MOST_COLUMNS = 8, 16
+
+
+def human(count: float) -> str:
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:.0f}"
+
+
+def rank_tables(layout: Layout) -> Iterator[str]:
+    """For each view, a row for every group of its innermost axis."""
+    width = len(str(layout.world_size - 1))
+    for name, view in layout.views.items():
+        yield f"  {name:<8} {' x '.join(f'{axis} {size}' for axis, size in view.items())}"
+        *outer, inner = [axis for axis, size in view.items() if size > 1] or list(view)[-1:]
+        firsts = range(0, layout.world_size, view[inner])
+        for first in itertools.islice(firsts, _MOST_ROWS):
+            place = "".join(f"{axis} {layout.coordinate(axis, first)}, " for axis in outer)
+            ranks = [f"{rank:>{width}}" for rank in layout.members(inner, first)]
+            if len(ranks) > _MOST_COLUMNS:
+                ranks[_MOST_COLUMNS - 2 : -1] = ["..."]
+            yield f"{'':<11}{place}along {inner} | {' '.join(ranks)} |"
+        if len(firsts) > _MOST_ROWS:
+            yield f"{'':<11}and {len(firsts) - _MOST_ROWS} more rows"
+
+
+def describe_run(
+    job: Job,
+    parameters: tuple[int, int],
+    matches: Mapping[str, list[str]],
+    samples: int,
+) -> str:
+    config, ranks = job.config, job.layout.world_size
+    model, train, moe = config.model, config.train, config.model.moe
+    batch, length = train.global_batch_size, train.seq_length
+    lines = [
+        f"meshmoe: {ranks} rank{'s' * (ranks > 1)} on {job.device_type}, {job.precision}",
+        f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
+        f"{model.num_layers} layers, top-{moe.top_k} of {moe.num_experts} experts, "
+        f"vocabulary {model.vocab_size}",
+        f"data     {config.data.path or config.data.kind}: {human(samples * length)} tokens to train "
+        f"on, {job.steps * batch / samples:.2f} epochs",
+        f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
+        f"{job.micro_batch_size} sequences",
+        "meshes",
+        *rank_tables(job.layout),
+        "plans",
+    ]
+    for key, names in matches.items():
+        if names or key.endswith(".apply_modules"):
+            lines.append(f"  {key:<29} {', '.join(summarise(names)) or 'nothing'}")
+    return "\n".join(lines)

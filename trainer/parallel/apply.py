@@ -1,0 +1,83 @@
+"""Applies the plans to a model, in order."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from models.decoder import Decoder
+from models.moe.backends import BACKENDS
+from models.moe.experts import Experts
+from models.parameters import fill_slice
+from trainer.config.job import Job
+from trainer.parallel.expert import spread_experts
+from trainer.parallel.fsdp import DTYPES, Units
+from trainer.parallel.mesh import Meshes
+from trainer.parallel.plans import Selection, select_modules
+from trainer.parallel.recompute import recompute
+from trainer.parallel.shards import ParameterShard, locate_shards
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    """This rank's share of the model."""
+
+    module: Decoder
+    meshes: Meshes
+    selection: Selection
+    units: Units
+    shards: list[ParameterShard]
+    dtype: torch.dtype  # of the computation
+    reduce_dtype: torch.dtype
+
+    def reduce_ignored_gradients(self) -> None:
+        """FSDP leaves the gradients of ignored parameters as each rank computed them."""
+        grads = [shard.grad for shard in self.shards if not isinstance(shard.parameter, DTensor)]
+        if not grads:
+            return
+        flat = torch.cat([grad.flatten() for grad in grads]).to(self.reduce_dtype)
+        dist.all_reduce(flat, group=self.meshes["data"].group)
+        for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(total.view_as(grad))
+
+
+def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
+    config = job.config
+    # On meta, so that no rank ever holds the whole model.
+    with torch.device("meta"):
+        model = Decoder(config.model)
+    selection = select_modules(model, config)
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.backend = BACKENDS[config.ep_plan.backend]
+
+    # Experts first: FSDP then cuts only what this rank's place on the expert axis leaves it.
+    for name in selection.spread_experts if job.layout.expert > 1 else []:
+        mesh = meshes.expert if name in selection.sharded_experts else meshes.expert_of_whole
+        experts = cast(Experts, model.get_submodule(name))
+        spread_experts(experts, mesh, meshes["expert"], config.ep_plan.dispatcher)
+    # Recompute inside FSDP: the backward pass's own gather then serves the second forward too.
+    for name in selection.recomputed:
+        recompute(model.get_submodule(name), use_reentrant=config.recompute_plan.use_reentrant)
+    units = Units(model, job, meshes, selection)
+
+    # Memory last, when each parameter has its final local shape.
+    model.to_empty(device="cpu" if config.fsdp_plan.cpu_offload else meshes.device)
+    for weight in model.parameters():
+        if not isinstance(weight, DTensor):  # FSDP brings only its own parameters to the device
+            weight.data = weight.data.to(meshes.device)
+    shards = locate_shards(model, meshes, selection)
+    for shard in shards:
+        fill_slice(
+            shard.weight,
+            shard.name,
+            shard.spec,
+            shape=shard.parameter.shape,
+            offsets=shard.offsets,
+            seed=config.seed,
+            std=config.model.init_std,
+        )
+    dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
+    return ShardedModel(model, meshes, selection, units, shards, *dtypes)

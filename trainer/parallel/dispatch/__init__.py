@@ -1,0 +1,1 @@
+"""Dispatchers: how tokens reach experts that live on other ranks."""

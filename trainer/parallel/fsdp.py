@@ -1,0 +1,138 @@
+"""Cuts the model into FSDP2 units, and says when each is gathered and freed."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from models.basic import Head
+from models.moe.router import Router
+from trainer import compat
+from trainer.config.job import Job
+from trainer.parallel.mesh import Meshes
+from trainer.parallel.plans import Selection
+from trainer.patterns import is_within
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Units:
+    """The FSDP units of one model. The root is named ''."""
+
+    def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
+        self._job, self._plan = job, job.config.fsdp_plan
+        self._keep_gathered = job.config.parallel.keep_weights_gathered
+        mesh_of = dict.fromkeys(["", *selection.units], meshes.dense)
+        for name in selection.spread_experts:
+            sharded = name in selection.sharded_experts
+            mesh_of[name] = meshes.sharded_experts if sharded else meshes.whole_experts
+        order = [name for name, _ in model.named_modules() if name in mesh_of]
+        ignored = {
+            weight
+            for name, weight in model.named_parameters()
+            if is_within(name, selection.ignored) and not is_within(name, selection.spread_experts)
+        }
+        # The root's backward follows its forward at once, so it would only be gathered again.
+        frees = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
+        for name in reversed(order):  # a unit takes what the units inside it have left
+            own_hook = frees[name] and not is_within(name, selection.hooks)
+            self._shard(model.get_submodule(name), not name, mesh_of[name], own_hook, ignored)
+
+        self.by_name: dict[str, Any] = {name: model.get_submodule(name) for name in order}
+        self._root: FSDPModule = self.by_name[""]
+        for hook in selection.hooks:
+            inside = [name for name in order if is_within(name, [hook])]
+            self._hook(model.get_submodule(hook), inside, [name for name in inside if frees[name]])
+        self._prefetch(model, order)
+
+    def _reshards(self, mesh: DeviceMesh) -> bool:
+        if self._plan.reshard_after_forward != "auto":
+            return bool(self._plan.reshard_after_forward)
+        return not self._keep_gathered and (mesh.size(1) > 1 or self._plan.cpu_offload)
+
+    def _shard(
+        self, module: Any, root: bool, mesh: DeviceMesh, reshard: bool, ignored: set[nn.Parameter]
+    ) -> None:
+        plan = self._plan
+        precision = MixedPrecisionPolicy(
+            param_dtype=DTYPES[self._job.param_dtype],
+            reduce_dtype=DTYPES[plan.reduce_dtype],
+            cast_forward_inputs=plan.cast_forward_inputs,
+        )
+        if plan.output_dtype and not root and not isinstance(module, Head | Router):
+            precision = dataclasses.replace(precision, output_dtype=DTYPES[plan.output_dtype])
+        pinned = mesh.device_type != "cpu"
+        fully_shard(
+            module,
+            # With no replicas, leave their axis out: it would cost an all-reduce of one rank.
+            mesh=mesh if mesh.size(0) > 1 else mesh[(mesh.mesh_dim_names or ())[1]],
+            reshard_after_forward=reshard,
+            mp_policy=precision,
+            offload_policy=CPUOffloadPolicy(pinned) if plan.cpu_offload else OffloadPolicy(),
+            ignored_params=ignored,
+        )
+        # The loss is already divided by the step's global count, so gradients are plain sums.
+        # FSDP's mean would divide experts and dense weights by different numbers. A lone rank has
+        # nothing to divide, and would pay for a copy.
+        module.set_force_sum_reduction_for_comms(True)
+        if mesh.size() > 1:
+            module.set_gradient_divide_factor(1.0)
+
+    def _hook(self, module: nn.Module, gathered: list[str], freed: list[str]) -> None:
+        def gather(*_: object) -> None:
+            for name in gathered:
+                self.by_name[name].unshard(async_op=True)  # the unit's own forward waits for it
+
+        def free(*_: object) -> None:
+            for name in freed:
+                self.by_name[name].reshard()
+
+        # Recompute may run the module again, and then the backward pass is in charge.
+        module.register_forward_pre_hook(lambda *_: None if compat.in_backward() else gather())
+        module.register_forward_hook(lambda *_: None if compat.in_backward() else free())
+
+    def _prefetch(self, model: nn.Module, order: list[str]) -> None:
+        forward = [self.by_name[name] for name in order]
+        # Backward also reaches a unit before those inside it, but siblings come last to first.
+        paths = {name: [-i for i, o in enumerate(order) if is_within(name, [o])] for name in order}
+        backward = [self.by_name[name] for name in sorted(order, key=paths.__getitem__)]
+        for index, unit in enumerate(backward):
+            ahead = backward[index + 1 : index + 1 + self._plan.num_to_backward_prefetch]
+            # An empty list would mean FSDP's own prefetch; the unit itself means none.
+            unit.set_modules_to_backward_prefetch(ahead or [unit])
+
+        def look_ahead(count: int) -> None:
+            for index, unit in enumerate(forward):
+                unit.set_modules_to_forward_prefetch(forward[index + 1 : index + 1 + count])
+
+        # Off outside the real forward: a recomputed one would gather units that are done with.
+        ahead_count = self._plan.num_to_forward_prefetch
+        model.register_forward_pre_hook(lambda *_: look_ahead(ahead_count), prepend=True)
+        model.register_forward_hook(lambda *_: look_ahead(0))
+
+    def begin_step(self) -> None:
+        if self._plan.pregather:
+            for unit in list(self.by_name.values())[:2]:
+                unit.unshard(async_op=True)
+
+    def begin_micro_batch(self, *, last: bool) -> None:
+        self._root.set_is_last_backward(last)
+        if self._keep_gathered:
+            self._root.set_reshard_after_backward(last)
+            self._root.set_requires_gradient_sync(last)
+        else:
+            self._root.set_requires_all_reduce(last)  # replicas meet once a step
+
+    def free_all(self) -> None:
+        """After a forward with no backward, some units are still gathered."""
+        for unit in self.by_name.values():
+            unit.reshard()

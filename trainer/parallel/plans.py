@@ -1,0 +1,91 @@
+"""Matches the plans' patterns against a model. Needs no ranks, so mistakes show before any start."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from models.decoder import Decoder
+from models.moe.experts import Experts
+from trainer.config.run import RunConfig
+from trainer.errors import UserError
+from trainer.patterns import is_within, select, summarise
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Module names, in the order in which the modules run."""
+
+    units: list[str]
+    ignored: list[str]
+    hooks: list[str]
+    spread_experts: list[str]
+    sharded_experts: list[str]
+    recomputed: list[str]
+
+    def by_key(self) -> dict[str, list[str]]:
+        return {
+            "fsdp_plan.apply_modules": self.units,
+            "fsdp_plan.ignored_modules": self.ignored,
+            "fsdp_plan.hook_modules": self.hooks,
+            "ep_plan.apply_modules": self.spread_experts,
+            "ep_plan.apply_efsdp_modules": self.sharded_experts,
+            "recompute_plan.apply_modules": self.recomputed,
+        }
+
+
+def select_modules(model: Decoder, config: RunConfig) -> Selection:
+    modules = {name: module for name, module in model.named_modules() if name}
+    # A container never runs, so nothing that hangs on a forward would happen for it.
+    running = [name for name, module in modules.items() if not isinstance(module, nn.ModuleDict)]
+    experts = [name for name, module in modules.items() if isinstance(module, Experts)]
+
+    def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
+        holders = [name for name in modules if any(is_within(one, [name]) for one in among)]
+        chosen = select(key, patterns, holders, f"module that holds {what}")
+        return [name for name in among if is_within(name, chosen)]
+
+    fsdp, ep = config.fsdp_plan, config.ep_plan
+    ignored = _outermost(select("fsdp_plan.ignored_modules", fsdp.ignored_modules, modules))
+    units = select("fsdp_plan.apply_modules", fsdp.apply_modules, running)
+    spread = experts_in("ep_plan.apply_modules", ep.apply_modules, experts, "experts")
+    if not spread and config.parallel.expert_parallel_size > 1:
+        raise UserError(
+            "ep_plan.apply_modules is empty, so parallel.expert_parallel_size="
+            f"{config.parallel.expert_parallel_size} would spread nothing. Set that to 1."
+        )
+    what = "experts that ep_plan.apply_modules chose"
+    patterns = ep.apply_efsdp_modules if spread else []
+    sharded = experts_in("ep_plan.apply_efsdp_modules", patterns, spread, what)
+    units = [name for name in units if not is_within(name, ignored) and name not in spread]
+    if config.model.tie_embeddings and "embed" in units:
+        raise UserError(
+            "fsdp_plan.apply_modules makes 'embed' a unit of its own, but with "
+            "model.tie_embeddings=true the head needs its weight too. Take 'embed' out."
+        )
+
+    hooks = _outermost(select("fsdp_plan.hook_modules", fsdp.hook_modules, running))
+    for hook in hooks:
+        if not any(is_within(name, [hook]) for name in units + spread):
+            raise UserError(
+                f"fsdp_plan.hook_modules: '{hook}' encloses no FSDP unit. "
+                f"The units are: {', '.join(summarise(units + spread))}"
+            )
+    recomputed = select(
+        "recompute_plan.apply_modules", config.recompute_plan.apply_modules, running
+    )
+    return Selection(
+        units=units,
+        ignored=ignored,
+        hooks=hooks,
+        spread_experts=spread,
+        sharded_experts=[name for name in sharded if not is_within(name, ignored)],
+        recomputed=_outermost(recomputed),
+    )
+
+
+def _outermost(names: list[str]) -> list[str]:
+    kept: list[str] = []
+    for name in names:  # a module comes just before all that it holds
+        if not is_within(name, kept[-1:]):
+            kept.append(name)
+    return kept

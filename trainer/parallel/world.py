@@ -1,0 +1,72 @@
+"""Joins the process group of all ranks."""
+
+import contextlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from launch.local import share_cores
+from launch.rank import Rank
+
+T = TypeVar("T")
+
+# Ranks may start minutes apart, even where a collective should take seconds.
+_LEAST_TIME_TO_MEET = timedelta(minutes=5)
+
+
+def connect_store(host: str, port: int, timeout: timedelta) -> dist.Store:
+    return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)
+
+
+def _store(rank: Rank, timeout: timedelta) -> dist.Store | None:
+    if rank.address is None:
+        return dist.HashStore() if rank.world_size == 1 else None
+    if rank.listener is None:
+        return connect_store(*rank.address, timeout)
+    return dist.TCPStore(
+        *rank.address,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=rank.listener.detach(),
+    )
+
+
+@contextlib.contextmanager
+def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[torch.device]:
+    """Yields this rank's device."""
+    if (threads := share_cores(rank)) is not None:
+        torch.set_num_threads(threads)
+    device = torch.device(device_type)
+    if device_type != "cpu":
+        module = torch.get_device_module(device_type)
+        # A launcher may show each rank only its own device.
+        device = torch.device(device_type, rank.local_index % module.device_count())
+        module.set_device(device)
+    timeout = max(timedelta(seconds=timeout_seconds), _LEAST_TIME_TO_MEET)
+    dist.init_process_group(
+        dist.get_default_backend_for_device(device),
+        store=_store(rank, timeout),
+        rank=rank.index,
+        world_size=rank.world_size,
+        timeout=timeout,
+        device_id=None if device_type == "cpu" else device,
+    )
+    try:
+        yield device
+    except BaseException:
+        # With peers, the group stays up until the error is reported: theirs would drown it out.
+        if rank.world_size == 1:
+            dist.destroy_process_group()
+        raise
+    dist.barrier()  # rank 0 may host the store, and must not leave first
+    dist.destroy_process_group()
+
+
+def from_first_rank(value: T) -> T:
+    box = [value]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]

@@ -1,0 +1,104 @@
+"""Steps a layout and one process side by side.
+
+Rounding can flip a near-tied routing choice, after which two correct runs drift apart. So each step
+starts from the reference's weights and replays its choices, and both optimizers get its gradient.
+Rank 0 holds the reference, and every rank checks its own shards, so replicas are checked too.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.build import build
+from trainer.config.job import Job
+from trainer.loop import Run
+from trainer.parallel.world import from_first_rank
+from trainer.verification.reference import Reference, ReferenceStep
+from trainer.verification.report import (
+    LOSS_BOUND,
+    OWN_NORM_SHARE,
+    SCORE_BOUND,
+    Finding,
+    Report,
+    tensor_bound,
+)
+
+STEPS = 3
+
+
+def in_fp32(job: Job) -> Job:
+    plan = replace(job.config.fsdp_plan, param_dtype="auto", reduce_dtype="fp32", output_dtype=None)
+    return replace(job, precision="fp32", config=replace(job.config, fsdp_plan=plan))
+
+
+def compare(job: Job, device: torch.device) -> Report:
+    """A collective. Every rank gets the same report."""
+    return compare_run(build(job, device))
+
+
+def compare_run(run: Run) -> Report:
+    device = run.loader.device
+    reference = Reference(run.job.config, device) if dist.get_rank() == 0 else None
+    report = Report()
+    report.findings += _adopt(run, "starting weights", 0, reference and reference.weights())
+    for step in range(1, min(STEPS, run.job.steps) + 1):
+        report.findings += _compare_step(run, reference, step)
+    return report
+
+
+def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
+    stepper, loader = run.stepper, run.loader
+    alone = replace(run, loader=replace(loader, rank=0, ranks=1))
+    expected = from_first_rank(reference and reference.backward(alone.batches(step)))
+    assert isinstance(expected, ReferenceStep)
+
+    stepper.model.units.begin_step()
+    batches = run.batches(step)
+    forced = [
+        {
+            layer: choices[batch.samples.cpu() % loader.global_batch_size].to(loader.device)
+            for layer, choices in expected.choices.items()
+        }
+        for batch in batches
+    ]
+    tally = stepper.backward(batches, forced)
+    dist.all_reduce(tally.replay_gap, dist.ReduceOp.MAX)
+    yield Finding("routing scores", step, tally.replay_gap.item(), SCORE_BOUND)
+    yield from _adopt(run, "gradient", step, reference and reference.gradients())
+
+    outcome = stepper.update(tally, run.lr(step))
+    for name, value in expected.losses.items():
+        # The router's losses are not in nats: a z-loss of 30 has no fp32 digit at 1e-6.
+        bound = LOSS_BOUND * (1 if name == "loss" else max(1, value))
+        yield Finding(name, step, abs(getattr(outcome.totals, name) - value), bound)
+    norm = expected.grad_norm
+    yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
+    if reference is not None:
+        reference.update(run.lr(step), norm)
+    yield from _adopt(run, "weights", step, reference and reference.weights())
+
+
+def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor] | None) -> list[Finding]:
+    """Measure each shard against rank 0's whole tensor, and then take that tensor's values."""
+    shards, device = run.stepper.model.shards, run.loader.device
+    errors, norms = [], []
+    for shard in shards:
+        whole = truth[shard.name] if truth else torch.empty(shard.parameter.shape, device=device)
+        dist.broadcast(whole, src=0)
+        own = shard.grad if what == "gradient" else shard.weight
+        errors.append((own.to(device) - shard.cut(whole)).double().square().sum())
+        norms.append(float(torch.linalg.vector_norm(whole, dtype=torch.float64)))
+        own.copy_(shard.cut(whole))
+    one_shard = torch.stack(errors).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    one_copy = one_shard.where(torch.tensor([shard.counted for shard in shards], device=device), 0)
+    dist.all_reduce(one_copy)
+    dist.all_reduce(one_shard, dist.ReduceOp.MAX)
+    differences = one_copy.maximum(one_shard).sqrt().tolist()
+    total = sum(norm**2 for norm in norms) ** 0.5
+    return [
+        Finding(what, step, difference, tensor_bound(norm, total), shard.name)
+        for shard, difference, norm in zip(shards, differences, norms, strict=True)
+    ]

@@ -1,0 +1,73 @@
+"""The one process that layouts are judged by: a plain model, the plain backend, torch's clipping.
+
+It shares no sharding, dispatch, normalisation or clipping code with the trainer.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from models.basic import IGNORED_LABEL
+from models.decoder import Decoder
+from models.moe.backends import reference
+from models.moe.experts import Experts
+from models.parameters import initialise
+from trainer.config.run import RunConfig
+from trainer.data.loader import Batch
+from trainer.optim.optimizer import build_optimizer
+from trainer.step import make_context
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    losses: dict[str, float]
+    grad_norm: float
+    choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
+
+
+class Reference:
+    def __init__(self, config: RunConfig, device: torch.device) -> None:
+        self._config = config
+        with device:
+            self.model = Decoder(config.model)
+        initialise(self.model, seed=config.seed, std=config.model.init_std)
+        for module in self.model.modules():
+            if isinstance(module, Experts):
+                module.backend = reference
+        self._optimizer = build_optimizer(self.model, config.optimizer)
+
+    def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
+        labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
+        real = max(1, sum(int(batch.real.sum()) for batch in batches))
+        losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
+        choices: dict[int, list[Tensor]] = {}
+        self._optimizer.zero_grad()
+        for batch in batches:
+            context = make_context(batch, torch.float32, 1 / real)
+            loss = self.model(batch.tokens, context, batch.labels) / labelled
+            loss.backward()
+            losses["loss"] += loss.item()
+            for layer, report in context.reports.items():
+                losses["balance_loss"] += report.balance_loss.item() / real / len(context.reports)
+                losses["z_loss"] += report.z_loss.item() / real / len(context.reports)
+                choices.setdefault(layer, []).append(report.choices.cpu())
+        squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
+        whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
+        return ReferenceStep(losses, squares**0.5, whole)
+
+    def update(self, lr: float, grad_norm: float) -> None:
+        if (limit := self._config.train.max_grad_norm) is not None:
+            weights = list(self.model.parameters())
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(grad_norm))
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        named = self.model.named_parameters()
+        return {name: weight.grad for name, weight in named if weight.grad is not None}

@@ -1,0 +1,94 @@
+"""Makes a run small enough for one process to hold beside the layout.
+
+Layers, heads, experts and the layout stay as they are, so the plans match the same modules and the
+same collectives run. Only widths and the batch give way.
+"""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from models.decoder import Decoder
+from trainer.config.job import Job
+from trainer.errors import UserError
+from trainer.metrics.summary import human
+
+_USABLE_SHARE = 0.6
+_SMALLEST = 16
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def shrink_to_fit(job: Job, memory: int, sharers: int) -> tuple[Job, list[str]]:
+    """`sharers` ranks use the same `memory`. Returns the job, and what was changed in it."""
+    small = job
+    while sum(needs := _needs(small, sharers)) > memory * _USABLE_SHARE:
+        steps = [_narrower, _fewer_tokens][:: 1 if needs[0] > needs[1] else -1]
+        smaller = next((less for step in steps if (less := step(small)) != small), None)
+        if smaller is None:
+            raise UserError(
+                f"Even shrunk, verify needs about {human(sum(needs) / _USABLE_SHARE)} bytes, and "
+                f"{human(memory)} are free. Lower model.num_layers or model.vocab_size."
+            )
+        small = smaller
+    before, after = _sizes(job), _sizes(small)
+    return small, [f"{key}: {before[key]} -> {n}" for key, n in after.items() if n != before[key]]
+
+
+def _sizes(job: Job) -> dict[str, int]:
+    model, train = job.config.model, job.config.train
+    return {
+        "model.hidden_size": model.hidden_size,
+        "model.head_dim": model.head_size,
+        "model.moe.ffn_hidden_size": model.moe.ffn_hidden_size,
+        "train.seq_length": train.seq_length,
+        "train.global_batch_size": train.global_batch_size,
+        "train.micro_batch_size": job.micro_batch_size,
+    }
+
+
+def _needs(job: Job, sharers: int) -> tuple[float, float]:
+    """Rough bytes for the parameters and for the activations, of the reference and the ranks."""
+    model, layout = job.config.model, job.layout
+    with torch.device("meta"):
+        parameters, _ = Decoder(model).count_parameters()
+    cut = min(layout.fsdp, layout.expert * layout.expert_fsdp)
+    # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
+    state = 4 * parameters * (5 + sharers * (4 / cut + 2 / layout.expert))
+    heads = (model.num_attention_heads + model.key_value_heads) * model.head_size
+    experts = model.moe.top_k * (3 * model.hidden_size + 4 * model.moe.ffn_hidden_size)
+    layer = 8 * model.hidden_size + 6 * heads + experts + 4 * model.moe.num_experts
+    token = 4 * (model.num_layers * layer + 3 * (model.vocab_size or 0))
+    return state, token * job.micro_batch_size * job.config.train.seq_length * (1 + sharers)
+
+
+def _halved(size: int) -> int:
+    return size if size <= _SMALLEST else max(_SMALLEST, size // 16 * 8)
+
+
+def _narrower(job: Job) -> Job:
+    model = job.config.model
+    hidden, head = _halved(model.hidden_size), _halved(model.head_size)
+    moe = replace(model.moe, ffn_hidden_size=_halved(model.moe.ffn_hidden_size))
+    model = replace(model, hidden_size=hidden, head_dim=head, moe=moe)
+    return replace(job, config=replace(job.config, model=model))
+
+
+def _fewer_tokens(job: Job) -> Job:
+    """Two micro-batches still test accumulation, and two sequences still test batching."""
+    micro = min(job.micro_batch_size, 2)
+    batch = min(job.micro_batches, 2) * micro * job.layout.size("data")
+    train = job.config.train
+    length = train.seq_length if batch < train.global_batch_size else _halved(train.seq_length)
+    train = replace(train, seq_length=length, global_batch_size=batch)
+    return replace(job, micro_batch_size=micro, config=replace(job.config, train=train))
