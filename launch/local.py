@@ -1,5 +1,6 @@
 """Starts ranks on this machine, and sees to it that none outlives the run."""
 
+import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from launch.rank import Expected, Rank, RankFailure, describe_failure
@@ -42,6 +44,12 @@ def share_cores(rank: Rank) -> int | None:
     return max(1, cores // rank.local_size)
 
 
+def prefer_huge_pages() -> None:
+    """Call before torch loads. Faulting large CPU tensors in 4 KiB at a time slows every step."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def warm_up(modules: Sequence[str]) -> None:
     """Start importing `modules` for the ranks, in the background."""
     if not _FORK_SERVER:
@@ -51,6 +59,16 @@ def warm_up(modules: Sequence[str]) -> None:
     path = os.pathsep.join(entry for entry in sys.path if entry)
     with _environment(PYTHONSAFEPATH="1", PYTHONPATH=path), _deaf_to_interrupts():
         multiprocessing.forkserver.ensure_running()
+
+
+@atexit.register
+def _stop_fork_server() -> None:
+    """It would leave by itself, but only after its imports: seconds after a quick refusal."""
+    pid = getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None)  # type: ignore[attr-defined]
+    if pid is not None:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def run_local(target: Callable[[Rank], T], world_size: int, expected: Expected = ()) -> list[T]:

@@ -3,9 +3,8 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.kernels.loss import summed_cross_entropy
 from models.parameters import SpecModule
-
-IGNORED_LABEL = -100
 
 
 class Linear(SpecModule):
@@ -55,10 +54,7 @@ class Head(SpecModule):
 
     def forward(self, x: Tensor, labels: Tensor | None, embedding: Tensor | None) -> Tensor:
         """The cross-entropy summed over labelled tokens; without labels, logits [B, S, V]."""
-        weight = self.weight if embedding is None else embedding
-        logits = F.linear(x, weight.to(x.dtype)).float()
+        weight = (self.weight if embedding is None else embedding).to(x.dtype)
         if labels is None:
-            return logits
-        return F.cross_entropy(
-            logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED_LABEL, reduction="sum"
-        )
+            return F.linear(x, weight).float()
+        return summed_cross_entropy(x.flatten(0, 1), weight, labels.flatten())

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from models.basic import IGNORED_LABEL
+from models.kernels.loss import IGNORED_LABEL
 from trainer.data.corpus import HELD_OUT, Corpus
 from trainer.data.loader import Loader
 from trainer.parallel.apply import ShardedModel

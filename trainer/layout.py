@@ -92,9 +92,10 @@ def resolve_micro_batch(global_batch: int, micro_batch: int | None, data: int) -
     """Sequences in a micro-batch. Without a wish, a rank's whole share of the step."""
     if global_batch % data:
         below = global_batch - global_batch % data
+        near = listed(size for size in (below, below + data) if size)
         raise UserError(
             f"train.global_batch_size={global_batch} does not divide over {data} data-parallel "
-            f"ranks. Use a multiple of {data}, such as {listed(filter(None, (below, below + data)))}."
+            f"ranks. Use a multiple of {data}, such as {near}."
         )
     share = global_batch // data
     what = f"a rank's {share} sequences (train.global_batch_size={global_batch} over {data} ranks)"

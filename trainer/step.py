@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from models.basic import IGNORED_LABEL
 from models.context import PassContext
+from models.kernels.loss import IGNORED_LABEL
 from trainer.data.loader import Batch
 from trainer.metrics.tally import StepTotals, Tally
 from trainer.optim.clip import own_squared_norm, unscale_and_clip

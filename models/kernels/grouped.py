@@ -76,7 +76,7 @@ class _GroupedExperts(torch.autograd.Function):
         return groups.row_map.collect(groups.product(active, w_out.mT))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, w_in, w_out, hidden = ctx.saved_tensors
         groups: _Groups = ctx.groups
         row_weights = groups.row_weights(weights).to(tokens.dtype)

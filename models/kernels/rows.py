@@ -49,5 +49,5 @@ class _Move(torch.autograd.Function):
         return F.embedding_bag(row_map.rows_by_token, rows, row_map.token_starts, mode="sum")
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _Move.apply(grad, ctx.row_map, not ctx.spread), None, None

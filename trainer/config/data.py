@@ -13,7 +13,7 @@ class DataConfig:
     path: PathText | None = None
     """A file or folder for `text`; a `.npy` file for `tokens`."""
     tokenizer: Literal["bytes"] | None = "bytes"
-    """What the ids mean. null, for `tokens` only: unknown, so the largest id sets the vocabulary."""
+    """What the ids mean. null, only for `tokens`: the largest id sets the vocabulary."""
     shuffle: bool = True
     """Visit each epoch's samples in an order drawn from the seed."""
     eval_fraction: Fraction = 0.05

@@ -31,7 +31,6 @@ _NOUNS = {
 }
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
@@ -39,7 +38,7 @@ def field_types(cls: type) -> dict[str, Any]:
 @functools.cache
 def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
     """Every dotted key that holds a value, with its type."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, hint in field_types(cls).items():
         nested = dataclasses.is_dataclass(hint)
         keys |= key_types(hint, f"{prefix}{name}.") if nested else {f"{prefix}{name}": hint}

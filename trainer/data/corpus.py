@@ -88,9 +88,9 @@ def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
 def _require_a_sample(samples: Samples, holds: str, remedy: str) -> None:
     if not len(samples):
         raise UserError(
-            f"{samples.source} is too short to evaluate on: {holds} {len(samples.tokens):,} tokens, "
-            f"and one sample of train.seq_length={samples.seq_length} needs one more than that. "
-            + remedy
+            f"{samples.source} is too short to evaluate on: {holds} {len(samples.tokens):,} "
+            f"tokens, and one sample of train.seq_length={samples.seq_length} needs "
+            f"{samples.seq_length + 1}. {remedy}"
         )
 
 

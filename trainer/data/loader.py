@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.basic import IGNORED_LABEL
+from models.kernels.loss import IGNORED_LABEL
 from trainer.data.corpus import Samples
 from trainer.data.order import sample_order
 

@@ -48,8 +48,8 @@ def describe_run(
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
         f"{model.num_layers} layers, top-{moe.top_k} of {moe.num_experts} experts, "
         f"vocabulary {model.vocab_size}",
-        f"data     {config.data.path or config.data.kind}: {human(samples * length)} tokens to train "
-        f"on, {job.steps * batch / samples:.2f} epochs",
+        f"data     {config.data.path or config.data.kind}: {human(samples * length)} tokens "
+        f"to train on, {job.steps * batch / samples:.2f} epochs",
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",
         "meshes",

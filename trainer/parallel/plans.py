@@ -1,4 +1,4 @@
-"""Matches the plans' patterns against a model. Needs no ranks, so mistakes show before any start."""
+"""Matches the plans' patterns against a model. Needs no ranks, so mistakes show early."""
 
 from dataclasses import dataclass
 

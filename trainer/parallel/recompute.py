@@ -22,4 +22,4 @@ def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
         anchor = torch.empty(0, requires_grad=True)
         return checkpoint(run, anchor, *args, use_reentrant=use_reentrant, preserve_rng_state=False)
 
-    module.forward = recomputed_forward  # type: ignore[method-assign]
+    module.forward = recomputed_forward

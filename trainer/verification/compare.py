@@ -43,7 +43,7 @@ def compare_run(run: Run) -> Report:
     device = run.loader.device
     reference = Reference(run.job.config, device) if dist.get_rank() == 0 else None
     report = Report()
-    report.findings += _adopt(run, "starting weights", 0, reference and reference.weights())
+    report.findings += _adopt(run, "starting weights", 0, reference.weights() if reference else {})
     for step in range(1, min(STEPS, run.job.steps) + 1):
         report.findings += _compare_step(run, reference, step)
     return report
@@ -52,7 +52,7 @@ def compare_run(run: Run) -> Report:
 def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
     stepper, loader = run.stepper, run.loader
     alone = replace(run, loader=replace(loader, rank=0, ranks=1))
-    expected = from_first_rank(reference and reference.backward(alone.batches(step)))
+    expected = from_first_rank(reference.backward(alone.batches(step)) if reference else None)
     assert isinstance(expected, ReferenceStep)
 
     stepper.model.units.begin_step()
@@ -67,7 +67,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     tally = stepper.backward(batches, forced)
     dist.all_reduce(tally.replay_gap, dist.ReduceOp.MAX)
     yield Finding("routing scores", step, tally.replay_gap.item(), SCORE_BOUND)
-    yield from _adopt(run, "gradient", step, reference and reference.gradients())
+    yield from _adopt(run, "gradient", step, reference.gradients() if reference else {})
 
     outcome = stepper.update(tally, run.lr(step))
     for name, value in expected.losses.items():
@@ -78,10 +78,10 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
     if reference is not None:
         reference.update(run.lr(step), norm)
-    yield from _adopt(run, "weights", step, reference and reference.weights())
+    yield from _adopt(run, "weights", step, reference.weights() if reference else {})
 
 
-def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor] | None) -> list[Finding]:
+def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Finding]:
     """Measure each shard against rank 0's whole tensor, and then take that tensor's values."""
     shards, device = run.stepper.model.shards, run.loader.device
     errors, norms = [], []

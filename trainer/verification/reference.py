@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from models.basic import IGNORED_LABEL
 from models.decoder import Decoder
+from models.kernels.loss import IGNORED_LABEL
 from models.moe.backends import reference
 from models.moe.experts import Experts
 from models.parameters import initialise

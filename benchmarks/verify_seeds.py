@@ -1,0 +1,58 @@
+"""Looks for false alarms: `verify` on each kind of layout, over many seeds.
+
+python -m benchmarks.verify_seeds [--seeds N] [overrides]
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+from functools import partial
+
+from launch.rank import Rank
+from trainer.commands.compose.app import App
+from trainer.commands.preflight import prepare_job
+from trainer.commands.ranks import run_on_ranks
+from trainer.config.job import Job
+from trainer.parallel.world import joined
+from trainer.verification.compare import compare, in_fp32
+from trainer.verification.report import Report
+
+LAYOUTS = [
+    "parallel=ddp parallel.world_size=2",
+    "parallel=zero1 parallel.world_size=3 train.micro_batch_size=4",
+    "parallel=fsdp parallel.world_size=3",
+    "parallel=hsdp",
+    "parallel=ep2_fsdp parallel.world_size=4",
+    "parallel.expert_parallel_size=3 parallel.world_size=6 parallel.expert_fully_shard_parallel_size=1",
+    "parallel=ep8_fsdp",
+]
+
+
+def _over_seeds(job: Job, seeds: int, rank: Rank) -> list[Report]:
+    jobs = [replace(job, config=replace(job.config, seed=seed)) for seed in range(seeds)]
+    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        return [compare(in_fp32(job), device) for job in jobs]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="as for train.py")
+    parser.add_argument("--seeds", type=int, default=30)
+    args = parser.parse_intermixed_args()
+    print("alarms  worst loss difference  worst gradient, of its bound  layout")
+    alarms = 0
+    for layout in LAYOUTS:
+        job = prepare_job(App("verify", [*layout.split(), *args.overrides]).config())
+        reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job.layout.world_size)
+        failed = sum(not report.passed for report in reports)
+        loss = max(report.worst("loss").difference for report in reports)
+        gradient = max(report.worst("gradient").share for report in reports)
+        print(
+            f"{failed:>3}/{args.seeds:<2}  {loss:>21.1e}  {gradient:>28.4f}  {layout}", flush=True
+        )
+        alarms += failed
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,175 @@
+"""Ranks start, fail and stop together."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from launch.local import share_cores
+from launch.rank import Rank
+from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
+from trainer.metrics import folder
+
+EP2 = [*SMALL, "parallel=ep2_fsdp"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return list(filter(running, processes))
+
+
+def assert_all_leave(processes, seconds=10):
+    deadline = time.monotonic() + seconds
+    while alive(processes) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not alive(processes)
+
+
+@pytest.fixture
+def training():
+    """A run in mid-flight, and all of its processes."""
+    command = [*TRAIN, *EP2, "train.steps=1e6", "train.log_every=50", "logger=wandb"]
+    with subprocess.Popen(command, start_new_session=True, **PIPES) as parent:
+        assert any(line.startswith("step") for line in parent.stdout)
+        family = psutil.Process(parent.pid).children(recursive=True)
+        yield parent, family
+        for process in [parent, *alive(family)]:
+            process.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_the_parent(training, number):
+    parent, family = training
+    (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)  # Ctrl-C reaches all
+    assert_all_leave(family)
+    _, errors = parent.communicate(timeout=10)
+    assert parent.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    assert "Traceback" not in errors
+
+
+def test_a_killed_rank_is_named_and_ends_the_rest(training):
+    parent, family = training
+    server = next(p for p in family if p.ppid() == parent.pid and p.children())
+    next(rank for rank in server.children() if not rank.children()).kill()  # rank 0 has wandb's
+    _, errors = parent.communicate(timeout=10)
+    assert parent.returncode == 1
+    assert "error: rank 1 was killed by SIGKILL" in errors
+    assert "Traceback" not in errors
+    assert_all_leave(family)
+
+
+def test_a_ranks_error_is_shown_once():
+    module, env = planted("exception")
+    result = shell(
+        sys.executable, *module, "train", *SMALL, "parallel=ep4_fsdp", env=env, timeout=60
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: rank 1 failed:")
+    assert result.stderr.count("Traceback") == 1
+    assert result.stderr.endswith("ZeroDivisionError: planted on rank one\n")
+
+
+def test_two_runs_at_once_keep_apart_even_with_a_late_rank():
+    module, env = planted("late rank")
+    runs = [
+        subprocess.Popen([sys.executable, *module, "train", *EP2, f"seed={seed}"], env=env, **PIPES)
+        for seed in (0, 1)
+    ]
+    assert [(run.communicate(timeout=90)[1], run.returncode) for run in runs] == [("", 0)] * 2
+    first, second = (column(read_metrics(run), "loss") for run in Path("runs").iterdir())
+    assert len(first) == len(second) == 3
+    assert first != second
+
+
+def test_runs_that_start_in_one_second_get_their_own_folders(monkeypatch):
+    monkeypatch.setattr(time, "strftime", lambda _: "noon")
+    assert [folder.create(None).name for _ in range(3)] == ["noon", "noon_2", "noon_3"]
+
+
+def test_the_working_folders_own_packages_do_not_shadow_ours():
+    for package in ("models", "conf", "launch"):
+        Path(package).mkdir()
+        Path(package, "__init__.py").write_text("raise SystemExit('the wrong package')")
+    result = shell(sys.executable, "-m", "trainer", "train", *EP2)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_ranks_can_be_spawned_as_on_macos():
+    script = "import sys, launch.local; launch.local._FORK_SERVER = False\n"
+    script += "from trainer.commands.cli import main; sys.exit(main())"
+    result = shell(sys.executable, "-c", script, "train", *EP2)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_threads_are_shared_out(monkeypatch):
+    monkeypatch.setattr("launch.local.usable_cores", lambda: 16)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert share_cores(Rank(0, 6, 0, 3)) == 5
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert share_cores(Rank(0, 6, 0, 3)) is None
+
+
+def on_two_nodes(*overrides, fault="none"):
+    """Two torchruns of two ranks each. Returns their exit statuses, and all that they printed."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    module, env = planted(fault)
+    torchrun = (
+        f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()
+    )
+    nodes = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                *torchrun,
+                "--master-addr=127.0.0.1",
+                f"--node-rank={node}",
+                *module,
+                "train",
+                *SMALL,
+                *overrides,
+            ],
+            env=env,
+            **PIPES,
+        )
+        for node in (0, 1)
+    ]
+    try:
+        printed = "".join(text for node in nodes for text in node.communicate(timeout=120))
+    finally:
+        for node in nodes:
+            node.terminate()
+    return [node.returncode for node in nodes], printed
+
+
+def test_torchrun_on_two_nodes_learns_what_one_process_learns():
+    statuses, printed = on_two_nodes("parallel=hsdp", "parallel.expert_parallel_size=2")
+    assert statuses == [0, 0], printed
+    assert printed.count("replicate 2 x fsdp 2") == 1
+    (run,) = Path("runs").iterdir()
+    assert column(read_metrics(run), "loss") == pytest.approx(column(small_run(), "loss"), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("override", "fault", "message"),
+    [
+        ("parallel.world_size=8", "none", "but the launcher started 4 ranks"),
+        ("parallel=ep4_fsdp", "exception", "ZeroDivisionError: planted on rank one"),
+    ],
+)
+def test_torchrun_shows_an_error_once_and_ends_every_node(override, fault, message):
+    statuses, printed = on_two_nodes(override, fault=fault)
+    assert all(statuses)
+    assert printed.count(message) == printed.count("\nerror: ") + printed.startswith("error: ") == 1

@@ -1,0 +1,83 @@
+"""Real gloo ranks that stay up from one test to the next."""
+
+import multiprocessing
+import threading
+import time
+import traceback
+from functools import partial
+from multiprocessing.connection import wait
+
+import pytest
+import torch.distributed as dist
+
+from launch.local import run_local
+from launch.rank import RankFailure
+from trainer.commands.ranks import expect_ranks
+from trainer.parallel.world import joined
+
+
+def _serve(pipes, rank):
+    pipe = pipes[rank.index]
+    with joined(rank, "cpu", 120):
+        while (request := pipe.recv()) is not None:
+            try:
+                pipe.send((True, request()))
+            except Exception:
+                pipe.send((False, traceback.format_exc()))
+                raise
+            # Each case builds its own meshes, and every group holds threads and sockets.
+            dist.barrier()
+            for group in list(dist.distributed_c10d._world.pg_map):
+                if group is not dist.group.WORLD:
+                    dist.destroy_process_group(group)
+
+
+class Pool:
+    def __init__(self, size):
+        expect_ranks(2)
+        self.pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
+        self.thread = threading.Thread(target=self._launch, args=(theirs,), daemon=True)
+        self.thread.start()
+
+    def _launch(self, pipes):
+        try:
+            run_local(partial(_serve, pipes), len(pipes))
+        except RankFailure as failure:
+            print(failure)
+
+    def run(self, request, timeout):
+        for pipe in self.pipes:
+            pipe.send(request)
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            for pipe in wait(waiting, 1):
+                succeeded, results[pipe] = pipe.recv()
+                if not succeeded:
+                    pytest.fail(f"rank {self.pipes.index(pipe)}: {results[pipe]}", pytrace=False)
+            if time.monotonic() > deadline or not self.thread.is_alive():
+                pytest.fail(f"the ranks died, or took more than {timeout} s")
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for pipe in self.pipes:
+            pipe.send(None)
+
+
+class Ranks:
+    """`ranks(4, function, *args)` runs the function on 4 ranks, and returns each one's result."""
+
+    def __init__(self):
+        self.pools = {}
+
+    def __call__(self, size, function, *args, timeout=120):
+        # A pool that failed is not put back.
+        pool = self.pools.pop(size, None) or Pool(size)
+        results = pool.run(partial(function, *args), timeout)
+        self.pools[size] = pool
+        return results
+
+    def close(self):
+        for pool in self.pools.values():
+            pool.close()
+        for pool in self.pools.values():
+            pool.thread.join(30)

@@ -1,0 +1,110 @@
+"""A user's mistake gets a few lines that name it, before any rank starts."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import SMALL, TRAIN, shell, words
+from trainer.commands import train
+from trainer.errors import UserError
+
+REFUSALS = {
+    "parallel=ep8_fsdp": "expert_parallel_size=8 does not divide model.moe.num_experts=12",
+    "parallel=ep4_fsdp parallel.world_size=6": "=4 does not divide the world size, 6",
+    "parallel.world_size=6 parallel.fully_shard_parallel_size=4": "one of 1, 2, 3, 6",
+    "parallel=ep2_fsdp parallel.world_size=6 parallel.expert_fully_shard_parallel_size=2": "divide 3",
+    "parallel.world_size=4 parallel.data_parallel_size=2": "data_parallel_size=2, but the 4 ranks",
+    "parallel.world_size=5": "global_batch_size=24 does not divide over 5 .* 20, 25",
+    "parallel.world_size=2 train.micro_batch_size=5": "micro_batch_size=5 does not divide",
+    "parallel=ep9": "Unknown preset parallel=ep9.*ep8_fsdp",
+    "train.stepz=3": "Unknown key 'train.stepz'. Did you mean train.steps",
+    "+train.stepz=3": "Unknown key 'train.stepz'",
+    "lr=3": "Did you mean optimizer.lr",
+    "paralel=fsdp": "Did you mean parallel",
+    "train=3": "train is a section",
+    "steps": "Write key=value",
+    "~train.steps": "cannot be deleted",
+    "train.steps=[1": "Cannot read the override train.steps",
+    "train.steps=1,2": "--multirun",
+    "train.steps=0": "train.steps cannot be 0. It takes an integer ≥ 1 or null",
+    "train.steps=2.5": "cannot be 2.5",
+    "train.steps=true": "cannot be true",
+    "train.steps=${nowhere}": "nowhere",
+    "optimizer.lr=nan": "optimizer.lr cannot be NaN",
+    "optimizer.betas=[0.9]": "a list of 2",
+    "precision=fp8": "bf16 or fp16 or fp32 or auto",
+    "train.tokens=1e6": "train.steps and train.tokens both",
+    "train.steps=null train.tokens=5": "less than one step",
+    "model.num_attention_heads=6": "does not divide model.hidden_size",
+    "model.num_query_groups=3": "Choose from 1, 2, 4",
+    "model.head_dim=7": "even head size",
+    "model.moe.top_k=13": "from 1 to 12",
+    "parallel=zero1 fsdp_plan.reshard_after_forward=true": "Drop one",
+    "fsdp_plan.apply_modules=[layers.{*},layer.{*}]": r"'layer.{\*}' matches no module(.|\n)*layers",
+    "fsdp_plan.apply_modules=[layers]": "matches no module",
+    "fsdp_plan.ignored_modules=[router]": "ignored_modules: the pattern 'router'",
+    "fsdp_plan.hook_modules=[*.attention]": "encloses no FSDP unit",
+    "fsdp_plan=sublayers model.tie_embeddings=true": "Take 'embed' out",
+    "ep_plan.apply_modules=[*.attention]": "matches no module that holds experts",
+    "parallel=ep2_fsdp ep_plan.apply_modules=[]": "would spread nothing",
+    "ep_plan.apply_modules=[layers.0] ep_plan.apply_efsdp_modules=[layers.1]": "efsdp_modules: the",
+    "recompute_plan.apply_modules=[layers.{2-5}]": "recompute_plan.apply_modules: the pattern",
+    "optimizer.no_decay=[bias]": "optimizer.no_decay: the pattern",
+    "optimizer=sgd optimizer.eps=1e-3": "optimizer.eps has no effect",
+    "schedule=constant schedule.decay_steps=5": "schedule.decay_steps has no effect",
+    "data=text": "needs data.path",
+    "data=text data.path=gone.txt": "gone.txt does not exist",
+    "data=text data.path=empty": "empty is empty",
+    "data=text data.path=hollow": "hollow is empty",
+    "data=text data.path=short.txt": "short.txt is too short: .* needs 385",
+    "data=text data.path=ids.npy": "use data=tokens",
+    "data=tokens data.path=empty": "empty is empty",
+    "data=tokens data.path=short.txt": "not a whole .npy file",
+    "data=tokens data.path=cut.npy": "not a whole .npy file",
+    "data=tokens data.path=hollow": "cannot read hollow",
+    "data=tokens data.path=floats.npy": "holds float64",
+    "data=tokens data.path=negative.npy": "token id -1",
+    "data=tokens data.path=ids.npy model.vocab_size=999": "token id 999, past the vocabulary of 999",
+    "data=tokens data.path=ids.npy eval.every=1 data.eval_fraction=0.001": "too short to evaluate",
+    "model.vocab_size=100": "past the vocabulary of 100",
+    "eval.sets.mine=gone.txt": "eval.sets.mine: .*gone.txt does not exist",
+    "run_dir=short.txt/run": "not a folder that can be written",
+    "run_dir=taken": "already holds a run",
+    "hydra.run.dir=x": "The folder is run_dir",
+    "--config-dir gone": "gone is not a folder",
+    "--config-name gone": "No config named 'gone'",
+    "--frobnicate": "unrecognized arguments",
+}
+if not torch.cuda.is_available():
+    REFUSALS["device=cuda"] = "device=cuda, but .* has no GPU"
+
+
+@pytest.fixture(autouse=True)
+def files():
+    Path("empty").touch()
+    Path("hollow").mkdir()
+    Path("taken").mkdir()
+    Path("taken/metrics.jsonl").write_text("{}\n")
+    Path("short.txt").write_text("To be, or not to be")
+    np.save("ids.npy", np.arange(1000))
+    np.save("floats.npy", np.ones(1000))
+    np.save("negative.npy", np.arange(-1, 1000))
+    Path("cut.npy").write_bytes(Path("ids.npy").read_bytes()[:4000])
+
+
+@pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=REFUSALS)
+def test_refused_before_any_rank_starts(overrides, message, monkeypatch):
+    monkeypatch.setattr(train, "run_on_ranks", lambda *_: pytest.fail("ranks were started"))
+    with pytest.raises(UserError, match=message) as refusal:
+        train.main([*SMALL, *words(overrides)])
+    assert len(str(refusal.value).splitlines()) <= 4
+    assert not Path("runs").exists()
+
+
+def test_a_refusal_is_shown_once_with_no_traceback():
+    result = shell(*TRAIN, "device=cpu", "parallel=ep8_fsdp", "train.global_batch_size=12")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("error: train.global_batch_size=12 does not divide")
+    assert len(result.stderr.splitlines()) == 1

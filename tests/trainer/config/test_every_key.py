@@ -1,0 +1,139 @@
+"""No key is accepted and then does nothing. A new key fails here until it has a row."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, small_run
+from trainer.config.schema import key_types
+from trainer.errors import UserError
+
+BASE = "eval.every=2 eval.batches=1 train.steps=5"
+FREE_LENGTH = "train.steps=null train.seq_length=512 train.global_batch_size=1"
+
+# Changed alone (after the settings in a tuple), these change metrics.jsonl.
+CHANGES_METRICS = {
+    "seed": "1",
+    "precision": "bf16",
+    "train.steps": "4",
+    "train.tokens": (f"{FREE_LENGTH} train.tokens=512", "1100"),
+    "train.epochs": (f"{FREE_LENGTH} train.epochs=2e-4", "4e-4"),
+    "train.seq_length": "8",
+    "train.global_batch_size": "12",
+    "train.max_grad_norm": "null",
+    "train.log_every": "5",
+    "model.hidden_size": "16",
+    "model.num_layers": "1",
+    "model.num_attention_heads": "2",
+    "model.num_query_groups": "1",
+    "model.head_dim": "4",
+    "model.vocab_size": "300",
+    "model.tie_embeddings": "true",
+    "model.init_std": "0.1",
+    "model.norm_eps": "0.01",
+    "model.rope.theta": "10",
+    "model.moe.num_experts": "4",
+    "model.moe.top_k": "3",
+    "model.moe.ffn_hidden_size": "8",
+    "model.moe.balance_loss_weight": "1",
+    "model.moe.z_loss_weight": "1",
+    "data.shuffle": "false",
+    "data.eval_fraction": "0.5",
+    "optimizer.kind": "sgd",
+    "optimizer.lr": "0.01",
+    "optimizer.betas": "[0.5,0.6]",
+    "optimizer.eps": "0.01",
+    "optimizer.momentum": ("optimizer=sgd", "0.9"),
+    "optimizer.weight_decay": "5",
+    "optimizer.no_decay": "[]",
+    "schedule.kind": "wsd",
+    "schedule.warmup_steps": "3",
+    "schedule.decay_steps": "2",
+    "schedule.decay_shape": "sqrt",
+    "schedule.min_lr_ratio": "0.5",
+    "eval.every": "3",
+    "eval.batches": "2",
+    "eval.sets": f"{{licence:'{ROOT}/LICENSE'}}",
+}
+
+# Changed alone, these would do nothing, or cannot work.
+REFUSED_ALONE = {
+    "data.kind": "text",
+    "data.path": "some.txt",
+    "data.tokenizer": "null",
+    "ep_plan.dispatcher": "pigeon",
+    "optimizer.momentum": "0.9",
+    "recompute_plan.use_reentrant": "true",
+    "logger.project": "p",
+    "logger.entity": "e",
+    "logger.name": "n",
+    "logger.group": "g",
+    "logger.tags": "[t]",
+}
+
+# These change how a run goes and not what it learns. Each names the test that sees its effect.
+SEEN_BY = {
+    "run_dir": "test_a_runs_folder",
+    "device": "test_refused_before_any_rank_starts",
+    "train.micro_batch_size": "test_zero1_gathers_and_reduces_once_a_step",
+    "train.max_skipped_steps": "test_a_loss_that_stays_non_finite_stops_the_run",
+    "parallel.world_size": "test_open_sizes_take_the_ranks_that_remain",
+    "parallel.data_parallel_size": "test_open_sizes_take_the_ranks_that_remain",
+    "parallel.fully_shard_parallel_size": "test_ddp_only_all_reduces",
+    "parallel.expert_parallel_size": "test_tokens_travel_only_in_the_chosen_layers",
+    "parallel.expert_fully_shard_parallel_size": "test_ddp_only_all_reduces",
+    "parallel.keep_weights_gathered": "test_zero1_gathers_and_reduces_once_a_step",
+    "parallel.timeout_seconds": "test_timeout_holds_on_a_subgroup",
+    "fsdp_plan.apply_modules": "test_apply_modules_chooses_the_units",
+    "fsdp_plan.ignored_modules": "test_what_a_rank_holds",
+    "fsdp_plan.hook_modules": "test_hook_modules_gather_and_free_the_units_inside_them",
+    "fsdp_plan.param_dtype": "test_dtypes",
+    "fsdp_plan.reduce_dtype": "test_dtypes",
+    "fsdp_plan.output_dtype": "test_dtypes",
+    "fsdp_plan.cast_forward_inputs": "test_dtypes",
+    "fsdp_plan.reshard_after_forward": "test_reshard_after_forward",
+    "fsdp_plan.num_to_forward_prefetch": "test_forward_prefetch",
+    "fsdp_plan.num_to_backward_prefetch": "test_backward_prefetch",
+    "fsdp_plan.pregather": "test_pregather_starts_before_the_batch_is_read",
+    "fsdp_plan.cpu_offload": "test_what_a_rank_holds",
+    "ep_plan.apply_modules": "test_tokens_travel_only_in_the_chosen_layers",
+    "ep_plan.apply_efsdp_modules": "test_what_a_rank_holds",
+    "ep_plan.backend": "test_what_a_rank_holds",
+    "recompute_plan.apply_modules": "test_recompute_reruns_the_chosen_modules_and_gathers_no_more",
+    "recompute_plan.use_reentrant": "test_only_reentrant_recompute_runs_the_forward_without_a_graph",
+    "logger.kind": "test_wandb_gets_one_run_for_each_job",
+}
+
+
+def learnt(*overrides):
+    varying = ("tokens_per_second", "peak_memory_bytes")
+    rows = small_run(BASE, *overrides)
+    return [{key: value for key, value in row.items() if key not in varying} for row in rows]
+
+
+baseline = functools.cache(learnt)
+
+
+def test_every_key_has_a_row():
+    assert {*CHANGES_METRICS, *REFUSED_ALONE, *SEEN_BY} == set(key_types())
+    source = "".join(file.read_text() for file in Path(ROOT, "tests").rglob("test_*.py"))
+    assert set(SEEN_BY.values()) <= set(re.findall(r"def (test_\w+)", source))
+
+
+def test_the_same_config_gives_the_same_metrics():
+    assert learnt("") == baseline("")
+
+
+@pytest.mark.parametrize("key", CHANGES_METRICS)
+def test_key_changes_the_metrics(key):
+    row = CHANGES_METRICS[key]
+    settings, value = row if isinstance(row, tuple) else ("", row)
+    assert learnt(settings, f"{key}={value}") != baseline(settings)
+
+
+@pytest.mark.parametrize("key", REFUSED_ALONE)
+def test_key_is_refused_alone(key):
+    with pytest.raises(UserError, match=key.partition(".")[0]):
+        learnt(f"{key}={REFUSED_ALONE[key]}")

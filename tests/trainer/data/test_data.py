@@ -1,0 +1,90 @@
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from models.kernels.loss import IGNORED_LABEL
+from tests.helpers import CPU, small_job
+from trainer.data.corpus import HELD_OUT, Samples, open_corpus
+from trainer.data.files import read_text
+from trainer.data.loader import Loader
+from trainer.data.order import sample_order
+from trainer.errors import UserError
+
+TEXT = "Où est\nla plume?\n"
+NUMBERED = Samples("numbers", np.arange(101), 4)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 64, 1000])
+def test_each_epoch_visits_each_sample_once(size):
+    first, second = sample_order(np.arange(2 * size), size, seed=3).reshape(2, size).tolist()
+    assert sorted(first) == sorted(second) == list(range(size))
+    if size >= 64:
+        assert first != second
+        assert first != sample_order(np.arange(size), size, seed=4).tolist()
+        assert abs(np.corrcoef(first, np.arange(size))[0, 1]) < 3 / size**0.5
+
+
+def test_order_needs_no_table():
+    positions = np.arange(10**14, 10**14 + 5)
+    together = sample_order(positions, 10**13, 0).tolist()
+    assert together == [sample_order(one[None], 10**13, 0)[0] for one in positions]
+
+
+def test_sample_i_is_tokens_is_to_is_plus_s():
+    (batch,) = Loader(101, 2, 2, 0, 1, CPU).training(NUMBERED, 24, seed=None)
+    assert batch.tokens.tolist() == [[96, 97, 98, 99], [0, 1, 2, 3]]
+    assert batch.labels.tolist() == [[97, 98, 99, 100], [1, 2, 3, 4]]
+
+
+def test_ranks_share_out_one_global_batch():
+    (whole,) = Loader(101, 12, 12, 0, 1, CPU).training(NUMBERED, 18, seed=1)
+    parts = [b for r in range(3) for b in Loader(101, 12, 2, r, 3, CPU).training(NUMBERED, 18, 1)]
+    assert torch.equal(torch.cat([part.tokens for part in parts]), whole.tokens)
+
+
+def test_evaluation_labels_each_sample_once():
+    batches = [
+        b for r in range(3) for b in Loader(101, 12, 2, r, 3, CPU).evaluation(NUMBERED, None)
+    ]
+    labels = torch.cat([batch.labels for batch in batches])
+    assert sorted(labels[labels != IGNORED_LABEL].tolist()) == list(range(1, 101))
+
+
+def test_held_out_data_is_the_end_and_never_trained_on():
+    np.save("ids.npy", np.arange(1000, dtype=">u2"))
+    job = small_job("data=tokens data.path=ids.npy data.eval_fraction=0.1 eval.every=1")
+    corpus = open_corpus(job.config)
+    assert isinstance(corpus.train.tokens, np.memmap)
+    assert (corpus.train.tokens.max(), corpus.evaluation[HELD_OUT].tokens.min()) == (899, 900)
+    assert job.config.model.vocab_size == 1000
+
+
+def test_a_batch_is_checked_where_the_file_was_too_large_to_scan():
+    with pytest.raises(UserError, match="token id 8, past the vocabulary of 8"):
+        NUMBERED.read(np.array([1]), vocabulary=8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_is_the_same_however_it_was_saved(encoding, newline):
+    Path("a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert read_text("key", Path("a.txt")).tobytes() == TEXT.encode()
+
+
+def test_a_folder_is_its_visible_files_in_order():
+    for name, text in {
+        "b/c.md": "two",
+        "a.txt": "one\n",
+        ".git/x": "no",
+        "d": "",
+        "e": "3",
+    }.items():
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in", name).write_text(text)
+    assert read_text("key", Path("in")).tobytes() == b"one\ntwo\n3\n"
+    Path("in/f.gz").write_bytes(gzip.compress(b"four"))
+    with pytest.raises(UserError, match=r"f\.gz is a gzip file"):
+        read_text("key", Path("in"))

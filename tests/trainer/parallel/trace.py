@@ -1,0 +1,83 @@
+"""Records what a rank does in one step: its modules, gathers and collectives, in order."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.helpers import CPU
+from trainer import compat
+from trainer.build import build
+from trainer.loop import train
+
+
+class Collectives(TorchDispatchMode):
+    """Notes (name, dtype, bytes) of each collective's last tensor: what this rank sends."""
+
+    def __init__(self, events):
+        super().__init__()
+        self.events = events
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "c10d":
+            sent = [t for t in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(t)][-1]
+            self.events.append((op.__name__.split(".")[0].strip("_"), sent.dtype, sent.nbytes))
+        return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _gathers(events, names):
+    unshard, free = FSDPParamGroup.unshard, FSDPParamGroup._to_sharded
+
+    def noting_unshard(group, *args, **kwargs):
+        if group._all_gather_result is None and not group.is_unsharded:
+            events.append(("gather", names[group.modules[0]]))
+        unshard(group, *args, **kwargs)
+
+    def noting_free(group):
+        if not group.is_sharded:
+            events.append(("free", names[group.modules[0]]))
+        free(group)
+
+    with mock.patch.multiple(FSDPParamGroup, unshard=noting_unshard, _to_sharded=noting_free):
+        yield
+
+
+def trace_step(job):
+    run, events = build(job, CPU), []
+    model = run.stepper.model.module
+    names = {module: name for name, module in model.named_modules()}
+
+    def note_run(module, args):
+        kind = "rerun" if compat.in_backward() else "run"
+        events.append((kind, names[module], args[0].dtype))
+
+    def note_output(module, args, out):
+        events.append(("output", names[module], out.dtype if torch.is_tensor(out) else None))
+        if module is model:
+            events.append(("backward",))
+
+    for module in names:
+        module.register_forward_pre_hook(note_run)
+        module.register_forward_hook(note_output)
+    batches = run.batches
+    run.batches = lambda step: events.append(("read",)) or batches(step)
+    with _gathers(events, names), Collectives(events):
+        next(train(run))
+    return events
+
+
+def only(events, *kinds):
+    return [event[1] if len(kinds) == 1 else event[:2] for event in events if event[0] in kinds]
+
+
+def halves(events):
+    """The first micro-batch's forward pass, and all that follows it."""
+    middle = events.index(("backward",))
+    return events[:middle], events[middle:]
+
+
+def before(events, kind, name):
+    return events[: [event[:2] for event in events].index((kind, name))]
