@@ -23,7 +23,7 @@ LAYOUTS = [
     "parallel=fsdp parallel.world_size=3",
     "parallel=hsdp",
     "parallel=ep2_fsdp parallel.world_size=4",
-    "parallel.expert_parallel_size=3 parallel.world_size=6 parallel.expert_fully_shard_parallel_size=1",
+    "parallel=hsdp parallel.world_size=6 parallel.expert_parallel_size=3",
     "parallel=ep8_fsdp",
 ]
 

@@ -35,6 +35,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Corpus:
+    whole: Samples  # the training data with its held-out end
     train: Samples
     evaluation: dict[str, Samples]
 
@@ -67,19 +68,19 @@ def open_corpus(config: RunConfig) -> Corpus:
         evaluation[HELD_OUT] = Samples(source, tokens[split:], length)
         holds = f"data.eval_fraction={data.eval_fraction} holds out"
         _require_a_sample(evaluation[HELD_OUT], holds, "Raise the fraction, or set eval.every=0.")
-    return Corpus(train, evaluation)
+    return Corpus(Samples(source, tokens, length), train, evaluation)
 
 
 def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
     """The model's vocabulary, checked against the data's ids."""
-    every = [corpus.train, *corpus.evaluation.values()]
+    named = [samples for name, samples in corpus.evaluation.items() if name != HELD_OUT]
     size = config.model.vocab_size
     if size is None and config.data.tokenizer == "bytes":
         size = BYTE_VOCABULARY
     if size is None:
-        # From the whole file and no other: evaluating or not must not change the model.
-        size = int(read_tokens("data.path", Path(config.data.path or "")).max()) + 1
-    for samples in every:
+        # From this file alone: evaluating or not must not change the model.
+        size = int(corpus.whole.tokens.max()) + 1
+    for samples in [corpus.whole, *named]:
         if len(samples.tokens) <= _LARGEST_SCAN:
             _require_known_ids(samples.source, samples.tokens, size)
     return size

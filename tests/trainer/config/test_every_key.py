@@ -102,7 +102,7 @@ SEEN_BY = {
     "ep_plan.apply_efsdp_modules": "test_what_a_rank_holds",
     "ep_plan.backend": "test_what_a_rank_holds",
     "recompute_plan.apply_modules": "test_recompute_reruns_the_chosen_modules_and_gathers_no_more",
-    "recompute_plan.use_reentrant": "test_only_reentrant_recompute_runs_the_forward_without_a_graph",
+    "recompute_plan.use_reentrant": "test_only_reentrant_recompute_first_runs_without_a_graph",
     "logger.kind": "test_wandb_gets_one_run_for_each_job",
 }
 

@@ -165,7 +165,7 @@ def builds_a_graph(job):
     return seen
 
 
-def test_only_reentrant_recompute_runs_the_forward_without_a_graph(ranks):
+def test_only_reentrant_recompute_first_runs_without_a_graph(ranks):
     for reentrant in (False, True):
         job = small_job(f"recompute_plan=full recompute_plan.use_reentrant={reentrant}")
         assert ranks(1, builds_a_graph, job) == [[not reentrant, True]]
