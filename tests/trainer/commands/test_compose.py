@@ -70,6 +70,7 @@ def test_a_users_preset_joins_a_group_with_flags_between_overrides():
         RECIPE.encode("utf-8-sig"),
         RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
         RECIPE.encode("utf-16"),
+        RECIPE.partition("\n")[2].encode(),
         f"# A title\n{RECIPE}".encode(),
     ],
 )

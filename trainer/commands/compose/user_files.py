@@ -44,6 +44,8 @@ class UserSource(FileConfigSource):
             config["defaults"] = ["/config", "_self_"]  # a bare recipe lies over our defaults
         # Hydra stops looking for the header at the first ordinary comment.
         header = [line for line in text.splitlines() if line.lstrip("# ").startswith("@package")]
+        if not header and config_path.startswith("experiment/"):
+            header = ["# @package _global_"]  # a recipe has no section of its own
         return ConfigResult(
             config=config,
             path=self.full_path(),
