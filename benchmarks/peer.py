@@ -27,12 +27,14 @@ def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
         rope_parameters={"rope_type": "default", "rope_theta": model.rope.theta},
         tie_word_embeddings=model.tie_embeddings,
         initializer_range=model.init_std,
+        intermediate_size=model.dense_width,
+        mlp_only_layers=[n for n in range(model.num_layers) if n not in model.moe_layers],
         num_experts=model.moe.num_experts,
         num_experts_per_tok=model.moe.top_k,
-        moe_intermediate_size=model.moe.ffn_hidden_size,
-        norm_topk_prob=model.moe.top_k > 1,
+        moe_intermediate_size=model.expert_width,
+        norm_topk_prob=model.moe.renormalizes,
         # Its balance loss is top_k when the load is even, and ours is 1.
-        router_aux_loss_coef=model.moe.balance_loss_weight / model.moe.top_k,
+        router_aux_loss_coef=model.moe.balance_weight / model.moe.top_k,
         use_cache=False,
         experts_implementation=experts_implementation,
     )

@@ -4,14 +4,11 @@ python -m benchmarks.plot_loss RUN_DIR OUT.png
 """
 
 import argparse
-import json
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-
-def read_rows(folder: Path | str) -> list[dict[str, float]]:
-    return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
+from benchmarks.runs import read_metrics
 
 
 def main() -> None:
@@ -19,7 +16,7 @@ def main() -> None:
     parser.add_argument("run_dir", type=Path)
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
-    rows = read_rows(args.run_dir)
+    rows = read_metrics(args.run_dir)
     figure = Figure(figsize=(7, 3), layout="constrained")
     axes = figure.subplots()
     for key, label, style in (("loss", "training", ".-"), ("eval_loss", "held out", "D")):

@@ -6,16 +6,13 @@ python -m benchmarks.throughput [--text FILE] [--rounds N] [overrides]
 import argparse
 import json
 import statistics
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
+from benchmarks.runs import Rows, python, run_ours
 from launch.local import prefer_huge_pages
 from trainer.commands.compose.app import App
 from trainer.commands.preflight import prepare_job
 
-ROOT = Path(__file__).resolve().parents[1]
 WARM_UP_STEPS = 5
 RECIPE = [
     "model=bench",
@@ -28,22 +25,9 @@ RECIPE = [
     "eval.every=0",
 ]
 
-Rows = list[dict[str, float]]
-
-
-def _python(*args: str) -> str:
-    command = [sys.executable, *args]
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def run_ours(overrides: list[str]) -> Rows:
-    with tempfile.TemporaryDirectory() as folder:
-        _python("train.py", *overrides, f"run_dir={folder}")
-        return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
-
 
 def run_peer(overrides: list[str]) -> Rows:
-    return json.loads(_python("-m", "benchmarks.throughput", "--peer", *overrides))
+    return json.loads(python("-m", "benchmarks.throughput", "--peer", *overrides))
 
 
 def main() -> None:

@@ -14,7 +14,8 @@ from trainer.commands.preflight import prepare_job
 from trainer.commands.ranks import run_on_ranks
 from trainer.config.job import Job
 from trainer.parallel.world import joined
-from trainer.verification.compare import compare, in_fp32
+from trainer.verification.compare import compare
+from trainer.verification.precision import in_fp32
 from trainer.verification.report import Report
 
 LAYOUTS = [
@@ -31,7 +32,7 @@ LAYOUTS = [
 def _over_seeds(job: Job, seeds: int, rank: Rank) -> list[Report]:
     jobs = [replace(job, config=replace(job.config, seed=seed)) for seed in range(seeds)]
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
-        return [compare(in_fp32(job), device) for job in jobs]
+        return [compare(job, device) for job in jobs]
 
 
 def main() -> int:
@@ -42,7 +43,7 @@ def main() -> int:
     print("alarms  worst loss difference  worst gradient, of its bound  layout")
     alarms = 0
     for layout in LAYOUTS:
-        job = prepare_job(App("verify", [*layout.split(), *args.overrides]).config())
+        job = prepare_job(in_fp32(App("verify", [*layout.split(), *args.overrides]).config()))
         reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job.layout.world_size)
         failed = sum(not report.passed for report in reports)
         loss = max(report.worst("loss").difference for report in reports)

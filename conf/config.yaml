@@ -3,6 +3,7 @@ defaults:
   - schema
   - _self_
   - model: tiny
+  - router: null # the keys default to softmax; a model preset may set them
   - parallel: fsdp
   - fsdp_plan: layers
   - ep_plan: alltoall

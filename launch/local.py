@@ -64,7 +64,7 @@ def warm_up(modules: Sequence[str]) -> None:
 @atexit.register
 def _stop_fork_server() -> None:
     """It would leave by itself, but only after its imports: seconds after a quick refusal."""
-    pid = getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None)  # type: ignore[attr-defined]
+    pid = getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None)
     if pid is not None:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)

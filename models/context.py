@@ -11,9 +11,11 @@ class RouterReport(NamedTuple):
     """One layer's routing of one micro-batch. Sums run over real tokens; nothing has a gradient."""
 
     choices: Tensor  # [B, S, K]
-    counts: Tensor  # [E], int64
+    counts: Tensor  # [E], int64, before any dropping
     balance_loss: Tensor
     z_loss: Tensor
+    entropy: Tensor
+    dropped: Tensor  # (token, expert) pairs
     replay_gap: Tensor | None  # how far a forced choice scored below the router's own
 
 
@@ -28,13 +30,19 @@ class PassContext:
         self,
         positions: Tensor,
         real: Tensor,
+        samples: Tensor,
         *,
+        training: bool = False,
+        seed: int = 0,
         dtype: torch.dtype = torch.float32,
         router_loss_scale: Tensor | float = 0.0,
         forced_choices: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.positions = positions  # [B or 1, S]
         self.real = real  # [B, S], false on padding
+        self.samples = samples  # [B], each sequence's number in the run
+        self.training = training  # jitter, dropping and pooled counts are for training only
+        self.seed = seed
         self.dtype = dtype
         # The loss scale over the step's count of real tokens: what one token's router loss weighs.
         self.router_loss_scale = router_loss_scale

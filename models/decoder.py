@@ -6,7 +6,9 @@ from models.attention import Attention
 from models.basic import Embedding, Head, RMSNorm
 from models.config import ModelConfig
 from models.context import PassContext
+from models.feed_forward import FeedForward
 from models.moe.layer import MoE
+from models.moe.router import Router
 from models.parameters import parameter_specs
 
 
@@ -16,11 +18,16 @@ class Block(nn.Module):
         self.attention_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
         self.attention = Attention(config)
         self.ffn_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
-        self.moe = MoE(config, layer)
+        sparse = layer in config.moe_layers
+        self.moe = MoE(config, layer) if sparse else None
+        self.ffn = None if sparse else FeedForward(config, config.dense_width)
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         x = x + self.attention(self.attention_norm(x), context)
-        return x + self.moe(self.ffn_norm(x), context)
+        if self.moe is not None:
+            return x + self.moe(self.ffn_norm(x), context)
+        assert self.ffn is not None
+        return x + self.ffn(self.ffn_norm(x))
 
 
 class Decoder(nn.Module):
@@ -59,10 +66,14 @@ class Decoder(nn.Module):
         embedding = self.embed.weight if self.config.tie_embeddings else None
         return self.head(self.norm(x), labels, embedding)
 
+    def routers(self) -> dict[int, Router]:
+        """By layer."""
+        return {module.layer: module for module in self.modules() if isinstance(module, Router)}
+
     def count_parameters(self) -> tuple[int, int]:
         """All of them, and those that one token uses (the embedding counts whole)."""
         specs, moe = parameter_specs(self), self.config.moe
         sizes = {name: weight.numel() for name, weight in self.named_parameters()}
         routed = sum(size for name, size in sizes.items() if "expert" in specs[name].axes)
         total = sum(sizes.values())
-        return total, total - routed + routed * moe.top_k // moe.num_experts
+        return total, total - routed + routed * moe.top_k // max(1, moe.num_experts)

@@ -5,7 +5,6 @@ whole tensor, so a rank makes its own slice and every layout starts from the sam
 torch's generators cannot do that: their values change with the size of the tensor.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from models.kernels.counter_rng import normal
+from models.kernels.counter_rng import key_for, normal
 
 _CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
 
@@ -63,7 +62,7 @@ def fill_slice(
         return
     if local.numel() == 0:
         return
-    key = int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
+    key = key_for(seed, name)
     indices = [
         torch.arange(offset, offset + size, device=local.device) * math.prod(shape[dim + 1 :])
         for dim, (offset, size) in enumerate(zip(offsets, local.shape, strict=True))

@@ -1,17 +1,15 @@
-import json
 import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import torch
 
+from benchmarks.runs import ROOT, read_metrics
 from trainer.commands.compose.app import App
 from trainer.commands.preflight import prepare_job
 from trainer.commands.train import train
 
-ROOT = Path(__file__).resolve().parents[1]
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 CPU = torch.device("cpu")
 
@@ -40,10 +38,6 @@ def compose(*overrides):
 
 def small_job(*overrides):
     return prepare_job(compose(*SMALL, *overrides))
-
-
-def read_metrics(folder):
-    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def small_run(*overrides):

@@ -18,13 +18,14 @@ def build(job: Job, device: torch.device) -> Run:
     config = job.config
     assert config.model.vocab_size is not None
     corpus = open_corpus(config)
-    meshes = Meshes(job.layout, device, config.parallel.timeout_seconds)
+    meshes = Meshes(job.layout, device, config.parallel.timeout_seconds, job.balance_ranks)
     model = shard_model(job, meshes)
     stepper = Stepper(
         model,
         build_optimizer(model.module, config.optimizer),
         LossScale.start(dynamic=job.scales_loss),
         config.train.max_grad_norm,
+        config.seed,
     )
     loader = Loader(
         vocabulary=config.model.vocab_size,

@@ -10,6 +10,10 @@ from trainer.errors import UserError
 
 _OLDEST_TORCH = (2, 11)
 
+# torch has renamed these two, and warns about the old names.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def require_supported_torch() -> None:
     if Version(torch.__version__).release < _OLDEST_TORCH:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from models.kernels.loss import IGNORED_LABEL
 from trainer.data.corpus import HELD_OUT, Corpus
 from trainer.data.loader import Loader
+from trainer.metrics.load import Load
 from trainer.parallel.apply import ShardedModel
 from trainer.step import make_context
 
@@ -14,15 +15,24 @@ from trainer.step import make_context
 def evaluate(
     model: ShardedModel, loader: Loader, corpus: Corpus, batches: int | None
 ) -> dict[str, float]:
-    """`eval_loss/NAME` for each set; `eval_loss` is the held-out data's, or else their mean."""
-    sets = corpus.evaluation
+    """`eval_loss/NAME` for each set. The other keys are the held-out data's, or else of all."""
+    sets, config = corpus.evaluation, model.module.config
     sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=model.meshes.device)
-    for row, samples in zip(sums, sets.values(), strict=True):
+    layers = config.moe_layers
+    counts = sums.new_zeros(len(layers), config.moe.num_experts)
+    for row, (name, samples) in zip(sums, sets.items(), strict=True):
         for batch in loader.evaluation(samples, batches):
-            row[0] += model.module(batch.tokens, make_context(batch, model.dtype), batch.labels)
+            context = make_context(batch, dtype=model.dtype)
+            row[0] += model.module(batch.tokens, context, batch.labels)
             row[1] += (batch.labels != IGNORED_LABEL).sum()
+            if name == HELD_OUT or HELD_OUT not in sets:
+                for index, layer in enumerate(layers):
+                    counts[index] += context.reports[layer].counts
     model.units.free_all()
-    dist.all_reduce(sums, group=model.meshes["data"].group)
+    for tensor in (sums, counts):
+        dist.all_reduce(tensor, group=model.meshes["data"].group)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
     main = losses.pop(HELD_OUT) if HELD_OUT in losses else sum(losses.values()) / len(losses)
-    return {"eval_loss": main} | {f"eval_loss/{name}": loss for name, loss in losses.items()}
+    named = {f"eval_loss/{name}": loss for name, loss in losses.items()}
+    load = Load(layers, counts.long().cpu())
+    return {"eval_loss": main} | named | load.imbalance("eval_expert_imbalance")

@@ -26,7 +26,7 @@ def continue_tokens(
         recent = tokens[-window:]
         row = torch.tensor([recent + [0] * (window - len(recent))], device=device)
         batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
-        logits = model.module(row, make_context(batch, model.dtype))[0, len(recent) - 1]
+        logits = model.module(row, make_context(batch, dtype=model.dtype))[0, len(recent) - 1]
         odds = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
         token = torch.tensor([_STOP])
         if time.monotonic() < deadline and odds.isfinite().all():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,20 +18,9 @@ from trainer.optim.loss_scale import LossScale
 from trainer.parallel.apply import ShardedModel
 
 
-def make_context(
-    batch: Batch,
-    dtype: torch.dtype,
-    router_loss_scale: Tensor | float = 0.0,
-    forced_choices: Mapping[int, Tensor] | None = None,
-) -> PassContext:
+def make_context(batch: Batch, **settings: Any) -> PassContext:
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
-    return PassContext(
-        positions,
-        batch.real,
-        dtype=dtype,
-        router_loss_scale=router_loss_scale,
-        forced_choices=forced_choices,
-    )
+    return PassContext(positions, batch.real, batch.samples, **settings)
 
 
 @dataclass(frozen=True)
@@ -47,6 +37,7 @@ class Stepper:
     optimizer: torch.optim.Optimizer
     loss_scale: LossScale
     max_grad_norm: float | None
+    seed: int
 
     def backward(
         self, batches: Sequence[Batch], forced: Sequence[Mapping[int, Tensor]] | None = None
@@ -65,7 +56,14 @@ class Stepper:
         tally = Tally(model.module.config, counts)
         for index, batch in enumerate(batches):
             model.units.begin_micro_batch(last=index == len(batches) - 1)
-            context = make_context(batch, model.dtype, per_token, forced[index] if forced else None)
+            context = make_context(
+                batch,
+                training=True,
+                seed=self.seed,
+                dtype=model.dtype,
+                router_loss_scale=per_token,
+                forced_choices=forced[index] if forced else None,
+            )
             loss = model.module(batch.tokens, context, batch.labels)
             tally.add(loss.detach(), context.reports)
             (loss * per_label).backward()
@@ -85,5 +83,8 @@ class Stepper:
                 group["lr"] = lr
             self.optimizer.step()
             scale.advance()
+            routers = self.model.module.routers().values()
+            for router, counts in zip(routers, totals.load.counts, strict=True):
+                router.rebalance(counts)
         self.optimizer.zero_grad()
         return Outcome(totals, norm, skipped, skipped and finite_loss and scale.back_off())

@@ -6,4 +6,3 @@ num_query_groups: 2
 moe:
   num_experts: 24
   top_k: 2
-  ffn_hidden_size: 64

@@ -1,9 +1,15 @@
 """Random numbers as a pure function of a key and a counter: SplitMix64, on any device."""
 
+import hashlib
 import math
 
 import torch
 from torch import Tensor
+
+
+def key_for(seed: int, name: str) -> int:
+    """The same in every process, unlike `hash`."""
+    return int.from_bytes(hashlib.blake2b(f"{seed}/{name}".encode(), digest_size=8).digest())
 
 
 def _signed(value: int) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.kernels.activations import ACTIVATIONS, Activation
 from models.kernels.rows import RowMap
 
 # The CPU compiles a 16-bit product anew for each shape, so row counts are made to repeat.
@@ -66,12 +67,20 @@ class _GroupedExperts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, groups: _Groups
+        ctx: Any,
+        tokens: Tensor,
+        weights: Tensor,
+        w_in: Tensor,
+        w_out: Tensor,
+        groups: _Groups,
+        activation: Activation,
     ) -> Tensor:
         hidden = groups.product(groups.row_map.spread(tokens), w_in.flatten(1, 2).mT)
-        gate, up = hidden.chunk(2, dim=1)
-        active = F.silu(gate).mul_(up).mul_(groups.row_weights(weights).to(tokens.dtype))
-        ctx.groups = groups
+        gate, *up = hidden.chunk(w_in.shape[1], dim=1)  # plain experts have no second part
+        active = activation.forward(gate)
+        for factor in (*up, groups.row_weights(weights).to(tokens.dtype)):
+            active.mul_(factor)
+        ctx.groups, ctx.activation = groups, activation
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden)
         return groups.row_map.collect(groups.product(active, w_out.mT))
 
@@ -80,9 +89,9 @@ class _GroupedExperts(torch.autograd.Function):
         tokens, weights, w_in, w_out, hidden = ctx.saved_tensors
         groups: _Groups = ctx.groups
         row_weights = groups.row_weights(weights).to(tokens.dtype)
-        gate, up = hidden.chunk(2, dim=1)
-        opened = F.silu(gate)
-        active = opened * up
+        gate, *up = hidden.chunk(w_in.shape[1], dim=1)
+        opened = ctx.activation.forward(gate)
+        active = opened * up[0] if up else opened
 
         grad_rows = groups.row_map.spread(grad)
         grad_active = groups.product(grad_rows, w_out)
@@ -93,17 +102,24 @@ class _GroupedExperts(torch.autograd.Function):
         del grad_rows, active
 
         grad_active.mul_(row_weights)
-        grad_gate = torch.ops.aten.silu_backward(grad_active * up, gate)
-        grad_hidden = torch.cat([grad_gate, grad_active.mul_(opened)], dim=1)
+        grad_hidden = ctx.activation.backward(grad_active * up[0] if up else grad_active, gate)
+        if up:
+            grad_hidden = torch.cat([grad_hidden, grad_active.mul_(opened)], dim=1)
         grad_w_in = groups.outer(grad_hidden, groups.row_map.spread(tokens)).view(w_in.shape)
         grad_tokens = groups.row_map.collect(groups.product(grad_hidden, w_in.flatten(1, 2)))
-        return grad_tokens, grad_weights.view(weights.shape), grad_w_in, grad_w_out, None
+        return grad_tokens, grad_weights.view(weights.shape), grad_w_in, grad_w_out, None, None
 
 
 def grouped_experts(
-    tokens: Tensor, expert_ids: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, num_pairs: int
+    tokens: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    num_pairs: int,
+    w_in: Tensor,
+    w_out: Tensor,
+    activation: str,
 ) -> Tensor:
-    """[T, H] -> [T, H] through w_in [E, 2, W, H] and w_out [E, H, W]; `num_pairs` is at least 1."""
+    """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a pair."""
     num_experts, hidden_size, width = w_out.shape
     align = _STRIDE_BYTES // tokens.element_size()
     more_hidden, more_width = -hidden_size % align, -width % align
@@ -113,5 +129,5 @@ def grouped_experts(
         w_out = F.pad(w_out, (0, more_width, 0, more_hidden))
     multiple = _CPU_ROW_MULTIPLE if tokens.is_cpu and tokens.element_size() == 2 else 1
     groups = _sort_by_expert(expert_ids, num_experts, num_pairs, multiple)
-    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups)
+    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups, ACTIVATIONS[activation])
     return out[:, :hidden_size].contiguous() if more_hidden else out

@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.kernels.activations import ACTIVATIONS
 from models.kernels.grouped import grouped_experts
 
 
 class Routing(NamedTuple):
     expert_ids: Tensor  # [T, K], indices into the matrices at hand; -1 where the expert is not here
     weights: Tensor  # [T, K]
-    num_pairs: int  # ids that are not -1, on the host so that a backend need not wait for it
+    num_pairs: int | None  # ids that are not -1, where the host knows that without waiting
+
+    def count_pairs(self) -> int:
+        return int((self.expert_ids >= 0).sum()) if self.num_pairs is None else self.num_pairs
 
 
 class Matrices(NamedTuple):
-    w_in: Tensor  # [E, 2, W, H]: gate, then up
+    w_in: Tensor  # [E, 2, W, H]: gate, then up; or [E, 1, W, H] for plain experts
     w_out: Tensor  # [E, H, W]
+    activation: str
 
 
 # tokens [T, H] -> one summed row a token, [T, H]. The result depends on the tokens, the weights and
@@ -26,8 +31,11 @@ class Matrices(NamedTuple):
 Backend = Callable[[Tensor, Routing, Matrices], Tensor]
 
 
-def _one_expert(tokens: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
-    return F.linear(F.silu(F.linear(tokens, w_in[0])) * F.linear(tokens, w_in[1]), w_out)
+def _one_expert(tokens: Tensor, w_in: Tensor, w_out: Tensor, activation: str) -> Tensor:
+    hidden = ACTIVATIONS[activation].forward(F.linear(tokens, w_in[0]))
+    if len(w_in) == 2:
+        hidden = hidden * F.linear(tokens, w_in[1])
+    return F.linear(hidden, w_out)
 
 
 def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
@@ -35,18 +43,22 @@ def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     out = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
     for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
         token, slot = torch.where(routing.expert_ids == expert)
-        result = _one_expert(tokens[token], w_in, w_out).to(out.dtype)
+        result = _one_expert(tokens[token], w_in, w_out, matrices.activation).to(out.dtype)
         out = out.index_add(0, token, result * routing.weights[token, slot, None])
     return out.to(tokens.dtype)
 
 
+def idle(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+    """For a routing with no pairs: zeros, with one idle expert to keep the graph connected."""
+    first = matrices._replace(w_in=matrices.w_in[:1], w_out=matrices.w_out[:1])
+    return reference(tokens, routing, first)
+
+
 def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """Grouped matrix products."""
-    if routing.num_pairs == 0:  # no rows to group; one idle expert keeps the graph connected
-        idle = matrices._replace(w_in=matrices.w_in[:1], w_out=matrices.w_out[:1])
-        return reference(tokens, routing, idle)
-    ids, weights, num_pairs = routing
-    return grouped_experts(tokens, ids, weights, matrices.w_in, matrices.w_out, num_pairs)
+    if not (num_pairs := routing.count_pairs()):
+        return idle(tokens, routing, matrices)
+    return grouped_experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)
 
 
 BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference}

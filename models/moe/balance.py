@@ -14,6 +14,10 @@ def per_sequence(counts: Tensor) -> Tensor:
     return counts
 
 
+def per_micro_batch(counts: Tensor) -> Tensor:
+    return counts.sum(0, keepdim=True)
+
+
 def count_choices(choices: Tensor, real: Tensor, num_experts: int) -> Tensor:
     """choices [B, S, K] -> each sequence's exact counts [B, E], without its padding."""
     ones = real[..., None].expand_as(choices).flatten(1).long()

@@ -8,14 +8,20 @@ from models.config import ModelConfig
 from models.moe.backends import Backend, Matrices, Routing, fused
 from models.parameters import SpecModule
 
-# Takes tokens [T, H] and global expert ids to the experts, wherever they live, runs the backend
-# there, and returns one summed row a token.
-Dispatcher = Callable[[Tensor, Routing, Matrices, Backend], Tensor]
+# The shared experts, [T, H] -> [T, H]: work that needs no other rank, to do while tokens travel.
+Shared = Callable[[Tensor], Tensor] | None
+
+# Takes tokens [T, H] and global expert ids to the experts, wherever they live, and runs the backend
+# there. Returns one summed row a token, with the shared experts' output added.
+Dispatcher = Callable[[Tensor, Routing, Matrices, Backend, Shared], Tensor]
 
 
-def stay_local(tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend) -> Tensor:
+def stay_local(
+    tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
+) -> Tensor:
     """The dispatcher of a rank that holds every expert."""
-    return backend(tokens, routing, matrices)
+    out = backend(tokens, routing, matrices)
+    return out if shared is None else out + shared(tokens)
 
 
 class Experts(SpecModule):
@@ -26,15 +32,19 @@ class Experts(SpecModule):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        experts, width = config.moe.num_experts, config.moe.ffn_hidden_size
-        hidden = config.hidden_size
-        self.declare("w_in", {"expert": experts, "part": 2, "width": width, "hidden": hidden})
+        self.moe = moe = config.moe
+        experts, width, hidden = moe.num_experts, config.expert_width, config.hidden_size
+        parts = 2 if moe.gated else 1
+        self.declare("w_in", {"expert": experts, "part": parts, "width": width, "hidden": hidden})
         self.declare("w_out", {"expert": experts, "hidden": hidden, "width": width})
         self.dispatcher: Dispatcher = stay_local
         self.backend: Backend = fused
 
-    def forward(self, tokens: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, shared: Shared
+    ) -> Tensor:
         """tokens [T, H], ids and weights [T, K] -> [T, H]"""
-        matrices = Matrices(self.w_in.to(tokens.dtype), self.w_out.to(tokens.dtype))
-        routing = Routing(expert_ids, weights, expert_ids.numel())
-        return self.dispatcher(tokens, routing, matrices, self.backend)
+        dtype, dropless = tokens.dtype, self.moe.capacity_factor is None
+        matrices = Matrices(self.w_in.to(dtype), self.w_out.to(dtype), self.moe.activation)
+        routing = Routing(expert_ids, weights, expert_ids.numel() if dropless else None)
+        return self.dispatcher(tokens, routing, matrices, self.backend, shared)

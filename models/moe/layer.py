@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from models.config import ModelConfig
 from models.context import PassContext
+from models.feed_forward import FeedForward
 from models.moe.experts import Experts
 from models.moe.router import Router
 
@@ -13,9 +14,13 @@ class MoE(nn.Module):
         super().__init__()
         self.router = Router(config, layer)
         self.experts = Experts(config)
+        moe, self.shared = config.moe, None
+        if moe.num_shared_experts:
+            width = moe.num_shared_experts * config.expert_width
+            self.shared = FeedForward(config, width, output_gate=moe.shared_expert_gate)
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         """[B, S, H] -> [B, S, H]"""
         expert_ids, weights = self.router(x, context)
-        out = self.experts(x.flatten(0, 1), expert_ids.flatten(0, 1), weights.flatten(0, 1))
-        return out.view(x.shape)
+        rows = (tensor.flatten(0, 1) for tensor in (x, expert_ids, weights))
+        return self.experts(*rows, self.shared).view(x.shape)

@@ -1,45 +1,86 @@
-"""Chooses each token's experts."""
+"""Chooses each token's experts, and weights them."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from models.config import ModelConfig
 from models.context import PassContext, RouterReport
-from models.moe import balance
+from models.kernels.counter_rng import key_for, random_bits, uniform
+from models.moe import balance, choice
 from models.parameters import SpecModule
+
+_TINY = 1e-20  # sigmoid scores can all be zero
 
 
 class Router(SpecModule):
     weight: Tensor
+    bias: Tensor | None  # [E], fp32; it sways the choice, and never the weights
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.moe = config.moe
+        self.moe = moe = config.moe
         self.layer = layer
-        self.layer_share = 1 / config.num_layers  # the losses are means over layers
-        self.pool_counts: balance.CountPool = balance.per_sequence
-        self.declare("weight", {"choice": self.moe.num_experts, "hidden": config.hidden_size})
+        self.layer_share = 1 / len(config.moe_layers)  # the losses are means over layers
+        self.pool_counts: balance.CountPool = (
+            balance.per_sequence if moe.lbl_process_group == "sequence" else balance.per_micro_batch
+        )
+        self.declare("weight", {"choice": moe.num_experts, "hidden": config.hidden_size})
+        bias = torch.zeros(moe.num_experts) if moe.router.bias_update_rate else None
+        self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
-        """[B, S, H] -> expert ids and their weights, each [B, S, K]"""
+        """[B, S, H] -> expert ids (-1 where dropped) and their weights, each [B, S, K]"""
         moe, real = self.moe, context.real
-        logits = F.linear(x.float(), self.weight.float())
-        scores = logits.softmax(-1)
-        best, choices = scores.detach().topk(moe.top_k)
-        gap = None
-        if (forced := context.forced_choices.get(self.layer)) is not None:
-            gap = (best[..., -1:] - scores.detach().gather(-1, forced)).max()
-            choices = forced
-        weights = scores.gather(-1, choices)
-        if moe.top_k > 1:  # a lone weight would become 1, and the router would learn nothing
-            weights = weights / weights.sum(-1, keepdim=True)
+        logits = F.linear(self._jittered(x.float(), context), self.weight.float())
+        if moe.router.score == "softmax":
+            scores = probabilities = logits.softmax(-1)
+        else:
+            scores = logits.sigmoid()
+            probabilities = scores / (scores.sum(-1, keepdim=True) + _TINY)
+        choices, gap = self._choose(scores.detach(), context)
+        weights = chosen = scores.gather(-1, choices)
+        if moe.renormalizes:
+            weights = weights / (weights.sum(-1, keepdim=True) + _TINY)
+
+        expert_ids, dropped = choices, choices.new_zeros(())
+        if moe.capacity_factor is not None and context.training:
+            kept = choice.within_capacity(choices, chosen.detach(), real, moe)
+            expert_ids, dropped = choices.where(kept, -1), (~kept & real[..., None]).sum()
 
         counts = balance.count_choices(choices, real, moe.num_experts)
-        uneven = balance.balance_loss(scores, self.pool_counts(counts), real)
+        pooled = self.pool_counts(counts) if context.training else counts
+        uneven = balance.balance_loss(probabilities, pooled, real)
         large = balance.z_loss(logits, real)
+        entropy = (torch.special.entr(probabilities.detach()).sum(-1) * real).sum()
         context.reports[self.layer] = RouterReport(
-            choices, counts.sum(0), uneven.detach(), large.detach(), gap
+            choices, counts.sum(0), uneven.detach(), large.detach(), entropy, dropped, gap
         )
-        loss = moe.balance_loss_weight * uneven + moe.z_loss_weight * large
+        loss = moe.balance_weight * uneven + moe.z_loss_weight * large
         scale = self.layer_share * context.router_loss_scale
-        return choices, balance.attach_loss(weights, loss * scale)
+        return expert_ids, balance.attach_loss(weights * moe.router.scale, loss * scale)
+
+    def _jittered(self, x: Tensor, context: PassContext) -> Tensor:
+        """Noise from the seed, sample, layer and position alone, so recompute repeats it."""
+        if not (self.moe.router.jitter and context.training):
+            return x
+        key, hidden = key_for(context.seed, f"jitter/{self.layer}"), x.shape[-1]
+        token = random_bits(key, context.samples)[:, None] + context.positions * hidden
+        noise = uniform(key, token[..., None] + torch.arange(hidden, device=x.device))
+        return x * noise.float().mul_(self.moe.router.jitter).add_(1)
+
+    def _choose(self, scores: Tensor, context: PassContext) -> tuple[Tensor, Tensor | None]:
+        if self.moe.router.force_balance:
+            numbers = context.samples[:, None] * scores.shape[1] + context.positions
+            return choice.in_turn(numbers, self.moe), None
+        if self.bias is not None:
+            scores = scores + self.bias
+        if (forced := context.forced_choices.get(self.layer)) is not None:
+            return forced, choice.replay_gap(scores, forced, self.moe)
+        return choice.top_experts(scores, self.moe), None
+
+    def rebalance(self, counts: Tensor) -> None:
+        """Move the bias, given the whole step's counts [E]. Integers keep the comparison exact."""
+        if self.bias is not None:
+            direction = (counts.sum() - counts * len(counts)).sign()
+            self.bias.add_(direction.to(self.bias), alpha=self.moe.router.bias_update_rate)

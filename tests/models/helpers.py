@@ -1,18 +1,19 @@
 import torch
 
-from models.config import ModelConfig, MoEConfig
+from models.config import ModelConfig, MoEConfig, RouterConfig
 from models.context import PassContext
 from models.decoder import Decoder
 from models.parameters import initialise
 
 
-def small_config(moe=None, **settings):
-    moe = MoEConfig(**{"num_experts": 6, "top_k": 2, "ffn_hidden_size": 16, **(moe or {})})
+def small_config(moe=None, router=None, **settings):
+    moe = {"num_experts": 6, "top_k": 2, "ffn_hidden_size": 16, **(moe or {})}
+    moe = MoEConfig(**moe, router=RouterConfig(**router or {}))
     return ModelConfig(**{"hidden_size": 32, "vocab_size": 50, "moe": moe, **settings})
 
 
-def small_model(moe=None, **settings):
-    model = Decoder(small_config(moe, **settings))
+def small_model(moe=None, router=None, **settings):
+    model = Decoder(small_config(moe, router, **settings))
     initialise(model, seed=1, std=0.2)
     return model
 
@@ -23,4 +24,5 @@ def random_tokens(batch=3, length=20):
 
 def context_for(x, real=None, **settings):
     real = torch.ones(x.shape[:2], dtype=torch.bool) if real is None else real
+    settings = {"samples": torch.arange(len(x)), "training": True, **settings}
     return PassContext(torch.arange(x.shape[1])[None], real, **settings)

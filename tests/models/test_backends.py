@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from models.kernels.activations import ACTIVATIONS
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 
@@ -13,15 +14,19 @@ ROUTINGS = {
 }
 
 
-def run(backend, ids, hidden=16, width=8, dtype=torch.float32, device="cpu"):
+def run(
+    backend, ids, hidden=16, width=8, dtype=torch.float32, device="cpu", parts=2, activation="silu"
+):
     torch.manual_seed(0)
     ids = torch.tensor(ids, dtype=torch.long, device=device).view(-1, 2)
     count = len(ids)
-    shapes = {"x": (count, hidden), "w_in": (4, 2, width, hidden), "w_out": (4, hidden, width)}
+    shapes = {"x": (count, hidden), "w_in": (4, parts, width, hidden), "w_out": (4, hidden, width)}
     leaves = {name: (torch.randn(shape) / 2).to(device, dtype) for name, shape in shapes.items()}
     leaves["weights"] = torch.rand(count, 2).to(device)
     x, w_in, w_out, weights = (leaf.requires_grad_() for leaf in leaves.values())
-    out = backend(x, Routing(ids, weights, int((ids >= 0).sum())), Matrices(w_in, w_out))
+    out = backend(
+        x, Routing(ids, weights, int((ids >= 0).sum())), Matrices(w_in, w_out, activation)
+    )
     out.backward(torch.randn(out.shape).to(out))
     return {"out": out.float()} | {name: leaf.grad.float() for name, leaf in leaves.items()}
 
@@ -33,6 +38,12 @@ class TestFusedEqualsReference:
     def test_fp32(self, ids, device, sizes):
         actual, expected = (run(b, ids, *sizes, device=device) for b in (fused, reference))
         assert_within_bounds(actual, expected)
+
+    @pytest.mark.parametrize("parts", [1, 2])
+    @pytest.mark.parametrize("activation", ACTIVATIONS)
+    def test_each_kind_of_expert(self, ids, device, parts, activation):
+        kind = {"device": device, "parts": parts, "activation": activation}
+        assert_within_bounds(run(fused, ids, **kind), run(reference, ids, **kind))
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
     def test_16_bits(self, ids, device, dtype):

@@ -16,6 +16,7 @@ RENAMES = {
     "attention_norm": "input_layernorm",
     "ffn_norm": "post_attention_layernorm",
     "attention.": "self_attn.",
+    "ffn.": "mlp.",
     "moe.router": "mlp.gate",
     "moe.experts.w_in": "mlp.experts.gate_up_proj",
     "moe.experts.w_out": "mlp.experts.down_proj",
@@ -36,13 +37,14 @@ def their_name(name):
         {"tie_embeddings": True, "num_query_groups": None},
         {"head_dim": 12, "num_query_groups": 1, "rope": RopeConfig(500.0), "norm_eps": 1e-3},
         {"moe": {"top_k": 1}},
+        {"moe": {"first_dense_layers": 1}, "ffn_hidden_size": 40},
     ],
 )
 def test_matches_transformers_qwen3_moe(settings, backend):
     ours = small_model(**settings)
     theirs = qwen3_moe(ours.config, "eager")
-    for block in ours.layers.values():
-        block.moe.experts.backend = BACKENDS[backend]
+    for layer in ours.config.moe_layers:
+        ours.layers[str(layer)].moe.experts.backend = BACKENDS[backend]
     pairs = {
         name: (w, theirs.get_parameter(their_name(name))) for name, w in ours.named_parameters()
     }

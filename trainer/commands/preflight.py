@@ -10,7 +10,13 @@ from trainer.config.run import RunConfig
 from trainer.config.train import DEFAULT_STEPS, TrainConfig
 from trainer.data.corpus import open_corpus, resolve_vocabulary
 from trainer.errors import UserError
-from trainer.layout import Layout, fewest_ranks, resolve_layout, resolve_micro_batch
+from trainer.layout import (
+    Layout,
+    fewest_ranks,
+    require_divides,
+    resolve_layout,
+    resolve_micro_batch,
+)
 
 
 def prepare_job(config: RunConfig) -> Job:
@@ -27,7 +33,14 @@ def prepare_job(config: RunConfig) -> Job:
         train.global_batch_size, train.micro_batch_size, layout.size("data")
     )
     _check_patterns(config)
-    return Job(config, layout, device_type, precision, steps, micro)
+    job = Job(config, layout, device_type, precision, steps, micro)
+    world = f"the world size, {layout.world_size}"
+    require_divides("model.moe.lbl_process_group", job.balance_ranks, world, layout.world_size)
+    if config.ep_plan.backend == "megablocks":
+        from trainer.parallel.dispatch.megablocks import require_megablocks
+
+        require_megablocks(device_type, job.precisions)
+    return job
 
 
 def _sizes(config: RunConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from trainer.evaluate import evaluate
 from trainer.loop import Run, StepResult, train
 from trainer.metrics import folder as run_folder
 from trainer.metrics.log import RunLog
-from trainer.metrics.summary import describe_run
+from trainer.metrics.summary import describe_run, notes
 from trainer.parallel.world import from_first_rank, joined
 from trainer.sample import continue_tokens
 
@@ -64,13 +64,12 @@ def _require_same_data(run: Run, rank: Rank) -> None:
 
 
 def _summary(run: Run, folder: Path) -> str:
-    model, config = run.stepper.model, run.job.config
+    model = run.stepper.model
     parameters, samples = model.module.count_parameters(), len(run.corpus.train)
     lines = [describe_run(run.job, parameters, model.selection.by_key(), samples)]
-    if config.eval.every and not run.corpus.evaluation:
-        lines.append("note     no evaluation: data.eval_fraction is 0, and eval.sets is empty")
-    if config.eval.sets and not config.eval.every:
-        lines.append("note     eval.sets are not evaluated: eval.every is 0")
+    lines += (
+        f"note     {note}" for note in notes(run.job, can_evaluate=bool(run.corpus.evaluation))
+    )
     return "\n".join([*lines, f"folder   {folder}", ""])
 
 

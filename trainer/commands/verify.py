@@ -8,6 +8,8 @@ from trainer.commands.compose.app import App
 from trainer.commands.preflight import least_world_size, prepare_job
 from trainer.commands.ranks import expect_ranks, run_on_ranks
 from trainer.config.job import Job
+from trainer.errors import UserError
+from trainer.verification.precision import in_fp32
 
 
 def main(argv: Sequence[str]) -> int:
@@ -15,15 +17,20 @@ def main(argv: Sequence[str]) -> int:
     if app.show():
         return 0
     config = app.config()
+    if settings := config.model.moe.layout_dependent_settings():
+        raise UserError(
+            f"verify has nothing to hold this run to: with {' and '.join(settings)}, what is "
+            "learnt depends on the layout by design. Verify the layout without that."
+        )
     expect_ranks(least_world_size(config))
-    job = prepare_job(config)
+    job = prepare_job(in_fp32(config))
     return 0 if run_on_ranks(partial(_verify_rank, job), job.layout.world_size) else 1
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:
     from trainer.metrics.summary import rank_tables
     from trainer.parallel.world import from_first_rank, joined
-    from trainer.verification.compare import compare, in_fp32
+    from trainer.verification.compare import compare
     from trainer.verification.shrink import free_memory, shrink_to_fit
 
     def say(*lines: str) -> None:
@@ -33,7 +40,7 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         sharers = rank.local_size if device.type == "cpu" else 1
         job, changes = from_first_rank(
-            shrink_to_fit(in_fp32(job), free_memory(device), sharers) if rank.index == 0 else None
+            shrink_to_fit(job, free_memory(device), sharers) if rank.index == 0 else None
         )  # type: ignore[misc]
         ranks = job.layout.world_size
         say(

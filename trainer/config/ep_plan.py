@@ -1,5 +1,9 @@
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge
+
+from trainer.config.fields import refuse_idle
 
 EVERY_EXPERT = "layers.{*}.moe.experts"
 
@@ -12,7 +16,18 @@ class EpPlanConfig:
     """Experts that are spread over the expert axis. Others are sharded like dense weights."""
     apply_efsdp_modules: list[str] = field(default_factory=lambda: [EVERY_EXPERT])
     """Of those, the ones that are also sharded over the expert_fsdp axis, and not replicated."""
-    dispatcher: Literal["alltoall"] = "alltoall"
-    """How tokens travel."""
-    backend: Literal["fused", "reference"] = "fused"
-    """How a rank computes its experts: grouped matrix products, or a plain loop."""
+    dispatcher: Literal["alltoall", "allgather", "mc2", "megablocks"] = "alltoall"
+    """How tokens travel. See [dispatchers](moe.md#dispatchers)."""
+    num_chunks: Annotated[int, Ge(2)] = 2
+    """Pieces into which `mc2` cuts a micro-batch's tokens."""
+    backend: Literal["fused", "reference", "megablocks"] = "fused"
+    """How a rank computes its experts: grouped matrix products, a plain loop, or MegaBlocks."""
+
+    def __post_init__(self) -> None:
+        if self.dispatcher != "mc2":
+            refuse_idle(self, "ep_plan", ["num_chunks"], "without ep_plan=mc2")
+        if self.dispatcher == "megablocks" and self.backend != "megablocks":
+            raise ValueError(
+                f"ep_plan.dispatcher=megablocks runs its own backend, not {self.backend}. Use "
+                "ep_plan=megablocks, or one of the dispatchers alltoall, allgather and mc2."
+            )

@@ -3,20 +3,17 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from annotated_types import Ge, Le, Lt, MinLen
+from annotated_types import Ge, Le, MinLen
 
-from models.config import Count, NonNegative, Positive
+from models.config import Auto, Count, Fraction, NonNegative, Positive, Whole
 
-__all__ = ["Auto", "Count", "NonNegative", "Positive"]
+__all__ = ["Auto", "Count", "Fraction", "NonNegative", "Positive", "Whole"]
 
 
 class IsPath:
     """Marks a string in which a leading `~` is the home folder."""
 
 
-Auto = Literal["auto"]
-Whole = Annotated[int, Ge(0)]
-Fraction = Annotated[float, Ge(0), Lt(1)]
 Ratio = Annotated[float, Ge(0), Le(1)]
 PathText = Annotated[str, MinLen(1), IsPath]
 DeviceType = Literal["cpu", "cuda"]

@@ -29,6 +29,22 @@ class Job:
         return self.precision if wish == "auto" else wish
 
     @property
+    def balance_ranks(self) -> int:
+        """How many consecutive ranks pool their counts for the balance loss."""
+        scope, layout = self.config.model.moe.lbl_process_group, self.layout
+        if isinstance(scope, int):
+            return scope
+        return {"expert_group": layout.expert, "global_group": layout.world_size}.get(scope, 1)
+
+    @property
+    def precisions(self) -> set[str]:
+        """Those in which a module may compute."""
+        plan = self.config.fsdp_plan
+        if plan.cast_forward_inputs:
+            return {self.precision, self.param_dtype}
+        return {self.precision, plan.output_dtype or self.precision}
+
+    @property
     def scales_loss(self) -> bool:
         """Whether gradients pass through fp16 anywhere."""
         plan = self.config.fsdp_plan

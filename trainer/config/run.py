@@ -41,6 +41,16 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
+        if not experts and size > 1:
+            raise ValueError(
+                f"parallel.expert_parallel_size={size} has nothing to spread: "
+                "model.moe.num_experts is 0. Use parallel=fsdp."
+            )
+        if self.ep_plan.dispatcher == "megablocks" and self.model.moe.capacity_factor is not None:
+            raise ValueError(
+                "ep_plan=megablocks is dropless, and cannot honour model.moe.capacity_factor. Set "
+                "that to null, or use one of ep_plan=alltoall, allgather and mc2."
+            )
         what = f"model.moe.num_experts={experts}"
         require_divides("parallel.expert_parallel_size", size, what, experts)
         if self.parallel.keep_weights_gathered and self.fsdp_plan.reshard_after_forward is True:

@@ -54,6 +54,8 @@ class Screen:
                 f"grad_norm {row['grad_norm']:.3g}",
                 f"lr {row['lr']:.2e}",
                 f"{row['tokens_per_second']:,.0f} tokens/s{self._left}",
+                *([f"dropped {row['dropped_fraction']:.1%}"] if row["dropped_fraction"] else []),
+                *(["FORCED BALANCE"] if row.get("forced_balance") else []),
             ]
         )
         (self.record if self._live and not losses else self.say)(line)

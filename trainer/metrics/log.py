@@ -1,5 +1,6 @@
 """Rank 0's record of a run: turns steps into rows, and hands them to the screen and the sinks."""
 
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -11,6 +12,7 @@ from trainer.config.job import Job
 from trainer.config.schema import to_plain
 from trainer.metrics import folder as names
 from trainer.metrics.console import Screen
+from trainer.metrics.load import CollapseWatch
 from trainer.metrics.sinks import JsonLines, Sink, Wandb
 from trainer.metrics.tally import StepTotals
 
@@ -25,6 +27,7 @@ class RunLog:
         self.screen = Screen(folder / names.LOG, job.steps)
         if job.config.logger.kind == "wandb":
             self._sinks.append(Wandb(job.config.logger, config, folder, self.screen.say))
+        self._collapse = CollapseWatch()
         self._tokens = 0
         self._window_tokens, self._window_seconds = 0, 0.0
         self.last_row: dict[str, Any] = {}
@@ -38,6 +41,8 @@ class RunLog:
         self._window_seconds += seconds
         speed = self._window_tokens / self._window_seconds
         self.screen.advance(step, totals.loss, speed)
+        if warning := self._collapse.check(totals.load, last=step == self._job.steps):
+            self.screen.say(f"warning: at step {step}, {warning}")
         due = step in (1, self._job.steps) or step % self._job.config.train.log_every == 0
         if not (due or keep):
             return
@@ -51,12 +56,26 @@ class RunLog:
             **more,
             "tokens_per_second": speed,
             "peak_memory_bytes": totals.peak_memory_bytes,
-            "expert_imbalance": totals.expert_imbalance,
             "dropped_fraction": totals.dropped_fraction,
+            **self._routing(step, totals),
         }
         for sink in self._sinks:
             sink.write(self.last_row)
         self.screen.write(self.last_row)
+
+    def _routing(self, step: int, totals: StepTotals) -> dict[str, Any]:
+        load, config = totals.load, self._job.config
+        row: dict[str, Any] = load.imbalance("expert_imbalance")
+        if not load.layers:
+            return row
+        row |= load.dead()
+        row |= load.by_layer("router_entropy", statistics.fmean(totals.entropies), totals.entropies)
+        if config.model.moe.router.force_balance:
+            row["forced_balance"] = True
+        # The whole table is large for a large model, so it is kept a tenth as often.
+        if step in (1, self._job.steps) or step % (10 * config.train.log_every) == 0:
+            row["expert_load"] = load.counts.tolist()
+        return row
 
     def __enter__(self) -> Self:
         return self

@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from PIL import Image
+
 from trainer.config.logger import LoggerConfig
 from trainer.errors import UserError
+from trainer.metrics.load import picture
 
 
 class Sink(Protocol):
@@ -60,7 +63,14 @@ class Wandb:
             say(f"warning: wandb logs offline, for `wandb sync` to upload later: {cause}")
 
     def write(self, row: Mapping[str, Any]) -> None:
-        self._run.log(dict(row), step=row["step"])
+        import wandb
+
+        values = dict(row)
+        if "expert_load" in row:
+            caption = "A row a layer, a column an expert. Blue: idle. White: even. Red: 4x or more."
+            image = Image.fromarray(picture(row["expert_load"]))
+            values["expert_load"] = wandb.Image(image, caption=caption)
+        self._run.log(values, step=row["step"])
 
     def close(self, *, failed: bool) -> None:
         """Or a sweep's next job would join this run."""

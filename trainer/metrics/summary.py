@@ -34,6 +34,33 @@ def rank_tables(layout: Layout) -> Iterator[str]:
             yield f"{'':<11}and {len(firsts) - _MOST_ROWS} more rows"
 
 
+def _describe_experts(job: Job) -> str:
+    model, moe, plan = job.config.model, job.config.model.moe, job.config.ep_plan
+    if not model.moe_layers:
+        return "none: every layer is dense"
+    shared = f" and {moe.num_shared_experts} shared" if moe.num_shared_experts else ""
+    travel = f"{plan.dispatcher}, " if job.layout.expert > 1 else ""
+    return (
+        f"top-{moe.top_k} of {moe.num_experts}{shared}, {model.expert_width} wide, in "
+        f"{len(model.moe_layers)} layers; {moe.router.score} router; {travel}{plan.backend}"
+    )
+
+
+def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
+    """What a reader of the log should know about the settings."""
+    config, moe = job.config, job.config.model.moe
+    if moe.num_experts and moe.router.force_balance:
+        yield "FORCED BALANCE: tokens are dealt to experts in turn. This is for benchmarks only"
+    for setting in moe.layout_dependent_settings():
+        yield f"with {setting}, the layout and the micro-batch size change what is learnt"
+    if config.ep_plan.dispatcher in ("allgather", "mc2") and job.layout.expert == 1:
+        yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
+    if config.eval.every and not can_evaluate:
+        yield "no evaluation: data.eval_fraction is 0, and eval.sets is empty"
+    if config.eval.sets and not config.eval.every:
+        yield "eval.sets are not evaluated: eval.every is 0"
+
+
 def describe_run(
     job: Job,
     parameters: tuple[int, int],
@@ -41,13 +68,13 @@ def describe_run(
     samples: int,
 ) -> str:
     config, ranks = job.config, job.layout.world_size
-    model, train, moe = config.model, config.train, config.model.moe
+    model, train = config.model, config.train
     batch, length = train.global_batch_size, train.seq_length
     lines = [
         f"meshmoe: {ranks} rank{'s' * (ranks > 1)} on {job.device_type}, {job.precision}",
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
-        f"{model.num_layers} layers, top-{moe.top_k} of {moe.num_experts} experts, "
-        f"vocabulary {model.vocab_size}",
+        f"{model.num_layers} layers, vocabulary {model.vocab_size}",
+        f"experts  {_describe_experts(job)}",
         f"data     {config.data.path or config.data.kind}: {human(samples * length)} tokens "
         f"to train on, {job.steps * batch / samples:.2f} epochs",
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "

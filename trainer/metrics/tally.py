@@ -11,6 +11,7 @@ from torch import Tensor
 
 from models.config import ModelConfig
 from models.context import RouterReport
+from trainer.metrics.load import Load
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,10 @@ class StepTotals:
     balance_loss: float
     z_loss: float
     squared_norm: float
-    expert_counts: Tensor  # [layers, E], int64, on the host
+    load: Load
+    entropies: list[float]  # of a token's scores, by MoE layer
     dropped_fraction: float
     peak_memory_bytes: int  # of the fullest rank
-
-    @property
-    def expert_imbalance(self) -> float:
-        """The busiest expert over the mean, in the layer where that is worst."""
-        counts = self.expert_counts.double()
-        return float((counts.amax(1) / counts.mean(1)).max())
 
 
 def peak_memory_bytes(device: torch.device) -> int:
@@ -44,36 +40,42 @@ def peak_memory_bytes(device: torch.device) -> int:
 class Tally:
     def __init__(self, config: ModelConfig, global_counts: Tensor) -> None:
         """`global_counts` holds the step's labelled tokens and its real ones, over all ranks."""
-        self._config, self._global_counts = config, global_counts
+        self._layers, self._top_k = config.moe_layers, config.moe.top_k
+        self._global_counts = global_counts
         # float64 holds counts exactly, so everything can travel together.
-        self._losses = global_counts.new_zeros(3, dtype=torch.float64)
-        self._counts = self._losses.new_zeros(config.num_layers, config.moe.num_experts)
-        self.replay_gap = self._losses.new_zeros(())  # this rank's worst
+        self._loss = global_counts.new_zeros(1, dtype=torch.float64)
+        self._router_sums = self._loss.new_zeros(len(self._layers), 4)
+        self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
+        self.replay_gap = self._loss.new_zeros(())  # this rank's worst
 
     def add(self, loss: Tensor, reports: Mapping[int, RouterReport]) -> None:
-        self._losses[0] += loss
-        for layer, report in reports.items():
-            self._losses[1:] += torch.stack([report.balance_loss, report.z_loss])
-            self._counts[layer] += report.counts
+        self._loss += loss
+        for row, report in enumerate(reports[layer] for layer in self._layers):
+            sums = report.balance_loss, report.z_loss, report.entropy, report.dropped.double()
+            self._router_sums[row] += torch.stack(sums)
+            self._counts[row] += report.counts
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
 
     def over_all_ranks(self, squared_norm: Tensor) -> StepTotals:
-        memory = self._losses.new_zeros(dist.get_world_size())
+        memory = self._loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()] = peak_memory_bytes(memory.device)
-        parts = [self._losses, squared_norm[None], self._counts.flatten(), memory]
-        dist.all_reduce(sums := torch.cat(parts))
+        parts = [self._loss, squared_norm, self._router_sums, self._counts, memory]
+        dist.all_reduce(sums := torch.cat([part.flatten() for part in parts]))
         sums = torch.cat([sums, self._global_counts]).cpu()  # the step's one wait for the device
-        losses, squared_norm, counts, memory, totals = sums.split([*map(len, parts), 2])
+        sizes = [part.numel() for part in parts]
+        loss, squared_norm, router_sums, counts, memory, totals = sums.split([*sizes, 2])
         labelled, real = totals.clamp(min=1).tolist()
-        routed = real * self._config.num_layers
+        by_layer = router_sums.view_as(self._router_sums) / real
+        balance_loss, z_loss, _, dropped = (by_layer.sum(0) / max(1, len(by_layer))).tolist()
         return StepTotals(
             tokens=int(totals[1]),
-            loss=float(losses[0]) / labelled,
-            balance_loss=float(losses[1]) / routed,
-            z_loss=float(losses[2]) / routed,
+            loss=float(loss) / labelled,
+            balance_loss=balance_loss,
+            z_loss=z_loss,
             squared_norm=float(squared_norm),
-            expert_counts=counts.view_as(self._counts).long(),
-            dropped_fraction=1 - float(counts.sum()) / (routed * self._config.moe.top_k),
+            load=Load(self._layers, counts.view_as(self._counts).long()),
+            entropies=by_layer[:, 2].tolist(),
+            dropped_fraction=dropped / self._top_k,
             peak_memory_bytes=int(memory.max()),
         )

@@ -1,18 +1,16 @@
 """Applies the plans to a model, in order."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from models.decoder import Decoder
-from models.moe.backends import BACKENDS
 from models.moe.experts import Experts
 from models.parameters import fill_slice
 from trainer.config.job import Job
-from trainer.parallel.expert import spread_experts
+from trainer.parallel.expert import connect_experts, pool_over, spread_experts
 from trainer.parallel.fsdp import DTYPES, Units
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.plans import Selection, select_modules
@@ -49,15 +47,18 @@ def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
     with torch.device("meta"):
         model = Decoder(config.model)
     selection = select_modules(model, config)
-    for module in model.modules():
-        if isinstance(module, Experts):
-            module.backend = BACKENDS[config.ep_plan.backend]
+    if job.balance_ranks > 1:
+        for router in model.routers().values():
+            router.pool_counts = pool_over(meshes["balance"])
 
     # Experts first: FSDP then cuts only what this rank's place on the expert axis leaves it.
-    for name in selection.spread_experts if job.layout.expert > 1 else []:
-        mesh = meshes.expert if name in selection.sharded_experts else meshes.expert_of_whole
-        experts = cast(Experts, model.get_submodule(name))
-        spread_experts(experts, mesh, meshes["expert"], config.ep_plan.dispatcher)
+    for name, module in model.named_modules():
+        if isinstance(module, Experts):
+            spread = job.layout.expert > 1 and name in selection.spread_experts
+            if spread:
+                sharded = name in selection.sharded_experts
+                spread_experts(module, meshes.expert if sharded else meshes.expert_of_whole)
+            connect_experts(module, config, meshes["expert"] if spread else None)
     # Recompute inside FSDP: the backward pass's own gather then serves the second forward too.
     for name in selection.recomputed:
         recompute(model.get_submodule(name), use_reentrant=config.recompute_plan.use_reentrant)
@@ -65,9 +66,9 @@ def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
 
     # Memory last, when each parameter has its final local shape.
     model.to_empty(device="cpu" if config.fsdp_plan.cpu_offload else meshes.device)
-    for weight in model.parameters():
-        if not isinstance(weight, DTensor):  # FSDP brings only its own parameters to the device
-            weight.data = weight.data.to(meshes.device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
+            tensor.data = torch.zeros_like(tensor, device=meshes.device)
     shards = locate_shards(model, meshes, selection)
     for shard in shards:
         fill_slice(

@@ -1,28 +1,61 @@
-"""Spreads a layer's experts over the expert axis."""
+"""Gives an MoE layer its place on the expert axis, a dispatcher, a backend and a count pool."""
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from models.moe.backends import Backend, Matrices, Routing
-from models.moe.experts import Dispatcher, Experts
+from models.moe.backends import BACKENDS, Backend, Matrices, Routing
+from models.moe.balance import CountPool, per_micro_batch
+from models.moe.experts import Dispatcher, Experts, Shared, stay_local
+from trainer.config.run import RunConfig
+from trainer.parallel.dispatch.allgather import AllGather
 from trainer.parallel.dispatch.alltoall import AllToAll
+from trainer.parallel.dispatch.megablocks import megablocks_backend, megablocks_dispatcher
 from trainer.parallel.mesh import Axis
 
-DISPATCHERS = {"alltoall": AllToAll}
 
-
-def spread_experts(experts: Experts, mesh: DeviceMesh, axis: Axis, dispatcher: str) -> None:
+def spread_experts(experts: Experts, mesh: DeviceMesh) -> None:
     """Rank r of the axis holds the r-th run of experts. The weights must still be on meta."""
     for name, whole in list(experts.named_parameters()):
-        own = whole.new_empty(len(whole) // axis.size, *whole.shape[1:]).detach()
+        own = whole.new_empty(len(whole) // mesh.size(), *whole.shape[1:]).detach()
         setattr(experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)])))
-    dispatch: Dispatcher = DISPATCHERS[dispatcher](axis)
+
+
+def connect_experts(experts: Experts, config: RunConfig, axis: Axis | None) -> None:
+    """`axis` is the one that they are spread over, if any."""
+    if config.ep_plan.backend == "megablocks":
+        held = config.model.moe.num_experts // (axis.size if axis else 1)
+        experts.backend = megablocks_backend(config.model, held)
+    else:
+        experts.backend = BACKENDS[config.ep_plan.backend]
+    dispatch = build_dispatcher(config, axis)
 
     def with_own_experts(
-        tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend
+        tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
         w_in, w_out = (matrix.to_local() for matrix in matrices[:2])  # type: ignore[attr-defined]
-        return dispatch(tokens, routing, matrices._replace(w_in=w_in, w_out=w_out), backend)
+        return dispatch(tokens, routing, matrices._replace(w_in=w_in, w_out=w_out), backend, shared)
 
-    experts.dispatcher = with_own_experts
+    experts.dispatcher = with_own_experts if axis else dispatch
+
+
+def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
+    plan = config.ep_plan
+    if plan.dispatcher == "megablocks":
+        return megablocks_dispatcher(config.model, axis)
+    if axis is None:
+        return stay_local
+    if plan.dispatcher == "allgather":
+        return AllGather(axis)
+    return AllToAll(axis, plan.num_chunks if plan.dispatcher == "mc2" else 1)
+
+
+def pool_over(axis: Axis) -> CountPool:
+    """Pools the micro-batches that the ranks of `axis` run together."""
+
+    def pool(counts: Tensor) -> Tensor:
+        dist.all_reduce(total := per_micro_batch(counts), group=axis.group)
+        return total
+
+    return pool

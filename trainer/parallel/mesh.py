@@ -23,7 +23,9 @@ class Axis:
 class Meshes:
     """Building this is a collective. Reading it never is."""
 
-    def __init__(self, layout: Layout, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(
+        self, layout: Layout, device: torch.device, timeout_seconds: float, balance_ranks: int = 1
+    ) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
         self._axes: dict[str, Axis] = {}
         views = {name: self._build(axes) for name, axes in layout.views.items()}
@@ -40,6 +42,8 @@ class Meshes:
             self.whole_experts = view["whole_replicate", "whole_fsdp"]
         else:
             self.expert_of_whole = self.expert
+        if balance_ranks > 1:
+            self._build({"pools": layout.world_size // balance_ranks, "balance": balance_ranks})
         for group in self.groups():
             compat.set_timeout(group, timedelta(seconds=timeout_seconds))
 

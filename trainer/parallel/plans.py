@@ -6,6 +6,7 @@ from torch import nn
 
 from models.decoder import Decoder
 from models.moe.experts import Experts
+from trainer.config.ep_plan import EVERY_EXPERT
 from trainer.config.run import RunConfig
 from trainer.errors import UserError
 from trainer.patterns import is_within, select, summarise
@@ -40,6 +41,8 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
     experts = [name for name, module in modules.items() if isinstance(module, Experts)]
 
     def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
+        if not experts and patterns == [EVERY_EXPERT]:  # the default suits a dense model too
+            return []
         holders = [name for name in modules if any(is_within(one, [name]) for one in among)]
         chosen = select(key, patterns, holders, f"module that holds {what}")
         return [name for name in among if is_within(name, chosen)]

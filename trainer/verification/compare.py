@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from models.moe.choice import TIE
 from trainer.build import build
 from trainer.config.job import Job
 from trainer.loop import Run
@@ -20,18 +21,12 @@ from trainer.verification.reference import Reference, ReferenceStep
 from trainer.verification.report import (
     LOSS_BOUND,
     OWN_NORM_SHARE,
-    SCORE_BOUND,
     Finding,
     Report,
     tensor_bound,
 )
 
 STEPS = 3
-
-
-def in_fp32(job: Job) -> Job:
-    plan = replace(job.config.fsdp_plan, param_dtype="auto", reduce_dtype="fp32", output_dtype=None)
-    return replace(job, precision="fp32", config=replace(job.config, fsdp_plan=plan))
 
 
 def compare(job: Job, device: torch.device) -> Report:
@@ -66,7 +61,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     ]
     tally = stepper.backward(batches, forced)
     dist.all_reduce(tally.replay_gap, dist.ReduceOp.MAX)
-    yield Finding("routing scores", step, tally.replay_gap.item(), SCORE_BOUND)
+    yield Finding("routing scores", step, tally.replay_gap.item(), TIE)
     yield from _adopt(run, "gradient", step, reference.gradients() if reference else {})
 
     outcome = stepper.update(tally, run.lr(step))
@@ -77,8 +72,19 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     norm = expected.grad_norm
     yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
     if reference is not None:
-        reference.update(run.lr(step), norm)
+        reference.update(run.lr(step), expected)
     yield from _adopt(run, "weights", step, reference.weights() if reference else {})
+    yield from _compare_biases(run, reference, step)
+
+
+def _compare_biases(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
+    """They move by exact counts, so they must be equal to the bit."""
+    for name, own in run.stepper.model.module.named_buffers():
+        truth = reference.model.get_buffer(name) if reference else torch.empty_like(own)
+        dist.broadcast(truth, src=0)
+        dist.all_reduce(difference := (own - truth).abs().max(), dist.ReduceOp.MAX)
+        own.copy_(truth)
+        yield Finding("router bias", step, difference.item(), 0.0, name)
 
 
 def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Finding]:

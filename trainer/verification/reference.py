@@ -25,6 +25,7 @@ class ReferenceStep:
     losses: dict[str, float]
     grad_norm: float
     choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
+    counts: dict[int, Tensor]  # layer -> [E], of real tokens
 
 
 class Reference:
@@ -45,7 +46,9 @@ class Reference:
         choices: dict[int, list[Tensor]] = {}
         self._optimizer.zero_grad()
         for batch in batches:
-            context = make_context(batch, torch.float32, 1 / real)
+            context = make_context(
+                batch, training=True, seed=self._config.seed, router_loss_scale=1 / real
+            )
             loss = self.model(batch.tokens, context, batch.labels) / labelled
             loss.backward()
             losses["loss"] += loss.item()
@@ -55,15 +58,25 @@ class Reference:
                 choices.setdefault(layer, []).append(report.choices.cpu())
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
-        return ReferenceStep(losses, squares**0.5, whole)
+        is_real = torch.cat([batch.real for batch in batches]).cpu()
+        experts = self._config.model.moe.num_experts
+        counts = {n: ids[is_real].flatten().bincount(minlength=experts) for n, ids in whole.items()}
+        return ReferenceStep(losses, squares**0.5, whole, counts)
 
-    def update(self, lr: float, grad_norm: float) -> None:
+    def update(self, lr: float, step: ReferenceStep) -> None:
         if (limit := self._config.train.max_grad_norm) is not None:
             weights = list(self.model.parameters())
-            torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(grad_norm))
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(step.grad_norm))
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()
+        moe = self._config.model.moe
+        for layer, router in self.model.routers().items():
+            if router.bias is not None:
+                counts = step.counts[layer].double()
+                router.bias += moe.router.bias_update_rate * (counts.mean() - counts).sign().to(
+                    router.bias
+                )
 
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self.model.named_parameters()}

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 LOSS_BOUND = 1e-5
-SCORE_BOUND = 1e-5  # a rank may prefer another expert only if the scores are this close
 OWN_NORM_SHARE = 1e-4
 GLOBAL_NORM_SHARE = 1e-7
 

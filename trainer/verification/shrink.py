@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from models.config import ModelConfig
 from models.decoder import Decoder
 from trainer.config.job import Job
 from trainer.errors import UserError
@@ -50,7 +51,8 @@ def _sizes(job: Job) -> dict[str, int]:
     return {
         "model.hidden_size": model.hidden_size,
         "model.head_dim": model.head_size,
-        "model.moe.ffn_hidden_size": model.moe.ffn_hidden_size,
+        "model.moe.ffn_hidden_size": model.expert_width,
+        "model.ffn_hidden_size": model.dense_width if _has_dense_layers(model) else 0,
         "train.seq_length": train.seq_length,
         "train.global_batch_size": train.global_batch_size,
         "train.micro_batch_size": job.micro_batch_size,
@@ -66,10 +68,14 @@ def _needs(job: Job, sharers: int) -> tuple[float, float]:
     # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
     state = 4 * parameters * (5 + sharers * (4 / cut + 2 / layout.expert))
     heads = (model.num_attention_heads + model.key_value_heads) * model.head_size
-    experts = model.moe.top_k * (3 * model.hidden_size + 4 * model.moe.ffn_hidden_size)
+    experts = 3 * model.moe.top_k * model.hidden_size + 4 * model.dense_width
     layer = 8 * model.hidden_size + 6 * heads + experts + 4 * model.moe.num_experts
     token = 4 * (model.num_layers * layer + 3 * (model.vocab_size or 0))
     return state, token * job.micro_batch_size * job.config.train.seq_length * (1 + sharers)
+
+
+def _has_dense_layers(model: ModelConfig) -> bool:
+    return len(model.moe_layers) < model.num_layers
 
 
 def _halved(size: int) -> int:
@@ -79,8 +85,16 @@ def _halved(size: int) -> int:
 def _narrower(job: Job) -> Job:
     model = job.config.model
     hidden, head = _halved(model.hidden_size), _halved(model.head_size)
-    moe = replace(model.moe, ffn_hidden_size=_halved(model.moe.ffn_hidden_size))
-    model = replace(model, hidden_size=hidden, head_dim=head, moe=moe)
+    moe = replace(model.moe, ffn_hidden_size=_halved(model.expert_width))
+    dense = _halved(model.dense_width) if _has_dense_layers(model) else None
+    model = replace(
+        model,
+        hidden_size=hidden,
+        head_dim=head,
+        ffn_hidden_size=dense,
+        expansion_ratio=None,
+        moe=moe,
+    )
     return replace(job, config=replace(job.config, model=model))
 
 

@@ -118,6 +118,18 @@ def test_a_preset_that_a_recipe_would_override_is_an_error(choice):
     assert settled.parallel.expert_parallel_size == 2
 
 
+def test_a_router_preset_refines_a_model_preset():
+    write("model/x.yaml", "moe:\n  router:\n    score: sigmoid\n    jitter: 0.1\n")
+    assert compose("--config-dir mine model=x").model.moe.router.score == "sigmoid"
+    router = compose("--config-dir mine model=x router=softmax").model.moe.router
+    assert (router.score, router.jitter) == ("softmax", 0.1)
+
+
+def test_a_users_router_preset_needs_no_package_line():
+    write("router/x.yaml", "scale: 3\n")
+    assert compose("--config-dir mine router=x").model.moe.router.scale == 3
+
+
 @pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job"]])
 def test_help_and_cfg_answer_without_torch(flags):
     result = shell(sys.executable, "-X", "importtime", TRAIN[1], "parallel=ep8_fsdp", *flags)

@@ -1,5 +1,6 @@
 """A user's mistake gets a few lines that name it, before any rank starts."""
 
+import importlib.util
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,20 @@ REFUSALS = {
     "model.num_query_groups=3": "Choose from 1, 2, 4",
     "model.head_dim=7": "even head size",
     "model.moe.top_k=13": "from 1 to 12",
+    "router=deepseek_v3": "num_groups=8 does not divide .* Choose from 1, 2, 3, 4, 6, 12",
+    "model.moe.router.num_groups=6 model.moe.top_k=3": "more than the 2 experts",
+    "model.moe.router.num_groups=2 model.moe.router.top_groups=3": "Choose from 1 to 1",
+    "router=sigmoid_bias model.moe.router.force_balance=true": "Use router=balanced",
+    "router=hash": "Unknown preset router=hash.*sigmoid_bias",
+    "model.moe.lbl_process_group=all": "sequence or none or expert_group or global_group or an int",
+    "model.moe.lbl_process_group=3 parallel=ep4_fsdp": "group=3 does not divide(.|\n)*1, 2, 4",
+    "model.moe.first_dense_layers=2": "leave no MoE",
+    "model.moe.dense_every=3": "makes none",
+    "model.moe.num_experts=0 parallel=ep2_fsdp": "nothing to spread",
+    "model.ffn_hidden_size=8 model.expansion_ratio=2": "both give the width",
+    "ep_plan.dispatcher=pigeon": "alltoall or allgather or mc2 or megablocks",
+    "ep_plan.dispatcher=megablocks": "runs its own backend",
+    "ep_plan=megablocks model.moe.capacity_factor=1": "dropless",
     "parallel=zero1 fsdp_plan.reshard_after_forward=true": "Drop one",
     "fsdp_plan.apply_modules=[layers.{*},layer.{*}]": r"'layer.{\*}' matches no(.|\n)*layers",
     "fsdp_plan.apply_modules=[layers]": "matches no module",
@@ -77,6 +92,8 @@ REFUSALS = {
     "--config-name gone": "No config named 'gone'",
     "--frobnicate": "unrecognized arguments",
 }
+if importlib.util.find_spec("megablocks") is None:
+    REFUSALS["ep_plan=megablocks"] = "cannot import(.|\n)*pip install .*megablocks==0.10.0"
 if not torch.cuda.is_available():
     REFUSALS["device=cuda"] = "device=cuda, but .* has no GPU"
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from torch.nn import functional as F
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -149,6 +150,8 @@ def test_wandb_gets_one_run_for_each_job():
         losses = [
             float(item.value_json) for item in items if "loss" in (item.key, *item.nested_key)
         ]
+        pictures = list(file.parent.rglob("expert_load*.png"))  # of the first and the last step
+        assert [Image.open(picture).size for picture in pictures] == [(12 * 32, 2 * 32)] * 2
         assert losses == column(read_metrics(Path("sweep", job)), "loss")
 
 

@@ -21,6 +21,13 @@ FSDP = "parallel.fully_shard_parallel_size"
 ACCUMULATE = "train.micro_batch_size=2"
 REENTRANT = "recompute_plan.use_reentrant=true"
 HEAVY_LOSSES = "model.moe.balance_loss_weight=10 model.moe.z_loss_weight=1"
+DISPATCHERS = ["alltoall", "allgather", "mc2"]
+# Everything in the layer that has state, noise or a module of its own.
+RICH_LAYER = (
+    "router=sigmoid_bias model.moe.router.jitter=0.2 model.moe.router.num_groups=4 "
+    "model.moe.router.top_groups=2 model.moe.top_k=3 model.moe.num_shared_experts=1 "
+    "model.moe.shared_expert_gate=true"
+)
 
 LAYOUTS = [
     (1, "train.micro_batch_size=8"),
@@ -28,6 +35,7 @@ LAYOUTS = [
     (2, f"parallel=ddp {ACCUMULATE}"),
     (3, f"parallel=zero1 {ACCUMULATE}"),
     (3, "parallel=fsdp optimizer=sgd optimizer.momentum=0.9 model.tie_embeddings=true"),
+    (2, "model.moe.num_experts=0"),
     (4, f"parallel=hsdp {ACCUMULATE}"),
     # An expert divisor that is wrong shows at one of: expert size 1, 2 and the whole world.
     (4, f"{EP}=1"),
@@ -58,6 +66,11 @@ PLANS = [
     "recompute_plan.apply_modules=[head,*.moe] fsdp_plan=sublayers model.moe.top_k=1",
     "recompute_plan=full fsdp_plan=sublayers fsdp_plan.hook_modules=[*.moe]",
     f"recompute_plan=full {REENTRANT} fsdp_plan=sublayers fsdp_plan.hook_modules=[layers.{{*}}]",
+    f"{RICH_LAYER} ep_plan=mc2 fsdp_plan.apply_modules=[*] recompute_plan.apply_modules=[*.experts]",
+    f"{RICH_LAYER} ep_plan=mc2 recompute_plan.apply_modules=[*.experts] {REENTRANT} {ACCUMULATE}",
+    f"{RICH_LAYER} fsdp_plan.ignored_modules=[*.router,*.shared] fsdp_plan.cpu_offload=true",
+    "model.moe.first_dense_layers=1 model.moe.gated=false model.moe.activation=gelu",
+    f"router=balanced {ACCUMULATE}",
     f"recompute_plan=full {REENTRANT} parallel.keep_weights_gathered=true {ACCUMULATE}",
 ]
 
@@ -77,6 +90,15 @@ def test_layout_learns_what_one_process_learns(ranks, size, overrides):
 @pytest.mark.parametrize("overrides", PLANS)
 def test_plan_changes_nothing_that_is_learnt(ranks, overrides):
     check(ranks, 4, f"{EP}=2 {overrides}")
+
+
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_dispatcher_learns_what_one_process_learns(ranks, dispatcher, size, sharded, recompute):
+    layout = f"parallel={'fsdp' if sharded else 'ddp'} {EP}={size} recompute_plan={recompute}"
+    check(ranks, size * (1 + sharded), f"{layout} ep_plan={dispatcher} {RICH_LAYER} {HEAVY_LOSSES}")
 
 
 class RaggedLoader(Loader):
@@ -121,9 +143,9 @@ def compare_with_all_tokens_on_rank_0(job, device):
 
     run, arrivals = build(job, device), []
 
-    def counted(tokens, *args):
-        arrivals.append(len(tokens))
-        return backend(tokens, *args)
+    def counted(tokens, routing, matrices):
+        arrivals.append(routing.num_pairs)
+        return backend(tokens, routing, matrices)
 
     backend = run.stepper.model.module.layers["0"].moe.experts.backend
     run.stepper.model.module.layers["0"].moe.experts.backend = counted
@@ -139,9 +161,10 @@ def compare_with_all_tokens_on_rank_0(job, device):
     return report
 
 
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
 @pytest.mark.parametrize("overrides", ["", "ep_plan.backend=reference", "recompute_plan=full"])
-def test_a_rank_with_no_tokens_keeps_step(ranks, overrides):
-    check(ranks, 4, f"{EP}=2 {overrides}", compare_with_all_tokens_on_rank_0)
+def test_a_rank_with_no_tokens_keeps_step(ranks, overrides, dispatcher):
+    check(ranks, 4, f"{EP}=2 ep_plan={dispatcher} {overrides}", compare_with_all_tokens_on_rank_0)
 
 
 def train_with_poisoned_memory(job):
@@ -152,14 +175,16 @@ def train_with_poisoned_memory(job):
         outcomes = [result.outcome for result in train(run)]
     finally:
         torch.use_deterministic_algorithms(False)
-    assert outcomes[0].totals.expert_imbalance > 1.2
+    assert outcomes[0].totals.load.relative().max() > 1.2
     finite = all(shard.weight.isfinite().all() for shard in run.stepper.model.shards)
     return finite and not any(outcome.skipped for outcome in outcomes)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_unwritten_memory_is_never_read(ranks, precision):
-    job = small_job(f"parallel.world_size=6 {EP}=3 model.moe.num_experts=9 precision={precision}")
+@pytest.mark.parametrize("dispatcher", DISPATCHERS)
+@pytest.mark.parametrize("settings", ["", "precision=bf16 model.moe.capacity_factor=0.8"])
+def test_unwritten_memory_is_never_read(ranks, settings, dispatcher):
+    layout = f"parallel.world_size=6 {EP}=3 ep_plan={dispatcher}"
+    job = small_job(layout, "model.moe.num_experts=9", settings)
     assert all(ranks(6, train_with_poisoned_memory, job))
 
 
@@ -205,27 +230,28 @@ def train_and_report(job, evaluating=False):
     model = run.stepper.model
     for result in train(run):
         totals = result.outcome.totals
-        seen.append(
-            (totals.loss, totals.balance_loss, totals.z_loss, totals.expert_counts.tolist())
-        )
+        seen.append((totals.loss, totals.balance_loss, totals.z_loss, totals.load.counts.tolist()))
         if evaluating:
             losses = evaluate(model, run.loader, run.corpus, job.config.eval.batches)
-    return seen, [shard.weight.tolist() for shard in model.shards], losses
+    state = [*(shard.weight for shard in model.shards), *model.module.buffers()]
+    return seen, [tensor.tolist() for tensor in state], losses
 
 
 @pytest.mark.parametrize("kind", ["", REENTRANT])
-def test_recompute_counts_nothing_twice(ranks, kind):
-    plain, _, _ = ranks(2, train_and_report, small_job(f"{EP}=2"))[0]
-    again, _, _ = ranks(2, train_and_report, small_job(f"{EP}=2 recompute_plan=full", kind))[0]
+def test_recompute_routes_as_the_forward_did_and_counts_once(ranks, kind):
+    """With so small a router, scores are nearly tied and the jitter decides."""
+    layer = f"{EP}=2 {RICH_LAYER} model.init_std=1e-3"
+    plain = ranks(2, train_and_report, small_job(layer))
+    again = ranks(2, train_and_report, small_job(layer, "recompute_plan=full", kind))
     assert again == plain
-    assert [sum(layer) for layer in again[-1][3]] == [24 * 16 * 2] * 2
+    assert [sum(counts) for counts in again[0][0][-1][3]] == [24 * 16 * 3] * 2
 
 
 @pytest.mark.parametrize(
     "plan", ["", "parallel.keep_weights_gathered=true fsdp_plan.pregather=true"]
 )
 def test_evaluation_leaves_training_alone(ranks, plan):
-    job = small_job(f"{EP}=2 eval.every=1 {ACCUMULATE} eval.batches=1", plan)
+    job = small_job(f"{EP}=2 eval.every=1 {ACCUMULATE} eval.batches=1", RICH_LAYER, plan)
     without, evaluated = (ranks(2, train_and_report, job, flag) for flag in (False, True))
     assert [result[:2] for result in evaluated] == [result[:2] for result in without]
     assert evaluated[0][2]["eval_loss"] < evaluated[0][0][0][0]
@@ -247,11 +273,15 @@ def poison_one_rank_once(job):
         if step == 2 and dist.get_rank() == 1:
             next(s for s in stepper.model.shards if "expert" in s.spec.axes).grad[0] = torch.nan
         skipped = stepper.update(tally, 1e-3).skipped
-        history.append((skipped, sum(float(s.weight.abs().sum()) for s in stepper.model.shards)))
+        weights = sum(float(shard.weight.abs().sum()) for shard in stepper.model.shards)
+        history.append((skipped, weights, stepper.model.module.routers()[0].bias.tolist()))
     return history
 
 
 def test_one_ranks_nan_skips_the_update_on_all(ranks):
-    for first, second, third in ranks(2, poison_one_rank_once, small_job(f"{EP}=2")):
+    for first, second, third in ranks(
+        2, poison_one_rank_once, small_job(f"{EP}=2 router=sigmoid_bias")
+    ):
         assert (first[0], second[0], third[0]) == (False, True, False)
         assert first[1] == second[1] != third[1]
+        assert first[2] == second[2] != third[2]

@@ -8,6 +8,8 @@ import torch.distributed as dist
 
 from tests.helpers import CPU, SMALL, planted, shell, small_job
 from trainer.build import build
+from trainer.commands import verify
+from trainer.errors import UserError
 from trainer.verification.compare import compare, compare_run
 from trainer.verification.shrink import shrink_to_fit
 
@@ -27,6 +29,12 @@ def test_verify_catches_a_wrong_expert_divisor():
     result = shell(sys.executable, *module, "verify", *SMALL, *layout, env=env)
     assert result.returncode == 1
     assert re.search(r"worst parameter: layers\.\d\.moe\.experts\.w_\w+ \(gradient", result.stdout)
+
+
+@pytest.mark.parametrize("setting", ["capacity_factor=1.5", "lbl_process_group=global_group"])
+def test_verify_refuses_what_depends_on_the_layout(setting):
+    with pytest.raises(UserError, match=f"model.moe.{setting}"):
+        verify.main([*SMALL, f"model.moe.{setting}"])
 
 
 def compare_with_a_stray_replica(job):

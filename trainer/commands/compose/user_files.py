@@ -13,6 +13,8 @@ from trainer.config.reference import PRESETS
 from trainer.errors import UserError
 
 SCHEME = "user"
+# The groups whose files do not fill the section of their own name.
+_SECTIONS = {"experiment": "_global_", "router": "model.moe.router"}
 
 
 def find(folder: str | Path, name: str) -> Path | None:
@@ -44,8 +46,8 @@ class UserSource(FileConfigSource):
             config["defaults"] = ["/config", "_self_"]  # a bare recipe lies over our defaults
         # Hydra stops looking for the header at the first ordinary comment.
         header = [line for line in text.splitlines() if line.lstrip("# ").startswith("@package")]
-        if not header and config_path.startswith("experiment/"):
-            header = ["# @package _global_"]  # a recipe has no section of its own
+        if not header and (section := _SECTIONS.get(config_path.partition("/")[0])):
+            header = [f"# @package {section}"]
         return ConfigResult(
             config=config,
             path=self.full_path(),

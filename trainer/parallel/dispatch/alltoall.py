@@ -1,6 +1,10 @@
-"""A token travels once to each rank that holds any of its experts, and comes back summed."""
+"""A token travels once to each rank that holds any of its experts, and comes back summed.
 
-from typing import Any
+With several chunks (`mc2`), the experts work on one while the next arrives and the last leaves.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -8,53 +12,76 @@ from torch import Tensor
 
 from models.kernels.rows import RowMap
 from models.moe.backends import Backend, Matrices, Routing
+from models.moe.experts import Shared
+from trainer.parallel.dispatch.routes import pack, pairs_by_rank, unpack
+from trainer.parallel.dispatch.transfer import Transfer
 from trainer.parallel.mesh import Axis
 
 
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup
-    ) -> Tensor:
-        ctx.way_back = received, sent, group
-        out = rows.new_empty(sum(received), rows.shape[1])
-        dist.all_to_all_single(out, rows.contiguous(), received, sent, group=group)
-        return out
+class _Route(NamedTuple):
+    """One chunk's journey."""
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+    row_map: RowMap  # from its tokens to rows sorted by rank
+    sent: list[int]  # rows, by rank
+    received: list[int]
+    pairs: int  # the (token, expert) pairs that arrive
+
+
+def _rows_by_rank(goes: Tensor, count: int) -> RowMap:
+    """`goes` [T, ranks] has `count` true entries."""
+    rank, token = torch.nonzero_static(goes.T, size=count).unbind(1)
+    rows = torch.arange(count, device=goes.device)
+    return RowMap.of(goes, token * goes.shape[1] + rank, rows, token)
 
 
 class AllToAll:
-    def __init__(self, axis: Axis) -> None:
-        self.axis = axis
+    def __init__(self, axis: Axis, chunks: int = 1) -> None:
+        self.axis, self.chunks = axis, chunks
 
     def __call__(
-        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend
+        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
-        ranks, group, per_rank = self.axis.size, self.axis.group, len(matrices.w_out)
-        ids, count = routing.expert_ids, len(tokens)
-        homes = ids.div(per_rank, rounding_mode="floor")  # [T, K]; -1 stays -1
-        pairs = ids.new_zeros(count, ranks + 1).scatter_add_(1, homes + 1, torch.ones_like(ids))
-        pairs = pairs[:, 1:]  # [T, ranks]: how many of a token's experts each rank holds
-        goes = pairs > 0
-
-        sizes = ids.new_empty(2, ranks, 2)  # (out, in) x rank x (rows, pairs)
-        sizes[0] = torch.stack([goes.sum(0), pairs.sum(0)], dim=1)
-        dist.all_to_all_single(sizes[1], sizes[0], group=group)
-        (sent, _), (received, pairs_received) = sizes.mT.tolist()  # the layer's one host sync
-
-        home, token = torch.nonzero_static(goes.T, size=sum(sent)).unbind(1)
-        row_map = RowMap.of(
-            goes, token * ranks + home, torch.arange(len(token), device=ids.device), token
+        per_rank = len(matrices.w_out)
+        routes = self._plan(routing.expert_ids, per_rank)
+        sizes = [len(route.row_map.token_starts) for route in routes]
+        parts = tokens.split(sizes), pack(routing.expert_ids, routing.weights).split(sizes)
+        departures = (
+            [self._send(route.row_map.spread(part), route.sent, route.received) for part in chunk]
+            for route, *chunk in zip(routes, *parts, strict=True)
         )
-        there = homes[token] == home[:, None]
-        local_ids = (ids[token] % per_rank).where(there, -1)
-        # Ids ride with the weights, as floats, which is exact and saves a collective.
-        choices = torch.cat([local_ids.float(), row_map.spread(routing.weights.float())], dim=1)
+        arriving, returning = next(departures), []
+        extra = None if shared is None else shared(tokens)
+        for route in routes:
+            (rows, choices), arriving = arriving, next(departures, [])
+            routed = Routing(*unpack(choices.wait(), self.axis.rank, per_rank), route.pairs)
+            out = backend(rows.wait(), routed, matrices)
+            returning.append(self._send(out, route.received, route.sent))
+        # All waits come last, so that the backward pass starts every transfer first.
+        results = [transfer.wait() for transfer in reversed(returning)][::-1]
+        sums = [route.row_map.collect(rows) for route, rows in zip(routes, results, strict=True)]
+        out = torch.cat(sums) if len(sums) > 1 else sums[0]
+        return out if extra is None else out + extra
 
-        rows = _Exchange.apply(row_map.spread(tokens), sent, received, group)
-        local_ids, weights = _Exchange.apply(choices, sent, received, group).chunk(2, dim=1)
-        out = backend(rows, Routing(local_ids.long(), weights, sum(pairs_received)), matrices)
-        return row_map.collect(_Exchange.apply(out, received, sent, group))
+    def _plan(self, expert_ids: Tensor, per_rank: int) -> list[_Route]:
+        chunks = pairs_by_rank(expert_ids, per_rank, self.axis.size).tensor_split(self.chunks)
+        goes = [pairs > 0 for pairs in chunks]
+        rows, pairs = (torch.stack([part.sum(0) for part in parts], 1) for parts in (goes, chunks))
+        leaving = torch.stack([rows, pairs], 2)  # [ranks, chunks, 2]
+        coming = torch.empty_like(leaving)
+        dist.all_to_all_single(coming, leaving, group=self.axis.group)
+        table = torch.cat([leaving, coming], 2).permute(1, 2, 0).tolist()  # the one host sync
+        return [
+            _Route(_rows_by_rank(mask, sum(sent)), sent, received, sum(arriving))
+            for mask, (sent, _, received, arriving) in zip(goes, table, strict=True)
+        ]
+
+    def _send(self, rows: Tensor, sent: list[int], received: list[int]) -> Transfer:
+        there, back = (
+            partial(self._exchange, sent, received),
+            partial(self._exchange, received, sent),
+        )
+        return Transfer(rows, there, back)
+
+    def _exchange(self, sent: list[int], received: list[int], rows: Tensor) -> tuple[Tensor, Any]:
+        out, group = rows.new_empty(sum(received), rows.shape[1]), self.axis.group
+        return out, dist.all_to_all_single(out, rows, received, sent, group=group, async_op=True)

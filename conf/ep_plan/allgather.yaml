@@ -1,0 +1,2 @@
+# Every rank gathers all tokens, and a reduce-scatter adds up the results.
+dispatcher: allgather

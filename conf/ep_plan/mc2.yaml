@@ -1,0 +1,2 @@
+# `alltoall` in chunks, with the transfers running beside the experts.
+dispatcher: mc2

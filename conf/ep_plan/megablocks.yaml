@@ -1,0 +1,3 @@
+# MegaBlocks' dropless layer and its own expert parallelism.
+dispatcher: megablocks
+backend: megablocks

@@ -1,0 +1,10 @@
+# @package model.moe.router
+# For benchmarks only: tokens are dealt to the experts in turn.
+score: softmax
+renormalize: auto
+scale: 1.0
+num_groups: 1
+top_groups: 1
+group_score: top2
+bias_update_rate: 0.0
+force_balance: true

@@ -1,0 +1,53 @@
+"""Every rank gathers all tokens and runs its own experts; a reduce-scatter adds up the results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.moe.backends import Backend, Matrices, Routing
+from models.moe.experts import Shared
+from trainer import compat
+from trainer.parallel.dispatch.routes import pack, pairs_by_rank, unpack
+from trainer.parallel.dispatch.transfer import Transfer
+from trainer.parallel.mesh import Axis
+
+
+class AllGather:
+    def __init__(self, axis: Axis) -> None:
+        self.axis = axis
+
+    def __call__(
+        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
+    ) -> Tensor:
+        per_rank, count = len(matrices.w_out), len(tokens)
+        most, pairs = self._plan(routing.expert_ids, per_rank)
+        rows, choices = tokens, pack(routing.expert_ids, routing.weights)
+        if count < most:  # the collectives need equal parts; id -1 sends a row to no expert
+            rows = F.pad(rows, (0, 0, 0, most - count))
+            choices = F.pad(choices, (0, 0, 0, most - count), value=-1)
+        arriving = [Transfer(part, self._gather, self._scatter) for part in (rows, choices)]
+        extra = None if shared is None else shared(tokens)
+        rows, choices = (transfer.wait() for transfer in arriving)
+        out = backend(rows, Routing(*unpack(choices, self.axis.rank, per_rank), pairs), matrices)
+        out = Transfer(out, self._scatter, self._gather).wait()
+        if count < most:
+            out = out[:count].clone()
+        return out if extra is None else out + extra
+
+    def _plan(self, expert_ids: Tensor, per_rank: int) -> tuple[int, int]:
+        """The most tokens that a rank has, and the pairs that this rank will compute."""
+        pairs = pairs_by_rank(expert_ids, per_rank, self.axis.size).sum(0)
+        table, work = self._gather(torch.cat([pairs, pairs.new_full((1,), len(expert_ids))])[None])
+        work.wait()
+        *pairs_for, tokens = table.T.tolist()  # the one host sync
+        return max(tokens), sum(pairs_for[self.axis.rank])
+
+    def _gather(self, rows: Tensor) -> tuple[Tensor, Any]:
+        out = rows.new_empty(len(rows) * self.axis.size, rows.shape[1])
+        return out, compat.all_gather(out, rows, group=self.axis.group, async_op=True)
+
+    def _scatter(self, rows: Tensor) -> tuple[Tensor, Any]:
+        out = rows.new_empty(len(rows) // self.axis.size, rows.shape[1])
+        return out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True)
