@@ -3,17 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 ARGS ?=
+MEGABLOCKS_VENV ?= .venv-megablocks
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test lint docs
+.PHONY: train test test-megablocks lint docs
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# MegaBlocks' own code on the CPU: Triton's interpreter, and stand-ins for its CUDA extension.
+test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
+	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/tests/megablocks/stand_ins \
+		$(MEGABLOCKS_VENV)/bin/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,9 +35,18 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(INSTALL) --editable .
+	$(BIN)/python $(PIP_INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.installed-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(INSTALL) --editable '.[$*]'
+	$(BIN)/python $(PIP_INSTALL) --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
+
+# It pins an old torch, so it goes in without its dependencies. With no GPU in sight, its build
+# leaves the extension out.
+$(MEGABLOCKS_VENV)/.installed-with-megablocks: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(MEGABLOCKS_VENV)
+	$(MEGABLOCKS_VENV)/bin/python $(PIP_INSTALL) --editable . pytest pytest-timeout triton wheel
+	CUDA_VISIBLE_DEVICES= $(MEGABLOCKS_VENV)/bin/python $(PIP_INSTALL) --no-deps \
+		--no-build-isolation megablocks==0.10.0 stanford-stk==0.7.1
+	@touch $@

@@ -66,7 +66,7 @@ PLANS = [
     "recompute_plan.apply_modules=[head,*.moe] fsdp_plan=sublayers model.moe.top_k=1",
     "recompute_plan=full fsdp_plan=sublayers fsdp_plan.hook_modules=[*.moe]",
     f"recompute_plan=full {REENTRANT} fsdp_plan=sublayers fsdp_plan.hook_modules=[layers.{{*}}]",
-    f"{RICH_LAYER} ep_plan=mc2 fsdp_plan.apply_modules=[*] recompute_plan.apply_modules=[*.experts]",
+    f"{RICH_LAYER} ep_plan=mc2 fsdp_plan.apply_modules=* recompute_plan.apply_modules=*.experts",
     f"{RICH_LAYER} ep_plan=mc2 recompute_plan.apply_modules=[*.experts] {REENTRANT} {ACCUMULATE}",
     f"{RICH_LAYER} fsdp_plan.ignored_modules=[*.router,*.shared] fsdp_plan.cpu_offload=true",
     "model.moe.first_dense_layers=1 model.moe.gated=false model.moe.activation=gelu",

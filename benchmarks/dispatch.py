@@ -1,0 +1,128 @@
+"""What each dispatcher sends, and how much of its experts' work runs beside a transfer.
+
+python -m benchmarks.dispatch [--trace FOLDER] [overrides]
+
+One MoE layer's forward and backward pass on rank 0, from torch's profiler.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import profile, record_function
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from launch.rank import Rank
+from trainer.build import build
+from trainer.commands.compose.app import App
+from trainer.commands.preflight import prepare_job
+from trainer.commands.ranks import run_on_ranks
+from trainer.config.job import Job
+from trainer.parallel.world import joined
+from trainer.step import make_context
+
+RECIPE = [
+    "model=bench",
+    "model.num_layers=1",
+    "model.moe.num_experts=64",
+    "model.moe.top_k=8",
+    "parallel=ep2_fsdp",
+    "train.global_batch_size=8",
+    "train.seq_length=256",
+]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    bytes_share: float  # of sending a copy for each of a token's experts, there and back
+    overlap: dict[str, float]  # by pass: the share of grouped products' time with a transfer open
+
+
+class _SentBytes(TorchDispatchMode):
+    """Bytes that leave this rank, in a group of `ranks`. They are spread evenly, or nearly."""
+
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.ranks, self.total = ranks, 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "c10d":
+            copies = self.ranks if "allgather" in op.__name__ else 1
+            self.total += args[1].nbytes * copies * (self.ranks - 1) / self.ranks
+        return op(*args, **(kwargs or {}))
+
+
+def _overlap(events: Sequence[Any], phase: str) -> float:
+    whole = next(event.time_range for event in events if event.name == phase)
+    spans = [
+        (e.name, e.time_range) for e in events if whole.start <= e.time_range.start < whole.end
+    ]
+    transfers = [span for name, span in spans if name.startswith(("gloo:", "nccl:"))]
+    products = [span for name, span in spans if name == "aten::_grouped_mm"]
+    shared = sum(
+        max([0, *(min(a.end, b.end) - max(a.start, b.start) for b in transfers)]) for a in products
+    )
+    return shared / sum(span.elapsed_us() for span in products)
+
+
+def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measurement:
+    run = build(job, device)
+    model, (batch, *_) = run.stepper.model, run.batches(1)
+    layer: Any = model.module.layers["0"].moe
+    torch.manual_seed(model.meshes.rank)
+    x = torch.randn(*batch.tokens.shape, job.config.model.hidden_size).to(device, model.dtype)
+    # Gathered beforehand and never reduced, so that only the dispatcher's collectives run.
+    with torch.no_grad():
+        model.module(batch.tokens, make_context(batch, dtype=model.dtype))
+    for unit in model.units.by_name.values():
+        unit.unshard()
+
+    def both_passes() -> None:
+        ids, weights = (t.flatten(0, 1) for t in layer.router(x, make_context(batch)))
+        tokens = x.flatten(0, 1).requires_grad_()
+        with record_function("forward"):
+            out = layer.experts.forward(tokens, ids, weights, layer.shared)
+        with record_function("backward"):
+            out.backward(torch.ones_like(out))
+
+    ranks = job.layout.expert
+    with _SentBytes(ranks) as sent:
+        both_passes()
+    with profile() as profiler:
+        both_passes()
+    if trace is not None and model.meshes.rank == 0:
+        profiler.export_chrome_trace(str(trace))
+    plain = 4 * x.nbytes * job.config.model.moe.top_k * (ranks - 1) / ranks
+    events = profiler.events() or []
+    return Measurement(
+        sent.total / plain, {p: _overlap(events, p) for p in ("forward", "backward")}
+    )
+
+
+def _on_rank(job: Job, trace: Path | None, rank: Rank) -> Measurement:
+    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        return measure(job, device, trace)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="as for train.py")
+    parser.add_argument("--trace", type=Path, help="a folder for a Chrome trace of each")
+    args = parser.parse_intermixed_args()
+    if args.trace:
+        args.trace.mkdir(parents=True, exist_ok=True)
+    print("dispatcher  bytes, of one copy an expert  overlap forward  overlap backward")
+    for name in ("alltoall", "allgather", "mc2"):
+        job = prepare_job(App("train", [*RECIPE, f"ep_plan={name}", *args.overrides]).config())
+        trace = args.trace and args.trace / f"{name}.json"
+        result = run_on_ranks(partial(_on_rank, job, trace), job.layout.world_size)
+        forward, backward = result.overlap.values()
+        print(f"{name:<10}  {result.bytes_share:>28.3f}  {forward:>15.0%}  {backward:>16.0%}")
+
+
+if __name__ == "__main__":
+    main()
