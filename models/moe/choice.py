@@ -42,7 +42,7 @@ def in_turn(token_numbers: Tensor, moe: MoEConfig) -> Tensor:
 
 
 def replay_gap(scores: Tensor, forced: Tensor, moe: MoEConfig) -> Tensor:
-    """By how much these scores would have to move for `forced` to be their own choice."""
+    """By how much the best expert or group that `forced` passed over beats one that it took."""
     gap = scores.new_zeros(())
     rivals = scores.scatter(-1, forced, -torch.inf)
     if moe.router.num_groups > 1:

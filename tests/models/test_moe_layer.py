@@ -120,4 +120,4 @@ def test_a_near_tie_between_groups_is_a_small_gap():
     assert choice.replay_gap(scores, torch.tensor([0, 1]), moe) < choice.TIE
     assert choice.replay_gap(scores, torch.tensor([0, 2]), moe) == pytest.approx(0.1)
     scores[3] = 0.8
-    assert choice.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(0.3, abs=1e-5)
+    assert choice.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(0.8 - 0.1)

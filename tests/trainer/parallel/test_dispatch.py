@@ -75,22 +75,23 @@ def count_host_syncs(config):
     ids, tensors, upstream = inputs([12], EXPERTS)
     tensors |= {name: tensors[name][:3] for name in ("w_in", "w_out")}
     dispatch = build_dispatcher(config, world_axis())
-    tolist = mock.patch.object(
-        torch.Tensor, "tolist", autospec=True, side_effect=torch.Tensor.tolist
+    copies, tolist = [], torch.Tensor.tolist
+    noting = mock.patch.object(
+        torch.Tensor, "tolist", lambda t: copies.append("tolist") or tolist(t)
     )
-    with torch.profiler.profile() as profiler, tolist as copies:
+    with torch.profiler.profile() as profiler, noting:
         run(lambda *args: dispatch(*args, fused, None), ids, tensors, upstream)
     waits = ("aten::item", "aten::nonzero", "aten::bincount", "aten::masked_select")
     # A kernel's own reads, as in the CPU's grouped product, are not the dispatcher's.
     outermost = [
         e for e in profiler.events() if not (e.cpu_parent and "aten::" in e.cpu_parent.name)
     ]
-    return copies.call_count + sum(event.name in waits for event in outermost)
+    return copies + [e.name for e in outermost if e.name in waits]
 
 
 @pytest.mark.parametrize("plan", PLANS)
 def test_one_host_sync_for_both_passes(ranks, plan):
-    assert ranks(2, count_host_syncs, small_job(plan).config) == [1, 1]
+    assert ranks(2, count_host_syncs, small_job(plan).config) == [["tolist"]] * 2
 
 
 def test_each_dispatcher_uses_its_own_collectives(ranks):
