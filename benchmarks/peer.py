@@ -33,8 +33,8 @@ def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
         num_experts_per_tok=model.moe.top_k,
         moe_intermediate_size=model.expert_width,
         norm_topk_prob=model.moe.renormalizes,
-        # Its balance loss is top_k when the load is even, and ours is 1.
-        router_aux_loss_coef=model.moe.balance_weight / model.moe.top_k,
+        # Its balance loss is top_k when the load is even; ours is 1 for each layer.
+        router_aux_loss_coef=model.moe.balance_weight * len(model.moe_layers) / model.moe.top_k,
         use_cache=False,
         experts_implementation=experts_implementation,
     )

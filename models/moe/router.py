@@ -21,7 +21,6 @@ class Router(SpecModule):
         super().__init__()
         self.moe = moe = config.moe
         self.layer = layer
-        self.layer_share = 1 / len(config.moe_layers)  # the losses are means over layers
         self.pool_counts: balance.CountPool = (
             balance.per_sequence if moe.lbl_process_group == "sequence" else balance.per_micro_batch
         )
@@ -57,8 +56,8 @@ class Router(SpecModule):
             choices, counts.sum(0), uneven.detach(), large.detach(), entropy, dropped, gap
         )
         loss = moe.balance_weight * uneven + moe.z_loss_weight * large
-        scale = self.layer_share * context.router_loss_scale
-        return expert_ids, balance.attach_loss(weights * moe.router.scale, loss * scale)
+        weights = weights * moe.router.scale
+        return expert_ids, balance.attach_loss(weights, loss * context.router_loss_scale)
 
     def _jittered(self, x: Tensor, context: PassContext) -> Tensor:
         """Noise from the seed, sample, layer and position alone, so recompute repeats it."""

@@ -24,7 +24,7 @@ def test_losses_and_their_gradient_follow_the_formulas():
         shares = logits.topk(2).indices.flatten().bincount(minlength=6) / (2 * length)
         balance += length * 6 * (shares * logits.softmax(-1).mean(0)).sum()
         z += logits.logsumexp(-1).square().sum()
-    ((0.7 * balance + 0.2 * z) / 14 / 2).backward()  # a mean over 14 tokens and 2 layers
+    ((0.7 * balance + 0.2 * z) / 14).backward()
 
     report = context.reports[0]
     torch.testing.assert_close((report.balance_loss, report.z_loss), (balance, z))

@@ -48,7 +48,7 @@ def by_formula(config, ranks_in_a_pool):
             shares = tokens.topk(2).indices.flatten().bincount(minlength=12) / (2 * len(tokens))
             terms.append(12 * (shares * tokens.mean(0)).sum())
     balance = torch.stack(terms).mean()
-    (loss + 10 * balance).backward()
+    (loss + 10 * len(logits) * balance).backward()
     return balance.item(), {n: w.grad for n, w in model.named_parameters() if "router" in n}
 
 
