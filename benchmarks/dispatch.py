@@ -1,4 +1,4 @@
-"""What each dispatcher sends, and how much of its experts' work runs beside a transfer.
+"""What each dispatcher sends, and how much of that time the experts' work hides.
 
 python -m benchmarks.dispatch [--trace FOLDER] [overrides]
 
@@ -39,7 +39,7 @@ RECIPE = [
 @dataclass(frozen=True)
 class Measurement:
     bytes_share: float  # of sending a copy for each of a token's experts, there and back
-    overlap: dict[str, float]  # by pass: the share of grouped products' time with a transfer open
+    overlap: dict[str, float]  # by pass: the share of transfer time in which the experts compute
 
 
 class _SentBytes(TorchDispatchMode):
@@ -62,11 +62,9 @@ def _overlap(events: Sequence[Any], phase: str) -> float:
         (e.name, e.time_range) for e in events if whole.start <= e.time_range.start < whole.end
     ]
     transfers = [span for name, span in spans if name.startswith(("gloo:", "nccl:"))]
-    products = [span for name, span in spans if name == "aten::_grouped_mm"]
-    shared = sum(
-        max([0, *(min(a.end, b.end) - max(a.start, b.start) for b in transfers)]) for a in products
-    )
-    return shared / sum(span.elapsed_us() for span in products)
+    experts = [span for name, span in spans if name.startswith("_GroupedExperts")]
+    shared = (min(a.end, b.end) - max(a.start, b.start) for a in experts for b in transfers)
+    return sum(max(0, time) for time in shared) / sum(span.elapsed_us() for span in transfers)
 
 
 def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measurement:

@@ -92,7 +92,7 @@ class MoEConfig:
     capacity_factor: Positive | None = None
     """An expert takes at most this times its even share of a micro-batch. null: dropless."""
     balance_loss_weight: NonNegative | Auto = "auto"
-    """Weight of each layer's load-balancing loss. auto: 0.01, or 0 where a bias does the balancing."""
+    """Weight of each layer's load-balancing loss. auto: 0.01, or 0 with a router bias."""
     z_loss_weight: NonNegative = 0.001
     """Weight of each layer's z-loss: the squared log-sum-exp of the router's logits."""
     lbl_process_group: Literal["sequence", "none", "expert_group", "global_group"] | Count = (

@@ -41,7 +41,7 @@ class StepResult:
 
 
 def train(run: Run) -> Iterator[StepResult]:
-    limit, failures = run.job.config.train.max_skipped_steps, 0
+    limit, failures = min(run.job.config.train.max_skipped_steps, run.job.steps), 0
     for step in range(1, run.job.steps + 1):
         started, lr = time.perf_counter(), run.lr(step)
         run.stepper.model.units.begin_step()

@@ -1,2 +1,2 @@
-# A unit for each attention and each MoE, and the embedding and head apart: less gathered at once.
-apply_modules: [embed, "layers.{*}.attention", "layers.{*}.moe", head]
+# A unit for each attention and feed-forward layer, and the embedding and head apart: less gathered at once.
+apply_modules: [embed, "layers.{*}.attention", "layers.{*}.???", head] # ??? is moe or ffn

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 IGNORED_LABEL = -100
 
@@ -44,4 +45,8 @@ class _ChunkedLoss(torch.autograd.Function):
 
 def summed_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored."""
+    if x.dtype == torch.float16:
+        # Gradients made in the forward pass would miss the loss scale, and underflow without it.
+        logits = (x @ weight.T).float()
+        return F.cross_entropy(logits, labels, ignore_index=IGNORED_LABEL, reduction="sum")
     return _ChunkedLoss.apply(x, weight, labels, torch.is_grad_enabled())

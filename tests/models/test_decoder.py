@@ -1,4 +1,5 @@
 import ast
+import math
 
 import pytest
 import torch
@@ -98,6 +99,13 @@ def test_chunked_loss_equals_its_plain_twin():
     )
     ours, plain = ((loss, *torch.autograd.grad(loss * 0.3, (x, weight))) for loss in losses)
     torch.testing.assert_close(ours, plain)
+
+
+def test_the_loss_scale_saves_small_fp16_gradients():
+    x, labels = torch.ones(4, 1, dtype=torch.float16), torch.zeros(4, dtype=torch.long)
+    weight = torch.tensor([[0.0], [-18.0]], dtype=torch.float16, requires_grad=True)
+    (summed_cross_entropy(x, weight, labels) * 2**14).backward()
+    assert weight.grad[1].item() == pytest.approx(4 * math.exp(-18) * 2**14, rel=0.01)
 
 
 def test_models_never_touch_torch_distributed():

@@ -107,8 +107,7 @@ def _layout(config: RunConfig, devices: int | None) -> Layout:
     else:
         world = per_node = devices if devices and wish == "auto" else needed
     try:
-        # A launcher may show each of its ranks one device of their own.
-        if devices and per_node > devices and not (rank and devices == 1):
+        if devices and per_node > devices:
             raise UserError(f"{per_node} ranks on this machine need a GPU each.")
         return resolve_layout(world, per_node, **_sizes(config))
     except UserError as error:

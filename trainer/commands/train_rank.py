@@ -55,12 +55,14 @@ def train_rank(job: Job, rank: Rank) -> float | None:
 
 
 def _require_same_data(run: Run, rank: Rank) -> None:
-    own = len(run.corpus.train.tokens)
-    if (first := from_first_rank(own)) != own:
-        raise UserError(
-            f"{run.corpus.train.source} gives rank {rank.index} {own:,} tokens and rank 0 "
-            f"{first:,}. Every node needs the same data."
-        )
+    sets = [run.corpus.train, *run.corpus.evaluation.values()]
+    sizes = [len(samples.tokens) for samples in sets]
+    for samples, own, first in zip(sets, sizes, from_first_rank(sizes), strict=True):
+        if own != first:
+            raise UserError(
+                f"{samples.source} gives rank {rank.index} {own:,} tokens and rank 0 {first:,}. "
+                "Every node needs the same data."
+            )
 
 
 def _summary(run: Run, folder: Path) -> str:

@@ -1,7 +1,9 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from trainer.config.fields import Auto, Count, Positive
+from annotated_types import Ge, Le
+
+from trainer.config.fields import Auto, Count
 
 
 @dataclass(frozen=True)
@@ -20,5 +22,5 @@ class ParallelConfig:
     """Ranks that share one copy of an expert's weights. auto: all that remain."""
     keep_weights_gathered: bool = False
     """Gather the weights once a step and reduce the gradients once a step (ZeRO-1)."""
-    timeout_seconds: Positive = 600.0
+    timeout_seconds: Annotated[float, Ge(1), Le(10_000_000)] = 600.0
     """How long a collective may wait before the run fails."""

@@ -33,5 +33,5 @@ class TrainConfig:
         if len(given) > 1:
             raise ValueError(
                 f"train.{given[0]} and train.{given[1]} both say how long the run is. "
-                f"Keep one, and set the other to null (train.{given[0]}=null)."
+                f"Keep one: add train.{given[1]}=null or train.{given[0]}=null."
             )

@@ -11,6 +11,7 @@ from trainer.errors import UserError
 
 HELD_OUT = ""  # the name, among the evaluation sets, of the training data's own end
 BYTE_VOCABULARY = 256
+_LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
 # Larger files are checked a batch at a time, so that a run need not read them through to start.
 _LARGEST_SCAN = 1 << 28
 
@@ -80,6 +81,11 @@ def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
     if size is None:
         # From this file alone: evaluating or not must not change the model.
         size = int(corpus.whole.tokens.max()) + 1
+        if size > _LARGEST_VOCABULARY:
+            raise UserError(
+                f"{corpus.whole.source} holds the token id {size - 1}, which is more likely a "
+                "padding mark than a token. Take it out, or set model.vocab_size."
+            )
     for samples in [corpus.whole, *named]:
         if len(samples.tokens) <= _LARGEST_SCAN:
             _require_known_ids(samples.source, samples.tokens, size)

@@ -3,6 +3,7 @@
 import codecs
 import mmap
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -34,13 +35,10 @@ def read_stdlib() -> np.ndarray:
 def read_text(key: str, path: Path) -> np.ndarray:
     """A file's bytes, or those of a folder's files in the order of their paths."""
     _require(key, path)
-    files = [path]
-    if path.is_dir():
-        files = sorted(
-            file
-            for file in path.rglob("*")
-            if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-        )
+    try:
+        files = list(_visible_files(path, set()))
+    except OSError as error:
+        raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
     if len(files) == 1:
         text = _read_text_file(key, files[0])
     else:  # copied one by one: a map holds a file descriptor
@@ -66,6 +64,17 @@ def read_tokens(key: str, path: Path) -> np.ndarray:
     if not len(tokens):
         raise UserError(f"{key}: {path} is empty. {remedy}")
     return tokens
+
+
+def _visible_files(path: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, as `rglob` does not, but enters no folder twice."""
+    if not path.is_dir():
+        yield path
+    elif path.resolve() not in seen:
+        seen.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith("."):
+                yield from _visible_files(entry, seen)
 
 
 def _require(key: str, path: Path) -> None:

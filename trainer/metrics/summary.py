@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 
+from models.config import MoEConfig
 from trainer.config.job import Job
 from trainer.layout import Layout
 from trainer.patterns import summarise
@@ -46,6 +47,13 @@ def _describe_experts(job: Job) -> str:
     )
 
 
+def _changed_moe_keys(moe: MoEConfig) -> list[str]:
+    """Besides those that also shape a dense layer."""
+    sizes = ("num_experts", "top_k", "ffn_hidden_size", "gated", "activation", "num_shared_experts")
+    default = vars(MoEConfig())
+    return [key for key, value in vars(moe).items() if key not in sizes and value != default[key]]
+
+
 def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
     """What a reader of the log should know about the settings."""
     config, moe = job.config, job.config.model.moe
@@ -55,6 +63,11 @@ def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
         yield f"with {setting}, the layout and the micro-batch size change what is learnt"
     if config.ep_plan.dispatcher in ("allgather", "mc2") and job.layout.expert == 1:
         yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
+    if not moe.num_experts and (idle := _changed_moe_keys(moe)):
+        yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(idle)}"
+    schedule = config.schedule
+    if (planned := schedule.warmup_steps + (schedule.decay_steps or 0)) > job.steps:
+        yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"
     if config.eval.every and not can_evaluate:
         yield "no evaluation: data.eval_fraction is 0, and eval.sets is empty"
     if config.eval.sets and not config.eval.every:

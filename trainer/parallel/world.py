@@ -42,10 +42,8 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         torch.set_num_threads(threads)
     device = torch.device(device_type)
     if device_type != "cpu":
-        module = torch.get_device_module(device_type)
-        # A launcher may show each rank only its own device.
-        device = torch.device(device_type, rank.local_index % module.device_count())
-        module.set_device(device)
+        device = torch.device(device_type, rank.local_index)
+        torch.get_device_module(device_type).set_device(device)
     timeout = max(timedelta(seconds=timeout_seconds), _LEAST_TIME_TO_MEET)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),

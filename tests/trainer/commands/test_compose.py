@@ -29,7 +29,7 @@ def test_default_presets_agree_with_the_dataclasses():
 def test_every_preset_composes(file):
     needs_path = file.stem in ("text", "tokens") or file.parent.name == "experiment"
     config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path)
-    assert (config == RunConfig()) == file.read_text().startswith("# The default")
+    assert (config == RunConfig()) == ("# The default" in file.read_text())
 
 
 def test_values_as_people_type_them():
@@ -116,6 +116,20 @@ def test_a_preset_that_a_recipe_would_override_is_an_error(choice):
     assert compose(mine, "parallel=ep4_fsdp optimizer=sgd").optimizer.lr == 0.5
     settled = compose(mine, "parallel=ep2_fsdp parallel.expert_parallel_size=2")
     assert settled.parallel.expert_parallel_size == 2
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        "[config, {override model: bench}, _self_]",
+        "[_self_, config, {model: bench}]",
+        "[{model: bench}]",
+    ],
+)
+def test_a_main_file_keeps_its_values_whatever_its_defaults_list(defaults):
+    write("main.yaml", f"defaults: {defaults}\ntrain:\n  steps: 7\n")
+    expected = compose("model=bench train.steps=7 parallel=ep2_fsdp")
+    assert compose("--config-dir mine --config-name main parallel=ep2_fsdp") == expected
 
 
 def test_a_router_preset_refines_a_model_preset():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers import SMALL, TRAIN, shell, words
+from tests.helpers import SMALL, TRAIN, shell, small_job, words
 from trainer.commands import train
 from trainer.errors import UserError
 
@@ -83,6 +83,8 @@ REFUSALS = {
     "data=tokens data.path=negative.npy": "token id -1",
     "data=tokens data.path=ids.npy model.vocab_size=999": "id 999, past the vocabulary of 999",
     "data=tokens data.path=ids.npy eval.every=1 data.eval_fraction=0.001": "too short to evaluate",
+    "data=tokens data.path=padded.npy": "token id 4294967295",
+    "parallel.timeout_seconds=1e18": "timeout_seconds cannot be",
     "model.vocab_size=100": "past the vocabulary of 100",
     "eval.sets.mine=gone.txt": "eval.sets.mine: .*gone.txt does not exist",
     "run_dir=short.txt/run": "not a folder that can be written",
@@ -106,6 +108,7 @@ def files():
     Path("taken/metrics.jsonl").write_text("{}\n")
     Path("short.txt").write_text("To be, or not to be")
     np.save("ids.npy", np.arange(1000))
+    np.save("padded.npy", np.append(np.arange(1000), 2**32 - 1))
     np.save("floats.npy", np.ones(1000))
     np.save("negative.npy", np.arange(-1, 1000))
     Path("cut.npy").write_bytes(Path("ids.npy").read_bytes()[:4000])
@@ -118,6 +121,15 @@ def test_refused_before_any_rank_starts(overrides, message, monkeypatch):
         train.main([*SMALL, *words(overrides)])
     assert len(str(refusal.value).splitlines()) <= 4
     assert not Path("runs").exists()
+
+
+def test_too_few_gpus_are_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert small_job("device=auto parallel=ep2_fsdp").layout.world_size == 4
+    for overrides in ("parallel.expert_parallel_size=6", "parallel.world_size=6"):
+        with pytest.raises(UserError, match=r"GPUs visible here: 4\. Add device=cpu"):
+            small_job("device=auto", overrides)
 
 
 def test_a_refusal_is_shown_once_with_no_traceback():

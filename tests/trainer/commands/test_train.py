@@ -140,6 +140,7 @@ def test_wandb_gets_one_run_for_each_job():
     sweep = "-m", "parallel=fsdp,ep2_fsdp", "run_dir=sweep"
     result = shell(*TRAIN, *SMALL, "logger=wandb", *(f"logger.{key}" for key in logger), *sweep)
     assert result.returncode == 0, result.stderr
+    assert not Path("runs").exists()
     for job in ("parallel=fsdp", "parallel=ep2_fsdp"):
         (file,) = Path("sweep", job).rglob("*.wandb")
         records = list(wandb_records(file))

@@ -84,7 +84,11 @@ def test_a_folder_is_its_visible_files_in_order():
     }.items():
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
         Path("in", name).write_text(text)
-    assert read_text("key", Path("in")).tobytes() == b"one\ntwo\n3\n"
+    Path("elsewhere").mkdir()
+    Path("elsewhere/linked.txt").write_text("4")
+    Path("in/link").symlink_to("../elsewhere")
+    Path("in/loop").symlink_to(".")
+    assert read_text("key", Path("in")).tobytes() == b"one\ntwo\n3\n4\n"
     Path("in/f.gz").write_bytes(gzip.compress(b"four"))
     with pytest.raises(UserError, match=r"f\.gz is a gzip file"):
         read_text("key", Path("in"))

@@ -37,8 +37,12 @@ def test_forced_balance_is_labelled(capsys):
     assert capsys.readouterr().out.count("FORCED BALANCE") == 1 + 3
 
 
-def test_a_dense_model_has_no_load():
-    first, *_, last = small_run("model.moe.num_experts=0 eval.every=1")
+def test_a_dense_model_has_no_load(capsys):
+    dense = "model.moe.num_experts=0 eval.every=1 fsdp_plan=sublayers"
+    first, *_, last = small_run(dense, "router=sigmoid schedule.warmup_steps=4")
+    printed = capsys.readouterr().out
+    assert "keys of model.moe do nothing: router\n" in printed
+    assert "want 4 steps, and the run has 3" in printed
     assert (last["expert_imbalance"], last["balance_loss"]) == (None, 0)
     assert last["loss"] < first["loss"]
 

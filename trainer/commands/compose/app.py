@@ -107,11 +107,16 @@ class App:
                 print(f"  {group}={listed(self._loader.get_group_options(group))}")
             print("\nkeys, with their values for this command line:\n")
         if args.help or args.cfg == "job":
-            shown = OmegaConf.select(OmegaConf.create(to_plain(self.config())), args.package or "")
-            if shown is None:
+            shown = OmegaConf.select(
+                OmegaConf.create(to_plain(self.config())), args.package or "", default=...
+            )
+            if shown is ...:
                 raise UserError(f"--package: the config has nothing at '{args.package}'.")
             plain = OmegaConf.to_container(shown) if OmegaConf.is_config(shown) else shown
-            print(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), end="")
+            print(
+                yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).removesuffix("...\n"),
+                end="",
+            )
         elif args.cfg or args.info:
             with self._translated():
                 if args.cfg:
@@ -143,6 +148,8 @@ class App:
             parsed = OverridesParser.create().parse_overrides(self._overrides)
             swept_keys = {o.get_key_element() for o in parsed if o.is_sweep_override()}
             overrides = [*self._overrides, "hydra.mode=MULTIRUN"]
+            if any(o.startswith("++run_dir=") for o in overrides) and "++run_dir" not in swept_keys:
+                overrides.insert(0, "hydra.sweep.dir=${run_dir}")
             self._hydra.multirun(self._name, task, overrides, with_log_configuration=False)
 
     def _typed(self, composed: DictConfig, overrides: list[str]) -> RunConfig:

@@ -1,5 +1,6 @@
 """The user's own YAML: read as people save it, and never silently outranked."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ class UserSource(FileConfigSource):
         file = find(self.path, config_path)
         assert file is not None
         text, config = _read(file)
-        if config_path == self.primary and "defaults" not in config:
-            config["defaults"] = ["/config", "_self_"]  # a bare recipe lies over our defaults
+        if config_path == self.primary:
+            config["defaults"] = _over_our_defaults(config.get("defaults") or [])
         # Hydra stops looking for the header at the first ordinary comment.
         header = [line for line in text.splitlines() if line.lstrip("# ").startswith("@package")]
         if not header and (section := _SECTIONS.get(config_path.partition("/")[0])):
@@ -54,6 +55,21 @@ class UserSource(FileConfigSource):
             provider=self.provider,
             header=self._get_header_dict("\n".join(header)),
         )
+
+
+def _over_our_defaults(defaults: Iterable[Any]) -> list[Any]:
+    """A main file's defaults list, with ours first: anywhere later, they would undo its values."""
+    files, choices = ["/config"], []
+    for entry in defaults:
+        key = next(iter(entry), "") if isinstance(entry, DictConfig) else None
+        group = key and str(key).removeprefix("override ").strip("/")
+        if group and (PRESETS / group).is_dir():
+            choices.append({f"override /{group}": entry[key]})
+        elif str(key).startswith("override "):
+            choices.append(entry)
+        elif entry not in ("config", "/config", "_self_"):
+            files.append(entry)
+    return [*files, *choices, "_self_"]
 
 
 def _read(file: Path) -> tuple[str, DictConfig]:

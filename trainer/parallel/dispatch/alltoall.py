@@ -56,9 +56,8 @@ class AllToAll:
             routed = Routing(*unpack(choices.wait(), self.axis.rank, per_rank), route.pairs)
             out = backend(rows.wait(), routed, matrices)
             returning.append(self._send(out, route.received, route.sent))
-        # All waits come last, so that the backward pass starts every transfer first.
-        results = [transfer.wait() for transfer in reversed(returning)][::-1]
-        sums = [route.row_map.collect(rows) for route, rows in zip(routes, results, strict=True)]
+        # These waits come last, so the backward pass starts all of these transfers first.
+        sums = [r.row_map.collect(back.wait()) for r, back in zip(routes, returning, strict=True)]
         out = torch.cat(sums) if len(sums) > 1 else sums[0]
         return out if extra is None else out + extra
 
