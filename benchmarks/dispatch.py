@@ -25,6 +25,7 @@ from trainer.config.job import Job
 from trainer.parallel.world import joined
 from trainer.step import make_context
 
+PASSES = 10
 RECIPE = [
     "model=bench",
     "model.num_layers=1",
@@ -57,9 +58,11 @@ class _SentBytes(TorchDispatchMode):
 
 
 def _overlap(events: Sequence[Any], phase: str) -> float:
-    whole = next(event.time_range for event in events if event.name == phase)
+    passes = [event.time_range for event in events if event.name == phase]
     spans = [
-        (e.name, e.time_range) for e in events if whole.start <= e.time_range.start < whole.end
+        (event.name, event.time_range)
+        for event in events
+        if any(one.start <= event.time_range.start < one.end for one in passes)
     ]
     transfers = [span for name, span in spans if name.startswith(("gloo:", "nccl:"))]
     experts = [span for name, span in spans if name.startswith("_GroupedExperts")]
@@ -91,7 +94,8 @@ def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measur
     with _SentBytes(ranks) as sent:
         both_passes()
     with profile() as profiler:
-        both_passes()
+        for _ in range(PASSES):
+            both_passes()
     if trace is not None and model.meshes.rank == 0:
         profiler.export_chrome_trace(str(trace))
     plain = 4 * x.nbytes * job.config.model.moe.top_k * (ranks - 1) / ranks
@@ -117,7 +121,7 @@ def main() -> None:
     for name in ("alltoall", "allgather", "mc2"):
         job = prepare_job(App("train", [*RECIPE, f"ep_plan={name}", *args.overrides]).config())
         trace = args.trace and args.trace / f"{name}.json"
-        result = run_on_ranks(partial(_on_rank, job, trace), job.layout.world_size)
+        result = run_on_ranks(partial(_on_rank, job, trace), job)
         forward, backward = result.overlap.values()
         print(f"{name:<10}  {result.bytes_share:>28.3f}  {forward:>15.0%}  {backward:>16.0%}")
 

@@ -44,7 +44,7 @@ def main() -> int:
     alarms = 0
     for layout in LAYOUTS:
         job = prepare_job(in_fp32(App("verify", [*layout.split(), *args.overrides]).config()))
-        reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job.layout.world_size)
+        reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job)
         failed = sum(not report.passed for report in reports)
         loss = max(report.worst("loss").difference for report in reports)
         gradient = max(report.worst("gradient").share for report in reports)

@@ -71,9 +71,16 @@ def _stop_fork_server() -> None:
             os.waitpid(pid, 0)
 
 
-def run_local(target: Callable[[Rank], T], world_size: int, expected: Expected = ()) -> list[T]:
-    """Run `target` on each rank and return the results, or raise the first failure."""
-    context: Any = multiprocessing.get_context("forkserver" if _FORK_SERVER else "spawn")
+def run_local(
+    target: Callable[[Rank], T], world_size: int, expected: Expected = (), *, fork: bool = True
+) -> list[T]:
+    """Run `target` on each rank and return the results, or raise the first failure.
+
+    Ranks that will use a GPU must not `fork`: if any import so much as counted the GPUs, a forked
+    child can no longer open one.
+    """
+    fork = fork and _FORK_SERVER
+    context: Any = multiprocessing.get_context("forkserver" if fork else "spawn")
     ranks: dict[Connection, BaseProcess] = {}
     try:
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
@@ -84,7 +91,9 @@ def run_local(target: Callable[[Rank], T], world_size: int, expected: Expected =
                 ours, theirs = context.Pipe(duplex=False)
                 args = (target, rank, theirs, expected, dict(os.environ))
                 process = context.Process(target=_rank_main, args=args, name=f"rank {index}")
-                process.start()
+                # A spawned rank spends seconds on imports before it can set its own signals.
+                with contextlib.nullcontext() if fork else _deaf_to_interrupts():
+                    process.start()
                 ranks[ours] = process
                 theirs.close()
         return _gather_results(ranks)

@@ -106,7 +106,7 @@ def test_the_working_folders_own_packages_do_not_shadow_ours():
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_ranks_can_be_spawned_as_on_macos():
+def test_ranks_can_be_spawned_as_for_gpus_and_on_macos():
     script = "import sys, launch.local; launch.local._FORK_SERVER = False\n"
     script += "from trainer.commands.cli import main; sys.exit(main())"
     result = shell(sys.executable, "-c", script, "train", *EP2)

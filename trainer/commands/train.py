@@ -33,7 +33,7 @@ def train(config: RunConfig) -> float | None:
 
     if rank_from_environment() is None:  # a launcher's rank 0 looks for itself
         require_free(config.run_dir)
-    return run_on_ranks(partial(train_rank, job), job.layout.world_size)
+    return run_on_ranks(partial(train_rank, job), job)
 
 
 def _sweep_job(config: RunConfig, sweep_dir: str, swept: list[str]) -> float | None:

@@ -1,6 +1,7 @@
 """What each rank does for `meshmoe train`. Rank 0 alone writes and prints."""
 
 import contextlib
+import re
 import time
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from trainer.metrics.summary import describe_run, notes
 from trainer.parallel.world import from_first_rank, joined
 from trainer.sample import continue_tokens
 
-_PROMPT_TOKENS, _SAMPLE_TOKENS = 24, 160
+_PROMPT_SEARCH, _PROMPT_TOKENS, _SAMPLE_TOKENS = 8192, 24, 160
 
 
 def train_rank(job: Job, rank: Rank) -> float | None:
@@ -105,8 +106,11 @@ def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, float
 def _sample(run: Run) -> str:
     """A prompt from the data in brackets, and the model's continuation."""
     config, corpus = run.job.config, run.corpus
-    prompt = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_TOKENS].tolist()
+    ids = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_SEARCH].tolist()
     text = config.data.tokenizer == "bytes"
+    # Text starts at a line that begins with a letter, if one is near.
+    line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if text else None
+    prompt = ids[line.end() if line else 0 :][:_PROMPT_TOKENS]
     tokens = continue_tokens(
         run.stepper.model,
         prompt,

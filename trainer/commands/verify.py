@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> int:
         )
     expect_ranks(least_world_size(config))
     job = prepare_job(in_fp32(config))
-    return 0 if run_on_ranks(partial(_verify_rank, job), job.layout.world_size) else 1
+    return 0 if run_on_ranks(partial(_verify_rank, job), job) else 1
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from trainer.config.fields import Count, Positive
 
-DEFAULT_STEPS = 200
+DEFAULT_STEPS = 150
 
 
 @dataclass(frozen=True)
@@ -10,7 +10,7 @@ class TrainConfig:
     """The run's length and batch. Give one of `steps`, `tokens` and `epochs`."""
 
     steps: Count | None = None
-    """Optimizer steps. With none of the three given, 200."""
+    """Optimizer steps. With none of the three given, 150."""
     tokens: Count | None = None
     """Train for the whole steps that fit in this many tokens."""
     epochs: Positive | None = None

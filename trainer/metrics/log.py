@@ -84,7 +84,8 @@ class RunLog:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None:
-            self.screen.record(f"The run ended early: {error!r}")
+            cause = repr(error) if isinstance(error, Exception) else "it was told to stop"
+            self.screen.record(f"The run ended early: {cause}")
         self.screen.close()
         for sink in self._sinks:
             sink.close(failed=error is not None)

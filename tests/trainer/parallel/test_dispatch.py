@@ -146,7 +146,7 @@ def test_what_runs_while_tokens_travel(ranks, plan):
 
 
 def test_a_profile_shows_the_overlap(ranks):
-    shape = [*RECIPE, "model.hidden_size=256 model.moe.ffn_hidden_size=128 ep_plan=mc2"]
+    shape = [*RECIPE, "model.hidden_size=256 model.moe.num_experts=16 ep_plan=mc2"]
     results = ranks(2, measure, small_job(*shape, "ep_plan.num_chunks=4"), CPU)
     for phase in ("forward", "backward"):
         assert max(result.overlap[phase] for result in results) > 0
