@@ -33,7 +33,7 @@ class ShardedModel:
     def reduce_ignored_gradients(self) -> None:
         """FSDP leaves the gradients of ignored parameters as each rank computed them."""
         grads = [shard.grad for shard in self.shards if not isinstance(shard.parameter, DTensor)]
-        if not grads:
+        if not grads or self.meshes["data"].size == 1:
             return
         flat = torch.cat([grad.flatten() for grad in grads]).to(self.reduce_dtype)
         dist.all_reduce(flat, group=self.meshes["data"].group)

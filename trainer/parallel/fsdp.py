@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
-    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -17,6 +16,7 @@ from torch.distributed.fsdp import (
 from models.basic import Head
 from models.moe.router import Router
 from trainer import compat
+from trainer.config.fsdp_plan import FsdpPlanConfig
 from trainer.config.job import Job
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.plans import Selection
@@ -31,6 +31,12 @@ class Units:
     def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
         self._job, self._plan = job, job.config.fsdp_plan
         self._keep_gathered = job.config.parallel.keep_weights_gathered
+        self.by_name: dict[str, Any] = {}
+        # With nothing to shard and nothing asked of it, FSDP would only copy weights and gradients.
+        if job.layout.world_size > 1 or self._plan != FsdpPlanConfig():
+            self._apply(model, meshes, selection)
+
+    def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
         mesh_of = dict.fromkeys(["", *selection.units], meshes.dense)
         for name in selection.spread_experts:
             sharded = name in selection.sharded_experts
@@ -47,8 +53,7 @@ class Units:
             own_hook = frees[name] and not is_within(name, selection.hooks)
             self._shard(model.get_submodule(name), not name, mesh_of[name], own_hook, ignored)
 
-        self.by_name: dict[str, Any] = {name: model.get_submodule(name) for name in order}
-        self._root: FSDPModule = self.by_name[""]
+        self.by_name = {name: model.get_submodule(name) for name in order}
         for hook in selection.hooks:
             inside = [name for name in order if is_within(name, [hook])]
             self._hook(model.get_submodule(hook), inside, [name for name in inside if frees[name]])
@@ -125,12 +130,14 @@ class Units:
                 unit.unshard(async_op=True)
 
     def begin_micro_batch(self, *, last: bool) -> None:
-        self._root.set_is_last_backward(last)
+        if (root := self.by_name.get("")) is None:
+            return
+        root.set_is_last_backward(last)
         if self._keep_gathered:
-            self._root.set_reshard_after_backward(last)
-            self._root.set_requires_gradient_sync(last)
+            root.set_reshard_after_backward(last)
+            root.set_requires_gradient_sync(last)
         else:
-            self._root.set_requires_all_reduce(last)  # replicas meet once a step
+            root.set_requires_all_reduce(last)  # replicas meet once a step
 
     def free_all(self) -> None:
         """After a forward with no backward, some units are still gathered."""

@@ -31,6 +31,7 @@ RICH_LAYER = (
 
 LAYOUTS = [
     (1, "train.micro_batch_size=8"),
+    (1, "fsdp_plan=sublayers train.micro_batch_size=8"),
     (2, "parallel=fsdp"),
     (2, f"parallel=ddp {ACCUMULATE}"),
     (3, f"parallel=zero1 {ACCUMULATE}"),

@@ -28,6 +28,11 @@ def test_apply_modules_chooses_the_units(trace):
     assert only(forward, "gather") == ["", UNITS[2], "layers.1.attention", UNITS[4]]
 
 
+def test_a_lone_rank_has_units_only_if_its_plan_asks_for_something(trace):
+    assert only(trace(size=1), "gather") == []
+    assert only(trace("fsdp_plan.param_dtype=bf16", size=1), "gather") == UNITS
+
+
 def test_reshard_after_forward(trace):
     assert sorted(only(halves(trace())[1], "gather")) == UNITS[1:]
     assert only(halves(trace("fsdp_plan.reshard_after_forward=false"))[1], "gather") == []
