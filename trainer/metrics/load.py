@@ -41,8 +41,8 @@ class CollapseWatch:
         self._streaks: Mapping[int, int] = {}
         self._warned = False
 
-    def check(self, load: Load, *, last: bool) -> str | None:
-        """A warning, at most once. The last step has no time left to recover in."""
+    def check(self, load: Load) -> str | None:
+        """A warning, at most once."""
         experts, totals = load.counts.shape[1], load.counts.sum(1)
         if self._warned or experts < 2:
             return None
@@ -50,7 +50,7 @@ class CollapseWatch:
         starved = (quiet < _STARVED_SHARE * totals) & (totals >= _LEAST_PAIRS_AN_EXPERT * experts)
         layers = [layer for layer, flag in zip(load.layers, starved, strict=True) if flag]
         self._streaks = {layer: self._streaks.get(layer, 0) + 1 for layer in layers}
-        layers = [layer for layer in layers if last or self._streaks[layer] >= _PATIENCE]
+        layers = [layer for layer in layers if self._streaks[layer] >= _PATIENCE]
         if not layers:
             return None
         self._warned = True

@@ -41,7 +41,7 @@ class RunLog:
         self._window_seconds += seconds
         speed = self._window_tokens / self._window_seconds
         self.screen.advance(step, totals.loss, speed)
-        if warning := self._collapse.check(totals.load, last=step == self._job.steps):
+        if warning := self._collapse.check(totals.load):
             self.screen.say(f"warning: at step {step}, {warning}")
         due = step in (1, self._job.steps) or step % self._job.config.train.log_every == 0
         if not (due or keep):

@@ -55,7 +55,7 @@ def test_a_run_that_collapses_is_warned_once(capsys):
 def test_a_collapse_must_last():
     watch = CollapseWatch()
     history = [COLLAPSED] * 19 + [EVEN] + [COLLAPSED] * 30
-    said = [watch.check(Load([3, 5], torch.tensor([EVEN, row])), last=False) for row in history]
+    said = [watch.check(Load([3, 5], torch.tensor([EVEN, row]))) for row in history]
     assert [step for step, warning in enumerate(said) if warning] == [39]
     assert "in layer 5:" in said[39]
 
