@@ -14,8 +14,13 @@ Auto = Literal["auto"]
 ActivationName = Literal["silu", "gelu", "relu"]
 
 
-def _divisors(number: int) -> str:
-    return ", ".join(str(n) for n in range(1, number + 1) if number % n == 0)
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _sizes_that_divide(number: int) -> str:
+    return ", ".join(map(str, divisors(number)))
 
 
 @dataclass(frozen=True)
@@ -134,7 +139,7 @@ class MoEConfig:
         if experts % groups:
             raise ValueError(
                 f"model.moe.router.num_groups={groups} does not divide model.moe.num_experts="
-                f"{experts}. Choose from {_divisors(experts)}."
+                f"{experts}. Choose from {_sizes_that_divide(experts)}."
             )
         if self.top_k > (reach := experts // groups * self.router.top_groups):
             raise ValueError(
@@ -220,7 +225,7 @@ class ModelConfig:
         if heads % self.key_value_heads:
             raise ValueError(
                 f"model.num_query_groups={self.num_query_groups} does not divide "
-                f"model.num_attention_heads={heads}. Choose from {_divisors(heads)}."
+                f"model.num_attention_heads={heads}. Choose from {_sizes_that_divide(heads)}."
             )
         if self.head_size % 2:
             raise ValueError(

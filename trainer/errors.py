@@ -12,10 +12,5 @@ def nearest(word: str, names: Iterable[str], count: int = 3, cutoff: float = 0.6
     return difflib.get_close_matches(word, list(names), n=count, cutoff=cutoff)
 
 
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
 def listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.errors import UserError, divisors, listed
+from models.config import divisors
+from trainer.errors import UserError, listed
 
 ShardSize = int | Literal["auto", "node"]
 
