@@ -23,6 +23,10 @@ T = TypeVar("T")
 _GRACE_SECONDS = 4.0  # for a rank that is asked to stop to close its logs
 # A fork server imports torch once for all ranks. macOS's system libraries do not survive a fork.
 _FORK_SERVER = sys.platform == "linux"
+_KILLED_HINT = (
+    " The machine may have run out of memory: try a smaller train.micro_batch_size, "
+    "recompute_plan=full, or fewer ranks."
+)
 
 
 def usable_cores() -> int:
@@ -132,7 +136,7 @@ def _sudden_death(processes: list[BaseProcess]) -> str | None:
             continue
         if code > 0:
             return f"{process.name} exited with status {code}."
-        hint = " The machine may have run out of memory." if -code == signal.SIGKILL else ""
+        hint = _KILLED_HINT if -code == signal.SIGKILL else ""
         return f"{process.name} was killed by {signal.Signals(-code).name}.{hint}"
     return None
 

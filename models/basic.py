@@ -1,9 +1,15 @@
 """The small modules. Each computes in the precision of its input, whatever its weight's."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from models.kernels.loss import summed_cross_entropy
+from models.kernels.norms import rms_norm
+from models.kernels.products import joint_linear
 from models.parameters import SpecModule
 
 
@@ -14,12 +20,35 @@ class Linear(SpecModule):
         """`sizes` names the output axis, then the input axis."""
         super().__init__()
         self.declare("weight", sizes)
+        self.alone = False  # set where something wraps this module, so that it must be called
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight.to(x.dtype))
 
 
-class RMSNorm(SpecModule):
+def project_together(x: Tensor, *linears: Linear) -> Tensor:
+    """The outputs side by side, from one product."""
+    if any(linear.alone for linear in linears):
+        return torch.cat([linear(x).to(x.dtype) for linear in linears], -1)
+    return joint_linear(x, *(linear.weight.to(x.dtype) for linear in linears))
+
+
+def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    return function(*args)
+
+
+class Pointwise(SpecModule):
+    """A module with a step that costs less to repeat than its result does to keep.
+
+    It takes that step, a pure function, through `run_cheap`, which selective recompute replaces.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.run_cheap: Callable[..., Tensor] = _call
+
+
+class RMSNorm(Pointwise):
     weight: Tensor
 
     def __init__(self, eps: float, **size: int) -> None:
@@ -28,7 +57,7 @@ class RMSNorm(SpecModule):
         self.declare("weight", size, constant=1.0)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps)
+        return self.run_cheap(rms_norm, x, self.weight.to(x.dtype), self.eps)
 
 
 class Embedding(SpecModule):

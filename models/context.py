@@ -47,6 +47,6 @@ class PassContext:
         # The loss scale over the step's count of real tokens: what one token's router loss weighs.
         self.router_loss_scale = router_loss_scale
         self.forced_choices = forced_choices or {}  # layer -> [B, S, K]
-        self.rotation: tuple[Tensor, Tensor] | None = None  # made by the first attention
+        self.rotation: tuple[Tensor, Tensor] | None = None  # the decoder makes it, once
         # Keyed by layer, so a recomputed forward replaces its report and never counts twice.
         self.reports: dict[int, RouterReport] = {}

@@ -1,8 +1,11 @@
 """The one decoder. Modules are registered in the order in which they run; prefetch relies on it."""
 
-from torch import Tensor, nn
+from collections.abc import Callable, Sequence
 
-from models.attention import Attention
+from torch import Tensor, nn
+from torch.profiler import record_function
+
+from models.attention import Attention, rotation
 from models.basic import Embedding, Head, RMSNorm
 from models.config import ModelConfig
 from models.context import PassContext
@@ -23,11 +26,24 @@ class Block(nn.Module):
         self.ffn = None if sparse else FeedForward(config, config.dense_width)
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), context)
+        with record_function("attention"):
+            x, normed = self.attend(x, context)
         if self.moe is not None:
-            return x + self.moe(self.ffn_norm(x), context)
+            return x + self.moe(normed, context)
         assert self.ffn is not None
-        return x + self.ffn(self.ffn_norm(x))
+        with record_function("feed_forward"):
+            return x + self.ffn(normed)
+
+    def attend(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
+        """All before the feed-forward layer. It is alike in every layer, so it compiles once."""
+        x = x + self.attention(self.attention_norm(x), context)
+        return x, self.ffn_norm(x)
+
+
+def in_turn(blocks: Sequence[nn.Module], x: Tensor, context: PassContext) -> Tensor:
+    for block in blocks:
+        x = block(x, context)
+    return x
 
 
 class Decoder(nn.Module):
@@ -43,6 +59,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict({str(n): Block(config, n) for n in range(config.num_layers)})
         self.norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
         self.head = Head(config.vocab_size, config.hidden_size, tied=config.tie_embeddings)
+        self.run_blocks: Callable[[Sequence[nn.Module], Tensor, PassContext], Tensor] = in_turn
 
     def forward(
         self,
@@ -59,12 +76,15 @@ class Decoder(nn.Module):
         layers = range(self.config.num_layers) if layers is None else layers
         if layers.start == 0:
             x = self.embed(x).to(context.dtype)
-        for layer in layers:
-            x = self.layers[str(layer)](x, context)
+        if context.rotation is None:
+            cos, sin = rotation(context.positions, self.config)
+            context.rotation = cos.to(context.dtype), sin.to(context.dtype)
+        x = self.run_blocks([self.layers[str(layer)] for layer in layers], x, context)
         if layers.stop < self.config.num_layers:
             return x
         embedding = self.embed.weight if self.config.tie_embeddings else None
-        return self.head(self.norm(x), labels, embedding)
+        with record_function("head"):
+            return self.head(self.norm(x), labels, embedding)
 
     def routers(self) -> dict[int, Router]:
         """By layer."""

@@ -1,17 +1,17 @@
 """A feed-forward layer that every token passes: a dense layer's, or an MoE's shared experts."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from models.basic import Linear
+from models.basic import Linear, Pointwise, project_together
 from models.config import ModelConfig
-from models.kernels.activations import ACTIVATIONS
+from models.kernels.activations import Unit, activate
 
 
-class FeedForward(nn.Module):
+class FeedForward(Pointwise):
     def __init__(self, config: ModelConfig, width: int, *, output_gate: bool = False) -> None:
         super().__init__()
         hidden = config.hidden_size
-        self.activation = ACTIVATIONS[config.moe.activation].forward
+        self.unit = Unit(config.moe.activation, 1 + config.moe.gated)
         self.gate_proj = Linear(width=width, hidden=hidden) if config.moe.gated else None
         self.up_proj = Linear(width=width, hidden=hidden)
         self.down_proj = Linear(hidden=hidden, width=width)
@@ -20,7 +20,8 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[..., H] -> [..., H]"""
         if self.gate_proj is None:
-            out = self.down_proj(self.activation(self.up_proj(x)))
+            hidden = self.up_proj(x)
         else:
-            out = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+            hidden = project_together(x, self.gate_proj, self.up_proj)
+        out = self.down_proj(self.run_cheap(activate, hidden, self.unit))
         return out if self.output_gate is None else out * self.output_gate(x).sigmoid()

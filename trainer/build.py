@@ -7,7 +7,7 @@ from trainer.data.corpus import open_corpus
 from trainer.data.loader import Loader
 from trainer.loop import Run
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.optimizer import build_optimizer
+from trainer.optim.optimizer import Optimizer, weight_decays
 from trainer.parallel.apply import shard_model
 from trainer.parallel.mesh import Meshes
 from trainer.step import Stepper
@@ -20,10 +20,11 @@ def build(job: Job, device: torch.device) -> Run:
     corpus = open_corpus(config)
     meshes = Meshes(job.layout, device, config.parallel.timeout_seconds, job.balance_ranks)
     model = shard_model(job, meshes)
+    decays = weight_decays(model.module, config.optimizer)
     stepper = Stepper(
         model,
-        build_optimizer(model.module, config.optimizer),
-        LossScale.start(dynamic=job.scales_loss),
+        Optimizer(model.shards, decays, config.optimizer, meshes, model.dtype),
+        LossScale(device, dynamic=job.scales_loss),
         config.train.max_grad_norm,
         config.seed,
     )

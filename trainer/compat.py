@@ -14,6 +14,9 @@ _OLDEST_TORCH = (2, 11)
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+# The kernels of torch.optim's fused optimizers. Its classes import the compiler, which is slow.
+fused_adamw, fused_sgd = torch._fused_adamw_, torch._fused_sgd_
+
 
 def require_supported_torch() -> None:
     if Version(torch.__version__).release < _OLDEST_TORCH:
@@ -38,8 +41,8 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def scale_(tensors: list[torch.Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

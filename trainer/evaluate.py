@@ -11,7 +11,6 @@ from trainer.parallel.apply import ShardedModel
 from trainer.step import make_context
 
 
-@torch.no_grad()
 def evaluate(
     model: ShardedModel, loader: Loader, corpus: Corpus, batches: int | None
 ) -> dict[str, float]:
@@ -20,15 +19,15 @@ def evaluate(
     sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=model.meshes.device)
     layers = config.moe_layers
     counts = sums.new_zeros(len(layers), config.moe.num_experts)
-    for row, (name, samples) in zip(sums, sets.items(), strict=True):
-        for batch in loader.evaluation(samples, batches):
-            context = make_context(batch, dtype=model.dtype)
-            row[0] += model.module(batch.tokens, context, batch.labels)
-            row[1] += (batch.labels != IGNORED_LABEL).sum()
-            if name == HELD_OUT or HELD_OUT not in sets:
-                for index, layer in enumerate(layers):
-                    counts[index] += context.reports[layer].counts
-    model.units.free_all()
+    with model.inference():
+        for row, (name, samples) in zip(sums, sets.items(), strict=True):
+            for batch in loader.evaluation(samples, batches):
+                context = make_context(batch, dtype=model.dtype)
+                row[0] += model.module(batch.tokens, context, batch.labels)
+                row[1] += (batch.labels != IGNORED_LABEL).sum()
+                if name == HELD_OUT or HELD_OUT not in sets:
+                    for index, layer in enumerate(layers):
+                        counts[index] += context.reports[layer].counts
     for tensor in (sums, counts):
         dist.all_reduce(tensor, group=model.meshes["data"].group)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))

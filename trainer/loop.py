@@ -1,15 +1,20 @@
 """The training loop: a generator of step results, for the caller to log and evaluate between."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch.profiler import record_function
+
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus
 from trainer.data.loader import Batch, Loader
+from trainer.data.prefetch import fetched_ahead
 from trainer.errors import UserError
+from trainer.metrics.profile import STEP
 from trainer.optim.schedule import lr_factor
-from trainer.step import Outcome, Stepper
+from trainer.step import Outcome, PendingOutcome, Stepper
 
 
 @dataclass
@@ -41,16 +46,33 @@ class StepResult:
 
 
 def train(run: Run) -> Iterator[StepResult]:
+    """Every step's result, in order. The model is as a step left it only if `job.pauses_at` it."""
     limit, failures = min(run.job.config.train.max_skipped_steps, run.job.steps), 0
-    for step in range(1, run.job.steps + 1):
-        started, lr = time.perf_counter(), run.lr(step)
-        run.stepper.model.units.begin_step()
-        outcome = run.stepper.update(run.stepper.backward(run.batches(step)), lr)
-        yield StepResult(step, lr, outcome, time.perf_counter() - started)
+    for result in _results(run):
+        yield result
+        outcome = result.outcome
         failures = failures + (not outcome.overflowed) if outcome.skipped else 0
         if failures >= limit:
             raise UserError(
-                f"Stopped at step {step}: the loss or the gradient norm was not finite for {limit} "
-                "steps in a row (train.max_skipped_steps). Try a lower optimizer.lr, a longer "
-                "schedule.warmup_steps, or a wider precision."
+                f"Stopped at step {result.step}: the loss or the gradient norm was not finite for "
+                f"{limit} steps in a row (train.max_skipped_steps). Try a lower optimizer.lr, a "
+                "longer schedule.warmup_steps, or a wider precision."
             )
+
+
+def _results(run: Run) -> Iterator[StepResult]:
+    """The host runs ahead of the device, and reads all that has happened at the next pause."""
+    stepper, steps = run.stepper, range(1, run.job.steps + 1)
+    pending: dict[int, PendingOutcome] = {}
+    started = time.perf_counter()
+    with contextlib.closing(fetched_ahead(run.batches, steps, run.loader.device)) as batches:
+        for step in steps:
+            with record_function(STEP):
+                stepper.model.units.begin_step()
+                pending[step] = stepper.update(stepper.backward(next(batches)), run.lr(step))
+            if run.job.pauses_at(step):
+                outcomes = {number: pending.pop(number).wait() for number in list(pending)}
+                seconds = (time.perf_counter() - started) / len(outcomes)
+                for number, outcome in outcomes.items():
+                    yield StepResult(number, run.lr(number), outcome, seconds)
+                started = time.perf_counter()

@@ -14,26 +14,25 @@ _SECONDS = 5.0  # each token is a whole sharded forward pass
 _STOP = -1
 
 
-@torch.no_grad()
 def continue_tokens(
     model: ShardedModel, prompt: list[int], *, count: int, window: int, vocabulary: int, seed: int
 ) -> list[int]:
     """Every rank takes part, as the weights are spread over all. Rank 0 draws the tokens."""
     device, generator = model.meshes.device, torch.Generator().manual_seed(seed % 2**63)
     tokens, deadline = list(prompt), time.monotonic() + _SECONDS
-    for _ in range(count):
-        # Always one shape: a new one would have its kernels chosen or compiled anew.
-        recent = tokens[-window:]
-        row = torch.tensor([recent + [0] * (window - len(recent))], device=device)
-        batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
-        logits = model.module(row, make_context(batch, dtype=model.dtype))[0, len(recent) - 1]
-        odds = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
-        token = torch.tensor([_STOP])
-        if time.monotonic() < deadline and odds.isfinite().all():
-            token = torch.multinomial(odds, 1, generator=generator)
-        dist.broadcast(token := token.to(device), src=0)
-        if token.item() == _STOP:
-            break
-        tokens.append(int(token))
-    model.units.free_all()
+    with model.inference():
+        for _ in range(count):
+            # Always one shape: a new one would have its kernels chosen or compiled anew.
+            recent = tokens[-window:]
+            row = torch.tensor([recent + [0] * (window - len(recent))], device=device)
+            batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
+            logits = model.module(row, make_context(batch, dtype=model.dtype))[0, len(recent) - 1]
+            odds = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
+            token = torch.tensor([_STOP])
+            if time.monotonic() < deadline and odds.isfinite().all():
+                token = torch.multinomial(odds, 1, generator=generator)
+            dist.broadcast(token := token.to(device), src=0)
+            if token.item() == _STOP:
+                break
+            tokens.append(int(token))
     return tokens[len(prompt) :]

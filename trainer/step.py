@@ -1,20 +1,21 @@
-"""One optimizer step."""
+"""One optimizer step. Nothing in it waits for the device."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from models.context import PassContext
 from models.kernels.loss import IGNORED_LABEL
 from trainer.data.loader import Batch
-from trainer.metrics.tally import StepTotals, Tally
-from trainer.optim.clip import own_squared_norm, unscale_and_clip
+from trainer.metrics.tally import StepSums, StepTotals, Tally
+from trainer.optim.clip import clip_divisor, own_squared_norm
 from trainer.optim.loss_scale import LossScale
+from trainer.optim.optimizer import Optimizer
 from trainer.parallel.apply import ShardedModel
 
 
@@ -29,12 +30,22 @@ class Outcome:
     grad_norm: float  # before clipping
     skipped: bool
     overflowed: bool  # skipped only because the loss scale was too high
+    loss_scale: float  # for the next step
+
+
+class PendingOutcome(NamedTuple):
+    sums: StepSums
+    verdict: Tensor  # an outcome's four scalars
+
+    def wait(self) -> Outcome:
+        norm, skipped, overflowed, scale = self.verdict.tolist()
+        return Outcome(self.sums.read(), norm, bool(skipped), bool(overflowed), scale)
 
 
 @dataclass
 class Stepper:
     model: ShardedModel
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer
     loss_scale: LossScale
     max_grad_norm: float | None
     seed: int
@@ -54,37 +65,37 @@ class Stepper:
         dist.all_reduce(counts, group=model.meshes["data"].group)
         per_label, per_token = self.loss_scale.value / counts.clamp(min=1)
         tally = Tally(model.module.config, counts)
-        for index, batch in enumerate(batches):
-            model.units.begin_micro_batch(last=index == len(batches) - 1)
-            context = make_context(
-                batch,
-                training=True,
-                seed=self.seed,
-                dtype=model.dtype,
-                router_loss_scale=per_token,
-                forced_choices=forced[index] if forced else None,
-            )
-            loss = model.module(batch.tokens, context, batch.labels)
-            tally.add(loss.detach(), context.reports)
-            (loss * per_label).backward()
+        with model.resident.in_use():
+            for index, batch in enumerate(batches):
+                model.units.begin_micro_batch(last=index == len(batches) - 1)
+                context = make_context(
+                    batch,
+                    training=True,
+                    seed=self.seed,
+                    dtype=model.dtype,
+                    router_loss_scale=per_token,
+                    forced_choices=forced[index] if forced else None,
+                )
+                loss = model.module(batch.tokens, context, batch.labels)
+                tally.add(loss.detach(), context.reports)
+                (loss * per_label).backward()
         model.reduce_ignored_gradients()
         return tally
 
-    def update(self, tally: Tally, lr: float) -> Outcome:
+    def update(self, tally: Tally, lr: float) -> PendingOutcome:
         """Every rank decides from the same sums, so all update or all skip."""
-        shards, scale = self.model.shards, self.loss_scale
-        totals = tally.over_all_ranks(own_squared_norm(shards, self.model.meshes.device))
-        norm = math.sqrt(totals.squared_norm) / scale.value
-        finite_loss = math.isfinite(totals.loss + totals.balance_loss + totals.z_loss)
-        skipped = not (finite_loss and math.isfinite(norm))
-        if not skipped:
-            unscale_and_clip(shards, norm, self.max_grad_norm, scale.value)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step()
-            scale.advance()
-            routers = self.model.module.routers().values()
-            for router, counts in zip(routers, totals.load.counts, strict=True):
-                router.rebalance(counts)
-        self.optimizer.zero_grad()
-        return Outcome(totals, norm, skipped, skipped and finite_loss and scale.back_off())
+        with record_function("optimizer"):
+            return self._update(tally, lr)
+
+    def _update(self, tally: Tally, lr: float) -> PendingOutcome:
+        model, scale = self.model, self.loss_scale
+        sums = tally.over_all_ranks(own_squared_norm(model.shards, model.meshes.device))
+        norm, finite_losses = sums.squared_norm.sqrt() / scale.value, sums.finite_losses()
+        good = finite_losses & norm.isfinite()
+        self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~good)
+        model.free_sharded_gradients()
+        routers = model.module.routers().values()
+        for router, counts in zip(routers, sums.counts.long() * good, strict=True):
+            router.rebalance(counts)
+        overflowed = scale.update(good, finite_losses & ~good)
+        return PendingOutcome(sums, torch.stack([norm, ~good, overflowed, scale.value]))

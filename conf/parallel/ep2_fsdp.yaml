@@ -2,4 +2,4 @@
 fully_shard_parallel_size: auto
 expert_parallel_size: 2
 expert_fully_shard_parallel_size: auto
-keep_weights_gathered: false
+keep_weights_gathered: auto

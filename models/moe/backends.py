@@ -61,4 +61,13 @@ def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     return grouped_experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)
 
 
-BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference}
+def triton(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+    """Our own kernels. Triton is not installed everywhere, so it is imported on first use."""
+    from models.kernels.triton.experts import triton_experts
+
+    if not len(tokens) or routing.num_pairs == 0:
+        return idle(tokens, routing, matrices)
+    return triton_experts(tokens, *routing, *matrices)
+
+
+BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference, "triton": triton}

@@ -1,6 +1,7 @@
 """The MoE feed-forward layer."""
 
 from torch import Tensor, nn
+from torch.profiler import record_function
 
 from models.config import ModelConfig
 from models.context import PassContext
@@ -21,6 +22,8 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         """[B, S, H] -> [B, S, H]"""
-        expert_ids, weights = self.router(x, context)
+        with record_function("router"):
+            expert_ids, weights = self.router(x, context)
         rows = (tensor.flatten(0, 1) for tensor in (x, expert_ids, weights))
-        return self.experts(*rows, self.shared).view(x.shape)
+        with record_function("experts"):
+            return self.experts(*rows, self.shared).view(x.shape)

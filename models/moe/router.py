@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from models.config import ModelConfig
 from models.context import PassContext, RouterReport
 from models.kernels.counter_rng import key_for, random_bits, uniform
+from models.kernels.products import fp32_linear
 from models.moe import balance, choice
 from models.parameters import SpecModule
 
@@ -30,14 +30,23 @@ class Router(SpecModule):
 
     def forward(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         """[B, S, H] -> expert ids (-1 where dropped) and their weights, each [B, S, K]"""
+        forced = context.forced_choices.get(self.layer)
+        expert_ids, weights, report = self.route(self._jittered(x, context), forced, context)
+        context.reports[self.layer] = report
+        return expert_ids, weights
+
+    def route(
+        self, x: Tensor, forced: Tensor | None, context: PassContext
+    ) -> tuple[Tensor, Tensor, RouterReport]:
+        """All that is alike in every layer, so it compiles once."""
         moe, real = self.moe, context.real
-        logits = F.linear(self._jittered(x.float(), context), self.weight.float())
+        logits = fp32_linear(x, self.weight)
         if moe.router.score == "softmax":
             scores = probabilities = logits.softmax(-1)
         else:
             scores = logits.sigmoid()
             probabilities = scores / (scores.sum(-1, keepdim=True) + _TINY)
-        choices, gap = self._choose(scores.detach(), context)
+        choices, gap = self._choose(scores.detach(), forced, context)
         weights = chosen = scores.gather(-1, choices)
         if moe.renormalizes:
             weights = weights / (weights.sum(-1, keepdim=True) + _TINY)
@@ -52,12 +61,12 @@ class Router(SpecModule):
         uneven = balance.balance_loss(probabilities, pooled, real)
         large = balance.z_loss(logits, real)
         entropy = (torch.special.entr(probabilities.detach()).sum(-1) * real).sum()
-        context.reports[self.layer] = RouterReport(
+        report = RouterReport(
             choices, counts.sum(0), uneven.detach(), large.detach(), entropy, dropped, gap
         )
         loss = moe.balance_weight * uneven + moe.z_loss_weight * large
         weights = weights * moe.router.scale
-        return expert_ids, balance.attach_loss(weights, loss * context.router_loss_scale)
+        return expert_ids, balance.attach_loss(weights, loss * context.router_loss_scale), report
 
     def _jittered(self, x: Tensor, context: PassContext) -> Tensor:
         """Noise from the seed, sample, layer and position alone, so recompute repeats it."""
@@ -66,20 +75,25 @@ class Router(SpecModule):
         key, hidden = key_for(context.seed, f"jitter/{self.layer}"), x.shape[-1]
         token = random_bits(key, context.samples)[:, None] + context.positions * hidden
         noise = uniform(key, token[..., None] + torch.arange(hidden, device=x.device))
-        return x * noise.float().mul_(self.moe.router.jitter).add_(1)
+        return x.float() * noise.float().mul_(self.moe.router.jitter).add_(1)
 
-    def _choose(self, scores: Tensor, context: PassContext) -> tuple[Tensor, Tensor | None]:
+    def _choose(
+        self, scores: Tensor, forced: Tensor | None, context: PassContext
+    ) -> tuple[Tensor, Tensor | None]:
         if self.moe.router.force_balance:
             numbers = context.samples[:, None] * scores.shape[1] + context.positions
             return choice.in_turn(numbers, self.moe), None
         if self.bias is not None:
             scores = scores + self.bias
-        if (forced := context.forced_choices.get(self.layer)) is not None:
+        if forced is not None:
             return forced, choice.replay_gap(scores, forced, self.moe)
         return choice.top_experts(scores, self.moe), None
 
     def rebalance(self, counts: Tensor) -> None:
-        """Move the bias, given the whole step's counts [E]. Integers keep the comparison exact."""
+        """Move the bias, given the whole step's counts [E]. Integers keep the comparison exact.
+
+        Counts that are all zero leave it as it is.
+        """
         if self.bias is not None:
             direction = (counts.sum() - counts * len(counts)).sign()
             self.bias.add_(direction.to(self.bias), alpha=self.moe.router.bias_update_rate)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from models.kernels import groups
 from models.kernels.activations import ACTIVATIONS
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
@@ -31,7 +32,18 @@ def run(
     return {"out": out.float()} | {name: leaf.grad.float() for name, leaf in leaves.items()}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["cpu", "small blocks", "grouped", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request, monkeypatch):
+    """`grouped` is an accelerator's path, run on the CPU."""
+    if request.param == "small blocks":
+        monkeypatch.setattr(groups, "_CPU_BLOCK_BYTES", 128)
+    if request.param == "grouped":
+        monkeypatch.setattr(groups, "in_blocks", lambda device: False)
+    return "cuda" if request.param == "cuda" else "cpu"
+
+
 @pytest.mark.parametrize("ids", ROUTINGS.values(), ids=ROUTINGS)
 class TestFusedEqualsReference:
     @pytest.mark.parametrize("sizes", [(16, 8), (10, 7)])
@@ -63,5 +75,6 @@ def test_grouped_mm_is_given_no_row_past_its_last_offset(monkeypatch, dtype):
         return real(left, right, offs=offs)
 
     monkeypatch.setattr(F, "grouped_mm", checked)
+    monkeypatch.setattr(groups, "in_blocks", lambda device: False)
     run(fused, ROUTINGS["some experts are elsewhere"], dtype=dtype)
     assert seen == [True] * 6

@@ -30,7 +30,7 @@ def their_name(name):
     return f"lm_{name}" if name.startswith("head") else f"model.{name}"
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["fused", "reference"])
 @pytest.mark.parametrize(
     "settings",
     [

@@ -37,7 +37,7 @@ def deepseek_v3():
     return DeepseekV3MoE(config), ours, {"shared.": "shared_experts."}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["fused", "reference"])
 @pytest.mark.parametrize(
     "family", [mixtral, lambda: mixtral("gelu"), lambda: mixtral("relu"), qwen2_moe, deepseek_v3]
 )

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from launch.torchrun import rank_from_environment
+from trainer.commands.requirements import require_tools
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
@@ -36,11 +37,33 @@ def prepare_job(config: RunConfig) -> Job:
     job = Job(config, layout, device_type, precision, steps, micro)
     world = f"the world size, {layout.world_size}"
     require_divides("model.moe.lbl_process_group", job.balance_ranks, world, layout.world_size)
-    if config.ep_plan.backend == "megablocks":
-        from trainer.parallel.dispatch.megablocks import require_megablocks
+    if (traced := config.profile.steps) and traced[-1] > steps:
+        key = "step_end" if config.profile.step_end else "step_start"
+        raise UserError(f"profile.{key}={traced[-1]} is after the run's last step, {steps}.")
+    require_tools(job)
+    return _settle_gathering(job)
 
-        require_megablocks(device_type, job.precisions)
-    return job
+
+def local_ranks(job: Job) -> int:
+    rank = rank_from_environment()
+    return job.layout.world_size if rank is None else rank.local_size
+
+
+def _settle_gathering(job: Job) -> Job:
+    parallel, plan = job.config.parallel, job.config.fsdp_plan
+    if parallel.keep_weights_gathered != "auto":
+        return job
+
+    def keeping(keep: bool) -> Job:
+        settled = replace(parallel, keep_weights_gathered=keep)
+        return replace(job, config=replace(job.config, parallel=settled))
+
+    asked_to_free = plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules
+    if job.micro_batches == 1 or asked_to_free:
+        return keeping(False)
+    from trainer.memory import affords_gathering, rank_memory
+
+    return keeping(affords_gathering(keeping(True), rank_memory(job.device_type, local_ranks(job))))
 
 
 def _sizes(config: RunConfig) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launch.torchrun import rank_from_environment
 from trainer.commands.compose.app import App
-from trainer.commands.preflight import least_world_size, prepare_job
+from trainer.commands.preflight import least_world_size, local_ranks, prepare_job
 from trainer.commands.ranks import expect_ranks, run_on_ranks
 from trainer.config.run import RunConfig
 from trainer.metrics.folder import require_free
@@ -30,7 +30,9 @@ def train(config: RunConfig) -> float | None:
     expect_ranks(least_world_size(config))
     job = prepare_job(config)
     from trainer.commands.train_rank import train_rank
+    from trainer.memory import require_room
 
+    require_room(job, local_ranks(job))
     if rank_from_environment() is None:  # a launcher's rank 0 looks for itself
         require_free(config.run_dir)
     return run_on_ranks(partial(train_rank, job), job)

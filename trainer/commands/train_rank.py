@@ -12,8 +12,10 @@ from trainer.data.corpus import BYTE_VOCABULARY, HELD_OUT
 from trainer.errors import UserError
 from trainer.evaluate import evaluate
 from trainer.loop import Run, StepResult, train
+from trainer.memory import explained_out_of_memory
 from trainer.metrics import folder as run_folder
 from trainer.metrics.log import RunLog
+from trainer.metrics.profile import Profiler
 from trainer.metrics.summary import describe_run, notes
 from trainer.parallel.world import from_first_rank, joined
 from trainer.sample import continue_tokens
@@ -29,20 +31,27 @@ def train_rank(job: Job, rank: Rank) -> float | None:
     ):
         # Nodes may differ in what `auto` means on them; the first one decides.
         job = from_first_rank(job)
+        stack.enter_context(explained_out_of_memory(job, device))
         run = build(job, device)
         _require_same_data(run, rank)
-        log = None
+        log, folder = None, Path()
         if rank.index == 0:
             run_folder.require_free(config.run_dir)
             folder = run_folder.create(config.run_dir)
             log = stack.enter_context(RunLog(job, folder))
             log.screen.say(_summary(run, folder))
 
+        trace = from_first_rank(folder) / "profile" / f"rank-{rank.index}.json"
+        profiler = Profiler(config.profile, run.stepper.model.module, device, trace)
+        stack.callback(profiler.stop)
+        profiler.after(0)
         started = time.monotonic()
         for result in train(run):
             losses = _evaluate_if_due(run, result.step)
             if log is not None:
                 _log_step(log, run, result, losses)
+            if (report := profiler.after(result.step)) and log is not None:
+                log.screen.say(report)
         seconds = time.monotonic() - started
         sample = _sample(run)
         if log is None:
@@ -77,26 +86,23 @@ def _summary(run: Run, folder: Path) -> str:
 
 
 def _evaluate_if_due(run: Run, step: int) -> dict[str, float]:
-    settings = run.job.config.eval
-    if not (settings.every and run.corpus.evaluation):
+    if not (run.job.evaluates_at(step) and run.corpus.evaluation):
         return {}
-    if step % settings.every and step != run.job.steps:
-        return {}
-    return evaluate(run.stepper.model, run.loader, run.corpus, settings.batches)
+    return evaluate(run.stepper.model, run.loader, run.corpus, run.job.config.eval.batches)
 
 
 def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, float]) -> None:
-    outcome, scale = result.outcome, run.stepper.loss_scale
+    outcome, scale = result.outcome, result.outcome.loss_scale
     more: dict[str, float] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
-    if scale.dynamic:
-        more["loss_scale"] = scale.value
+    if run.job.scales_loss:
+        more["loss_scale"] = scale
     if outcome.skipped:
         more["skipped"] = True
         cause = (
             f"the loss is {outcome.totals.loss:.4g} and the gradient norm {outcome.grad_norm:.4g}"
         )
         if outcome.overflowed:
-            cause = f"fp16 gradients overflowed, and the loss scale is now {scale.value:g}"
+            cause = f"fp16 gradients overflowed, and the loss scale is now {scale:g}"
         log.screen.say(f"warning: step {result.step} skipped its update on every rank: {cause}")
     log.step(
         result.step, outcome.totals, result.seconds, more, keep=outcome.skipped or bool(losses)

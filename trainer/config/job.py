@@ -50,6 +50,20 @@ class Job:
         plan = self.config.fsdp_plan
         return "fp16" in (self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype)
 
+    def logs_at(self, step: int) -> bool:
+        return step in (1, self.steps) or step % self.config.train.log_every == 0
+
+    def evaluates_at(self, step: int) -> bool:
+        every = self.config.eval.every
+        return bool(every) and (step % every == 0 or step == self.steps)
+
+    def pauses_at(self, step: int) -> bool:
+        """Whether the host waits for this step's results. On a CPU that costs nothing."""
+        traced = self.config.profile.steps
+        if self.device_type == "cpu" or (step in traced) != (step + 1 in traced):
+            return True
+        return self.logs_at(step) or self.evaluates_at(step)
+
     def resolved_config(self, run_dir: str) -> RunConfig:
         """The config with every open value filled in, as the run's folder records it."""
         config, layout = self.config, self.layout

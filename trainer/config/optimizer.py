@@ -8,7 +8,7 @@ from trainer.config.fields import Fraction, NonNegative, Positive, refuse_idle
 class OptimizerConfig:
     """The update rule. Master weights and optimizer state are fp32."""
 
-    kind: Literal["adamw", "sgd"] = "adamw"
+    kind: Literal["adamw", "sgd", "muon"] = "adamw"
     """Set by the preset."""
     lr: NonNegative = 0.003
     """Peak learning rate."""
@@ -17,12 +17,12 @@ class OptimizerConfig:
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     momentum: Fraction = 0.0
-    """SGD's momentum."""
+    """Momentum of SGD and of Muon. `optimizer=muon` sets it to 0.95."""
     weight_decay: NonNegative = 0.1
     """Weight decay. `optimizer=sgd` sets it to 0."""
     no_decay: list[str] = field(default_factory=lambda: ["*norm"])
     """Patterns of the modules or parameters that do not decay."""
 
     def __post_init__(self) -> None:
-        others = {"adamw": ["momentum"], "sgd": ["betas", "eps"]}[self.kind]
+        others = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]
         refuse_idle(self, "optimizer", others, f"with optimizer={self.kind}. Leave it out")

@@ -20,7 +20,8 @@ class ParallelConfig:
     """Ranks over which a layer's experts are spread."""
     expert_fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
     """Ranks that share one copy of an expert's weights. auto: all that remain."""
-    keep_weights_gathered: bool = False
-    """Gather the weights once a step and reduce the gradients once a step (ZeRO-1)."""
+    keep_weights_gathered: bool | Auto = "auto"
+    """Gather weights and reduce gradients once a step, not once a micro-batch (ZeRO-1).
+    auto: where a step has several micro-batches and memory allows."""
     timeout_seconds: Annotated[float, Ge(1), Le(10_000_000)] = 600.0
     """How long a collective may wait before the run fails."""

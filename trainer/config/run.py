@@ -9,6 +9,7 @@ from trainer.config.fsdp_plan import FsdpPlanConfig
 from trainer.config.logger import LoggerConfig
 from trainer.config.optimizer import OptimizerConfig
 from trainer.config.parallel import ParallelConfig
+from trainer.config.profile import ProfileConfig
 from trainer.config.recompute_plan import RecomputePlanConfig
 from trainer.config.schedule import ScheduleConfig
 from trainer.config.train import TrainConfig
@@ -38,6 +39,7 @@ class RunConfig:
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
 
     def __post_init__(self) -> None:
         experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
@@ -53,7 +55,19 @@ class RunConfig:
             )
         what = f"model.moe.num_experts={experts}"
         require_divides("parallel.expert_parallel_size", size, what, experts)
-        if self.parallel.keep_weights_gathered and self.fsdp_plan.reshard_after_forward is True:
+        if self.train.compile and self.recompute_plan.use_reentrant:
+            raise ValueError(
+                "With train.compile=true, recompute_plan.use_reentrant=true would run a layer as "
+                "two different programs, which may route differently. Drop one."
+            )
+        if self.train.compile and self.profile.level == 2:
+            raise ValueError(
+                "profile.level=2 traces each module, and train.compile=true fuses them. Drop one."
+            )
+        if (
+            self.parallel.keep_weights_gathered is True
+            and self.fsdp_plan.reshard_after_forward is True
+        ):
             raise ValueError(
                 "fsdp_plan.reshard_after_forward=true frees the weights that "
                 "parallel.keep_weights_gathered=true (parallel=ddp or zero1) keeps. Drop one."

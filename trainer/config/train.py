@@ -27,6 +27,10 @@ class TrainConfig:
     """Stop when this many updates in a row are skipped for a non-finite loss or gradient."""
     log_every: Count = 10
     """Steps between log lines. The first, the last, evaluated and skipped steps are logged too."""
+    compile: bool = False
+    """Compile each block's attention, router and dense layers with `torch.compile`."""
+    peak_flops: Positive | None = None
+    """One rank's peak FLOP/s, for `mfu`. null: the data sheet's, for the GPUs that are known."""
 
     def __post_init__(self) -> None:
         given = [key for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]

@@ -51,11 +51,16 @@ class Loader:
         share = self.global_batch_size // self.ranks
         return np.arange(self.rank * share, (self.rank + 1) * share)
 
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        """A copy from memory that is not pinned may make the host wait."""
+        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
+        return pinned.to(self.device, non_blocking=True)
+
     def _micro_batches(
         self, samples: Samples, indices: np.ndarray, positions: np.ndarray, real_rows: np.ndarray
     ) -> list[Batch]:
         rows, real, numbers = (
-            torch.from_numpy(array).to(self.device, non_blocking=True)
+            self._on_device(torch.from_numpy(array))
             for array in (samples.read(indices, self.vocabulary), real_rows, positions)
         )
         real = real[:, None].expand(-1, samples.seq_length)

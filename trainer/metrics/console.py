@@ -53,6 +53,7 @@ class Screen:
                 *losses,
                 f"grad_norm {row['grad_norm']:.3g}",
                 f"lr {row['lr']:.2e}",
+                *([f"mfu {row['mfu']:.1%}"] if "mfu" in row else []),
                 f"{row['tokens_per_second']:,.0f} tokens/s{self._left}",
                 *([f"dropped {row['dropped_fraction']:.1%}"] if row["dropped_fraction"] else []),
                 *(["FORCED BALANCE"] if row.get("forced_balance") else []),

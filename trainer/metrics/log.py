@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import yaml
 
+from models.flops import flops_per_token
 from trainer.config.job import Job
 from trainer.config.schema import to_plain
 from trainer.metrics import folder as names
 from trainer.metrics.console import Screen
 from trainer.metrics.load import CollapseWatch
+from trainer.metrics.mfu import peak_flops
 from trainer.metrics.sinks import JsonLines, Sink, Wandb
 from trainer.metrics.tally import StepTotals
 
@@ -28,6 +30,8 @@ class RunLog:
         if job.config.logger.kind == "wandb":
             self._sinks.append(Wandb(job.config.logger, config, folder, self.screen.say))
         self._collapse = CollapseWatch()
+        self._flops = flops_per_token(job.config.model, job.config.train.seq_length)
+        self._peak = peak_flops(job)
         self._tokens = 0
         self._window_tokens, self._window_seconds = 0, 0.0
         self.last_row: dict[str, Any] = {}
@@ -43,8 +47,7 @@ class RunLog:
         self.screen.advance(step, totals.loss, speed)
         if warning := self._collapse.check(totals.load):
             self.screen.say(f"warning: at step {step}, {warning}")
-        due = step in (1, self._job.steps) or step % self._job.config.train.log_every == 0
-        if not (due or keep):
+        if not (self._job.logs_at(step) or keep):
             return
         self._window_tokens, self._window_seconds = 0, 0.0
         self.last_row = {
@@ -55,6 +58,7 @@ class RunLog:
             "z_loss": totals.z_loss,
             **more,
             "tokens_per_second": speed,
+            **({"mfu": speed * self._flops / self._peak} if self._peak else {}),
             "peak_memory_bytes": totals.peak_memory_bytes,
             "dropped_fraction": totals.dropped_fraction,
             **self._routing(step, totals),

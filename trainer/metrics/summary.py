@@ -65,6 +65,12 @@ def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
         yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
     if not moe.num_experts and (idle := _changed_moe_keys(moe)):
         yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(idle)}"
+    if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
+        yield "recompute_plan=offload saves no memory on a CPU: it copies within host memory"
+    if config.parallel.keep_weights_gathered is True and job.micro_batches > 1:
+        yield "weights stay gathered through a step (parallel.keep_weights_gathered)"
+    if config.train.compile:
+        yield "train.compile: the first step compiles, which may take a minute or two"
     schedule = config.schedule
     if (planned := schedule.warmup_steps + (schedule.decay_steps or 0)) > job.steps:
         yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"

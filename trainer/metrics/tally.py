@@ -4,6 +4,7 @@ import resource
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,6 @@ class StepTotals:
     loss: float
     balance_loss: float
     z_loss: float
-    squared_norm: float
     load: Load
     entropies: list[float]  # of a token's scores, by MoE layer
     dropped_fraction: float
@@ -40,10 +40,10 @@ def peak_memory_bytes(device: torch.device) -> int:
 class Tally:
     def __init__(self, config: ModelConfig, global_counts: Tensor) -> None:
         """`global_counts` holds the step's labelled tokens and its real ones, over all ranks."""
-        self._layers, self._top_k = config.moe_layers, config.moe.top_k
+        self._config, self._layers = config, config.moe_layers
         self._global_counts = global_counts
         # float64 holds counts exactly, so everything can travel together.
-        self._loss = global_counts.new_zeros(1, dtype=torch.float64)
+        self._loss = global_counts.new_zeros((), dtype=torch.float64)
         self._router_sums = self._loss.new_zeros(len(self._layers), 4)
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # this rank's worst
@@ -57,25 +57,42 @@ class Tally:
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
 
-    def over_all_ranks(self, squared_norm: Tensor) -> StepTotals:
+    def over_all_ranks(self, squared_norm: Tensor) -> "StepSums":
         memory = self._loss.new_zeros(dist.get_world_size())
-        memory[dist.get_rank()] = peak_memory_bytes(memory.device)
+        memory[dist.get_rank()].fill_(peak_memory_bytes(memory.device))
         parts = [self._loss, squared_norm, self._router_sums, self._counts, memory]
-        dist.all_reduce(sums := torch.cat([part.flatten() for part in parts]))
-        sums = torch.cat([sums, self._global_counts]).cpu()  # the step's one wait for the device
-        sizes = [part.numel() for part in parts]
-        loss, squared_norm, router_sums, counts, memory, totals = sums.split([*sizes, 2])
-        labelled, real = totals.clamp(min=1).tolist()
-        by_layer = router_sums.view_as(self._router_sums) / real
+        dist.all_reduce(flat := torch.cat([part.flatten() for part in parts]))
+        sums = flat.split([part.numel() for part in parts])
+        shaped = (total.view_as(part) for total, part in zip(sums, parts, strict=True))
+        return StepSums(self._config, self._global_counts, *shaped)
+
+
+class StepSums(NamedTuple):
+    """Over all ranks, and still on the device."""
+
+    config: ModelConfig
+    global_counts: Tensor
+    loss: Tensor
+    squared_norm: Tensor
+    router_sums: Tensor  # [layers, 4]: balance loss, z-loss, entropy, dropped pairs
+    counts: Tensor  # [layers, E]
+    memory: Tensor  # [ranks]
+
+    def finite_losses(self) -> Tensor:
+        return (self.loss + self.router_sums[:, :2].sum()).isfinite()
+
+    def read(self) -> StepTotals:
+        """Waits for the device."""
+        labelled, real = self.global_counts.tolist()
+        by_layer = self.router_sums.cpu() / max(1, real)
         balance_loss, z_loss, _, dropped = (by_layer.sum(0) / max(1, len(by_layer))).tolist()
         return StepTotals(
-            tokens=int(totals[1]),
-            loss=float(loss) / labelled,
+            tokens=real,
+            loss=float(self.loss) / max(1, labelled),
             balance_loss=balance_loss,
             z_loss=z_loss,
-            squared_norm=float(squared_norm),
-            load=Load(self._layers, counts.view_as(self._counts).long()),
+            load=Load(self.config.moe_layers, self.counts.cpu().long()),
             entropies=by_layer[:, 2].tolist(),
-            dropped_fraction=dropped / self._top_k,
-            peak_memory_bytes=int(memory.max()),
+            dropped_fraction=dropped / self.config.moe.top_k,
+            peak_memory_bytes=int(self.memory.max()),
         )

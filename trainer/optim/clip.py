@@ -25,10 +25,6 @@ def own_squared_norm(shards: list[ParameterShard], device: torch.device) -> Tens
     return squared_norm([shard.grad for shard in shards if shard.counted], device)
 
 
-def unscale_and_clip(
-    shards: list[ParameterShard], norm: float, max_norm: float | None, loss_scale: float
-) -> None:
-    """`norm` is that of the gradient without its loss scale."""
-    factor = 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
-    if factor / loss_scale != 1:
-        compat.scale_([shard.grad for shard in shards], factor / loss_scale)
+def clip_divisor(norm: Tensor, max_norm: float | None) -> Tensor:
+    """What the gradient is divided by, to bring its norm within `max_norm`."""
+    return torch.ones_like(norm) if max_norm is None else ((norm + 1e-6) / max_norm).clamp(min=1)

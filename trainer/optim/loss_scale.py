@@ -1,33 +1,28 @@
 """Keeps fp16 gradients between underflow and overflow."""
 
-from dataclasses import dataclass
+import torch
+from torch import Tensor
 
 _FIRST_SCALE = 2.0**16
 _STEPS_TO_GROW = 1000
 
 
-@dataclass
 class LossScale:
     """Halves on an overflow and doubles after a calm stretch. All ranks see the same overflows."""
 
-    dynamic: bool
-    value: float = 1.0
-    calm_steps: int = 0
+    def __init__(self, device: torch.device, *, dynamic: bool) -> None:
+        self.dynamic = dynamic
+        first = _FIRST_SCALE if dynamic else 1.0
+        self.value = torch.full((), first, dtype=torch.float64, device=device)
+        self.calm_steps = torch.zeros((), dtype=torch.int64, device=device)
 
-    @classmethod
-    def start(cls, *, dynamic: bool) -> "LossScale":
-        return cls(dynamic, _FIRST_SCALE if dynamic else 1.0)
-
-    def back_off(self) -> bool:
-        """After an overflow. False when the scale cannot be what is wrong."""
-        self.calm_steps = 0
-        if self.value <= 1:
-            return False
-        self.value /= 2
-        return True
-
-    def advance(self) -> None:
-        """After a good step."""
-        self.calm_steps += 1
-        if self.dynamic and self.calm_steps >= _STEPS_TO_GROW:
-            self.value, self.calm_steps = self.value * 2, 0
+    def update(self, good: Tensor, overflow: Tensor) -> Tensor:
+        """After a step. Returns whether there was an overflow that a lower scale may cure."""
+        if not self.dynamic:
+            return torch.zeros_like(overflow)
+        lower = overflow & (self.value > 1)
+        self.calm_steps.add_(good).mul_(~overflow)
+        grow = self.calm_steps >= _STEPS_TO_GROW
+        self.calm_steps.mul_(~grow)
+        self.value.mul_((1 + grow) / (1 + lower))
+        return lower

@@ -1,12 +1,20 @@
-"""Builds the optimizer."""
+"""The optimizer: this rank's shards, each under its update rule. It never waits for the device."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from models.parameters import ParameterSpec
 from trainer.config.optimizer import OptimizerConfig
+from trainer.optim.muon import Muon
+from trainer.optim.rules import AdamW, Rule, Sgd
+from trainer.parallel.mesh import Meshes
+from trainer.parallel.shards import ParameterShard
 from trainer.patterns import is_within, select
+
+Kind = Literal["adamw", "sgd", "muon"]
 
 
 def select_undecayed(model: nn.Module, config: OptimizerConfig) -> list[str]:
@@ -14,14 +22,64 @@ def select_undecayed(model: nn.Module, config: OptimizerConfig) -> list[str]:
     return select("optimizer.no_decay", config.no_decay, names, "module or parameter")
 
 
-def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+def weight_decays(model: nn.Module, config: OptimizerConfig) -> dict[str, float]:
     undecayed = select_undecayed(model, config)
-    groups: dict[tuple[float, Any], list[nn.Parameter]] = {}
-    for name, weight in model.named_parameters():
-        decay = 0.0 if is_within(name, undecayed) else config.weight_decay
-        # One fused call cannot mix plain tensors with sharded ones.
-        groups.setdefault((decay, getattr(weight, "device_mesh", None)), []).append(weight)
-    params = [{"params": group, "weight_decay": decay} for (decay, _), group in groups.items()]
-    if config.kind == "sgd":
-        return torch.optim.SGD(params, lr=config.lr, momentum=config.momentum, foreach=True)
-    return torch.optim.AdamW(params, lr=config.lr, betas=config.betas, eps=config.eps, fused=True)
+    names = (name for name, _ in model.named_parameters())
+    return {name: 0.0 if is_within(name, undecayed) else config.weight_decay for name in names}
+
+
+def rule_for(spec: ParameterSpec, config: OptimizerConfig) -> Kind:
+    """Muon is for maps between hidden spaces: not norms, embeddings, the head or routers."""
+    if config.kind == "muon" and (len(spec.axes) < 2 or {"vocabulary", "choice"} & set(spec.axes)):
+        return "adamw"
+    return config.kind
+
+
+def state_names(spec: ParameterSpec, config: OptimizerConfig) -> tuple[str, ...]:
+    """The tensors, each in the parameter's shape, that its rule keeps."""
+    kind = rule_for(spec, config)
+    if kind == "adamw":
+        return "exp_avg", "exp_avg_sq"
+    return ("momentum",) if config.momentum else ()
+
+
+class Optimizer:
+    def __init__(
+        self,
+        shards: Sequence[ParameterShard],
+        decays: Mapping[str, float],
+        config: OptimizerConfig,
+        meshes: Meshes,
+        dtype: torch.dtype,
+    ) -> None:
+        """`dtype` is that of the run's computation."""
+        # Made now, so that a model that does not fit fails before its first step.
+        self.state = {
+            shard.name: {
+                key: torch.zeros_like(shard.weight) for key in state_names(shard.spec, config)
+            }
+            for shard in shards
+        }
+        self.updates = torch.zeros((), device=meshes.device)  # steps that were not skipped
+        groups: dict[tuple[Kind, float, torch.device], list[ParameterShard]] = {}
+        for shard in shards:
+            key = rule_for(shard.spec, config), decays[shard.name], shard.weight.device
+            groups.setdefault(key, []).append(shard)
+        self.rules: list[Rule] = []
+        for (kind, decay, _), members in groups.items():
+            common = members, [self.state[shard.name] for shard in members], decay, config
+            if kind == "muon":
+                self.rules.append(Muon(*common, meshes, dtype))
+            else:
+                self.rules.append((AdamW if kind == "adamw" else Sgd)(*common))
+
+    @torch.no_grad()
+    def step(self, lr: float, divisor: Tensor, skipped: Tensor) -> None:
+        """Descend the gradients over `divisor`. Where `skipped` is true, nothing changes."""
+        self.updates += ~skipped
+        for rule in self.rules:
+            device = rule.shards[0].weight.device
+            scalars = (
+                value.to(device, torch.float32) for value in (divisor, skipped, self.updates)
+            )
+            rule.step(lr, *scalars)

@@ -24,17 +24,17 @@ def spread_experts(experts: Experts, mesh: DeviceMesh) -> None:
 
 def connect_experts(experts: Experts, config: RunConfig, axis: Axis | None) -> None:
     """`axis` is the one that they are spread over, if any."""
-    if config.ep_plan.backend == "megablocks":
+    if config.ep_plan.backend != "megablocks":
+        experts.backend = BACKENDS[config.ep_plan.backend]
+    elif config.ep_plan.dispatcher != "megablocks":  # which brings its own
         held = config.model.moe.num_experts // (axis.size if axis else 1)
         experts.backend = megablocks_backend(config.model, held)
-    else:
-        experts.backend = BACKENDS[config.ep_plan.backend]
     dispatch = build_dispatcher(config, axis)
 
     def with_own_experts(
         tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
-        w_in, w_out = (matrix.to_local() for matrix in matrices[:2])  # type: ignore[attr-defined]
+        w_in, w_out = (m.to_local() if isinstance(m, DTensor) else m for m in matrices[:2])
         return dispatch(tokens, routing, matrices._replace(w_in=w_in, w_out=w_out), backend, shared)
 
     experts.dispatcher = with_own_experts if axis else dispatch

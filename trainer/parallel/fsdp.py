@@ -25,28 +25,39 @@ from trainer.patterns import is_within
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def is_resident(name: str, job: Job, selection: Selection) -> bool:
+    """Whether a parameter is outside FSDP."""
+    # With no other rank to share with and nothing asked of it, FSDP would only make copies.
+    plain, layout = job.config.fsdp_plan == FsdpPlanConfig(), job.layout
+    if is_within(name, selection.spread_experts):
+        return plain and layout.world_size == layout.expert
+    return is_within(name, selection.ignored) or (plain and layout.world_size == 1)
+
+
 class Units:
     """The FSDP units of one model. The root is named ''."""
 
     def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
         self._job, self._plan = job, job.config.fsdp_plan
-        self._keep_gathered = job.config.parallel.keep_weights_gathered
+        self._keep_gathered = job.config.parallel.keep_weights_gathered is True
         self.by_name: dict[str, Any] = {}
-        # With nothing to shard and nothing asked of it, FSDP would only copy weights and gradients.
+        self.left_out = [
+            name for name, _ in model.named_parameters() if is_resident(name, job, selection)
+        ]
         if job.layout.world_size > 1 or self._plan != FsdpPlanConfig():
             self._apply(model, meshes, selection)
 
     def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
+        alone = [
+            name for name in selection.spread_experts if is_resident(name, self._job, selection)
+        ]
         mesh_of = dict.fromkeys(["", *selection.units], meshes.dense)
         for name in selection.spread_experts:
             sharded = name in selection.sharded_experts
             mesh_of[name] = meshes.sharded_experts if sharded else meshes.whole_experts
+        mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in alone}
         order = [name for name, _ in model.named_modules() if name in mesh_of]
-        ignored = {
-            weight
-            for name, weight in model.named_parameters()
-            if is_within(name, selection.ignored) and not is_within(name, selection.spread_experts)
-        }
+        ignored = {model.get_parameter(name) for name in self.left_out}
         # The root's backward follows its forward at once, so it would only be gathered again.
         frees = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
         for name in reversed(order):  # a unit takes what the units inside it have left

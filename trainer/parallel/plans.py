@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from models.basic import Pointwise
 from models.decoder import Decoder
 from models.moe.experts import Experts
 from trainer.config.ep_plan import EVERY_EXPERT
+from trainer.config.recompute_plan import RecomputePlanConfig
 from trainer.config.run import RunConfig
 from trainer.errors import UserError
 from trainer.patterns import is_within, select, summarise
@@ -22,6 +24,14 @@ class Selection:
     spread_experts: list[str]
     sharded_experts: list[str]
     recomputed: list[str]
+
+    def cuts(self, parameter: str) -> tuple[str, ...]:
+        """The mesh axes over which a parameter's first dimension is cut, in order."""
+        if is_within(parameter, self.sharded_experts):
+            return "expert", "expert_fsdp"
+        if is_within(parameter, self.spread_experts):
+            return ("expert",)
+        return () if is_within(parameter, self.ignored) else ("fsdp",)
 
     def by_key(self) -> dict[str, list[str]]:
         return {
@@ -73,17 +83,39 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
                 f"fsdp_plan.hook_modules: '{hook}' encloses no FSDP unit. "
                 f"The units are: {', '.join(summarise(units + spread))}"
             )
-    recomputed = select(
-        "recompute_plan.apply_modules", config.recompute_plan.apply_modules, running
-    )
     return Selection(
         units=units,
         ignored=ignored,
         hooks=hooks,
         spread_experts=spread,
         sharded_experts=[name for name in sharded if not is_within(name, ignored)],
-        recomputed=_outermost(recomputed),
+        recomputed=_select_recomputed(model, config.recompute_plan, running),
     )
+
+
+def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, running: list[str]) -> list[str]:
+    key, layers = "recompute_plan.apply_modules", [f"layers.{n}" for n in model.layers]
+    chosen = _outermost(select(key, plan.apply_modules, running))
+    count = f"recompute_plan.num_layers={plan.num_layers}"
+    if plan.num_layers > len(layers):
+        raise UserError(f"{count} is more than model.num_layers={len(layers)}. Lower it.")
+    if plan.method == "block":
+        chosen = [name for name in chosen if not is_within(name, layers[plan.num_layers :])]
+        if not any(is_within(name, layers) for name in chosen):
+            raise UserError(f"{key} chooses nothing in the block of the first {count}.")
+    for name in chosen:
+        if plan.group_size > 1 and name not in layers:
+            raise UserError(
+                f"{count} groups whole layers, but {key} chose '{name}'. Choose layers, or add "
+                "recompute_plan.method=block."
+            )
+        inside = model.get_submodule(name).modules()
+        if plan.kind == "selective" and not any(isinstance(m, Pointwise) for m in inside):
+            raise UserError(
+                f"recompute_plan=selective finds no norm or activation to recompute in '{name}' "
+                f"(routed experts always recompute theirs). Take it out of {key}."
+            )
+    return chosen
 
 
 def _outermost(names: list[str]) -> list[str]:

@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 from models.parameters import ParameterSpec, parameter_specs
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.plans import Selection
-from trainer.patterns import is_within
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -23,6 +22,7 @@ class ParameterShard:
     name: str
     spec: ParameterSpec
     parameter: nn.Parameter  # has the whole tensor's shape
+    cuts: tuple[str, ...]  # the mesh axes over which its first dimension is cut, in order
     offsets: tuple[int, ...]  # where this rank's part starts in the whole
     counted: bool  # of the ranks that hold this part, true on exactly one
 
@@ -44,14 +44,13 @@ class ParameterShard:
 def locate_shards(model: nn.Module, meshes: Meshes, selection: Selection) -> list[ParameterShard]:
     specs, shards = parameter_specs(model), []
     for name, parameter in model.named_parameters():
-        if is_within(name, selection.sharded_experts):
-            cuts, copy = ["expert", "expert_fsdp"], meshes["expert_replicate"].rank
-        elif is_within(name, selection.spread_experts):
-            cuts, copy = ["expert"], meshes.rank // meshes["expert"].size
-        elif is_within(name, selection.ignored):
-            cuts, copy = [], meshes.rank
-        else:
-            cuts, copy = ["fsdp"], meshes["replicate"].rank
+        cuts = selection.cuts(name)
+        copy = {
+            ("expert", "expert_fsdp"): meshes["expert_replicate"].rank,
+            ("expert",): meshes.rank // meshes["expert"].size,
+            (): meshes.rank,
+            ("fsdp",): meshes["replicate"].rank,
+        }[cuts]
         start, rows = 0, len(parameter)
         for axis in (meshes[cut] for cut in cuts):  # as torch.chunk cuts: the last may be short
             chunk = -(-rows // axis.size)
@@ -59,5 +58,5 @@ def locate_shards(model: nn.Module, meshes: Meshes, selection: Selection) -> lis
             start, rows = start + skipped, min(chunk, rows - skipped)
         assert len(local(parameter)) == rows, f"{name} is not cut as expected"
         offsets = (start, *[0] * (parameter.ndim - 1))
-        shards.append(ParameterShard(name, specs[name], parameter, offsets, counted=copy == 0))
+        shards.append(ParameterShard(name, specs[name], parameter, cuts, offsets, copy == 0))
     return shards

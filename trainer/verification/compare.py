@@ -64,7 +64,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     yield Finding("routing scores", step, tally.replay_gap.item(), TIE)
     yield from _adopt(run, "gradient", step, reference.gradients() if reference else {})
 
-    outcome = stepper.update(tally, run.lr(step))
+    outcome = stepper.update(tally, run.lr(step)).wait()
     for name, value in expected.losses.items():
         # The router's losses are not in nats: a z-loss of 30 has no fp32 digit at 1e-6.
         bound = LOSS_BOUND * (1 if name == "loss" else max(1, value))

@@ -1,6 +1,6 @@
 """The one process that layouts are judged by: a plain model, the plain backend, torch's clipping.
 
-It shares no sharding, dispatch, normalisation or clipping code with the trainer.
+It shares no sharding, dispatch, normalisation, clipping or update code with the trainer.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from models.moe.experts import Experts
 from models.parameters import initialise
 from trainer.config.run import RunConfig
 from trainer.data.loader import Batch
-from trainer.optim.optimizer import build_optimizer
 from trainer.step import make_context
+from trainer.verification.optimizers import plain_optimizers
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class Reference:
         for module in self.model.modules():
             if isinstance(module, Experts):
                 module.backend = reference
-        self._optimizer = build_optimizer(self.model, config.optimizer)
+        self._optimizers = plain_optimizers(self.model, config.optimizer)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
         labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
         real = max(1, sum(int(batch.real.sum()) for batch in batches))
         losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
         choices: dict[int, list[Tensor]] = {}
-        self._optimizer.zero_grad()
+        self.model.zero_grad()
         for batch in batches:
             context = make_context(
                 batch, training=True, seed=self._config.seed, router_loss_scale=1 / real
@@ -67,9 +67,10 @@ class Reference:
         if (limit := self._config.train.max_grad_norm) is not None:
             weights = list(self.model.parameters())
             torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(step.grad_norm))
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
         moe = self._config.model.moe
         for layer, router in self.model.routers().items():
             if router.bias is not None:

@@ -4,9 +4,7 @@ Layers, heads, experts and the layout stay as they are, so the plans match the s
 same collectives run. Only widths and the batch give way.
 """
 
-import contextlib
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +13,7 @@ from models.config import ModelConfig
 from models.decoder import Decoder
 from trainer.config.job import Job
 from trainer.errors import UserError
+from trainer.memory import host_memory
 from trainer.metrics.summary import human
 
 _USABLE_SHARE = 0.6
@@ -24,10 +23,7 @@ _SMALLEST = 16
 def free_memory(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.get_device_module(device).mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return min(psutil.virtual_memory().available, host_memory())
 
 
 def shrink_to_fit(job: Job, memory: int, sharers: int) -> tuple[Job, list[str]]:

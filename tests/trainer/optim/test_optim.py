@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from tests.helpers import CPU, compose
-from tests.models.helpers import small_model
+from tests.helpers import CPU, compose, small_job
+from trainer.build import build
 from trainer.optim.clip import squared_norm
 from trainer.optim.loss_scale import LossScale
-from trainer.optim.optimizer import build_optimizer
 from trainer.optim.schedule import lr_factor
 
 
@@ -25,27 +24,81 @@ def test_schedules(overrides, expected):
     assert {step: lr_factor(schedule, step, 100) for step in expected} == pytest.approx(expected)
 
 
-def test_no_decay_takes_modules_and_parameters():
-    model = small_model()
-    before = {name: weight.clone() for name, weight in model.named_parameters()}
-    optimizer = build_optimizer(model, compose("optimizer.no_decay=[layers.0,*.w_in]").optimizer)
-    for weight in model.parameters():
-        weight.grad = torch.zeros_like(weight)
-    optimizer.step()
-    for name, weight in model.named_parameters():
-        spared = name.startswith("layers.0.") or name.endswith("w_in")
-        assert torch.equal(weight, before[name]) == spared, name
+def undecayed(job):
+    stepper = build(job, CPU).stepper
+    shards = stepper.model.shards
+    before = [shard.weight.clone() for shard in shards]
+    stepper.optimizer.step(0.1, torch.tensor(1.0), torch.tensor(False))  # the gradients are zero
+    return {s.name: torch.equal(s.weight, old) for s, old in zip(shards, before, strict=True)}
+
+
+@pytest.mark.parametrize("kind", ["adamw", "sgd", "muon"])
+def test_no_decay_takes_modules_and_parameters(ranks, kind):
+    job = small_job(
+        f"optimizer={kind} optimizer.weight_decay=0.1 optimizer.no_decay=[layers.0,*.w_in]"
+    )
+    for name, spared in ranks(1, undecayed, job)[0].items():
+        assert spared == (name.startswith("layers.0.") or name.endswith("w_in")), name
+
+
+def state_after(job, steps):
+    """A step of None has a gradient that is not a number."""
+    run = build(job, CPU)
+    stepper = run.stepper
+    for step in steps:
+        tally = stepper.backward(run.batches(step or 1))
+        for shard in stepper.model.shards if step is None else []:
+            shard.grad.fill_(torch.nan)
+        assert stepper.update(tally, 0.01).wait().skipped == (step is None)
+    state = (tensor for own in stepper.optimizer.state.values() for tensor in own.values())
+    return [t.tolist() for t in (*(shard.weight for shard in stepper.model.shards), *state)]
+
+
+@pytest.mark.parametrize("kind", ["adamw", "sgd optimizer.momentum=0.9", "muon"])
+def test_a_skipped_step_leaves_no_trace(ranks, kind):
+    job = small_job(f"optimizer={kind}")
+    assert ranks(1, state_after, job, [None, 1, None, 2]) == ranks(1, state_after, job, [1, 2])
+
+
+def muon_beside_torchs(job):
+    stepper = build(job, CPU).stepper
+    assert set(stepper.optimizer.state["layers.0.moe.router.weight"]) == {"exp_avg", "exp_avg_sq"}
+    shard = next(s for s in stepper.model.shards if s.name.endswith("w_in"))
+    start = shard.weight.clone()
+    matrices = [matrix.clone().requires_grad_() for matrix in start.flatten(0, 1)]
+    theirs = torch.optim.Muon(matrices, lr=0.01, adjust_lr_fn="match_rms_adamw")
+    torch.manual_seed(0)
+    for _ in range(3):
+        shard.grad.normal_().mul_(torch.logspace(-3, 0, 12)[:, None, None, None])
+        for matrix, grad in zip(matrices, shard.grad.flatten(0, 1), strict=True):
+            matrix.grad = grad.clone()
+        theirs.step()
+        stepper.optimizer.step(0.01, torch.tensor(1.0), torch.tensor(False))
+    expected = torch.stack(matrices).view_as(start).detach()
+    return float((shard.weight - expected).norm() / (expected - start).norm())
+
+
+def test_muon_moves_each_experts_matrices_as_torchs_does_in_the_runs_precision(ranks):
+    """torch's iterates in bf16, which is all that sets an fp32 run apart from it."""
+    bf16, fp32 = (
+        ranks(1, muon_beside_torchs, small_job(f"optimizer=muon precision={precision}"))[0]
+        for precision in ("bf16", "fp32")
+    )
+    assert max(bf16, fp32) < 4 * torch.finfo(torch.bfloat16).eps
+    assert bf16 != fp32
 
 
 def test_loss_scale_backs_off_and_grows():
-    scale = LossScale.start(dynamic=True)
-    assert scale.back_off()
+    scale, yes, no = LossScale(CPU, dynamic=True), torch.tensor(True), torch.tensor(False)
+    assert scale.update(no, yes)
     for _ in range(999):
-        scale.advance()
+        scale.update(yes, no)
     assert scale.value == 2**15
-    scale.advance()
+    scale.update(yes, no)
     assert scale.value == 2**16
-    assert not LossScale.start(dynamic=False).back_off()
+    assert [bool(scale.update(no, yes)) for _ in range(17)] == [True] * 16 + [False]
+    assert scale.value == 1
+    assert not LossScale(CPU, dynamic=False).update(no, yes)
 
 
 def test_norm_of_a_large_tensor_does_not_drift():

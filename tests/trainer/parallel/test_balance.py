@@ -24,7 +24,7 @@ def first_step(job):
     tally = run.stepper.backward(run.batches(1))
     routers = [shard for shard in run.stepper.model.shards if "router" in shard.name]
     gradients = {shard.name: shard.grad.numpy().copy() for shard in routers}
-    return run.stepper.update(tally, 0.0).totals.balance_loss, gradients
+    return run.stepper.update(tally, 0.0).wait().totals.balance_loss, gradients
 
 
 def by_formula(config, ranks_in_a_pool):

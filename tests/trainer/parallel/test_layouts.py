@@ -18,8 +18,10 @@ from trainer.verification.reference import Reference
 EP = "parallel.expert_parallel_size"
 EFSDP = "parallel.expert_fully_shard_parallel_size"
 FSDP = "parallel.fully_shard_parallel_size"
-ACCUMULATE = "train.micro_batch_size=2"
+ONCE_A_STEP = "train.micro_batch_size=2"
+ACCUMULATE = f"{ONCE_A_STEP} parallel.keep_weights_gathered=false"
 REENTRANT = "recompute_plan.use_reentrant=true"
+GROUPS = "recompute_plan=full recompute_plan.num_layers=2 model.num_layers=3"
 HEAVY_LOSSES = "model.moe.balance_loss_weight=10 model.moe.z_loss_weight=1"
 DISPATCHERS = ["alltoall", "allgather", "mc2"]
 # Everything in the layer that has state, noise or a module of its own.
@@ -33,10 +35,13 @@ LAYOUTS = [
     (1, "train.micro_batch_size=8"),
     (1, "fsdp_plan=sublayers train.micro_batch_size=8"),
     (2, "parallel=fsdp"),
-    (2, f"parallel=ddp {ACCUMULATE}"),
-    (3, f"parallel=zero1 {ACCUMULATE}"),
+    (2, f"parallel=ddp {ONCE_A_STEP}"),
+    (3, f"parallel=zero1 {ONCE_A_STEP}"),
     (3, "parallel=fsdp optimizer=sgd optimizer.momentum=0.9 model.tie_embeddings=true"),
     (2, "model.moe.num_experts=0"),
+    (3, "optimizer=muon model.moe.first_dense_layers=1"),  # 3 divides no matrix's rows
+    (2, f"optimizer=muon {EP}=2 {ONCE_A_STEP} optimizer.momentum=0"),
+    (6, f"optimizer=muon {EP}=2 {FSDP}=3 model.moe.num_experts=4"),
     (4, f"parallel=hsdp {ACCUMULATE}"),
     # An expert divisor that is wrong shows at one of: expert size 1, 2 and the whole world.
     (4, f"{EP}=1"),
@@ -44,7 +49,7 @@ LAYOUTS = [
     (4, f"{EP}=4"),
     # Groups of one rank, and expert replicas.
     (4, f"{EP}=2 {EFSDP}=1"),
-    (4, f"parallel=ddp {EP}=2 {ACCUMULATE}"),
+    (4, f"parallel=ddp {EP}=2 {ONCE_A_STEP}"),
     (3, f"{EP}=3 ep_plan.backend=reference"),
     (6, f"{EP}=3 {FSDP}=2"),
     (6, f"{EP}=2 {FSDP}=3 model.moe.num_experts=4"),  # more shards than a rank has experts
@@ -72,7 +77,15 @@ PLANS = [
     f"{RICH_LAYER} fsdp_plan.ignored_modules=[*.router,*.shared] fsdp_plan.cpu_offload=true",
     "model.moe.first_dense_layers=1 model.moe.gated=false model.moe.activation=gelu",
     f"router=balanced {ACCUMULATE}",
-    f"recompute_plan=full {REENTRANT} parallel.keep_weights_gathered=true {ACCUMULATE}",
+    f"recompute_plan=full {REENTRANT} parallel.keep_weights_gathered=true {ONCE_A_STEP}",
+    f"{GROUPS} {HEAVY_LOSSES} {ACCUMULATE}",
+    f"{GROUPS} {REENTRANT} {RICH_LAYER} fsdp_plan=sublayers {ONCE_A_STEP}",
+    "recompute_plan=full recompute_plan.method=block",
+    f"recompute_plan=selective {RICH_LAYER} ep_plan=mc2 {ACCUMULATE}",
+    "recompute_plan=selective model.moe.first_dense_layers=1 fsdp_plan.apply_modules=[*]",
+    f"recompute_plan=offload {ACCUMULATE}",
+    f"recompute_plan=offload recompute_plan.apply_modules=[*] {RICH_LAYER}",
+    f"optimizer=muon {RICH_LAYER} fsdp_plan.ignored_modules=[layers.1] fsdp_plan.cpu_offload=true",
 ]
 
 
@@ -197,7 +210,7 @@ def clip_lopsided_gradients(job):
     heavy = run.stepper.model.meshes["expert"].rank == 1
     for shard in shards:
         shard.grad.fill_(10 if heavy and "expert" in shard.spec.axes else 1)
-    norm = run.stepper.update(tally, lr=1.0).grad_norm
+    norm = run.stepper.update(tally, lr=1.0).wait().grad_norm
     moved = (before[-1] - shards[-1].weight).mean().item()
     return norm, moved, run.stepper.model.module.count_parameters()[0]
 
@@ -273,7 +286,7 @@ def poison_one_rank_once(job):
         tally = stepper.backward(run.batches(step))
         if step == 2 and dist.get_rank() == 1:
             next(s for s in stepper.model.shards if "expert" in s.spec.axes).grad[0] = torch.nan
-        skipped = stepper.update(tally, 1e-3).skipped
+        skipped = stepper.update(tally, 1e-3).wait().skipped
         weights = sum(float(shard.weight.abs().sum()) for shard in stepper.model.shards)
         history.append((skipped, weights, stepper.model.module.routers()[0].bias.tolist()))
     return history

@@ -33,6 +33,10 @@ def test_a_lone_rank_has_units_only_if_its_plan_asks_for_something(trace):
     assert only(trace("fsdp_plan.param_dtype=bf16", size=1), "gather") == UNITS
 
 
+def test_experts_that_no_other_rank_shares_are_no_unit(trace):
+    assert only(halves(trace("parallel=ep2_fsdp"))[0], "gather") == ["", "layers.0", "layers.1"]
+
+
 def test_reshard_after_forward(trace):
     assert sorted(only(halves(trace())[1], "gather")) == UNITS[1:]
     assert only(halves(trace("fsdp_plan.reshard_after_forward=false"))[1], "gather") == []
@@ -51,10 +55,10 @@ def test_backward_prefetch(trace, count):
     assert only(before(backward, "free", UNITS[4]), "gather") == order[: 2 + count]
 
 
-def test_pregather_starts_before_the_batch_is_read(trace):
+def test_pregather_starts_before_the_tokens_are_counted(trace):
     for setting, early in (("false", []), ("true", UNITS[:2])):
         events = trace(f"fsdp_plan.pregather={setting}")
-        assert only(events[: events.index(("read",))], "gather") == early
+        assert only(before(events, "allreduce", torch.int64), "gather") == early
         assert only(halves(events)[0], "gather") == UNITS
 
 
@@ -92,8 +96,12 @@ def test_dtypes(trace):
 
 
 def test_zero1_gathers_and_reduces_once_a_step(trace):
-    for preset, gathers, reductions in (("fsdp", 9 * 3, 5 * 3), ("zero1", 5, 5)):
-        events = trace(f"parallel={preset} train.micro_batch_size=4")
+    for plan, gathers, reductions in (
+        ("parallel.keep_weights_gathered=false", 9 * 3, 5 * 3),
+        ("parallel=zero1", 5, 5),
+        ("parallel=fsdp", 5, 5),  # memory allows
+    ):
+        events = trace(f"{plan} train.micro_batch_size=4")
         assert len(only(events, "allgather_base")) == gathers
         assert len(only(events, "reduce_scatter_base")) == reductions
 

@@ -62,8 +62,6 @@ def trace_step(job):
     for module in names:
         module.register_forward_pre_hook(note_run)
         module.register_forward_hook(note_output)
-    batches = run.batches
-    run.batches = lambda step: events.append(("read",)) or batches(step)
     with _gathers(events, names), Collectives(events):
         next(train(run))
     return events

@@ -40,7 +40,7 @@ def test_verify_refuses_what_depends_on_the_layout(setting):
 def compare_with_a_stray_replica(job):
     run = build(job, CPU)
     if dist.get_rank() == 1:
-        run.stepper.optimizer.param_groups[0]["weight_decay"] = 1.0
+        run.stepper.optimizer.rules[0].weight_decay = 1.0
     return compare_run(run)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.profiler import record_function
 
 from models.moe.backends import Backend, Matrices, Routing
 from models.moe.experts import Shared
@@ -22,16 +23,19 @@ class AllGather:
         self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
         per_rank, count = len(matrices.w_out), len(tokens)
-        most, pairs = self._plan(routing.expert_ids, per_rank)
-        rows, choices = tokens, pack(routing.expert_ids, routing.weights)
-        if count < most:  # the collectives need equal parts; id -1 sends a row to no expert
-            rows = F.pad(rows, (0, 0, 0, most - count))
-            choices = F.pad(choices, (0, 0, 0, most - count), value=-1)
-        arriving = [Transfer(part, self._gather, self._scatter) for part in (rows, choices)]
+        with record_function("dispatch"):
+            most, pairs = self._plan(routing.expert_ids, per_rank)
+            rows, choices = tokens, pack(routing.expert_ids, routing.weights)
+            if count < most:  # the collectives need equal parts; id -1 sends a row to no expert
+                rows = F.pad(rows, (0, 0, 0, most - count))
+                choices = F.pad(choices, (0, 0, 0, most - count), value=-1)
+            arriving = [Transfer(part, self._gather, self._scatter) for part in (rows, choices)]
         extra = None if shared is None else shared(tokens)
-        rows, choices = (transfer.wait() for transfer in arriving)
+        with record_function("dispatch"):
+            rows, choices = (transfer.wait() for transfer in arriving)
         out = backend(rows, Routing(*unpack(choices, self.axis.rank, per_rank), pairs), matrices)
-        out = Transfer(out, self._scatter, self._gather).wait()
+        with record_function("combine"):
+            out = Transfer(out, self._scatter, self._gather).wait()
         if count < most:
             out = out[:count].clone()
         return out if extra is None else out + extra

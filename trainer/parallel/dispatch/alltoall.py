@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from models.kernels.rows import RowMap
 from models.moe.backends import Backend, Matrices, Routing
@@ -42,23 +43,28 @@ class AllToAll:
         self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
         per_rank = len(matrices.w_out)
-        routes = self._plan(routing.expert_ids, per_rank)
-        sizes = [len(route.row_map.token_starts) for route in routes]
-        parts = tokens.split(sizes), pack(routing.expert_ids, routing.weights).split(sizes)
-        departures = (
-            [self._send(route.row_map.spread(part), route.sent, route.received) for part in chunk]
-            for route, *chunk in zip(routes, *parts, strict=True)
-        )
-        arriving, returning = next(departures), []
+        with record_function("dispatch"):
+            routes = self._plan(routing.expert_ids, per_rank)
+            sizes = [len(route.row_map.token_starts) for route in routes]
+            parts = tokens.split(sizes), pack(routing.expert_ids, routing.weights).split(sizes)
+            departures = (
+                [self._send(way.row_map.spread(part), way.sent, way.received) for part in chunk]
+                for way, *chunk in zip(routes, *parts, strict=True)
+            )
+            arriving, returning = next(departures), []
         extra = None if shared is None else shared(tokens)
         for route in routes:
-            (rows, choices), arriving = arriving, next(departures, [])
-            routed = Routing(*unpack(choices.wait(), self.axis.rank, per_rank), route.pairs)
-            out = backend(rows.wait(), routed, matrices)
-            returning.append(self._send(out, route.received, route.sent))
-        # These waits come last, so the backward pass starts all of these transfers first.
-        sums = [r.row_map.collect(back.wait()) for r, back in zip(routes, returning, strict=True)]
-        out = torch.cat(sums) if len(sums) > 1 else sums[0]
+            with record_function("dispatch"):
+                (rows, choices), arriving = arriving, next(departures, [])
+                routed = Routing(*unpack(choices.wait(), self.axis.rank, per_rank), route.pairs)
+                arrived = rows.wait()
+            out = backend(arrived, routed, matrices)
+            with record_function("combine"):
+                returning.append(self._send(out, route.received, route.sent))
+        with record_function("combine"):
+            # These waits come last, so the backward pass starts all of these transfers first.
+            sums = [r.row_map.collect(way.wait()) for r, way in zip(routes, returning, strict=True)]
+            out = torch.cat(sums) if len(sums) > 1 else sums[0]
         return out if extra is None else out + extra
 
     def _plan(self, expert_ids: Tensor, per_rank: int) -> list[_Route]:

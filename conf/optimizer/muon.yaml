@@ -1,0 +1,3 @@
+# Muon for the layers' matrices, and AdamW for the rest.
+kind: muon
+momentum: 0.95

@@ -1,0 +1,3 @@
+# Move attention's saved activations to host memory, and fetch them ahead.
+kind: offload
+apply_modules: ["layers.{*}.attention"]

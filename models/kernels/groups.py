@@ -1,0 +1,132 @@
+"""(token, expert) pairs as R rows sorted by expert, cut into the blocks that are computed at once.
+
+An accelerator takes all rows as one block, in grouped products whose sizes the host never sees. A
+CPU takes a few experts at a time, so that what one operation writes is in cache for the next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.kernels.rows import RowMap
+
+# A CPU compiles a 16-bit product anew for each shape, so row counts are made to repeat.
+_CPU_ROW_MULTIPLE = 32
+# A block ends once its widest tensor is this large.
+_CPU_BLOCK_BYTES = 1 << 19
+
+
+@dataclass(frozen=True)
+class AllExperts:
+    """In the `_into` methods, `whole` is what the blocks before gave: None for the first."""
+
+    sizes: Tensor  # [E]
+    ends: Tensor  # [E], int32; the last is R, as grouped_mm leaves later rows unwritten
+    rows = slice(None)
+
+    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """The block's rows [r, a] x [E, a, b] -> [r, b]"""
+        return F.grouped_mm(rows, matrices, offs=self.ends)
+
+    def product_into(self, whole: Tensor | None, rows: Tensor, matrices: Tensor) -> Tensor:
+        """The same, as the block's part of [R, b]."""
+        return self.product(rows, matrices)
+
+    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """[r, a] and [r, b] -> the block's part of [E, a, b]"""
+        sums = F.grouped_mm(left.T, right, offs=self.ends)
+        # Nothing promises that the kernel writes the matrix of an empty group.
+        return sums.masked_fill_((self.sizes == 0)[:, None, None], 0)
+
+
+@dataclass(frozen=True)
+class SomeExperts:
+    """The same methods, for a run of experts whose sizes the host knows."""
+
+    first: int
+    sizes: list[int]
+    rows: slice
+    num_experts: int
+    num_rows: int
+
+    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        return self._multiply(rows, matrices, rows.new_empty(len(rows), matrices.shape[2]))
+
+    def product_into(self, whole: Tensor | None, rows: Tensor, matrices: Tensor) -> Tensor:
+        if whole is None:
+            whole = rows.new_empty(self.num_rows, matrices.shape[2])
+        self._multiply(rows, matrices, whole[self.rows])
+        return whole
+
+    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        if whole is None:
+            whole = left.new_empty(self.num_experts, left.shape[1], right.shape[1])
+        for expert, a, b in self._by_expert(left, right):
+            torch.mm(a.T, b, out=whole[expert])  # zeros, for an expert with no rows
+        return whole
+
+    def _multiply(self, rows: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
+        for expert, own, result in self._by_expert(rows, out):
+            torch.mm(own, matrices[expert], out=result)
+        return out
+
+    def _by_expert(self, a: Tensor, b: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        experts = range(self.first, self.first + len(self.sizes))
+        return zip(experts, a.split(self.sizes), b.split(self.sizes), strict=True)
+
+
+@dataclass(frozen=True)
+class Groups:
+    row_map: RowMap
+    slots: Tensor  # each pair's place in the flattened [T, K]
+    rows: Tensor  # each pair's row
+    blocks: list[AllExperts] | list[SomeExperts]
+
+    def row_weights(self, weights: Tensor) -> Tensor:
+        """[T, K] -> [R, 1], zero on padding rows."""
+        padded = weights.new_zeros(len(self.row_map.token_of_row))
+        return padded.index_copy_(0, self.rows, weights.flatten()[self.slots])[:, None]
+
+    def spread(self, tokens: Tensor, block: AllExperts | SomeExperts) -> Tensor:
+        """[T, H] -> the block's rows"""
+        return tokens.index_select(0, self.row_map.token_of_row[block.rows])
+
+
+def in_blocks(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def sort_by_expert(expert_ids: Tensor, num_pairs: int, w_in: Tensor) -> Groups:
+    """`w_in` [E, a, b] tells how many experts there are, and how wide their rows."""
+    num_experts, device = len(w_in), expert_ids.device
+    used = expert_ids >= 0
+    experts, slots = expert_ids.where(used, num_experts).int().flatten().sort(stable=True)
+    experts, slots = experts[:num_pairs], slots[:num_pairs]
+    every = torch.arange(num_experts + 1, device=device, dtype=experts.dtype)
+    sizes = torch.searchsorted(experts, every).diff()
+    rows = torch.arange(num_pairs, device=device)
+    token_of_row = slots // expert_ids.shape[1]
+    if not in_blocks(device):
+        block = AllExperts(sizes, sizes.cumsum(0, dtype=torch.int32))
+        return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, [block])
+    if w_in.element_size() == 2:
+        # A padding row copies token 0 with weight 0: finite, and it adds nothing to any gradient.
+        padding = -sizes % _CPU_ROW_MULTIPLE
+        rows += (padding.cumsum(0) - padding)[experts]
+        sizes = sizes + padding
+        token_of_row = rows.new_zeros(int(sizes.sum())).index_copy_(0, rows, token_of_row)
+    least_rows = _CPU_BLOCK_BYTES // (max(w_in.shape[1:]) * w_in.element_size())
+    blocks = list(_cut(sizes.tolist(), least_rows))
+    return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, blocks)
+
+
+def _cut(sizes: list[int], least_rows: int) -> Iterator[SomeExperts]:
+    first, start, stop, total = 0, 0, 0, sum(sizes)
+    for after, size in enumerate(sizes, 1):
+        stop += size
+        if stop - start >= least_rows or after == len(sizes):
+            yield SomeExperts(first, sizes[first:after], slice(start, stop), len(sizes), total)
+            first, start = after, stop

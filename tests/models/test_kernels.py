@@ -1,0 +1,133 @@
+"""Each fast path beside its plain twin, and what it keeps for the backward pass."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from models.flops import attention_core_flops, flops_per_token
+from models.kernels.activations import ACTIVATIONS, Unit, activate
+from models.kernels.loss import summed_cross_entropy
+from models.kernels.norms import plain_rotate, rms_norm, rotate
+from models.kernels.products import fp32_linear, joint_linear
+from models.moe.backends import Matrices, Routing, fused, reference
+from tests.helpers import assert_within_bounds
+from tests.models.helpers import context_for, random_tokens, small_model
+
+ANGLES = torch.arange(20.0).view(5, 1, 4)
+COS, SIN = ANGLES.cos().repeat(1, 1, 2), torch.cat([-ANGLES.sin(), ANGLES.sin()], -1)
+LABELS = torch.arange(600) % 40
+
+TWINS = {
+    "rms_norm": (
+        lambda x, w: rms_norm((x + 1)[..., 1:, :], w, 0.1),
+        lambda x, w: F.rms_norm((x + 1)[..., 1:, :], (8,), w, 0.1),
+        [(2, 5, 3, 8), (8,)],
+    ),
+    "rotate": (
+        lambda x: rotate(x, COS.to(x), SIN.to(x)),
+        lambda x: plain_rotate(x, COS, SIN),
+        [(2, 5, 3, 8)],
+    ),
+    "joint_linear": (
+        joint_linear,
+        lambda x, *weights: torch.cat([F.linear(x, w) for w in weights], -1),
+        [(2, 5, 8), (6, 8), (3, 8), (3, 8)],
+    ),
+    "fp32_linear": (fp32_linear, F.linear, [(2, 5, 8), (6, 8)]),
+    "loss": (
+        lambda x, w: summed_cross_entropy(x, w / 4, LABELS.to(x.device)),
+        lambda x, w: F.cross_entropy(x @ w.T / 4, LABELS, reduction="sum"),
+        [(600, 8), (40, 8)],
+    ),
+} | {
+    f"{name} in {parts}": (
+        lambda x, unit=unit: activate(x, unit),
+        unit.plain,
+        [(2, 5, 8)],
+    )
+    for name in ACTIVATIONS
+    for parts in (1, 2)
+    for unit in [Unit(name, parts)]
+}
+
+
+def results(function, shapes, dtype=torch.float32, device="cpu"):
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+    out = function(*leaves)
+    grads = torch.autograd.grad(out, leaves, torch.randn(out.shape).to(out))
+    return dict(enumerate(tensor.float().cpu() for tensor in (out, *grads)))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("fast", "plain", "shapes"), TWINS.values(), ids=TWINS)
+def test_fast_path_equals_its_twin(fast, plain, shapes, device):
+    expected = results(plain, shapes)
+    assert_within_bounds(results(fast, shapes, device=device), expected)
+    for dtype in (torch.bfloat16, torch.float16):
+        for key, tensor in results(fast, shapes, dtype, device).items():
+            error = (tensor - expected[key]).norm()
+            assert error <= 3 * torch.finfo(dtype).eps * expected[key].norm(), (dtype, key)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        self.names.append(op.overloadpacket.__name__)
+        self.largest = max(self.largest, out.numel() if torch.is_tensor(out) else 0)
+        return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_loss_never_holds_all_the_logits(dtype):
+    x, weight = (torch.randn(n, 4, dtype=dtype, requires_grad=True) for n in (2048, 100))
+    with Operations() as seen:
+        summed_cross_entropy(x, weight, torch.zeros(2048, dtype=torch.long)).backward()
+    assert seen.largest == 2048 * 100 / 4
+
+
+def test_experts_sort_once_and_keep_one_product():
+    shapes, kept = [(50, 16), (50, 2), (4, 2, 8, 16), (4, 16, 8)], []
+    inputs = x, weights, *matrices = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    routing = Routing(torch.rand(50, 4).topk(2).indices, weights, 100)
+    keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with Operations() as seen, keeping:
+        fused(x, routing, Matrices(*matrices, "silu")).backward(torch.ones(50, 16))
+    assert seen.names.count("sort") == 1
+    assert [t.shape for t in kept if all(t is not given for given in inputs)] == [(100, 2 * 8)]
+
+
+def test_queries_keys_and_values_come_from_one_product_and_so_do_gate_and_up():
+    model, tokens = small_model(num_layers=1, moe={"num_experts": 0}), random_tokens()
+    with Operations() as seen:
+        model(tokens, context_for(tokens))
+    assert seen.names.count("mm") == len(["qkv", "o", "gate and up", "down", "head"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"head_dim": 12, "tie_embeddings": True, "moe": {"num_experts": 0}},
+        {"moe": {"num_shared_experts": 2, "shared_expert_gate": True, "gated": False}},
+        {"moe": {"first_dense_layers": 1, "top_k": 3}, "ffn_hidden_size": 40},
+    ],
+)
+def test_flops_agree_with_a_counter(settings):
+    model, tokens = small_model(**settings), random_tokens()
+    config, length = model.config, tokens.shape[1]
+    for layer in config.moe_layers:
+        model.layers[str(layer)].moe.experts.backend = reference
+    plain_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with FlopCounterMode(display=False) as counter, plain_attention:
+        model(tokens, context_for(tokens)).sum().backward()
+    # Plain attention also computes the half that the causal mask then hides.
+    hidden_half = config.num_layers * attention_core_flops(config, length)
+    expected = (flops_per_token(config, length) + hidden_half) * tokens.numel()
+    assert counter.get_total_flops() == expected

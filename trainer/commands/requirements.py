@@ -1,0 +1,40 @@
+"""Refuses settings that need something which this machine lacks. Nothing falls back."""
+
+import importlib.util
+import os
+import shutil
+
+from trainer.config.job import Job
+from trainer.errors import UserError
+
+
+def require_tools(job: Job) -> None:
+    config = job.config
+    if config.ep_plan.backend == "megablocks":
+        from trainer.parallel.dispatch.megablocks import require_megablocks
+
+        require_megablocks(job.device_type, job.precisions)
+    if config.ep_plan.backend == "triton":
+        _require_triton(job)
+    if config.train.compile and job.device_type == "cpu":
+        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+        if not any(map(shutil.which, compilers)):
+            raise UserError(
+                f"train.compile=true needs a C++ compiler on a CPU, and {' or '.join(compilers)} "
+                "is not on the path. Install one, name it in CXX, or leave train.compile off."
+            )
+    if not config.profile.with_cpu and job.device_type == "cpu":
+        raise UserError("profile.with_cpu=false leaves nothing to trace in a run on the CPU.")
+
+
+def _require_triton(job: Job) -> None:
+    setting, instead = "ep_plan.backend=triton", "or use ep_plan.backend=fused"
+    if importlib.util.find_spec("triton") is None:
+        raise UserError(f"{setting} needs Triton: pip install triton, {instead}.")
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if job.device_type == "cpu" and not interpreted:
+        raise UserError(f"{setting} needs a GPU. To rehearse, set TRITON_INTERPRET=1, {instead}.")
+    if interpreted and "bf16" in job.precisions:
+        raise UserError(
+            f"Triton's interpreter multiplies bf16 wrongly. Add precision=fp32, {instead}."
+        )

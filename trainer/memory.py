@@ -1,0 +1,159 @@
+"""What a rank holds besides its activations, and what to say when memory runs out."""
+
+import contextlib
+import math
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from models.decoder import Decoder
+from models.parameters import parameter_specs
+from trainer.config.job import Job
+from trainer.errors import UserError
+from trainer.optim.optimizer import state_names
+from trainer.parallel.fsdp import DTYPES, is_resident
+from trainer.parallel.plans import select_modules
+from trainer.parallel.resident import working_dtype
+
+_GATHERED = "gathered weights and their gradients"
+# Of a rank's memory: the most that keeping weights gathered may add, and may bring the total to.
+_MOST_ADDED, _MOST_HELD = 0.15, 0.5
+_PHASES = {
+    "build": "while building the model",
+    "evaluate": "in evaluation",
+    "continue_tokens": "while sampling",
+    "update": "in the optimizer step",
+    "_engine_run_backward": "in the backward pass",
+    "backward": "in the forward pass",
+}
+
+
+def held_bytes(job: Job) -> dict[str, int]:
+    """What stays on the fullest rank's device through a step, by part."""
+    config = job.config
+    with torch.device("meta"):
+        model = Decoder(config.model)
+    selection, specs = select_modules(model, config), parameter_specs(model)
+    held: Counter[str] = Counter()
+    for name, weight in model.named_parameters():
+        cuts, row = selection.cuts(name), math.prod(weight.shape[1:])
+        own = row * -(-len(weight) // math.prod(map(job.layout.size, cuts)))
+        resident = is_resident(name, job, selection)
+        if resident or not config.fsdp_plan.cpu_offload or job.device_type == "cpu":
+            held["weights"] += 4 * own
+            held["gradients"] += 4 * own
+            held["optimizer state"] += 4 * own * len(state_names(specs[name], config.optimizer))
+        if resident and working_dtype(model, name, job) != torch.float32:
+            held["16-bit weights"] += 2 * own
+        elif not resident and config.parallel.keep_weights_gathered is True:
+            whole = weight.numel() // (job.layout.expert if "expert" in cuts else 1)
+            dtypes = DTYPES[job.param_dtype], DTYPES[config.fsdp_plan.reduce_dtype]
+            held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes)
+    return dict(+held)
+
+
+def host_memory() -> int:
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # a container's own limit, if it has one
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def rank_memory(device_type: str, local_ranks: int) -> int:
+    """All that there is, not what is free: the same command must make the same choices."""
+    if device_type == "cpu":
+        return host_memory() // local_ranks
+    return torch.get_device_module(device_type).get_device_properties(0).total_memory
+
+
+def affords_gathering(job: Job, memory: int) -> bool:
+    """`job` keeps its weights gathered. Most of the memory must be left for activations."""
+    held = held_bytes(job)
+    added = held.get(_GATHERED, 0)
+    return 0 < added <= _MOST_ADDED * memory and sum(held.values()) <= _MOST_HELD * memory
+
+
+def require_room(job: Job, local_ranks: int) -> None:
+    """Linux ends a process that outgrows the host without a word, so that is foreseen."""
+    if job.device_type != "cpu":
+        return
+    held, memory = held_bytes(job), host_memory()
+    if (needed := sum(held.values()) * local_ranks) > memory + psutil.swap_memory().total:
+        lines = [
+            f"Out of memory: the model needs {_size(needed)} on this machine before any "
+            f"activation, and there is {_size(memory)}. Each rank would hold:",
+            *_table(held),
+            *_advice([*_less_state(job), "a smaller model"]),
+        ]
+        raise UserError("\n".join(lines))
+
+
+@contextlib.contextmanager
+def explained_out_of_memory(job: Job, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        refused = "can't allocate memory" in str(error) or "std::bad_alloc" in str(error)
+        if not (refused or isinstance(error, torch.OutOfMemoryError | MemoryError)):
+            raise
+        raise UserError(_explain(error, job, device)) from None
+
+
+def _explain(error: BaseException, job: Job, device: torch.device) -> str:
+    if device.type == "cpu":
+        in_use = psutil.Process().memory_info().rss
+    else:
+        in_use = torch.get_device_module(device).memory_allocated(device)
+    functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+    phase = next((name for name in _PHASES if name in functions), "")
+    held = held_bytes(job)
+    rest = in_use - sum(held.values())
+    if phase == "build":
+        verb, remedies = "needs", [*_less_state(job), "a smaller model"]
+    else:
+        remedies = ([] if phase == "update" else _fewer_activations(job)) + _less_state(job)
+        verb, held["activations and all else"] = "held", max(0, rest)
+    cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3])
+    where = f"Out of memory on {device} {_PHASES.get(phase, 'between steps')}"
+    lines = [f"{where}, with {_size(in_use)} in use. The rank {verb}:", *_table(held)]
+    return "\n".join([*lines, *_advice(remedies), *([f"torch said: {cause}"] if cause else [])])
+
+
+def _fewer_activations(job: Job) -> list[str]:
+    plan, micro, lines = job.config.recompute_plan, job.micro_batch_size, []
+    if micro > 1:
+        smaller = next(size for size in range(micro // 2, 0, -1) if micro % size == 0)
+        lines.append(f"train.micro_batch_size={smaller} (now {micro}), which learns the same")
+    if plan.kind != "full" or not plan.apply_modules:
+        lines.append("recompute_plan=full, or for less cost and less gain, selective")
+    elif plan.method == "block":
+        lines.append(f"a larger recompute_plan.num_layers (now {plan.num_layers})")
+    return [*lines, f"a shorter train.seq_length (now {job.config.train.seq_length})"]
+
+
+def _less_state(job: Job) -> list[str]:
+    config, layout, lines = job.config, job.layout, []
+    if config.parallel.keep_weights_gathered is True:
+        lines.append("parallel.keep_weights_gathered=false")
+    if min(layout.fsdp, layout.expert * layout.expert_fsdp) < layout.world_size:
+        lines.append("sharding over all ranks: parallel=fsdp, or an ep*_fsdp preset")
+    if job.device_type != "cpu" and not config.fsdp_plan.cpu_offload:
+        lines.append("fsdp_plan.cpu_offload=true")
+    more = "machines" if job.device_type == "cpu" else "GPUs"
+    return [*lines, f"more {more} to shard over (ranks now: {layout.world_size})"]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
+def _table(parts: dict[str, int]) -> list[str]:
+    return [f"  {_size(size):>11}  {part}" for part, size in parts.items()]
+
+
+def _advice(remedies: list[str]) -> list[str]:
+    return ["These would help:", *(f"  {remedy}" for remedy in remedies)]

@@ -1,0 +1,34 @@
+"""A device's peak, against which MFU is reckoned."""
+
+import torch
+
+from trainer.config.job import Job
+
+# TFLOP/s without sparsity, from NVIDIA's data sheets: in 16 bits, and in fp32 (not TF32). The first
+# entry whose words are all in the device's name counts.
+_PEAKS = {
+    "H100 PCIe": (756, 51),
+    "H100 NVL": (835, 60),
+    "H200 NVL": (835, 60),
+    "H100": (989, 67),
+    "H200": (989, 67),
+    "GH200": (989, 67),
+    "A100": (312, 19.5),
+    "L40S": (362, 91.6),
+}
+
+
+def peak_of(device_name: str, precision: str) -> float | None:
+    words = set(device_name.replace("-", " ").split())
+    if "MIG" in words:  # a slice of a GPU
+        return None
+    peaks = next((peaks for name, peaks in _PEAKS.items() if set(name.split()) <= words), None)
+    return None if peaks is None else peaks[precision == "fp32"] * 1e12
+
+
+def peak_flops(job: Job) -> float | None:
+    """Of all ranks together, a second, where it is known."""
+    peak = job.config.train.peak_flops
+    if peak is None and job.device_type != "cpu":
+        peak = peak_of(torch.get_device_module(job.device_type).get_device_name(), job.precision)
+    return None if peak is None else peak * job.layout.world_size

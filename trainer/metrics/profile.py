@@ -1,0 +1,126 @@
+"""Traces some steps, and works out each named range's share of them."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, record_function
+
+from trainer.config.profile import ProfileConfig
+
+STEP = "step"
+RANGES = (
+    "attention",
+    "router",
+    "dispatch",
+    "experts",
+    "combine",
+    "feed_forward",
+    "head",
+    "optimizer",
+)
+_BACKWARD = "autograd::engine::evaluate_function"
+
+
+def shares(events: Iterable[Any], on_device: bool) -> dict[str, float]:
+    """Each range's part of the steps' time: the host's, or that of the kernels that it launched.
+
+    An event belongs to the innermost range around it. A node of the backward pass belongs to the
+    range in which the forward pass made it.
+    """
+    made_in: dict[tuple[int, int], str] = {}
+    labels: dict[int, str | None] = {}
+    totals: Counter[str] = Counter()
+    on_host = (event for event in events if event.device_type == torch.autograd.DeviceType.CPU)
+    for event in sorted(on_host, key=lambda e: (e.time_range.start, -e.time_range.end)):
+        label = labels.get(id(event.cpu_parent))
+        if event.name.startswith(_BACKWARD):
+            label = made_in.get((event.fwd_thread, event.sequence_nr), "other")
+        elif event.name == STEP:
+            label = "other"
+        elif label is not None and event.name in RANGES:
+            label = event.name
+        elif label is not None and event.name.startswith("FSDP::"):
+            label = "fsdp"
+        labels[id(event)] = label
+        if label is None:  # between steps, or on a thread of the network's
+            continue
+        if event.sequence_nr >= 0 and not event.fwd_thread:
+            made_in[event.thread, event.sequence_nr] = label
+        totals[label] += event.self_device_time_total if on_device else event.self_cpu_time_total
+    order = (*RANGES, "fsdp", "other")
+    return {name: totals[name] / totals.total() for name in order if totals[name]}
+
+
+def _range_each_module(model: nn.Module) -> list[Any]:
+    """Returns the hooks' handles."""
+    handles, open_ranges = [], []
+
+    def leave(*_: object) -> None:
+        open_ranges.pop().__exit__(None, None, None)
+
+    for name, module in model.named_modules():
+
+        def enter(*_: object, name: str = name or "model") -> None:
+            open_ranges.append(record_function(f"module {name}").__enter__())
+
+        handles.append(module.register_forward_pre_hook(enter, prepend=True))
+        handles.append(module.register_forward_hook(leave, always_call=True))
+    return handles
+
+
+class Profiler:
+    def __init__(
+        self, config: ProfileConfig, model: nn.Module, device: torch.device, trace: Path
+    ) -> None:
+        self._config, self._model, self._trace = config, model, trace
+        self._on_device = device.type != "cpu"
+        self._activities = [ProfilerActivity.CPU] if config.with_cpu else []
+        if self._on_device:
+            self._activities.append(getattr(ProfilerActivity, device.type.upper()))
+        self._running: torch.profiler.profile | None = None
+        self._hooks: list[Any] = []
+
+    def after(self, step: int) -> str | None:
+        """Call it after each step, and with 0 before the first. Returns the report, once."""
+        config = self._config
+        if step + 1 in config.steps and self._running is None:
+            self._hooks = _range_each_module(self._model) if config.level == 2 else []
+            self._running = torch.profiler.profile(
+                activities=self._activities,
+                with_stack=config.with_stack,
+                profile_memory=config.with_memory,
+                record_shapes=config.record_shapes,
+            )
+            self._running.start()
+        elif step + 1 not in config.steps and self._running is not None:
+            return self._report(self._running)
+        return None
+
+    def stop(self) -> None:
+        if self._running is not None:
+            self._running.stop()
+            self._running = None
+        for hook in self._hooks:
+            hook.remove()
+
+    def _report(self, profile: torch.profiler.profile) -> str:
+        self.stop()
+        self._trace.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(self._trace))
+        if self._config.level == 0:
+            trace = json.loads(self._trace.read_bytes())
+            hidden = ("cpu_op", "fwdbwd")
+            trace["traceEvents"] = [e for e in trace["traceEvents"] if e.get("cat") not in hidden]
+            self._trace.write_text(json.dumps(trace), encoding="utf-8")
+        lines = [f"profile  a trace for each rank is in {self._trace.parent}"]
+        if self._config.with_cpu:
+            clock = "kernel time" if self._on_device else "time"
+            lines.append(f"{'':<9}shares of rank 0's {clock}, forward and backward:")
+            parts = shares(profile.events(), self._on_device)
+            lines += (f"{'':<11}{name:<13}{share:>6.1%}" for name, share in parts.items())
+        return "\n".join(lines)

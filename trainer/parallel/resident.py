@@ -1,0 +1,83 @@
+"""Weights that FSDP does not hold: cast once a step, with their gradients summed in fp32."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from models.decoder import Decoder
+from models.moe.router import Router
+from trainer import compat
+from trainer.config.job import Job
+from trainer.parallel.fsdp import DTYPES
+from trainer.parallel.shards import local
+
+_CPU_PIECE = 1 << 17
+
+
+def working_dtype(model: Decoder, parameter: str, job: Job) -> torch.dtype:
+    """The precision in which a weight outside FSDP is handed to its module."""
+    module = model.get_submodule(parameter.rpartition(".")[0])
+    only_looked_up = module is model.embed and not model.config.tie_embeddings
+    if only_looked_up or isinstance(module, Router) or len(job.precisions) > 1:
+        return torch.float32
+    return DTYPES[job.precision]
+
+
+def _add(total: Tensor, grad: Tensor) -> None:
+    if not total.is_cpu or total.dtype == grad.dtype:
+        total += grad
+        return
+    # A CPU first makes a widened copy of the whole operand. That of a piece stays in cache.
+    pieces = total.view(-1).split(_CPU_PIECE), grad.reshape(-1).split(_CPU_PIECE)
+    for piece, more in zip(*pieces, strict=True):
+        piece += more
+
+
+class ResidentWeights:
+    """While they are in use, the modules hold working copies in place of their fp32 masters.
+
+    A master's gradient is allocated once, so the first step needs all the memory that any will.
+    """
+
+    def __init__(self, model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
+        """`dtypes` has the working copy's precision, by parameter name."""
+        self._model = model
+        self._masters = {name: model.get_parameter(name) for name in dtypes}
+        self._copies: dict[str, nn.Parameter] = {}
+        self._unwritten: set[str] = set()
+        for name, master in self._masters.items():
+            master.grad = torch.zeros_like(master)
+            copy = self._copies[name] = nn.Parameter(local(master).to(dtypes[name]))
+            copy.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The backward passes inside this replace the masters' gradients with their sum."""
+        cast = [name for name, copy in self._copies.items() if copy.dtype != torch.float32]
+        if cast:  # an fp32 copy shares its master's memory
+            copies, masters = ([local(of[n]) for n in cast] for of in (self._copies, self._masters))
+            compat.copy_each(copies, masters)
+        self._unwritten = set(self._masters)
+        self._install(self._copies)
+        try:
+            yield
+        finally:
+            self._install(self._masters)
+
+    def _install(self, weights: Mapping[str, nn.Parameter]) -> None:
+        for name, weight in weights.items():
+            module, _, attribute = name.rpartition(".")
+            self._model.get_submodule(module).register_parameter(attribute, weight)
+
+    def _take_gradient(self, name: str, copy: Tensor) -> None:
+        total, grad = self._masters[name].grad, copy.grad
+        assert total is not None and grad is not None
+        if name in self._unwritten:
+            self._unwritten.remove(name)
+            local(total).copy_(grad)
+        else:
+            _add(local(total), grad)
+        copy.grad = None

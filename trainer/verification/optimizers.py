@@ -1,0 +1,54 @@
+"""The optimizers' plain twins: torch's own, and Muon one whole matrix after another."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.parameters import parameter_specs
+from trainer.config.optimizer import OptimizerConfig
+from trainer.optim import muon
+from trainer.optim.optimizer import rule_for, weight_decays
+
+
+def _orthogonal(matrix: Tensor) -> Tensor:
+    x, (a, b, c) = matrix / matrix.norm().clamp(min=muon.LEAST_NORM), muon.COEFFICIENTS
+    for _ in range(muon.STEPS):
+        cubed = x @ x.T @ x
+        x = a * x + b * cubed + c * (cubed @ x.T @ x)
+    return x
+
+
+class _PlainMuon(torch.optim.Optimizer):
+    """torch's takes no stack of matrices, and always iterates in bf16."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            (weight,), beta, lr = group["params"], group["momentum"], group["lr"]
+            momentum = beta * self.state[weight].get("momentum", 0) + (1 - beta) * weight.grad
+            self.state[weight]["momentum"] = momentum
+            direction = beta * momentum + (1 - beta) * weight.grad
+            weight *= 1 - lr * group["weight_decay"]
+            shape = weight.shape[-2:]
+            for matrix, way in zip(
+                weight.view(-1, *shape), direction.view(-1, *shape), strict=True
+            ):
+                matrix -= lr * muon.UPDATE_RMS * max(shape) ** 0.5 * _orthogonal(way)
+
+
+def plain_optimizers(model: nn.Module, config: OptimizerConfig) -> list[torch.optim.Optimizer]:
+    specs, decays = parameter_specs(model), weight_decays(model, config)
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for name, weight in model.named_parameters():
+        group = {"params": [weight], "weight_decay": decays[name]}
+        groups.setdefault(rule_for(specs[name], config), []).append(group)
+
+    def build(kind: str) -> torch.optim.Optimizer:
+        if kind == "adamw":
+            return torch.optim.AdamW(groups[kind], betas=config.betas, eps=config.eps)
+        if kind == "sgd":
+            return torch.optim.SGD(groups[kind], momentum=config.momentum)
+        return _PlainMuon(groups[kind], {"momentum": config.momentum})
+
+    return [build(kind) for kind in groups]
