@@ -1,22 +1,52 @@
-"""transformers' Qwen3-MoE in the shape of one of our configs, and its best training loop."""
+"""transformers' Qwen3-MoE in the shape of one of our configs, and its best training loop.
 
-import time
+python -m benchmarks.peer KIND [overrides]
+
+Prints its rows as JSON, with the keys of metrics.jsonl and at the same steps.
+"""
+
+import json
+import os
+import sys
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm, parametrize
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
+from benchmarks import peer_megablocks
+from benchmarks.machine import clock
+from benchmarks.rows import make_job
+from benchmarks.runs import Rows
+from launch.rank import Rank, RankFailure
 from models.config import ModelConfig
+from trainer.commands.ranks import run_on_ranks
 from trainer.config.job import Job
 from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
+from trainer.data.loader import Batch, Loader
 from trainer.metrics.tally import peak_memory_bytes
 from trainer.optim.schedule import lr_factor
 from trainer.parallel.fsdp import DTYPES
+from trainer.parallel.world import joined
+
+KINDS = {
+    "autocast": "under autocast, which does not reach grouped_mm: the experts compute in fp32",
+    "cast": "the same, with the experts' weights cast too",
+    "compiled": "cast, under torch.compile",
+    "megablocks": "cast, with MegaBlocks' dMoE for each MoE block",
+    "fsdp": "under FSDP2, with a unit for each layer",
+    "ep": "under transformers' own expert parallelism and FSDP2 plan",
+}
 
 
-def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
-    config = Qwen3MoeConfig(
+def qwen3_config(model: ModelConfig, experts_implementation: str) -> Any:
+    return Qwen3MoeConfig(
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
         num_hidden_layers=model.num_layers,
@@ -38,35 +68,161 @@ def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
         use_cache=False,
         experts_implementation=experts_implementation,
     )
-    return Qwen3MoeForCausalLM(config)
 
 
-def train_peer(job: Job) -> list[dict[str, float]]:
-    """One row a step, with the keys of metrics.jsonl. Same batches, schedule and clipping."""
-    config, device = job.config, torch.device(job.device_type)
-    torch.manual_seed(config.seed)
-    model = qwen3_moe(config.model, "grouped_mm").to(device)
-    settings = config.optimizer
+def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
+    return Qwen3MoeForCausalLM(qwen3_config(model, experts_implementation))
+
+
+class _Cast(nn.Module):
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype)
+
+
+def _cast_experts(model: Any, dtype: torch.dtype) -> None:
+    """What autocast does for a linear layer: fp32 master weights, cast for each use."""
+    for name, _ in list(model.named_parameters()):
+        if ".experts." in name:
+            owner, _, weight = name.rpartition(".")
+            module = model.get_submodule(owner)
+            parametrize.register_parametrization(module, weight, _Cast(dtype), unsafe=True)
+
+
+def _under_fsdp(model: Any, job: Job) -> Any:
+    plan = job.config.fsdp_plan
+    mesh = init_device_mesh(job.device_type, (job.layout.world_size,))
+    policy = MixedPrecisionPolicy(DTYPES[job.precision], DTYPES[plan.reduce_dtype])
+    reshard = plan.reshard_after_forward is not False
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+
+
+def _under_its_own_plan(model: Any, job: Job, device: torch.device) -> Any:
+    """transformers shards a model only as it loads one."""
+    from transformers.distributed import DistributedConfig
+
+    os.environ["LOCAL_RANK"] = str(device.index or 0)  # it picks its GPU by this
+    ranks, mixed = job.layout.world_size, job.precision == "bf16"
+    plan = DistributedConfig(fsdp_size=ranks, ep_size=ranks, fsdp_mixed_precision=mixed)
+    return Qwen3MoeForCausalLM.from_pretrained(
+        None,
+        config=model.config,
+        state_dict=model.state_dict(),
+        dtype=torch.float32,
+        experts_implementation="grouped_mm",
+        distributed_config=plan,
+    ).train()
+
+
+def build_peer(job: Job, kind: str, device: torch.device) -> Any:
+    config = job.config.model
+    torch.manual_seed(job.config.seed)
+    with device:
+        model = qwen3_moe(config, "grouped_mm")
+    if kind == "fsdp":
+        return _under_fsdp(model, job)
+    if kind == "ep":
+        return _under_its_own_plan(model, job, device)
+    if kind == "megablocks":
+        for layer in (model.model.layers[number] for number in config.moe_layers):
+            layer.mlp = peer_megablocks.dropless_copy(layer.mlp, config, balances=True)
+    if kind != "autocast" and job.precision != "fp32":
+        _cast_experts(model, DTYPES[job.precision])
+    if kind == "compiled":
+        model.compile()
+    return model
+
+
+def _backward(model: Any, job: Job, kind: str, batch: Batch) -> Tensor:
+    """Returns the micro-batch's share of the loss that we log, which has no balance loss in it."""
+    labels, own_router = batch.labels.contiguous(), kind != "megablocks"
+    mixed = job.precision != "fp32" and kind not in ("fsdp", "ep")  # FSDP2 casts the weights
+    with torch.autocast(job.device_type, torch.bfloat16, enabled=mixed):
+        out = model(
+            batch.tokens, labels=labels, shift_labels=labels, output_router_logits=own_router
+        )
+    if own_router:
+        loss, balance = out.loss, model.router_aux_loss_coef * out.aux_loss
+    else:
+        balance = peer_megablocks.take_balance_loss(model)
+        loss = out.loss + balance
+    del out  # or its logits would stay through the backward pass
+    (loss / job.micro_batches).backward()
+    return (loss - balance).detach() / job.micro_batches
+
+
+def _clip(meshes: list[list[nn.Parameter]], max_norm: float) -> None:
+    """`clip_grad_norm_` refuses weights on several meshes."""
+    norms = [get_total_norm([w.grad for w in mesh if w.grad is not None]) for mesh in meshes]
+    whole = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
+    total = torch.linalg.vector_norm(torch.stack(whole))
+    for mesh in meshes:
+        clip_grads_with_norm_(mesh, max_norm, total)
+
+
+def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
+    """A collective. The same batches, schedule, clipping and timed span as the trainer's."""
+    config, rank, ranks = job.config, dist.get_rank(), dist.get_world_size()
+    train, settings = config.train, config.optimizer
+    model = build_peer(job, kind, device)
+    meshes: dict[Any, list[nn.Parameter]] = {}
+    for weight in model.parameters():
+        meshes.setdefault(getattr(weight, "device_mesh", None), []).append(weight)
     optimizer = torch.optim.AdamW(
-        model.parameters(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        [{"params": weights} for weights in meshes.values()],
+        betas=settings.betas,
+        eps=settings.eps,
+        weight_decay=settings.weight_decay,
+        fused=True,
     )
-    size, samples = config.train.global_batch_size, open_corpus(config).train
-    loader = Loader(model.config.vocab_size, size, size, 0, 1, device)
-    rows = []
+    size, samples = train.global_batch_size, open_corpus(config).train
+    loader = Loader(model.config.vocab_size, size, job.micro_batch_size, rank, ranks, device)
+    seed = config.seed if config.data.shuffle else None
+    rows: Rows = []
+    logged, started = 0, clock(device)
     for step in range(1, job.steps + 1):
-        started = time.perf_counter()
-        (batch,) = loader.training(samples, (step - 1) * size, config.seed)
-        labels = batch.labels.contiguous()
-        with torch.autocast(device.type, DTYPES[job.precision], enabled=job.precision != "fp32"):
-            out = model(batch.tokens, labels=labels, shift_labels=labels, output_router_logits=True)
-        out.loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.max_grad_norm or torch.inf)
-        optimizer.param_groups[0]["lr"] = settings.lr * lr_factor(config.schedule, step, job.steps)
+        batches = loader.training(samples, (step - 1) * size, seed)
+        losses = [_backward(model, job, kind, batch) for batch in batches]
+        if train.max_grad_norm is not None:
+            _clip(list(meshes.values()), train.max_grad_norm)
+        for group in optimizer.param_groups:
+            group["lr"] = settings.lr * lr_factor(config.schedule, step, job.steps)
         optimizer.step()
         optimizer.zero_grad()
-        loss = out.loss.item()
-        del out
-        speed = labels.numel() / (time.perf_counter() - started)
-        memory = peak_memory_bytes(device)
-        rows.append({"loss": loss, "tokens_per_second": speed, "peak_memory_bytes": memory})
+        if step in (1, job.steps) or step % train.log_every == 0:
+            speed = (step - logged) * size * train.seq_length / (clock(device) - started)
+            rows.append({"step": step, "tokens_per_second": speed, **_over_ranks(losses, device)})
+            logged, started = step, clock(device)
     return rows
+
+
+def _over_ranks(losses: list[Tensor], device: torch.device) -> dict[str, float]:
+    every: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(every, (float(sum(losses)), peak_memory_bytes(device)))
+    loss, memory = zip(*every, strict=True)
+    return {"loss": sum(loss) / len(loss), "peak_memory_bytes": max(memory)}
+
+
+def _on_rank(job: Job, kind: str, rank: Rank) -> Rows:
+    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        return train_peer(job, kind, device)
+
+
+def main() -> None:
+    kind, *overrides = sys.argv[1:] or [""]
+    if kind not in KINDS:
+        sys.exit("\n".join(["KIND is one of:", *(f"  {k}: {v}" for k, v in KINDS.items())]))
+    job = make_job(overrides)
+    try:
+        print(json.dumps(run_on_ranks(partial(_on_rank, job, kind), job)))
+    except RankFailure as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,26 +1,68 @@
 """Runs the trainer as a user would, and reads what it logged."""
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 
 Rows = list[dict[str, float]]
 
+_ERROR_LINES = 8
+_POLL_SECONDS = 0.5
 
-def python(*args: str) -> str:
+
+class RunFailed(Exception):
+    """The message is the end of what the run wrote to stderr."""
+
+
+def python(*args: str, done: Callable[[], bool] = lambda: False) -> str:
+    """The output of a fresh interpreter, which is stopped as soon as `done` says so."""
+    pipe = subprocess.PIPE
     command = [sys.executable, *args]
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    with subprocess.Popen(command, cwd=ROOT, stdout=pipe, stderr=pipe, text=True) as process:
+        try:
+            while True:
+                try:
+                    out, errors = process.communicate(timeout=_POLL_SECONDS)
+                    break
+                except subprocess.TimeoutExpired:
+                    if done():
+                        process.terminate()
+                        return process.communicate()[0]
+        finally:
+            process.terminate()
+    if status := process.returncode:
+        lines = [line for line in errors.splitlines() if line.strip(" ^~")][-_ERROR_LINES:]
+        if status < 0:
+            lines.append(f"killed by {signal.Signals(-status).name}")
+        raise RunFailed("\n".join(lines) or f"exit status {status}")
+    return out
+
+
+def run_module(name: str, *args: str) -> Any:
+    """What a module prints as its last line, in JSON."""
+    return json.loads(python("-m", name, *args).splitlines()[-1])
 
 
 def read_metrics(folder: Path | str) -> Rows:
     return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
 
 
-def run_ours(overrides: list[str]) -> Rows:
+def run_ours(overrides: list[str], last_step: int | None = None) -> Rows:
+    """Given `last_step`, do not wait for the text sample, which can take as long as a short run."""
     with tempfile.TemporaryDirectory() as folder:
-        python("train.py", *overrides, f"run_dir={folder}")
+
+        def done() -> bool:
+            try:
+                return last_step is not None and read_metrics(folder)[-1]["step"] >= last_step
+            except (FileNotFoundError, IndexError, json.JSONDecodeError):  # not yet written
+                return False
+
+        python("train.py", *overrides, f"run_dir={folder}", done=done)
         return read_metrics(folder)

@@ -1,70 +1,178 @@
-"""Tokens a second of `model=bench` in one process, beside transformers, in alternating runs.
+"""This trainer beside its peers, in alternating runs. On a GPU the shapes are larger.
 
-python -m benchmarks.throughput [--text FILE] [--rounds N] [overrides]
+python -m benchmarks.throughput [--rows A,B] [--rounds N] [--text FILE] [--json FILE] [overrides]
 """
 
 import argparse
 import json
-import statistics
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from benchmarks.runs import Rows, python, run_ours
+from benchmarks import report
+from benchmarks.machine import Machine
+from benchmarks.rows import NAMES, Plan, Row, Side, make_job
+from benchmarks.runs import RunFailed, run_module, run_ours
 from launch.local import prefer_huge_pages
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-
-WARM_UP_STEPS = 5
-RECIPE = [
-    "model=bench",
-    "parallel.world_size=1",
-    "train.steps=20",
-    "train.global_batch_size=8",
-    "train.seq_length=256",
-    "train.log_every=1",
-    "optimizer.lr=3e-4",
-    "eval.every=0",
-]
+from models.flops import flops_per_token, moe_layer_flops
+from trainer.config.job import Job
+from trainer.errors import UserError, listed
 
 
-def run_peer(overrides: list[str]) -> Rows:
-    return json.loads(python("-m", "benchmarks.throughput", "--peer", *overrides))
+def _step_tokens(job: Job) -> int:
+    return job.config.train.global_batch_size * job.config.train.seq_length
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="as for train.py, for both sides")
-    parser.add_argument("--text", type=Path, help="a text file to train on (default: data=stdlib)")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
-    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_intermixed_args()
-    prefer_huge_pages()  # as the trainer does, so that both sides have it
-    data = ["data=text", f"data.path={args.text.resolve()}"] if args.text else []
-    overrides = args.overrides if args.peer else [*RECIPE, *data, *args.overrides]
-    job = prepare_job(App("train", overrides).config())
-    if args.peer:
-        from benchmarks.peer import train_peer
+def _run(side: Side, machine: Machine) -> report.Run:
+    job = make_job(side.overrides)
+    if side.peer is None:
+        logged = run_ours(list(side.overrides), job.steps)
+    else:
+        logged = run_module("benchmarks.peer", side.peer, *side.overrides)
+    devices = 1 if job.device_type == "cpu" else job.layout.world_size  # CPU ranks share the cores
+    flops = flops_per_token(job.config.model, job.config.train.seq_length)
+    peak_speed = devices * machine.peaks[job.precision] / flops
+    return report.summarise(logged, _step_tokens(job), peak_speed)
 
-        print(json.dumps(train_peer(job)))
+
+def measure(row: Row, rounds: int, machine: Machine) -> report.Results:
+    """A side that fails is not tried again, and the others go on."""
+    results: dict[str, list[report.Run] | str] = {
+        side.name: f"not run: {side.obstacle}" if side.obstacle else [] for side in row.sides
+    }
+    for _ in range(rounds):
+        for side in row.sides:
+            if isinstance(runs := results[side.name], list):
+                try:
+                    runs.append(_run(side, machine))
+                except (RunFailed, UserError) as error:
+                    results[side.name] = f"failed: {error}"
+    return results
+
+
+def _heading(row: Row) -> str:
+    heading = f"\n[{row.name}] {row.title}"
+    try:
+        job = make_job(row.sides[0].overrides)
+    except UserError:  # each side's line says why
+        return heading
+    model, train = job.config.model, job.config.train
+    length = "" if row.name == "layer" else f"{model.num_layers} layers, {job.steps} steps of "
+    return (
+        f"{heading}: {job.precision}, hidden {model.hidden_size}, top-{model.moe.top_k} of "
+        f"{model.moe.num_experts} experts {model.expert_width} wide, "
+        f"{length}{train.global_batch_size} x {train.seq_length} tokens"
+    )
+
+
+def _preamble(plan: Plan, machine: Machine, args: argparse.Namespace) -> Iterator[str]:
+    yield f"{machine.name}, {machine.threads} threads"
+    yield ", ".join(f"{package} {number}" for package, number in machine.versions.items())
+    peaks = (f"{report.flop_rate(peak)} in {kind}" for kind, peak in machine.peaks.items())
+    yield f"Measured matmul peak: {listed(peaks)}. 'of peak' is the model's FLOP/s over that."
+    yield (
+        f"Rounds: {args.rounds}. A run's tokens/s is the median after the first third of its "
+        "steps, and a side's figures are the medians of its runs."
+    )
+    if plan.device_type != "cpu":
         return
+    if plan.precision == "fp32":
+        cause = "As asked" if machine.native_bf16 else "This CPU has no native bf16"
+        yield f"{cause}: every row is in fp32 on both sides, and held to the fp32 row's speed."
+    if args.overrides or machine.threads != 2:
+        yield "The targets were set for 2 cores and no overrides, which this is not."
 
-    runs: dict[str, list[Rows]] = {"meshmoe": [], "transformers": []}
-    for _ in range(args.rounds):
-        runs["meshmoe"].append(run_ours(overrides))
-        runs["transformers"].append(run_peer(overrides))
-    print(f"{job.device_type}, {job.precision}; median over {args.rounds} runs of each one's steps")
-    print(f"{'':<14}{'tokens/s':>10}{'lowest':>9}{'highest':>9}{'peak GB':>9}{'last loss':>11}")
-    medians = {}
-    for side, each in runs.items():
-        speeds = [
-            statistics.median(row["tokens_per_second"] for row in rows[WARM_UP_STEPS:])
-            for rows in each
-        ]
-        medians[side] = statistics.median(speeds)
-        memory = max(rows[-1]["peak_memory_bytes"] for rows in each) / 1e9
-        figures = f"{medians[side]:>10,.0f}{min(speeds):>9,.0f}{max(speeds):>9,.0f}{memory:>9.2f}"
-        print(f"{side:<14}{figures}{each[0][-1]['loss']:>11.3f}")
-    print(f"ratio {medians['meshmoe'] / medians['transformers']:.2f}")
+
+def _show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(line, flush=True)
+
+
+def _training_row(
+    row: Row, rounds: int, machine: Machine, measured: dict[str, report.Results]
+) -> dict[str, Any]:
+    if row.same_as in measured:
+        results = measured[row.same_as]
+        _show([f"The same runs as [{row.same_as}], so measured once."])
+    else:
+        results = measured[row.name] = measure(row, rounds, machine)
+        _show(report.training_lines(row, results))
+    _show(report.verdict_lines(row, results))
+    sides = {
+        name: runs if isinstance(runs, str) else [asdict(run) for run in runs]
+        for name, runs in results.items()
+    }
+    ratios, targets = report.ratios(row, results), report.verdicts(row, results)
+    return {"sides": sides, "ratios": ratios, "targets": targets}
+
+
+def _layer_row(row: Row, rounds: int, machine: Machine) -> dict[str, Any]:
+    job = make_job(overrides := row.sides[0].overrides)
+    try:
+        sides = run_module("benchmarks.layer", str(rounds), *overrides)
+    except RunFailed as error:
+        sides = {"every side": f"failed: {error}"}
+    flops = moe_layer_flops(job.config.model) * _step_tokens(job)
+    _show(report.layer_lines(sides, flops, machine.peaks[job.precision]))
+    return {"sides": sides, "flops": flops}
+
+
+def benchmark(args: argparse.Namespace) -> bool:
+    """Whether no run failed. A missed target is a result, and no failure."""
+    data = ["data=text", f"data.path={args.text.resolve()}"] if args.text else []
+    plan = Plan([*data, *args.overrides])
+    rows = [plan.row(name) for name in NAMES if name in args.rows]
+    precisions = sorted({"fp32" if row.name == "fp32" else plan.precision for row in rows})
+    # All work is done in children: on Linux a process's peak memory starts at its parent's.
+    machine = Machine(**run_module("benchmarks.machine", plan.device_type, *precisions))
+    _show(_preamble(plan, machine, args))
+    measured: dict[str, report.Results] = {}
+    records: dict[str, Any] = {}
+    for row in rows:
+        _show([_heading(row)])
+        if row.name == "layer":
+            record = _layer_row(row, args.rounds, machine)
+        else:
+            record = _training_row(row, args.rounds, machine, measured)
+        records[row.name] = {"overrides": {s.name: s.overrides for s in row.sides}, **record}
+        if args.json:
+            everything = {"machine": asdict(machine), "rows": records}
+            args.json.write_text(json.dumps(everything, indent=1) + "\n")
+    sides = (side for record in records.values() for side in record["sides"].values())
+    return not any(isinstance(side, str) and side.startswith("failed") for side in sides)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("overrides", nargs="*", help="as for train.py, for every side; rows derive from the result")
+    add("--rows", type=lambda text: text.split(","), default=NAMES, help=f"of {','.join(NAMES)}")
+    add("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    add("--text", type=Path, help="a text file to train on (default: data=stdlib)")
+    add("--json", type=Path, help="also write every figure to this file, after each row")
+    args = parser.parse_intermixed_args()
+    if unknown := [name for name in args.rows if name not in NAMES]:
+        parser.error(f"--rows has no {listed(map(repr, unknown))}. Choose from {listed(NAMES)}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json {args.json} is not a file in a folder that exists")
+    return args
+
+
+def main() -> int:
+    args = _arguments()
+    prefer_huge_pages()  # as the trainer does, so that every child has it
+    try:
+        return 0 if benchmark(args) else 1
+    except (RunFailed, UserError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,0 +1,127 @@
+"""Times one MoE layer, router included, beside the peers' with the same weights and inputs.
+
+python -m benchmarks.layer ROUNDS [overrides]
+
+Prints each side's seconds as JSON. Every side holds its weights in the run's precision.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+from benchmarks.machine import clock
+from benchmarks.peer import qwen3_config
+from benchmarks.peer_megablocks import dropless_copy
+from benchmarks.rows import make_job, megablocks_obstacle, missing
+from models.context import PassContext
+from models.moe.backends import BACKENDS
+from models.moe.layer import MoE
+from models.parameters import initialise
+from trainer.config.job import Job
+from trainer.parallel.fsdp import DTYPES
+
+_WARM_UP, _PASSES_A_ROUND = 3, {"cpu": 5, "cuda": 20}
+
+
+class _Ours(nn.Module):
+    """Called as the peers' layers are. Unlike those, it also works out the router's losses."""
+
+    def __init__(self, job: Job, backend: str) -> None:
+        super().__init__()
+        config = job.config
+        self.layer = MoE(config.model, 0)
+        self.layer.experts.backend = BACKENDS[backend]
+        initialise(self.layer, seed=config.seed, std=config.model.init_std)
+        batch, length = config.train.global_batch_size, config.train.seq_length
+        self._context = partial(
+            PassContext,
+            torch.arange(length)[None],
+            torch.ones(batch, length, dtype=torch.bool),
+            torch.arange(batch),
+            training=True,
+            dtype=DTYPES[job.precision],
+            router_loss_scale=1 / (batch * length),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x, self._context())
+
+
+def _transformers(job: Job) -> Any:
+    ours = _Ours(job, "reference").layer
+    block = Qwen3MoeSparseMoeBlock(qwen3_config(job.config.model, "grouped_mm"))
+    with torch.no_grad():
+        block.gate.weight.copy_(ours.router.weight)
+        block.experts.gate_up_proj.copy_(ours.experts.w_in.flatten(1, 2))
+        block.experts.down_proj.copy_(ours.experts.w_out)
+    return block
+
+
+def _sides(job: Job) -> dict[str, Callable[[], nn.Module] | str]:
+    """How to make each side's layer, or why it cannot run."""
+
+    def megablocks() -> nn.Module:
+        return dropless_copy(_transformers(job), job.config.model, balances=False)
+
+    sides: dict[str, Callable[[], nn.Module] | str] = {
+        "meshmoe": partial(_Ours, job, job.config.ep_plan.backend),
+        "transformers": partial(_transformers, job),
+    }
+    if job.device_type != "cpu":
+        sides["meshmoe, triton"] = missing("triton") or partial(_Ours, job, "triton")
+        sides["MegaBlocks"] = megablocks_obstacle(job.precision) or megablocks
+    return sides
+
+
+def _both_passes(layer: nn.Module, x: Tensor, upstream: Tensor) -> tuple[Tensor, float, float]:
+    layer.zero_grad()
+    x, upstream = x.clone().requires_grad_(), upstream.clone()  # a layer may work in place
+    started = clock(x.device)
+    out = layer(x)
+    between = clock(x.device)
+    out.backward(upstream)
+    return out.detach(), between - started, clock(x.device) - between
+
+
+def time_layers(job: Job, rounds: int) -> dict[str, Any]:
+    """By side: its seconds and its output's distance from the first side's, or why it has none."""
+    device, dtype, train = torch.device(job.device_type), DTYPES[job.precision], job.config.train
+    shape = train.global_batch_size, train.seq_length, job.config.model.hidden_size
+    torch.manual_seed(job.config.seed)
+    layers: dict[str, nn.Module] = {}
+    timings: dict[str, Any] = {}
+    first = None
+    x, upstream = torch.randn(2, *shape, device=device).to(dtype)
+    for name, make in _sides(job).items():
+        if isinstance(make, str):
+            timings[name] = f"not run: {make}"
+            continue
+        try:
+            with device:
+                layer = make().to(dtype)
+            out = _both_passes(layer, x, upstream)[0].float()
+        except Exception as error:  # the other sides are still worth timing
+            timings[name] = f"failed: {type(error).__name__}: {error}"
+            continue
+        layers[name], first = layer, out if first is None else first
+        difference = float((out - first).norm() / first.norm())
+        timings[name] = {"forward": [], "backward": [], "difference": difference}
+    for number in range(-_WARM_UP, rounds * _PASSES_A_ROUND[device.type]):
+        # New tokens each time, as in training: on a CPU each new bf16 shape is compiled anew.
+        x, upstream = torch.randn(2, *shape, device=device).to(dtype)
+        for name, layer in layers.items():
+            _, forward, backward = _both_passes(layer, x, upstream)
+            if number >= 0:
+                timings[name]["forward"].append(forward)
+                timings[name]["backward"].append(backward)
+    return timings
+
+
+if __name__ == "__main__":
+    print(json.dumps(time_layers(make_job(sys.argv[2:]), int(sys.argv[1]))))

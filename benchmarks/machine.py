@@ -1,0 +1,86 @@
+"""What the benchmark runs on, and the best speed that a matrix product reaches there.
+
+python -m benchmarks.machine DEVICE [PRECISION ...]
+"""
+
+import json
+import platform
+import sys
+import time
+from dataclasses import asdict, dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+
+from trainer.compat import has_native_bf16
+from trainer.parallel.fsdp import DTYPES
+
+_PACKAGES = ("torch", "transformers", "accelerate", "triton", "megablocks")
+_SIZES = {"cpu": (512, 1024, 2048), "cuda": (2048, 4096, 8192)}
+_SECONDS_A_SHAPE = 0.7
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    threads: int
+    native_bf16: bool
+    versions: dict[str, str]
+    peaks: dict[str, float]  # FLOP/s by precision: of all the cores, or of one GPU
+
+
+def clock(device: torch.device) -> float:
+    """The time once the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+    return time.perf_counter()
+
+
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """The best of many tries, so that neither warm-up nor a busy moment lowers it."""
+    in_a_row = 1 if device.type == "cpu" else 10  # on a GPU, one product would time its launch
+    best = 0.0
+    for size in _SIZES[device.type]:
+        left, right, out = torch.randn(3, size, size, device=device).to(dtype)
+        for other in (right, right.T):
+            deadline = clock(device) + _SECONDS_A_SHAPE
+            while (started := clock(device)) < deadline:
+                for _ in range(in_a_row):
+                    torch.mm(left, other, out=out)
+                best = max(best, in_a_row * 2 * size**3 / (clock(device) - started))
+        if 2 * (2 * size) ** 3 / best > _SECONDS_A_SHAPE:  # as with emulated bf16
+            break
+    return best
+
+
+def _name(device: torch.device) -> str:
+    if device.type != "cpu":
+        return torch.cuda.get_device_name(device)
+    listing = Path("/proc/cpuinfo")
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _versions() -> dict[str, str]:
+    found = {"Python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def main() -> None:
+    device, precisions = torch.device(sys.argv[1]), sys.argv[2:]
+    peaks = {precision: matmul_peak(device, DTYPES[precision]) for precision in precisions}
+    native = has_native_bf16(device.type)
+    machine = Machine(_name(device), torch.get_num_threads(), native, _versions(), peaks)
+    print(json.dumps(asdict(machine)))
+
+
+if __name__ == "__main__":
+    main()
