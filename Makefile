@@ -8,7 +8,7 @@ MEGABLOCKS_VENV ?= .venv-megablocks
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-megablocks lint docs
+.PHONY: train test test-megablocks test-triton bench lint docs
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -20,6 +20,13 @@ test: $(VENV)/.installed-test
 test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/tests/megablocks/stand_ins \
 		$(MEGABLOCKS_VENV)/bin/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
+
+# Our Triton kernels: under the interpreter beside their twin, and compiled for sm_80 and sm_90.
+test-triton: $(MEGABLOCKS_VENV)/.installed-with-megablocks
+	TRITON_INTERPRET=1 $(MEGABLOCKS_VENV)/bin/python -m pytest tests/triton $(ARGS)
+
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import torch
 from tests.ranks import Ranks
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core spin
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 
@@ -43,8 +44,10 @@ def small_job(*overrides):
 def small_run(*overrides):
     """Train, and return the rows of metrics.jsonl."""
     folder = tempfile.mkdtemp(dir=".")
-    train(compose(*SMALL, f"run_dir={folder}", *overrides))
-    return read_metrics(folder)
+    config = compose(*SMALL, f"run_dir={folder}", *overrides)
+    with mock.patch("trainer.commands.train_rank._SAMPLE_TOKENS", 2):  # or it takes the longest
+        train(config)
+    return read_metrics(config.run_dir)
 
 
 def column(rows, key):

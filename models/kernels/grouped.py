@@ -9,6 +9,7 @@ from torch.profiler import record_function
 
 from models.kernels import groups as grouping
 from models.kernels.activations import Unit
+from models.kernels.gradient_sum import GradientSum
 
 # grouped_mm wants strides of 16 bytes.
 _STRIDE_BYTES = 16
@@ -42,6 +43,7 @@ class _GroupedExperts(torch.autograd.Function):
             results = block.product_into(results, active, second)
         assert hidden is not None and results is not None
         ctx.groups, ctx.unit = groups, unit
+        ctx.sums = GradientSum.of(w_in), GradientSum.of(w_out)
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden)
         with record_function("combine"):
             return groups.row_map.collect(results)
@@ -52,7 +54,8 @@ class _GroupedExperts(torch.autograd.Function):
         groups: grouping.Groups = ctx.groups
         row_weights = groups.row_weights(weights).to(tokens.dtype)
         first, per_row = w_in.flatten(1, 2), []
-        grad_w_in = grad_w_out = results = None
+        grad_w_in, grad_w_out = map(grouping.MatrixGradient, (w_in.shape, w_out.shape), ctx.sums)
+        results = None
         for block in groups.blocks:
             with record_function("combine"):
                 rows = groups.spread(grad, block)
@@ -61,20 +64,20 @@ class _GroupedExperts(torch.autograd.Function):
             grad_active = block.product(rows, w_out)
             per_row.append((grad_active * active).sum(1, dtype=weights.dtype))
             grad_hidden = ctx.unit.backward(grad_active.mul_(scale), own, opened)
-            grad_w_out = block.outer_into(grad_w_out, rows, active.mul_(scale))
+            block.outer_into(grad_w_out, rows, active.mul_(scale))
             del rows, active, opened, grad_active
             with record_function("dispatch"):
                 rows = groups.spread(tokens, block)
-            grad_w_in = block.outer_into(grad_w_in, grad_hidden, rows)
+            block.outer_into(grad_w_in, grad_hidden, rows)
             del rows
             results = block.product_into(results, grad_hidden, first)
-        assert grad_w_in is not None and results is not None
+        assert results is not None
         with record_function("dispatch"):
             grad_tokens = groups.row_map.collect(results)
         grad_weights = weights.new_zeros(weights.numel())
         grad_weights.index_copy_(0, groups.slots, torch.cat(per_row)[groups.rows])
-        grads = grad_tokens, grad_weights.view(weights.shape), grad_w_in.view(w_in.shape)
-        return *grads, grad_w_out, None, None
+        grad_weights = grad_weights.view(weights.shape)
+        return grad_tokens, grad_weights, grad_w_in.result, grad_w_out.result, None, None
 
 
 def grouped_experts(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.kernels.gradient_sum import GradientSum, write_product
 from models.kernels.rows import RowMap
 
 # A CPU compiles a 16-bit product anew for each shape, so row counts are made to repeat.
@@ -19,9 +20,26 @@ _CPU_ROW_MULTIPLE = 32
 _CPU_BLOCK_BYTES = 1 << 19
 
 
+class MatrixGradient:
+    """Where the blocks write the gradient of a stack of matrices."""
+
+    def __init__(self, shape: torch.Size, running: GradientSum | None) -> None:
+        self.shape, self._running = shape, running
+        self.first = True
+        self.result: Tensor | None = None  # for autograd; None if it went to the running sum
+        self._total: Tensor | None = None
+
+    def open(self, like: Tensor) -> Tensor:
+        if self._total is None and self._running is not None:
+            self._total, self.first = self._running.total, self._running.claim()
+        elif self._total is None:
+            self._total = self.result = like.new_empty(self.shape)
+        return self._total
+
+
 @dataclass(frozen=True)
 class AllExperts:
-    """In the `_into` methods, `whole` is what the blocks before gave: None for the first."""
+    """An accelerator's one block."""
 
     sizes: Tensor  # [E]
     ends: Tensor  # [E], int32; the last is R, as grouped_mm leaves later rows unwritten
@@ -32,14 +50,14 @@ class AllExperts:
         return F.grouped_mm(rows, matrices, offs=self.ends)
 
     def product_into(self, whole: Tensor | None, rows: Tensor, matrices: Tensor) -> Tensor:
-        """The same, as the block's part of [R, b]."""
+        """The same, as its part of [R, b]. `whole` is what the block before gave, if any."""
         return self.product(rows, matrices)
 
-    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    def outer_into(self, whole: MatrixGradient, left: Tensor, right: Tensor) -> None:
         """[r, a] and [r, b] -> the block's part of [E, a, b]"""
         sums = F.grouped_mm(left.T, right, offs=self.ends)
         # Nothing promises that the kernel writes the matrix of an empty group.
-        return sums.masked_fill_((self.sizes == 0)[:, None, None], 0)
+        whole.result = sums.masked_fill_((self.sizes == 0)[:, None, None], 0).view(whole.shape)
 
 
 @dataclass(frozen=True)
@@ -49,7 +67,6 @@ class SomeExperts:
     first: int
     sizes: list[int]
     rows: slice
-    num_experts: int
     num_rows: int
 
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
@@ -61,12 +78,10 @@ class SomeExperts:
         self._multiply(rows, matrices, whole[self.rows])
         return whole
 
-    def outer_into(self, whole: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-        if whole is None:
-            whole = left.new_empty(self.num_experts, left.shape[1], right.shape[1])
+    def outer_into(self, whole: MatrixGradient, left: Tensor, right: Tensor) -> None:
+        total = whole.open(left).view(-1, left.shape[1], right.shape[1])
         for expert, a, b in self._by_expert(left, right):
-            torch.mm(a.T, b, out=whole[expert])  # zeros, for an expert with no rows
-        return whole
+            write_product(total[expert], a.T, b, first=whole.first)  # zeros, from no rows
 
     def _multiply(self, rows: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
         for expert, own, result in self._by_expert(rows, out):
@@ -128,5 +143,5 @@ def _cut(sizes: list[int], least_rows: int) -> Iterator[SomeExperts]:
     for after, size in enumerate(sizes, 1):
         stop += size
         if stop - start >= least_rows or after == len(sizes):
-            yield SomeExperts(first, sizes[first:after], slice(start, stop), len(sizes), total)
+            yield SomeExperts(first, sizes[first:after], slice(start, stop), total)
             first, start = after, stop

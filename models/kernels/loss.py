@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from models.kernels.gradient_sum import write_product
+
 IGNORED_LABEL = -100
 
 # Large enough that adding up the chunks' weight gradients costs little beside their products.
@@ -24,8 +26,8 @@ def _sweep(
     space = x.new_empty(min(size, len(x)), len(weight))
     wide_space = space if x.dtype == wide else torch.empty_like(space, dtype=wide)
     if gradients:
-        grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight, dtype=wide)
-    for start in range(0, len(x), size):
+        grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight, dtype=wide)
+    for start in range(0, max(1, len(x)), size):
         rows, wanted = x[start : start + size], labels[start : start + size, None]
         counts, wanted = wanted != IGNORED_LABEL, wanted.clamp(min=0)
         logits = torch.mm(rows, weight.T, out=space[: len(rows)])
@@ -37,10 +39,7 @@ def _sweep(
         slope = log_odds.exp_().scatter_add_(1, wanted, -counts.to(wide))
         slope = logits.copy_(slope if scale is None else slope.mul_(scale))
         torch.mul(slope @ weight, counts, out=grad_x[start : start + size])
-        if x.dtype == wide:
-            grad_weight.addmm_(slope.T, rows * counts)
-        else:
-            grad_weight += slope.T @ (rows * counts)
+        write_product(grad_weight, slope.T, rows * counts, first=start == 0)
     return (total.to(wide), grad_x, grad_weight) if gradients else (total.to(wide),)
 
 

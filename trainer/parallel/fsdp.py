@@ -1,6 +1,7 @@
 """Cuts the model into FSDP2 units, and says when each is gathered and freed."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Units:
             self._apply(model, meshes, selection)
 
     def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
+        # It warns of writing to a unit's output in place, which the decoder never does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         alone = [
             name for name in selection.spread_experts if is_resident(name, self._job, selection)
         ]

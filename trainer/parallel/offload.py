@@ -17,7 +17,7 @@ from trainer.parallel.shards import local
 _LEAST_SHARE = 1 / 8  # of a module's input. What is smaller, such as a norm's scales, stays.
 
 
-class _Lane:
+class Lane:
     """Copies beside the computation. On a CPU, streams and events do nothing."""
 
     def __init__(self, device: torch.device) -> None:
@@ -43,7 +43,7 @@ class _Lane:
 class _Parcel:
     """One block of memory, which several kept tensors may be views of."""
 
-    def __init__(self, lane: _Lane, memory: Tensor) -> None:
+    def __init__(self, lane: Lane, memory: Tensor) -> None:
         self._lane, self._away = lane, True
         self._memory, self._arrival = lane.copy(memory, torch.device("cpu"))
 
@@ -61,7 +61,7 @@ class _Parcel:
 class _Shipment:
     """What one forward of one module keeps. Autograd owns the parcels, and frees each after use."""
 
-    def __init__(self, lane: _Lane, module: nn.Module, least_bytes: float) -> None:
+    def __init__(self, lane: Lane, module: nn.Module, least_bytes: float) -> None:
         self._lane, self._module, self._least_bytes = lane, module, least_bytes
         self.by_memory: dict[tuple[torch.UntypedStorage, torch.dtype], _Parcel] = {}
         self._waiting: list[_Parcel] = []
@@ -85,7 +85,7 @@ class _Shipment:
 
 
 def offload(model: nn.Module, chosen: Iterable[nn.Module], device: torch.device) -> None:
-    lane = _Lane(device)
+    lane = Lane(device)
     sent: list[_Shipment] = []  # by this forward pass of the model
 
     def offloading(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:

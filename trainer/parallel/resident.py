@@ -2,19 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from models.decoder import Decoder
+from models.kernels.gradient_sum import GradientSum
 from models.moe.router import Router
 from trainer import compat
 from trainer.config.job import Job
 from trainer.parallel.fsdp import DTYPES
 from trainer.parallel.shards import local
-
-_CPU_PIECE = 1 << 17
 
 
 def working_dtype(model: Decoder, parameter: str, job: Job) -> torch.dtype:
@@ -24,16 +22,6 @@ def working_dtype(model: Decoder, parameter: str, job: Job) -> torch.dtype:
     if only_looked_up or isinstance(module, Router) or len(job.precisions) > 1:
         return torch.float32
     return DTYPES[job.precision]
-
-
-def _add(total: Tensor, grad: Tensor) -> None:
-    if not total.is_cpu or total.dtype == grad.dtype:
-        total += grad
-        return
-    # A CPU first makes a widened copy of the whole operand. That of a piece stays in cache.
-    pieces = total.view(-1).split(_CPU_PIECE), grad.reshape(-1).split(_CPU_PIECE)
-    for piece, more in zip(*pieces, strict=True):
-        piece += more
 
 
 class ResidentWeights:
@@ -47,11 +35,12 @@ class ResidentWeights:
         self._model = model
         self._masters = {name: model.get_parameter(name) for name in dtypes}
         self._copies: dict[str, nn.Parameter] = {}
-        self._unwritten: set[str] = set()
+        self._sums: list[GradientSum] = []
         for name, master in self._masters.items():
             master.grad = torch.zeros_like(master)
             copy = self._copies[name] = nn.Parameter(local(master).to(dtypes[name]))
-            copy.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
+            self._sums.append(GradientSum(local(master.grad)))
+            self._sums[-1].attach(copy)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -60,7 +49,8 @@ class ResidentWeights:
         if cast:  # an fp32 copy shares its master's memory
             copies, masters = ([local(of[n]) for n in cast] for of in (self._copies, self._masters))
             compat.copy_each(copies, masters)
-        self._unwritten = set(self._masters)
+        for total in self._sums:
+            total.restart()
         self._install(self._copies)
         try:
             yield
@@ -71,13 +61,3 @@ class ResidentWeights:
         for name, weight in weights.items():
             module, _, attribute = name.rpartition(".")
             self._model.get_submodule(module).register_parameter(attribute, weight)
-
-    def _take_gradient(self, name: str, copy: Tensor) -> None:
-        total, grad = self._masters[name].grad, copy.grad
-        assert total is not None and grad is not None
-        if name in self._unwritten:
-            self._unwritten.remove(name)
-            local(total).copy_(grad)
-        else:
-            _add(local(total), grad)
-        copy.grad = None

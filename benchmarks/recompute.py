@@ -1,0 +1,112 @@
+"""What each recompute plan keeps for the backward pass, and what it costs, on 16 layers.
+
+python -m benchmarks.recompute [--rounds N] [overrides]
+"""
+
+import argparse
+import contextlib
+import statistics
+import weakref
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.runs import run_ours
+from launch.rank import Rank
+from trainer.build import build
+from trainer.commands.compose.app import App
+from trainer.commands.preflight import prepare_job
+from trainer.config.job import Job
+from trainer.parallel import offload
+from trainer.parallel.world import joined
+
+RECIPE = (
+    "model=bench model.num_layers=16 parallel.world_size=1 train.global_batch_size=8 "
+    "train.seq_length=256 train.steps=5 train.log_every=1 optimizer.lr=3e-4 eval.every=0"
+)
+PLANS = [
+    "recompute_plan=none",
+    "recompute_plan=selective",
+    "recompute_plan=offload",
+    "recompute_plan=full recompute_plan.method=block recompute_plan.num_layers=8",
+    "recompute_plan=full",
+    "recompute_plan=full recompute_plan.num_layers=4",
+]
+
+
+class _NewMemory(TorchDispatchMode):
+    """Follows each block of memory that an operation makes, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = op(*args, **(kwargs or {}))
+        given, made = (
+            {t.untyped_storage() for t in tree_leaves(tree) if type(t) in _PLAIN}
+            for tree in ((args, kwargs), out)
+        )
+        self.alive.update(made - given)
+        return out
+
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
+
+@contextlib.contextmanager
+def _noting_host_copies(noted: list[torch.UntypedStorage]) -> Iterator[None]:
+    copy = offload.Lane.copy
+
+    def noting(*args: Any) -> Any:
+        target, event = copy(*args)
+        noted.append(target.untyped_storage())
+        return target, event
+
+    with mock.patch.object(offload.Lane, "copy", noting):
+        yield
+
+
+def kept_bytes(job: Job, device: torch.device) -> tuple[int, int]:
+    """What the layers' forward pass leaves behind: on the device, and offloaded to the host."""
+    run, seen = build(job, device), _NewMemory()
+    model, offloaded, sizes = run.stepper.model.module, [], []  # type: ignore[var-annotated]
+    run_blocks = model.run_blocks
+
+    def watched(*args: Any) -> torch.Tensor:
+        with seen, _noting_host_copies(offloaded):
+            out = run_blocks(*args)
+        sizes.extend(sum(memory.nbytes() for memory in some) for some in (seen.alive, offloaded))
+        return out
+
+    model.run_blocks = watched
+    run.stepper.backward(run.batches(1)[:1])
+    return sizes[0] - sizes[1], sizes[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="as for train.py")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each plan, in turn")
+    args = parser.parse_intermixed_args()
+    commands = {plan: [*RECIPE.split(), *plan.split(), *args.overrides] for plan in PLANS}
+    rounds = [{p: run_ours(words) for p, words in commands.items()} for _ in range(args.rounds)]
+    print(f"{'kept MB':>9}{'on host':>9}{'peak GB':>9}{'tokens/s':>10}{'lowest':>8}{'highest':>8}")
+    for plan, words in commands.items():
+        job = prepare_job(App("train", words).config())
+        with joined(Rank(), job.device_type, job.config.parallel.timeout_seconds) as device:
+            kept, on_host = kept_bytes(job, device)
+        runs = [one[plan][1:] for one in rounds]
+        speeds = [statistics.median(row["tokens_per_second"] for row in rows) for rows in runs]
+        peak = max(rows[-1]["peak_memory_bytes"] for rows in runs)
+        sizes = f"{kept / 1e6:>9.0f}{on_host / 1e6:>9.0f}{peak / 1e9:>9.2f}"
+        spread = f"{min(speeds):>8,.0f}{max(speeds):>8,.0f}"
+        print(f"{sizes}{statistics.median(speeds):>10,.0f}{spread}  {plan}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""What each recompute plan keeps, and what it runs again."""
+
+import gc
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.recompute import kept_bytes
+from tests.helpers import CPU, column, small_job, small_run
+from tests.models.test_kernels import Operations
+from tests.trainer.parallel.trace import only, trace_step
+from trainer.build import build
+from trainer.parallel import offload
+
+ACTIVATION = 24 * 16 * 32 * 4  # the bytes of one [B, S, H]
+
+
+@pytest.fixture
+def kept(ranks):
+    return lambda *overrides: ranks(1, kept_bytes, small_job(*overrides), CPU)[0]
+
+
+def test_full_keeps_under_a_quarter_on_16_layers(kept):
+    none, full = (kept(f"model.num_layers=16 recompute_plan={p}")[0] for p in ("none", "full"))
+    assert 16 * ACTIVATION <= full <= none / 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "rerun", "inputs"),
+    [("uniform 1", "01234", 5), ("uniform 2", "01234", 3), ("block 2", "01", None)],
+)
+def test_which_layers_are_recomputed_and_what_they_keep(ranks, kept, settings, rerun, inputs):
+    method, count = settings.split()
+    plan = f"recompute_plan=full recompute_plan.method={method} recompute_plan.num_layers={count}"
+    events = ranks(1, trace_step, small_job(plan, "model.num_layers=5"))[0]
+    assert {name.split(".")[1] for name in only(events, "rerun")} == set(rerun)
+    if inputs:
+        # So wide that the routing's indices, which stay too, are a small part of one input.
+        assert (
+            kept(plan, "model.num_layers=5 model.hidden_size=256")[0] // (8 * ACTIVATION) == inputs
+        )
+
+
+def operations(job):
+    run = build(job, CPU)
+    with Operations() as seen:
+        run.stepper.backward(run.batches(1))
+    return Counter(seen.names)
+
+
+def test_selective_keeps_less_and_repeats_no_product_or_collective(ranks, kept):
+    layer = "model.moe.num_shared_experts=1 recompute_plan="
+    # In each layer: two norms' results, the queries and keys, and the shared experts' activation.
+    saved = kept(layer + "none")[0] - kept(layer + "selective")[0]
+    assert saved / ACTIVATION == pytest.approx(2 * (2 + 1.5 + 0.5), abs=0.02)
+    none, selective, full = (
+        ranks(2, operations, small_job("parallel=ep2_fsdp", layer + plan))[0]
+        for plan in ("none", "selective", "full")
+    )
+    for name in ("mm", "alltoall_base_", "_scaled_dot_product_flash_attention_for_cpu"):
+        assert 0 < none[name] == selective[name] < full[name], name
+    assert selective["rsqrt_"] > none["rsqrt_"]
+
+
+def test_offload_moves_attentions_activations_and_no_weight(kept):
+    (none, _), (left, moved) = kept(""), kept("recompute_plan=offload")
+    # In each layer: the input, the joint product, the queries and keys, the output, and its scales.
+    assert moved / ACTIVATION == pytest.approx(2 * (1 + 2 + 1.5 + 1), abs=1)
+    assert left + moved == none
+
+
+def fetches_and_backwards(job):
+    run, events = build(job, CPU), []
+    copy = offload.Lane.copy
+    for number, block in run.stepper.model.module.layers.items():
+        note = lambda _, number=number: events.append(number)  # noqa: E731
+        block.attention.o_proj.register_forward_hook(
+            lambda module, args, out, note=note: args[0].register_hook(note) and None
+        )
+    with mock.patch.object(offload.Lane, "copy", lambda *a: events.append("copy") or copy(*a)):
+        run.stepper.backward(run.batches(1))
+    gc.collect()
+    return events, sum(type(one).__name__ == "_Parcel" for one in gc.get_objects())
+
+
+def test_offload_fetches_one_module_ahead_and_keeps_nothing(ranks):
+    job = small_job("recompute_plan=offload model.num_layers=3")
+    events, left = ranks(1, fetches_and_backwards, job)[0]
+    layer = ["copy"] * (events.count("copy") // 6)
+    assert events == [*layer * 3, *layer * 2, "2", *layer, "1", "0"]
+    assert layer and not left
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_no_plan_changes_a_bf16_run(device):
+    run = f"device={device} precision=bf16 train.steps=2 model.moe.num_shared_experts=1"
+    expected = column(small_run(run), "grad_norm")
+    for plan in ("selective", "offload", "full recompute_plan.num_layers=2"):
+        norms = column(small_run(run, f"recompute_plan={plan}"), "grad_norm")
+        # A GPU's attention adds up its gradients in no fixed order.
+        assert norms == pytest.approx(
+            expected, rel=0 if device == "cpu" else torch.finfo(torch.bfloat16).eps
+        )
