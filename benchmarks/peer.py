@@ -1,6 +1,6 @@
 """transformers' Qwen3-MoE in the shape of one of our configs, and its best training loop.
 
-python -m benchmarks.peer KIND [overrides]
+python -m benchmarks.peer KIND [--our-allocator] [overrides]
 
 Prints its rows as JSON, with the keys of metrics.jsonl and at the same steps.
 """
@@ -24,6 +24,7 @@ from benchmarks import peer_megablocks
 from benchmarks.machine import clock
 from benchmarks.rows import make_job
 from benchmarks.runs import Rows
+from launch.allocator import keep_freed_memory
 from launch.rank import Rank, RankFailure
 from models.config import ModelConfig
 from trainer.commands.ranks import run_on_ranks
@@ -208,7 +209,9 @@ def _over_ranks(losses: list[Tensor], device: torch.device) -> dict[str, float]:
     return {"loss": sum(loss) / len(loss), "peak_memory_bytes": max(memory)}
 
 
-def _on_rank(job: Job, kind: str, rank: Rank) -> Rows:
+def _on_rank(job: Job, kind: str, our_allocator: bool, rank: Rank) -> Rows:
+    if our_allocator:
+        keep_freed_memory()
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         return train_peer(job, kind, device)
 
@@ -217,9 +220,10 @@ def main() -> None:
     kind, *overrides = sys.argv[1:] or [""]
     if kind not in KINDS:
         sys.exit("\n".join(["KIND is one of:", *(f"  {k}: {v}" for k, v in KINDS.items())]))
-    job = make_job(overrides)
+    our_allocator = overrides[:1] == ["--our-allocator"]
+    job = make_job(overrides[our_allocator:])
     try:
-        print(json.dumps(run_on_ranks(partial(_on_rank, job, kind), job)))
+        print(json.dumps(run_on_ranks(partial(_on_rank, job, kind, our_allocator), job)))
     except RankFailure as error:
         sys.exit(str(error))
 

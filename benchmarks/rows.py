@@ -56,6 +56,7 @@ class Side:
     peer: str | None = None  # one of benchmarks.peer.KINDS. None: this trainer
     baseline: bool = False  # the other sides' ratios are taken over it
     obstacle: str | None = None  # why it cannot run here
+    our_allocator: bool = False  # the peer is lent the trainer's malloc settings
 
 
 @dataclass(frozen=True)
@@ -189,13 +190,20 @@ class Plan:
             peers = [("transformers", "autocast", None)]
             if every_peer and precision == "bf16":
                 peers.append(("transformers, experts cast", "cast", None))
-        theirs = (Side(name, tuple(run), kind, True, obstacle) for name, kind, obstacle in peers)
-        return (*self._ours(run), *theirs)
+        theirs = [Side(name, tuple(run), kind, True, obstacle) for name, kind, obstacle in peers]
+        return (*self._ours(run), *theirs, *self._with_our_allocator(theirs[0]))
+
+    def _with_our_allocator(self, peer: Side) -> list[Side]:
+        """Shows how much of a CPU's ratio is the allocator's."""
+        name = "transformers, our allocator"
+        return [] if self._gpu else [replace(peer, name=name, our_allocator=True)]
 
     def _two_ranks(self, run: list[str]) -> tuple[Side, ...]:
+        fsdp = Side("transformers, FSDP2", tuple(run), "fsdp", True)
         sides = (
             *self._ours(run),
-            Side("transformers, FSDP2", tuple(run), "fsdp", True),
+            fsdp,
+            *self._with_our_allocator(fsdp),
             Side("transformers, its own EP", tuple(run), "ep", True, missing("accelerate")),
         )
         if self._gpu and torch.cuda.device_count() < 2:

@@ -15,7 +15,6 @@ from benchmarks import report
 from benchmarks.machine import Machine
 from benchmarks.rows import NAMES, Plan, Row, Side, make_job
 from benchmarks.runs import RunFailed, run_module, run_ours
-from launch.local import prefer_huge_pages
 from models.flops import flops_per_token, moe_layer_flops
 from trainer.config.job import Job
 from trainer.errors import UserError, listed
@@ -30,7 +29,8 @@ def _run(side: Side, machine: Machine) -> report.Run:
     if side.peer is None:
         logged = run_ours(list(side.overrides), job.steps)
     else:
-        logged = run_module("benchmarks.peer", side.peer, *side.overrides)
+        flags = ["--our-allocator"] if side.our_allocator else []
+        logged = run_module("benchmarks.peer", side.peer, *flags, *side.overrides)
     devices = 1 if job.device_type == "cpu" else job.layout.world_size  # CPU ranks share the cores
     flops = flops_per_token(job.config.model, job.config.train.seq_length)
     peak_speed = devices * machine.peaks[job.precision] / flops
@@ -164,7 +164,6 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _arguments()
-    prefer_huge_pages()  # as the trainer does, so that every child has it
     try:
         return 0 if benchmark(args) else 1
     except (RunFailed, UserError) as error:

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from launch.rank import Expected, Rank, RankFailure, describe_failure
@@ -46,12 +45,6 @@ def share_cores(rank: Rank) -> int | None:
     if rank.local_size == 1 or "OMP_NUM_THREADS" in os.environ:
         return None
     return max(1, cores // rank.local_size)
-
-
-def prefer_huge_pages() -> None:
-    """Call before torch loads. Faulting large CPU tensors in 4 KiB at a time slows every step."""
-    if Path("/sys/kernel/mm/transparent_hugepage").exists():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def warm_up(modules: Sequence[str]) -> None:

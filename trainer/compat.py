@@ -1,5 +1,6 @@
 """Every private torch call and version check."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -15,7 +16,8 @@ all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_te
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 # The kernels of torch.optim's fused optimizers. Its classes import the compiler, which is slow.
-fused_adamw, fused_sgd = torch._fused_adamw_, torch._fused_sgd_
+fused_adamw: Callable[..., None] = torch._fused_adamw_
+fused_sgd: Callable[..., None] = torch._fused_sgd_
 
 
 def require_supported_torch() -> None:

@@ -33,36 +33,39 @@ class _GroupedExperts(torch.autograd.Function):
     ) -> Tensor:
         row_weights = groups.row_weights(weights).to(tokens.dtype)
         first, second = w_in.flatten(1, 2).mT, w_out.mT
-        hidden = results = None
-        for block in groups.blocks:
+        hidden = grouping.Whole(tokens, len(row_weights), first.shape[2])
+        results = grouping.Whole(tokens, len(row_weights), second.shape[2])
+
+        def compute(block: grouping.Block) -> None:
             with record_function("dispatch"):
                 rows = groups.spread(tokens, block)
-            hidden = block.product_into(hidden, rows, first)
+            own = block.product_into(hidden, rows, first)
             del rows
-            active = unit.plain(hidden[block.rows]).mul_(row_weights[block.rows])
-            results = block.product_into(results, active, second)
-        assert hidden is not None and results is not None
+            block.product_into(results, unit.plain(own).mul_(row_weights[block.rows]), second)
+
+        groups.for_each_block(compute)
         ctx.groups, ctx.unit = groups, unit
         ctx.sums = GradientSum.of(w_in), GradientSum.of(w_out)
-        ctx.save_for_backward(tokens, weights, w_in, w_out, hidden)
+        ctx.save_for_backward(tokens, weights, w_in, w_out, hidden.tensor)
         with record_function("combine"):
-            return groups.row_map.collect(results)
+            return groups.row_map.collect(results.tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, w_in, w_out, hidden = ctx.saved_tensors
         groups: grouping.Groups = ctx.groups
         row_weights = groups.row_weights(weights).to(tokens.dtype)
-        first, per_row = w_in.flatten(1, 2), []
-        grad_w_in, grad_w_out = map(grouping.MatrixGradient, (w_in.shape, w_out.shape), ctx.sums)
-        results = None
-        for block in groups.blocks:
+        first, per_row = w_in.flatten(1, 2), weights.new_empty(len(hidden))
+        grad_w_in, grad_w_out = map(grouping.MatrixGradient, (w_in, w_out), ctx.sums)
+        results = grouping.Whole(tokens, len(hidden), tokens.shape[1])
+
+        def compute(block: grouping.Block) -> None:
             with record_function("combine"):
                 rows = groups.spread(grad, block)
             own, scale = hidden[block.rows], row_weights[block.rows]
             active, opened = ctx.unit.with_opened_gate(own)
             grad_active = block.product(rows, w_out)
-            per_row.append((grad_active * active).sum(1, dtype=weights.dtype))
+            torch.sum(grad_active * active, 1, dtype=weights.dtype, out=per_row[block.rows])
             grad_hidden = ctx.unit.backward(grad_active.mul_(scale), own, opened)
             block.outer_into(grad_w_out, rows, active.mul_(scale))
             del rows, active, opened, grad_active
@@ -70,12 +73,13 @@ class _GroupedExperts(torch.autograd.Function):
                 rows = groups.spread(tokens, block)
             block.outer_into(grad_w_in, grad_hidden, rows)
             del rows
-            results = block.product_into(results, grad_hidden, first)
-        assert results is not None
+            block.product_into(results, grad_hidden, first)
+
+        groups.for_each_block(compute)
         with record_function("dispatch"):
-            grad_tokens = groups.row_map.collect(results)
+            grad_tokens = groups.row_map.collect(results.tensor)
         grad_weights = weights.new_zeros(weights.numel())
-        grad_weights.index_copy_(0, groups.slots, torch.cat(per_row)[groups.rows])
+        grad_weights.index_copy_(0, groups.slots, per_row[groups.rows])
         grad_weights = grad_weights.view(weights.shape)
         return grad_tokens, grad_weights, grad_w_in.result, grad_w_out.result, None, None
 

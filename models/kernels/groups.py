@@ -1,10 +1,10 @@
 """(token, expert) pairs as R rows sorted by expert, cut into the blocks that are computed at once.
 
 An accelerator takes all rows as one block, in grouped products whose sizes the host never sees. A
-CPU takes a few experts at a time, so that what one operation writes is in cache for the next.
+CPU core takes a few experts at a time, so that what one operation writes is in cache for the next.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from models.kernels.gradient_sum import GradientSum, write_product
 from models.kernels.rows import RowMap
+from models.kernels.threads import for_each
 
 # A CPU compiles a 16-bit product anew for each shape, so row counts are made to repeat.
 _CPU_ROW_MULTIPLE = 32
@@ -20,21 +21,28 @@ _CPU_ROW_MULTIPLE = 32
 _CPU_BLOCK_BYTES = 1 << 19
 
 
+class Whole:
+    """A tensor that the blocks fill. An accelerator's one block brings its own."""
+
+    tensor: Tensor
+
+    def __init__(self, like: Tensor, *shape: int) -> None:
+        if in_blocks(like.device):
+            self.tensor = like.new_empty(shape)
+
+
 class MatrixGradient:
     """Where the blocks write the gradient of a stack of matrices."""
 
-    def __init__(self, shape: torch.Size, running: GradientSum | None) -> None:
-        self.shape, self._running = shape, running
-        self.first = True
-        self.result: Tensor | None = None  # for autograd; None if it went to the running sum
-        self._total: Tensor | None = None
+    total: Tensor
 
-    def open(self, like: Tensor) -> Tensor:
-        if self._total is None and self._running is not None:
-            self._total, self.first = self._running.total, self._running.claim()
-        elif self._total is None:
-            self._total = self.result = like.new_empty(self.shape)
-        return self._total
+    def __init__(self, matrices: Tensor, running: GradientSum | None) -> None:
+        self.shape, self.first = matrices.shape, True
+        self.result: Tensor | None = None  # for autograd; None if it goes to the running sum
+        if in_blocks(matrices.device) and running is not None:
+            self.total, self.first = running.total, running.claim()
+        elif in_blocks(matrices.device):
+            self.total = self.result = matrices.new_empty(self.shape)
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,10 @@ class AllExperts:
         """The block's rows [r, a] x [E, a, b] -> [r, b]"""
         return F.grouped_mm(rows, matrices, offs=self.ends)
 
-    def product_into(self, whole: Tensor | None, rows: Tensor, matrices: Tensor) -> Tensor:
-        """The same, as its part of [R, b]. `whole` is what the block before gave, if any."""
-        return self.product(rows, matrices)
+    def product_into(self, whole: Whole, rows: Tensor, matrices: Tensor) -> Tensor:
+        """The same, as the block's part of [R, b]."""
+        whole.tensor = self.product(rows, matrices)
+        return whole.tensor
 
     def outer_into(self, whole: MatrixGradient, left: Tensor, right: Tensor) -> None:
         """[r, a] and [r, b] -> the block's part of [E, a, b]"""
@@ -67,19 +76,15 @@ class SomeExperts:
     first: int
     sizes: list[int]
     rows: slice
-    num_rows: int
 
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         return self._multiply(rows, matrices, rows.new_empty(len(rows), matrices.shape[2]))
 
-    def product_into(self, whole: Tensor | None, rows: Tensor, matrices: Tensor) -> Tensor:
-        if whole is None:
-            whole = rows.new_empty(self.num_rows, matrices.shape[2])
-        self._multiply(rows, matrices, whole[self.rows])
-        return whole
+    def product_into(self, whole: Whole, rows: Tensor, matrices: Tensor) -> Tensor:
+        return self._multiply(rows, matrices, whole.tensor[self.rows])
 
     def outer_into(self, whole: MatrixGradient, left: Tensor, right: Tensor) -> None:
-        total = whole.open(left).view(-1, left.shape[1], right.shape[1])
+        total = whole.total.view(-1, left.shape[1], right.shape[1])
         for expert, a, b in self._by_expert(left, right):
             write_product(total[expert], a.T, b, first=whole.first)  # zeros, from no rows
 
@@ -93,19 +98,26 @@ class SomeExperts:
         return zip(experts, a.split(self.sizes), b.split(self.sizes), strict=True)
 
 
+Block = AllExperts | SomeExperts
+
+
 @dataclass(frozen=True)
 class Groups:
     row_map: RowMap
     slots: Tensor  # each pair's place in the flattened [T, K]
     rows: Tensor  # each pair's row
-    blocks: list[AllExperts] | list[SomeExperts]
+    blocks: list[Block]
+    costs: list[int]  # of one product of each block
+
+    def for_each_block(self, work: Callable[[Block], None]) -> None:
+        for_each(work, self.blocks, self.costs)
 
     def row_weights(self, weights: Tensor) -> Tensor:
         """[T, K] -> [R, 1], zero on padding rows."""
         padded = weights.new_zeros(len(self.row_map.token_of_row))
         return padded.index_copy_(0, self.rows, weights.flatten()[self.slots])[:, None]
 
-    def spread(self, tokens: Tensor, block: AllExperts | SomeExperts) -> Tensor:
+    def spread(self, tokens: Tensor, block: Block) -> Tensor:
         """[T, H] -> the block's rows"""
         return tokens.index_select(0, self.row_map.token_of_row[block.rows])
 
@@ -126,7 +138,7 @@ def sort_by_expert(expert_ids: Tensor, num_pairs: int, w_in: Tensor) -> Groups:
     token_of_row = slots // expert_ids.shape[1]
     if not in_blocks(device):
         block = AllExperts(sizes, sizes.cumsum(0, dtype=torch.int32))
-        return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, [block])
+        return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, [block], [0])
     if w_in.element_size() == 2:
         # A padding row copies token 0 with weight 0: finite, and it adds nothing to any gradient.
         padding = -sizes % _CPU_ROW_MULTIPLE
@@ -135,13 +147,14 @@ def sort_by_expert(expert_ids: Tensor, num_pairs: int, w_in: Tensor) -> Groups:
         token_of_row = rows.new_zeros(int(sizes.sum())).index_copy_(0, rows, token_of_row)
     least_rows = _CPU_BLOCK_BYTES // (max(w_in.shape[1:]) * w_in.element_size())
     blocks = list(_cut(sizes.tolist(), least_rows))
-    return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, blocks)
+    costs = [sum(block.sizes) * w_in[0].numel() for block in blocks]
+    return Groups(RowMap.of(used, slots, rows, token_of_row), slots, rows, [*blocks], costs)
 
 
 def _cut(sizes: list[int], least_rows: int) -> Iterator[SomeExperts]:
-    first, start, stop, total = 0, 0, 0, sum(sizes)
+    first = start = stop = 0
     for after, size in enumerate(sizes, 1):
         stop += size
         if stop - start >= least_rows or after == len(sizes):
-            yield SomeExperts(first, sizes[first:after], slice(start, stop), total)
+            yield SomeExperts(first, sizes[first:after], slice(start, stop))
             first, start = after, stop

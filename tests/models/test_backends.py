@@ -1,9 +1,12 @@
+import threading
+
 import pytest
 import torch
 from torch.nn import functional as F
 
-from models.kernels import groups
+from models.kernels import groups, threads
 from models.kernels.activations import ACTIVATIONS
+from models.kernels.gradient_sum import GradientSum
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 
@@ -32,12 +35,23 @@ def run(
     return {"out": out.float()} | {name: leaf.grad.float() for name, leaf in leaves.items()}
 
 
-@pytest.fixture(
-    params=["cpu", "small blocks", "grouped", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@pytest.fixture
+def two_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_MEAN_COST", 1)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "small blocks", "threads", "grouped", GPU])
 def device(request, monkeypatch):
     """`grouped` is an accelerator's path, run on the CPU."""
-    if request.param == "small blocks":
+    if request.param == "threads":
+        request.getfixturevalue("two_threads")
+    if request.param in ("small blocks", "threads"):
         monkeypatch.setattr(groups, "_CPU_BLOCK_BYTES", 128)
     if request.param == "grouped":
         monkeypatch.setattr(groups, "in_blocks", lambda device: False)
@@ -78,3 +92,39 @@ def test_grouped_mm_is_given_no_row_past_its_last_offset(monkeypatch, dtype):
     monkeypatch.setattr(groups, "in_blocks", lambda device: False)
     run(fused, ROUTINGS["some experts are elsewhere"], dtype=dtype)
     assert seen == [True] * 6
+
+
+def test_gradients_written_to_a_running_sum_equal_those_that_autograd_adds(device):
+    totals = {}
+
+    def thrice(backend, x, routing, matrices):
+        return sum(backend(x * scale, routing, matrices) for scale in (1, 2, -1))
+
+    def into_sums(x, routing, matrices):
+        for name in ("w_in", "w_out"):
+            weight = getattr(matrices, name).detach().requires_grad_()
+            totals[name] = torch.full_like(weight, torch.nan)  # a sum that starts anew is not read
+            GradientSum(totals[name]).attach(weight)
+            matrices = matrices._replace(**{name: weight})
+        return thrice(fused, x, routing, matrices)
+
+    ids = ROUTINGS["uneven, with an idle expert"]
+    expected = run(lambda *args: thrice(reference, *args), ids, device=device)
+    actual = run(lambda x, r, m: into_sums(x, r, m) + 0 * fused(x, r, m), ids, device=device)
+    assert_within_bounds(actual | totals, expected)
+
+
+def test_even_pieces_get_a_core_each_and_a_large_one_gets_all(two_threads):
+    seen, together = {}, threading.Barrier(2, timeout=20)
+
+    def note(piece):
+        seen[piece] = torch.get_num_threads(), torch.is_grad_enabled()
+        if piece != "large":
+            together.wait()
+
+    with torch.no_grad():
+        threads.for_each(note, ["a", "large", "b"], [1, 3, 1])
+    assert seen == {"large": (2, False), "a": (1, False), "b": (1, False)}
+    assert torch.get_num_threads() == 2
+    with pytest.raises(ZeroDivisionError):
+        threads.for_each(lambda piece: 1 / piece, [1, 0], [1, 1])

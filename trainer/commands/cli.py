@@ -19,11 +19,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     _prefer_our_packages()
-    from launch.local import prefer_huge_pages
     from launch.rank import RankFailure, describe_failure
     from launch.torchrun import rank_from_environment
 
-    prefer_huge_pages()
     signal.signal(signal.SIGTERM, _terminated)
     rank = rank_from_environment()
     try:

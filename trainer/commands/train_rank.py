@@ -5,6 +5,7 @@ import re
 import time
 from pathlib import Path
 
+from launch.allocator import keep_freed_memory
 from launch.rank import Rank
 from trainer.build import build
 from trainer.config.job import Job
@@ -25,6 +26,8 @@ _PROMPT_SEARCH, _PROMPT_TOKENS, _SAMPLE_TOKENS = 8192, 24, 160
 
 def train_rank(job: Job, rank: Rank) -> float | None:
     config = job.config
+    if job.device_type == "cpu":
+        keep_freed_memory()
     with (
         joined(rank, job.device_type, config.parallel.timeout_seconds) as device,
         contextlib.ExitStack() as stack,

@@ -58,7 +58,8 @@ def shares(events: Iterable[Any], on_device: bool) -> dict[str, float]:
 
 def _range_each_module(model: nn.Module) -> list[Any]:
     """Returns the hooks' handles."""
-    handles, open_ranges = [], []
+    handles: list[Any] = []
+    open_ranges: list[Any] = []
 
     def leave(*_: object) -> None:
         open_ranges.pop().__exit__(None, None, None)

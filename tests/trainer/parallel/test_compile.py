@@ -24,7 +24,8 @@ def graphs_and_report(job):
         run = build(job, CPU)
     report = compare_run(run)
     evaluate(run.stepper.model, run.loader, run.corpus, 1)
-    return counter.frame_count, report
+    # The tracer may start a function over, and leaves its first try empty.
+    return sum(len(module.graph.nodes) > 0 for module in counter.graphs), report
 
 
 @pytest.mark.parametrize(
