@@ -5,7 +5,7 @@ import os
 import platform
 
 # From malloc.h.
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_MXFAST, _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = 1, -1, -4, -8
 
 
 def keep_freed_memory() -> None:
@@ -19,4 +19,5 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_TRIM_THRESHOLD, -1)
     libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_MXFAST, 0)  # small freed blocks join their neighbours at once
     libc.mallopt(_ARENA_MAX, 1)  # or each thread would keep a heap of its own

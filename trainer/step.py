@@ -79,6 +79,7 @@ class Stepper:
                 loss = model.module(batch.tokens, context, batch.labels)
                 tally.add(loss.detach(), context.reports)
                 (loss * per_label).backward()
+                del loss, context  # a spent graph's small blocks would break up the freed memory
         model.reduce_ignored_gradients()
         return tally
 
