@@ -28,6 +28,6 @@ class FsdpPlanConfig:
     num_to_backward_prefetch: Whole = 1
     """The same, in the backward pass."""
     pregather: bool = False
-    """Start gathering the root and the first unit while the step's batch is read."""
+    """Start gathering the root and the first unit before the step's tokens are counted."""
     cpu_offload: bool = False
     """Keep sharded weights, gradients and optimizer state in host memory."""
