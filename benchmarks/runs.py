@@ -33,10 +33,10 @@ def python(*args: str, done: Callable[[], bool] = lambda: False) -> str:
                     break
                 except subprocess.TimeoutExpired:
                     if done():
-                        process.terminate()
+                        process.kill()  # asked to stop, it would first save
                         return process.communicate()[0]
         finally:
-            process.terminate()
+            process.kill()
     if status := process.returncode:
         lines = [line for line in errors.splitlines() if line.strip(" ^~")][-_ERROR_LINES:]
         if status < 0:
@@ -55,7 +55,7 @@ def read_metrics(folder: Path | str) -> Rows:
 
 
 def run_ours(overrides: list[str], last_step: int | None = None) -> Rows:
-    """Given `last_step`, do not wait for the text sample, which can take as long as a short run."""
+    """Given `last_step`, do not wait for the save and the sample, which can outlast a run."""
     with tempfile.TemporaryDirectory() as folder:
 
         def done() -> bool:

@@ -4,22 +4,24 @@ import atexit
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from launch.rank import Expected, Rank, RankFailure, describe_failure
+from launch import child, stop
+from launch.rank import Expected, Failure, Rank, RankFailure
 
 T = TypeVar("T")
 
-_GRACE_SECONDS = 4.0  # for a rank that is asked to stop to close its logs
+_HURRIED_SECONDS = 0.5
+_MOST_FRAMES = 14
 # A fork server imports torch once for all ranks. macOS's system libraries do not survive a fork.
 _FORK_SERVER = sys.platform == "linux"
 _KILLED_HINT = (
@@ -54,7 +56,7 @@ def warm_up(modules: Sequence[str]) -> None:
     multiprocessing.set_forkserver_preload(list(modules))
     # The server ignores our sys.path, and would put the working folder (and its models/) first.
     path = os.pathsep.join(entry for entry in sys.path if entry)
-    with _environment(PYTHONSAFEPATH="1", PYTHONPATH=path), _deaf_to_interrupts():
+    with _environment(PYTHONSAFEPATH="1", PYTHONPATH=path), _starting_a_process():
         multiprocessing.forkserver.ensure_running()
 
 
@@ -68,57 +70,102 @@ def _stop_fork_server() -> None:
             os.waitpid(pid, 0)
 
 
-def run_local(
-    target: Callable[[Rank], T], world_size: int, expected: Expected = (), *, fork: bool = True
-) -> list[T]:
-    """Run `target` on each rank and return the results, or raise the first failure.
+class _Child(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+    stacks: Connection
 
-    Ranks that will use a GPU must not `fork`: if any import so much as counted the GPUs, a forked
-    child can no longer open one.
-    """
-    fork = fork and _FORK_SERVER
-    context: Any = multiprocessing.get_context("forkserver" if fork else "spawn")
-    ranks: dict[Connection, BaseProcess] = {}
-    try:
-        with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-            address = listener.getsockname()
-            for index in range(world_size):
-                held = listener if index == 0 else None
-                rank = Rank(index, world_size, index, world_size, address, held)
-                ours, theirs = context.Pipe(duplex=False)
-                args = (target, rank, theirs, expected, dict(os.environ))
-                process = context.Process(target=_rank_main, args=args, name=f"rank {index}")
-                # A spawned rank spends seconds on imports before it can set its own signals.
-                with contextlib.nullcontext() if fork else _deaf_to_interrupts():
-                    process.start()
-                ranks[ours] = process
-                theirs.close()
-        return _gather_results(ranks)
-    finally:
-        with _deaf_to_interrupts():
-            _stop(list(ranks.values()))
+    def send(self, number: int) -> None:
+        if self.process.pid is not None and self.process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
 
 
-def _gather_results(ranks: dict[Connection, BaseProcess]) -> list[Any]:
-    results: dict[Connection, Any] = {}
-    while running := {pipe: ranks[pipe] for pipe in ranks if pipe not in results}:
-        wait([*running, *(process.sentinel for process in running.values())])
-        for pipe, process in running.items():
+class LocalRanks:
+    def __init__(self, world_size: int, expected: Expected = (), *, fork: bool = True) -> None:
+        """Ranks that will use a GPU must not `fork`.
+
+        If any import so much as counted the GPUs, a forked child can no longer open one.
+        """
+        self._world_size, self._expected, self._fork = world_size, expected, fork and _FORK_SERVER
+        self._pids: list[int] = []
+        self._relayed = 0
+
+    def relay(self, number: int) -> None:
+        """Pass on a request to stop, also to ranks that have yet to start. For a signal handler."""
+        # Ranks get a terminal's Ctrl-C themselves, and would take ours for a second one.
+        self._relayed = signal.SIGUSR1 if number == signal.SIGINT else number
+        for pid in self._pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, self._relayed)
+
+    def run(self, target: Callable[[Rank], T]) -> list[T]:
+        """Run `target` on each rank and return the results, or raise the first failure."""
+        children: list[_Child] = []
+        try:
+            with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+                size, address = self._world_size, listener.getsockname()
+                for index in range(size):
+                    rank = Rank(index, size, index, size, address, None if index else listener)
+                    children.append(self._start(target, rank))
+            self._pids = [one.process.pid for one in children if one.process.pid]
+            if self._relayed:
+                self.relay(self._relayed)
+            return _gather_results(children)
+        finally:
+            self._pids = []
+            hurry = isinstance(sys.exception(), KeyboardInterrupt)
+            with stop.held_back():
+                _stop(children, _HURRIED_SECONDS if hurry else child.GRACE_SECONDS)
+
+    def _start(self, target: Callable[[Rank], Any], rank: Rank) -> _Child:
+        context: Any = multiprocessing.get_context("forkserver" if self._fork else "spawn")
+        ours, theirs = zip(*(context.Pipe(duplex=False) for _ in range(2)), strict=True)
+        args = (target, rank, *theirs, self._expected, dict(os.environ))
+        process = context.Process(target=child.main, args=args, name=f"rank {rank.index}")
+        with _starting_a_process():
+            process.start()
+        for end in theirs:
+            end.close()
+        return _Child(process, *ours)
+
+
+def _gather_results(children: list[_Child]) -> list[Any]:
+    results: dict[_Child, Any] = {}
+    while running := [one for one in children if one not in results]:
+        wait([end for one in running for end in (one.pipe, one.process.sentinel)])
+        for one in running:
             # In this order: a rank that is already dead has sent all that it ever will.
-            if process.is_alive() and not pipe.poll():
+            if one.process.is_alive() and not one.pipe.poll():
                 continue
-            succeeded, value = _last_word(pipe, process)
-            if not succeeded:
-                raise RankFailure(_sudden_death(list(running.values())) or value)
-            results[pipe] = value
-    return [results[pipe] for pipe in ranks]
+            succeeded, value = _last_word(one)
+            if succeeded:
+                results[one] = value
+            elif death := _sudden_death([other.process for other in running]):
+                raise RankFailure(death)
+            else:
+                stacks = filter(None, (_forced_stack(children[rank]) for rank in value.silent))
+                raise RankFailure("\n".join([value.message, *stacks]), value.lasting)
+    return [results[one] for one in children]
 
 
-def _last_word(pipe: Connection, process: BaseProcess) -> tuple[bool, Any]:
+def _last_word(one: _Child) -> tuple[bool, Any]:
     with contextlib.suppress(EOFError):
-        if pipe.poll():
-            return pipe.recv()
-    return False, f"{process.name} left before the run was over."
+        if one.pipe.poll():
+            return one.pipe.recv()
+    return False, Failure(f"{one.process.name} left before the run was over.")
+
+
+def _forced_stack(one: _Child) -> str | None:
+    """From a signal handler in C, which works in a rank that was stopped or cannot run Python."""
+    one.send(child.SHOW_STACKS)
+    one.send(signal.SIGCONT)
+    dump = b""
+    while one.stacks.poll(0.2 if dump else 2.0) and (more := os.read(one.stacks.fileno(), 65536)):
+        dump += more
+    main_thread = dump.decode(errors="replace").strip().split("\n\n")[-1].splitlines()[1:]
+    frames = "\n".join(reversed(main_thread[:_MOST_FRAMES]))
+    return f"Stack of {one.process.name}:\n{frames}" if frames else None
 
 
 def _sudden_death(processes: list[BaseProcess]) -> str | None:
@@ -134,57 +181,15 @@ def _sudden_death(processes: list[BaseProcess]) -> str | None:
     return None
 
 
-def _stop(processes: list[BaseProcess]) -> None:
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        process.join(max(0.0, deadline - time.monotonic()))
-    for process in processes:
-        process.kill()
-        process.join()
-
-
-def _rank_main(
-    target: Callable[[Rank], Any],
-    rank: Rank,
-    pipe: Connection,
-    expected: Expected,
-    environment: dict[str, str],
-) -> NoReturn:
-    os.environ.clear()
-    os.environ.update(environment)  # the fork server's is older, and has our import settings
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent, which stops us
-    signal.signal(signal.SIGTERM, _unwind)
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
-    status = 128 + signal.SIGTERM
-    try:
-        try:
-            outcome = True, target(rank)
-        except Exception as error:
-            outcome = False, describe_failure(error, rank, expected)
-        sys.stdout.flush()
-        status = 0
-        pipe.send(outcome)
-        # Stay until the parent has every result: to leave would break the peers' connections.
-        threading.Event().wait()
-    finally:
-        os._exit(status)
-
-
-def _unwind(number: int, frame: object) -> NoReturn:
-    signal.signal(number, signal.SIG_IGN)
-    raise SystemExit
-
-
-def _leave_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(_GRACE_SECONDS)
-    os._exit(1)
+def _stop(children: list[_Child], grace_seconds: float) -> None:
+    for one in children:
+        one.send(child.LEAVE)
+    deadline = time.monotonic() + grace_seconds
+    for one in children:
+        one.process.join(max(0.0, deadline - time.monotonic()))
+    for one in children:
+        one.process.kill()
+        one.process.join()
 
 
 @contextlib.contextmanager
@@ -202,13 +207,9 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _deaf_to_interrupts() -> Iterator[None]:
-    """Ignore Ctrl-C in here. A process that is started in here inherits that."""
-    if threading.current_thread() is not threading.main_thread():
+def _starting_a_process() -> Iterator[None]:
+    """A signal to the whole group must not kill the fork server, or a rank that is importing."""
+    with stop.held_back():  # starting this one lets the signals through again
+        multiprocessing.resource_tracker.ensure_running()
+    with stop.held_back():
         yield
-        return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)

@@ -24,6 +24,15 @@ def rank_from_environment() -> Rank | None:
     return Rank(index, world_size, local_index, int(env.get("LOCAL_WORLD_SIZE", world_size)))
 
 
+def store_address() -> tuple[str, int]:
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def key_prefix() -> str:
+    """torchrun's store outlives the ranks that it restarts."""
+    return f"meshmoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+
+
 class FailureBoard:
     """Lets the ranks of all nodes show one error between them, and leave when any has failed.
 
@@ -33,11 +42,10 @@ class FailureBoard:
 
     def __init__(self, connect: Callable[[str, int, timedelta], Any]) -> None:
         self._connect = connect
-        self._key = f"meshmoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/failure"
+        self._key = f"{key_prefix()}/failure"
 
     def _store(self) -> Any:
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return self._connect(host, port, timedelta(seconds=5))
+        return self._connect(*store_address(), timedelta(seconds=5))
 
     def watch(self) -> None:
         """torchrun stops only its own node's ranks, and NCCL would keep the others waiting."""

@@ -45,7 +45,7 @@ def small_run(*overrides):
     """Train, and return the rows of metrics.jsonl."""
     folder = tempfile.mkdtemp(dir=".")
     config = compose(*SMALL, f"run_dir={folder}", *overrides)
-    with mock.patch("trainer.commands.train_rank._SAMPLE_TOKENS", 2):  # or it takes the longest
+    with mock.patch("trainer.commands.sample_text._SAMPLE_TOKENS", 2):  # or it takes the longest
         train(config)
     return read_metrics(config.run_dir)
 

@@ -3,9 +3,12 @@
 Ranks import the main module again, so the fault reaches them too.
 """
 
+import itertools
 import os
+import signal
 import sys
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
@@ -14,6 +17,7 @@ from models.moe.experts import Experts
 from trainer import loop
 from trainer.commands import train_rank
 from trainer.commands.cli import main
+from trainer.step import Stepper
 
 FAULT = os.environ["FAULT"]
 
@@ -31,6 +35,25 @@ elif FAULT == "exception":
         return batches(run, step)
 
     loop.Run.batches = failing
+elif FAULT == "hang":
+    backward, calls = Stepper.backward, itertools.count(1)
+
+    def asleep_at_step_two(*args):
+        if next(calls) == 2 and dist.get_rank() == dist.get_world_size() - 1:
+            time.sleep(1000)
+        return backward(*args)
+
+    Stepper.backward = asleep_at_step_two
+elif FAULT == "dies at steps 4 and 6, once each":
+    evaluate = train_rank._evaluate_if_due
+
+    def dying(run, step):
+        if step in (4, 6) and dist.get_rank() == 1 and not Path(f"died at {step}").exists():
+            Path(f"died at {step}").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return evaluate(run, step)
+
+    train_rank._evaluate_if_due = dying
 elif FAULT == "late rank":
     joined = train_rank.joined
     train_rank.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)

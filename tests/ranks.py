@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 import pytest
 import torch.distributed as dist
 
-from launch.local import run_local
+from launch.local import LocalRanks
 from launch.rank import RankFailure
 from trainer.commands.ranks import expect_ranks
 from trainer.parallel.world import joined
@@ -41,7 +41,7 @@ class Pool:
 
     def _launch(self, pipes):
         try:
-            run_local(partial(_serve, pipes), len(pipes))
+            LocalRanks(len(pipes)).run(partial(_serve, pipes))
         except RankFailure as failure:
             print(failure)
 

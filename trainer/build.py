@@ -2,9 +2,11 @@
 
 import torch
 
+from launch.watchdog import SECONDS_TO_REPORT
 from trainer.config.job import Job
-from trainer.data.corpus import open_corpus
+from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.loader import Loader
+from trainer.data.position import Position
 from trainer.loop import Run
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer, weight_decays
@@ -13,12 +15,16 @@ from trainer.parallel.mesh import Meshes
 from trainer.step import Stepper
 
 
-def build(job: Job, device: torch.device) -> Run:
+def collective_timeout(job: Job) -> float:
+    return job.config.parallel.timeout_seconds + SECONDS_TO_REPORT
+
+
+def build(job: Job, device: torch.device, corpus: Corpus | None = None) -> Run:
     """A collective: the process group must be up."""
     config = job.config
     assert config.model.vocab_size is not None
-    corpus = open_corpus(config)
-    meshes = Meshes(job.layout, device, config.parallel.timeout_seconds, job.balance_ranks)
+    corpus = corpus or open_corpus(config)
+    meshes = Meshes(job.layout, device, collective_timeout(job), job.balance_ranks)
     model = shard_model(job, meshes)
     decays = weight_decays(model.module, config.optimizer)
     stepper = Stepper(
@@ -36,4 +42,4 @@ def build(job: Job, device: torch.device) -> Run:
         ranks=meshes["data"].size,
         device=device,
     )
-    return Run(job, corpus, loader, stepper)
+    return Run(job, corpus, loader, stepper, Position(skips=config.data.skip_steps))

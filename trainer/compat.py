@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,6 +37,16 @@ def has_native_bf16(device_type: str) -> bool:
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """A mesh's groups wait 30 minutes, whatever the world's timeout."""
     dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def collectives_begun() -> dict[str, int]:
+    """By group, under a name that all of the group's members give it."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    counts = {}
+    for group in groups:
+        name = f"{group.group_name} from {dist.get_global_rank(group, 0)}"
+        counts[name] = group._get_sequence_number_for_group()
+    return counts
 
 
 def in_backward() -> bool:

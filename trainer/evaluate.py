@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from launch.watchdog import note_progress
 from models.kernels.loss import IGNORED_LABEL
 from trainer.data.corpus import HELD_OUT, Corpus
 from trainer.data.loader import Loader
@@ -22,6 +23,7 @@ def evaluate(
     with model.inference():
         for row, (name, samples) in zip(sums, sets.items(), strict=True):
             for batch in loader.evaluation(samples, batches):
+                note_progress()
                 context = make_context(batch, dtype=model.dtype)
                 row[0] += model.module(batch.tokens, context, batch.labels)
                 row[1] += (batch.labels != IGNORED_LABEL).sum()

@@ -63,6 +63,19 @@ def host_memory() -> int:
     return total
 
 
+def free_host_memory() -> int:
+    """What can still be had without swapping, or passing a container's or a batch job's limit."""
+    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError):
+        own = root / Path("/proc/self/cgroup").read_text().strip().rpartition("::/")[2]
+        for group in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # no limit at this level
+                used = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                limit = int((group / "memory.max").read_text())
+                free = min(free, limit - int(used["anon"]) - int(used["shmem"]))
+    return free
+
+
 def rank_memory(device_type: str, local_ranks: int) -> int:
     """All that there is, not what is free: the same command must make the same choices."""
     if device_type == "cpu":

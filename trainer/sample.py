@@ -5,6 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from launch.watchdog import note_progress
 from trainer.data.loader import Batch
 from trainer.parallel.apply import ShardedModel
 from trainer.step import make_context
@@ -35,4 +36,5 @@ def continue_tokens(
             if token.item() == _STOP:
                 break
             tokens.append(int(token))
+            note_progress()
     return tokens[len(prompt) :]

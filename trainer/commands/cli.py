@@ -14,6 +14,7 @@ from trainer.errors import UserError, nearest
 COMMANDS = {
     "train": "train a model; -m sweeps",
     "verify": "run a few steps in this layout and in one process, and compare them",
+    "checkpoint": "inspect a checkpoint, split it into shards for other tools, or merge those",
 }
 
 
@@ -22,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from launch.rank import RankFailure, describe_failure
     from launch.torchrun import rank_from_environment
 
-    signal.signal(signal.SIGTERM, _terminated)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, _terminated)
     rank = rank_from_environment()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -47,9 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help"):
-        print("usage: meshmoe COMMAND [overrides]\n")
-        print(*(f"  {name:<8}{does}" for name, does in COMMANDS.items()), sep="\n")
-        print("\n`meshmoe COMMAND --help` lists the presets and the keys.")
+        print("usage: meshmoe COMMAND ...\n")
+        print(*(f"  {name:<12}{does}" for name, does in COMMANDS.items()), sep="\n")
+        print("\n`meshmoe COMMAND --help` says what it takes.")
         return 0
     if argv[0] == "--version":
         print("meshmoe", importlib.metadata.version("meshmoe"))

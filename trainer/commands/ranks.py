@@ -1,10 +1,13 @@
 """Runs a function on a job's ranks, however they come to exist."""
 
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
-from launch.local import run_local, warm_up
-from launch.rank import Rank
+from launch import stop
+from launch.local import LocalRanks, warm_up
+from launch.rank import Rank, RankFailure
 from launch.torchrun import FailureBoard, rank_from_environment
 from trainer.config.job import Job
 from trainer.errors import UserError
@@ -25,14 +28,40 @@ def run_on_ranks(target: Callable[[Rank], T], job: Job) -> T:
     """The result of rank 0, or under a launcher of this rank."""
     if (rank := rank_from_environment()) is not None:
         if rank.world_size > 1:
-            failure_board().watch()
+            board = failure_board()
+            board.watch()
+            rank = replace(rank, abort=lambda failure: board.fail(f"error: {failure.message}"))
         return target(rank)
-    world_size, fork = job.layout.world_size, job.device_type == "cpu"
-    if world_size == 1:
+    if job.layout.world_size == 1:
         return target(Rank())
-    if fork:
-        expect_ranks(world_size)
-    return run_local(target, world_size, expected=(UserError,), fork=fork)[0]
+    return _local_ranks(job).run(target)[0]
+
+
+def supervise(target: Callable[[Rank], T], job: Job) -> tuple[T, int]:
+    """For a target that listens for the stop signals, and can be run again after a failure.
+
+    Also returns the signal that this process was sent and passed on, or 0.
+    """
+    restarts = job.config.launch.max_restarts
+    if rank_from_environment() is not None or (job.layout.world_size == 1 and not restarts):
+        return run_on_ranks(target, job), 0
+    ranks, failures = _local_ranks(job), 0
+    with stop.listening(speak=True, relay=ranks.relay) as request:
+        while True:
+            try:
+                return ranks.run(target)[0], request.number
+            except RankFailure as failure:
+                failures += 1
+                if failure.lasting or request.number or failures > restarts:
+                    raise
+                again = f"Starting the ranks again: restart {failures} of {restarts}."
+                print(f"warning: {failure}", again, sep="\n", file=sys.stderr, flush=True)
+
+
+def _local_ranks(job: Job) -> LocalRanks:
+    if fork := job.device_type == "cpu":
+        warm_up(_PRELOAD)
+    return LocalRanks(job.layout.world_size, expected=(UserError,), fork=fork)
 
 
 def failure_board() -> FailureBoard:

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import shutil
 
+from launch.torchrun import rank_from_environment
 from trainer.config.job import Job
 from trainer.errors import UserError
 
@@ -23,6 +24,11 @@ def require_tools(job: Job) -> None:
                 f"train.compile=true needs a C++ compiler on a CPU, and {' or '.join(compilers)} "
                 "is not on the path. Install one, name it in CXX, or leave train.compile off."
             )
+    if config.launch.max_restarts and rank_from_environment() is not None:
+        raise UserError(
+            "launch.max_restarts is for ranks that meshmoe starts, and a launcher started these. "
+            "Use torchrun's --max-restarts, with a run_dir."
+        )
     if not config.profile.with_cpu and job.device_type == "cpu":
         raise UserError("profile.with_cpu=false leaves nothing to trace in a run on the CPU.")
 

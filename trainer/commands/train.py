@@ -1,5 +1,6 @@
 """`meshmoe train`"""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,9 +10,10 @@ from pathlib import Path
 from launch.torchrun import rank_from_environment
 from trainer.commands.compose.app import App
 from trainer.commands.preflight import least_world_size, local_ranks, prepare_job
-from trainer.commands.ranks import expect_ranks, run_on_ranks
+from trainer.commands.ranks import expect_ranks, supervise
+from trainer.config.job import Job
 from trainer.config.run import RunConfig
-from trainer.metrics.folder import require_free
+from trainer.metrics import folder as run_folder
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,8 +36,23 @@ def train(config: RunConfig) -> float | None:
 
     require_room(job, local_ranks(job))
     if rank_from_environment() is None:  # a launcher's rank 0 looks for itself
-        require_free(config.run_dir)
-    return run_on_ranks(partial(train_rank, job), job)
+        _check_folder(job)
+        if config.launch.max_restarts:  # every attempt must find the same folder
+            job = job.in_folder(str(run_folder.create(config.run_dir)))
+    ending, relayed = supervise(partial(train_rank, job), job)
+    if number := relayed or ending.stop_signal:
+        raise SystemExit(128 + number)  # a sweep, or a script's next command, must not go on
+    return ending.loss
+
+
+def _check_folder(job: Job) -> None:
+    """All that can be refused without reading the tensors."""
+    from trainer.resume import find_start, require_run_dir
+
+    require_run_dir(run_dir := job.config.run_dir)
+    used = run_dir is not None and Path(run_dir, run_folder.LOCK).exists()
+    with run_folder.locked(Path(run_dir or "").absolute()) if used else contextlib.nullcontext():
+        find_start(job, "", lambda checkpoint: None)
 
 
 def _sweep_job(config: RunConfig, sweep_dir: str, swept: list[str]) -> float | None:

@@ -1,74 +1,182 @@
-"""What each rank does for `meshmoe train`. Rank 0 alone writes and prints."""
+"""What each rank does for `meshmoe train`. Rank 0 alone logs and prints."""
 
 import contextlib
-import re
+import secrets
 import time
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from launch import stop
 from launch.allocator import keep_freed_memory
 from launch.rank import Rank
-from trainer.build import build
+from trainer.build import build, collective_timeout
+from trainer.checkpoint import history
+from trainer.checkpoint.saver import Saver
+from trainer.commands.sample_text import sample_text
 from trainer.config.job import Job
-from trainer.data.corpus import BYTE_VOCABULARY, HELD_OUT
+from trainer.data.corpus import Corpus, open_corpus
 from trainer.errors import UserError
 from trainer.evaluate import evaluate
 from trainer.loop import Run, StepResult, train
-from trainer.memory import explained_out_of_memory
+from trainer.memory import explained_out_of_memory, free_host_memory
 from trainer.metrics import folder as run_folder
 from trainer.metrics.log import RunLog
 from trainer.metrics.profile import Profiler
 from trainer.metrics.summary import describe_run, notes
-from trainer.parallel.world import from_first_rank, joined
-from trainer.sample import continue_tokens
+from trainer.parallel.vote import StopVote
+from trainer.parallel.world import from_first_rank, host_group, joined, watchdog
+from trainer.resume import Start, agree_on_start, require_run_dir
+from trainer.state import describe_state, pieces_to_write, restore
 
-_PROMPT_SEARCH, _PROMPT_TOKENS, _SAMPLE_TOKENS = 8192, 24, 160
+_LEAST_PATIENCE_AT_START = 15.0  # seconds: wandb takes a few to start
+_MOST_STAGED = 0.5  # of the free host memory, for the copies that background saves write
 
 
-def train_rank(job: Job, rank: Rank) -> float | None:
-    config = job.config
+class Ending(NamedTuple):
+    loss: float | None  # the last evaluation's if it was of the last step, else that step's
+    stop_signal: int = 0
+
+
+def train_rank(job: Job, rank: Rank) -> Ending:
     if job.device_type == "cpu":
         keep_freed_memory()
+    timeout = job.config.parallel.timeout_seconds
     with (
-        joined(rank, job.device_type, config.parallel.timeout_seconds) as device,
+        stop.listening(speak=rank.index == 0 and rank.address is None) as request,
+        joined(rank, job.device_type, timeout) as device,
         contextlib.ExitStack() as stack,
     ):
         # Nodes may differ in what `auto` means on them; the first one decides.
-        job = from_first_rank(job)
-        stack.enter_context(explained_out_of_memory(job, device))
-        run = build(job, device)
-        _require_same_data(run, rank)
-        log, folder = None, Path()
-        if rank.index == 0:
-            run_folder.require_free(config.run_dir)
-            folder = run_folder.create(config.run_dir)
-            log = stack.enter_context(RunLog(job, folder))
-            log.screen.say(_summary(run, folder))
+        job, locked = from_first_rank(_take_folder(job, stack) if rank.index == 0 else (job, False))
+        corpus = open_corpus(job.config)
+        _require_same_data(corpus, rank)
+        with watchdog(rank, max(timeout, _LEAST_PATIENCE_AT_START)):
+            start = agree_on_start(job, corpus.fingerprint)
+            if start.state is not None and start.state.step >= job.steps:
+                return _finished(job, start, rank)
+            stack.enter_context(explained_out_of_memory(job, device))
+            run = replace(build(job, device, corpus), start=start.position)
+            if start.checkpoint is not None:
+                restore(run, start.checkpoint, start.state)
+            log = stack.enter_context(_open_log(run, start, locked)) if rank.index == 0 else None
+            vote = StopVote(request, host_group(collective_timeout(job)))
+        with watchdog(rank, timeout):
+            ending = _train(run, rank, vote, log)
+    return ending._replace(stop_signal=ending.stop_signal or request.number)
 
-        trace = from_first_rank(folder) / "profile" / f"rank-{rank.index}.json"
-        profiler = Profiler(config.profile, run.stepper.model.module, device, trace)
-        stack.callback(profiler.stop)
-        profiler.after(0)
-        started = time.monotonic()
-        for result in train(run):
+
+def _take_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool]:
+    """The job with its folder filled in, and whether that could be locked."""
+    require_run_dir(job.config.run_dir)
+    folder = run_folder.create(job.config.run_dir)
+    return job.in_folder(str(folder)), stack.enter_context(run_folder.locked(folder))
+
+
+def _finished(job: Job, start: Start, rank: Rank) -> Ending:
+    assert start.state is not None
+    state = start.state
+    if rank.index == 0:
+        done = f"The run in {job.config.run_dir} is finished, at step {state.step}."
+        lines = [f"warning: {warning}" for warning in start.warnings]
+        print(*lines, f"{done} To go on, raise train.steps above that.", sep="\n", flush=True)
+    return Ending(state.loss if state.eval_loss is None else state.eval_loss)
+
+
+def _open_log(run: Run, start: Start, locked: bool) -> RunLog:
+    job, model, state = run.job, run.stepper.model, start.state
+    folder, lines = _folder(run), start.lines()
+    with run_folder.writing_to(folder):
+        history.clear_unfinished(folder)
+        lines += (f"warning: moved aside as {history.set_aside(path)}" for path in start.damaged)
+    if not locked:
+        lines.append("warning: this file system has no locks, so a second run here is not refused")
+    own = start.origin == "run_dir"
+    log = RunLog(
+        job,
+        folder,
+        run.start.step,
+        state.tokens if state else 0,
+        state.wandb_id if state and own else None,
+    )
+    remarks = list(notes(job, can_evaluate=bool(run.corpus.evaluation)))
+    for key in ("resume_from", "init_from"):
+        if own and getattr(job.config.checkpoint, key):
+            remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
+    parameters, samples = model.module.count_parameters(), len(run.corpus.train)
+    summary = describe_run(job, parameters, model.selection.by_key(), samples)
+    remarks = [f"note     {remark}" for remark in remarks]
+    log.screen.say("\n".join([summary, *remarks, f"folder   {folder}", *lines, ""]))
+    return log
+
+
+def _folder(run: Run) -> Path:
+    assert run.job.config.run_dir is not None
+    return Path(run.job.config.run_dir)
+
+
+def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
+    job, folder, model = run.job, _folder(run), run.stepper.model
+    say = log.screen.say if log else lambda text: None
+    device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
+    token, group = from_first_rank(secrets.token_hex(6)), host_group(collective_timeout(job))
+    saver = Saver(job.config.checkpoint, folder, token, pieces_to_write(run), group, device, say)
+    profiler = Profiler(job.config.profile, model.module, device, trace)
+    started = time.monotonic()
+    with saver, contextlib.closing(profiler):
+        profiler.after(run.start.step)
+        for result in train(run, vote):
             losses = _evaluate_if_due(run, result.step)
             if log is not None:
                 _log_step(log, run, result, losses)
-            if (report := profiler.after(result.step)) and log is not None:
-                log.screen.say(report)
-        seconds = time.monotonic() - started
-        sample = _sample(run)
-        if log is None:
-            return None
+            if report := profiler.after(result.step):
+                say(report)
+            if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
+                saver.make_room_for_copies()  # only now that a step has taken what it needs
+            if result.stop_signal or job.saves_at(result.step):
+                _save(saver, run, result, losses.get("eval_loss"), log)
+            saver.poll()
+    seconds, loss = time.monotonic() - started, result.outcome.totals.loss
+    if log is not None:
         log.screen.end_progress()
-        final = log.last_row
-        log.screen.say(f"\nsample   {sample}\n")
-        log.screen.say(f"done     {job.steps} steps in {seconds:.0f} s, loss {final['loss']:.4f}")
-        log.screen.say(f"folder   {folder}")
-        return final.get("eval_loss", final["loss"])
+    if result.step < job.steps:
+        say(f"\nstopped  after step {result.step}. To go on, run the same command with")
+        say(f"         run_dir={folder}")
+    else:
+        if not result.stop_signal:
+            sample = sample_text(run)  # a collective
+            say(f"\nsample   {sample}\n")
+        say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
+        say(f"folder   {folder}")
+    return Ending(losses.get("eval_loss", loss), result.stop_signal)
 
 
-def _require_same_data(run: Run, rank: Rank) -> None:
-    sets = [run.corpus.train, *run.corpus.evaluation.values()]
+def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:
+    config = run.job.config.checkpoint
+    every = [steps for steps in (config.every, config.keep_every) if steps]
+    if not any((run.start.step // steps + 1) * steps < run.job.steps for steps in every):
+        return False
+    if config.background != "auto":
+        return bool(config.background)
+    return saver.bytes * rank.local_size <= _MOST_STAGED * free_host_memory()
+
+
+def _save(
+    saver: Saver, run: Run, result: StepResult, eval_loss: float | None, log: RunLog | None
+) -> None:
+    if log is not None:
+        log.flush_to_disk()
+    state = describe_state(
+        run, result, eval_loss, *((log.tokens, log.wandb_id) if log else (0, ""))
+    )
+    # A run whose loss is not finite may be past saving, and must not push out the checkpoints
+    # from before that.
+    healthy = not result.outcome.skipped or result.outcome.overflowed
+    saver.save(state, last=bool(result.stop_signal) or result.step == run.job.steps, prune=healthy)
+
+
+def _require_same_data(corpus: Corpus, rank: Rank) -> None:
+    sets = [corpus.train, *corpus.evaluation.values()]
     sizes = [len(samples.tokens) for samples in sets]
     for samples, own, first in zip(sets, sizes, from_first_rank(sizes), strict=True):
         if own != first:
@@ -76,16 +184,6 @@ def _require_same_data(run: Run, rank: Rank) -> None:
                 f"{samples.source} gives rank {rank.index} {own:,} tokens and rank 0 {first:,}. "
                 "Every node needs the same data."
             )
-
-
-def _summary(run: Run, folder: Path) -> str:
-    model = run.stepper.model
-    parameters, samples = model.module.count_parameters(), len(run.corpus.train)
-    lines = [describe_run(run.job, parameters, model.selection.by_key(), samples)]
-    lines += (
-        f"note     {note}" for note in notes(run.job, can_evaluate=bool(run.corpus.evaluation))
-    )
-    return "\n".join([*lines, f"folder   {folder}", ""])
 
 
 def _evaluate_if_due(run: Run, step: int) -> dict[str, float]:
@@ -110,32 +208,3 @@ def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, float
     log.step(
         result.step, outcome.totals, result.seconds, more, keep=outcome.skipped or bool(losses)
     )
-
-
-def _sample(run: Run) -> str:
-    """A prompt from the data in brackets, and the model's continuation."""
-    config, corpus = run.job.config, run.corpus
-    ids = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_SEARCH].tolist()
-    text = config.data.tokenizer == "bytes"
-    # Text starts at a line that begins with a letter, if one is near.
-    line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if text else None
-    prompt = ids[line.end() if line else 0 :][:_PROMPT_TOKENS]
-    tokens = continue_tokens(
-        run.stepper.model,
-        prompt,
-        count=_SAMPLE_TOKENS if text else _PROMPT_TOKENS,
-        window=min(config.train.seq_length, 64),
-        vocabulary=BYTE_VOCABULARY if text else run.loader.vocabulary,
-        seed=config.seed,
-    )
-    if not text:
-        return f"[{' '.join(map(str, prompt))}] {' '.join(map(str, tokens))}"
-    return f"[{_printable(prompt)}]{_printable(tokens)}".replace("\n", "\n" + " " * 9)
-
-
-def _printable(tokens: list[int]) -> str:
-    """A young model writes control codes, which a terminal would obey."""
-    text = bytes(token if token < BYTE_VOCABULARY else 0 for token in tokens).decode(
-        errors="replace"
-    )
-    return "".join(c if c in "\n\t" or (c.isprintable() and c != "\ufffd") else "?" for c in text)

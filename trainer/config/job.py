@@ -57,14 +57,20 @@ class Job:
         every = self.config.eval.every
         return bool(every) and (step % every == 0 or step == self.steps)
 
+    def saves_at(self, step: int) -> bool:
+        return step == self.steps or self.config.checkpoint.due_at(step)
+
     def pauses_at(self, step: int) -> bool:
         """Whether the host waits for this step's results. On a CPU that costs nothing."""
         traced = self.config.profile.steps
         if self.device_type == "cpu" or (step in traced) != (step + 1 in traced):
             return True
-        return self.logs_at(step) or self.evaluates_at(step)
+        return self.logs_at(step) or self.evaluates_at(step) or self.saves_at(step)
 
-    def resolved_config(self, run_dir: str) -> RunConfig:
+    def in_folder(self, run_dir: str) -> "Job":
+        return replace(self, config=replace(self.config, run_dir=run_dir))
+
+    def resolved_config(self) -> RunConfig:
         """The config with every open value filled in, as the run's folder records it."""
         config, layout = self.config, self.layout
         train = replace(
@@ -83,7 +89,6 @@ class Job:
         )
         return replace(
             config,
-            run_dir=run_dir,
             device=self.device_type,
             precision=self.precision,
             train=train,

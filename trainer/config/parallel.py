@@ -24,4 +24,4 @@ class ParallelConfig:
     """Gather weights and reduce gradients once a step, not once a micro-batch (ZeRO-1).
     auto: where a step has several micro-batches and memory allows."""
     timeout_seconds: Annotated[float, Ge(1), Le(10_000_000)] = 600.0
-    """How long a collective may wait before the run fails."""
+    """How long a rank may stand still, or wait for another, before the run fails."""

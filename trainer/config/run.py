@@ -1,11 +1,13 @@
 from dataclasses import dataclass, field
 
 from models.config import ModelConfig
+from trainer.config.checkpoint import CheckpointConfig
 from trainer.config.data import DataConfig
 from trainer.config.ep_plan import EpPlanConfig
 from trainer.config.eval import EvalConfig
 from trainer.config.fields import Auto, DeviceType, PathText, Precision, Whole
 from trainer.config.fsdp_plan import FsdpPlanConfig
+from trainer.config.launch import LaunchConfig
 from trainer.config.logger import LoggerConfig
 from trainer.config.optimizer import OptimizerConfig
 from trainer.config.parallel import ParallelConfig
@@ -21,7 +23,7 @@ class RunConfig:
     """The run as a whole."""
 
     run_dir: PathText | None = None
-    """The run's folder. null: a new one under `runs/`."""
+    """The run's folder. One that holds a run resumes it. null: a new one under `runs/`."""
     seed: Whole = 0
     """Decides the starting weights and the order of the data."""
     device: DeviceType | Auto = "auto"
@@ -38,6 +40,8 @@ class RunConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
 

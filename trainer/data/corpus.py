@@ -1,5 +1,7 @@
 """A run's data: what is trained on, what is held out, and its vocabulary."""
 
+import functools
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ BYTE_VOCABULARY = 256
 _LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
 # Larger files are checked a batch at a time, so that a run need not read them through to start.
 _LARGEST_SCAN = 1 << 28
+_PROBES, _PROBE_TOKENS = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,14 @@ class Samples:
     def __len__(self) -> int:
         return max(0, len(self.tokens) - 1) // self.seq_length
 
+    def fingerprint(self) -> str:
+        """Knows the same tokens under another path. Checkpoints hold it, so it cannot change."""
+        digest = hashlib.sha256()
+        for probe in range(_PROBES):
+            start = probe * len(self.tokens) // _PROBES
+            digest.update(self.tokens[start : start + _PROBE_TOKENS].astype("<i8").tobytes())
+        return f"{len(self.tokens)}-{digest.hexdigest()[:16]}"
+
     def read(self, indices: np.ndarray, vocabulary: int) -> np.ndarray:
         """[n] -> [n, S + 1], int64"""
         rows = self.tokens[indices[:, None] * self.seq_length + np.arange(self.seq_length + 1)]
@@ -39,6 +50,10 @@ class Corpus:
     whole: Samples  # the training data with its held-out end
     train: Samples
     evaluation: dict[str, Samples]
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.whole.fingerprint()
 
 
 def open_corpus(config: RunConfig) -> Corpus:

@@ -1,5 +1,6 @@
 """What the user sees, and `train.log`: a progress bar on a terminal, plain lines anywhere else."""
 
+import contextlib
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -28,7 +29,8 @@ class Screen:
         self.record(text)
 
     def record(self, text: str) -> None:
-        print(text, file=self._log)
+        with contextlib.suppress(OSError):  # a full disk is reported by a write that matters
+            print(text, file=self._log)
 
     def advance(self, step: int, loss: float, tokens_per_second: float) -> None:
         """After every step."""
@@ -67,4 +69,5 @@ class Screen:
 
     def close(self) -> None:
         self.end_progress()
-        self._log.close()
+        with contextlib.suppress(OSError):
+            self._log.close()

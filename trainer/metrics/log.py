@@ -20,27 +20,33 @@ from trainer.metrics.tally import StepTotals
 
 
 class RunLog:
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job = job
-        self._sinks: list[Sink] = [JsonLines(folder / names.METRICS)]
-        config = to_plain(job.resolved_config(str(folder)))
+    def __init__(
+        self, job: Job, folder: Path, step: int, tokens: int, wandb_id: str | None
+    ) -> None:
+        """For a run that goes on after `step` and `tokens`, under the id that it had, if any."""
+        self._job, self._folder = job, folder
+        config = to_plain(job.resolved_config())
         text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-        (folder / names.CONFIG).write_text(text, encoding="utf-8")
-        self.screen = Screen(folder / names.LOG, job.steps)
-        if job.config.logger.kind == "wandb":
-            self._sinks.append(Wandb(job.config.logger, config, folder, self.screen.say))
+        with names.writing_to(folder):
+            self.wandb_id, new = names.identity(folder, wandb_id)
+            names.replace_file(folder / names.CONFIG, text.encode())
+            names.rewind_metrics(folder, step)
+            self._rows = JsonLines(folder / names.METRICS)
+            self.screen = Screen(folder / names.LOG, job.steps)
+        self._sinks: list[Sink] = [self._rows]
+        if (logger := job.config.logger).kind == "wandb":
+            self._sinks.append(Wandb(logger, config, folder, self.screen.say, self.wandb_id, new))
         self._collapse = CollapseWatch()
         self._flops = flops_per_token(job.config.model, job.config.train.seq_length)
         self._peak = peak_flops(job)
-        self._tokens = 0
+        self.tokens = tokens
         self._window_tokens, self._window_seconds = 0, 0.0
-        self.last_row: dict[str, Any] = {}
 
     def step(
         self, step: int, totals: StepTotals, seconds: float, more: Mapping[str, Any], *, keep: bool
     ) -> None:
         """Count a step, and write it if it is due or `keep` is set."""
-        self._tokens += totals.tokens
+        self.tokens += totals.tokens
         self._window_tokens += totals.tokens
         self._window_seconds += seconds
         speed = self._window_tokens / self._window_seconds
@@ -50,9 +56,9 @@ class RunLog:
         if not (self._job.logs_at(step) or keep):
             return
         self._window_tokens, self._window_seconds = 0, 0.0
-        self.last_row = {
+        row = {
             "step": step,
-            "tokens": self._tokens,
+            "tokens": self.tokens,
             "loss": totals.loss,
             "balance_loss": totals.balance_loss,
             "z_loss": totals.z_loss,
@@ -63,9 +69,15 @@ class RunLog:
             "dropped_fraction": totals.dropped_fraction,
             **self._routing(step, totals),
         }
-        for sink in self._sinks:
-            sink.write(self.last_row)
-        self.screen.write(self.last_row)
+        with names.writing_to(self._folder):
+            for sink in self._sinks:
+                sink.write(row)
+        self.screen.write(row)
+
+    def flush_to_disk(self) -> None:
+        """Before a checkpoint: the rows up to it will not be written again."""
+        with names.writing_to(self._folder):
+            self._rows.flush_to_disk()
 
     def _routing(self, step: int, totals: StepTotals) -> dict[str, Any]:
         load, config = totals.load, self._job.config

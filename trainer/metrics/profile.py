@@ -102,7 +102,7 @@ class Profiler:
             return self._report(self._running)
         return None
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._running is not None:
             self._running.stop()
             self._running = None
@@ -110,7 +110,7 @@ class Profiler:
             hook.remove()
 
     def _report(self, profile: torch.profiler.profile) -> str:
-        self.stop()
+        self.close()
         self._trace.parent.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(self._trace))
         if self._config.level == 0:

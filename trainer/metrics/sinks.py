@@ -1,7 +1,9 @@
 """Where logged steps are kept."""
 
+import contextlib
 import json
 import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,7 +21,7 @@ class Sink(Protocol):
     def close(self, *, failed: bool) -> None: ...
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -29,19 +31,32 @@ class JsonLines:
 
     def write(self, row: Mapping[str, Any]) -> None:
         """JSON has no NaN, so what is not finite is written as null."""
-        self._file.write(json.dumps({key: _finite(value) for key, value in row.items()}) + "\n")
+        self._file.write(json.dumps({key: finite(value) for key, value in row.items()}) + "\n")
+
+    def flush_to_disk(self) -> None:
+        os.fsync(self._file.fileno())
 
     def close(self, *, failed: bool) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # the write that failed has raised already
+            self._file.close()
 
 
 class Wandb:
     def __init__(
-        self, logger: LoggerConfig, config: dict[str, Any], folder: Path, say: Callable[[str], None]
+        self,
+        logger: LoggerConfig,
+        config: dict[str, Any],
+        folder: Path,
+        say: Callable[[str], None],
+        run_id: str,
+        new: bool,
     ) -> None:
         import wandb  # slow, and most runs do without it
 
         settings: dict[str, Any] = {
+            "id": run_id,
+            "resume": None if new else "allow",
+            "allow_val_change": True,  # a resumed run's layout may differ
             "project": logger.project,
             "entity": logger.entity,
             "name": logger.name or folder.name,
@@ -61,10 +76,13 @@ class Wandb:
             except (wandb.Error, ValueError):
                 raise UserError(f"logger: wandb refuses these settings: {cause}") from None
             say(f"warning: wandb logs offline, for `wandb sync` to upload later: {cause}")
+        self._next_step = self._run.step
 
     def write(self, row: Mapping[str, Any]) -> None:
         import wandb
 
+        if row["step"] < self._next_step:  # it has this one from before a crash, and would warn
+            return
         values = dict(row)
         if "expert_load" in row:
             caption = "A row a layer, a column an expert. Blue: idle. White: even. Red: 4x or more."

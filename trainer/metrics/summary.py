@@ -74,6 +74,9 @@ def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
     schedule = config.schedule
     if (planned := schedule.warmup_steps + (schedule.decay_steps or 0)) > job.steps:
         yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"
+    for first, last in config.data.skip_steps:
+        if first > job.steps:
+            yield f"data.skip_steps: [{first},{last}] is after the last step, and skips nothing"
     if config.eval.every and not can_evaluate:
         yield "no evaluation: data.eval_fraction is 0, and eval.sets is empty"
     if config.eval.sets and not config.eval.every:

@@ -1,5 +1,6 @@
 """Which part of each parameter this rank holds."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,12 @@ class ParameterShard:
     parameter: nn.Parameter  # has the whole tensor's shape
     cuts: tuple[str, ...]  # the mesh axes over which its first dimension is cut, in order
     offsets: tuple[int, ...]  # where this rank's part starts in the whole
-    counted: bool  # of the ranks that hold this part, true on exactly one
+    replica: int  # this rank's number among those that hold the same part
+    replicas: int
+
+    @property
+    def counted(self) -> bool:
+        return self.replica == 0
 
     @property
     def weight(self) -> Tensor:
@@ -58,5 +64,6 @@ def locate_shards(model: nn.Module, meshes: Meshes, selection: Selection) -> lis
             start, rows = start + skipped, min(chunk, rows - skipped)
         assert len(local(parameter)) == rows, f"{name} is not cut as expected"
         offsets = (start, *[0] * (parameter.ndim - 1))
-        shards.append(ParameterShard(name, specs[name], parameter, cuts, offsets, copy == 0))
+        copies = meshes.layout.world_size // math.prod(meshes[cut].size for cut in cuts)
+        shards.append(ParameterShard(name, specs[name], parameter, cuts, offsets, copy, copies))
     return shards

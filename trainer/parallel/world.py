@@ -10,6 +10,9 @@ import torch.distributed as dist
 
 from launch.local import share_cores
 from launch.rank import Rank
+from launch.torchrun import key_prefix, store_address
+from launch.watchdog import SECONDS_TO_REPORT, Watchdog
+from trainer import compat
 
 T = TypeVar("T")
 
@@ -44,7 +47,7 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
     if device_type != "cpu":
         device = torch.device(device_type, rank.local_index)
         torch.get_device_module(device_type).set_device(device)
-    timeout = max(timedelta(seconds=timeout_seconds), _LEAST_TIME_TO_MEET)
+    timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), _LEAST_TIME_TO_MEET)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=_store(rank, timeout),
@@ -62,6 +65,19 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         raise
     dist.barrier()  # rank 0 may host the store, and must not leave first
     dist.destroy_process_group()
+
+
+def watchdog(rank: Rank, seconds: float) -> Watchdog:
+    def connect() -> dist.Store:
+        address = rank.address or store_address()
+        return dist.PrefixStore(key_prefix(), connect_store(*address, timedelta(seconds=seconds)))
+
+    return Watchdog(rank, seconds, connect, compat.collectives_begun)
+
+
+def host_group(timeout_seconds: float) -> dist.ProcessGroup:
+    """All ranks again, on gloo: for traffic that is not in step with the model's, or its device."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
 def from_first_rank(value: T) -> T:

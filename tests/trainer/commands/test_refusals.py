@@ -100,7 +100,14 @@ REFUSALS = {
     "model.vocab_size=100": "past the vocabulary of 100",
     "eval.sets.mine=gone.txt": "eval.sets.mine: .*gone.txt does not exist",
     "run_dir=short.txt/run": "not a folder that can be written",
-    "run_dir=taken": "already holds a run",
+    "run_dir=taken": "would overwrite .*metrics.jsonl",
+    "checkpoint.resume_from=gone": "resume_from: .*gone is not a folder",
+    "checkpoint.init_from=hollow": "init_from: .*hollow is no checkpoint",
+    "checkpoint.init_from=a checkpoint.resume_from=b": "both say where the run starts",
+    "checkpoint.keep=0": "checkpoint.keep cannot be 0",
+    "data.skip_steps=[[3,2]]": "ends before it starts",
+    "data.skip_steps=[[2,3],[2,4]]": "two ranges that start at 2",
+    "data.skip_steps=[2,3]": "a list of a list of 2",
     "hydra.run.dir=x": "The folder is run_dir",
     "--config-dir gone": "gone is not a folder",
     "--config-name gone": "No config named 'gone'",
@@ -128,7 +135,7 @@ def files():
 
 @pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=REFUSALS)
 def test_refused_before_any_rank_starts(overrides, message, monkeypatch):
-    monkeypatch.setattr(train, "run_on_ranks", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr(train, "supervise", lambda *_: pytest.fail("ranks were started"))
     with pytest.raises(UserError, match=message) as refusal:
         train.main([*SMALL, *words(overrides)])
     assert len(str(refusal.value).splitlines()) <= 4

@@ -41,7 +41,9 @@ def test_the_headline_command_learns():
 def test_a_runs_folder():
     rows = small_run("train.steps=7 train.log_every=3 eval.every=5")
     (folder,) = Path().iterdir()
-    assert {file.name for file in folder.iterdir()} == {"config.yaml", "train.log", "metrics.jsonl"}
+    names = {"config.yaml", "train.log", "metrics.jsonl", "run.json", "checkpoints", ".lock"}
+    assert {file.name for file in folder.iterdir()} == names
+    assert [file.name for file in folder.glob("checkpoints/*")] == ["step-000007"]
     assert column(rows, "step") == [1, 3, 5, 6, 7]
     assert [row["step"] for row in rows if "eval_loss" in row] == [5, 7]
     assert column(rows, "tokens") == [step * 24 * 16 for step in (1, 3, 5, 6, 7)]

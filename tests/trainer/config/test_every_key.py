@@ -62,6 +62,7 @@ CHANGES_METRICS = {
     "model.moe.router.force_balance": "true",
     "data.shuffle": "false",
     "data.eval_fraction": "0.5",
+    "data.skip_steps": "[[2,3]]",
     "optimizer.kind": "sgd",
     "optimizer.lr": "0.01",
     "optimizer.betas": "[0.5,0.6]",
@@ -151,6 +152,13 @@ SEEN_BY = {
     "profile.with_stack": "test_each_setting_changes_the_trace",
     "profile.with_memory": "test_each_setting_changes_the_trace",
     "profile.record_shapes": "test_each_setting_changes_the_trace",
+    "checkpoint.every": "test_keep_and_keep_every",
+    "checkpoint.keep": "test_keep_and_keep_every",
+    "checkpoint.keep_every": "test_keep_and_keep_every",
+    "checkpoint.background": "test_a_background_save_holds_its_own_step_while_training_goes_on",
+    "checkpoint.resume_from": "test_a_branched_decay_is_the_run_that_was_planned_so",
+    "checkpoint.init_from": "test_init_from_takes_the_weights_only",
+    "launch.max_restarts": "test_max_restarts_brings_the_ranks_back_to_the_same_folder",
     "logger.kind": "test_wandb_gets_one_run_for_each_job",
 }
 

@@ -1,6 +1,7 @@
 """Each key of the plans has the effect that the manual gives it."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -156,7 +157,8 @@ def test_what_a_rank_holds(ranks):
 
 
 def wait_for_a_late_rank(job):
-    meshes = build(job, CPU).stepper.model.meshes
+    with mock.patch("trainer.build.SECONDS_TO_REPORT", 0):
+        meshes = build(job, CPU).stepper.model.meshes
     members = dist.get_process_group_ranks(meshes["expert"].group)
     assert members == job.layout.members("expert", dist.get_rank())
     if dist.get_rank() == 0:

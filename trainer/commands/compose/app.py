@@ -9,7 +9,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from hydra import version
@@ -26,6 +26,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.commands.arguments import Parser
 from trainer.commands.compose import conflicts, user_files
 from trainer.commands.compose.overrides import normalise
 from trainer.config.reference import PRESETS
@@ -34,13 +35,8 @@ from trainer.config.schema import parse, to_plain
 from trainer.errors import UserError, listed
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. `{self.prog} --help` lists the flags.")
-
-
-def _parser(command: str, sweeps: bool) -> _Parser:
-    parser = _Parser(prog=f"meshmoe {command}", add_help=False, allow_abbrev=False)
+def _parser(command: str, sweeps: bool) -> Parser:
+    parser = Parser(prog=f"meshmoe {command}", add_help=False, allow_abbrev=False)
     parser.usage = "%(prog)s [group=preset] [section.key=value] [flags]"
     add = parser.add_argument
     add("overrides", nargs="*", help=argparse.SUPPRESS)

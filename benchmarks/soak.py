@@ -1,0 +1,117 @@
+"""Kills a run at random moments, and holds what it learns to an unbroken run's, bit for bit.
+
+python -m benchmarks.soak [--kills N] [--seed N] [overrides]
+"""
+
+import argparse
+import contextlib
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from benchmarks.runs import ROOT, Rows, read_metrics
+from trainer.checkpoint.history import CHECKPOINTS, saved_steps
+from trainer.checkpoint.writing import UNFINISHED
+
+RECIPE = (
+    "parallel=ep2_fsdp router=sigmoid_bias model.moe.router.jitter=0.01 train.log_every=1 "
+    "eval.every=10 eval.batches=1 checkpoint.every=2 checkpoint.keep=2"
+)
+_STEPS_A_KILL, _SECONDS_TO_START = 6, 120
+_MOMENTS = {"start-up": 1, "any step": 5, "a save": 4}
+
+
+def learnt(rows: Rows) -> Rows:
+    """Without what a step cost, and the table that only a run's last step is sure to have."""
+    varying = "tokens_per_second", "mfu", "peak_memory_bytes", "expert_load"
+    return [{key: value for key, value in row.items() if key not in varying} for row in rows]
+
+
+def rank_processes(parent: int) -> list[psutil.Process]:
+    """Those of a CPU run on Linux, in order. They are the children of its fork server."""
+    servers = psutil.Process(parent).children()
+    return sorted((rank for one in servers for rank in one.children()), key=lambda rank: rank.pid)
+
+
+def _saving(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob(f"{UNFINISHED}*"))
+
+
+def _kill_once(command: list[str], folder: Path, log: Path, rng: random.Random) -> str:
+    (moment,) = rng.choices(list(_MOMENTS), list(_MOMENTS.values()))
+    with log.open("w") as out:
+        process = subprocess.Popen(command, stdout=out, stderr=subprocess.STDOUT)
+    deadline = time.monotonic() + _SECONDS_TO_START
+
+    def require_alive() -> None:
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            sys.exit(f"FAILED: the run ended or stalled by itself:\n{log.read_text()}")
+
+    while moment != "start-up" and "\nstep " not in log.read_text():
+        require_alive()
+        time.sleep(0.02)
+    time.sleep(rng.uniform(0, 8 if moment == "start-up" else 0.6))
+    while moment == "a save" and not _saving(folder):
+        require_alive()
+        time.sleep(0.002)
+    time.sleep(rng.uniform(0, 0.02))
+    require_alive()
+    victim = rng.choice([psutil.Process(process.pid), *rank_processes(process.pid)])
+    saving = _saving(folder)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        victim.kill()
+    process.wait(_SECONDS_TO_START)  # the next start does not wait for a dead parent's ranks
+    if "damaged" in log.read_text():
+        sys.exit(f"FAILED: a kill left a damaged checkpoint:\n{log.read_text()}")
+    whom = "the parent" if victim.pid == process.pid else "a rank"
+    return f"{whom}, in {'a save' if saving else 'start-up' if moment == 'start-up' else 'a step'}"
+
+
+def _final_checksums(folder: Path) -> dict[str, object]:
+    manifest = next(iter(saved_steps(folder).values())) / "manifest.json"
+    files = json.loads(manifest.read_text())["files"]
+    return {name: record for name, record in files.items() if name.endswith(".safetensors")}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="as for train.py")
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0, help="for the moments and the victims")
+    args = parser.parse_intermixed_args()
+    rng, steps = random.Random(args.seed), 40 + _STEPS_A_KILL * args.kills
+    train = [sys.executable, str(ROOT / "train.py"), *RECIPE.split(), f"train.steps={steps}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = killed, unbroken = Path(scratch, "killed"), Path(scratch, "unbroken")
+        commands = [[*train, *args.overrides, f"run_dir={folder}"] for folder in folders]
+        kills: Counter[str] = Counter()
+        for number in range(1, args.kills + 1):
+            kills[what := _kill_once(commands[0], killed, Path(scratch, f"{number}.log"), rng)] += 1
+            print(
+                f"kill {number}: {what}; at step {max(saved_steps(killed), default=0)}", flush=True
+            )
+        for command in commands:
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        rows = read_metrics(killed)
+        checks = {
+            f"each of {steps} steps once": [r["step"] for r in rows] == list(range(1, steps + 1)),
+            "the same metrics": learnt(rows) == learnt(read_metrics(unbroken)),
+            "the same weights and optimizer": _final_checksums(killed)
+            == _final_checksums(unbroken),
+            "nothing left over": len(list((killed / CHECKPOINTS).iterdir())) == 2,
+        }
+    print(*(f"{count:>3} x {what}" for what, count in sorted(kills.items())), sep="\n")
+    print(*(f"{'ok' if held else 'FAILED':<7}{what}" for what, held in checks.items()), sep="\n")
+    return 0 if all(checks.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

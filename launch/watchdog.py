@@ -1,0 +1,176 @@
+"""Notices that a rank has stood still for too long, and finds out who is to blame.
+
+A collective's own timeout names only the rank that waited, and NCCL's aborts the process. So each
+rank watches its main thread. The first to lose patience calls the roll through the store. All
+answer with their stacks and how many collectives they have begun, and those behind have hung.
+"""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, Self
+
+from launch.rank import Failure, Rank
+from launch.stop import leave_within
+
+# The collectives' own timeouts must be this much longer, or they would speak first.
+SECONDS_TO_REPORT = 20.0
+
+_SECONDS_TO_ANSWER, _POLL_SECONDS = 4.0, 0.5
+_MOST_SHOWN, _MOST_FRAMES = 2, 14
+_progress = 0
+
+
+def note_progress() -> None:
+    """Call it in a loop that may run long. A thread always seen in one place may be busy."""
+    global _progress
+    _progress += 1
+
+
+class Answer(NamedTuple):
+    stack: str
+    collectives: dict[str, int]  # begun, by group
+
+
+def _frame(thread: threading.Thread) -> FrameType | None:
+    return sys._current_frames().get(thread.ident or 0)
+
+
+def _position() -> list[tuple[object, int]]:
+    """Holds no frame, which would keep its tensors alive."""
+    frames = traceback.walk_stack(_frame(threading.main_thread()))
+    return [(frame.f_code, frame.f_lasti) for frame, _ in frames]
+
+
+def _stacks() -> str:
+    lines = traceback.format_stack(_frame(threading.main_thread()), _MOST_FRAMES)
+    for thread in threading.enumerate():
+        frame = _frame(thread) if thread.name.startswith(("checkpoint", "prefetch")) else None
+        if frame is not None and frame.f_code.co_name != "_worker":  # or it is idle
+            lines += f"and its {thread.name} thread:\n", *traceback.format_stack(frame, 6)
+    return "".join(lines).rstrip()
+
+
+def laggards(answers: Mapping[int, Answer]) -> list[int]:
+    """The ranks that others wait for, without those that wait in their turn."""
+    by_group: dict[str, dict[int, int]] = {}
+    for rank, answer in answers.items():
+        for group, count in answer.collectives.items():
+            by_group.setdefault(group, {})[rank] = count
+    behind, ahead = set(), set()
+    for counts in by_group.values():
+        least, most = min(counts.values()), max(counts.values())
+        behind |= {rank for rank, count in counts.items() if count < most}
+        ahead |= {rank for rank, count in counts.items() if count > least}
+    return sorted(behind - ahead or behind)
+
+
+def _ranks(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+
+
+def verdict(answers: Mapping[int, Answer], world_size: int, seconds: float) -> Failure:
+    limit = f"for {seconds:g} s (parallel.timeout_seconds)"
+    if silent := [rank for rank in range(world_size) if rank not in answers]:
+        cause = "is stopped, is stuck outside Python, or has lost its node"
+        message = f"{_ranks(silent)} hung {limit}, and cannot answer: it {cause}."
+        return Failure(message, silent=tuple(silent[:_MOST_SHOWN]))
+    hung = laggards(answers) if world_size > 1 else [0]
+    message = f"{_ranks(hung)} hung {limit}."
+    if not hung:
+        message = f"All ranks hung {limit}, at the same collective."
+    stacks = (f"Stack of rank {r}:\n{answers[r].stack}" for r in hung[:_MOST_SHOWN] or [0])
+    return Failure("\n".join([message, *stacks]))
+
+
+class Watchdog:
+    def __init__(
+        self,
+        rank: Rank,
+        seconds: float,
+        connect: Callable[[], Any],
+        collectives: Callable[[], dict[str, int]],
+    ) -> None:
+        """`connect` returns a new client of the ranks' store, with keys of this attempt's own."""
+        self._rank, self._seconds = rank, seconds
+        self._connect, self._collectives = connect, collectives
+        self._over, self._suspicious = threading.Event(), threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._over.set()
+
+    def _watch(self) -> None:
+        """It counts its own ticks, so time in which the whole job was suspended is not counted."""
+        tick, answerer = min(1.0, self._seconds / 20), None
+        progress, position, idle, still = -1, _position(), 0.0, 0.0
+        while not self._over.wait(tick):
+            before, (progress, position) = (progress, position), (_progress, _position())
+            idle = idle + tick if progress == before[0] else 0.0
+            still = still + tick if (progress, position) == before else 0.0
+            if idle < self._seconds / 2 or self._rank.world_size == 1:
+                self._suspicious.clear()  # so a run that advances never calls on the store
+            elif answerer is None or not answerer.is_alive():
+                self._suspicious.set()
+                answerer = _in_a_thread(self._answer_when_called)
+            if still >= self._seconds:
+                self._give_up()
+                return
+
+    def _own_answer(self) -> Answer:
+        return Answer(_stacks(), self._collectives())
+
+    def _answer_when_called(self) -> None:
+        store = self._connect()
+        while self._suspicious.is_set() and not self._over.wait(_POLL_SECONDS):
+            if store.check(["hang/callers"]):
+                store.set(f"hang/{self._rank.index}", json.dumps(self._own_answer()))
+                return
+
+    def _give_up(self) -> None:
+        rank = self._rank
+        answers, callers = {rank.index: self._own_answer()}, []
+
+        def call_the_roll() -> None:
+            store = self._connect()
+            callers.append(store.add("hang/callers", 1))
+            while callers == [1] and len(answers) < rank.world_size:
+                for other in set(range(rank.world_size)) - answers.keys():
+                    if store.check([key := f"hang/{other}"]):
+                        answers[other] = Answer(*json.loads(store.get(key)))
+                time.sleep(_POLL_SECONDS / 5)
+
+        if rank.world_size > 1:  # in a thread, because the store may be what hangs
+            _in_a_thread(call_the_roll).join(_SECONDS_TO_ANSWER + rank.world_size / 500)
+        if callers and callers != [1]:
+            self._over.wait(SECONDS_TO_REPORT / 2)  # for the first caller to end the run
+        if rank.world_size > 1 and callers != [1]:
+            waited = f"rank {rank.index} waited {self._seconds:g} s (parallel.timeout_seconds)"
+            suspect = "another rank" if callers else "rank 0 or its node, where the ranks meet,"
+            failure = Failure(f"{waited}, and {suspect} hung.", silent=() if callers else (0,))
+        else:
+            failure = verdict(dict(answers), rank.world_size, self._seconds)
+        if not self._over.is_set() or callers == [1]:
+            leave_within(SECONDS_TO_REPORT, 1)
+            rank.abort(failure)
+
+
+def _in_a_thread(work: Callable[[], None]) -> threading.Thread:
+    def quietly() -> None:
+        with contextlib.suppress(RuntimeError, OSError):  # the store has gone
+            work()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,154 @@
+"""Signals, kills, hangs and second runs, from the command line."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.soak import learnt, rank_processes
+from launch.watchdog import Answer, laggards
+from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
+from tests.launch.test_launch import PIPES, assert_all_leave, on_two_nodes
+from tests.trainer.checkpoint.helpers import saved, step_folder
+from trainer.checkpoint.reading import Checkpoint
+from trainer.errors import UserError
+from trainer.metrics import folder
+
+EP2 = "parallel=ep2_fsdp"
+ENDLESS = "train.steps=1e6", "schedule=constant", "checkpoint.every=0", "run_dir=run"
+
+
+@contextlib.contextmanager
+def training(*overrides, fault="none", until="step "):
+    module, env = planted(fault)
+    command = [sys.executable, *module, "train", *SMALL, *overrides]
+    with subprocess.Popen(command, env=env, start_new_session=True, **PIPES) as parent:
+        try:
+            assert any(line.startswith(until) for line in parent.stdout), parent.stderr.read()
+            yield parent
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(parent.pid, signal.SIGKILL)
+
+
+def assert_saved_at_its_last_step():
+    steps = column(read_metrics("run"), "step")
+    assert saved("run") == [f"step-{len(steps):06d}"] and steps == list(range(1, len(steps) + 1))
+    Checkpoint.open(step_folder("run", len(steps))).require_checksums()
+    return len(steps)
+
+
+@pytest.mark.parametrize(
+    ("layout", "number", "whom"),
+    [
+        ("parallel=fsdp", signal.SIGINT, "parent"),
+        (EP2, signal.SIGUSR1, "parent"),
+        (EP2, signal.SIGINT, "group"),
+        (EP2, signal.SIGTERM, "group"),
+        (EP2, signal.SIGUSR2, "one rank, then all"),
+    ],
+)
+def test_a_signal_finishes_the_step_saves_once_and_leaves(layout, number, whom):
+    with training(*ENDLESS, layout) as parent:
+        family = psutil.Process(parent.pid).children(recursive=True)
+        if whom == "one rank, then all":
+            rank_processes(parent.pid)[1].send_signal(number)
+            assert any(line.startswith("saved") for line in parent.stdout)
+        (os.kill if whom == "parent" else os.killpg)(parent.pid, number)
+        _, errors = parent.communicate(timeout=30)
+    assert parent.returncode == 128 + number
+    hint = "Saving after this step. Ctrl-C again leaves at once."
+    assert errors.strip() == (hint if number == signal.SIGINT else "")
+    assert (
+        f"stopped  after step {assert_saved_at_its_last_step()}."
+        in Path("run/train.log").read_text()
+    )
+    assert_all_leave(family)
+
+
+@pytest.mark.parametrize("layout", ["parallel=fsdp", EP2])
+def test_a_second_ctrl_c_leaves_at_once(layout):
+    with training(*ENDLESS, layout, fault="hang") as parent:
+        family = psutil.Process(parent.pid).children(recursive=True)
+        os.killpg(parent.pid, signal.SIGINT)
+        assert any("Ctrl-C again" in line for line in parent.stderr)
+        os.killpg(parent.pid, signal.SIGINT)
+        assert parent.wait(3) == 128 + signal.SIGINT
+        assert_all_leave(family, 2)
+        assert "Traceback" not in parent.stderr.read()
+
+
+def test_a_live_run_is_refused_and_a_killed_one_comes_back_under_its_id(monkeypatch):
+    settings = *ENDLESS, EP2, "checkpoint.every=4", "logger=wandb"
+    with training(*settings, until="saved") as parent:
+        monkeypatch.setattr(folder, "_SECONDS_TO_DIE", 0.2)
+        with pytest.raises(UserError, match=r"in use by a run that is still going \(process \d+"):
+            small_run(*settings)
+        parent.kill()
+    steps = f"train.steps={len(read_metrics('run')) + 2}"
+    result = shell(*TRAIN, *SMALL, *settings, steps)
+    assert result.returncode == 0 and "resumes  after step" in result.stdout, result.stderr
+    assert learnt(read_metrics("run")) == learnt(small_run("schedule=constant", EP2, steps))
+    identity = json.loads(Path("run/run.json").read_text())["wandb_id"]
+    assert [file.name for file in Path("run").rglob("*.wandb")] == [f"run-{identity}.wandb"] * 2
+
+
+def test_max_restarts_brings_the_ranks_back_to_the_same_folder():
+    settings = EP2, "train.steps=6", "checkpoint.every=2", "checkpoint.background=false"
+    module, env = planted("dies at steps 4 and 6, once each")
+    result = shell(
+        sys.executable, *module, "train", *SMALL, *settings, "launch.max_restarts=1", env=env
+    )
+    assert result.returncode == 1
+    assert result.stderr.count("rank 1 was killed by SIGKILL") == 2
+    assert (
+        result.stderr.count("restart 1 of 1") == result.stdout.count("resumes  after step 2") == 1
+    )
+    (run,) = Path("runs").iterdir()
+    assert learnt(small_run(*settings, f"run_dir={run}")) == learnt(small_run(*settings))
+
+
+def test_a_users_mistake_is_not_restarted():
+    diverging = "optimizer=sgd optimizer.lr=1e38 train.steps=20 launch.max_restarts=2"
+    with pytest.raises(Exception, match="not finite"):
+        small_run(diverging, "run_dir=run")
+    assert Path("run/train.log").read_text().count("meshmoe: 1 rank") == 1
+
+
+@pytest.mark.parametrize(
+    ("layout", "culprit"), [("parallel=fsdp", 0), (f"{EP2} parallel.world_size=4", 3)]
+)
+def test_a_rank_that_hangs_is_named_with_its_stack(layout, culprit):
+    with training(*layout.split(), "parallel.timeout_seconds=3", fault="hang") as parent:
+        started = time.monotonic()
+        _, errors = parent.communicate(timeout=30)
+    assert parent.returncode == 1 and 2.5 < time.monotonic() - started < 15
+    assert errors.startswith(f"error: rank {culprit} hung for 3 s (parallel.timeout_seconds)")
+    assert errors.count("Stack of") == 1 and "in asleep_at_step_two" in errors
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_stopped_rank_is_named_with_its_stack(culprit):
+    with training(*ENDLESS, EP2, "parallel.timeout_seconds=2") as parent:
+        rank_processes(parent.pid)[culprit].suspend()
+        _, errors = parent.communicate(timeout=30)
+    assert parent.returncode == 1 and f"rank {culprit} " in errors.splitlines()[0]
+    assert f"Stack of rank {culprit}:\n  File " in errors
+
+
+def test_under_torchrun_a_hang_is_named_once():
+    statuses, printed = on_two_nodes(EP2, "parallel.timeout_seconds=4", fault="hang")
+    assert all(statuses)
+    assert printed.count("error: rank 3 hung") == printed.count("in asleep_at_step_two") == 1
+
+
+def test_a_rank_that_waits_for_the_hung_one_is_not_blamed():
+    counts = [{"a": 5, "c": 2}, {"a": 4}, {"c": 3}]  # 2 waits for 0, which waits for 1
+    assert laggards({rank: Answer("", own) for rank, own in enumerate(counts)}) == [1]

@@ -1,0 +1,273 @@
+"""A run that is resumed or branched learns what an unbroken one does."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import checkpoint as dcp
+
+from tests.helpers import CPU, SMALL, column, compose, read_metrics, small_job, small_run
+from tests.trainer.checkpoint.helpers import (
+    SIX,
+    assert_same_tensors,
+    killed_before_the_last_save,
+    run,
+    saved,
+    state,
+    step_folder,
+    tensors,
+)
+from trainer.build import build
+from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint.storage import write_together
+from trainer.commands.train import train
+from trainer.data.loader import Loader
+from trainer.data.position import Position, skips_ahead
+from trainer.errors import UserError
+from trainer.loop import train as steps_of
+from trainer.resume import agree_on_start
+from trainer.state import describe_state, pieces_to_write, restore
+
+EP4 = "parallel=ep4_fsdp"
+FIXTURE = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "precision=bf16",
+        "precision=fp16 model.moe.z_loss_weight=30 optimizer=sgd optimizer.momentum=0.9",
+        "precision=bf16 parallel=ep2_fsdp optimizer=muon train.micro_batch_size=6",
+        EP4,
+        pytest.param("device=cuda parallel.world_size=1", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_same_layout_resumes_to_the_bit(unbroken, settings):
+    source, rows = unbroken(settings)
+    resumed = run(killed_before_the_last_save(source, "run"), settings)
+    assert column(resumed, "step") == [1, 2, 3, 4, 5, 6]
+    if "cuda" in settings:  # its attention adds up gradients in no fixed order
+        assert column(resumed, "loss") == pytest.approx(column(rows, "loss"), abs=1e-5)
+        return
+    assert resumed == rows
+    assert_same_tensors(step_folder("run", 6), step_folder(source, 6))
+    ours, theirs = (state(step_folder(one, 6)) | {"config": None} for one in ("run", source))
+    assert ours == theirs
+    if "fp16" in settings:
+        assert rows[2]["loss_scale"] < 2**16 and 0 < ours["optimizer_updates"] < 6
+    undone = Path("run/metrics.undone.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in undone] == [4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel=ep2_fsdp ep_plan=mc2 train.micro_batch_size=4",
+        "parallel=hsdp",
+        "ep_plan.backend=reference",
+    ],
+)
+def test_another_layout_resumes_within_1e_5(unbroken, layout, capfd):
+    source, rows = unbroken(EP4)
+    resumed = run(killed_before_the_last_save(source, "run"), layout)
+    assert column(resumed, "loss") == pytest.approx(column(rows, "loss"), abs=1e-5)
+    assert column(resumed, "tokens") == column(rows, "tokens")
+    assert "warning" not in Path("run/train.log").read_text()
+
+
+def test_each_rank_writes_its_share_and_torch_reads_it_too(unbroken):
+    folder = step_folder(unbroken(EP4)[0], 6)
+    sizes, whole = [file.stat().st_size for file in folder.glob("*.safetensors")], tensors(folder)
+    assert len(sizes) == 4 and max(sizes) < 0.3 * sum(t.nbytes for t in whole.values())
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    torch.testing.assert_close(loaded, whole, rtol=0, atol=0)
+
+
+def expert_tensors(live):
+    for shard in live.stepper.model.shards:
+        if "expert" in shard.spec.axes:
+            own = shard.weight, *live.stepper.optimizer.state[shard.name].values()
+            numbers = shard.offsets[0] + torch.arange(len(shard.weight))
+            for kind, tensor in enumerate(own):
+                yield tensor, (100 * kind + numbers).view(-1, *[1] * (tensor.ndim - 1))
+
+
+def save_numbered_experts(job, folder):
+    live = build(job, CPU)
+    result = next(steps_of(live))
+    for tensor, numbers in expert_tensors(live):
+        tensor.copy_(numbers)
+    record = describe_state(live, result, None, 0, "id")
+    write_together(folder, pieces_to_write(live), record, dist.group.WORLD)
+
+
+def experts_are_in_place(job, folder):
+    live, checkpoint = build(job, CPU), Checkpoint.open(folder)
+    restore(live, checkpoint, checkpoint.state)
+    return [bool((tensor == numbers).all()) for tensor, numbers in expert_tensors(live)]
+
+
+def test_expert_indices_are_global(ranks, tmp_path):
+    ranks(2, save_numbered_experts, small_job("parallel=ep2_fsdp"), tmp_path)
+    stored = tensors(tmp_path)["optimizer/layers.1.moe.experts.w_out/exp_avg_sq"]
+    assert stored[:, 0, 0].tolist() == list(range(200, 212))
+    for size, layout in ((1, ""), (4, EP4), (4, "parallel=ep2_fsdp parallel.world_size=4")):
+        assert (
+            ranks(size, experts_are_in_place, small_job(layout), tmp_path) == [[True] * 12] * size
+        )
+
+
+def first_tokens(job):
+    live = build(job, CPU)
+    live = replace(live, start=agree_on_start(job, live.corpus.fingerprint).position)
+    steps = range(live.start.step + 1, job.steps + 1)
+    return [token for n in steps for b in live.batches(n) for token in b.tokens[:, 0].tolist()]
+
+
+@pytest.fixture
+def numbered(monkeypatch):
+    """The settings of data in which sample i is all i, and the samples read in this process."""
+    np.save("ids.npy", np.append(np.arange(240).repeat(16), 0))
+    seen, training = [], Loader.training
+
+    def noting(*args):
+        batches = training(*args)
+        seen.extend(batches[0].tokens[:, 0].tolist())
+        return batches
+
+    monkeypatch.setattr(Loader, "training", noting)
+    return f"data=tokens data.path={Path('ids.npy').absolute()} data.eval_fraction=0", seen
+
+
+def test_no_sample_is_skipped_or_repeated_at_another_data_size(ranks, numbered, tmp_path):
+    data, seen = numbered
+    small_run(data, "run_dir=run train.steps=4")
+    later = f"run_dir={tmp_path}/run parallel.world_size=4 train.global_batch_size=36 train.steps=8"
+    rest = [token for own in ranks(4, first_tokens, small_job(data, later)) for token in own]
+    assert sorted(seen + rest) == list(range(240))
+
+
+def test_skip_steps_passes_over_batches_once(numbered):
+    data, seen = numbered
+    settings = data, "run_dir=run data.shuffle=false data.skip_steps=[[2,4],[4,4]]"
+    small_run(*settings, "train.steps=2")
+    small_run(*settings, "train.steps=5")
+    assert [sample // 24 + 1 for sample in seen[::24]] == [1, 5, 6, 8, 9]
+
+
+def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
+    skips = skips_ahead([(1, 2), (3, 7), (9, 9)], 4, earlier=[[9, 9]])
+    assert skips == [(5, 7), (9, 9)]
+    assert Position(4, 40, skips).first_sample(5, 10) == 70
+
+
+def test_other_data_is_read_from_its_start_and_moved_data_is_not(numbered, capsys):
+    data, seen = numbered
+    small_run(data, "run_dir=run data.shuffle=false train.steps=1")
+    Path("ids.npy").rename("moved.npy")
+    small_run(data, "run_dir=run data.shuffle=false train.steps=2 data.path=moved.npy")
+    assert "warning" not in capsys.readouterr().out
+    np.save("moved.npy", np.load("moved.npy")[16:])
+    small_run(data, "run_dir=run data.shuffle=false train.steps=3 data.path=moved.npy")
+    assert "the data is not what the checkpoint read" in capsys.readouterr().out
+    assert seen[::24] == [0, 24, 1]
+
+
+def test_a_branched_decay_is_the_run_that_was_planned_so(unbroken, capsys):
+    trunk, _ = unbroken("schedule=constant")
+    decay = "schedule=wsd schedule.decay_steps=4 train.steps=7"
+    planned = run("planned", decay)
+    branch = run("branch", decay, f"checkpoint.resume_from={step_folder(trunk, 3)}")
+    assert branch == planned[3:]
+    assert_same_tensors(step_folder("branch", 7), step_folder("planned", 7))
+    assert 'schedule.kind: "constant" -> "wsd"' in capsys.readouterr().out
+    assert state(step_folder("branch", 7))["wandb_id"] != state(step_folder(trunk, 3))["wandb_id"]
+    # Once it has a checkpoint of its own, the source may be gone.
+    shutil.rmtree(step_folder("branch", 7))
+    assert run("branch", decay, "checkpoint.resume_from=gone") == branch
+    assert "resume_from is passed over" in capsys.readouterr().out
+    with pytest.raises(UserError, match="is at step 6, and the run ends at step 6"):
+        run("late", f"checkpoint.resume_from={trunk}")
+
+
+def test_init_from_takes_the_weights_only(unbroken):
+    source, _ = unbroken()
+    frozen = "optimizer.lr=0 model.moe.router.bias_update_rate=1e-30 train.steps=1"
+    assert column(run("run", frozen, f"checkpoint.init_from={source}"), "step") == [1]
+    ours, theirs = tensors(step_folder("run", 1)), tensors(step_folder(source, 6))
+    for name in (name for name in theirs if name.startswith("model/")):
+        torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=1e-29)
+    record = state(step_folder("run", 1))
+    assert (record["optimizer_updates"], record["data"]["train"]["samples"]) == (1, 24)
+    # After one step from zero, Adam's moments are 0.1 g and 0.05 g squared.
+    first, second = (ours[f"optimizer/head.weight/{key}"] for key in ("exp_avg", "exp_avg_sq"))
+    torch.testing.assert_close((first / 0.1) ** 2, second / 0.05, rtol=1e-5, atol=1e-20)
+
+
+@pytest.mark.parametrize("key", ["run_dir", "checkpoint.resume_from", "checkpoint.init_from"])
+def test_another_shape_is_refused_with_the_keys_that_differ(unbroken, key):
+    killed_before_the_last_save(unbroken()[0], "run")
+    with pytest.raises(UserError) as refusal:
+        run("new", f"{key}=run model.num_layers=3 model.moe.num_experts=6 optimizer.lr=1")
+    assert str(refusal.value).splitlines()[1:-1] == [
+        "  model.num_layers: 2 -> 3",
+        "  model.moe.num_experts: 12 -> 6",
+    ]
+    assert len(read_metrics("run")) == 6 and not Path("new").exists()
+
+
+def test_other_changes_are_listed_and_the_run_goes_on(unbroken, capsys):
+    killed_before_the_last_save(unbroken()[0], "run")
+    changes = (
+        "optimizer=muon model.moe.top_k=1 model.moe.capacity_factor=2 train.micro_batch_size=12"
+    )
+    assert len(run("run", changes, "data.skip_steps=[[2,2]]")) == 6
+    shown = capsys.readouterr().out
+    for line in (
+        'optimizer.kind: "adamw" -> "muon"',
+        "model.moe.top_k: 2 -> 1",
+        "the optimizer's state starts anew",
+        "steps 2 to 2 are learnt already",
+        "another layout changes what is learnt:\n  train.micro_batch_size: 24 -> 12",
+    ):
+        assert line in shown
+    assert state(step_folder("run", 6))["optimizer_updates"] == 3
+
+
+def test_a_finished_run_says_so_and_more_steps_extend_it(unbroken, capsys):
+    source, rows = unbroken()
+    shutil.copytree(source, "run")
+    files = {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*")}
+    config = compose(*SMALL, SIX, "run_dir=run")
+    assert train(config) == rows[-1]["eval_loss"]
+    assert "is finished, at step 6" in capsys.readouterr().out
+    assert files == {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*")}
+    assert column(run("run", "train.steps=8"), "step") == list(range(1, 9))
+    assert saved("run") == ["step-000003", "step-000006", "step-000008"]
+
+
+def test_a_run_killed_before_its_first_save_starts_over_under_its_id(unbroken):
+    source, rows = unbroken()
+    shutil.copytree(source, "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "tok')
+    assert run("run") == rows
+    assert state(step_folder("run", 6))["wandb_id"] == state(step_folder(source, 6))["wandb_id"]
+
+
+def test_format_1_resumes():
+    """Never write this fixture again: it stands for every checkpoint that users hold."""
+    expected = json.loads((FIXTURE / "expected.json").read_text())
+    shutil.copytree(FIXTURE / "step-000002", step_folder("run", 2))
+    shutil.copy(FIXTURE / "corpus.txt", "corpus.txt")
+    train(compose(*expected["overrides"], "run_dir=run"))
+    assert column(read_metrics("run"), "loss") == pytest.approx(expected["losses"], abs=1e-5)
+    assert "warning" not in Path("run/train.log").read_text()

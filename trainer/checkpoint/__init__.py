@@ -1,0 +1,1 @@
+"""Checkpoints. `trainer.checkpoint.shards` is public; the other modules are internal."""

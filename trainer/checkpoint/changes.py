@@ -1,0 +1,60 @@
+"""How a run's config differs from that of the checkpoint from which it goes on."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer.config.run import RunConfig
+from trainer.config.schema import to_plain
+
+_SHAPE = (
+    *(f"model.{key}" for key in ("hidden_size", "num_layers", "head_dim", "vocab_size")),
+    *(f"model.{key}" for key in ("num_attention_heads", "num_query_groups", "tie_embeddings")),
+    *(f"model.{key}" for key in ("ffn_hidden_size", "expansion_ratio")),
+    *(f"model.moe.{key}" for key in ("num_experts", "ffn_hidden_size", "gated")),
+    *(f"model.moe.{key}" for key in ("num_shared_experts", "shared_expert_gate")),
+    *(f"model.moe.{key}" for key in ("first_dense_layers", "dense_every", "moe_every")),
+)
+_LEARNT = (
+    *("seed", "precision", "model.", "data.", "optimizer.", "schedule."),
+    *("train.seq_length", "train.global_batch_size", "train.max_grad_norm"),
+)
+_BATCH_CUT = "parallel.world_size", "parallel.expert_parallel_size", "train.micro_batch_size"
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+class Changes:
+    """Each method gives lines such as `optimizer.lr: 0.003 -> 0.001`."""
+
+    def __init__(self, saved: Mapping[str, Any], config: RunConfig) -> None:
+        # A key that came after the checkpoint was written had, in effect, its default.
+        self.saved = dict(_flatten(to_plain(RunConfig()))) | dict(_flatten(saved))
+        self._lines = {
+            key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(value)}"
+            for key, value in _flatten(to_plain(config))
+            if self.saved.get(key) != value
+        }
+
+    def _of(self, prefixes: tuple[str, ...], but: tuple[str, ...] = ()) -> list[str]:
+        lines = self._lines.items()
+        return [line for key, line in lines if key.startswith(prefixes) and key not in but]
+
+    def of_shape(self) -> list[str]:
+        """A dense layer's width may follow from other keys, such as `top_k`."""
+        return self._of(_SHAPE) or self._of(("model.",))
+
+    def of_model(self) -> list[str]:
+        return self._of(("model.",), but=("model.init_std",))
+
+    def of_learning(self, *, same_data: bool) -> list[str]:
+        return self._of(_LEARNT, but=("data.path", "data.kind") if same_data else ())
+
+    def of_batch_cut(self) -> list[str]:
+        return self._of(_BATCH_CUT)

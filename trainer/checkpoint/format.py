@@ -1,0 +1,86 @@
+"""What a checkpoint's JSON files hold. docs/checkpoint-format.md describes them for other tools.
+
+Every later release must open what this one writes: add fields only with a default.
+"""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import StringConstraints
+
+FORMAT = 1
+MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
+MODEL, OPTIMIZER = "model/", "optimizer/"
+TRAINING_DATA = "train"
+
+Kind = Literal["checkpoint", "shards"]
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never outside the folder
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    bytes: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    kind: Kind
+    files: dict[FileName, FileRecord]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A box within a whole tensor, which `file` holds under the tensor's name."""
+
+    file: FileName
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+    chunks: tuple[Chunk, ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class DataCount:
+    samples: int  # read or passed over so far
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class LossScaleState:
+    value: float
+    calm_steps: int
+
+
+@dataclass(frozen=True)
+class RunState:
+    """All but the tensors."""
+
+    step: int
+    tokens: int
+    lr: float
+    loss: float | None  # None: not finite
+    eval_loss: float | None
+    optimizer_updates: int
+    loss_scale: LossScaleState | None
+    data: dict[str, DataCount]
+    tokenizer: dict[str, Any]
+    wandb_id: str
+    layout: dict[str, dict[str, int]]
+    config: dict[str, Any]
+
+
+def to_json(value: Any, indent: int | None = 1) -> bytes:
+    return json.dumps(value, default=asdict, indent=indent, allow_nan=False).encode() + b"\n"

@@ -1,0 +1,99 @@
+"""A run's checkpoints as a series: which is the newest good one, and which may go."""
+
+import itertools
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.checkpoint.format import MANIFEST, STATE
+from trainer.checkpoint.reading import Checkpoint, Damaged
+from trainer.checkpoint.writing import UNFINISHED, aside_in
+from trainer.errors import UserError
+
+CHECKPOINTS = "checkpoints"
+
+
+def folder_for(run: Path, step: int) -> Path:
+    return run / CHECKPOINTS / f"step-{step:06d}"
+
+
+def saved_steps(run: Path) -> dict[int, Path]:
+    """Newest first."""
+    parent = run / CHECKPOINTS
+    try:  # a glob would take a folder that cannot be listed for an empty one
+        paths = list(parent.iterdir()) if parent.exists() else []
+    except OSError as error:
+        raise UserError(f"{parent} cannot be listed: {error.strerror}.") from None
+    found = {int(m[1]): path for path in paths if (m := re.fullmatch(r"step-(\d+)", path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / MANIFEST).exists() or (path / STATE).exists()
+
+
+def candidates(key: str, text: str | Path) -> list[Path]:
+    """What a user's path stands for: one checkpoint, or a run's, newest first."""
+    path = Path(text).expanduser().absolute()
+    if not path.is_dir():
+        raise UserError(f"{key}: {path} is not a folder. Give a checkpoint's or a run's.")
+    if is_checkpoint(path):
+        return [path]
+    if found := saved_steps(path.parent if path.name == CHECKPOINTS else path):
+        return list(found.values())
+    raise UserError(f"{key}: {path} is no checkpoint, and has none in {CHECKPOINTS}/.")
+
+
+@dataclass(frozen=True)
+class Found:
+    checkpoint: Checkpoint
+    passed_over: dict[Path, str]  # the newer ones, with what is wrong with each
+
+    def warnings(self) -> list[str]:
+        instead = f"Using step {self.checkpoint.state.step}, the last good checkpoint."
+        return [f"{fault} {instead}" for fault in self.passed_over.values()]
+
+
+def newest_good(paths: list[Path], check: Callable[[Checkpoint], None]) -> Found:
+    """`check` raises `Damaged` for tensor files that fail their checksums."""
+    passed_over: dict[Path, str] = {}
+    for path in paths:
+        try:
+            checkpoint = Checkpoint.open(path)
+            if checkpoint.manifest.kind == "shards":
+                raise UserError(f"{path} holds split shards. Run `meshmoe checkpoint merge` on it.")
+            check(checkpoint)
+            return Found(checkpoint, passed_over)
+        except Damaged as error:
+            passed_over[path] = str(error)
+    raise Damaged("\n".join(passed_over.values()))
+
+
+def set_aside(damaged: Path) -> Path:
+    """It no longer counts as a checkpoint, and is never deleted."""
+    for number in itertools.count(1):
+        target = damaged.with_name(f"{damaged.name}.damaged{f'-{number}' * (number > 1)}")
+        if not target.exists():
+            break
+    return damaged.rename(target)
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def clear_unfinished(run: Path) -> None:
+    """Only for the holder of the run's lock."""
+    for path in (run / CHECKPOINTS).glob(f"{UNFINISHED}*"):
+        _delete(path)
+
+
+def prune(run: Path, keep: int | None, keep_every: int | None) -> None:
+    for step, path in list(saved_steps(run).items())[keep:] if keep else []:
+        if not keep_every or step % keep_every:
+            _delete(path.rename(aside_in(path.parent)))  # half of one must not be left by its name

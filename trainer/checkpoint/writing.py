@@ -1,0 +1,118 @@
+"""Makes a folder appear whole or not at all: written aside, flushed to disk, and renamed."""
+
+import contextlib
+import errno
+import hashlib
+import json
+import math
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from launch.watchdog import note_progress
+from trainer.checkpoint.format import (
+    FORMAT,
+    MANIFEST,
+    STATE,
+    TENSORS,
+    FileRecord,
+    Kind,
+    Manifest,
+    RunState,
+    TensorRecord,
+    to_json,
+)
+from trainer.errors import UserError
+
+UNFINISHED = ".unfinished-"
+_BLOCK_BYTES = 1 << 22
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # some cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class ChecksummedFile:
+    """Open only while it is written to, so that thousands can be filled side by side."""
+
+    def __init__(self, path: Path, start: bytes) -> None:
+        self.path, self._size, self._digest = path, 0, hashlib.sha256()
+        path.touch(exist_ok=False)
+        self.append(memoryview(start))
+
+    def append(self, data: memoryview) -> None:
+        with self.path.open("ab") as file:
+            for start in range(0, len(data), _BLOCK_BYTES):
+                file.write(block := data[start : start + _BLOCK_BYTES])
+                self._digest.update(block)
+                note_progress()
+        self._size += len(data)
+
+    def finish(self) -> FileRecord:
+        _flush(self.path)
+        return FileRecord(self._size, self._digest.hexdigest())
+
+
+def safetensors_header(shapes: Mapping[str, Sequence[int]], metadata: Mapping[str, str]) -> bytes:
+    """For fp32 tensors that follow in this order. The library's writer wants all at once."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        entries[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def seal(
+    folder: Path,
+    kind: Kind,
+    files: Mapping[str, FileRecord],
+    state: RunState,
+    tensors: Mapping[str, TensorRecord],
+) -> None:
+    """Add the JSON files to a folder whose tensor `files` are finished."""
+    texts = {STATE: to_json(state), TENSORS: to_json(tensors, indent=None)}
+    records = {name: ChecksummedFile(folder / name, text).finish() for name, text in texts.items()}
+    ChecksummedFile(
+        folder / MANIFEST, to_json(Manifest(FORMAT, kind, records | dict(files)))
+    ).finish()
+    _flush(folder)
+
+
+def publish(aside: Path, target: Path) -> None:
+    aside.rename(target)
+    for folder in (target.parent, target.parent.parent):  # the first may be new as well
+        with contextlib.suppress(PermissionError):
+            _flush(folder)
+
+
+def aside_in(parent: Path, token: str | None = None) -> Path:
+    return parent / f"{UNFINISHED}{token or secrets.token_hex(6)}"
+
+
+@contextlib.contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """For one process. Yields the folder to fill, which then becomes `target`."""
+    target = target.resolve()
+    aside = aside_in(target.parent)
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise UserError(f"{target} already exists. Choose another, or delete it.")
+        aside.mkdir(parents=True)
+        yield aside
+        publish(aside, target)
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror or error}.") from None
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,24 @@
+"""Where each step's batch starts. One global count is all the state that the data has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+Ranges = Sequence[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Position:
+    step: int = 0  # the last one that is done
+    samples: int = 0  # that had been read or passed over by its end
+    skips: Ranges = ()  # those still ahead
+
+    def first_sample(self, step: int, batch_size: int) -> int:
+        passed_over = sum(last - first + 1 for first, last in self.skips if first <= step)
+        return self.samples + (step - 1 - self.step + passed_over) * batch_size
+
+
+def skips_ahead(wanted: Ranges, step: int, earlier: Ranges) -> Ranges:
+    """What is left to skip after `step` of a run that was made with the `earlier` ranges."""
+    done = {(first, last) for first, last in earlier if first <= step}
+    ahead = (one for one in wanted if one not in done and one[1] > step)
+    return [(max(first, step + 1), last) for first, last in ahead]

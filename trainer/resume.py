@@ -1,0 +1,159 @@
+"""Decides where a run starts: at its own checkpoint, at another's, or from nothing."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from models.decoder import Decoder
+from trainer.checkpoint import history
+from trainer.checkpoint.changes import Changes
+from trainer.checkpoint.format import TRAINING_DATA, RunState
+from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
+from trainer.config.job import Job
+from trainer.data.position import Position, skips_ahead
+from trainer.errors import UserError
+from trainer.metrics.folder import require_usable
+from trainer.parallel.world import from_first_rank
+
+Origin = Literal["run_dir", "checkpoint.resume_from", "checkpoint.init_from"]
+Check = Callable[[Checkpoint], None]
+
+
+@dataclass
+class Start:
+    position: Position
+    origin: Origin = "run_dir"
+    checkpoint: Checkpoint | None = None
+    damaged: list[Path] = field(default_factory=list)  # the run's own, and newer
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def state(self) -> RunState | None:
+        """What is continued, besides the weights."""
+        whole = self.checkpoint is not None and self.origin != "checkpoint.init_from"
+        return self.checkpoint.state if self.checkpoint and whole else None
+
+    def lines(self) -> list[str]:
+        lines = [f"warning: {warning}" for warning in self.warnings]
+        if self.checkpoint is not None:
+            what = f"after step {self.position.step}" if self.state else "with the weights"
+            lines.insert(
+                0, f"{'resumes' if self.state else 'starts':<8} {what} of {self.checkpoint.folder}"
+            )
+        return lines
+
+
+def require_run_dir(run_dir: str | None) -> None:
+    folder = Path(run_dir).absolute() if run_dir else None
+    if folder is not None and history.is_checkpoint(folder):
+        raise UserError(f"run_dir: {folder} is a checkpoint. Give it as checkpoint.resume_from.")
+    require_usable(run_dir, has_checkpoints=bool(folder and history.saved_steps(folder)))
+
+
+def find_start(job: Job, fingerprint: str, check: Check) -> Start:
+    """Changes nothing on disk. `fingerprint` is the training data's."""
+    config, wish = job.config, job.config.checkpoint
+    start = Start(Position(skips=config.data.skip_steps))
+    own = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
+    if own:
+        found = _own_newest(list(own.values()), check)
+        start.damaged = list(found.passed_over)
+    elif path := wish.resume_from or wish.init_from:
+        start.origin = "checkpoint.resume_from" if wish.resume_from else "checkpoint.init_from"
+        found = history.newest_good(history.candidates(start.origin, path), check)
+    else:
+        return start
+    start.checkpoint, start.warnings = found.checkpoint, found.warnings()
+    changes = Changes(found.checkpoint.state.config, job.resolved_config())
+    _require_same_shape(job, start.origin, found.checkpoint, changes)
+    if (state := start.state) is None:
+        start.warnings += _listed("the model differs from the checkpoint's", changes.of_model())
+        return start
+    if not own and state.step >= job.steps:
+        raise UserError(
+            f"checkpoint.resume_from is at step {state.step}, and the run ends at step "
+            f"{job.steps}. Raise train.steps, or use checkpoint.init_from to start at step 1."
+        )
+    same_data = state.data[TRAINING_DATA].fingerprint == fingerprint
+    start.position = _position(job, state, changes, same_data)
+    start.warnings += _consequences(job, state, changes, same_data)
+    return start
+
+
+def _own_newest(paths: list[Path], check: Check) -> history.Found:
+    try:
+        return history.newest_good(paths, check)
+    except Damaged as error:
+        raise UserError(
+            f"{error}\nNo good checkpoint is left. Restore one from a copy, or move "
+            f"{paths[0].parent} away to start again from step 1."
+        ) from None
+
+
+def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, changes: Changes) -> None:
+    with torch.device("meta"):
+        model = Decoder(job.config.model)
+    ours = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    theirs = checkpoint.model_shapes
+    if ours != {name: theirs[name] for name in theirs if not name.endswith(".router.bias")}:
+        other = "choose another run_dir" if origin == "run_dir" else f"change {origin}"
+        heading = f"The model's shape differs from that of {checkpoint.folder}"
+        lines = _listed(heading, changes.of_shape()) or [f"{heading}."]
+        raise UserError(f"{lines[0]}\nGo back to the values on the left, or {other}.")
+
+
+def _listed(heading: str, lines: list[str]) -> list[str]:
+    return ["\n  ".join([f"{heading}:", *lines])] if lines else []
+
+
+def _position(job: Job, state: RunState, changes: Changes, same_data: bool) -> Position:
+    tokens = state.data[TRAINING_DATA].samples * changes.saved["train.seq_length"]
+    samples = -(-tokens // job.config.train.seq_length) if same_data else 0
+    skips = skips_ahead(job.config.data.skip_steps, state.step, changes.saved["data.skip_steps"])
+    return Position(state.step, samples, skips)
+
+
+def _consequences(job: Job, state: RunState, changes: Changes, same_data: bool) -> list[str]:
+    config, saved = job.config, changes.saved
+    learnt = changes.of_learning(same_data=same_data)
+    if not same_data:
+        learnt.append("the data is not what the checkpoint read, so it is read from its start")
+    if saved["optimizer.kind"] != config.optimizer.kind:
+        learnt.append("the optimizer's state starts anew")
+    for first, last in config.data.skip_steps:
+        if first <= state.step and [first, last] not in saved["data.skip_steps"]:
+            learnt.append(
+                f"steps {first} to {min(last, state.step)} are learnt already: to skip them, "
+                "branch from an earlier checkpoint with checkpoint.resume_from"
+            )
+    warnings = _listed("these changes since the checkpoint change what is learnt", learnt)
+    if settings := config.model.moe.layout_dependent_settings():
+        heading = f"with {' and '.join(settings)}, another layout changes what is learnt"
+        warnings += _listed(heading, changes.of_batch_cut())
+    return warnings
+
+
+def agree_on_start(job: Job, fingerprint: str) -> Start:
+    """A collective. Rank 0 decides, and all ranks share the reading that the checksums need."""
+    if dist.get_rank() == 0:
+        start = find_start(job, fingerprint, lambda one: _check_together(from_first_rank(one)))
+        return from_first_rank(start)
+    told: Any
+    while isinstance(told := from_first_rank(None), Checkpoint):
+        with contextlib.suppress(Damaged):
+            _check_together(told)
+    return told
+
+
+def _check_together(checkpoint: Checkpoint) -> None:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    if not checkpoint.folder.is_dir():  # which says nothing against the checkpoint
+        raise UserError(f"Rank {rank} cannot see {checkpoint.folder}. All nodes must share it.")
+    faults: list[Any] = [None] * ranks
+    dist.all_gather_object(faults, checkpoint.faults(checkpoint.tensor_files[rank::ranks]))
+    require_whole(checkpoint.folder, [fault for some in faults for fault in some])

@@ -1,0 +1,80 @@
+"""A live run as a checkpoint sees it: named pieces of whole tensors, and a little JSON."""
+
+from collections.abc import Iterator
+
+from trainer.checkpoint.format import (
+    MODEL,
+    OPTIMIZER,
+    TRAINING_DATA,
+    DataCount,
+    LossScaleState,
+    RunState,
+)
+from trainer.checkpoint.planners import Piece
+from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint.storage import read_into
+from trainer.config.schema import to_plain
+from trainer.loop import Run, StepResult
+from trainer.metrics.sinks import finite
+
+_BIAS = ".router.bias"
+
+
+def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
+    """All that this rank holds, and whether it is the one to write each. Replicas take turns."""
+    model, states = run.stepper.model, run.stepper.optimizer.state
+    for index, shard in enumerate(model.shards):
+        piece = Piece(shard.weight, shard.offsets, tuple(shard.parameter.shape), shard.spec.axes)
+        writes = index % shard.replicas == shard.replica
+        yield f"{MODEL}{shard.name}", piece, writes
+        for key, tensor in states[shard.name].items():
+            yield f"{OPTIMIZER}{shard.name}/{key}", piece._replace(tensor=tensor), writes
+    for name, bias in model.module.named_buffers():
+        piece = Piece(bias, (0,), tuple(bias.shape), ("choice",))
+        yield f"{MODEL}{name}", piece, model.meshes.rank == 0
+
+
+def pieces_to_write(run: Run) -> dict[str, Piece]:
+    return {name: piece for name, piece, writes in _pieces(run) if writes}
+
+
+def describe_state(
+    run: Run, result: StepResult, eval_loss: float | None, tokens: int, wandb_id: str
+) -> RunState:
+    job, scale = run.job, run.stepper.loss_scale
+    config = job.resolved_config()
+    batch = config.train.global_batch_size
+    samples = run.start.first_sample(result.step, batch) + batch
+    scaling = LossScaleState(float(scale.value), int(scale.calm_steps)) if scale.dynamic else None
+    return RunState(
+        step=result.step,
+        tokens=tokens,
+        lr=result.lr,
+        loss=finite(result.outcome.totals.loss),
+        eval_loss=finite(eval_loss),
+        optimizer_updates=int(run.stepper.optimizer.updates),
+        loss_scale=scaling,
+        data={TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)},
+        tokenizer={"name": config.data.tokenizer, "vocab_size": config.model.vocab_size},
+        wandb_id=wandb_id,
+        layout=job.layout.views,
+        config=to_plain(config),
+    )
+
+
+def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
+    """Without `state`, only the weights and the routers' bias."""
+    stepper, saved = run.stepper, checkpoint.tensors
+    same_rule = state and state.config["optimizer"]["kind"] == run.job.config.optimizer.kind
+    pieces = {}
+    for name, piece, _ in _pieces(run):
+        # A bias or a momentum that the run has only now turned on starts from zero.
+        new = name not in saved and name.endswith((_BIAS, "/momentum"))
+        if not new and (same_rule or name.startswith(MODEL)):
+            pieces[name] = piece
+    read_into(checkpoint, pieces)
+    if state and same_rule:
+        stepper.optimizer.updates.fill_(state.optimizer_updates)
+    if state and state.loss_scale and stepper.loss_scale.dynamic:
+        stepper.loss_scale.value.fill_(state.loss_scale.value)
+        stepper.loss_scale.calm_steps.fill_(state.loss_scale.calm_steps)
