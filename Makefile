@@ -14,7 +14,7 @@ train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest $(ARGS)
 
 # MegaBlocks' own code on the CPU: Triton's interpreter, and stand-ins for its CUDA extension.
 test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks

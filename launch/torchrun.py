@@ -1,6 +1,7 @@
 """Running as one of torchrun's ranks."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -11,6 +12,11 @@ from typing import Any, NoReturn
 
 from launch.rank import Rank
 
+# Takes a host, a port and a timeout, and returns a client of the store that is there.
+Connect = Callable[[str, int, timedelta], Any]
+
+# Ranks may start minutes apart, even where a collective should take seconds.
+LEAST_TIME_TO_MEET = timedelta(minutes=5)
 _POLL_SECONDS = 2.0
 
 
@@ -28,32 +34,76 @@ def store_address() -> tuple[str, int]:
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
-def key_prefix() -> str:
-    """torchrun's store outlives the ranks that it restarts."""
-    return f"meshmoe/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def store_outlives_ranks() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+@functools.cache
+def key_prefix(connect: Connect) -> str:
+    """For this attempt's keys: torchrun's store still has those of the ranks that it restarted.
+
+    Its own count of restarts differs between nodes, so rank 0 tells each rank that takes a ticket.
+    """
+    rank = rank_from_environment()
+    if rank is None or not store_outlives_ranks():
+        return "meshmoe"
+    store = connect(*store_address(), LEAST_TIME_TO_MEET)
+    if rank.index:
+        prefix = store.get(f"meshmoe/ticket/{store.add('meshmoe/tickets', 1)}").decode()
+        store.add(f"{prefix}/told", 1)
+        return prefix
+    prefix, served = f"meshmoe/{store.add('meshmoe/attempts', 1)}", 0
+    deadline = time.monotonic() + LEAST_TIME_TO_MEET.total_seconds()
+    while (missing := rank.world_size - 1 - store.add(f"{prefix}/told", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"{missing} of {rank.world_size} ranks have not started in time.")
+        for ticket in range(served + 1, (served := store.add("meshmoe/tickets", 0)) + 1):
+            store.set(f"meshmoe/ticket/{ticket}", prefix)
+        time.sleep(0.05)
+    return prefix
+
+
+def leave_with_torchrun() -> None:
+    """Its ranks are sessions of their own, which would go on without it and keep the run's lock."""
+    agent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == agent:
+            time.sleep(_POLL_SECONDS / 2)
+        os._exit(1)
+
+    if under_torchrun():
+        threading.Thread(target=watch, daemon=True).start()
 
 
 class FailureBoard:
     """Lets the ranks of all nodes show one error between them, and leave when any has failed.
 
-    It lives in the launcher's store, which is there before the ranks have met. `connect` takes a
-    host, a port and a timeout, and returns a client of that store.
+    It lives in the launcher's store, which is there before the ranks have met.
     """
 
-    def __init__(self, connect: Callable[[str, int, timedelta], Any]) -> None:
+    def __init__(self, connect: Connect) -> None:
         self._connect = connect
-        self._key = f"{key_prefix()}/failure"
+
+    @property
+    def _key(self) -> str:
+        return f"{key_prefix(self._connect)}/failure"
 
     def _store(self) -> Any:
         return self._connect(*store_address(), timedelta(seconds=5))
 
     def watch(self) -> None:
         """torchrun stops only its own node's ranks, and NCCL would keep the others waiting."""
+        shown = f"{self._key}/shown"
 
         def leave_on_failure() -> None:
             with contextlib.suppress(RuntimeError):  # the store has gone, and the run with it
                 store = self._store()
-                while not store.check([f"{self._key}/shown"]):
+                while not store.check([shown]):
                     time.sleep(_POLL_SECONDS)
                 os._exit(1)
 
@@ -63,8 +113,8 @@ class FailureBoard:
         """Show `message` unless another rank has shown its own, and leave."""
         store, first = None, True
         with contextlib.suppress(RuntimeError):
-            store = self._store()
-            first = store.add(self._key, 1) == 1
+            key, store = self._key, self._store()
+            first = store.add(key, 1) == 1
         if first:
             print(message, file=sys.stderr)
         sys.stdout.flush()

@@ -23,7 +23,7 @@ SECONDS_TO_REPORT = 20.0
 
 _SECONDS_TO_ANSWER, _POLL_SECONDS = 4.0, 0.5
 _MOST_SHOWN, _MOST_FRAMES = 2, 14
-_progress = 0
+_progress = _steps = 0
 
 
 def note_progress() -> None:
@@ -32,9 +32,17 @@ def note_progress() -> None:
     _progress += 1
 
 
+def note_step() -> None:
+    """Progress that all ranks have shared, so none is waiting for another."""
+    global _steps
+    _steps += 1
+    note_progress()
+
+
 class Answer(NamedTuple):
     stack: str
     collectives: dict[str, int]  # begun, by group
+    busy: bool = False
 
 
 def _frame(thread: threading.Thread) -> FrameType | None:
@@ -83,6 +91,8 @@ def verdict(answers: Mapping[int, Answer], world_size: int, seconds: float) -> F
         return Failure(message, silent=tuple(silent[:_MOST_SHOWN]))
     hung = laggards(answers) if world_size > 1 else [0]
     message = f"{_ranks(hung)} hung {limit}."
+    if hung and all(answers[rank].busy for rank in hung):
+        message = f"{_ranks(hung)} kept the others waiting {limit}, but is at work. Raise that."
     if not hung:
         message = f"All ranks hung {limit}, at the same collective."
     stacks = (f"Stack of rank {r}:\n{answers[r].stack}" for r in hung[:_MOST_SHOWN] or [0])
@@ -101,6 +111,7 @@ class Watchdog:
         self._rank, self._seconds = rank, seconds
         self._connect, self._collectives = connect, collectives
         self._over, self._suspicious = threading.Event(), threading.Event()
+        self._idle = 0.0
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -114,12 +125,13 @@ class Watchdog:
     def _watch(self) -> None:
         """It counts its own ticks, so time in which the whole job was suspended is not counted."""
         tick, answerer = min(1.0, self._seconds / 20), None
-        progress, position, idle, still = -1, _position(), 0.0, 0.0
+        now, no_step, still = (-1, -1, _position()), 0.0, 0.0
         while not self._over.wait(tick):
-            before, (progress, position) = (progress, position), (_progress, _position())
-            idle = idle + tick if progress == before[0] else 0.0
-            still = still + tick if (progress, position) == before else 0.0
-            if idle < self._seconds / 2 or self._rank.world_size == 1:
+            before, now = now, (_steps, _progress, _position())
+            no_step = no_step + tick if now[0] == before[0] else 0.0
+            self._idle = self._idle + tick if now[1] == before[1] else 0.0
+            still = still + tick if now == before else 0.0
+            if no_step < self._seconds / 2 or self._rank.world_size == 1:
                 self._suspicious.clear()  # so a run that advances never calls on the store
             elif answerer is None or not answerer.is_alive():
                 self._suspicious.set()
@@ -129,7 +141,7 @@ class Watchdog:
                 return
 
     def _own_answer(self) -> Answer:
-        return Answer(_stacks(), self._collectives())
+        return Answer(_stacks(), self._collectives(), busy=self._idle < self._seconds / 2)
 
     def _answer_when_called(self) -> None:
         store = self._connect()

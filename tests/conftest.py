@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from tests.ranks import Ranks
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core spin
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that torch and transformers hold
 
 
 def pytest_runtest_setup(item):

@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from unittest import mock
 
 import torch
 
@@ -45,8 +44,7 @@ def small_run(*overrides):
     """Train, and return the rows of metrics.jsonl."""
     folder = tempfile.mkdtemp(dir=".")
     config = compose(*SMALL, f"run_dir={folder}", *overrides)
-    with mock.patch("trainer.commands.sample_text._SAMPLE_TOKENS", 2):  # or it takes the longest
-        train(config)
+    train(config)
     return read_metrics(config.run_dir)
 
 

@@ -3,11 +3,11 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.profiler import record_function
 
-from launch.watchdog import note_progress
+from launch.watchdog import note_step
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus
 from trainer.data.loader import Batch, Loader
@@ -48,6 +48,7 @@ class StepResult:
     outcome: Outcome
     seconds: float
     stop_signal: int = 0  # if not 0, the ranks have agreed that this step is the last
+    fatal: bool = False  # the run fails after this step
 
 
 def train(run: Run, vote: StopVote | None = None) -> Iterator[StepResult]:
@@ -57,9 +58,9 @@ def train(run: Run, vote: StopVote | None = None) -> Iterator[StepResult]:
     """
     limit, failures = min(run.job.config.train.max_skipped_steps, run.job.steps), 0
     for result in _results(run, vote):
-        yield result
         outcome = result.outcome
         failures = failures + (not outcome.overflowed) if outcome.skipped else 0
+        yield replace(result, fatal=failures >= limit)
         if failures >= limit:
             raise UserError(
                 f"Stopped at step {result.step}: the loss or the gradient norm was not finite for "
@@ -81,7 +82,7 @@ def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
                 count = vote.cast() if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))
                 stop = count() if count else 0
-            note_progress()
+            note_step()
             if stop or run.job.pauses_at(step):
                 outcomes = {number: pending.pop(number).wait() for number in list(pending)}
                 seconds = (time.perf_counter() - started) / len(outcomes)

@@ -11,16 +11,22 @@ from trainer.parallel.apply import ShardedModel
 from trainer.step import make_context
 
 _TEMPERATURE = 0.7
-_SECONDS = 5.0  # each token is a whole sharded forward pass
 _STOP = -1
 
 
 def continue_tokens(
-    model: ShardedModel, prompt: list[int], *, count: int, window: int, vocabulary: int, seed: int
+    model: ShardedModel,
+    prompt: list[int],
+    *,
+    count: int,
+    window: int,
+    vocabulary: int,
+    seed: int,
+    seconds: float,
 ) -> list[int]:
     """Every rank takes part, as the weights are spread over all. Rank 0 draws the tokens."""
     device, generator = model.meshes.device, torch.Generator().manual_seed(seed % 2**63)
-    tokens, deadline = list(prompt), time.monotonic() + _SECONDS
+    tokens, deadline = list(prompt), time.monotonic() + seconds
     with model.inference():
         for _ in range(count):
             # Always one shape: a new one would have its kernels chosen or compiled anew.

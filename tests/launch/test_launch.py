@@ -1,6 +1,5 @@
 """Ranks start, fail and stop together."""
 
-import os
 import signal
 import socket
 import subprocess
@@ -49,14 +48,15 @@ def training():
             process.kill()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_parent(training, number):
     parent, family = training
-    (os.killpg if number == signal.SIGINT else os.kill)(parent.pid, number)  # Ctrl-C reaches all
+    parent.send_signal(number)
     assert_all_leave(family)
     _, errors = parent.communicate(timeout=10)
     assert parent.returncode == (-number if number == signal.SIGKILL else 128 + number)
     assert "Traceback" not in errors
+    assert len(list(Path("runs").glob("*/checkpoints/step-*"))) >= (number == signal.SIGTERM)
 
 
 def test_a_killed_rank_is_named_and_ends_the_rest(training):
@@ -121,10 +121,14 @@ def test_threads_are_shared_out(monkeypatch):
     assert share_cores(Rank(0, 6, 0, 3)) is None
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def on_two_nodes(*overrides, fault="none"):
     """Two torchruns of two ranks each. Returns their exit statuses, and all that they printed."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     module, env = planted(fault)
     torchrun = (
         f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from benchmarks.soak import learnt, rank_processes
-from launch.watchdog import Answer, laggards
+from launch.watchdog import Answer, laggards, verdict
 from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
-from tests.launch.test_launch import PIPES, assert_all_leave, on_two_nodes
+from tests.launch.test_launch import PIPES, assert_all_leave, free_port, on_two_nodes
 from tests.trainer.checkpoint.helpers import saved, step_folder
 from trainer.checkpoint.reading import Checkpoint
 from trainer.errors import UserError
@@ -48,10 +48,9 @@ def assert_saved_at_its_last_step():
 @pytest.mark.parametrize(
     ("layout", "number", "whom"),
     [
-        ("parallel=fsdp", signal.SIGINT, "parent"),
-        (EP2, signal.SIGUSR1, "parent"),
-        (EP2, signal.SIGINT, "group"),
-        (EP2, signal.SIGTERM, "group"),
+        ("parallel=fsdp", signal.SIGTERM, "parent"),
+        (EP2, signal.SIGINT, "group, and the reader of its output"),
+        (EP2, signal.SIGUSR1, "group"),
         (EP2, signal.SIGUSR2, "one rank, then all"),
     ],
 )
@@ -61,6 +60,8 @@ def test_a_signal_finishes_the_step_saves_once_and_leaves(layout, number, whom):
         if whom == "one rank, then all":
             rank_processes(parent.pid)[1].send_signal(number)
             assert any(line.startswith("saved") for line in parent.stdout)
+        if "reader" in whom:
+            parent.stdout.close()
         (os.kill if whom == "parent" else os.killpg)(parent.pid, number)
         _, errors = parent.communicate(timeout=30)
     assert parent.returncode == 128 + number
@@ -147,6 +148,29 @@ def test_under_torchrun_a_hang_is_named_once():
     statuses, printed = on_two_nodes(EP2, "parallel.timeout_seconds=4", fault="hang")
     assert all(statuses)
     assert printed.count("error: rank 3 hung") == printed.count("in asleep_at_step_two") == 1
+
+
+def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
+    module, env = planted("dies at steps 4 and 6, once each")
+    Path("died at 6").touch()
+    torchrun = (
+        "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1"
+    )
+    command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
+    settings = *SMALL, *ENDLESS, EP2, "checkpoint.every=2", "checkpoint.background=false"
+    with subprocess.Popen([*command, *settings], env=env, **PIPES) as agent:
+        try:
+            for start in ("resumes  after step 2", "saved"):
+                assert any(line.startswith(start) for line in agent.stdout), agent.stderr.read()
+            family = psutil.Process(agent.pid).children(recursive=True)
+        finally:
+            agent.kill()
+        assert_all_leave(family)
+
+
+def test_a_rank_that_is_at_work_is_not_said_to_hang():
+    answers = {0: Answer("hashing", {"a": 1}, busy=True), 1: Answer("waiting", {"a": 2})}
+    assert verdict(answers, 2, 9).message.startswith("rank 0 kept the others waiting for 9 s")
 
 
 def test_a_rank_that_waits_for_the_hung_one_is_not_blamed():

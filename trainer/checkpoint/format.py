@@ -80,6 +80,7 @@ class RunState:
     wandb_id: str
     layout: dict[str, dict[str, int]]
     config: dict[str, Any]
+    format: int = FORMAT
 
 
 def to_json(value: Any, indent: int | None = 1) -> bytes:

@@ -1,6 +1,7 @@
 """A run's checkpoints as a series: which is the newest good one, and which may go."""
 
 import itertools
+import os
 import re
 import shutil
 from collections.abc import Callable
@@ -34,11 +35,20 @@ def is_checkpoint(path: Path) -> bool:
     return (path / MANIFEST).exists() or (path / STATE).exists()
 
 
+def existing_folder(key: str, text: str | Path) -> Path:
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
+    try:
+        os.scandir(path).close()
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{key}: {path} is not a folder.") from None
+    except OSError as error:
+        raise UserError(f"{key}: {path} cannot be read: {error.strerror}.") from None
+    return path
+
+
 def candidates(key: str, text: str | Path) -> list[Path]:
     """What a user's path stands for: one checkpoint, or a run's, newest first."""
-    path = Path(text).expanduser().absolute()
-    if not path.is_dir():
-        raise UserError(f"{key}: {path} is not a folder. Give a checkpoint's or a run's.")
+    path = existing_folder(key, text)
     if is_checkpoint(path):
         return [path]
     if found := saved_steps(path.parent if path.name == CHECKPOINTS else path):

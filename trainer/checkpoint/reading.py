@@ -1,5 +1,6 @@
 """Opens a checkpoint's folder, and says whether it is whole. Only JSON is parsed."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
@@ -40,10 +41,13 @@ def require_whole(folder: Path, faults: list[str]) -> None:
 
 
 def _unreadable(path: Path, error: OSError) -> str:
-    if isinstance(error, PermissionError):  # no sign of damage, so no reason to roll a run back
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    missing = isinstance(error, FileNotFoundError)
-    return f"{path.name} is missing" if missing else f"{path.name}: {error.strerror}"
+    if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+        return f"{path.name} is missing"
+    # It may pass, as on a network file system, so it is no reason to roll a run back.
+    raise UserError(
+        f"{path} cannot be read: {error.strerror}. Try again, or move that checkpoint away to use "
+        "an older one."
+    ) from None
 
 
 def _fault(path: Path, record: FileRecord, *, checksum: bool) -> str | None:
@@ -75,9 +79,17 @@ def read_json(folder: Path, name: str, kind: Any) -> Any:
     raise Damaged(f"{folder} is damaged: {fault}.")
 
 
+def _is_a_flipped_bit(folder: Path, version: int) -> bool:
+    """Nothing vouches for the manifest, but the state repeats its format."""
+    with contextlib.suppress(Damaged):
+        repeated = read_json(folder, STATE, dict[str, Any]).get("format")
+        return repeated == FORMAT and (version ^ FORMAT).bit_count() == 1
+    return False
+
+
 def read_manifest(folder: Path) -> Manifest:
     version = read_json(folder, MANIFEST, dict[str, Any]).get("format")
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > FORMAT and not _is_a_flipped_bit(folder, version):
         raise UserError(
             f"{folder / MANIFEST} says checkpoint format {version}, and this meshmoe reads up to "
             f"format {FORMAT}. Upgrade meshmoe."

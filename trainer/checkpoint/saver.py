@@ -63,8 +63,11 @@ class Saver:
         self._under_way: _Save | None = None
 
     @property
-    def bytes(self) -> int:
-        return sum(piece.tensor.nbytes for piece in self.pieces.values())
+    def bytes_of_copies(self) -> int:
+        sizes = [piece.tensor.nbytes for piece in self.pieces.values()]
+        if self.device.type == "cpu":
+            return sum(sizes)
+        return sum(1 << (size - 1).bit_length() for size in sizes)  # as pinned memory is rounded
 
     def make_room_for_copies(self) -> None:
         """Lets saves run in the background. Touching the memory now shortens the first pause."""

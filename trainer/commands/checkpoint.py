@@ -9,7 +9,7 @@ from trainer.checkpoint import history
 from trainer.checkpoint.format import MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
 from trainer.commands.arguments import Parser
-from trainer.errors import UserError, listed
+from trainer.errors import listed
 from trainer.metrics.summary import human
 
 
@@ -75,15 +75,14 @@ def _split(args: argparse.Namespace) -> None:
     from trainer.checkpoint.split import Sizes, split
 
     sizes = Sizes(args.tp, args.ep, args.zero)
-    split(found.checkpoint, Path(args.out).expanduser(), sizes)
+    split(found.checkpoint, Path(args.out), sizes)
     step, files = found.checkpoint.state.step, len(sizes.file_names())
     print(f"Split step {step} into {files} shard file{'s' * (files > 1)} in {args.out}")
 
 
 def _merge(args: argparse.Namespace) -> None:
-    if not (source := Path(args.path).expanduser().absolute()).is_dir():
-        raise UserError(f"PATH: {source} is not a folder.")
+    source = history.existing_folder("PATH", args.path)
     from trainer.checkpoint.split import merge
 
-    state = merge(source, Path(args.out).expanduser())
+    state = merge(source, Path(args.out))
     print(f"Merged step {state.step}. To go on from it: checkpoint.resume_from={args.out}")

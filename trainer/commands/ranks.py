@@ -8,7 +8,7 @@ from typing import TypeVar
 from launch import stop
 from launch.local import LocalRanks, warm_up
 from launch.rank import Rank, RankFailure
-from launch.torchrun import FailureBoard, rank_from_environment
+from launch.torchrun import FailureBoard, leave_with_torchrun, rank_from_environment
 from trainer.config.job import Job
 from trainer.errors import UserError
 
@@ -27,6 +27,7 @@ def expect_ranks(world_size: int) -> None:
 def run_on_ranks(target: Callable[[Rank], T], job: Job) -> T:
     """The result of rank 0, or under a launcher of this rank."""
     if (rank := rank_from_environment()) is not None:
+        leave_with_torchrun()
         if rank.world_size > 1:
             board = failure_board()
             board.watch()

@@ -7,9 +7,11 @@ from trainer.loop import Run
 from trainer.sample import continue_tokens
 
 _PROMPT_SEARCH, _PROMPT_TOKENS, _SAMPLE_TOKENS = 8192, 24, 160
+# Each token is a whole sharded forward pass, and a short run should not wait long for them.
+_MOST_SECONDS, _MOST_SHARE = 5.0, 0.2
 
 
-def sample_text(run: Run) -> str:
+def sample_text(run: Run, training_seconds: float) -> str:
     """A prompt from the data in brackets, and the model's continuation."""
     config, corpus = run.job.config, run.corpus
     ids = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_SEARCH].tolist()
@@ -24,6 +26,7 @@ def sample_text(run: Run) -> str:
         window=min(config.train.seq_length, 64),
         vocabulary=BYTE_VOCABULARY if text else run.loader.vocabulary,
         seed=config.seed,
+        seconds=min(_MOST_SECONDS, _MOST_SHARE * training_seconds),
     )
     if not text:
         return f"[{' '.join(map(str, prompt))}] {' '.join(map(str, tokens))}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from launch.torchrun import rank_from_environment
+from launch.torchrun import rank_from_environment, under_torchrun
 from trainer.commands.compose.app import App
 from trainer.commands.preflight import least_world_size, local_ranks, prepare_job
 from trainer.commands.ranks import expect_ranks, supervise
@@ -41,7 +41,8 @@ def train(config: RunConfig) -> float | None:
             job = job.in_folder(str(run_folder.create(config.run_dir)))
     ending, relayed = supervise(partial(train_rank, job), job)
     if number := relayed or ending.stop_signal:
-        raise SystemExit(128 + number)  # a sweep, or a script's next command, must not go on
+        # A sweep, or a script's next command, must not go on. But torchrun restarts what fails.
+        raise SystemExit(0 if under_torchrun() else 128 + number)
     return ending.loss
 
 

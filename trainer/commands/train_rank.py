@@ -47,11 +47,13 @@ def train_rank(job: Job, rank: Rank) -> Ending:
         joined(rank, job.device_type, timeout) as device,
         contextlib.ExitStack() as stack,
     ):
-        # Nodes may differ in what `auto` means on them; the first one decides.
-        job, locked = from_first_rank(_take_folder(job, stack) if rank.index == 0 else (job, False))
-        corpus = open_corpus(job.config)
-        _require_same_data(corpus, rank)
         with watchdog(rank, max(timeout, _LEAST_PATIENCE_AT_START)):
+            # Nodes may differ in what `auto` means on them; the first one decides.
+            job, locked = from_first_rank(
+                _take_folder(job, stack) if rank.index == 0 else (job, False)
+            )
+            corpus = open_corpus(job.config)
+            _require_same_data(corpus, rank)
             start = agree_on_start(job, corpus.fingerprint)
             if start.state is not None and start.state.step >= job.steps:
                 return _finished(job, start, rank)
@@ -133,7 +135,7 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
                 saver.make_room_for_copies()  # only now that a step has taken what it needs
-            if result.stop_signal or job.saves_at(result.step):
+            if (result.stop_signal or job.saves_at(result.step)) and not result.fatal:
                 _save(saver, run, result, losses.get("eval_loss"), log)
             saver.poll()
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
@@ -144,7 +146,7 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
         say(f"         run_dir={folder}")
     else:
         if not result.stop_signal:
-            sample = sample_text(run)  # a collective
+            sample = sample_text(run, seconds)  # a collective
             say(f"\nsample   {sample}\n")
         say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
         say(f"folder   {folder}")
@@ -158,7 +160,7 @@ def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:
         return False
     if config.background != "auto":
         return bool(config.background)
-    return saver.bytes * rank.local_size <= _MOST_STAGED * free_host_memory()
+    return saver.bytes_of_copies * rank.local_size <= _MOST_STAGED * free_host_memory()
 
 
 def _save(

@@ -19,6 +19,10 @@ class Position:
 
 def skips_ahead(wanted: Ranges, step: int, earlier: Ranges) -> Ranges:
     """What is left to skip after `step` of a run that was made with the `earlier` ranges."""
-    done = {(first, last) for first, last in earlier if first <= step}
-    ahead = (one for one in wanted if one not in done and one[1] > step)
-    return [(max(first, step + 1), last) for first, last in ahead]
+    passed_over, ahead = {first: last for first, last in earlier if first <= step}, []
+    for first, last in wanted:
+        # Of a range that has been applied, only what was added to it since.
+        start, gone = max(first, step + 1), passed_over.get(first, max(first - 1, step))
+        if last > gone:
+            ahead.append((start, start + last - gone - 1))
+    return ahead

@@ -1,6 +1,9 @@
 """What the user sees, and `train.log`: a progress bar on a terminal, plain lines anywhere else."""
 
 import contextlib
+import os
+import signal
+import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
@@ -11,11 +14,19 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` that reads us. That must not cost the run its last save."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        signal.raise_signal(signal.SIGTERM)
+
+
 class Screen:
     def __init__(self, log: Path, steps: int) -> None:
         self._log = log.open("a", encoding="utf-8", buffering=1)
         self._steps = steps
-        self._console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}")
         self._bar = Progress(*columns, console=self._console, refresh_per_second=4, transient=True)
         self._task = self._bar.add_task("starting", total=steps)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -10,23 +11,27 @@ import torch.distributed as dist
 
 from launch.local import share_cores
 from launch.rank import Rank
-from launch.torchrun import key_prefix, store_address
+from launch.torchrun import LEAST_TIME_TO_MEET, key_prefix, store_address, store_outlives_ranks
 from launch.watchdog import SECONDS_TO_REPORT, Watchdog
 from trainer import compat
 
 T = TypeVar("T")
-
-# Ranks may start minutes apart, even where a collective should take seconds.
-_LEAST_TIME_TO_MEET = timedelta(minutes=5)
 
 
 def connect_store(host: str, port: int, timeout: timedelta) -> dist.Store:
     return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)
 
 
+def _client(rank: Rank, timeout: timedelta) -> dist.Store:
+    address = rank.address or store_address()
+    return dist.PrefixStore(key_prefix(connect_store), connect_store(*address, timeout))
+
+
 def _store(rank: Rank, timeout: timedelta) -> dist.Store | None:
+    if rank.address is None and rank.world_size == 1:
+        return dist.HashStore()
     if rank.address is None:
-        return dist.HashStore() if rank.world_size == 1 else None
+        return _client(rank, timeout) if store_outlives_ranks() else None
     if rank.listener is None:
         return connect_store(*rank.address, timeout)
     return dist.TCPStore(
@@ -47,7 +52,7 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
     if device_type != "cpu":
         device = torch.device(device_type, rank.local_index)
         torch.get_device_module(device_type).set_device(device)
-    timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), _LEAST_TIME_TO_MEET)
+    timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
         store=_store(rank, timeout),
@@ -68,10 +73,7 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
 
 
 def watchdog(rank: Rank, seconds: float) -> Watchdog:
-    def connect() -> dist.Store:
-        address = rank.address or store_address()
-        return dist.PrefixStore(key_prefix(), connect_store(*address, timedelta(seconds=seconds)))
-
+    connect = partial(_client, rank, timedelta(seconds=seconds))
     return Watchdog(rank, seconds, connect, compat.collectives_begun)
 
 

@@ -5,6 +5,7 @@ starts from the reference's weights and replays its choices, and both optimizers
 Rank 0 holds the reference, and every rank checks its own shards, so replicas are checked too.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from models.moe.choice import TIE
 from trainer.build import build
 from trainer.config.job import Job
 from trainer.loop import Run
+from trainer.parallel.shards import ParameterShard
 from trainer.parallel.world import from_first_rank
 from trainer.verification.reference import Reference, ReferenceStep
 from trainer.verification.report import (
@@ -27,6 +29,7 @@ from trainer.verification.report import (
 )
 
 STEPS = 3
+_BUCKET_ELEMENTS = 1 << 20
 
 
 def compare(job: Job, device: torch.device) -> Report:
@@ -87,13 +90,28 @@ def _compare_biases(run: Run, reference: Reference | None, step: int) -> Iterato
         yield Finding("router bias", step, difference.item(), 0.0, name)
 
 
+def _from_the_reference(
+    shards: list[ParameterShard], truth: dict[str, Tensor], device: torch.device
+) -> Iterator[tuple[ParameterShard, Tensor]]:
+    """Each shard with rank 0's whole tensor. Small ones travel together."""
+    ends = itertools.accumulate(shard.parameter.numel() for shard in shards)
+    pairs = zip(shards, ends, strict=True)
+    for _, members in itertools.groupby(pairs, lambda pair: pair[1] // _BUCKET_ELEMENTS):
+        bucket = [shard for shard, _ in members]
+        sizes = [shard.parameter.numel() for shard in bucket]
+        flat = torch.empty(sum(sizes), device=device)
+        if truth:
+            torch.cat([truth[shard.name].detach().flatten() for shard in bucket], out=flat)
+        dist.broadcast(flat, src=0)
+        for shard, part in zip(bucket, flat.split(sizes), strict=True):
+            yield shard, part.view(shard.parameter.shape)
+
+
 def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Finding]:
     """Measure each shard against rank 0's whole tensor, and then take that tensor's values."""
     shards, device = run.stepper.model.shards, run.loader.device
     errors, norms = [], []
-    for shard in shards:
-        whole = truth[shard.name] if truth else torch.empty(shard.parameter.shape, device=device)
-        dist.broadcast(whole, src=0)
+    for shard, whole in _from_the_reference(shards, truth, device):
         own = shard.grad if what == "gradient" else shard.weight
         errors.append((own.to(device) - shard.cut(whole)).double().square().sum())
         norms.append(float(torch.linalg.vector_norm(whole, dtype=torch.float64)))

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,8 +21,8 @@ from tests.trainer.checkpoint.helpers import (
     saved,
     step_folder,
 )
-from trainer.checkpoint import saver
-from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint import history, saver
+from trainer.checkpoint.reading import Checkpoint, Damaged
 from trainer.checkpoint.writing import ChecksummedFile
 from trainer.commands import train_rank
 from trainer.errors import UserError
@@ -65,10 +66,34 @@ def test_no_bit_of_the_manifest_can_flip_unseen(unbroken):
     good = path.read_bytes()
     for at in range(len(good)):
         path.write_bytes(good[:at] + bytes([good[at] ^ (1 << at % 8)]) + good[at + 1 :])
-        with pytest.raises(UserError):
+        with pytest.raises(Damaged):
             Checkpoint.open(path.parent).require_checksums()
             assert json.loads(path.read_bytes()) == json.loads(good)
-            raise UserError("white space became other white space")
+            raise Damaged("white space became other white space")
+
+
+def test_a_flipped_bit_in_the_format_is_damage(unbroken):
+    shutil.copytree(step_folder(unbroken()[0], 3), "one")
+    path = Path("one/manifest.json")
+    path.write_text(path.read_text().replace('"format": 1', '"format": 3'))
+    with pytest.raises(Damaged, match="gives no known format"):
+        Checkpoint.open(path.parent)
+
+
+def test_an_error_in_reading_rolls_nothing_back(unbroken, monkeypatch):
+    shutil.copytree(unbroken()[0], "run")
+    monkeypatch.setattr(Path, "read_bytes", mock.Mock(side_effect=OSError(errno.ESTALE, "Stale")))
+    with pytest.raises(
+        UserError, match=r"step-000006/manifest\.json cannot be read: Stale"
+    ) as error:
+        history.newest_good([step_folder("run", 6), step_folder("run", 3)], lambda _: None)
+    assert not isinstance(error.value, Damaged)
+
+
+def test_a_run_that_fails_at_its_last_step_is_not_finished():
+    for _ in range(2):
+        with pytest.raises(UserError, match="Stopped at step 6"):
+            run("run", "optimizer=sgd optimizer.lr=1e38 checkpoint.every=0")
 
 
 def test_with_no_good_checkpoint_the_run_is_refused_and_left_as_it_is(unbroken):

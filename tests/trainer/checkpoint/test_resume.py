@@ -169,6 +169,13 @@ def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
     assert Position(4, 40, skips).first_sample(5, 10) == 70
 
 
+@pytest.mark.parametrize("step", [2, 3, 5, 9])
+def test_a_range_that_is_widened_skips_what_a_run_planned_so_does(step):
+    samples = Position(skips=[(3, 4)]).first_sample(step, 1) + 1
+    resumed = Position(step, samples, skips_ahead([(3, 8)], step, earlier=[[3, 4]]))
+    assert resumed.first_sample(12, 1) == Position(skips=[(3, 8)]).first_sample(12, 1) == 17
+
+
 def test_other_data_is_read_from_its_start_and_moved_data_is_not(numbered, capsys):
     data, seen = numbered
     small_run(data, "run_dir=run data.shuffle=false train.steps=1")
