@@ -9,7 +9,7 @@ from torch import Tensor
 # A layer has collapsed when its less busy half of the experts gets under this share of the tokens,
 _STARVED_SHARE = 0.01
 # for this many steps in a row. Young routers lean on a few experts for a while, and recover.
-_PATIENCE = 20
+_PATIENCE = 40
 _LEAST_PAIRS_AN_EXPERT = 8  # with fewer, idle experts are chance
 
 

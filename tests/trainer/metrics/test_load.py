@@ -48,16 +48,16 @@ def test_a_dense_model_has_no_load(capsys):
 
 
 def test_a_run_that_collapses_is_warned_once(capsys):
-    small_run("model.moe.balance_loss_weight=0 optimizer.lr=0.3 train.steps=60")
+    small_run("model.moe.balance_loss_weight=0 optimizer.lr=0.3 train.steps=120")
     assert capsys.readouterr().out.count("routing has collapsed") == 1
 
 
 def test_a_collapse_must_last():
     watch = CollapseWatch()
-    history = [COLLAPSED] * 19 + [EVEN] + [COLLAPSED] * 30
+    history = [COLLAPSED] * 39 + [EVEN] + [COLLAPSED] * 50
     said = [watch.check(Load([3, 5], torch.tensor([EVEN, row]))) for row in history]
-    assert [step for step, warning in enumerate(said) if warning] == [39]
-    assert "in layer 5:" in said[39]
+    assert [step for step, warning in enumerate(said) if warning] == [79]
+    assert "in layer 5:" in said[79]
 
 
 def test_picture():

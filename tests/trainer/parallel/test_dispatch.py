@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.dispatch import RECIPE, measure
+from models.kernels import groups
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import CPU, assert_within_bounds, small_job
 from tests.trainer.parallel.trace import only, trace_step
@@ -79,7 +80,8 @@ def count_host_syncs(config):
     noting = mock.patch.object(
         torch.Tensor, "tolist", lambda t: copies.append("tolist") or tolist(t)
     )
-    with torch.profiler.profile() as profiler, noting:
+    accelerators_path = mock.patch.object(groups, "in_blocks", lambda device: False)
+    with torch.profiler.profile() as profiler, noting, accelerators_path:
         run(lambda *args: dispatch(*args, fused, None), ids, tensors, upstream)
     waits = ("aten::item", "aten::nonzero", "aten::bincount", "aten::masked_select")
     # A kernel's own reads, as in the CPU's grouped product, are not the dispatcher's.
