@@ -12,7 +12,7 @@ import torch.distributed as dist
 from models.decoder import Decoder
 from trainer.checkpoint import history
 from trainer.checkpoint.changes import Changes
-from trainer.checkpoint.format import TRAINING_DATA, RunState
+from trainer.checkpoint.format import ROUTER_BIAS, TRAINING_DATA, RunState
 from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
 from trainer.config.job import Job
 from trainer.data.position import Position, skips_ahead
@@ -100,7 +100,7 @@ def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, change
         model = Decoder(job.config.model)
     ours = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
     theirs = checkpoint.model_shapes
-    if ours != {name: theirs[name] for name in theirs if not name.endswith(".router.bias")}:
+    if ours != {name: theirs[name] for name in theirs if not name.endswith(ROUTER_BIAS)}:
         other = "choose another run_dir" if origin == "run_dir" else f"change {origin}"
         heading = f"The model's shape differs from that of {checkpoint.folder}"
         lines = _listed(heading, changes.of_shape()) or [f"{heading}."]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from trainer.checkpoint.format import (
     MODEL,
     OPTIMIZER,
+    ROUTER_BIAS,
     TRAINING_DATA,
     DataCount,
     LossScaleState,
@@ -16,8 +17,6 @@ from trainer.checkpoint.storage import read_into
 from trainer.config.schema import to_plain
 from trainer.loop import Run, StepResult
 from trainer.metrics.sinks import finite
-
-_BIAS = ".router.bias"
 
 
 def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
@@ -69,7 +68,7 @@ def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     pieces = {}
     for name, piece, _ in _pieces(run):
         # A bias or a momentum that the run has only now turned on starts from zero.
-        new = name not in saved and name.endswith((_BIAS, "/momentum"))
+        new = name not in saved and name.endswith((ROUTER_BIAS, "/momentum"))
         if not new and (same_rule or name.startswith(MODEL)):
             pieces[name] = piece
     read_into(checkpoint, pieces)

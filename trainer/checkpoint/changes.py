@@ -1,11 +1,11 @@
 """How a run's config differs from that of the checkpoint from which it goes on."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from trainer.config.run import RunConfig
-from trainer.config.schema import to_plain
+from trainer.config.schema import flatten, to_plain
 
 _SHAPE = (
     *(f"model.{key}" for key in ("hidden_size", "num_layers", "head_dim", "vocab_size")),
@@ -22,23 +22,15 @@ _LEARNT = (
 _BATCH_CUT = "parallel.world_size", "parallel.expert_parallel_size", "train.micro_batch_size"
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
 class Changes:
     """Each method gives lines such as `optimizer.lr: 0.003 -> 0.001`."""
 
     def __init__(self, saved: Mapping[str, Any], config: RunConfig) -> None:
         # A key that came after the checkpoint was written had, in effect, its default.
-        self.saved = dict(_flatten(to_plain(RunConfig()))) | dict(_flatten(saved))
+        self.saved = dict(flatten(to_plain(RunConfig()))) | dict(flatten(saved))
         self._lines = {
             key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(value)}"
-            for key, value in _flatten(to_plain(config))
+            for key, value in flatten(to_plain(config))
             if self.saved.get(key) != value
         }
 

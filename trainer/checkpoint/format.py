@@ -13,6 +13,7 @@ from pydantic import StringConstraints
 FORMAT = 1
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
 MODEL, OPTIMIZER = "model/", "optimizer/"
+ROUTER_BIAS = ".router.bias"  # ends the names under MODEL that are not parameters
 TRAINING_DATA = "train"
 
 Kind = Literal["checkpoint", "shards"]

@@ -50,6 +50,14 @@ def to_plain(config: Any) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(config)))
 
 
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping):
+        yield key, value
+        return
+    for name, inner in value.items():
+        yield from flatten(inner, f"{key}.{name}" if key else str(name))
+
+
 def parse(cls: type[T], values: Any, prefix: str = "") -> T:
     """A `cls` from nested dicts. Keys that are left out take their defaults."""
     hints = field_types(cls)

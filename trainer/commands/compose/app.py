@@ -31,7 +31,7 @@ from trainer.commands.compose import conflicts, user_files
 from trainer.commands.compose.overrides import normalise
 from trainer.config.reference import PRESETS
 from trainer.config.run import RunConfig
-from trainer.config.schema import parse, to_plain
+from trainer.config.schema import flatten, parse, to_plain
 from trainer.errors import UserError, listed
 
 
@@ -166,7 +166,7 @@ class App:
                 plain = OmegaConf.to_container(source.load_config(name).config)
                 assert isinstance(plain, dict)
                 plain.pop("defaults", None)
-                values = dict(conflicts.flatten(plain, default.package or ""))
+                values = dict(flatten(plain, default.package or ""))
                 yield conflicts.Layer(name, default.parent, values)
 
     @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """Finds a preset, chosen on the command line, that a recipe's values would override."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,6 @@ class Layer:
     name: str
     parent: str | None  # the file whose defaults list brought it in
     values: dict[str, Any]  # by dotted key
-
-
-def flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, Mapping):
-        yield key, value
-        return
-    for name, inner in value.items():
-        yield from flatten(inner, f"{key}.{name}" if key else str(name))
 
 
 def refuse_overridden(layers: Sequence[Layer], typed: Mapping[str, str]) -> None:
