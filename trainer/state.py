@@ -16,7 +16,7 @@ from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.storage import read_into
 from trainer.config.schema import to_plain
 from trainer.loop import Run, StepResult
-from trainer.metrics.sinks import finite
+from trainer.metrics.rows import finite
 
 
 def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:

@@ -29,7 +29,7 @@ from trainer.parallel.world import from_first_rank, host_group, joined, watchdog
 from trainer.resume import Start, agree_on_start, require_run_dir
 from trainer.state import describe_state, pieces_to_write, restore
 
-_LEAST_PATIENCE_AT_START = 15.0  # seconds: wandb takes a few to start
+_LEAST_PATIENCE_AT_START = 15.0  # seconds: ranks reach their first step at different times
 _MOST_STAGED = 0.5  # of the free host memory, for the copies that background saves write
 
 

@@ -40,7 +40,7 @@ class Screen:
         self.record(text)
 
     def record(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # a full disk is reported by a write that matters
+        with contextlib.suppress(OSError, ValueError):  # a write that matters reports a full disk
             print(text, file=self._log)
 
     def advance(self, step: int, loss: float, tokens_per_second: float) -> None:

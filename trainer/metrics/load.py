@@ -59,13 +59,3 @@ class CollapseWatch:
             f"get under {_STARVED_SHARE:.0%} of the tokens. Raise model.moe.balance_loss_weight, "
             "or try router=sigmoid_bias or a lower optimizer.lr."
         )
-
-
-def picture(counts: list[list[int]]) -> np.ndarray:
-    """RGB, a row a layer and a column an expert: blue idle, white even, red 4 times the mean."""
-    load = np.array(counts, dtype=float)
-    load /= load.mean(1, keepdims=True).clip(min=1e-9)
-    stops, colours = [0, 1, 4], np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
-    cells = np.stack([np.interp(load, stops, channel) for channel in colours.T], axis=-1)
-    zoom = max(2, min(32, 768 // max(load.shape)))
-    return cells.astype(np.uint8).repeat(zoom, 0).repeat(zoom, 1)

@@ -1,6 +1,7 @@
-"""Rank 0's record of a run: turns steps into rows, and hands them to the screen and the sinks."""
+"""Rank 0's record of a run: turns steps into rows, for the file, the screen and the logger."""
 
 import statistics
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -14,8 +15,10 @@ from trainer.config.schema import to_plain
 from trainer.metrics import folder as names
 from trainer.metrics.console import Screen
 from trainer.metrics.load import CollapseWatch
+from trainer.metrics.loggers.protocol import Start
+from trainer.metrics.loggers.relay import Relay
 from trainer.metrics.mfu import peak_flops
-from trainer.metrics.sinks import JsonLines, Sink, Wandb
+from trainer.metrics.rows import JsonLines
 from trainer.metrics.tally import StepTotals
 
 
@@ -33,9 +36,10 @@ class RunLog:
             names.rewind_metrics(folder, step)
             self._rows = JsonLines(folder / names.METRICS)
             self.screen = Screen(folder / names.LOG, job.steps)
-        self._sinks: list[Sink] = [self._rows]
-        if (logger := job.config.logger).kind == "wandb":
-            self._sinks.append(Wandb(logger, config, folder, self.screen.say, self.wandb_id, new))
+        start = Start(config, str(folder), step, self.wandb_id, new, sys.argv)
+        self._logger = (
+            None if job.config.logger.kind == "console" else Relay(start, self.screen.say)
+        )
         self._collapse = CollapseWatch()
         self._flops = flops_per_token(job.config.model, job.config.train.seq_length)
         self._peak = peak_flops(job)
@@ -70,8 +74,9 @@ class RunLog:
             **self._routing(step, totals),
         }
         with names.writing_to(self._folder):
-            for sink in self._sinks:
-                sink.write(row)
+            self._rows.write(row)
+        if self._logger is not None:
+            self._logger.write(row)
         self.screen.write(row)
 
     def flush_to_disk(self) -> None:
@@ -102,6 +107,8 @@ class RunLog:
         if error is not None:
             cause = repr(error) if isinstance(error, Exception) else "it was told to stop"
             self.screen.record(f"The run ended early: {cause}")
+        self._rows.close()
+        self.screen.end_progress()
+        if self._logger is not None:
+            self._logger.close(failed=error is not None)
         self.screen.close()
-        for sink in self._sinks:
-            sink.close(failed=error is not None)

@@ -26,7 +26,7 @@ from trainer.checkpoint.reading import Checkpoint, Damaged
 from trainer.checkpoint.writing import ChecksummedFile
 from trainer.commands import train_rank
 from trainer.errors import UserError
-from trainer.metrics.sinks import JsonLines
+from trainer.metrics.rows import JsonLines
 
 DATA = "rank-00000.safetensors"
 DAMAGE = {

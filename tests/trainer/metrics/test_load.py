@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests.helpers import column, small_run
-from trainer.metrics.load import CollapseWatch, Load, picture
+from trainer.metrics.load import CollapseWatch, Load
+from trainer.metrics.picture import picture
 
 EVEN, COLLAPSED = [100] * 4, [200, 199, 1, 0]
 

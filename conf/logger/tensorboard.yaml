@@ -1,0 +1,2 @@
+# Also an event file, for `tensorboard --logdir runs`.
+kind: tensorboard

@@ -1,0 +1,46 @@
+"""A TensorBoard event file in the run's folder."""
+
+import io
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from trainer.metrics.loggers.protocol import Start
+from trainer.metrics.picture import picture
+
+
+class Writer:
+    def __init__(self, start: Start) -> None:
+        folder = Path(start.folder, "tensorboard")
+        folder.mkdir(exist_ok=True)
+        # TensorBoard reads the files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._records = RecordWriter((folder / name).open("xb"))
+        self._add(file_version="brain.Event:2")
+        # It then hides what an earlier file holds from this step on, which is being run again.
+        self._add(step=start.step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def write(self, row: dict[str, Any]) -> None:
+        step, counts = row.pop("step"), row.pop("expert_load", None)
+        values = [Summary.Value(tag=key, simple_value=value) for key, value in row.items()]
+        if counts is not None:
+            image, png = Image.fromarray(picture(counts)), io.BytesIO()
+            image.save(png, "PNG")
+            encoded = Summary.Image(
+                height=image.height, width=image.width, encoded_image_string=png.getvalue()
+            )
+            values.append(Summary.Value(tag="expert_load", image=encoded))
+        self._add(step=step, summary=Summary(value=values))
+
+    def close(self, *, failed: bool) -> None:
+        self._records.close()
+
+    def _add(self, **fields: Any) -> None:
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()

@@ -1,0 +1,29 @@
+"""Writes `metrics.jsonl`."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def finite(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class JsonLines:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """JSON has no NaN, so what is not finite is written as null."""
+        self._file.write(json.dumps({key: finite(value) for key, value in row.items()}) + "\n")
+
+    def flush_to_disk(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # the write that failed has raised already
+            self._file.close()
