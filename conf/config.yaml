@@ -15,7 +15,5 @@ defaults:
   - experiment: null
 
 hydra:
-  output_subdir: null
   sweep:
-    dir: runs/${now:%Y-%m-%d_%H-%M-%S}_sweep
-    subdir: .
+    dir: "" # run_dir, or else a new folder under runs/

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from launch import child, stop
 from launch.rank import Expected, Failure, Rank, RankFailure
+from launch.slurm.step import task_cores
 
 T = TypeVar("T")
 
@@ -44,9 +45,11 @@ def share_cores(rank: Rank) -> int | None:
         # Batch scheduling turns that pre-emption off, and a small collective is 4 times as fast.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if rank.local_size == 1 or "OMP_NUM_THREADS" in os.environ:
+    if "OMP_NUM_THREADS" in os.environ:
         return None
-    return max(1, cores // rank.local_size)
+    if own := task_cores():  # srun may have bound the task to them, and then there is no sharing
+        return min(own, cores)
+    return None if rank.local_size == 1 else max(1, cores // rank.local_size)
 
 
 def warm_up(modules: Sequence[str]) -> None:

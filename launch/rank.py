@@ -37,8 +37,12 @@ class Rank:
     abort: Callable[[Failure], None] = _abort_alone
 
 
-class RankFailure(Exception):
-    """A rank ended the run. The message is all that there is to show."""
+class LaunchError(Exception):
+    """The message is all that there is to show."""
+
+
+class RankFailure(LaunchError):
+    """A rank ended the run."""
 
     def __init__(self, message: str, lasting: bool = False) -> None:
         super().__init__(message)

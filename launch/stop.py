@@ -18,10 +18,16 @@ class StopRequest:
     number: int = 0  # of the first signal
 
 
+_requests: list[StopRequest] = []
+
+
 @contextlib.contextmanager
 def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
-    """In here the signals are only noted. A second Ctrl-C raises `KeyboardInterrupt`."""
-    request, interrupted = StopRequest(), False
+    """In here the signals are only noted. A second Ctrl-C raises `KeyboardInterrupt`.
+
+    Inside another of these, it has heard what that one has.
+    """
+    request, interrupted = _requests[-1] if _requests else StopRequest(), False
     if threading.current_thread() is not threading.main_thread():
         yield request
         return
@@ -42,9 +48,13 @@ def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Ite
 
     handlers = {number: signal.signal(number, note) for number in SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    _requests.append(request)
     try:
+        if request.number and relay is not None:
+            relay(request.number)
         yield request
     finally:
+        _requests.pop()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

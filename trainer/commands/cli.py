@@ -5,7 +5,7 @@ import importlib.metadata
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,19 +15,24 @@ COMMANDS = {
     "train": "train a model; -m sweeps",
     "verify": "run a few steps in this layout and in one process, and compare them",
     "checkpoint": "inspect a checkpoint, split it into shards for other tools, or merge those",
+    "report": "draw runs, or a sweep, on one HTML page",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     _prefer_our_packages()
-    from launch.rank import RankFailure, describe_failure
-    from launch.torchrun import rank_from_environment
-
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, _terminated)
+    return exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    from launch.launcher import rank_from_environment
+    from launch.rank import LaunchError, describe_failure
+
     rank = rank_from_environment()
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return command()
     except KeyboardInterrupt:
         if rank is None or rank.index == 0:
             print("\nInterrupted.", file=sys.stderr)
@@ -36,11 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except Exception as error:
-        expected = UserError, RankFailure
+        expected = UserError, LaunchError
         if rank is not None and rank.world_size > 1:
             from trainer.commands.ranks import failure_board
 
-            failure_board().fail(f"error: {describe_failure(error, rank, expected)}")
+            failure_board(rank).fail(f"error: {describe_failure(error, rank, expected)}")
         if not isinstance(error, expected):
             raise
         print(f"error: {error}", file=sys.stderr)

@@ -1,15 +1,16 @@
 """Checks a config against its data and this machine, before any rank starts."""
 
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from launch.torchrun import rank_from_environment
+from launch.launcher import rank_from_environment
+from launch.slurm.step import gpus_are_bound
 from trainer.commands.requirements import require_tools
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
 from trainer.config.train import DEFAULT_STEPS, TrainConfig
-from trainer.data.corpus import open_corpus, resolve_vocabulary
+from trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from trainer.errors import UserError
 from trainer.layout import (
     Layout,
@@ -20,15 +21,32 @@ from trainer.layout import (
 )
 
 
-def prepare_job(config: RunConfig) -> Job:
-    corpus = open_corpus(config)
+class Allocation(NamedTuple):
+    """Ranks that will be started on other machines."""
+
+    nodes: int
+    ranks_per_node: int
+    device_type: DeviceType
+
+
+def prepare_job(
+    config: RunConfig, corpus: Corpus | None = None, allocation: Allocation | None = None
+) -> Job:
+    """With an `allocation` the job is only for checking: its ranks settle the rest themselves."""
+    corpus = corpus or open_corpus(config)
     config = replace(
         config, model=replace(config.model, vocab_size=resolve_vocabulary(config, corpus))
     )
     steps = _steps(config.train, len(corpus.train))
 
-    device_type, devices, precision = _hardware(config)
-    layout = _layout(config, devices)
+    if allocation is None:
+        device_type, devices, precision = _hardware(config)
+        layout = _layout(config, devices)
+    else:
+        nodes, per_node, device_type = allocation
+        likely: Precision = "fp32" if device_type == "cpu" else "bf16"
+        precision = likely if config.precision == "auto" else config.precision
+        layout = resolve_layout(nodes * per_node, per_node, **config.parallel.sizes)
     train = config.train
     micro = resolve_micro_batch(
         train.global_batch_size, train.micro_batch_size, layout.size("data")
@@ -40,8 +58,8 @@ def prepare_job(config: RunConfig) -> Job:
     if (traced := config.profile.steps) and traced[-1] > steps:
         key = "step_end" if config.profile.step_end else "step_start"
         raise UserError(f"profile.{key}={traced[-1]} is after the run's last step, {steps}.")
-    require_tools(job)
-    return _settle_gathering(job)
+    require_tools(job, launched=allocation is not None or rank_from_environment() is not None)
+    return job if allocation else _settle_gathering(job)
 
 
 def local_ranks(job: Job) -> int:
@@ -66,19 +84,9 @@ def _settle_gathering(job: Job) -> Job:
     return keeping(affords_gathering(keeping(True), rank_memory(job.device_type, local_ranks(job))))
 
 
-def _sizes(config: RunConfig) -> dict[str, Any]:
-    parallel = config.parallel
-    return {
-        "data": None if parallel.data_parallel_size == "auto" else parallel.data_parallel_size,
-        "fsdp": parallel.fully_shard_parallel_size,
-        "expert": parallel.expert_parallel_size,
-        "expert_fsdp": parallel.expert_fully_shard_parallel_size,
-    }
-
-
 def least_world_size(config: RunConfig) -> int:
     wish = config.parallel.world_size
-    return fewest_ranks(**_sizes(config)) if wish == "auto" else wish
+    return fewest_ranks(**config.parallel.sizes) if wish == "auto" else wish
 
 
 def _steps(train: TrainConfig, samples: int) -> int:
@@ -130,9 +138,9 @@ def _layout(config: RunConfig, devices: int | None) -> Layout:
     else:
         world = per_node = devices if devices and wish == "auto" else needed
     try:
-        if devices and per_node > devices:
+        if devices and per_node > devices and not gpus_are_bound():
             raise UserError(f"{per_node} ranks on this machine need a GPU each.")
-        return resolve_layout(world, per_node, **_sizes(config))
+        return resolve_layout(world, per_node, **config.parallel.sizes)
     except UserError as error:
         if devices is None:
             raise

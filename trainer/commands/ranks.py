@@ -1,14 +1,16 @@
 """Runs a function on a job's ranks, however they come to exist."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from launch import stop
+from launch.failures import FailureBoard
+from launch.launcher import leave_with_torchrun, rank_from_environment
 from launch.local import LocalRanks, warm_up
 from launch.rank import Rank, RankFailure
-from launch.torchrun import FailureBoard, leave_with_torchrun, rank_from_environment
 from trainer.config.job import Job
 from trainer.errors import UserError
 
@@ -28,23 +30,26 @@ def run_on_ranks(target: Callable[[Rank], T], job: Job) -> T:
     """The result of rank 0, or under a launcher of this rank."""
     if (rank := rank_from_environment()) is not None:
         leave_with_torchrun()
-        if rank.world_size > 1:
-            board = failure_board()
-            board.watch()
-            rank = replace(rank, abort=lambda failure: board.fail(f"error: {failure.message}"))
-        return target(rank)
+        if rank.world_size == 1:
+            return target(rank)
+        board = failure_board(rank)
+        rank = replace(rank, abort=lambda failure: board.fail(f"error: {failure.message}"))
+        with board.watching():
+            return target(rank)
     if job.layout.world_size == 1:
         return target(Rank())
     return _local_ranks(job).run(target)[0]
 
 
-def supervise(target: Callable[[Rank], T], job: Job) -> tuple[T, int]:
+def supervise(target: Callable[[Rank], T], job: Job, *, apart: bool) -> tuple[T, int]:
     """For a target that listens for the stop signals, and can be run again after a failure.
 
-    Also returns the signal that this process was sent and passed on, or 0.
+    Also returns the signal that this process was sent and passed on, or 0. With `apart`, even one
+    rank has a process of its own.
     """
     restarts = job.config.launch.max_restarts
-    if rank_from_environment() is not None or (job.layout.world_size == 1 and not restarts):
+    here = job.layout.world_size == 1 and not restarts and not apart
+    if here or rank_from_environment() is not None:
         return run_on_ranks(target, job), 0
     ranks, failures = _local_ranks(job), 0
     with stop.listening(speak=True, relay=ranks.relay) as request:
@@ -65,7 +70,8 @@ def _local_ranks(job: Job) -> LocalRanks:
     return LocalRanks(job.layout.world_size, expected=(UserError,), fork=fork)
 
 
-def failure_board() -> FailureBoard:
+@functools.cache
+def failure_board(rank: Rank) -> FailureBoard:
     from trainer.parallel.world import connect_store
 
-    return FailureBoard(connect_store)
+    return FailureBoard(rank, connect_store)

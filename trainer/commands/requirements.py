@@ -4,12 +4,11 @@ import importlib.util
 import os
 import shutil
 
-from launch.torchrun import rank_from_environment
 from trainer.config.job import Job
 from trainer.errors import UserError
 
 
-def require_tools(job: Job) -> None:
+def require_tools(job: Job, *, launched: bool) -> None:
     config = job.config
     if config.ep_plan.backend == "megablocks":
         from trainer.parallel.dispatch.megablocks import require_megablocks
@@ -24,10 +23,10 @@ def require_tools(job: Job) -> None:
                 f"train.compile=true needs a C++ compiler on a CPU, and {' or '.join(compilers)} "
                 "is not on the path. Install one, name it in CXX, or leave train.compile off."
             )
-    if config.launch.max_restarts and rank_from_environment() is not None:
+    if config.launch.max_restarts and launched:
         raise UserError(
-            "launch.max_restarts is for ranks that meshmoe starts, and a launcher started these. "
-            "Use torchrun's --max-restarts, with a run_dir."
+            "launch.max_restarts is for ranks that meshmoe starts, and a launcher starts these. "
+            "Use torchrun's --max-restarts, with a run_dir. Under SLURM, submit again."
         )
     if not config.profile.with_cpu and job.device_type == "cpu":
         raise UserError("profile.with_cpu=false leaves nothing to trace in a run on the CPU.")

@@ -36,6 +36,7 @@ _MOST_STAGED = 0.5  # of the free host memory, for the copies that background sa
 class Ending(NamedTuple):
     loss: float | None  # the last evaluation's if it was of the last step, else that step's
     stop_signal: int = 0
+    unfinished_at: int | None = None  # the step that was saved, if the run has more
 
 
 def train_rank(job: Job, rank: Rank) -> Ending:
@@ -141,7 +142,8 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
     if log is not None:
         log.screen.end_progress()
-    if result.step < job.steps:
+    unfinished_at = result.step if result.step < job.steps else None
+    if unfinished_at:
         say(f"\nstopped  after step {result.step}. To go on, run the same command with")
         say(f"         run_dir={folder}")
     else:
@@ -150,7 +152,7 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
             say(f"\nsample   {sample}\n")
         say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
         say(f"folder   {folder}")
-    return Ending(losses.get("eval_loss", loss), result.stop_signal)
+    return Ending(losses.get("eval_loss", loss), result.stop_signal, unfinished_at)
 
 
 def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:

@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
@@ -25,3 +25,13 @@ class ParallelConfig:
     auto: where a step has several micro-batches and memory allows."""
     timeout_seconds: Annotated[float, Ge(1), Le(10_000_000)] = 600.0
     """How long a rank may stand still, or wait for another, before the run fails."""
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """By the names that `trainer.layout` gives the axes."""
+        return {
+            "data": None if self.data_parallel_size == "auto" else self.data_parallel_size,
+            "fsdp": self.fully_shard_parallel_size,
+            "expert": self.expert_parallel_size,
+            "expert_fsdp": self.expert_fully_shard_parallel_size,
+        }

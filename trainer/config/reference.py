@@ -11,6 +11,7 @@ from typing import Any
 
 from trainer.config.run import RunConfig
 from trainer.config.schema import describe, field_types
+from trainer.config.slurm import PREFIX, SlurmConfig
 
 # Found by place, not by import: the working folder may have a conf/ of its own.
 PRESETS = Path(__file__).resolve().parents[2] / "conf"
@@ -47,7 +48,7 @@ def _presets(group: str) -> Iterator[str]:
 def _section(config: Any, name: str) -> Iterator[str]:
     cls, prefix = type(config), f"{name}." if name else ""
     yield from ("", f"## {name or 'Top level'}", "", inspect.getdoc(cls) or "", "")
-    yield from _presets(name.rpartition(".")[2])
+    yield from _presets(name.rpartition(".")[2] or "experiment")
     yield from ("| key | default | takes | meaning |", "|---|---|---|---|")
     docs, nested = _field_docs(cls), []
     for key, hint in field_types(cls).items():
@@ -61,7 +62,7 @@ def _section(config: Any, name: str) -> Iterator[str]:
 
 
 def render() -> str:
-    return "\n".join([_HEADER, *_section(RunConfig(), "")])
+    return "\n".join([_HEADER, *_section(RunConfig(), ""), *_section(SlurmConfig(), PREFIX[:-1])])
 
 
 if __name__ == "__main__":

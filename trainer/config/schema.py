@@ -17,6 +17,7 @@ from annotated_types import Ge, Gt, Le, Lt
 
 from trainer.config.fields import IsPath
 from trainer.config.run import RunConfig
+from trainer.config.slurm import PREFIX, SlurmConfig
 from trainer.errors import UserError, listed, nearest
 
 T = TypeVar("T")
@@ -85,12 +86,13 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
 
 
 def unknown_key(key: str) -> UserError:
-    keys = key_types()
+    keys = key_types(SlurmConfig, PREFIX) if key.startswith(PREFIX) else key_types()
     same_end = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     sections = {other.partition(".")[0] for other in keys}
     near = same_end or nearest(key, {*keys, *sections})
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    return UserError(f"Unknown key '{key}'. {hint}--help lists the keys.")
+    where = "--cfg hydra -p hydra.launcher" if key.startswith(PREFIX) else "--help"
+    return UserError(f"Unknown key '{key}'. {hint}{where} lists the keys.")
 
 
 def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:

@@ -16,6 +16,7 @@ from trainer.errors import UserError
 
 CONFIG, LOG, METRICS, IDENTITY = "config.yaml", "train.log", "metrics.jsonl", "run.json"
 UNDONE, LOCK = "metrics.undone.jsonl", ".lock"
+SUBMITTED, REQUEUED = "slurm.json", ".requeued"
 
 _SECONDS_TO_DIE = 5.0  # for the ranks of a command that has just been killed
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
@@ -34,13 +35,13 @@ def require_usable(run_dir: str | None, *, has_checkpoints: bool) -> None:
             raise UserError(f"run_dir: the run would overwrite {folder / name}. Choose another.")
 
 
-def create(run_dir: str | None) -> Path:
+def create(run_dir: str | None, suffix: str = "") -> Path:
     """Only one rank calls this. Runs that start in the same second get folders of their own."""
     try:
         if run_dir is not None:
             Path(run_dir).mkdir(parents=True, exist_ok=True)
             return Path(run_dir).absolute()
-        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S") + suffix
         for attempt in itertools.count(1):
             folder = Path("runs", stamp if attempt == 1 else f"{stamp}_{attempt}")
             try:

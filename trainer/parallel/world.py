@@ -1,24 +1,49 @@
 """Joins the process group of all ranks."""
 
 import contextlib
+import socket
+import threading
 from collections.abc import Iterator
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+from launch import launcher
+from launch.launcher import LEAST_TIME_TO_MEET, key_prefix, store_address
 from launch.local import share_cores
 from launch.rank import Rank
-from launch.torchrun import LEAST_TIME_TO_MEET, key_prefix, store_address, store_outlives_ranks
 from launch.watchdog import SECONDS_TO_REPORT, Watchdog
 from trainer import compat
 
 T = TypeVar("T")
 
 
+_opening = threading.Lock()
+
+
+def _host(address: tuple[str, int], listener: socket.socket, timeout: timedelta) -> dist.Store:
+    return dist.TCPStore(
+        *address,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+@cache
+def _host_for_srun(host: str, port: int) -> dist.Store:
+    return _host((host, port), launcher.listen(host, port), LEAST_TIME_TO_MEET)
+
+
 def connect_store(host: str, port: int, timeout: timedelta) -> dist.Store:
+    if launcher.hosted_by_first_rank() and (rank := launcher.rank_from_environment()):
+        with _opening:
+            if rank.index == 0:
+                _host_for_srun(host, port)
     return dist.TCPStore(host, port, timeout=timeout, wait_for_workers=False)
 
 
@@ -31,16 +56,11 @@ def _store(rank: Rank, timeout: timedelta) -> dist.Store | None:
     if rank.address is None and rank.world_size == 1:
         return dist.HashStore()
     if rank.address is None:
-        return _client(rank, timeout) if store_outlives_ranks() else None
+        there = launcher.store_outlives_ranks() or launcher.hosted_by_first_rank()
+        return _client(rank, timeout) if there else None
     if rank.listener is None:
         return connect_store(*rank.address, timeout)
-    return dist.TCPStore(
-        *rank.address,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=rank.listener.detach(),
-    )
+    return _host(rank.address, rank.listener, timeout)
 
 
 @contextlib.contextmanager
@@ -50,7 +70,7 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         torch.set_num_threads(threads)
     device = torch.device(device_type)
     if device_type != "cpu":
-        device = torch.device(device_type, rank.local_index)
+        device = torch.device(device_type, launcher.device_index(rank))
         torch.get_device_module(device_type).set_device(device)
     timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
     dist.init_process_group(

@@ -19,7 +19,6 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
@@ -27,15 +26,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.commands.arguments import Parser
-from trainer.commands.compose import conflicts, user_files
+from trainer.commands.compose import conflicts, launchers, user_files
 from trainer.commands.compose.overrides import normalise
 from trainer.config.reference import PRESETS
 from trainer.config.run import RunConfig
 from trainer.config.schema import flatten, parse, to_plain
+from trainer.config.slurm import SlurmConfig
 from trainer.errors import UserError, listed
 
 
-def _parser(command: str, sweeps: bool) -> Parser:
+def _parser(command: str, trains: bool) -> Parser:
     parser = Parser(prog=f"meshmoe {command}", add_help=False, allow_abbrev=False)
     parser.usage = "%(prog)s [group=preset] [section.key=value] [flags]"
     add = parser.add_argument
@@ -56,23 +56,24 @@ def _parser(command: str, sweeps: bool) -> Parser:
         choices=["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"],
     )
     parser.set_defaults(multirun=False)
-    if sweeps:
+    if trains:
         add("--multirun", "-m", action="store_true", help="run once for each value in key=a,b,c")
     return parser
 
 
 class App:
-    def __init__(self, command: str, argv: Sequence[str], *, sweeps: bool = False) -> None:
-        self._parser = _parser(command, sweeps)
+    def __init__(self, command: str, argv: Sequence[str], *, trains: bool = False) -> None:
+        self._parser = _parser(command, trains)
         self.args = args = self._parser.parse_intermixed_args(list(argv))
         self._name = re.sub(r"\.ya?ml$", "", args.config_name)
         self._folder = self._user_folder()
         self._hydra = self._start_hydra(command)
         self._loader = self._hydra.config_loader
-        self._groups = [
-            g for g in self._loader.list_groups("") if (PRESETS / g).is_dir() and g[0] != "_"
-        ]
-        self._overrides = [normalise(o, self._groups, sweep=args.multirun) for o in args.overrides]
+        ours = (group for group in self._loader.list_groups("") if (PRESETS / group).is_dir())
+        self._groups = [group for group in ours if group[0] != "_" and group != "hydra"]
+        launchers.refuse_idle(args.overrides, trains=trains, sweeps=args.multirun)
+        self._composed: DictConfig | None = None
+        self.overrides = [normalise(o, self._groups, sweep=args.multirun) for o in args.overrides]
 
     def _user_folder(self) -> Path | None:
         if self.args.config_dir is None:
@@ -86,6 +87,7 @@ class App:
         version.setbase("1.3")
         ConfigStore.instance().store(name="schema", node=to_plain(RunConfig()))
         Plugins.instance().register(user_files.UserSource)
+        launchers.register()
         user_files.UserSource.primary = self._name
         path = create_config_search_path(f"file://{PRESETS}")
         if self._folder is not None:
@@ -101,6 +103,7 @@ class App:
             print(self._parser.format_help(), "presets:", sep="\n")
             for group in self._groups:
                 print(f"  {group}={listed(self._loader.get_group_options(group))}")
+            print("  hydra/launcher=basic, slurm (its keys: hydra/launcher=slurm --cfg hydra)")
             print("\nkeys, with their values for this command line:\n")
         if args.help or args.cfg == "job":
             shown = OmegaConf.select(
@@ -114,48 +117,50 @@ class App:
                 end="",
             )
         elif args.cfg or args.info:
-            with self._translated():
+            with self.translated():
                 if args.cfg:
-                    request = self._name, self._overrides, args.cfg, args.package, args.resolve
+                    request = self._name, self.overrides, args.cfg, args.package, args.resolve
                     self._hydra.show_cfg(*request)
                 else:
-                    self._hydra.show_info(args.info, self._name, self._overrides)
+                    self._hydra.show_info(args.info, self._name, self.overrides)
         return bool(args.help or args.cfg or args.info)
 
+    def composed(self) -> DictConfig:
+        """With -m, it lacks the overrides that are swept."""
+        if self._composed is None:
+            mode = RunMode.MULTIRUN if self.args.multirun else RunMode.RUN
+            with self.translated():
+                self._composed = self._hydra.compose_config(self._name, self.overrides, mode)
+        return self._composed
+
     def config(self) -> RunConfig:
-        for override in self._overrides:
-            if override.lstrip("+").startswith(("hydra.", "hydra/")):
-                raise UserError(f"{override} has an effect only with -m. The folder is run_dir.")
-        with self._translated():
-            composed = self._hydra.compose_config(self._name, self._overrides, RunMode.RUN)
-            HydraConfig.instance().set_config(composed)
-            return self._typed(composed, self._overrides)
+        return self.typed(self.composed())
 
-    def sweep(self, job: Callable[[RunConfig, str, list[str]], Any]) -> None:
-        """Call `job` with each config, the sweep's folder and the overrides that tell it apart."""
+    def wants_a_sweep(self) -> bool:
+        return bool(self.composed().hydra.sweeper.get("params"))
 
-        def task(composed: DictConfig) -> Any:
-            hydra = HydraConfig.get()
-            overrides = list(hydra.overrides.task)
-            swept = [o.lstrip("+") for o in overrides if o.partition("=")[0] in swept_keys]
-            return job(self._typed(composed, overrides), hydra.sweep.dir, swept)
-
-        with self._translated():
-            parsed = OverridesParser.create().parse_overrides(self._overrides)
-            swept_keys = {o.get_key_element() for o in parsed if o.is_sweep_override()}
-            overrides = [*self._overrides, "hydra.mode=MULTIRUN"]
-            if any(o.startswith("++run_dir=") for o in overrides) and "++run_dir" not in swept_keys:
-                overrides.insert(0, "hydra.sweep.dir=${run_dir}")
+    def multirun(self, task: Callable[[Any], Any], *more: str) -> None:
+        with self.translated():
+            overrides = [*self.overrides, *more, "hydra.mode=MULTIRUN"]
             self._hydra.multirun(self._name, task, overrides, with_log_configuration=False)
 
-    def _typed(self, composed: DictConfig, overrides: list[str]) -> RunConfig:
-        layers = list(self._layers(overrides))
-        if self._folder is not None:
-            user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
-        typed = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
-        conflicts.refuse_overridden(layers, typed)
-        own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-        return parse(RunConfig, OmegaConf.to_container(own, resolve=True, throw_on_missing=True))
+    def typed(self, composed: DictConfig) -> RunConfig:
+        overrides = OmegaConf.to_container(composed.hydra.overrides.task)
+        assert isinstance(overrides, list)
+        with self.translated():
+            HydraConfig.instance().set_config(composed)
+            layers = list(self._layers(overrides))
+            if self._folder is not None:
+                user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
+            typed = {k.lstrip("+"): value for k, _, value in (o.partition("=") for o in overrides)}
+            conflicts.refuse_overridden(layers, typed)
+            own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            plain = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        return parse(RunConfig, plain)
+
+    def slurm(self, composed: DictConfig) -> SlurmConfig | None:
+        with self.translated():
+            return launchers.slurm_settings(composed, self.overrides)
 
     def _layers(self, overrides: list[str]) -> Iterator[conflicts.Layer]:
         defaults = self._loader.compute_defaults_list(self._name, overrides, RunMode.RUN).defaults
@@ -170,13 +175,18 @@ class App:
                 yield conflicts.Layer(name, default.parent, values)
 
     @contextlib.contextmanager
-    def _translated(self) -> Iterator[None]:
+    def translated(self) -> Iterator[None]:
         """Hydra's errors, cut down to what the user can act on."""
         try:
             yield
         except MissingConfigException as error:
             group, _, name = (error.missing_cfg_file or "").rpartition("/")
-            if group not in self._groups:
+            if group == "hydra/sweeper" and name == "optuna":
+                raise UserError(
+                    "The Optuna sweeper is not installed: pip install hydra-optuna-sweeper, or "
+                    "install meshmoe with its extra, `optuna`."
+                ) from None
+            if group not in (*self._groups, "hydra/launcher", "hydra/sweeper"):
                 raise UserError(
                     f"No config named '{error.missing_cfg_file}' was found. "
                     "--config-dir names the folder that holds your own."

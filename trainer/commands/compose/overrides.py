@@ -7,6 +7,7 @@ from typing import Any, get_args, get_origin
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from trainer.config.schema import alternatives, key_types, unknown_key
+from trainer.config.slurm import PREFIX, SlurmConfig
 from trainer.errors import UserError
 
 # Hydra's own sweep functions.
@@ -22,15 +23,16 @@ def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
         raise UserError(f"'{override}' is not an override. Write key=value, with no spaces.")
     if bare in groups:  # all of them are in the defaults already, so + would be refused
         return f"{bare}={re.sub(r'[.]ya?ml(?=,|$)', '', value)}"
-    if bare.startswith(("hydra.", "hydra/")):
+    if bare.startswith(("hydra.", "hydra/")) and not bare.startswith(PREFIX):
         return override
 
-    types = key_types()
+    types = key_types() | key_types(SlurmConfig, PREFIX)
+    sweep = sweep and not bare.startswith(PREFIX)  # Hydra cannot sweep those, so a comma is text
     hint = types.get(bare)
     if get_origin(mapping := types.get(bare.rpartition(".")[0])) is dict:
         hint = get_args(mapping)[1]
     if hint is None and not any(known.startswith(f"{bare}.") for known in types):
-        if key == bare:
+        if key == bare or bare.startswith(PREFIX):
             raise unknown_key(bare)
         return override  # it may be a group of the user's own
     # ++ sets a key whether or not it is there: a name in eval.sets, or one that holds null.
@@ -44,7 +46,9 @@ def _protect(value: str, hint: Any, sweep: bool) -> str:
             return _quote(value, split=sweep) if sweep else f"[{_quote(value, split=True)}]"
         if re.fullmatch(r"\[[^][]+\]", value):
             return f"[{_quote(value[1:-1], split=True)}]"
-    elif any(bare is str for bare, _ in alternatives(hint)):
+    elif str in (kinds := [bare for bare, _ in alternatives(hint)]):
+        if bool in kinds and value in ("true", "false"):
+            return value
         return _quote(value, split=sweep)
     return value
 
@@ -53,7 +57,8 @@ def _quote(value: str, *, split: bool) -> str:
     if re.search(r"""(^|,)\s*['"]""", value) or _FUNCTION.fullmatch(value):
         return value
     pieces = [piece.strip() for piece in value.split(",")] if split else [value]
-    return ",".join(
-        piece if piece == "null" else QuotedString(piece, Quote.single).with_quotes()
-        for piece in pieces
-    )
+    return ",".join(piece if piece == "null" else quote(piece) for piece in pieces)
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

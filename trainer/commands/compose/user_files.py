@@ -1,5 +1,6 @@
 """The user's own YAML: read as people save it, and never silently outranked."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def _over_our_defaults(defaults: Iterable[Any]) -> list[Any]:
     for entry in defaults:
         key = next(iter(entry), "") if isinstance(entry, DictConfig) else None
         group = key and str(key).removeprefix("override ").strip("/")
-        if group and (PRESETS / group).is_dir():
+        if group and ((PRESETS / group).is_dir() or group.startswith("hydra/")):
             choices.append({f"override /{group}": entry[key]})
         elif str(key).startswith("override "):
             choices.append(entry)
@@ -81,13 +82,21 @@ def _read(file: Path) -> tuple[str, DictConfig]:
     try:
         if not isinstance(yaml.safe_load(text), dict | None):
             raise UserError(f"{file} must hold `key: value` lines.")
-        config: Any = OmegaConf.create(text)
+        config: Any = OmegaConf.create(_with_times_as_text(text))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{file}, line {mark.line + 1}" if mark else str(file)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         raise UserError(f"{where} is not valid YAML: {problem}.") from None
     return text, config
+
+
+def _with_times_as_text(text: str) -> str:
+    """YAML would take 1:30:00 for the number 5400."""
+    for token in reversed([one for one in yaml.scan(text) if isinstance(one, yaml.ScalarToken)]):
+        if token.plain and re.fullmatch(r"\d+(:\d+)+", token.value):
+            text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
+    return text
 
 
 def refuse_hidden(folder: Path, used: list[str]) -> None:

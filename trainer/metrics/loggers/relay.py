@@ -72,6 +72,7 @@ class Relay:
                 start_new_session=True,
             )
         self._send(json.dumps(start))
+        assert self._process.stdout is not None
         if not select.select([self._process.stdout], [], [], _SECONDS_TO_START)[0]:
             return f"it did not start within {_SECONDS_TO_START:g} s"
         return None if (answer := self._answer()) == READY else answer or "its process died"

@@ -1,37 +1,70 @@
-"""Running as one of torchrun's ranks."""
+"""Running as one of a launcher's ranks: torchrun's or srun's."""
 
-import contextlib
 import functools
 import os
-import sys
+import socket
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any
 
-from launch.rank import Rank
+from launch.rank import LaunchError, Rank
+from launch.slurm import step
 
 # Takes a host, a port and a timeout, and returns a client of the store that is there.
 Connect = Callable[[str, int, timedelta], Any]
 
 # Ranks may start minutes apart, even where a collective should take seconds.
 LEAST_TIME_TO_MEET = timedelta(minutes=5)
-_POLL_SECONDS = 2.0
+_POLL_SECONDS = 1.0
 
 
 def rank_from_environment() -> Rank | None:
-    """This process's place, if torchrun or a launcher with its variables started it."""
+    """This process's place, if srun, or a launcher with torchrun's variables, started it."""
     env = os.environ
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= env.keys():
-        return None
+    if not _has_torchruns_variables():
+        return step.task_rank()
     index, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
     local_index = int(env.get("LOCAL_RANK", index))
     return Rank(index, world_size, local_index, int(env.get("LOCAL_WORLD_SIZE", world_size)))
 
 
+def _has_torchruns_variables() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def hosted_by_first_rank() -> bool:
+    """srun brings no store, so rank 0 opens one as soon as any of its threads needs it."""
+    return not _has_torchruns_variables() and step.task_rank() is not None
+
+
 def store_address() -> tuple[str, int]:
+    if hosted_by_first_rank():
+        return step.meeting_host(), step.meeting_port()
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """On every interface, unless told loopback: on a node, its own name may resolve to that."""
+    local = host in ("127.0.0.1", "localhost")
+    both = not local and socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(
+            ("127.0.0.1" if local else "", port),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            dualstack_ipv6=both,
+            backlog=socket.SOMAXCONN,
+        )
+    except OSError as error:
+        raise LaunchError(
+            f"The ranks cannot meet on port {port} of {host}: {os.strerror(error.errno or 0)}. "
+            "Submit again, or export MASTER_PORT."
+        ) from None
+
+
+def device_index(rank: Rank) -> int:
+    return 0 if step.gpus_are_bound() and hosted_by_first_rank() else rank.local_index
 
 
 def under_torchrun() -> bool:
@@ -49,6 +82,8 @@ def key_prefix(connect: Connect) -> str:
     Its own count of restarts differs between nodes, so rank 0 tells each rank that takes a ticket.
     """
     rank = rank_from_environment()
+    if hosted_by_first_rank():
+        return f"meshmoe/{step.identity()}"
     if rank is None or not store_outlives_ranks():
         return "meshmoe"
     store = connect(*store_address(), LEAST_TIME_TO_MEET)
@@ -73,55 +108,8 @@ def leave_with_torchrun() -> None:
 
     def watch() -> None:
         while os.getppid() == agent:
-            time.sleep(_POLL_SECONDS / 2)
+            time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     if under_torchrun():
         threading.Thread(target=watch, daemon=True).start()
-
-
-class FailureBoard:
-    """Lets the ranks of all nodes show one error between them, and leave when any has failed.
-
-    It lives in the launcher's store, which is there before the ranks have met.
-    """
-
-    def __init__(self, connect: Connect) -> None:
-        self._connect = connect
-
-    @property
-    def _key(self) -> str:
-        return f"{key_prefix(self._connect)}/failure"
-
-    def _store(self) -> Any:
-        return self._connect(*store_address(), timedelta(seconds=5))
-
-    def watch(self) -> None:
-        """torchrun stops only its own node's ranks, and NCCL would keep the others waiting."""
-        shown = f"{self._key}/shown"
-
-        def leave_on_failure() -> None:
-            with contextlib.suppress(RuntimeError):  # the store has gone, and the run with it
-                store = self._store()
-                while not store.check([shown]):
-                    time.sleep(_POLL_SECONDS)
-                os._exit(1)
-
-        threading.Thread(target=leave_on_failure, daemon=True).start()
-
-    def fail(self, message: str) -> NoReturn:
-        """Show `message` unless another rank has shown its own, and leave."""
-        store, first = None, True
-        with contextlib.suppress(RuntimeError):
-            key, store = self._key, self._store()
-            first = store.add(key, 1) == 1
-        if first:
-            print(message, file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        with contextlib.suppress(RuntimeError):
-            if store is not None and first:
-                store.set(f"{self._key}/shown", "1")
-            elif store is not None:  # or torchrun might end that rank before it has spoken
-                store.wait([f"{self._key}/shown"])
-        os._exit(1)  # a clean exit could wait for ever on a collective

@@ -1,0 +1,1 @@
+"""SLURM, from inside a task and from the login node."""

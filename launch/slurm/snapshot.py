@@ -1,0 +1,30 @@
+"""A copy of the code, so that later edits do not reach a job that is queued or requeued."""
+
+import hashlib
+import shutil
+import tempfile
+from pathlib import Path
+
+HOME = Path(__file__).resolve().parents[2]
+_PACKAGES = "conf", "launch", "models", "trainer"
+
+
+class Snapshot:
+    """Read at once, and named by its content, so that submissions of the same code share one."""
+
+    def __init__(self, parent: Path) -> None:
+        found = (file for package in _PACKAGES for file in (HOME / package).rglob("[!.]*"))
+        kept = sorted(f for f in found if f.is_file() and "__pycache__" not in f.parts)
+        self._files = {str(file.relative_to(HOME)): file.read_bytes() for file in kept}
+        digest = hashlib.sha256(repr(self._files).encode()).hexdigest()
+        self.folder = parent / f"code-{digest[:12]}"
+
+    def write(self) -> None:
+        if self.folder.exists():
+            return
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".code-", dir=self.folder.parent) as aside:
+            for name, content in self._files.items():
+                (file := Path(aside, "code", name)).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content)
+            shutil.move(Path(aside, "code"), self.folder)

@@ -1,0 +1,49 @@
+"""One job of a sweep, and what has become of it."""
+
+import contextlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from trainer.checkpoint import history
+from trainer.checkpoint.reading import Checkpoint
+from trainer.config.job import Job
+from trainer.errors import UserError
+from trainer.metrics.curves import read_curves
+
+
+@dataclass
+class Entry:
+    name: str
+    job: Job | None = None  # None: its config was refused
+    state: Literal["not started", "queued", "stopped", "failed", "finished"] = "not started"
+    loss: float | None = None
+    evaluated: bool = False  # whether the loss is an evaluation's
+    tokens_per_second: float | None = None
+    error: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def folder(self) -> Path:
+        assert self.job is not None and self.job.config.run_dir is not None
+        return Path(self.job.config.run_dir)
+
+    def fail(self, error: str) -> None:
+        self.state, self.error = "failed", error
+        sys.stdout.flush()
+        print(f"error: job {self.name} failed: {error}", file=sys.stderr, flush=True)
+
+    def collect(self) -> bool:
+        """Take the results from the folder, if the run there has reached its last step."""
+        assert self.job is not None
+        with contextlib.suppress(UserError):  # a damaged one is for the job itself to deal with
+            for path in list(history.saved_steps(self.folder).values())[:1]:
+                if (saved := Checkpoint.open(path).state).step >= self.job.steps:
+                    self.state, self.evaluated = "finished", saved.eval_loss is not None
+                    self.loss = saved.eval_loss if self.evaluated else saved.loss
+                    self.tokens_per_second = read_curves(self.folder).usual_speed()
+                    if self.loss is None:
+                        self.fail("its last loss is not finite.")
+                    return True
+        return False

@@ -1,0 +1,35 @@
+"""Runs a sweep's jobs on this machine, one after another."""
+
+from collections.abc import Sequence
+
+from launch.rank import RankFailure
+from trainer.commands.attempt import attempt, check_folder
+from trainer.commands.preflight import prepare_job
+from trainer.commands.sweep.entry import Entry
+from trainer.config.run import RunConfig
+from trainer.data.corpus import open_corpus
+
+
+class Local:
+    def check(self, entry: Entry, config: RunConfig) -> None:
+        from trainer.memory import require_room
+
+        corpus = open_corpus(config)
+        entry.job = job = prepare_job(config, corpus)
+        require_room(job, job.layout.world_size)
+        entry.warnings = check_folder(job, corpus.fingerprint).warnings
+
+    def run(self, entries: Sequence[Entry]) -> None:
+        for number, entry in enumerate(entries, 1):
+            assert entry.job is not None
+            print(f"\njob {number} of {len(entries)}: {entry.name}", flush=True)
+            entry.state = "stopped"
+            try:
+                # Apart, so that a crash costs one job, and none inherits another's memory.
+                ending = attempt(entry.job, apart=True)
+            except RankFailure as failure:
+                entry.fail(str(failure))
+                continue
+            entry.collect()
+            if ending.stop_signal:
+                raise SystemExit(128 + ending.stop_signal)

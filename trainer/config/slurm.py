@@ -1,0 +1,75 @@
+from dataclasses import dataclass, field
+
+from trainer.config.fields import Auto, Count, Positive, Whole
+
+PREFIX = "hydra.launcher."
+
+# sbatch flags that follow from other settings, with the key to use instead.
+_OURS = {
+    "array": "array_parallelism",
+    "cpus-per-task": "cpus_per_task",
+    "nodes": "nodes",
+    "ntasks": "nodes, with parallel.world_size",
+    "ntasks-per-node": "nodes, with parallel.world_size",
+    "signal": "signal_delay_s",
+    "time": "timeout_min",
+    **dict.fromkeys(("output", "error", "open-mode", "wait", "wrap", "parsable", "quiet"), ""),
+}
+
+
+@dataclass(frozen=True)
+class SlurmConfig:
+    """With `hydra/launcher=slurm`. See [clusters](clusters.md)."""
+
+    nodes: Count = 1
+    """Nodes for each job. Its ranks are spread evenly over them."""
+    gpus_per_node: Whole | Auto = "auto"
+    """A number also sets the ranks a node, unless `parallel.world_size` does.
+    auto: one for each rank, if `device=cuda` or the partition has GPUs."""
+    gpu_type: str | None = None
+    """SLURM's name for the kind of GPU, such as `h100`."""
+    cpus_per_task: Count | Auto = "auto"
+    """Cores for each rank. auto: 4 with a GPU, else 1."""
+    mem_gb: Positive | None = None
+    """Memory a node. null: the cluster's default."""
+    timeout_min: Count = 240
+    """The time limit. A job that needs longer requeues itself."""
+    signal_delay_s: Count = 600
+    """The grace period: how long before the time limit the job saves and requeues itself."""
+    partition: str | None = None
+    """null: the cluster's default."""
+    account: str | None = None
+    """null: your default."""
+    qos: str | None = None
+    """null: your default."""
+    name: str | None = None
+    """The jobs' name in the queue. null: that of the run's folder, or the sweep's."""
+    array_parallelism: Count = 32
+    """The most jobs of a sweep that run at once."""
+    setup: list[str] = field(default_factory=list)
+    """Shell lines that run before the ranks start."""
+    additional_parameters: dict[str, bool | int | str] = field(default_factory=dict)
+    """More sbatch flags, without their dashes. true: a flag that takes no value."""
+    srun_args: list[str] = field(default_factory=list)
+    """More arguments for srun."""
+    wait: bool = True
+    """Stay until the jobs have ended, and show their results and errors."""
+    dry_run: bool = False
+    """Check the jobs and print the batch script, but submit nothing."""
+
+    def __post_init__(self) -> None:
+        if self.signal_delay_s >= min(60 * self.timeout_min, 65_536):  # SLURM keeps 16 bits
+            raise ValueError(
+                f"{PREFIX}signal_delay_s={self.signal_delay_s} leaves no time to train in "
+                f"{PREFIX}timeout_min={self.timeout_min}, or is over SLURM's 65,535. Lower it."
+            )
+        for flag in self.flags.keys() & _OURS.keys():
+            instead = f" Use {PREFIX}{_OURS[flag]}." if _OURS[flag] else ""
+            raise ValueError(f"{PREFIX}additional_parameters cannot set --{flag}.{instead}")
+
+    @property
+    def flags(self) -> dict[str, bool | int | str]:
+        given = self.additional_parameters.items()
+        return {
+            flag.strip("-").replace("_", "-"): value for flag, value in given if value is not False
+        }

@@ -1,0 +1,1 @@
+"""`meshmoe report`: runs on one HTML page."""

@@ -1,0 +1,50 @@
+"""Fills in the page's template, which escapes every value."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from trainer.metrics.summary import rank_tables
+from trainer.report import figures
+from trainer.report.runs import Run
+
+
+def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:
+    def shown(run: Run, key: str) -> str:
+        value = run.settings.get(key, "")
+        return (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        )
+
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run_dir")
+    known = [run for run in runs if run.settings]
+    differing = (key for key in keys if len({shown(run, key) for run in known}) > 1)
+    return {key: [shown(run, key) for run in runs] for key in differing}
+
+
+def _remarks(run: Run) -> list[str]:
+    broken = run.curves.steps[~np.isfinite(run.curves.values["loss"])]
+    if not len(broken):
+        return run.warnings
+    return [f"loss not finite in {len(broken):,} rows, from step {broken[0]:,.0f}", *run.warnings]
+
+
+def render(runs: Sequence[Run]) -> str:
+    plots = {key: figures.curves(runs, key) for key in figures.TITLES}
+    plots |= {f"load-{index}": figures.load_map(run) for index, run in enumerate(runs)}
+    text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    return template.from_string(text).render(
+        runs=runs,
+        colour=figures.colour,
+        titles=figures.TITLES,
+        plots={name: json.loads(plot.to_json()) for name, plot in plots.items() if plot},
+        remarks=_remarks,
+        mesh=lambda run: "\n".join(line[2:] for line in rank_tables(run.layout)),
+        differences=_settings_that_differ(runs),
+        library=get_plotlyjs(),
+    )
