@@ -8,7 +8,7 @@ MEGABLOCKS_VENV ?= .venv-megablocks
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-megablocks test-triton bench lint docs
+.PHONY: train test test-megablocks test-triton test-slurm test-browser bench lint docs
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -24,6 +24,14 @@ test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 # Our Triton kernels: under the interpreter beside their twin, and compiled for sm_80 and sm_90.
 test-triton: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 	TRITON_INTERPRET=1 $(MEGABLOCKS_VENV)/bin/python -m pytest tests/triton $(ARGS)
+
+# Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/slurm/test_jobs.py tests/slurm/test_requeue.py $(ARGS)
+
+# The report, in the chromium that is on the path.
+test-browser: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/browser/test_report.py $(ARGS)
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

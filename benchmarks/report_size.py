@@ -14,7 +14,7 @@ SPIKE_STEP, SPIKE = 12_345, 9.75
 
 
 def write_runs(sweep: Path, model: Path, runs: int, steps: int) -> None:
-    """`model` is a real run. Each copy has a one-step spike, and the last is cut off in mid-line."""
+    """`model` is a real run. Each copy has a one-step spike, and the last ends in mid-line."""
     row = read_metrics(model)[-1]
     load = f', "eval_loss": 2.5, "expert_load": {row.pop("expert_load")}'
     varied = "step", "loss", "grad_norm", "eval_loss"

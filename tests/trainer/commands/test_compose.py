@@ -1,3 +1,4 @@
+import re
 import sys
 from pathlib import Path
 
@@ -27,9 +28,9 @@ def test_default_presets_agree_with_the_dataclasses():
 
 @pytest.mark.parametrize("file", sorted(reference.PRESETS.glob("*/*.yaml")), ids=lambda f: f.stem)
 def test_every_preset_composes(file):
-    needs_path = file.stem in ("text", "tokens") or file.parent.name == "experiment"
+    needs_path = file.stem in ("text", "tokens") or file.stem == "shakespeare"
     config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path)
-    assert (config == RunConfig()) == ("# The default" in file.read_text())
+    assert (config == RunConfig()) == bool(re.search("# The default|sweeper", file.read_text()))
 
 
 def test_values_as_people_type_them():

@@ -138,7 +138,7 @@ def wandb_records(file):
 
 
 def test_wandb_gets_one_run_for_each_job():
-    logger = "project=p", "entity=e", "group=g", "tags=[a,b]", "name=n"
+    logger = "project=p", "entity=e", "tags=[a,b]", "name=n"
     sweep = "-m", "parallel=fsdp,ep2_fsdp", "run_dir=sweep"
     result = shell(*TRAIN, *SMALL, "logger=wandb", *(f"logger.{key}" for key in logger), *sweep)
     assert result.returncode == 0, result.stderr
@@ -147,7 +147,12 @@ def test_wandb_gets_one_run_for_each_job():
         (file,) = Path("sweep", job).rglob("*.wandb")
         records = list(wandb_records(file))
         run = next(record.run for record in records if record.HasField("run"))
-        assert (run.project, run.entity, run.run_group, run.display_name) == ("p", "e", "g", "n")
+        assert (run.project, run.entity, run.run_group, run.display_name) == (
+            "p",
+            "e",
+            "sweep",
+            f"n {job}",
+        )
         assert list(run.tags) == ["a", "b"]
         items = [item for record in records for item in record.history.item]
         losses = [

@@ -66,7 +66,8 @@ class Multirun:
             return batch([self._point(composed) for composed in configs])
 
         # The table tells of failed trials, and in better words.
-        logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.CRITICAL)
+        for name in ("hydra_plugins.hydra_optuna_sweeper", "optuna.storages._in_memory"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         with tempfile.TemporaryDirectory() as aside:
             # A search leaves its result there. A grid writes only a config, before any check.
             kept = str(folder).replace("${", "\\${") if self.searches else aside

@@ -93,9 +93,9 @@ class _Sweep:
 
     def sum_up(self) -> None:
         entries = list(self.entries.values())
-        if not entries or (self._slurm and self._slurm.dry_run):
-            return
         states, folder = {entry.state for entry in entries}, shlex.quote(str(self._folder))
+        if states <= {"not started"} or (self._slurm and self._slurm.dry_run):
+            return
         lines = ["", *table(entries)] if states & {"finished", "failed", "stopped"} else []
         lines += ["", f"folder   {self._folder}"]
         if "queued" in states:

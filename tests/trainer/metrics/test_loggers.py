@@ -1,0 +1,83 @@
+"""wandb and TensorBoard get the rows, and cannot hold up or end a run."""
+
+import contextlib
+import http.server
+import os
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import column, read_metrics, small_run
+from trainer.metrics.loggers import relay
+from trainer.metrics.loggers.protocol import Start
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume():
+    settings = "logger=tensorboard run_dir=run checkpoint.every=2 train.steps=4"
+    small_run(settings)
+    Path("run/checkpoints/step-000004").rename("lost")
+    small_run(settings, "optimizer.lr=0.1")
+    events = EventAccumulator("run/tensorboard").Reload()
+    assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4]
+    losses = [event.value for event in events.Scalars("loss")]
+    assert losses == pytest.approx(column(read_metrics("run"), "loss"))
+    assert events.Images("expert_load")[-1].width == 12 * 32
+
+
+def test_a_logger_that_cannot_start_is_a_warning(capsys):
+    Path("run").mkdir()
+    Path("run/tensorboard").touch()
+    assert len(small_run("logger=tensorboard run_dir=run")) == 3
+    assert "warning: tensorboard gets no more of this run" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGSTOP, "did not finish within 1 s"), (signal.SIGKILL, "died")]
+)
+def test_a_logger_that_hangs_or_dies_holds_nothing_up(number, cause, monkeypatch):
+    monkeypatch.setattr(relay, "_SECONDS_TO_FINISH", 1)
+    said = []
+    start = Start({"logger": {"kind": "tensorboard"}}, ".", 0, "id", True, ["train.py"])
+    logger = relay.Relay(start, said.append)
+    while not any(file.stat().st_size for file in Path().glob("tensorboard/*")):
+        time.sleep(0.05)
+    os.kill(logger._process.pid, number)
+    started = time.monotonic()
+    for step in range(20_000):  # far more than a pipe holds
+        logger.write({"step": step, "loss": 1.0})
+    logger.close(failed=False)
+    assert time.monotonic() - started < 3
+    assert len(said) == 1 and cause in said[0]
+    assert logger._process.poll() is not None
+
+
+@contextlib.contextmanager
+def a_server(answers):
+    if not answers:
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            yield closed.getsockname()[1]
+        return
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("answers", "cause"), [(True, "API key"), (False, "cannot be reached")])
+def test_wandb_with_no_key_or_no_network_logs_offline(answers, cause, monkeypatch, capsys):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
+    with a_server(answers) as port:
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("HOME", str(Path.cwd()))
+        monkeypatch.setenv("no_proxy", "*")
+        assert len(small_run("logger=wandb run_dir=run")) == 3
+    (warning,) = [line for line in capsys.readouterr().out.splitlines() if "warning" in line]
+    assert "wandb logs offline" in warning and cause in warning
+    assert len(list(Path("run/wandb").glob("offline-run-*/*.wandb"))) == 1
