@@ -54,7 +54,8 @@ def curves(runs: Sequence[Run], key: str) -> go.Figure | None:
                 hovertemplate="%{fullData.name}<br>step %{x:,}: %{y:.5~g}<extra></extra>",
             )
     figure.update_xaxes(title_text="step")
-    figure.update_yaxes(type="log" if key == "grad_norm" else "linear")
+    if key == "grad_norm":
+        figure.update_yaxes(type="log", tickformat=".3~g", nticks=5)
     return figure if figure.data else None
 
 
