@@ -73,13 +73,13 @@ def _overlap(events: Sequence[Any], phase: str) -> float:
 def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measurement:
     run = build(job, device)
     model, (batch, *_) = run.stepper.model, run.batches(1)
-    layer: Any = model.module.layers["0"].moe
+    layer: Any = model.stages[0].module.layers["0"].moe
     torch.manual_seed(model.meshes.rank)
     x = torch.randn(*batch.tokens.shape, job.config.model.hidden_size).to(device, model.dtype)
     # Gathered beforehand and never reduced, so that only the dispatcher's collectives run.
     with torch.no_grad():
-        model.module(batch.tokens, make_context(batch, dtype=model.dtype))
-    for unit in model.units.by_name.values():
+        model.stages[0].module(batch.tokens, make_context(batch, dtype=model.dtype))
+    for unit in model.stages[0].units.by_name.values():
         unit.unshard()
 
     def both_passes() -> None:

@@ -74,7 +74,7 @@ def _noting_host_copies(noted: list[torch.UntypedStorage]) -> Iterator[None]:
 def kept_bytes(job: Job, device: torch.device) -> tuple[int, int]:
     """What the layers' forward pass leaves behind: on the device, and offloaded to the host."""
     run, seen = build(job, device), _NewMemory()
-    model, offloaded, sizes = run.stepper.model.module, [], []  # type: ignore[var-annotated]
+    model, offloaded, sizes = run.stepper.model.stages[0].module, [], []  # type: ignore[var-annotated]
     run_blocks = model.run_blocks
 
     def watched(*args: Any) -> torch.Tensor:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.kernels.loss import summed_cross_entropy
+from models.kernels.loss import VocabularyShare, summed_cross_entropy
 from models.kernels.norms import rms_norm
+from models.kernels.postponed import Postponed
 from models.kernels.products import joint_linear
 from models.parameters import SpecModule
 
@@ -21,16 +22,20 @@ class Linear(SpecModule):
         super().__init__()
         self.declare("weight", sizes)
         self.alone = False  # set where something wraps this module, so that it must be called
+        self.postponed: Postponed | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype))
+        if self.postponed is None:
+            return F.linear(x, self.weight.to(x.dtype))
+        return joint_linear(x, self.weight.to(x.dtype), postponed=self.postponed)
 
 
 def project_together(x: Tensor, *linears: Linear) -> Tensor:
     """The outputs side by side, from one product."""
     if any(linear.alone for linear in linears):
         return torch.cat([linear(x).to(x.dtype) for linear in linears], -1)
-    return joint_linear(x, *(linear.weight.to(x.dtype) for linear in linears))
+    weights = (linear.weight.to(x.dtype) for linear in linears)
+    return joint_linear(x, *weights, postponed=linears[0].postponed)
 
 
 def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -78,6 +83,7 @@ class Head(SpecModule):
 
     def __init__(self, vocabulary: int, hidden: int, *, tied: bool) -> None:
         super().__init__()
+        self.share: VocabularyShare | None = None  # None: its rows are just the vocabulary
         if not tied:
             self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
 
@@ -85,5 +91,5 @@ class Head(SpecModule):
         """The cross-entropy summed over labelled tokens; without labels, logits [B, S, V]."""
         weight = (self.weight if embedding is None else embedding).to(x.dtype)
         if labels is None:
-            return F.linear(x, weight).float()
-        return summed_cross_entropy(x.flatten(0, 1), weight, labels.flatten())
+            return F.linear(x, weight[: self.share.rows] if self.share else weight).float()
+        return summed_cross_entropy(x.flatten(0, 1), weight, labels.flatten(), self.share)

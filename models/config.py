@@ -1,7 +1,7 @@
 """The model's settings, as plain data. The string under a field is its entry in the manual."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from annotated_types import Ge, Gt, Lt
 
@@ -21,6 +21,14 @@ def divisors(number: int) -> list[int]:
 
 def _sizes_that_divide(number: int) -> str:
     return ", ".join(map(str, divisors(number)))
+
+
+class Span(NamedTuple):
+    """A part of the decoder."""
+
+    layers: range
+    first: bool  # it starts with the embedding
+    last: bool  # it ends with the head
 
 
 @dataclass(frozen=True)
@@ -169,6 +177,8 @@ class ModelConfig:
     """The same, over `hidden_size`. With neither, a dense layer is as wide as a token's experts."""
     vocab_size: Count | None = None
     """Rows of the embedding. null: the data's vocabulary."""
+    make_vocab_size_divisible_by: Count = 64
+    """A tensor rank's rows are padded to a multiple of this. It changes nothing that is learnt."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer."""
     init_std: Positive = 0.02

@@ -1,5 +1,6 @@
 """What one forward pass needs besides its tokens, and what it reports back."""
 
+import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class PassContext:
         real: Tensor,
         samples: Tensor,
         *,
+        length: int | None = None,
         training: bool = False,
         seed: int = 0,
         dtype: torch.dtype = torch.float32,
@@ -39,6 +41,7 @@ class PassContext:
         forced_choices: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.positions = positions  # [B or 1, S]
+        self.length = length or real.shape[1]  # of a whole sequence, of which S may be a part
         self.real = real  # [B, S], false on padding
         self.samples = samples  # [B], each sequence's number in the run
         self.training = training  # jitter, dropping and pooled counts are for training only
@@ -50,3 +53,10 @@ class PassContext:
         self.rotation: tuple[Tensor, Tensor] | None = None  # the decoder makes it, once
         # Keyed by layer, so a recomputed forward replaces its report and never counts twice.
         self.reports: dict[int, RouterReport] = {}
+
+    def part(self, own: slice) -> "PassContext":
+        """For a router that sees only these of the S tokens. It reports to the same place."""
+        part = copy.copy(self)
+        part.positions, part.real = self.positions[:, own], self.real[:, own]
+        part.forced_choices = {layer: ids[:, own] for layer, ids in self.forced_choices.items()}
+        return part

@@ -7,7 +7,7 @@ from torch.profiler import record_function
 
 from models.attention import Attention, rotation
 from models.basic import Embedding, Head, RMSNorm
-from models.config import ModelConfig
+from models.config import ModelConfig, Span
 from models.context import PassContext
 from models.feed_forward import FeedForward
 from models.moe.layer import MoE
@@ -49,40 +49,33 @@ def in_turn(blocks: Sequence[nn.Module], x: Tensor, context: PassContext) -> Ten
 class Decoder(nn.Module):
     """Parameters are left unfilled: see `models.parameters`."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, span: Span | None = None) -> None:
+        """With a `span`, only that part of it, under the names that it has in the whole."""
         super().__init__()
-        if config.vocab_size is None:
+        if (vocabulary := config.vocab_size) is None:
             raise ValueError("vocab_size must be resolved before a model is built")
-        self.config = config
-        self.embed = Embedding(config.vocab_size, config.hidden_size)
-        # Keyed by number, so a layer keeps its name where only some of them are held.
-        self.layers = nn.ModuleDict({str(n): Block(config, n) for n in range(config.num_layers)})
-        self.norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
-        self.head = Head(config.vocab_size, config.hidden_size, tied=config.tie_embeddings)
+        self.config, hidden, tied = config, config.hidden_size, config.tie_embeddings
+        self.span = span = span or Span(range(config.num_layers), first=True, last=True)
+        self.embed = Embedding(vocabulary, hidden) if span.first or (span.last and tied) else None
+        self.layers = nn.ModuleDict({str(n): Block(config, n) for n in span.layers})
+        self.norm = RMSNorm(config.norm_eps, hidden=hidden) if span.last else None
+        self.head = Head(vocabulary, hidden, tied=tied) if span.last else None
         self.run_blocks: Callable[[Sequence[nn.Module], Tensor, PassContext], Tensor] = in_turn
 
-    def forward(
-        self,
-        x: Tensor,
-        context: PassContext,
-        labels: Tensor | None = None,
-        layers: range | None = None,
-    ) -> Tensor:
-        """Run a range of the layers; all of them by default.
+    def forward(self, x: Tensor, context: PassContext, labels: Tensor | None = None) -> Tensor:
+        """The first part takes tokens [B, S], and the last returns what the head does.
 
-        A range from the first layer takes tokens [B, S], and one to the last returns what the head
-        does. Anywhere else, both ends are activations [B, S, H].
+        Anywhere else, both ends are activations [B, S, H].
         """
-        layers = range(self.config.num_layers) if layers is None else layers
-        if layers.start == 0:
+        if self.embed is not None and self.span.first:
             x = self.embed(x).to(context.dtype)
         if context.rotation is None:
             cos, sin = rotation(context.positions, self.config)
             context.rotation = cos.to(context.dtype), sin.to(context.dtype)
-        x = self.run_blocks([self.layers[str(layer)] for layer in layers], x, context)
-        if layers.stop < self.config.num_layers:
+        x = self.run_blocks(list(self.layers.values()), x, context)
+        if self.norm is None or self.head is None:
             return x
-        embedding = self.embed.weight if self.config.tie_embeddings else None
+        embedding = self.embed.weight if self.embed and self.config.tie_embeddings else None
         with record_function("head"):
             return self.head(self.norm(x), labels, embedding)
 

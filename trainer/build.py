@@ -26,7 +26,7 @@ def build(job: Job, device: torch.device, corpus: Corpus | None = None) -> Run:
     corpus = corpus or open_corpus(config)
     meshes = Meshes(job.layout, device, collective_timeout(job), job.balance_ranks)
     model = shard_model(job, meshes)
-    decays = weight_decays(model.module, config.optimizer)
+    decays = weight_decays(model.whole, config.optimizer)
     stepper = Stepper(
         model,
         Optimizer(model.shards, decays, config.optimizer, meshes, model.dtype),

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from packaging.version import Version
+from torch import Tensor
 
 from trainer.errors import UserError
 
 _OLDEST_TORCH = (2, 11)
+_aten = torch.ops.aten
 
 # torch has renamed these two, and warns about the old names.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -52,6 +54,39 @@ def collectives_begun() -> dict[str, int]:
 def in_backward() -> bool:
     """Whether a forward that runs now is a recomputed one."""
     return torch._C._current_graph_task_id() != -1
+
+
+def finish_fsdp_backward(root: Any) -> None:
+    """What FSDP does at the end of a backward pass, for gradients that have come after that."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def has_flash(q: torch.Tensor) -> bool:
+    if q.is_cpu:
+        return True
+    fits = q.element_size() == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 192
+    built = q.is_cuda and torch.backends.cuda.is_flash_attention_available()
+    return fits and built and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Attention, and its log-sum-exp."""
+    if q.is_cpu:
+        return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
+    return _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal)[:2]
+
+
+def flash_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
+) -> tuple[Tensor, ...]:
+    tensors = grad, q, k, v, out, lse
+    if q.is_cpu:
+        return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)
+    random_state = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))  # never read
+    lengths = None, None, q.shape[2], k.shape[2]
+    return _aten._scaled_dot_product_flash_attention_backward(
+        *tensors, *lengths, 0.0, causal, *random_state
+    )
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -8,15 +8,15 @@ from models.kernels.loss import IGNORED_LABEL
 from trainer.data.corpus import HELD_OUT, Corpus
 from trainer.data.loader import Loader
 from trainer.metrics.load import Load
-from trainer.parallel.apply import ShardedModel
-from trainer.step import make_context
+from trainer.parallel.model import ShardedModel
+from trainer.step import own_pass
 
 
 def evaluate(
     model: ShardedModel, loader: Loader, corpus: Corpus, batches: int | None
 ) -> dict[str, float]:
     """`eval_loss/NAME` for each set. The other keys are the held-out data's, or else of all."""
-    sets, config = corpus.evaluation, model.module.config
+    sets, config = corpus.evaluation, model.whole.config
     sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=model.meshes.device)
     layers = config.moe_layers
     counts = sums.new_zeros(len(layers), config.moe.num_experts)
@@ -24,14 +24,17 @@ def evaluate(
         for row, (name, samples) in zip(sums, sets.items(), strict=True):
             for batch in loader.evaluation(samples, batches):
                 note_progress()
-                context = make_context(batch, dtype=model.dtype)
-                row[0] += model.module(batch.tokens, context, batch.labels)
+                if (loss := model.forward(one := own_pass(model, batch))) is not None:
+                    row[0] += loss
                 row[1] += (batch.labels != IGNORED_LABEL).sum()
                 if name == HELD_OUT or HELD_OUT not in sets:
-                    for index, layer in enumerate(layers):
-                        counts[index] += context.reports[layer].counts
+                    for layer, report in one.context.reports.items():
+                        counts[layers.index(layer)] += report.counts
+    sums[:, 1] /= (
+        model.meshes.layout.world_size // model.meshes["data"].size
+    )  # all count whole rows
     for tensor in (sums, counts):
-        dist.all_reduce(tensor, group=model.meshes["data"].group)
+        dist.all_reduce(tensor)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
     main = losses.pop(HELD_OUT) if HELD_OUT in losses else sum(losses.values()) / len(losses)
     named = {f"eval_loss/{name}": loss for name, loss in losses.items()}

@@ -77,7 +77,6 @@ def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     with contextlib.closing(fetched_ahead(run.batches, steps, run.loader.device)) as batches:
         for step in steps:
             with record_function(STEP):
-                stepper.model.units.begin_step()
                 tally = stepper.backward(next(batches))
                 count = vote.cast() if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))

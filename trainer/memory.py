@@ -16,7 +16,8 @@ from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.optim.optimizer import state_names
 from trainer.parallel.fsdp import DTYPES, is_resident
-from trainer.parallel.plans import select_modules
+from trainer.parallel.placement import place_all
+from trainer.parallel.plans import Selection, select_modules
 from trainer.parallel.resident import working_dtype
 
 _GATHERED = "gathered weights and their gradients"
@@ -34,26 +35,34 @@ _PHASES = {
 
 def held_bytes(job: Job) -> dict[str, int]:
     """What stays on the fullest rank's device through a step, by part."""
-    config = job.config
     with torch.device("meta"):
-        model = Decoder(config.model)
-    selection, specs = select_modules(model, config), parameter_specs(model)
+        selection = select_modules(Decoder(job.config.model), job.config)
+        parts = [Decoder(job.config.model, span) for span in job.stages.spans]
+    by_rank: list[Counter[str]] = [Counter() for _ in range(job.layout.pipeline)]
+    for stage, part in enumerate(parts):
+        by_rank[job.stages.home(stage)] += _held_by_a_stage(part, job, selection)
+    return dict(max(by_rank, key=lambda held: sum(held.values())))
+
+
+def _held_by_a_stage(model: Decoder, job: Job, selection: Selection) -> Counter[str]:
+    config, specs = job.config, parameter_specs(model)
     held: Counter[str] = Counter()
-    for name, weight in model.named_parameters():
-        cuts, row = selection.cuts(name), math.prod(weight.shape[1:])
-        own = row * -(-len(weight) // math.prod(map(job.layout.size, cuts)))
+    for name, placement in place_all(model, job, selection).items():
+        own = placement.most_elements
+        tied_copy = name == "embed.weight" and not model.span.first
+        states = 0 if tied_copy else len(state_names(specs[name], config.optimizer))
         resident = is_resident(name, job, selection)
         if resident or not config.fsdp_plan.cpu_offload or job.device_type == "cpu":
             held["weights"] += 4 * own
             held["gradients"] += 4 * own
-            held["optimizer state"] += 4 * own * len(state_names(specs[name], config.optimizer))
+            held["optimizer state"] += 4 * own * states
         if resident and working_dtype(model, name, job) != torch.float32:
             held["16-bit weights"] += 2 * own
         elif not resident and config.parallel.keep_weights_gathered is True:
-            whole = weight.numel() // (job.layout.expert if "expert" in cuts else 1)
+            whole = math.prod(placement.module_shape)
             dtypes = DTYPES[job.param_dtype], DTYPES[config.fsdp_plan.reduce_dtype]
             held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes)
-    return dict(+held)
+    return held
 
 
 def host_memory() -> int:
@@ -145,6 +154,7 @@ def _fewer_activations(job: Job) -> list[str]:
         lines.append("recompute_plan=full, or for less cost and less gain, selective")
     elif plan.method == "block":
         lines.append(f"a larger recompute_plan.num_layers (now {plan.num_layers})")
+    lines.append("sharing each sequence out: parallel.ulysses_parallel_size or ring_attention_size")
     return [*lines, f"a shorter train.seq_length (now {job.config.train.seq_length})"]
 
 
@@ -152,7 +162,7 @@ def _less_state(job: Job) -> list[str]:
     config, layout, lines = job.config, job.layout, []
     if config.parallel.keep_weights_gathered is True:
         lines.append("parallel.keep_weights_gathered=false")
-    if min(layout.fsdp, layout.expert * layout.expert_fsdp) < layout.world_size:
+    if max(layout.size("replicate"), layout.size("expert_replicate")) > 1:
         lines.append("sharding over all ranks: parallel=fsdp, or an ep*_fsdp preset")
     if job.device_type != "cpu" and not config.fsdp_plan.cpu_offload:
         lines.append("fsdp_plan.cpu_offload=true")

@@ -4,14 +4,31 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from launch.watchdog import note_progress
 from trainer.data.loader import Batch
-from trainer.parallel.apply import ShardedModel
-from trainer.step import make_context
+from trainer.parallel.model import ShardedModel
+from trainer.step import own_pass
 
 _TEMPERATURE = 0.7
 _STOP = -1
+
+
+def _logits_at(model: ShardedModel, row: Tensor, position: int) -> Tensor:
+    """[V], at least on rank 0. Others may hold that position, the head, or some of its rows."""
+    meshes, layout = model.meshes, model.meshes.layout
+    one = own_pass(model, Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1)))
+    own = model.forward(one._replace(labels=None))
+    if own is not None and layout.size("data") == layout.world_size:
+        return own[0, position]
+    logits = torch.zeros(model.whole.config.vocab_size or 0, device=meshes.device)
+    head = next((stage.module.head for stage in model.stages if stage.module.head), None)
+    if own is not None and head is not None and meshes["data"].rank == 0:
+        first = head.share.first if head.share else 0
+        logits[first : first + own.shape[2]] = own[0, one.context.positions[0] == position].sum(0)
+    dist.all_reduce(logits)
+    return logits
 
 
 def continue_tokens(
@@ -32,8 +49,7 @@ def continue_tokens(
             # Always one shape: a new one would have its kernels chosen or compiled anew.
             recent = tokens[-window:]
             row = torch.tensor([recent + [0] * (window - len(recent))], device=device)
-            batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
-            logits = model.module(row, make_context(batch, dtype=model.dtype))[0, len(recent) - 1]
+            logits = _logits_at(model, row, len(recent) - 1)
             odds = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
             token = torch.tensor([_STOP])
             if time.monotonic() < deadline and odds.isfinite().all():

@@ -23,14 +23,14 @@ def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
     """All that this rank holds, and whether it is the one to write each. Replicas take turns."""
     model, states = run.stepper.model, run.stepper.optimizer.state
     for index, shard in enumerate(model.shards):
-        piece = Piece(shard.weight, shard.offsets, tuple(shard.parameter.shape), shard.spec.axes)
+        piece = Piece(shard.weight, shard.offsets, shard.shape, shard.spec.axes)
         writes = index % shard.replicas == shard.replica
         yield f"{MODEL}{shard.name}", piece, writes
         for key, tensor in states[shard.name].items():
             yield f"{OPTIMIZER}{shard.name}/{key}", piece._replace(tensor=tensor), writes
-    for name, bias in model.module.named_buffers():
+    for name, bias in model.buffers().items():
         piece = Piece(bias, (0,), tuple(bias.shape), ("choice",))
-        yield f"{MODEL}{name}", piece, model.meshes.rank == 0
+        yield f"{MODEL}{name}", piece, model.meshes["stage"].rank == 0
 
 
 def pieces_to_write(run: Run) -> dict[str, Piece]:
@@ -56,7 +56,7 @@ def describe_state(
         data={TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)},
         tokenizer={"name": config.data.tokenizer, "vocab_size": config.model.vocab_size},
         wandb_id=wandb_id,
-        layout=job.layout.views,
+        layout=job.layout.shown_views,
         config=to_plain(config),
     )
 

@@ -16,12 +16,30 @@ from trainer.metrics.tally import StepSums, StepTotals, Tally
 from trainer.optim.clip import clip_divisor, own_squared_norm
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer
-from trainer.parallel.apply import ShardedModel
+from trainer.parallel.context import own_positions
+from trainer.parallel.model import ShardedModel
+from trainer.parallel.stage import Pass, StepWork
 
 
 def make_context(batch: Batch, **settings: Any) -> PassContext:
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
     return PassContext(positions, batch.real, batch.samples, **settings)
+
+
+def own_pass(
+    model: ShardedModel, batch: Batch, forced: Mapping[int, Tensor] | None = None, **settings: Any
+) -> Pass:
+    """This rank's positions of a micro-batch of whole sequences."""
+    length, forced = batch.tokens.shape[1], forced or {}
+    positions = own_positions(length, model.meshes)
+
+    def own(tensor: Tensor) -> Tensor:
+        return tensor if len(positions) == length else tensor.index_select(1, positions)
+
+    settings |= {"length": length, "dtype": model.dtype}
+    settings["forced_choices"] = {layer: own(choices) for layer, choices in forced.items()}
+    context = PassContext(positions[None], own(batch.real), batch.samples, **settings)
+    return Pass(own(batch.tokens), own(batch.labels), context)
 
 
 @dataclass(frozen=True)
@@ -59,28 +77,20 @@ class Stepper:
         over micro-batches, shards and replicas. `forced` holds each micro-batch's expert choices.
         """
         model = self.model
+        model.begin_step()
         counts = torch.stack(
             [torch.stack([(b.labels != IGNORED_LABEL).sum(), b.real.sum()]) for b in batches]
         ).sum(0)
         dist.all_reduce(counts, group=model.meshes["data"].group)
         per_label, per_token = self.loss_scale.value / counts.clamp(min=1)
-        tally = Tally(model.module.config, counts)
-        with model.resident.in_use():
-            for index, batch in enumerate(batches):
-                model.units.begin_micro_batch(last=index == len(batches) - 1)
-                context = make_context(
-                    batch,
-                    training=True,
-                    seed=self.seed,
-                    dtype=model.dtype,
-                    router_loss_scale=per_token,
-                    forced_choices=forced[index] if forced else None,
-                )
-                loss = model.module(batch.tokens, context, batch.labels)
-                tally.add(loss.detach(), context.reports)
-                (loss * per_label).backward()
-                del loss, context  # a spent graph's small blocks would break up the freed memory
-        model.reduce_ignored_gradients()
+        tally = Tally(model.whole.config, counts)
+
+        def make_pass(index: int) -> Pass:
+            choices = forced[index] if forced else {}
+            settings = {"training": True, "seed": self.seed, "router_loss_scale": per_token}
+            return own_pass(model, batches[index], choices, **settings)
+
+        model.forward_and_backward(StepWork(len(batches), make_pass, per_label, tally.add))
         return tally
 
     def update(self, tally: Tally, lr: float) -> PendingOutcome:
@@ -95,8 +105,8 @@ class Stepper:
         good = finite_losses & norm.isfinite()
         self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~good)
         model.free_sharded_gradients()
-        routers = model.module.routers().values()
-        for router, counts in zip(routers, sums.counts.long() * good, strict=True):
-            router.rebalance(counts)
+        counts = dict(zip(model.whole.config.moe_layers, sums.counts.long() * good, strict=True))
+        for layer, router in model.routers().items():
+            router.rebalance(counts[layer])
         overflowed = scale.update(good, finite_losses & ~good)
         return PendingOutcome(sums, torch.stack([norm, ~good, overflowed, scale.value]))

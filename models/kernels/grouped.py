@@ -10,6 +10,7 @@ from torch.profiler import record_function
 from models.kernels import groups as grouping
 from models.kernels.activations import Unit
 from models.kernels.gradient_sum import GradientSum
+from models.kernels.postponed import Postponed, WeightGradients
 
 # grouped_mm wants strides of 16 bytes.
 _STRIDE_BYTES = 16
@@ -30,6 +31,7 @@ class _GroupedExperts(torch.autograd.Function):
         w_out: Tensor,
         groups: grouping.Groups,
         unit: Unit,
+        gradients: WeightGradients,
     ) -> Tensor:
         row_weights = groups.row_weights(weights).to(tokens.dtype)
         first, second = w_in.flatten(1, 2).mT, w_out.mT
@@ -44,7 +46,7 @@ class _GroupedExperts(torch.autograd.Function):
             block.product_into(results, unit.plain(own).mul_(row_weights[block.rows]), second)
 
         groups.for_each_block(compute)
-        ctx.groups, ctx.unit = groups, unit
+        ctx.groups, ctx.unit, ctx.gradients = groups, unit, gradients
         ctx.sums = GradientSum.of(w_in), GradientSum.of(w_out)
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden.tensor)
         with record_function("combine"):
@@ -56,8 +58,30 @@ class _GroupedExperts(torch.autograd.Function):
         groups: grouping.Groups = ctx.groups
         row_weights = groups.row_weights(weights).to(tokens.dtype)
         first, per_row = w_in.flatten(1, 2), weights.new_empty(len(hidden))
-        grad_w_in, grad_w_out = map(grouping.MatrixGradient, (w_in, w_out), ctx.sums)
         results = grouping.Whole(tokens, len(hidden), tokens.shape[1])
+        sums = ctx.sums
+        kept: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def start() -> list[grouping.MatrixGradient]:
+            return list(map(grouping.MatrixGradient, (w_in, w_out), sums))
+
+        totals = [] if ctx.gradients.later else start()
+
+        def by_w_in(block: grouping.Block, grad_hidden: Tensor) -> None:
+            with record_function("dispatch"):
+                rows = groups.spread(tokens, block)
+            block.outer_into(totals[0], grad_hidden, rows)
+
+        def catch_up(block: grouping.Block) -> None:
+            active, grad_hidden = kept.pop(id(block))
+            block.outer_into(totals[1], groups.spread(grad, block), active)
+            by_w_in(block, grad_hidden)
+
+        def by_matrices() -> list[Tensor | None]:
+            if not totals:
+                totals.extend(start())
+                groups.for_each_block(catch_up)
+            return [total.result for total in totals]
 
         def compute(block: grouping.Block) -> None:
             with record_function("combine"):
@@ -67,12 +91,12 @@ class _GroupedExperts(torch.autograd.Function):
             grad_active = block.product(rows, w_out)
             torch.sum(grad_active * active, 1, dtype=weights.dtype, out=per_row[block.rows])
             grad_hidden = ctx.unit.backward(grad_active.mul_(scale), own, opened)
-            block.outer_into(grad_w_out, rows, active.mul_(scale))
-            del rows, active, opened, grad_active
-            with record_function("dispatch"):
-                rows = groups.spread(tokens, block)
-            block.outer_into(grad_w_in, grad_hidden, rows)
-            del rows
+            if totals:
+                block.outer_into(totals[1], rows, active.mul_(scale))
+                del rows, active, opened, grad_active
+                by_w_in(block, grad_hidden)
+            else:
+                kept[id(block)] = active.mul_(scale), grad_hidden
             block.product_into(results, grad_hidden, first)
 
         groups.for_each_block(compute)
@@ -81,7 +105,7 @@ class _GroupedExperts(torch.autograd.Function):
         grad_weights = weights.new_zeros(weights.numel())
         grad_weights.index_copy_(0, groups.slots, per_row[groups.rows])
         grad_weights = grad_weights.view(weights.shape)
-        return grad_tokens, grad_weights, grad_w_in.result, grad_w_out.result, None, None
+        return grad_tokens, grad_weights, *ctx.gradients(by_matrices), None, None, None
 
 
 def grouped_experts(
@@ -92,17 +116,20 @@ def grouped_experts(
     w_in: Tensor,
     w_out: Tensor,
     activation: str,
+    postponed: Postponed | None = None,
 ) -> Tensor:
     """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a pair."""
     _, hidden_size, width = w_out.shape
     align = 1 if grouping.in_blocks(tokens.device) else _STRIDE_BYTES // tokens.element_size()
     more_hidden, more_width = -hidden_size % align, -width % align
     if more_hidden or more_width:
+        postponed = None  # the padded matrices are gone after this backward pass
         tokens = F.pad(tokens, (0, more_hidden))
         w_in = F.pad(w_in, (0, more_hidden, 0, more_width))
         w_out = F.pad(w_out, (0, more_width, 0, more_hidden))
     with record_function("dispatch"):
         groups = grouping.sort_by_expert(expert_ids, num_pairs, w_in.flatten(1, 2))
     unit = Unit(activation, w_in.shape[1])
-    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups, unit)
+    gradients = WeightGradients(postponed, w_in, w_out)
+    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups, unit, gradients)
     return out[:, :hidden_size].contiguous() if more_hidden else out

@@ -3,7 +3,8 @@
 Each chunk's gradients are worked out while its logits are at hand, so no logits are kept.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +17,31 @@ IGNORED_LABEL = -100
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 4096
 
 
+class VocabularyShare(NamedTuple):
+    """The weight's first `rows` are those of the tokens from `first` on. The rest is padding."""
+
+    first: int
+    rows: int
+    # From each token's log-sum-exp over this share to that over all. None: there is no other.
+    join: Callable[[Tensor], Tensor] | None
+
+
+def _normalise(logits: Tensor, share: VocabularyShare | None) -> None:
+    if share is not None:
+        logits[:, share.rows :] = -torch.inf
+    if share is None or share.join is None:
+        torch.log_softmax(logits, -1, out=logits)
+    else:
+        logits -= share.join(logits.logsumexp(-1))[:, None]
+
+
 def _sweep(
-    x: Tensor, weight: Tensor, labels: Tensor, gradients: bool, scale: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    share: VocabularyShare | None,
+    gradients: bool,
+    scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The summed loss, and if wanted the gradients of `scale` times it by `x` and by `weight`."""
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -29,14 +53,18 @@ def _sweep(
         grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight, dtype=wide)
     for start in range(0, max(1, len(x)), size):
         rows, wanted = x[start : start + size], labels[start : start + size, None]
-        counts, wanted = wanted != IGNORED_LABEL, wanted.clamp(min=0)
+        counts = here = wanted != IGNORED_LABEL
+        if share is not None:
+            wanted = wanted - share.first
+            here = counts & (wanted >= 0) & (wanted < share.rows)
+        wanted = wanted * here
         logits = torch.mm(rows, weight.T, out=space[: len(rows)])
         log_odds = wide_space[: len(rows)].copy_(logits)  # no work where the two are one
-        torch.log_softmax(log_odds, -1, out=log_odds)
-        total -= log_odds.gather(1, wanted).where(counts, 0).sum()
+        _normalise(log_odds, share)
+        total -= log_odds.gather(1, wanted).where(here, 0).sum()
         if not gradients:
             continue
-        slope = log_odds.exp_().scatter_add_(1, wanted, -counts.to(wide))
+        slope = log_odds.exp_().scatter_add_(1, wanted, -here.to(wide))
         slope = logits.copy_(slope if scale is None else slope.mul_(scale))
         torch.mul(slope @ weight, counts, out=grad_x[start : start + size])
         write_product(grad_weight, slope.T, rows * counts, first=start == 0)
@@ -45,34 +73,40 @@ def _sweep(
 
 class _GradientsAtOnce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        total, grad_x, grad_weight = _sweep(x, weight, labels, True)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any) -> Tensor:
+        total, grad_x, grad_weight = _sweep(x, weight, labels, share, True)
         ctx.save_for_backward(grad_x, grad_weight)
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x, grad_weight = ctx.saved_tensors
         dtype = grad_x.dtype
-        return (grad_x.to(grad.dtype) * grad).to(dtype), (grad_weight * grad).to(dtype), None
+        return (grad_x.to(grad.dtype) * grad).to(dtype), (grad_weight * grad).to(dtype), None, None
 
 
 class _GradientsLater(torch.autograd.Function):
     """Makes the logits twice. Without the loss scale, fp16 gradients would underflow."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any) -> Tensor:
+        ctx.share = share
         ctx.save_for_backward(x, weight, labels)
-        return _sweep(x, weight, labels, False)[0]
+        return _sweep(x, weight, labels, share, False)[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, labels = ctx.saved_tensors
-        _, grad_x, grad_weight = _sweep(x, weight, labels, True, grad)
-        return grad_x, grad_weight.to(x.dtype), None
+        _, grad_x, grad_weight = _sweep(x, weight, labels, ctx.share, True, grad)
+        return grad_x, grad_weight.to(x.dtype), None, None
 
 
-def summed_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored."""
+def summed_cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, share: VocabularyShare | None = None
+) -> Tensor:
+    """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored.
+
+    Of a `share`: its term of that sum, and its term of the gradient by `x`.
+    """
     at_once = torch.is_grad_enabled() and x.dtype != torch.float16
-    return (_GradientsAtOnce if at_once else _GradientsLater).apply(x, weight, labels)
+    return (_GradientsAtOnce if at_once else _GradientsLater).apply(x, weight, labels, share)

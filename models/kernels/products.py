@@ -1,30 +1,46 @@
 """Linear maps that keep no copy of their inputs or weights for the backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.kernels.postponed import Postponed, WeightGradients
+
 
 class _Joint(torch.autograd.Function):
     """Joins the weights again in the backward pass: a kept copy would outlive FSDP's freeing."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, later: WeightGradients | None, *weights: Tensor) -> Tensor:
+        ctx.later = later
         ctx.save_for_backward(x, *weights)
-        return x @ torch.cat(weights).T
+        return x @ _joined(weights).T
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        grad_weights = grad.flatten(0, -2).T @ x.flatten(0, -2)
-        return grad @ torch.cat(weights), *grad_weights.split([len(w) for w in weights])
+        sizes = [len(weight) for weight in weights]
+
+        def by_weights() -> Sequence[Tensor]:
+            return (grad.flatten(0, -2).T @ x.flatten(0, -2)).split(sizes)
+
+        gradients = by_weights() if ctx.later is None else ctx.later(by_weights)
+        return grad @ _joined(weights), None, *gradients
 
 
-def joint_linear(x: Tensor, *weights: Tensor) -> Tensor:
+def _joined(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+
+
+def joint_linear(x: Tensor, *weights: Tensor, postponed: Postponed | None = None) -> Tensor:
     """x [..., H] through each weight [n, H] in one product. The results lie side by side."""
-    return _Joint.apply(x, *weights)
+    now = (
+        postponed is None or torch.compiler.is_compiling()
+    )  # a compiled backward pass is one piece
+    return _Joint.apply(x, None if now else WeightGradients(postponed, *weights), *weights)
 
 
 class _Wide(torch.autograd.Function):

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from models.kernels.activations import ACTIVATIONS
 from models.kernels.grouped import grouped_experts
+from models.kernels.postponed import Postponed
 
 
 class Routing(NamedTuple):
@@ -24,6 +25,7 @@ class Matrices(NamedTuple):
     w_in: Tensor  # [E, 2, W, H]: gate, then up; or [E, 1, W, H] for plain experts
     w_out: Tensor  # [E, H, W]
     activation: str
+    postponed: Postponed | None = None  # where a backend may leave their gradients for later
 
 
 # tokens [T, H] -> one summed row a token, [T, H]. The result depends on the tokens, the weights and
@@ -67,7 +69,7 @@ def triton(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
 
     if not len(tokens) or routing.num_pairs == 0:
         return idle(tokens, routing, matrices)
-    return triton_experts(tokens, *routing, *matrices)
+    return triton_experts(tokens, routing.expert_ids, routing.weights, routing.num_pairs, *matrices)
 
 
 BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference, "triton": triton}

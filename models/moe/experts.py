@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from models.config import ModelConfig
+from models.kernels.postponed import Postponed
 from models.moe.backends import Backend, Matrices, Routing, fused
 from models.parameters import SpecModule
 
@@ -39,12 +40,14 @@ class Experts(SpecModule):
         self.declare("w_out", {"expert": experts, "hidden": hidden, "width": width})
         self.dispatcher: Dispatcher = stay_local
         self.backend: Backend = fused
+        self.postponed: Postponed | None = None
 
     def forward(
         self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, shared: Shared
     ) -> Tensor:
         """tokens [T, H], ids and weights [T, K] -> [T, H]"""
         dtype, dropless = tokens.dtype, self.moe.capacity_factor is None
-        matrices = Matrices(self.w_in.to(dtype), self.w_out.to(dtype), self.moe.activation)
+        w_in, w_out = self.w_in.to(dtype), self.w_out.to(dtype)
+        matrices = Matrices(w_in, w_out, self.moe.activation, self.postponed)
         routing = Routing(expert_ids, weights, expert_ids.numel() if dropless else None)
         return self.dispatcher(tokens, routing, matrices, self.backend, shared)

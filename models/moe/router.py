@@ -81,7 +81,7 @@ class Router(SpecModule):
         self, scores: Tensor, forced: Tensor | None, context: PassContext
     ) -> tuple[Tensor, Tensor | None]:
         if self.moe.router.force_balance:
-            numbers = context.samples[:, None] * scores.shape[1] + context.positions
+            numbers = context.samples[:, None] * context.length + context.positions
             return choice.in_turn(numbers, self.moe), None
         if self.bias is not None:
             scores = scores + self.bias

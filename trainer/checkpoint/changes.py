@@ -6,6 +6,7 @@ from typing import Any
 
 from trainer.config.run import RunConfig
 from trainer.config.schema import flatten, to_plain
+from trainer.layout import KEYS
 
 _SHAPE = (
     *(f"model.{key}" for key in ("hidden_size", "num_layers", "head_dim", "vocab_size")),
@@ -19,7 +20,11 @@ _LEARNT = (
     *("seed", "precision", "model.", "data.", "optimizer.", "schedule."),
     *("train.seq_length", "train.global_batch_size", "train.max_grad_norm"),
 )
-_BATCH_CUT = "parallel.world_size", "parallel.expert_parallel_size", "train.micro_batch_size"
+_PADDING = "model.make_vocab_size_divisible_by"
+_BATCH_CUT = (
+    *("parallel.world_size", "train.micro_batch_size"),
+    *(key for axis, key in KEYS.items() if axis not in ("data", "fsdp", "expert_fsdp")),
+)
 
 
 class Changes:
@@ -43,10 +48,10 @@ class Changes:
         return self._of(_SHAPE) or self._of(("model.",))
 
     def of_model(self) -> list[str]:
-        return self._of(("model.",), but=("model.init_std",))
+        return self._of(("model.",), but=("model.init_std", _PADDING))
 
     def of_learning(self, *, same_data: bool) -> list[str]:
-        return self._of(_LEARNT, but=("data.path", "data.kind") if same_data else ())
+        return self._of(_LEARNT, but=(_PADDING, *("data.path", "data.kind") * same_data))
 
     def of_batch_cut(self) -> list[str]:
         return self._of(_BATCH_CUT)

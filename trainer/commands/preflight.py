@@ -1,5 +1,6 @@
 """Checks a config against its data and this machine, before any rank starts."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,15 +47,25 @@ def prepare_job(
         nodes, per_node, device_type = allocation
         likely: Precision = "fp32" if device_type == "cpu" else "bf16"
         precision = likely if config.precision == "auto" else config.precision
-        layout = resolve_layout(nodes * per_node, per_node, **config.parallel.sizes)
+        layout = resolve_layout(nodes * per_node, per_node, config.parallel.sizes)
     train = config.train
     micro = resolve_micro_batch(
         train.global_batch_size, train.micro_batch_size, layout.size("data")
     )
+    if layout.pipeline > 1:
+        stages, data = config.parallel.stages(config.model.num_layers), layout.size("data")
+        micro = stages.micro_batch_size(
+            train.global_batch_size // data, train.micro_batch_size, data
+        )
     _check_patterns(config)
+    twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
+    layout = replace(layout, twins=twins)
     job = Job(config, layout, device_type, precision, steps, micro)
-    world = f"the world size, {layout.world_size}"
-    require_divides("model.moe.lbl_process_group", job.balance_ranks, world, layout.world_size)
+    if isinstance(pooled := config.model.moe.lbl_process_group, int):
+        what = "a pipeline stage's ranks" if layout.pipeline > 1 else "the world size"
+        require_divides(
+            "model.moe.lbl_process_group", pooled, f"{what}, {layout.stage}", layout.stage
+        )
     if (traced := config.profile.steps) and traced[-1] > steps:
         key = "step_end" if config.profile.step_end else "step_start"
         raise UserError(f"profile.{key}={traced[-1]} is after the run's last step, {steps}.")
@@ -86,7 +97,7 @@ def _settle_gathering(job: Job) -> Job:
 
 def least_world_size(config: RunConfig) -> int:
     wish = config.parallel.world_size
-    return fewest_ranks(**config.parallel.sizes) if wish == "auto" else wish
+    return fewest_ranks(config.parallel.sizes) if wish == "auto" else wish
 
 
 def _steps(train: TrainConfig, samples: int) -> int:
@@ -140,7 +151,7 @@ def _layout(config: RunConfig, devices: int | None) -> Layout:
     try:
         if devices and per_node > devices and not gpus_are_bound():
             raise UserError(f"{per_node} ranks on this machine need a GPU each.")
-        return resolve_layout(world, per_node, **config.parallel.sizes)
+        return resolve_layout(world, per_node, config.parallel.sizes)
     except UserError as error:
         if devices is None:
             raise

@@ -19,11 +19,12 @@ def sample_text(run: Run, training_seconds: float) -> str:
     # Text starts at a line that begins with a letter, if one is near.
     line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if text else None
     prompt = ids[line.end() if line else 0 :][:_PROMPT_TOKENS]
+    window = min(config.train.seq_length, 64)
     tokens = continue_tokens(
         run.stepper.model,
         prompt,
         count=_SAMPLE_TOKENS if text else _PROMPT_TOKENS,
-        window=min(config.train.seq_length, 64),
+        window=window + -window % config.parallel.sizes.length_multiple,
         vocabulary=BYTE_VOCABULARY if text else run.loader.vocabulary,
         seed=config.seed,
         seconds=min(_MOST_SECONDS, _MOST_SHARE * training_seconds),

@@ -106,7 +106,7 @@ def _open_log(run: Run, start: Start, locked: bool) -> RunLog:
     for key in ("resume_from", "init_from"):
         if own and getattr(job.config.checkpoint, key):
             remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
-    parameters, samples = model.module.count_parameters(), len(run.corpus.train)
+    parameters, samples = model.whole.count_parameters(), len(run.corpus.train)
     summary = describe_run(job, parameters, model.selection.by_key(), samples)
     remarks = [f"note     {remark}" for remark in remarks]
     log.screen.say("\n".join([summary, *remarks, f"folder   {folder}", *lines, ""]))
@@ -124,7 +124,8 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
     token, group = from_first_rank(secrets.token_hex(6)), host_group(collective_timeout(job))
     saver = Saver(job.config.checkpoint, folder, token, pieces_to_write(run), group, device, say)
-    profiler = Profiler(job.config.profile, model.module, device, trace)
+    modules = [stage.module for stage in model.stages]
+    profiler = Profiler(job.config.profile, modules, device, trace)
     started = time.monotonic()
     with saver, contextlib.closing(profiler):
         profiler.after(run.start.step)

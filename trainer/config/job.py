@@ -1,10 +1,12 @@
 """A config that has been checked against a machine and its data: what every rank is handed."""
 
+import math
 from dataclasses import dataclass, replace
 
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.run import RunConfig
 from trainer.layout import Layout
+from trainer.stages import Stages
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,18 @@ class Job:
 
     @property
     def balance_ranks(self) -> int:
-        """How many consecutive ranks pool their counts for the balance loss."""
+        """How many consecutive ranks pool their counts. Those that share a sequence always do."""
         scope, layout = self.config.model.moe.lbl_process_group, self.layout
-        if isinstance(scope, int):
-            return scope
-        return {"expert_group": layout.expert, "global_group": layout.world_size}.get(scope, 1)
+        groups = {
+            "expert_group": layout.expert * layout.expert_tensor,
+            "global_group": layout.stage,
+        }
+        ranks = scope if isinstance(scope, int) else groups.get(scope, 1)
+        return math.lcm(ranks, layout.size("sequence"))
+
+    @property
+    def stages(self) -> Stages:
+        return self.config.parallel.stages(self.config.model.num_layers)
 
     @property
     def precisions(self) -> set[str]:

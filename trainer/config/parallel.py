@@ -1,14 +1,16 @@
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from trainer.config.fields import Auto, Count
+from trainer.config.fields import Auto, Count, Whole
+from trainer.layout import KEYS, Sizes
+from trainer.stages import ScheduleName, Stages, plan_stages
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """The ranks and their meshes. See [layouts](layouts.md)."""
+    """The ranks and their meshes. See [layouts](layouts.md) and [the axes](axes.md)."""
 
     world_size: Count | Auto = "auto"
     """Ranks. auto: the launcher's, else every visible GPU, else the fewest that the sizes need."""
@@ -20,6 +22,26 @@ class ParallelConfig:
     """Ranks over which a layer's experts are spread."""
     expert_fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
     """Ranks that share one copy of an expert's weights. auto: all that remain."""
+    expert_tensor_parallel_size: Count = 1
+    """Ranks over which each expert's width is cut."""
+    tensor_parallel_size: Count = 1
+    """Ranks over which heads, dense layers' width and the vocabulary are cut. See `tp_plan`."""
+    sequence_parallel: bool = True
+    """Between layers, a tensor rank holds only its share of the sequence."""
+    ulysses_parallel_size: Count = 1
+    """Ranks that share a sequence, and trade positions for heads in attention."""
+    ring_attention_size: Count = 1
+    """Ranks that share a sequence, and pass its keys and values round."""
+    pipeline_parallel_size: Count = 1
+    """Ranks over which the layers are cut."""
+    pipeline_schedule: ScheduleName | Auto = "auto"
+    """See [schedules](axes.md#pipeline). auto: 1f1b, or with virtual stages interleaved_1f1b."""
+    virtual_pipeline_size: Count | None = None
+    """Stages on each pipeline rank. null: as the next two keys or the schedule have it."""
+    layers_per_virtual_stage: Count | None = None
+    """Layers in each stage. null: an even share."""
+    layers_per_stage: list[Whole] | None = None
+    """For uneven stages: each one's layers, from the first to the last. Those two may have none."""
     keep_weights_gathered: bool | Auto = "auto"
     """Gather weights and reduce gradients once a step, not once a micro-batch (ZeRO-1).
     auto: where a step has several micro-batches and memory allows."""
@@ -27,11 +49,16 @@ class ParallelConfig:
     """How long a rank may stand still, or wait for another, before the run fails."""
 
     @property
-    def sizes(self) -> dict[str, Any]:
-        """By the names that `trainer.layout` gives the axes."""
-        return {
-            "data": None if self.data_parallel_size == "auto" else self.data_parallel_size,
-            "fsdp": self.fully_shard_parallel_size,
-            "expert": self.expert_parallel_size,
-            "expert_fsdp": self.expert_fully_shard_parallel_size,
-        }
+    def sizes(self) -> Sizes:
+        given = {axis: getattr(self, key.partition(".")[2]) for axis, key in KEYS.items()}
+        return Sizes(**given)._replace(data=None if given["data"] == "auto" else given["data"])
+
+    def stages(self, layers: int) -> Stages:
+        return plan_stages(
+            self.pipeline_parallel_size,
+            layers,
+            self.pipeline_schedule,
+            virtual=self.virtual_pipeline_size,
+            each=self.layers_per_virtual_stage,
+            counts=self.layers_per_stage,
+        )

@@ -14,8 +14,9 @@ from trainer.config.parallel import ParallelConfig
 from trainer.config.profile import ProfileConfig
 from trainer.config.recompute_plan import RecomputePlanConfig
 from trainer.config.schedule import ScheduleConfig
+from trainer.config.tp_plan import TpPlanConfig
 from trainer.config.train import TrainConfig
-from trainer.layout import require_divides
+from trainer.layout import KEYS, require_divides
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class RunConfig:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     fsdp_plan: FsdpPlanConfig = field(default_factory=FsdpPlanConfig)
     ep_plan: EpPlanConfig = field(default_factory=EpPlanConfig)
+    tp_plan: TpPlanConfig = field(default_factory=TpPlanConfig)
     recompute_plan: RecomputePlanConfig = field(default_factory=RecomputePlanConfig)
     data: DataConfig = field(default_factory=DataConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -47,11 +49,16 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
-        if not experts and size > 1:
-            raise ValueError(
-                f"parallel.expert_parallel_size={size} has nothing to spread: "
-                "model.moe.num_experts is 0. Use parallel=fsdp."
-            )
+        by_width, width = self.parallel.expert_tensor_parallel_size, self.model.expert_width
+        for key, ranks in ((KEYS["expert"], size), (KEYS["expert_tensor"], by_width)):
+            if not experts and ranks > 1:
+                raise ValueError(
+                    f"{key}={ranks} has nothing to spread: model.moe.num_experts is 0. "
+                    "Use parallel=fsdp, or set it to 1."
+                )
+        what = f"an expert's width, {width} (model.moe.ffn_hidden_size)"
+        require_divides(KEYS["expert_tensor"], by_width, what, width)
+        self.parallel.stages(self.model.num_layers)
         if self.ep_plan.dispatcher == "megablocks" and self.model.moe.capacity_factor is not None:
             raise ValueError(
                 "ep_plan=megablocks is dropless, and cannot honour model.moe.capacity_factor. Set "

@@ -20,7 +20,8 @@ class TrainConfig:
     global_batch_size: Count = 24
     """Sequences in a step, over all ranks."""
     micro_batch_size: Count | None = None
-    """Sequences in one forward pass of one rank. null: the rank's whole share of the step."""
+    """Sequences in one forward pass of one rank. null: the rank's whole share of the step, or under
+    a pipeline the most that makes 4 micro-batches for each of its ranks."""
     max_grad_norm: Positive | None = 1.0
     """Clip the whole model's gradient to this norm. null: off."""
     max_skipped_steps: Count = 5

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,7 @@ def shares(events: Iterable[Any], on_device: bool) -> dict[str, float]:
     return {name: totals[name] / totals.total() for name in order if totals[name]}
 
 
-def _range_each_module(model: nn.Module) -> list[Any]:
+def _range_each_module(stages: Iterable[nn.Module]) -> list[Any]:
     """Returns the hooks' handles."""
     handles: list[Any] = []
     open_ranges: list[Any] = []
@@ -64,7 +64,7 @@ def _range_each_module(model: nn.Module) -> list[Any]:
     def leave(*_: object) -> None:
         open_ranges.pop().__exit__(None, None, None)
 
-    for name, module in model.named_modules():
+    for name, module in (pair for stage in stages for pair in stage.named_modules()):
 
         def enter(*_: object, name: str = name or "model") -> None:
             open_ranges.append(record_function(f"module {name}").__enter__())
@@ -76,9 +76,9 @@ def _range_each_module(model: nn.Module) -> list[Any]:
 
 class Profiler:
     def __init__(
-        self, config: ProfileConfig, model: nn.Module, device: torch.device, trace: Path
+        self, config: ProfileConfig, stages: Sequence[nn.Module], device: torch.device, trace: Path
     ) -> None:
-        self._config, self._model, self._trace = config, model, trace
+        self._config, self._stages, self._trace = config, stages, trace
         self._on_device = device.type != "cpu"
         self._activities = [ProfilerActivity.CPU] if config.with_cpu else []
         if self._on_device:
@@ -90,7 +90,7 @@ class Profiler:
         """Call it after each step, and with 0 before the first. Returns the report, once."""
         config = self._config
         if step + 1 in config.steps and self._running is None:
-            self._hooks = _range_each_module(self._model) if config.level == 2 else []
+            self._hooks = _range_each_module(self._stages) if config.level == 2 else []
             self._running = torch.profiler.profile(
                 activities=self._activities,
                 with_stack=config.with_stack,

@@ -5,6 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from models.config import MoEConfig
 from trainer.config.job import Job
+from trainer.config.parallel import ParallelConfig
+from trainer.config.run import RunConfig
+from trainer.config.tp_plan import TpPlanConfig
+from trainer.errors import listed
 from trainer.layout import Layout
 from trainer.patterns import summarise
 
@@ -21,7 +25,7 @@ def human(count: float) -> str:
 def rank_tables(layout: Layout) -> Iterator[str]:
     """For each view, a row for every group of its innermost axis."""
     width = len(str(layout.world_size - 1))
-    for name, view in layout.views.items():
+    for name, view in layout.shown_views.items():
         yield f"  {name:<8} {' x '.join(f'{axis} {size}' for axis, size in view.items())}"
         *outer, inner = [axis for axis, size in view.items() if size > 1] or list(view)[-1:]
         firsts = range(0, layout.world_size, view[inner])
@@ -33,6 +37,41 @@ def rank_tables(layout: Layout) -> Iterator[str]:
             yield f"{'':<11}{place}along {inner} | {' '.join(ranks)} |"
         if len(firsts) > _MOST_ROWS:
             yield f"{'':<11}and {len(firsts) - _MOST_ROWS} more rows"
+
+
+def _describe_nodes_and_stages(job: Job) -> Iterator[str]:
+    layout, stages = job.layout, job.stages
+    if crossing := layout.axes_across_nodes():
+        yield f"nodes    of {layout.ranks_per_node} ranks, crossed by the axes {listed(crossing)}"
+    elif layout.world_size > 1:
+        yield "nodes    one, so no axis crosses the network"
+    if layout.pipeline == 1:
+        return
+    yield f"stages   {len(stages.layer_counts)}, in the schedule {stages.schedule}"
+    for place in range(layout.pipeline):
+        held = (
+            " + ".join(
+                ["embed"] * first + summarise(f"layers.{n}" for n in layers) + ["head"] * last
+            )
+            for layers, first, last in stages.held_by(place).values()
+        )
+        yield f"{'':<11}pipeline {place} | {' | '.join(held)} |"
+
+
+def _idle_axis_keys(config: RunConfig) -> Iterator[str]:
+    parallel, default = config.parallel, ParallelConfig()
+    staging = "pipeline_schedule", "virtual_pipeline_size", "layers_per_virtual_stage"
+    changed = [k for k in (*staging, "layers_per_stage") if vars(parallel)[k] != vars(default)[k]]
+    if changed and parallel.pipeline_parallel_size == 1:
+        yield f"there is no pipeline, so these keys of parallel do nothing: {listed(changed)}"
+    plan, usual = config.tp_plan, TpPlanConfig()
+    if parallel.tensor_parallel_size == 1 and (plan != usual or not parallel.sequence_parallel):
+        yield "tp_plan and parallel.sequence_parallel do nothing: the tensor axis has one rank"
+    elif not parallel.sequence_parallel and plan.sequence_parallel not in (
+        [],
+        usual.sequence_parallel,
+    ):
+        yield "tp_plan.sequence_parallel does nothing: parallel.sequence_parallel is false"
 
 
 def _describe_experts(job: Job) -> str:
@@ -63,6 +102,7 @@ def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
         yield f"with {setting}, the layout and the micro-batch size change what is learnt"
     if config.ep_plan.dispatcher in ("allgather", "mc2") and job.layout.expert == 1:
         yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
+    yield from _idle_axis_keys(config)
     if not moe.num_experts and (idle := _changed_moe_keys(moe)):
         yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(idle)}"
     if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
@@ -103,6 +143,7 @@ def describe_run(
         f"{job.micro_batch_size} sequences",
         "meshes",
         *rank_tables(job.layout),
+        *_describe_nodes_and_stages(job),
         "plans",
     ]
     for key, names in matches.items():

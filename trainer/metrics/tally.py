@@ -48,9 +48,12 @@ class Tally:
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # this rank's worst
 
-    def add(self, loss: Tensor, reports: Mapping[int, RouterReport]) -> None:
-        self._loss += loss
-        for row, report in enumerate(reports[layer] for layer in self._layers):
+    def add(self, loss: Tensor | None, reports: Mapping[int, RouterReport]) -> None:
+        """One forward pass of one stage."""
+        if loss is not None:
+            self._loss += loss
+        for layer, report in reports.items():
+            row = self._layers.index(layer)
             sums = report.balance_loss, report.z_loss, report.entropy, report.dropped.double()
             self._router_sums[row] += torch.stack(sums)
             self._counts[row] += report.counts

@@ -8,7 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.optim.rules import Rule
+from trainer.parallel import collectives
 from trainer.parallel.mesh import Axis, Meshes
+from trainer.parallel.placement import Placement
 
 # Newton-Schulz steps, and the quintic that each applies to the singular values (Jordan et al.).
 STEPS, COEFFICIENTS, LEAST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7
@@ -35,6 +37,7 @@ class Muon(Rule):
     """A stack of experts is cut between matrices, so each is whole where it is.
 
     A lone matrix is cut by rows. The ranks that share it take one matrix each, in rounds.
+    Where a tensor axis has cut a matrix, its ranks gather it, and each does the same work.
     """
 
     meshes: Meshes
@@ -44,7 +47,7 @@ class Muon(Rule):
         moves, rate = skipped == 0, lr * (1 - skipped)
         for index, update in self._orthogonal_updates(divisor, moves):
             shard = self.shards[index]
-            size = UPDATE_RMS * max(shard.parameter.shape[-2:]) ** 0.5
+            size = UPDATE_RMS * max(shard.shape[-2:]) ** 0.5
             weight = shard.weight.mul_(1 - rate * self.weight_decay)
             weight.addcmul_(update.to(weight).view_as(weight), rate, value=-size)
 
@@ -58,30 +61,40 @@ class Muon(Rule):
 
     def _orthogonal_updates(self, divisor: Tensor, moves: Tensor) -> Iterator[tuple[int, Tensor]]:
         axis = self.meshes["fsdp"]
-        cut: dict[torch.Size, list[int]] = {}
+        cut: dict[Placement, list[int]] = {}
         for index, shard in enumerate(self.shards):
-            shape = shard.parameter.shape
-            if len(shape) == 2 and "fsdp" in shard.cuts and axis.size > 1:
-                cut.setdefault(shape, []).append(index)
+            placement, shape = shard.placement, shard.placement.module_shape
+            if len(shape) == 2 and placement.sharded_over == "fsdp" and axis.size > 1:
+                cut.setdefault(placement, []).append(index)
             elif shard.weight.numel():
                 stack = self._direction(index, divisor, moves).view(-1, *shape[-2:])
                 for part in stack.split(max(1, _MOST_ELEMENTS // stack[0].numel())):
-                    part.copy_(orthogonalise(part, self.dtype))
+                    part.copy_(self._as_a_whole(part, placement))
                 yield index, stack
-        for shape, indices in cut.items():
+        for placement, indices in cut.items():
             for first in range(0, len(indices), axis.size):
                 members = indices[first : first + axis.size]
                 parts = [self._direction(index, divisor, moves) for index in members]
-                yield from zip(members, self._one_each(parts, shape[0], axis), strict=True)
+                yield from zip(members, self._one_each(parts, placement, axis), strict=True)
 
-    def _one_each(self, parts: list[Tensor], rows: int, axis: Axis) -> Tensor:
+    def _as_a_whole(self, stack: Tensor, placement: Placement) -> Tensor:
+        """[N, a, b], as a module holds them -> the same part of their orthogonal forms."""
+        for dim, name in placement.cuts:
+            if (back := dim - len(placement.shape)) >= -2:
+                whole = collectives.gather(stack, self.meshes[name], back)
+                return collectives.own_part(
+                    orthogonalise(whole, self.dtype), self.meshes[name], back
+                )
+        return orthogonalise(stack, self.dtype)
+
+    def _one_each(self, parts: list[Tensor], placement: Placement, axis: Axis) -> Tensor:
         """This rank's rows of up to `axis.size` matrices -> its rows of their orthogonal forms."""
-        own, columns = parts[0].shape
+        (own, columns), rows = parts[0].shape, placement.module_shape[0]
         pieces = parts[0].new_zeros(axis.size, -(-rows // axis.size), columns)
         pieces[: len(parts), :own] = torch.stack(parts)
         dist.all_to_all_single(mine := torch.empty_like(pieces), pieces, group=axis.group)
         if axis.rank < len(parts):
             whole = mine.view(1, -1, columns)[:, :rows]  # only the last ranks' pieces are padded
-            whole.copy_(orthogonalise(whole, self.dtype))
+            whole.copy_(self._as_a_whole(whole, placement))
         dist.all_to_all_single(pieces, mine, group=axis.group)
         return pieces[: len(parts), :own]

@@ -1,123 +1,133 @@
 """Applies the plans to a model, in order."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import torch
-import torch.distributed as dist
+from torch import nn
 from torch.distributed.tensor import DTensor
 
+from models.attention import Attention
 from models.basic import Linear
+from models.config import Span
 from models.decoder import Decoder
+from models.kernels.postponed import Postponed
 from models.moe.experts import Experts
-from models.parameters import fill_slice
+from models.parameters import fill_slice, parameter_specs
 from trainer.config.job import Job
 from trainer.config.recompute_plan import RecomputePlanConfig
 from trainer.parallel.compile import compile_blocks
-from trainer.parallel.expert import connect_experts, pool_over, spread_experts
+from trainer.parallel.context import attention_core
+from trainer.parallel.expert import connect_experts, count_pool
 from trainer.parallel.fsdp import DTYPES, Units
 from trainer.parallel.mesh import Meshes
+from trainer.parallel.model import ShardedModel
 from trainer.parallel.offload import offload
+from trainer.parallel.pipeline import Pipeline
+from trainer.parallel.placement import Placement, place_all
 from trainer.parallel.plans import Selection, select_modules
 from trainer.parallel.recompute import recompute, recompute_in_groups
 from trainer.parallel.resident import ResidentWeights, working_dtype
 from trainer.parallel.selective import recompute_selectively
-from trainer.parallel.shards import ParameterShard, locate_shards
-
-
-@dataclass(frozen=True)
-class ShardedModel:
-    """This rank's share of the model."""
-
-    module: Decoder
-    meshes: Meshes
-    selection: Selection
-    units: Units
-    resident: ResidentWeights
-    shards: list[ParameterShard]
-    dtype: torch.dtype  # of the computation
-    reduce_dtype: torch.dtype
-    compiled: bool
-
-    @contextlib.contextmanager
-    def inference(self) -> Iterator[None]:
-        """For forward passes with no backward pass. They are too few to be worth compiling."""
-        eager = torch.compiler.set_stance if self.compiled else contextlib.nullcontext
-        with torch.no_grad(), self.resident.in_use(), eager("force_eager"):
-            yield
-        self.units.free_all()
-
-    def free_sharded_gradients(self) -> None:
-        """FSDP adds to a gradient that is there."""
-        resident = set(self.units.left_out)
-        for shard in self.shards:
-            if shard.name not in resident:
-                shard.parameter.grad = None
-
-    def reduce_ignored_gradients(self) -> None:
-        """FSDP leaves the gradients of ignored parameters as each rank computed them."""
-        grads = [shard.grad for shard in self.shards if not isinstance(shard.parameter, DTensor)]
-        if not grads or self.meshes["data"].size == 1:
-            return
-        flat = torch.cat([grad.flatten() for grad in grads]).to(self.reduce_dtype)
-        dist.all_reduce(flat, group=self.meshes["data"].group)
-        for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(total.view_as(grad))
+from trainer.parallel.shards import ParameterShard, local
+from trainer.parallel.stage import Stage
+from trainer.parallel.tensor import connect_tensor_ranks, share_vocabulary
+from trainer.parallel.tied import TiedEmbedding
 
 
 def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
     config = job.config
-    # On meta, so that no rank ever holds the whole model.
     with torch.device("meta"):
-        model = Decoder(config.model)
-    selection = select_modules(model, config)
-    if job.balance_ranks > 1:
-        for router in model.routers().values():
-            router.pool_counts = pool_over(meshes["balance"])
+        whole = Decoder(config.model)
+    selection = select_modules(whole, config)
+    spans = job.stages.held_by(meshes["pipeline"].rank)
+    stages = [_build_stage(job, meshes, selection, index, span) for index, span in spans.items()]
+    pipeline = tied = None
+    if job.layout.pipeline > 1:
+        pipeline = Pipeline(stages, job, meshes, bool(selection.tensor.sequence))
+        tied = TiedEmbedding(stages, job.stages, meshes) if config.model.tie_embeddings else None
+    shards = [one for stage in stages for one in stage.shards if not (tied and one is tied.copy)]
+    dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
+    return ShardedModel(
+        whole, stages, shards, meshes, selection, pipeline, tied, *dtypes, config.train.compile
+    )
 
-    # Experts first: FSDP then cuts only what this rank's place on the expert axis leaves it.
-    for name, module in model.named_modules():
-        if isinstance(module, Experts):
-            spread = job.layout.expert > 1 and name in selection.spread_experts
-            if spread:
-                sharded = name in selection.sharded_experts
-                spread_experts(module, meshes.expert if sharded else meshes.expert_of_whole)
-            connect_experts(module, config, meshes["expert"] if spread else None)
+
+def _build_stage(job: Job, meshes: Meshes, selection: Selection, index: int, span: Span) -> Stage:
+    config, layout = job.config, job.layout
+    # On meta, so that no rank ever holds more than its share.
+    with torch.device("meta"):
+        model = Decoder(config.model, span)
+    selection = selection.within(model)
+    placements = place_all(model, job, selection)
+    # The expert and tensor axes first: FSDP then cuts only what they leave this rank.
+    for name, placement in placements.items():
+        module, _, attribute = name.rpartition(".")
+        part = nn.Parameter(torch.empty(placement.module_shape, device="meta"))
+        model.get_submodule(module).register_parameter(attribute, part)
+    postponed = Postponed() if job.stages.splits_backward else None
+    _fill_seams(model, job, meshes, selection, postponed)
+
     wrapped = selection.units + selection.hooks
     if config.recompute_plan.kind != "selective":
         wrapped += selection.recomputed
     for name in wrapped:
-        if isinstance(module := model.get_submodule(name), Linear):
-            module.alone = True
-    # Compile innermost, so that no graph has to hold a wrapper or a hook.
+        if isinstance(linear := model.get_submodule(name), Linear):
+            linear.alone = True
+    # Compile innermost, so that no graph has to hold a wrapper, a hook or a collective.
     if config.train.compile:
-        compile_blocks(model, wrapped)
+        compile_blocks(model, wrapped, job)
+    if layout.tensor > 1:
+        connect_tensor_ranks(model, selection.tensor, meshes["tensor"])
     # Recompute inside FSDP: the backward pass's own gather then serves the second forward too.
     _apply_recompute_plan(model, config.recompute_plan, selection.recomputed, meshes.device)
     units = Units(model, job, meshes, selection)
 
     # Memory last, when each parameter has its final local shape.
+    shards = _materialise(model, job, meshes, placements)
+    resident = ResidentWeights(model, {n: working_dtype(model, n, job) for n in units.left_out})
+    return Stage(index, model, units, resident, shards, postponed)
+
+
+def _fill_seams(
+    model: Decoder, job: Job, meshes: Meshes, selection: Selection, postponed: Postponed | None
+) -> None:
+    share_vocabulary(model, meshes["tensor"])
+    if pool := count_pool(job, meshes):
+        for router in model.routers().values():
+            router.pool_counts = pool
+    for name, module in model.named_modules():
+        if isinstance(module, Experts):
+            connect_experts(module, job.config, meshes, spread=name in selection.spread_experts)
+        if isinstance(module, Attention):
+            module.core = attention_core(meshes)
+            projections = module.q_proj, module.k_proj, module.v_proj
+            module.heads = [len(linear.weight) // module.head_size for linear in projections]
+        if isinstance(module, Experts | Linear):
+            module.postponed = postponed
+
+
+def _materialise(
+    model: Decoder, job: Job, meshes: Meshes, placements: dict[str, Placement]
+) -> list[ParameterShard]:
+    config, specs, shards = job.config, parameter_specs(model), []
     model.to_empty(device="cpu" if config.fsdp_plan.cpu_offload else meshes.device)
     for tensor in (*model.parameters(), *model.buffers()):
         if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
             tensor.data = torch.zeros_like(tensor, device=meshes.device)
-    shards = locate_shards(model, meshes, selection)
-    for shard in shards:
+    for name, parameter in model.named_parameters():
+        placement = placements[name]
+        where = *placement.box(meshes.rank), *placement.replica(meshes.rank)
+        shard = ParameterShard(name, specs[name], parameter, placement, *where)
+        local(parameter)[shard.rows :].zero_()
         fill_slice(
             shard.weight,
-            shard.name,
+            name,
             shard.spec,
-            shape=shard.parameter.shape,
+            shape=shard.shape,
             offsets=shard.offsets,
             seed=config.seed,
             std=config.model.init_std,
         )
-    dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
-    resident = ResidentWeights(model, {n: working_dtype(model, n, job) for n in units.left_out})
-    return ShardedModel(
-        model, meshes, selection, units, resident, shards, *dtypes, config.train.compile
-    )
+        shards.append(shard)
+    return shards
 
 
 def _apply_recompute_plan(

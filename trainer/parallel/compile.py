@@ -12,27 +12,33 @@ from torch import nn
 from models.decoder import Block
 from models.feed_forward import FeedForward
 from models.moe.router import Router
+from trainer.config.job import Job
 from trainer.patterns import is_within
 
 
-def _compile(module: nn.Module, method: str) -> None:
-    setattr(module, method, torch.compile(getattr(module, method), fullgraph=True, dynamic=False))
+def _compile(module: nn.Module, method: str, *, whole: bool = True) -> None:
+    """One that is not `whole` has a collective in it, and is a graph on either side of that."""
+    setattr(module, method, torch.compile(getattr(module, method), fullgraph=whole, dynamic=False))
 
 
-def compile_blocks(model: nn.Module, wrapped: Sequence[str]) -> None:
+def compile_blocks(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     """`wrapped` are the modules that get hooks or wrappers. Those cannot be inside a graph."""
+    layout = job.layout
+    local_core = layout.ring * layout.ulysses == 1
 
     def plain_inside(name: str) -> bool:
         return not any(other != name and is_within(other, [name]) for other in wrapped)
 
     for name, module in model.named_modules():
         if isinstance(module, Block):
+            if not local_core:
+                module.attention.core = torch.compiler.disable(module.attention.core)
             parts = [f"{name}.{part}" for part in ("attention_norm", "attention", "ffn_norm")]
-            if not any(is_within(other, parts) for other in wrapped):
-                _compile(module, "attend")
+            if layout.tensor == 1 and not any(is_within(other, parts) for other in wrapped):
+                _compile(module, "attend", whole=local_core)
             elif plain_inside(f"{name}.attention"):
-                _compile(module.attention, "forward")
+                _compile(module.attention, "forward", whole=local_core)
         elif isinstance(module, Router):
-            _compile(module, "route")
+            _compile(module, "route", whole=job.balance_ranks == 1)
         elif isinstance(module, FeedForward) and plain_inside(name):
             _compile(module, "forward")

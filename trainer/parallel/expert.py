@@ -1,43 +1,31 @@
-"""Gives an MoE layer its place on the expert axis, a dispatcher, a backend and a count pool."""
+"""Gives an MoE layer a dispatcher, a backend and a count pool."""
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
+from torch import Tensor
 
-from models.moe.backends import BACKENDS, Backend, Matrices, Routing
+from models.moe.backends import BACKENDS
 from models.moe.balance import CountPool, per_micro_batch
-from models.moe.experts import Dispatcher, Experts, Shared, stay_local
+from models.moe.experts import Dispatcher, Experts, stay_local
+from trainer.config.job import Job
 from trainer.config.run import RunConfig
 from trainer.parallel.dispatch.allgather import AllGather
 from trainer.parallel.dispatch.alltoall import AllToAll
+from trainer.parallel.dispatch.by_width import ByWidth
 from trainer.parallel.dispatch.megablocks import megablocks_backend, megablocks_dispatcher
-from trainer.parallel.mesh import Axis
+from trainer.parallel.mesh import Axis, Meshes
 
 
-def spread_experts(experts: Experts, mesh: DeviceMesh) -> None:
-    """Rank r of the axis holds the r-th run of experts. The weights must still be on meta."""
-    for name, whole in list(experts.named_parameters()):
-        own = whole.new_empty(len(whole) // mesh.size(), *whole.shape[1:]).detach()
-        setattr(experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)])))
-
-
-def connect_experts(experts: Experts, config: RunConfig, axis: Axis | None) -> None:
-    """`axis` is the one that they are spread over, if any."""
+def connect_experts(experts: Experts, config: RunConfig, meshes: Meshes, *, spread: bool) -> None:
+    """Their weights are already cut."""
     if config.ep_plan.backend != "megablocks":
         experts.backend = BACKENDS[config.ep_plan.backend]
     elif config.ep_plan.dispatcher != "megablocks":  # which brings its own
-        held = config.model.moe.num_experts // (axis.size if axis else 1)
-        experts.backend = megablocks_backend(config.model, held)
-    dispatch = build_dispatcher(config, axis)
-
-    def with_own_experts(
-        tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
-    ) -> Tensor:
-        w_in, w_out = (m.to_local() if isinstance(m, DTensor) else m for m in matrices[:2])
-        return dispatch(tokens, routing, matrices._replace(w_in=w_in, w_out=w_out), backend, shared)
-
-    experts.dispatcher = with_own_experts if axis else dispatch
+        experts.backend = megablocks_backend(config.model, len(experts.w_in))
+    travels = spread and meshes["expert"].size > 1
+    experts.dispatcher = build_dispatcher(config, meshes["expert"] if travels else None)
+    if spread and meshes["expert_tensor"].size > 1:
+        experts.dispatcher = ByWidth(meshes["expert_tensor"], experts.dispatcher)
 
 
 def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
@@ -51,11 +39,14 @@ def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
     return AllToAll(axis, plan.num_chunks if plan.dispatcher == "mc2" else 1)
 
 
-def pool_over(axis: Axis) -> CountPool:
-    """Pools the micro-batches that the ranks of `axis` run together."""
+def count_pool(job: Job, meshes: Meshes) -> CountPool | None:
+    """None where a router's own counts are all that it is judged by."""
+    axis, apart = meshes["balance"], job.config.model.moe.lbl_process_group == "sequence"
 
+    @torch.compiler.disable
     def pool(counts: Tensor) -> Tensor:
-        dist.all_reduce(total := per_micro_batch(counts), group=axis.group)
+        total = counts.clone() if apart else per_micro_batch(counts)
+        dist.all_reduce(total, group=axis.group)
         return total
 
-    return pool
+    return pool if axis.size > 1 else None

@@ -31,8 +31,8 @@ def is_resident(name: str, job: Job, selection: Selection) -> bool:
     # With no other rank to share with and nothing asked of it, FSDP would only make copies.
     plain, layout = job.config.fsdp_plan == FsdpPlanConfig(), job.layout
     if is_within(name, selection.spread_experts):
-        return plain and layout.world_size == layout.expert
-    return is_within(name, selection.ignored) or (plain and layout.world_size == 1)
+        return plain and layout.size("expert_copies") == 1
+    return is_within(name, selection.ignored) or (plain and layout.size("dense_copies") == 1)
 
 
 class Units:
@@ -45,7 +45,7 @@ class Units:
         self.left_out = [
             name for name, _ in model.named_parameters() if is_resident(name, job, selection)
         ]
-        if job.layout.world_size > 1 or self._plan != FsdpPlanConfig():
+        if len(self.left_out) < len(list(model.parameters())):
             self._apply(model, meshes, selection)
 
     def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
@@ -54,10 +54,12 @@ class Units:
         alone = [
             name for name in selection.spread_experts if is_resident(name, self._job, selection)
         ]
-        mesh_of = dict.fromkeys(["", *selection.units], meshes.dense)
+        mesh_of = dict.fromkeys(["", *selection.units], meshes.for_fsdp("replicate", "fsdp"))
+        sharded_experts = meshes.for_fsdp("expert_replicate", "expert_fsdp")
+        whole_experts = meshes.for_fsdp("expert_copies", "alone")
         for name in selection.spread_experts:
             sharded = name in selection.sharded_experts
-            mesh_of[name] = meshes.sharded_experts if sharded else meshes.whole_experts
+            mesh_of[name] = sharded_experts if sharded else whole_experts
         mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in alone}
         order = [name for name, _ in model.named_modules() if name in mesh_of]
         ignored = {model.get_parameter(name) for name in self.left_out}
@@ -76,7 +78,7 @@ class Units:
     def _reshards(self, mesh: DeviceMesh) -> bool:
         if self._plan.reshard_after_forward != "auto":
             return bool(self._plan.reshard_after_forward)
-        return not self._keep_gathered and (mesh.size(1) > 1 or self._plan.cpu_offload)
+        return not self._keep_gathered and (mesh.shape[-1] > 1 or self._plan.cpu_offload)
 
     def _shard(
         self, module: Any, root: bool, mesh: DeviceMesh, reshard: bool, ignored: set[nn.Parameter]
@@ -92,8 +94,7 @@ class Units:
         pinned = mesh.device_type != "cpu"
         fully_shard(
             module,
-            # With no replicas, leave their axis out: it would cost an all-reduce of one rank.
-            mesh=mesh if mesh.size(0) > 1 else mesh[(mesh.mesh_dim_names or ())[1]],
+            mesh=mesh,
             reshard_after_forward=reshard,
             mp_policy=precision,
             offload_policy=CPUOffloadPolicy(pinned) if plan.cpu_offload else OffloadPolicy(),
@@ -143,15 +144,27 @@ class Units:
             for unit in list(self.by_name.values())[:2]:
                 unit.unshard(async_op=True)
 
-    def begin_micro_batch(self, *, last: bool) -> None:
+    def begin_micro_batch(self, *, last: bool, postponing: bool = False) -> None:
+        """Before a backward pass. If `postponing`, it leaves reducing to `finish_postponed`."""
         if (root := self.by_name.get("")) is None:
             return
-        root.set_is_last_backward(last)
-        if self._keep_gathered:
+        root.set_is_last_backward(last and not postponing)
+        if postponing:
+            root.set_reshard_after_backward(last or not self._keep_gathered)
+            root.set_requires_gradient_sync(False)
+        elif self._keep_gathered:
             root.set_reshard_after_backward(last)
             root.set_requires_gradient_sync(last)
         else:
             root.set_requires_all_reduce(last)  # replicas meet once a step
+
+    def finish_postponed(self, *, last: bool) -> None:
+        """Replicas meet at each reduction: FSDP's running sum needs the same weights every time."""
+        if (root := self.by_name.get("")) is not None:
+            root.set_is_last_backward(last)
+            root.set_reshard_after_backward(last or not self._keep_gathered)
+            root.set_requires_gradient_sync(last or not self._keep_gathered)
+            compat.finish_fsdp_backward(root)
 
     def free_all(self) -> None:
         """After a forward with no backward, some units are still gathered."""

@@ -1,14 +1,24 @@
-"""The layout's views as device meshes, built once."""
+"""The layout's axes as process groups, built once."""
 
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from trainer import compat
-from trainer.layout import Layout
+from trainer.layout import Layout, Line
+
+# These share no group with the axes that carry tokens: on one, a prefetch would hold tokens up.
+_FOR_WEIGHTS = (
+    "replicate",
+    "fsdp",
+    "expert_replicate",
+    "expert_fsdp",
+    "dense_copies",
+    "expert_copies",
+)
 
 
 @dataclass(frozen=True)
@@ -19,43 +29,40 @@ class Axis:
     size: int
     group: dist.ProcessGroup
 
+    @property
+    def members(self) -> list[int]:
+        """Their ranks in the world, in the order of the axis."""
+        return dist.get_process_group_ranks(self.group)
+
 
 class Meshes:
-    """Building this is a collective. Reading it never is."""
+    """Has an `Axis` for each of `Layout.lines`. Building it is a collective, and reading never."""
 
     def __init__(
         self, layout: Layout, device: torch.device, timeout_seconds: float, balance_ranks: int = 1
     ) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
+        assert dist.group.WORLD is not None
+        groups = {(Line(layout.world_size, 1), False): dist.group.WORLD}
         self._axes: dict[str, Axis] = {}
-        views = {name: self._build(axes) for name, axes in layout.views.items()}
-        experts = views["experts"]
-        self.dense = views["dense"]
-        self.expert = experts["expert"]
-        self.sharded_experts = experts["expert_replicate", "expert_fsdp"]
-        self.whole_experts = self.sharded_experts
-        if layout.expert_fsdp > 1:
-            # For experts that the plan keeps off the expert_fsdp axis: all the rest are replicas.
-            copies = layout.world_size // layout.expert
-            view = self._build({"whole_replicate": copies, "whole_fsdp": 1, "whole": layout.expert})
-            self.expert_of_whole = view["whole"]
-            self.whole_experts = view["whole_replicate", "whole_fsdp"]
-        else:
-            self.expert_of_whole = self.expert
-        if balance_ranks > 1:
-            self._build({"pools": layout.world_size // balance_ranks, "balance": balance_ranks})
-        for group in self.groups():
+        for name, line in (layout.lines | {"balance": Line(balance_ranks, 1)}).items():
+            key = (line, name in _FOR_WEIGHTS) if line.size > 1 else (Line(1, 1), False)
+            if key not in groups:
+                firsts = (rank for rank in range(layout.world_size) if not line.coordinate(rank))
+                members = [line.members(first) for first in firsts]
+                groups[key], _ = dist.new_subgroups_by_enumeration(members)
+            self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
+        for group in groups.values():
             compat.set_timeout(group, timedelta(seconds=timeout_seconds))
-
-    def _build(self, axes: dict[str, int]) -> DeviceMesh:
-        mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
-        for name, size in axes.items():
-            self._axes[name] = Axis(mesh.get_local_rank(name), size, mesh.get_group(name))
-        return mesh
 
     def __getitem__(self, axis: str) -> Axis:
         return self._axes[axis]
 
-    def groups(self) -> set[dist.ProcessGroup]:
-        assert dist.group.WORLD is not None
-        return {dist.group.WORLD, *(axis.group for axis in self._axes.values())}
+    def for_fsdp(self, replicate: str, shard: str) -> DeviceMesh:
+        """With no replicas, their axis is left out: it would cost an all-reduce of one rank."""
+        names = (replicate, shard) if self[replicate].size > 1 else (shard,)
+        groups = [self[name].group for name in names]
+        ranks = torch.tensor([self.layout.members(shard, rank) for rank in self[replicate].members])
+        if len(names) == 1:
+            return DeviceMesh.from_group(groups[0], self.device.type, mesh_dim_names=names)
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)

@@ -1,6 +1,7 @@
 """Matches the plans' patterns against a model. Needs no ranks, so mistakes show early."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -11,6 +12,8 @@ from trainer.config.ep_plan import EVERY_EXPERT
 from trainer.config.recompute_plan import RecomputePlanConfig
 from trainer.config.run import RunConfig
 from trainer.errors import UserError
+from trainer.layout import KEYS
+from trainer.parallel.tensor_plan import TensorSelection, select_tensor_modules
 from trainer.patterns import is_within, select, summarise
 
 
@@ -24,14 +27,14 @@ class Selection:
     spread_experts: list[str]
     sharded_experts: list[str]
     recomputed: list[str]
+    tensor: TensorSelection
 
-    def cuts(self, parameter: str) -> tuple[str, ...]:
-        """The mesh axes over which a parameter's first dimension is cut, in order."""
-        if is_within(parameter, self.sharded_experts):
-            return "expert", "expert_fsdp"
-        if is_within(parameter, self.spread_experts):
-            return ("expert",)
-        return () if is_within(parameter, self.ignored) else ("fsdp",)
+    def within(self, part: Decoder) -> "Selection":
+        """The modules that a part of the model has."""
+        held = {name for name, _ in part.named_modules()}
+        lists = {key: names for key, names in vars(self).items() if key != "tensor"}
+        kept: Any = {key: [name for name in names if name in held] for key, names in lists.items()}
+        return replace(self, **kept)
 
     def by_key(self) -> dict[str, list[str]]:
         return {
@@ -40,6 +43,9 @@ class Selection:
             "fsdp_plan.hook_modules": self.hooks,
             "ep_plan.apply_modules": self.spread_experts,
             "ep_plan.apply_efsdp_modules": self.sharded_experts,
+            "tp_plan.colwise_parallel": list(self.tensor.colwise),
+            "tp_plan.rowwise_parallel": list(self.tensor.rowwise),
+            "tp_plan.sequence_parallel": list(self.tensor.sequence),
             "recompute_plan.apply_modules": self.recomputed,
         }
 
@@ -61,11 +67,12 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
     ignored = _outermost(select("fsdp_plan.ignored_modules", fsdp.ignored_modules, modules))
     units = select("fsdp_plan.apply_modules", fsdp.apply_modules, running)
     spread = experts_in("ep_plan.apply_modules", ep.apply_modules, experts, "experts")
-    if not spread and config.parallel.expert_parallel_size > 1:
-        raise UserError(
-            "ep_plan.apply_modules is empty, so parallel.expert_parallel_size="
-            f"{config.parallel.expert_parallel_size} would spread nothing. Set that to 1."
-        )
+    for axis in ("expert", "expert_tensor"):
+        if not spread and (size := getattr(config.parallel.sizes, axis)) > 1:
+            raise UserError(
+                f"ep_plan.apply_modules is empty, so {KEYS[axis]}={size} would spread nothing. "
+                "Set that to 1."
+            )
     what = "experts that ep_plan.apply_modules chose"
     patterns = ep.apply_efsdp_modules if spread else []
     sharded = experts_in("ep_plan.apply_efsdp_modules", patterns, spread, what)
@@ -90,6 +97,7 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
         spread_experts=spread,
         sharded_experts=[name for name in sharded if not is_within(name, ignored)],
         recomputed=_select_recomputed(model, config.recompute_plan, running),
+        tensor=select_tensor_modules(modules, config),
     )
 
 

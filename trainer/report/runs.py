@@ -72,7 +72,7 @@ def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None]:
     with contextlib.suppress(UserError, KeyError):
         parallel = parse(ParallelConfig, config["parallel"])
         if (world := parallel.world_size) != "auto":
-            layout = resolve_layout(world, world, **parallel.sizes)
+            layout = resolve_layout(world, world, parallel.sizes)
     return dict(flatten(config)), layout
 
 

@@ -11,13 +11,12 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from models.moe.choice import TIE
 from trainer.build import build
 from trainer.config.job import Job
 from trainer.loop import Run
-from trainer.parallel.shards import ParameterShard
 from trainer.parallel.world import from_first_rank
 from trainer.verification.reference import Reference, ReferenceStep
 from trainer.verification.report import (
@@ -53,7 +52,6 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     expected = from_first_rank(reference.backward(alone.batches(step)) if reference else None)
     assert isinstance(expected, ReferenceStep)
 
-    stepper.model.units.begin_step()
     batches = run.batches(step)
     forced = [
         {
@@ -82,47 +80,56 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
 
 def _compare_biases(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
     """They move by exact counts, so they must be equal to the bit."""
-    for name, own in run.stepper.model.module.named_buffers():
-        truth = reference.model.get_buffer(name) if reference else torch.empty_like(own)
-        dist.broadcast(truth, src=0)
+    model, held = run.stepper.model, run.stepper.model.buffers()
+    for name, like in model.whole.named_buffers():
+        truth = torch.empty_like(like, device=model.meshes.device)
+        dist.broadcast(truth := reference.model.get_buffer(name) if reference else truth, src=0)
+        own = held.get(name, truth)
         dist.all_reduce(difference := (own - truth).abs().max(), dist.ReduceOp.MAX)
         own.copy_(truth)
         yield Finding("router bias", step, difference.item(), 0.0, name)
 
 
 def _from_the_reference(
-    shards: list[ParameterShard], truth: dict[str, Tensor], device: torch.device
-) -> Iterator[tuple[ParameterShard, Tensor]]:
-    """Each shard with rank 0's whole tensor. Small ones travel together."""
-    ends = itertools.accumulate(shard.parameter.numel() for shard in shards)
-    pairs = zip(shards, ends, strict=True)
+    whole: nn.Module, truth: dict[str, Tensor], device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Rank 0's whole tensors, by name. Small ones travel together."""
+    shapes = {name: weight.shape for name, weight in whole.named_parameters()}
+    pairs = zip(shapes, itertools.accumulate(s.numel() for s in shapes.values()), strict=True)
     for _, members in itertools.groupby(pairs, lambda pair: pair[1] // _BUCKET_ELEMENTS):
-        bucket = [shard for shard, _ in members]
-        sizes = [shard.parameter.numel() for shard in bucket]
+        bucket = [name for name, _ in members]
+        sizes = [shapes[name].numel() for name in bucket]
         flat = torch.empty(sum(sizes), device=device)
         if truth:
-            torch.cat([truth[shard.name].detach().flatten() for shard in bucket], out=flat)
+            torch.cat([truth[name].detach().flatten() for name in bucket], out=flat)
         dist.broadcast(flat, src=0)
-        for shard, part in zip(bucket, flat.split(sizes), strict=True):
-            yield shard, part.view(shard.parameter.shape)
+        for name, part in zip(bucket, flat.split(sizes), strict=True):
+            yield name, part.view(shapes[name])
 
 
 def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Finding]:
     """Measure each shard against rank 0's whole tensor, and then take that tensor's values."""
-    shards, device = run.stepper.model.shards, run.loader.device
-    errors, norms = [], []
-    for shard, whole in _from_the_reference(shards, truth, device):
-        own = shard.grad if what == "gradient" else shard.weight
-        errors.append((own.to(device) - shard.cut(whole)).double().square().sum())
-        norms.append(float(torch.linalg.vector_norm(whole, dtype=torch.float64)))
-        own.copy_(shard.cut(whole))
-    one_shard = torch.stack(errors).nan_to_num(nan=torch.inf, posinf=torch.inf)
-    one_copy = one_shard.where(torch.tensor([shard.counted for shard in shards], device=device), 0)
-    dist.all_reduce(one_copy)
-    dist.all_reduce(one_shard, dist.ReduceOp.MAX)
-    differences = one_copy.maximum(one_shard).sqrt().tolist()
-    total = sum(norm**2 for norm in norms) ** 0.5
+    model, device = run.stepper.model, run.loader.device
+    shards = {shard.name: shard for shard in model.shards}
+    norms, rows = {}, []
+    for name, whole in _from_the_reference(model.whole, truth, device):
+        norms[name] = float(torch.linalg.vector_norm(whole, dtype=torch.float64))
+        error, counted = 0.0, 0
+        if (shard := shards.get(name)) is not None:
+            own = shard.grad if what == "gradient" else shard.weight
+            error = float((own.to(device) - shard.cut(whole)).double().square().sum())
+            counted = own.numel() * shard.counted
+            own.copy_(shard.cut(whole))
+        # The last adds up to 0 only if the ranks together hold every element once.
+        rows.append((error, error if counted else 0.0, counted - whole.numel() * bool(truth)))
+    table = torch.tensor(rows, dtype=torch.float64, device=device)
+    table = table.nan_to_num(nan=torch.inf, posinf=torch.inf).T.contiguous()
+    dist.all_reduce(table[0], dist.ReduceOp.MAX)
+    dist.all_reduce(table[1:])
+    one_shard, one_copy, uncovered = table
+    differences = one_copy.maximum(one_shard).where(uncovered == 0, torch.inf).sqrt().tolist()
+    total = sum(norm**2 for norm in norms.values()) ** 0.5
     return [
-        Finding(what, step, difference, tensor_bound(norm, total), shard.name)
-        for shard, difference, norm in zip(shards, differences, norms, strict=True)
+        Finding(what, step, difference, tensor_bound(norm, total), name)
+        for (name, norm), difference in zip(norms.items(), differences, strict=True)
     ]

@@ -4,6 +4,7 @@ Layers, heads, experts and the layout stay as they are, so the plans match the s
 same collectives run. Only widths and the batch give way.
 """
 
+import math
 from dataclasses import replace
 
 import psutil
@@ -60,7 +61,7 @@ def _needs(job: Job, sharers: int) -> tuple[float, float]:
     model, layout = job.config.model, job.layout
     with torch.device("meta"):
         parameters, _ = Decoder(model).count_parameters()
-    cut = min(layout.fsdp, layout.expert * layout.expert_fsdp)
+    cut = layout.world_size // max(layout.size("replicate"), layout.size("expert_replicate"))
     # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
     state = 4 * parameters * (5 + sharers * (4 / cut + 2 / layout.expert))
     heads = (model.num_attention_heads + model.key_value_heads) * model.head_size
@@ -74,15 +75,17 @@ def _has_dense_layers(model: ModelConfig) -> bool:
     return len(model.moe_layers) < model.num_layers
 
 
-def _halved(size: int) -> int:
-    return size if size <= _SMALLEST else max(_SMALLEST, size // 16 * 8)
+def _halved(size: int, parts: int = 1) -> int:
+    """`parts` must still divide it."""
+    unit = math.lcm(8, parts)
+    return min(size, max(_SMALLEST + -_SMALLEST % unit, size // (2 * unit) * unit))
 
 
 def _narrower(job: Job) -> Job:
-    model = job.config.model
+    model, parts = job.config.model, math.lcm(job.layout.tensor, job.layout.expert_tensor)
     hidden, head = _halved(model.hidden_size), _halved(model.head_size)
-    moe = replace(model.moe, ffn_hidden_size=_halved(model.expert_width))
-    dense = _halved(model.dense_width) if _has_dense_layers(model) else None
+    moe = replace(model.moe, ffn_hidden_size=_halved(model.expert_width, parts))
+    dense = _halved(model.dense_width, parts) if _has_dense_layers(model) else None
     model = replace(
         model,
         hidden_size=hidden,
@@ -97,8 +100,10 @@ def _narrower(job: Job) -> Job:
 def _fewer_tokens(job: Job) -> Job:
     """Two micro-batches still test accumulation, and two sequences still test batching."""
     micro = min(job.micro_batch_size, 2)
-    batch = min(job.micro_batches, 2) * micro * job.layout.size("data")
+    count = 2 if job.layout.pipeline == 1 else 2 * job.stages.least_micro_batches
+    batch = min(job.micro_batches, count) * micro * job.layout.size("data")
     train = job.config.train
-    length = train.seq_length if batch < train.global_batch_size else _halved(train.seq_length)
+    shorter = _halved(train.seq_length, job.config.parallel.sizes.length_multiple)
+    length = train.seq_length if batch < train.global_batch_size else shorter
     train = replace(train, seq_length=length, global_batch_size=batch)
     return replace(job, micro_batch_size=micro, config=replace(job.config, train=train))

@@ -1,5 +1,6 @@
 """All of a rank's experts as one autograd function over the Triton kernels."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,10 +9,29 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
+from models.kernels.postponed import Postponed, WeightGradients
 from models.kernels.triton.glu import glu, glu_backward
 from models.kernels.triton.permute import Rows, sort_by_expert, sum_by_token
 from models.kernels.triton.products import outer, product
 from models.kernels.triton.tiles import TILES
+
+
+def _by_matrices(
+    tokens: Tensor,
+    grad: Tensor,
+    rows: Rows,
+    shape: torch.Size,
+    grad_hidden: Tensor | None,
+    active: Tensor | None,
+) -> list[Tensor | None]:
+    """The gradients of w_in and w_out, each if its rows are given."""
+    gradients: list[Tensor | None] = [None, None]
+    with torch.cuda.device_of(grad):
+        if grad_hidden is not None:
+            gradients[0] = outer(grad_hidden, tokens, rows, tokens_left=False).view(shape)
+        if active is not None:
+            gradients[1] = outer(grad, active, rows, tokens_left=True)
+    return gradients
 
 
 class _TritonExperts(torch.autograd.Function):
@@ -27,9 +47,10 @@ class _TritonExperts(torch.autograd.Function):
         rows: Rows,
         activation: str,
         keep: bool,
+        gradients: WeightGradients,
     ) -> Tensor:
         hidden, active = glu(tokens, weights, w_in, rows, activation, keep)
-        ctx.activation = activation
+        ctx.activation, ctx.gradients = activation, gradients
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden, *rows)
         results = product(active, w_out.mT, rows)
         del active
@@ -42,22 +63,22 @@ class _TritonExperts(torch.autograd.Function):
         tokens, weights, w_in, w_out, hidden, *indices = ctx.saved_tensors
         rows, grad = Rows(*indices), grad.contiguous()
         for_tokens, _, for_w_in, for_w_out = ctx.needs_input_grad[:4]
-        grad_tokens = grad_w_in = grad_w_out = None
+        grad_tokens = None
         with torch.cuda.device_of(grad):
             grad_hidden, grad_weights, active = glu_backward(
                 grad, weights, w_out, hidden, rows, ctx.activation
             )
-            if for_w_out:
-                grad_w_out = outer(grad, active, rows, tokens_left=True)
-            del active
-            if for_w_in:
-                grad_w_in = outer(grad_hidden, tokens, rows, tokens_left=False).view(w_in.shape)
+            wanted = (grad_hidden if for_w_in else None), (active if for_w_out else None)
+            by_matrices = ctx.gradients(
+                partial(_by_matrices, tokens, grad, rows, w_in.shape, *wanted)
+            )
+            del active, wanted
             if for_tokens:
                 grad_rows = product(grad_hidden, w_in.flatten(1, 2), rows)
                 del grad_hidden
                 with record_function("dispatch"):
                     grad_tokens = sum_by_token(grad_rows, rows)
-        return grad_tokens, grad_weights, grad_w_in, grad_w_out, None, None, None
+        return grad_tokens, grad_weights, *by_matrices, None, None, None, None
 
 
 def _check_dtypes(tokens: Tensor, w_in: Tensor, w_out: Tensor) -> None:
@@ -78,6 +99,7 @@ def triton_experts(
     w_in: Tensor,
     w_out: Tensor,
     activation: str,
+    postponed: Postponed | None = None,
 ) -> Tensor:
     """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a token.
 
@@ -91,4 +113,5 @@ def triton_experts(
     with torch.cuda.device_of(tokens):  # Triton launches on the current device
         with record_function("dispatch"):
             rows = sort_by_expert(expert_ids, len(w_in), num_rows, TILES[tokens.dtype].glu.m)
-        return _TritonExperts.apply(*inputs, rows, activation, keep)
+        gradients = WeightGradients(postponed, *inputs[2:])
+        return _TritonExperts.apply(*inputs, rows, activation, keep, gradients)

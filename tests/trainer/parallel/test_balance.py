@@ -69,7 +69,9 @@ def test_scope_follows_its_formula(ranks, scope, ranks_in_a_pool, more):
 def bias_after_one_step(job):
     run = build(job, CPU)
     counts = next(train(run)).outcome.totals.load.counts
-    routers = [module for module in run.stepper.model.module.modules() if type(module) is Router]
+    routers = [
+        module for module in run.stepper.model.stages[0].module.modules() if type(module) is Router
+    ]
     return counts.tolist(), [(router.bias.dtype, router.bias.tolist()) for router in routers]
 
 

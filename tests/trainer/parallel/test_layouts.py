@@ -161,8 +161,8 @@ def compare_with_all_tokens_on_rank_0(job, device):
         arrivals.append(routing.num_pairs)
         return backend(tokens, routing, matrices)
 
-    backend = run.stepper.model.module.layers["0"].moe.experts.backend
-    run.stepper.model.module.layers["0"].moe.experts.backend = counted
+    backend = run.stepper.model.stages[0].module.layers["0"].moe.experts.backend
+    run.stepper.model.stages[0].module.layers["0"].moe.experts.backend = counted
     hook = torch.nn.modules.module.register_module_forward_pre_hook(
         lambda module, args: (
             favour_first_experts(module, args) if isinstance(module, Router) else None
@@ -212,7 +212,7 @@ def clip_lopsided_gradients(job):
         shard.grad.fill_(10 if heavy and "expert" in shard.spec.axes else 1)
     norm = run.stepper.update(tally, lr=1.0).wait().grad_norm
     moved = (before[-1] - shards[-1].weight).mean().item()
-    return norm, moved, run.stepper.model.module.count_parameters()[0]
+    return norm, moved, run.stepper.model.stages[0].module.count_parameters()[0]
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def train_and_report(job, evaluating=False):
         seen.append((totals.loss, totals.balance_loss, totals.z_loss, totals.load.counts.tolist()))
         if evaluating:
             losses = evaluate(model, run.loader, run.corpus, job.config.eval.batches)
-    state = [*(shard.weight for shard in model.shards), *model.module.buffers()]
+    state = [*(shard.weight for shard in model.shards), *model.stages[0].module.buffers()]
     return seen, [tensor.tolist() for tensor in state], losses
 
 
@@ -288,7 +288,9 @@ def poison_one_rank_once(job):
             next(s for s in stepper.model.shards if "expert" in s.spec.axes).grad[0] = torch.nan
         skipped = stepper.update(tally, 1e-3).wait().skipped
         weights = sum(float(shard.weight.abs().sum()) for shard in stepper.model.shards)
-        history.append((skipped, weights, stepper.model.module.routers()[0].bias.tolist()))
+        history.append(
+            (skipped, weights, stepper.model.stages[0].module.routers()[0].bias.tolist())
+        )
     return history
 
 

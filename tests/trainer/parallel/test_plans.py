@@ -133,12 +133,14 @@ def test_recompute_reruns_the_chosen_modules_and_gathers_no_more(trace, reentran
 
 def placement(job):
     model = build(job, CPU).stepper.model
-    assert [shard.name for shard in model.shards] == list(model.module.state_dict())
-    groups = [unit._get_fsdp_state()._fsdp_param_group for unit in model.units.by_name.values()]
+    assert [shard.name for shard in model.shards] == list(model.stages[0].module.state_dict())
+    groups = [
+        unit._get_fsdp_state()._fsdp_param_group for unit in model.stages[0].units.by_name.values()
+    ]
     return {
         "rows": {shard.name: len(shard.weight) for shard in model.shards},
         "offloaded": [isinstance(group.offload_policy, CPUOffloadPolicy) for group in groups],
-        "backend": model.module.layers["0"].moe.experts.backend.__name__,
+        "backend": model.stages[0].module.layers["0"].moe.experts.backend.__name__,
     }
 
 
@@ -174,7 +176,7 @@ def test_timeout_holds_on_a_subgroup(ranks):
 
 def builds_a_graph(job):
     run, seen = build(job, CPU), []
-    attention = run.stepper.model.module.layers["0"].attention
+    attention = run.stepper.model.stages[0].module.layers["0"].attention
     attention.register_forward_pre_hook(lambda *_: seen.append(torch.is_grad_enabled()))
     run.stepper.backward(run.batches(1))
     return seen

@@ -74,7 +74,7 @@ def test_offload_moves_attentions_activations_and_no_weight(kept):
 def fetches_and_backwards(job):
     run, events = build(job, CPU), []
     copy = offload.Lane.copy
-    for number, block in run.stepper.model.module.layers.items():
+    for number, block in run.stepper.model.stages[0].module.layers.items():
         note = lambda _, number=number: events.append(number)  # noqa: E731
         block.attention.o_proj.register_forward_hook(
             lambda module, args, out, note=note: args[0].register_hook(note) and None

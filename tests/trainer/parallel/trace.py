@@ -47,7 +47,7 @@ def _gathers(events, names):
 
 def trace_step(job):
     run, events = build(job, CPU), []
-    model = run.stepper.model.module
+    model = run.stepper.model.stages[0].module
     names = {module: name for name, module in model.named_modules()}
 
     def note_run(module, args):

@@ -1,0 +1,10 @@
+# Each expert's width cut over 2 ranks.
+fully_shard_parallel_size: auto
+expert_parallel_size: 1
+expert_fully_shard_parallel_size: auto
+expert_tensor_parallel_size: 2
+tensor_parallel_size: 1
+ulysses_parallel_size: 1
+ring_attention_size: 1
+pipeline_parallel_size: 1
+keep_weights_gathered: auto

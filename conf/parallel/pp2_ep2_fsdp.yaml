@@ -1,0 +1,10 @@
+# 2 pipeline stages, each with its experts spread over 2 ranks.
+fully_shard_parallel_size: auto
+expert_parallel_size: 2
+expert_fully_shard_parallel_size: auto
+expert_tensor_parallel_size: 1
+tensor_parallel_size: 1
+ulysses_parallel_size: 1
+ring_attention_size: 1
+pipeline_parallel_size: 2
+keep_weights_gathered: auto

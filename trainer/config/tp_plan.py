@@ -1,0 +1,17 @@
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class TpPlanConfig:
+    """What the tensor axis cuts, besides the vocabulary. See [the axes](axes.md#tensor)."""
+
+    colwise_parallel: list[str] = field(
+        default_factory=lambda: ["*.q_proj", "*.k_proj", "*.v_proj", "*.gate_proj", "*.up_proj"]
+    )
+    """Projections whose outputs are cut."""
+    rowwise_parallel: list[str] = field(default_factory=lambda: ["*.o_proj", "*.down_proj"])
+    """Projections whose inputs are cut, and whose outputs are added up."""
+    sequence_parallel: list[str] = field(
+        default_factory=lambda: ["*.attention_norm", "*.ffn_norm", "norm"]
+    )
+    """Norms that run on a rank's share of the sequence. With none, sequence parallelism is off."""

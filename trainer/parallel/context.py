@@ -1,0 +1,41 @@
+"""Context parallelism: which positions a rank holds, and attention over all of them."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from models.attention import AttentionCore, causal_attention
+from trainer.parallel import collectives
+from trainer.parallel.mesh import Axis, Meshes
+from trainer.parallel.ring import ring_attention
+
+
+def own_positions(length: int, meshes: Meshes) -> Tensor:
+    """A ring rank has a piece from each end, to even out the causal work. Ulysses cuts those."""
+    ring, ulysses = meshes["ring"], meshes["ulysses"]
+    positions = torch.arange(length, device=meshes.device)
+    if ring.size > 1:
+        pieces = positions.view(2 * ring.size, -1)
+        positions = torch.cat([pieces[ring.rank], pieces[-1 - ring.rank]])
+    return positions.view(ulysses.size, -1)[ulysses.rank]
+
+
+def attention_core(meshes: Meshes) -> AttentionCore:
+    ring, ulysses = meshes["ring"], meshes["ulysses"]
+    core = partial(ring_attention, ring) if ring.size > 1 else causal_attention
+    return partial(_ulysses, ulysses, core) if ulysses.size > 1 else core
+
+
+def _ulysses(axis: Axis, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Trades some positions of all heads for all positions of some heads, and back."""
+    ranks = axis.size
+    if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # a rank's queries need their keys
+        k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
+    # Each is [ranks, B, S, heads, D], where heads are a rank's. They travel together.
+    parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4) for x in (q, k, v)]
+    joint = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
+    out = core(*joint.transpose(1, 2).split([part.shape[3] for part in parts], 1))
+    out = collectives.swap(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
+    return out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2)

@@ -1,0 +1,116 @@
+"""Matches `tp_plan` against a model, and refuses a plan that would give wrong results."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from models.attention import Attention, HeadNorm
+from models.basic import RMSNorm
+from models.config import ModelConfig, divisors
+from models.feed_forward import FeedForward
+from trainer.config.run import RunConfig
+from trainer.config.tp_plan import TpPlanConfig
+from trainer.errors import UserError, listed
+from trainer.layout import KEYS, require_divides, require_multiple
+from trainer.patterns import select
+
+# The only cuts that need no traffic inside the module.
+_COLUMNS, _ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj", "down_proj")
+_TAKES = {
+    "colwise_parallel": f"the projections {listed(_COLUMNS)}",
+    "rowwise_parallel": f"the projections {listed(_ROWS)}",
+    "sequence_parallel": "the norms between layers",
+}
+
+
+@dataclass(frozen=True)
+class TensorSelection:
+    """Module names. With one tensor rank there are none."""
+
+    colwise: tuple[str, ...] = ()
+    rowwise: tuple[str, ...] = ()
+    sequence: tuple[str, ...] = ()  # if there are any, the stream between layers is split
+
+    def cuts(self, module: str) -> bool:
+        """For an attention or a feed-forward module."""
+        return any(f"{module}.{name}" in self.rowwise for name in _ROWS)
+
+
+def stream_norms(modules: Mapping[str, nn.Module]) -> list[str]:
+    norms = (name for name, module in modules.items() if isinstance(module, RMSNorm))
+    return [name for name in norms if not isinstance(modules[name], HeadNorm)]
+
+
+def _chosen(key: str, plan: TpPlanConfig, names: list[str], fitting: list[str]) -> tuple[str, ...]:
+    chosen: set[str] = set()
+    for pattern in getattr(plan, key):
+        # The defaults suit any of our models, with or without dense layers and gates.
+        with contextlib.suppress(*[UserError] * (pattern in getattr(TpPlanConfig(), key))):
+            chosen.update(select(f"tp_plan.{key}", [pattern], names))
+    for name in (name for name in names if name in chosen and name not in fitting):
+        raise UserError(
+            f"tp_plan.{key} chooses '{name}', which would give wrong results. It takes only "
+            f"{_TAKES[key]}.\nThe embedding and the head are always cut by vocabulary, and experts "
+            f"by {KEYS['expert_tensor']}."
+        )
+    return tuple(name for name in fitting if name in chosen)
+
+
+def select_tensor_modules(modules: Mapping[str, nn.Module], config: RunConfig) -> TensorSelection:
+    plan, names, parallel = config.tp_plan, list(modules), config.parallel
+    columns, rows = (
+        [n for n in names if n.rpartition(".")[2] in ends] for ends in (_COLUMNS, _ROWS)
+    )
+    colwise = _chosen("colwise_parallel", plan, names, columns)
+    rowwise = _chosen("rowwise_parallel", plan, names, rows)
+    sequence = _chosen("sequence_parallel", plan, names, stream_norms(modules))
+    cut = {*colwise, *rowwise}
+    holders = {name.rpartition(".")[0]: name for name in (*colwise, *rowwise)}
+    for name in (*columns, *rows):
+        if name not in cut and (other := holders.get(name.rpartition(".")[0])):
+            key = "colwise_parallel" if name in columns else "rowwise_parallel"
+            raise UserError(
+                f"tp_plan cuts '{other}' and not '{name}', which would give wrong results. Add "
+                f"that to tp_plan.{key}, or leave all of its module's projections whole."
+            )
+    selection = TensorSelection()
+    if parallel.tensor_parallel_size > 1:
+        selection = TensorSelection(colwise, rowwise, sequence * parallel.sequence_parallel)
+    _require_sizes(modules, config, selection)
+    return selection
+
+
+def _tensor_sizes_for_heads(model: ModelConfig) -> Iterator[int]:
+    groups = model.key_value_heads
+    return (n for n in divisors(model.num_attention_heads) if groups % n == 0 or n % groups == 0)
+
+
+def _require_sizes(
+    modules: Mapping[str, nn.Module], config: RunConfig, selection: TensorSelection
+) -> None:
+    model, sizes, key = config.model, config.parallel.sizes, KEYS["tensor"]
+    heads = f"model.num_attention_heads={model.num_attention_heads}"
+    for name, module in modules.items():
+        ranks = sizes.tensor if selection.cuts(name) else 1
+        if isinstance(module, FeedForward):
+            width = len(module.up_proj.weight)
+            require_divides(key, ranks, f"the width of {name}, {width}", width)
+        elif isinstance(module, Attention):
+            fitting = list(_tensor_sizes_for_heads(model))
+            require_divides(key, ranks, heads, model.num_attention_heads, fitting)
+            if ranks not in fitting:
+                what = f"model.num_query_groups={model.key_value_heads}, and is no multiple of it"
+                require_divides(key, ranks, what, model.key_value_heads, fitting)
+            own = model.num_attention_heads // ranks
+            what = f"a rank's {own} heads ({heads} over {key}={ranks})" if ranks > 1 else heads
+            require_divides(KEYS["ulysses"], sizes.ulysses, what, own)
+    # A tensor rank owns a share of the tokens wherever one must not be computed twice.
+    dense = (name for name, module in modules.items() if isinstance(module, FeedForward))
+    shares = bool(selection.sequence or model.moe_layers) or not all(map(selection.cuts, dense))
+    sizes = sizes._replace(tensor=sizes.tensor if shares else 1)
+    axes = [axis for axis in ("ring", "ulysses", "tensor") if getattr(sizes, axis) > 1]
+    what = " and ".join(f"{KEYS[axis]}={getattr(sizes, axis)}" for axis in axes)
+    what += " (a ring rank holds two pieces)" * (sizes.ring > 1)
+    require_multiple("train.seq_length", config.train.seq_length, sizes.length_multiple, what)
