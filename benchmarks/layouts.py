@@ -1,0 +1,124 @@
+"""Draws layouts of up to 8 ranks, with plans, schedules and models, and runs `verify` on each.
+
+python -m benchmarks.layouts [--count 200] [--seed 0] | grep ^==
+"""
+
+import argparse
+import itertools
+import math
+import random
+import shlex
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+from models.config import divisors
+from trainer.commands.cli import main as meshmoe
+from trainer.layout import KEYS
+from trainer.stages import ScheduleName, Stages
+
+MOST_RANKS = 8
+# Sizes that 2, 3, 4, 6 and 8 divide, so that a drawn layout is valid without being tried.
+MODEL = (
+    "device=cpu model.hidden_size=24 model.num_attention_heads=24 model.head_dim=4 "
+    "model.moe.num_experts=24 model.moe.ffn_hidden_size=24 train.seq_length=48 "
+    "model.moe.balance_loss_weight=1 model.moe.z_loss_weight=0.1 model.init_std=0.05 "
+    "schedule.warmup_steps=1"
+)
+RECOMPUTE = [
+    *(f"recompute_plan={name}" for name in ("none", "none", "full", "selective", "offload")),
+    "recompute_plan=full recompute_plan.use_reentrant=true",
+]
+# Each is drawn one time in four.
+EXTRAS = [
+    "model.tie_embeddings=true",
+    "model.vocab_size=301",
+    "model.moe.first_dense_layers=1",
+    "model.moe.num_shared_experts=1 model.moe.shared_expert_gate=true",
+    "router=sigmoid_bias model.moe.router.jitter=0.1",
+    "optimizer=muon",
+    "parallel.keep_weights_gathered=false",
+    "fsdp_plan.ignored_modules=[*.router]",
+]
+
+
+def _factors(rng: random.Random, whole: int, *names: str) -> dict[str, int]:
+    """Deals the prime factors out."""
+    sizes = dict.fromkeys(names, 1)
+    while whole > 1:
+        sizes[rng.choice(names)] *= (prime := divisors(whole)[1])
+        whole //= prime
+    return sizes
+
+
+def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
+    """The layers, the micro-batches, and the overrides."""
+    if ranks == 1:
+        return 2, rng.choice([1, 2, 3]), ""
+    schedule = rng.choice(get_args(ScheduleName))
+    each = {"interleaved_1f1b": [2, 3], "zero_bubble": [1, 2], "zbv": [2], "dualpipev": [2]}
+    virtual = rng.choice(each.get(schedule, [1]))
+    counts = [1] * (ranks * virtual)
+    setting = rng.choice([f"virtual_pipeline_size={virtual}", "layers_per_virtual_stage=1", ""])
+    if not setting:
+        counts[0], counts[-1] = rng.choice([(0, 2), (2, 0), (0, 0) if len(counts) > 3 else (2, 1)])
+        setting = f"layers_per_stage={counts}".replace(" ", "")
+    plan = Stages(schedule, ranks, tuple(counts))
+    micro_batches = rng.choice([n for n in range(2 * ranks + 2) if plan.takes(n)])
+    return sum(counts), micro_batches, f"parallel.pipeline_schedule={schedule} parallel.{setting}"
+
+
+def draw(rng: random.Random) -> list[str]:
+    world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MOST_RANKS] * 5])
+    sizes = _factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
+    stage = world // sizes["pipeline"]
+    sizes |= _factors(rng, stage // sizes["tensor"], "replicate", "fsdp")
+    sizes |= _factors(rng, stage, "replicate", "expert_fsdp", "expert", "expert_tensor")
+    layers, micro_batches, staging = _pipeline(rng, sizes["pipeline"])
+    micro, tensor = rng.choice([1, 2]), sizes["tensor"]
+    groups = [n for n in divisors(24) if math.gcd(n, tensor) in (n, tensor)]
+    extras = [extra for extra in EXTRAS if rng.random() < 0.25]
+    extras += ["fsdp_plan=sublayers"] * (rng.random() < 0.25 and EXTRAS[0] not in extras)
+    extras += ["parallel.sequence_parallel=false"] * (tensor > 1 and rng.random() < 0.4)
+    settings = [
+        *(f"{KEYS[axis]}={size}" for axis, size in sizes.items() if axis in KEYS),
+        f"{MODEL} model.num_layers={layers} model.num_query_groups={rng.choice(groups)}",
+        f"train.micro_batch_size={micro}",
+        f"train.global_batch_size={micro * micro_batches * sizes['data']}",
+        f"ep_plan={rng.choice(['alltoall', 'allgather', 'mc2'])} {rng.choice(RECOMPUTE)}",
+        staging,
+        *extras,
+    ]
+    return " ".join(settings).split()
+
+
+def drawn(seed: int) -> Iterator[list[str]]:
+    rng, seen = random.Random(seed), set()
+    while True:
+        if (key := tuple(overrides := draw(rng))) not in seen:
+            seen.add(key)
+            yield overrides
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    failed = 0
+    used: Counter[str] = Counter()
+    for number, overrides in enumerate(itertools.islice(drawn(args.seed), args.count), 1):
+        status, values = meshmoe(["verify", *overrides]), dict(o.split("=") for o in overrides)
+        axes = [f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"]
+        used.update(axis.split()[0] for axis in axes)
+        print(f"== {number} {'FAILED' if status else 'passed'}: {', '.join(axes)}\n", flush=True)
+        if status:
+            failed += 1
+            print(f"== meshmoe verify {shlex.join(overrides)}", flush=True)
+    print(f"== {args.count - failed} of {args.count} passed. Layouts with each axis: {dict(used)}")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
