@@ -27,7 +27,9 @@ def rank_from_environment() -> Rank | None:
         return step.task_rank()
     index, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
     local_index = int(env.get("LOCAL_RANK", index))
-    return Rank(index, world_size, local_index, int(env.get("LOCAL_WORLD_SIZE", world_size)))
+    task = step.task_rank()  # a container's hook sets the others from SLURM's, but not this one
+    local_size = task.local_size if task and task.world_size == world_size else world_size
+    return Rank(index, world_size, local_index, int(env.get("LOCAL_WORLD_SIZE", local_size)))
 
 
 def _has_torchruns_variables() -> bool:
@@ -61,10 +63,6 @@ def listen(host: str, port: int) -> socket.socket:
             f"The ranks cannot meet on port {port} of {host}: {os.strerror(error.errno or 0)}. "
             "Submit again, or export MASTER_PORT."
         ) from None
-
-
-def device_index(rank: Rank) -> int:
-    return 0 if step.gpus_are_bound() and hosted_by_first_rank() else rank.local_index
 
 
 def under_torchrun() -> bool:

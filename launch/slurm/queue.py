@@ -1,5 +1,6 @@
 """SLURM's own commands. None of them needs accounting, which many clusters lack."""
 
+import os
 import re
 import subprocess
 from typing import NamedTuple
@@ -27,9 +28,11 @@ FORGOTTEN = Status("COMPLETED", "forgotten")
 
 
 def ask(*command: str, text: str | None = None) -> str:
+    # A user's own filters would hide jobs, which would then count as over.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SINFO_"))}
     try:
         result = subprocess.run(
-            command, input=text, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER
+            command, input=text, env=env, capture_output=True, text=True, timeout=_SECONDS_TO_ANSWER
         )
     except FileNotFoundError:
         raise LaunchError(

@@ -1,7 +1,9 @@
 """Puts the job that this task belongs to back in the queue."""
 
 import os
+import re
 import signal
+import time
 
 from launch.rank import LaunchError
 from launch.slurm import queue
@@ -10,17 +12,26 @@ from launch.slurm import queue
 WARNING = signal.SIGUSR2
 
 
+_PAUSES = 0, 2, 5, 10, 20, 30  # seconds before each try: a busy controller times out
+
+
 def requeue_own_job() -> str | None:
     """Returns why not, if it was not."""
     env = os.environ
-    job = env["SLURM_JOB_ID"]
-    try:
-        # scancel sends SIGTERM too, and a requeue would bring the job back.
-        if not queue.is_running(job):
-            return "SLURM is ending the job"
-        if "SLURM_ARRAY_TASK_ID" in env:
-            job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-        queue.requeue(job)
-    except LaunchError as error:
-        return str(error)
-    return None
+    job = name = env["SLURM_JOB_ID"]
+    if "SLURM_ARRAY_TASK_ID" in env:
+        name = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    obstacle = None
+    for pause in _PAUSES:
+        time.sleep(pause)
+        try:
+            # scancel sends SIGTERM too, and a requeue would bring the job back.
+            if not queue.is_running(job):
+                return "SLURM is ending the job"
+            queue.requeue(name)
+            return None
+        except LaunchError as error:
+            obstacle = str(error)
+            if re.search("disabled|Only batch", obstacle):
+                break
+    return obstacle

@@ -1,5 +1,6 @@
 """What srun tells a task."""
 
+import contextlib
 import functools
 import os
 import re
@@ -14,7 +15,11 @@ _FIRST_PORT, _PORTS, _PORTS_BETWEEN_STEPS = 20_000, 12_000, 1_009
 
 def in_a_step() -> bool:
     """Whether srun started this process. A batch script has no step, and a shell is no task."""
-    return "SLURM_STEP_NUM_TASKS" in os.environ and "SLURM_PTY_PORT" not in os.environ
+    if "SLURM_PTY_PORT" in os.environ:  # which the tasks of an srun typed in that shell inherit
+        with contextlib.suppress(OSError):
+            os.close(os.open("/dev/tty", os.O_RDONLY))
+            return False
+    return "SLURM_STEP_NUM_TASKS" in os.environ
 
 
 def task_rank() -> Rank | None:
@@ -33,11 +38,10 @@ def task_cores() -> int | None:
 
 
 def gpus_are_bound() -> bool:
-    """Whether each task is shown GPUs of its own, which it numbers from 0."""
+    """Whether a task may be shown only some of its node's GPUs."""
     env = os.environ
-    asked = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & env.keys()
-    bound = bool(asked) or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-    return bound and env.get("SLURM_GPU_BIND") != "none" and task_rank() is not None
+    asked = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & env.keys()
+    return (bool(asked) or "gpu" in env.get("SLURM_TRES_PER_TASK", "")) and task_rank() is not None
 
 
 def identity() -> str:

@@ -17,6 +17,7 @@ from launch.slurm import queue
 class Submitted(NamedTuple):
     job_id: str
     log: str
+    digest: str = ""  # of its settings
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -40,9 +41,10 @@ class Batch:
         """`parameters` are those of submitit's `SlurmExecutor`. Logs go to `folder`."""
         parameters = dict(parameters)
         # Our own srun line: submitit's gives each task a log, and a rank's error would be lost
-        # among them. Without --kill-on-bad-exit the others would wait for a dead rank.
+        # among them. Without --kill-on-bad-exit the others would wait for a dead rank, and a
+        # site's --export=NONE would keep the snapshot and the set-up lines from the tasks.
         cores = f"--cpus-per-task={parameters['cpus_per_task']}"  # SLURM 22 does not pass it on
-        srun = ["srun", "--kill-on-bad-exit=1", cores, *parameters.pop("srun_args")]
+        srun = ["srun", "--kill-on-bad-exit=1", cores, "--export=ALL", *parameters.pop("srun_args")]
         parameters["setup"] = [
             *parameters["setup"],
             f'export PYTHONPATH={shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',

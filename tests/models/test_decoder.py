@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.peer import qwen3_moe
-from models.config import RopeConfig
+from models.config import RopeConfig, Span
+from models.decoder import Decoder
 from models.kernels.loss import IGNORED_LABEL, summed_cross_entropy
 from models.moe.backends import BACKENDS
 from tests.helpers import ROOT, assert_within_bounds
@@ -76,8 +77,10 @@ def test_matches_transformers_qwen3_moe(settings, backend):
 def test_ranges_of_layers_chain_to_the_whole():
     model, tokens = small_model(num_layers=3), random_tokens()
     x = tokens
-    for layers in (range(1), range(1, 2), range(2, 3)):
-        x = model(x, context_for(tokens), layers=layers)
+    for layers, first, last in ((range(0), 1, 0), (range(2), 0, 0), (range(2, 3), 0, 1)):
+        part = Decoder(model.config, Span(layers, first, last))
+        assert not part.load_state_dict(model.state_dict(), strict=False).missing_keys
+        x = part(x, context_for(tokens))
     assert torch.equal(x, model(tokens, context_for(tokens)))
 
 

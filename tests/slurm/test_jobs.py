@@ -1,8 +1,11 @@
 """Submitting, waiting and failing, on a real SLURM cluster."""
 
+import os
+import pty
 import shlex
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -38,6 +41,9 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     train = checkout()
     settings = TWO_BY_TWO, LEAVE, "run_dir=run device=auto"
     settings += "hydra.launcher.additional_parameters.hold=true", "hydra.launcher.setup=cd"
+    settings += (
+        "hydra.launcher.additional_parameters.export=MASTER_ADDR,GLOO_SOCKET_IFNAME,SLURM_CONF",
+    )
     script = submit(train, *settings, "hydra.launcher.dry_run=true").stdout
     assert not Path("run").exists()
     result = submit(train, *settings)
@@ -45,6 +51,7 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     assert result.returncode == 0 and f"job {job}" in result.stdout and str(log) in result.stdout
     assert Path(f"run/slurm/{job}_submission.sh").read_text() in script
     assert "in queue" in submit(train, *settings).stdout and jobs() == [job]
+    assert f"scancel {job}" in submit(train, *settings, "seed=1").stderr
 
     for edited in ("trainer/loop.py", "trainer/commands/slurm_task.py", "conf/config.yaml"):
         Path(edited).write_text("raise SystemExit('a later edit')")
@@ -135,6 +142,19 @@ def test_under_a_users_srun_a_mistake_is_shown_once():
     result = shell("srun", "-N2", "-n4", *checkout(), "model.moe.top_k=13")
     assert result.returncode == 1
     assert result.stderr.count("top_k=13") == 1 and "Traceback" not in result.stderr
+
+
+def test_a_shell_in_a_job_is_no_rank_but_the_tasks_of_its_srun_are():
+    show = "from launch.launcher import rank_from_environment as r; "
+    show += "print('is', r() and r().world_size)"
+    python = shlex.join([sys.executable, "-c", show])
+    ours, theirs = pty.openpty()
+    script = f"{python} >shell.txt; srun --overlap -n2 {python} >tasks.txt"
+    command = ["srun", "-n2", "--pty", "bash", "-c", script]
+    subprocess.run(command, stdin=theirs, stdout=theirs, timeout=60, check=True)
+    os.close(ours)
+    assert Path("shell.txt").read_text() == "is None\n"
+    assert Path("tasks.txt").read_text() == "is 2\n" * 2
 
 
 def test_a_node_whose_name_is_no_hosts_is_found_by_its_address(monkeypatch):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import small_job
-from trainer.layout import Layout, resolve_layout
+from trainer.layout import Layout, Sizes, resolve_layout
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_open_sizes_take_the_ranks_that_remain(overrides, expected):
 
 
 def test_node_means_one_node_of_several():
-    layout = resolve_layout(32, 8, data=None, fsdp="node", expert=2, expert_fsdp="node")
+    layout = resolve_layout(32, 8, Sizes(fsdp="node", expert=2, expert_fsdp="node"))
     assert layout == Layout(32, 8, 2, 4)
 
 

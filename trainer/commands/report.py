@@ -21,7 +21,10 @@ def main(argv: Sequence[str]) -> int:
     from trainer.report.page import render
     from trainer.report.runs import find_runs, read_runs
 
-    runs = read_runs(find_runs(args.runs))
+    folders, empty = find_runs(args.runs)
+    for path in empty:
+        print(f"warning: {path} holds no run that has started", file=sys.stderr)
+    runs = read_runs(folders)
     for run in runs:
         for warning in run.warnings:
             print(f"warning: {run.name}: {warning}", file=sys.stderr)

@@ -86,13 +86,17 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
 
 
 def unknown_key(key: str) -> UserError:
-    keys = key_types(SlurmConfig, PREFIX) if key.startswith(PREFIX) else key_types()
+    keys = key_types()
     same_end = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     sections = {other.partition(".")[0] for other in keys}
     near = same_end or nearest(key, {*keys, *sections})
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    where = "--cfg hydra -p hydra.launcher" if key.startswith(PREFIX) else "--help"
-    return UserError(f"Unknown key '{key}'. {hint}{where} lists the keys.")
+    if key.startswith(PREFIX):
+        near = nearest(key.removeprefix(PREFIX), field_types(SlurmConfig))
+        hint = f"Did you mean {PREFIX}{near[0]}? " if near else ""
+        flags = f"Any sbatch flag can be set as {PREFIX}additional_parameters.FLAG."
+        return UserError(f"Unknown key '{key}'. {hint}{flags}")
+    return UserError(f"Unknown key '{key}'. {hint}--help lists the keys.")
 
 
 def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:

@@ -11,9 +11,11 @@ _OURS = {
     "nodes": "nodes",
     "ntasks": "nodes, with parallel.world_size",
     "ntasks-per-node": "nodes, with parallel.world_size",
+    "partition": "partition",
     "signal": "signal_delay_s",
     "time": "timeout_min",
     **dict.fromkeys(("output", "error", "open-mode", "wait", "wrap", "parsable", "quiet"), ""),
+    **dict.fromkeys(("requeue", "no-requeue", "clusters"), ""),
 }
 
 
@@ -47,7 +49,7 @@ class SlurmConfig:
     array_parallelism: Count = 32
     """The most jobs of a sweep that run at once."""
     setup: list[str] = field(default_factory=list)
-    """Shell lines that run before the ranks start."""
+    """Shell lines that run before the ranks start. Write `$NAME`: `${NAME}` is Hydra's."""
     additional_parameters: dict[str, bool | int | str] = field(default_factory=dict)
     """More sbatch flags, without their dashes. true: a flag that takes no value."""
     srun_args: list[str] = field(default_factory=list)
@@ -63,13 +65,15 @@ class SlurmConfig:
                 f"{PREFIX}signal_delay_s={self.signal_delay_s} leaves no time to train in "
                 f"{PREFIX}timeout_min={self.timeout_min}, or is over SLURM's 65,535. Lower it."
             )
-        for flag in self.flags.keys() & _OURS.keys():
+        for flag in set(map(_spelt, self.additional_parameters)) & _OURS.keys():
             instead = f" Use {PREFIX}{_OURS[flag]}." if _OURS[flag] else ""
             raise ValueError(f"{PREFIX}additional_parameters cannot set --{flag}.{instead}")
 
     @property
     def flags(self) -> dict[str, bool | int | str]:
         given = self.additional_parameters.items()
-        return {
-            flag.strip("-").replace("_", "-"): value for flag, value in given if value is not False
-        }
+        return {_spelt(flag): value for flag, value in given if value is not False}
+
+
+def _spelt(flag: str) -> str:
+    return flag.strip("-").replace("_", "-")

@@ -27,7 +27,7 @@ class _Row(msgspec.Struct, gc=False):
     expert_load: msgspec.Raw = msgspec.Raw()
 
 
-_DECODER = msgspec.json.Decoder(_Row)
+_DECODER = msgspec.json.Decoder(_Row, strict=False)
 
 
 @dataclass(frozen=True)

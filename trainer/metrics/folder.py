@@ -17,6 +17,7 @@ from trainer.errors import UserError
 CONFIG, LOG, METRICS, IDENTITY = "config.yaml", "train.log", "metrics.jsonl", "run.json"
 UNDONE, LOCK = "metrics.undone.jsonl", ".lock"
 SUBMITTED, REQUEUED = "slurm.json", ".requeued"
+SWEPT = ".swept"  # in a sweep's folder: the keys after which its jobs are named
 
 _SECONDS_TO_DIE = 5.0  # for the ranks of a command that has just been killed
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP

@@ -70,7 +70,8 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         torch.set_num_threads(threads)
     device = torch.device(device_type)
     if device_type != "cpu":
-        device = torch.device(device_type, launcher.device_index(rank))
+        shown = torch.get_device_module(device_type).device_count()  # SLURM may show only some
+        device = torch.device(device_type, rank.local_index % shown)
         torch.get_device_module(device_type).set_device(device)
     timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
     dist.init_process_group(

@@ -30,7 +30,8 @@ def _remarks(run: Run) -> list[str]:
     broken = run.curves.steps[~np.isfinite(run.curves.values["loss"])]
     if not len(broken):
         return run.warnings
-    return [f"loss not finite in {len(broken):,} rows, from step {broken[0]:,.0f}", *run.warnings]
+    more = f" and {len(broken) - 1:,} more" * (len(broken) > 1)
+    return [f"loss not finite at step {broken[0]:,.0f}{more}", *run.warnings]
 
 
 def render(runs: Sequence[Run]) -> str:

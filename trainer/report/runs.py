@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from trainer.checkpoint.history import existing_folder
 from trainer.config.parallel import ParallelConfig
 from trainer.config.schema import flatten, parse
-from trainer.errors import UserError
+from trainer.errors import UserError, listed
 from trainer.layout import Layout, resolve_layout
 from trainer.metrics.curves import Curves, read_curves
 from trainer.metrics.folder import CONFIG, METRICS
@@ -51,15 +52,20 @@ def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _runs_in(inner, depth - 1)
 
 
-def find_runs(paths: Sequence[str]) -> list[Path]:
+def find_runs(paths: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Also returns the paths that hold none, as some of `runs/*` may not."""
     found: dict[Path, Path] = {}
+    empty = []
     for text in paths:
-        given = Path(text)
-        folder = existing_folder("RUN_DIR", given.parent if given.name == METRICS else given)
-        if not (runs := list(_runs_in(Path(os.path.normpath(folder)), _DEEPEST))):
-            raise UserError(f"RUN_DIR: {folder} has no {METRICS}, and no folder in it has one.")
+        given, runs = Path(text), []
+        if given.name == METRICS or not given.is_file():
+            folder = existing_folder("RUN_DIR", given.parent if given.name == METRICS else given)
+            runs = list(_runs_in(Path(os.path.normpath(folder)), _DEEPEST))
+        empty += [text] * (not runs)
         found = {run.resolve(): run for run in reversed(runs)} | found
-    return sorted(found.values())
+    if not found:
+        raise UserError(f"RUN_DIR: there is no {METRICS} in or under {listed(empty)}.")
+    return sorted(found.values()), empty
 
 
 def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None]:
@@ -86,7 +92,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
     def rank(run: Run) -> list[tuple[bool, float]]:
         losses = map(run.curves.last, ("eval_loss", "loss"))
-        return [(loss is None, loss or 0.0) for loss in losses]
+        diverged = bool(np.isnan(run.curves.values["loss"][-1:]).any())
+        return [(diverged, 0.0), *((loss is None, loss or 0.0) for loss in losses)]
 
     return sorted(runs, key=rank)
 

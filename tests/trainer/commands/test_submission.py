@@ -30,7 +30,7 @@ EFFECTS = {
     "setup=[module load cuda/12.4, export A=b]": ["\nmodule load cuda/12.4\nexport A=b\n"],
     "additional_parameters.exclusive=true": ["#SBATCH --exclusive\n"],
     "additional_parameters.mail-type=END,FAIL": ["--mail-type=END,FAIL"],
-    "srun_args=[--cpu-bind=none]": [" --cpu-bind=none "],
+    "srun_args=--mounts=/a:/a,/b:/b": [" --export=ALL --mounts=/a:/a,/b:/b "],
     "dry_run=true": ["Nothing was submitted"],
 }
 
@@ -58,6 +58,12 @@ def test_jobs_of_other_sizes_get_arrays_of_their_own(submit):
     pair, alone = out.split("# For ")[1:]
     assert "--array=0-1" in pair and "--ntasks-per-node=1" in pair and "--gpus-per-node=1" in pair
     assert "--array" not in alone and "--gpus-per-node=2" in alone and "-per-task=4" in alone
+
+
+def test_gpus_that_a_flag_asks_for_are_all_used(submit):
+    settings = "hydra/launcher=slurm hydra.launcher.dry_run=true hydra.launcher.nodes=2 device=auto"
+    _, out, _ = submit(*words(settings, "hydra.launcher.additional_parameters.gres=gpu:a100:4"))
+    assert "--ntasks-per-node=4" in out and "--gpus-per-node" not in out
 
 
 def test_a_recipe_can_choose_the_launcher_and_still_be_rehearsed(submit):
@@ -89,6 +95,8 @@ def test_a_recipe_can_choose_the_launcher_and_still_be_rehearsed(submit):
         ("hydra.launcher.timeout_min=1:30:00", "It takes an integer"),
         ("hydra.launcher.partiton=a", "Did you mean hydra.launcher.partition"),
         ("hydra.launcher.additional_parameters.time=5", "Use hydra.launcher.timeout_min"),
+        ("hydra.launcher.setup=${HOME}", "write $NAME"),
+        ("hydra.launcher.constraint=a", "additional_parameters.FLAG"),
         ("launch.max_restarts=1", "Under SLURM, submit again"),
         ("-m experiment=lr_search hydra.launcher.wait=false", "needs each result"),
         ("experiment=lr_search", "Add -m"),
@@ -116,9 +124,12 @@ def test_a_task_knows_its_place_its_cores_and_its_gpu(srun, monkeypatch):
     monkeypatch.setattr("launch.local.usable_cores", lambda: 6)
     rank = launcher.rank_from_environment()
     assert rank == Rank(9, 11, 1, 3) and launcher.store_address()[0] == "127.0.0.1"
-    assert (launcher.device_index(rank), share_cores(rank)) == (1, 2)
+    assert (step.gpus_are_bound(), share_cores(rank)) == (False, 2)
     srun(GPUS_PER_TASK=1, CPUS_PER_TASK=6)
-    assert (launcher.device_index(rank), share_cores(rank)) == (0, 6)
+    assert (step.gpus_are_bound(), share_cores(rank)) == (True, 6)
+    for name, value in {"RANK": 9, "WORLD_SIZE": 11, "LOCAL_RANK": 1, "MASTER_ADDR": "a"}.items():
+        monkeypatch.setenv(name, str(value))  # as a container's hook does
+    assert launcher.rank_from_environment() == rank
 
 
 def test_jobs_and_steps_meet_on_ports_of_their_own(srun):
@@ -130,7 +141,6 @@ def test_jobs_and_steps_meet_on_ports_of_their_own(srun):
     assert len(ports) == 240 and max(ports) < 32_768
 
 
-@pytest.mark.parametrize("variables", [{"STEP_NUM_TASKS": 1}, {"PTY_PORT": 1234}])
-def test_a_lone_task_or_a_shell_starts_its_own_ranks(srun, variables):
-    srun(**variables)
+def test_a_lone_task_starts_its_own_ranks(srun):
+    srun(STEP_NUM_TASKS=1)
     assert launcher.rank_from_environment() is None

@@ -48,6 +48,8 @@ def test_a_failure_stops_no_other_job_and_the_same_command_does_what_is_left(swe
     assert status == 0 and f"has run already: {good[0]}" in again
     assert again.count("meshmoe: ") == again.count("resumes  after step 2") == 1
     assert sorted(row[:2] for row in table(again)) == sorted(row[:2] for row in rows[:2])
+    status, narrowed, _ = sweep(settings.replace(",ep2_fsdp", ""), "optimizer.lr=0.3")
+    assert status == 0 and f"has run already: {good[0]}" in narrowed
 
 
 @pytest.mark.parametrize(
@@ -63,6 +65,8 @@ def test_a_failure_stops_no_other_job_and_the_same_command_does_what_is_left(swe
         ("seed=1,2 hydra.sweeper.max_batch_size=1", "before all are checked"),
         ("seed=1,2 hydra.launcher.nodes=2", "Add hydra/launcher=slurm"),
         ("hydra/sweeper=optuna_tpe", "nothing to search"),
+        ("optimizer.lr=interval(0,1)", "add hydra/sweeper=optuna_tpe"),
+        ("hydra/sweeper=optuna_tpe optimizer.lr=interval(1,0)", "hydra.sweeper: "),
     ],
 )
 def test_every_job_is_checked_before_the_first_starts(sweep, overrides, message):

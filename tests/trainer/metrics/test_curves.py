@@ -8,6 +8,7 @@ import pytest
 
 from trainer.commands.cli import main
 from trainer.metrics.curves import read_curves
+from trainer.report.runs import find_runs, read_runs
 from trainer.report.thinning import thinned
 
 ROWS = "".join(json.dumps({"step": step, "loss": 5 - step}) + "\n" for step in (1, 2, 3))
@@ -28,6 +29,7 @@ def write(content, folder="run"):
         ('[1]\n{"loss": 1}\n{"step": 1, "loss": "x"}\n' + ROWS, [4, 3, 2], 3),
         (ROWS.replace(": 4", ": NaN").replace('"loss": 3', '"loss": null'), [np.nan] * 2 + [2], 0),
         ("", [], 0),
+        (ROWS.replace(",", ".0,"), [4, 3, 2], 0),
     ],
 )
 def test_what_cannot_be_read_is_counted_and_the_rest_is_kept(content, losses, unread):
@@ -49,7 +51,7 @@ def test_thinning_keeps_the_ends_and_the_spikes(length):
     ("arguments", "message"),
     [
         ("missing", "missing is not a folder"),
-        ("run empty", "empty has no metrics.jsonl"),
+        ("empty", "no metrics.jsonl in or under empty"),
         ("run --out run/metrics.jsonl", "Give a file that ends in .html"),
         ("run --out run/metrics.jsonl/page.html", "Cannot write"),
     ],
@@ -60,3 +62,13 @@ def test_report_refuses(arguments, message, capsys):
     assert main(["report", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
     assert Path("run/metrics.jsonl").read_text() == ROWS
+
+
+def test_a_run_that_diverged_ranks_last_and_what_is_no_run_is_passed_over():
+    write(ROWS + '{"step": 4, "loss": 1}\n{"step": 5, "loss": null}\n', "diverged")
+    write(ROWS, "healthy")
+    Path("queued").mkdir()
+    Path("notes.txt").touch()
+    folders, empty = find_runs(["diverged", "healthy", "notes.txt", "queued"])
+    assert [run.name for run in read_runs(folders)] == ["healthy", "diverged"]
+    assert empty == ["notes.txt", "queued"]

@@ -34,6 +34,13 @@ from trainer.config.schema import flatten, parse, to_plain
 from trainer.config.slurm import SlurmConfig
 from trainer.errors import UserError, listed
 
+_HINTS = {
+    r"Interpolation key '[A-Z_]+\w*'": (
+        "For a variable, write $NAME in a set-up line, else ${oc.env:NAME}."
+    ),
+    "BasicSweeper does not support": "To search a range, add hydra/sweeper=optuna_tpe.",
+}
+
 
 def _parser(command: str, trains: bool) -> Parser:
     parser = Parser(prog=f"meshmoe {command}", add_help=False, allow_abbrev=False)
@@ -149,11 +156,14 @@ class App:
         assert isinstance(overrides, list)
         with self.translated():
             HydraConfig.instance().set_config(composed)
-            layers = list(self._layers(overrides))
-            if self._folder is not None:
-                user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
             typed = {k.lstrip("+"): value for k, _, value in (o.partition("=") for o in overrides)}
-            conflicts.refuse_overridden(layers, typed)
+            # Reading every file again takes time, and our other presets keep to their own keys.
+            foreign = self._folder or composed.hydra.searchpath or self._name != "config"
+            if foreign or typed.keys() & {"experiment", "model"}:
+                layers = list(self._layers(overrides))
+                if self._folder is not None:
+                    user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
+                conflicts.refuse_overridden(layers, typed)
             own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
             plain = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
         return parse(RunConfig, plain)
@@ -201,4 +211,5 @@ class App:
         except (HydraException, OmegaConfBaseException) as error:
             lines = f"{error}\n{error.__cause__ or ''}".strip().splitlines()
             kept = [line for line in lines if line.strip() and "object_type" not in line]
-            raise UserError("\n".join(kept[:4]).replace("++", "")) from None
+            hints = [hint for sign, hint in _HINTS.items() if re.search(sign, str(error))]
+            raise UserError("\n".join([*kept[:4], *hints]).replace("++", "")) from None

@@ -1,6 +1,6 @@
 """The `hydra/launcher` group, and the few of Hydra's own keys that have an effect here."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
@@ -34,7 +34,7 @@ def refuse_idle(overrides: Iterable[str], *, trains: bool, sweeps: bool) -> None
             raise UserError(f"{override} has no effect in meshmoe. The folder is run_dir.")
 
 
-def slurm_settings(composed: DictConfig, overrides: Iterable[str]) -> SlurmConfig | None:
+def slurm_settings(composed: DictConfig, overrides: Collection[str]) -> SlurmConfig | None:
     """None: the job runs on this machine."""
     settings = OmegaConf.to_container(composed.hydra.launcher, resolve=True, throw_on_missing=True)
     assert isinstance(settings, dict)
@@ -45,4 +45,9 @@ def slurm_settings(composed: DictConfig, overrides: Iterable[str]) -> SlurmConfi
     for override in overrides:
         if override.lstrip("+").startswith(PREFIX):
             raise UserError(f"{override.lstrip('+')} has no effect. Add hydra/launcher=slurm.")
+    if settings and "hydra/launcher=basic" not in overrides:
+        raise UserError(
+            f"A recipe sets {PREFIX}{next(iter(settings))!s}, but no launcher is chosen. Add "
+            "hydra/launcher=slurm, or hydra/launcher=basic to run here."
+        )
     return None

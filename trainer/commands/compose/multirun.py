@@ -1,5 +1,6 @@
 """Has Hydra's sweeper and launcher turn one command line into batches of jobs."""
 
+import contextlib
 import logging
 import os
 import tempfile
@@ -16,6 +17,7 @@ from trainer.commands.compose.overrides import quote
 from trainer.config.run import RunConfig
 from trainer.config.slurm import SlurmConfig
 from trainer.errors import UserError
+from trainer.metrics.folder import SWEPT
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Multirun:
             self.searches = not sweeper._target_.endswith(".BasicSweeper")
             folder = composed.run_dir or composed.hydra.sweep.dir
         self.folder = os.path.expanduser(folder) if folder else None  # noqa: PTH111
+        self._naming = set(self.swept)
+        if self.folder is not None and app.args.multirun:
+            # A sweep that is narrowed to one value of a key must find that job's folder again.
+            with contextlib.suppress(OSError, ValueError):
+                self._naming |= overrides.keys() & Path(self.folder, SWEPT).read_text().split()
         if self.searches and not self.swept and not sweeper.get("custom_search_space"):
             raise UserError("The sweeper has nothing to search. Add 'KEY=interval(LOW,HIGH)'.")
         if not self.searches and sweeper.max_batch_size is not None:
@@ -76,7 +83,7 @@ class Multirun:
     def _point(self, composed: DictConfig) -> Point:
         overrides = _parsed(composed.hydra.overrides.task)
         # A custom search space adds keys that no override of the user's names.
-        typed = _parsed(self._app.overrides).keys() - set(self.swept)
-        keys = sorted(overrides.keys() - typed) if self.searches else self.swept
+        typed = _parsed(self._app.overrides).keys() - self._naming
+        keys = sorted(overrides.keys() - typed if self.searches else self._naming)
         swept = {key: _as_text(overrides[key]) for key in keys}
         return Point(swept, lambda: (self._app.typed(composed), self._app.slurm(composed)))

@@ -35,6 +35,8 @@ def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
         if key == bare or bare.startswith(PREFIX):
             raise unknown_key(bare)
         return override  # it may be a group of the user's own
+    if bare.startswith(PREFIX) and get_origin(hint) is list and value[:1] not in "[":
+        return f"++{bare}=[{quote(value)}]"  # a shell line or a flag, which may hold commas
     # ++ sets a key whether or not it is there: a name in eval.sets, or one that holds null.
     return f"++{bare}={value if hint is None else _protect(value, hint, sweep)}"
 

@@ -1,7 +1,10 @@
 """What a job asks SLURM for, from its layout and the launcher's settings."""
 
 import functools
+import hashlib
 import math
+import os
+import re
 import shutil
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -21,6 +24,11 @@ class Request(NamedTuple):
     allocation: Allocation
     parameters: dict[str, Any]  # for submitit
 
+    @property
+    def digest(self) -> str:
+        own = {key: value for key, value in self.parameters.items() if key != "array_parallelism"}
+        return hashlib.sha256(repr((self.config, own)).encode()).hexdigest()[:16]
+
 
 @functools.cache
 def _partition_has_gpus(partition: str | None, dry_run: bool) -> bool:
@@ -32,9 +40,18 @@ def _world_size(config: RunConfig, slurm: SlurmConfig) -> int:
     if parallel.world_size != "auto" or parallel.data_parallel_size != "auto":
         require_divides(f"{PREFIX}nodes", slurm.nodes, f"the world size, {needed}", needed)
         return needed
-    if slurm.gpus_per_node not in ("auto", 0):
-        return slurm.nodes * slurm.gpus_per_node
-    return math.lcm(needed, slurm.nodes)
+    gpus = _gpus_by_flag(slurm) if slurm.gpus_per_node == "auto" else slurm.gpus_per_node
+    return slurm.nodes * gpus or math.lcm(needed, slurm.nodes)
+
+
+def _gpus_by_flag(slurm: SlurmConfig) -> int:
+    """A node's, where a cluster wants them asked for as `--gres=gpu:h100:8`, or the like."""
+    flags = slurm.flags
+    asked = f"{flags.get('gres', '')},gpu:{flags.get('gpus-per-node', '')}"
+    if found := re.search(r"gpu:(?:[^:,]+:)?(\d+)(?:,|$)", asked):
+        return int(found[1])
+    found = re.search(r"\d+$", str(flags.get("gpus", "")))
+    return int(found[0]) // slurm.nodes if found else 0
 
 
 def _gpus(config: RunConfig, slurm: SlurmConfig, ranks: int) -> tuple[bool, int]:
@@ -54,7 +71,8 @@ def _gpus(config: RunConfig, slurm: SlurmConfig, ranks: int) -> tuple[bool, int]
         return bool(wish), wish
     wanted = by_flag or bool(slurm.gpu_type) or config.device == "cuda"
     if not wanted and config.device == "auto":
-        wanted = _partition_has_gpus(slurm.partition, slurm.dry_run)
+        partition = os.environ.get("SBATCH_PARTITION") or slurm.partition  # as sbatch ranks them
+        wanted = _partition_has_gpus(partition, slurm.dry_run)
     return wanted, ranks if wanted and not by_flag else 0
 
 

@@ -1,6 +1,7 @@
 """A sweep from its first check to its table."""
 
 import contextlib
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from trainer.commands.sweep.table import table
 from trainer.errors import UserError, listed
 from trainer.metrics import folder as run_folder
 
+_ALIKE = 4
+
 
 def run_sweep(app: App) -> int:
     if (rank := rank_from_environment()) is not None and rank.world_size > 1:
@@ -32,9 +35,11 @@ def run_sweep(app: App) -> int:
     sweep = _Sweep(folder, searches=multirun.searches)
     try:
         multirun.run(folder, sweep.run_batch)
-    except ValueError:  # Optuna's, where it has no best trial to name
-        if not sweep.entries or any(entry.loss is not None for entry in sweep.entries.values()):
+    except ValueError as error:  # Optuna's: at its settings, or with no best trial to name
+        if not multirun.searches or any(one.loss is not None for one in sweep.entries.values()):
             raise
+        if not sweep.entries:
+            raise UserError(f"hydra.sweeper: {error}") from None
     finally:
         sweep.sum_up()
         for path in [folder] * (multirun.folder is None) + new:
@@ -63,6 +68,9 @@ class _Sweep:
                 (submitted if self._check(entry, new[name]) else here).append(entry)
             except UserError as error:
                 refusals.setdefault(str(error), []).append(name)
+                if [one.error for one in self.entries.values()] == [str(error)] * _ALIKE:
+                    self.entries.clear()
+                    raise  # no trial has got past this, so the search is not the cause
                 if self._searches:  # it has only strayed from the settings that work
                     entry.fail(str(error))
         if refusals and not self._searches:
@@ -73,10 +81,19 @@ class _Sweep:
             raise UserError("A search needs each result: leave hydra.launcher.wait at true.")
         self.entries |= entries
         runner = self._slurm if submitted and self._slurm else Local()
-        runner.run([entry for entry in (*here, *submitted) if not _skipped(entry)])
+        try:
+            runner.run([entry for entry in (*here, *submitted) if not _skipped(entry)])
+        finally:
+            self._note_the_keys(points[0])
         if self._searches and self._slurm and self._slurm.dry_run:
             raise SystemExit(0)
         return [self.entries[name].loss for name in names]
+
+    def _note_the_keys(self, point: Point) -> None:
+        started = (one for one in self.entries.values() if one.job and one.folder.exists())
+        if point.swept and any(one.folder.parent == self._folder for one in started):
+            with contextlib.suppress(OSError):
+                (self._folder / run_folder.SWEPT).write_text("\n".join([*point.swept, ""]))
 
     def _check(self, entry: Entry, point: Point) -> bool:
         """Returns whether the job is for SLURM."""
@@ -97,6 +114,10 @@ class _Sweep:
         if states <= {"not started"} or (self._slurm and self._slurm.dry_run):
             return
         lines = ["", *table(entries)] if states & {"finished", "failed", "stopped"} else []
+        folders = [entry.folder for entry in entries if entry.job]
+        if any(self._folder not in (one, one.parent) for one in folders):  # run_dir itself varies
+            print(*lines, "", f"folder   {os.path.commonpath(folders)}", sep="\n", flush=True)
+            return
         lines += ["", f"folder   {self._folder}"]
         if "queued" in states:
             waiting = " hydra.launcher.wait=true" * bool(self._slurm and not self._slurm.waits)

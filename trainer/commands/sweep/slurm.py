@@ -56,6 +56,11 @@ class Slurm:
         self._requests[entry.folder] = asked
         earlier = None if self.dry_run else _last_submitted(entry.folder)
         if earlier and self._status(earlier).active:
+            if earlier.digest != asked.digest:
+                raise UserError(
+                    f"Job {earlier.job_id} is in the queue for {entry.folder}, with other settings "
+                    f"than these. Run `scancel {earlier.job_id}` first, or choose another run_dir."
+                )
             entry.state, self._submitted[entry.folder] = "queued", earlier
         else:
             entry.warnings = check_folder(job, corpus.fingerprint).warnings
@@ -102,7 +107,8 @@ class Slurm:
                 for entry, job in zip(array, jobs, strict=True):
                     entry.state, self._submitted[entry.folder] = "queued", job
                     self._announce("submitted", entry)
-                    record = json.dumps(job._asdict()).encode() + b"\n"
+                    kept = job._replace(digest=self._requests[entry.folder].digest)
+                    record = json.dumps(kept._asdict()).encode() + b"\n"
                     run_folder.replace_file(entry.folder / run_folder.SUBMITTED, record)
             after = jobs[0].job_id.partition("_")[0] if in_turn else None
 
