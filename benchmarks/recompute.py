@@ -38,7 +38,7 @@ PLANS = [
 ]
 
 
-class _NewMemory(TorchDispatchMode):
+class NewMemory(TorchDispatchMode):
     """Follows each block of memory that an operation makes, until it is freed."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ def _noting_host_copies(noted: list[torch.UntypedStorage]) -> Iterator[None]:
 
 def kept_bytes(job: Job, device: torch.device) -> tuple[int, int]:
     """What the layers' forward pass leaves behind: on the device, and offloaded to the host."""
-    run, seen = build(job, device), _NewMemory()
+    run, seen = build(job, device), NewMemory()
     model, offloaded, sizes = run.stepper.model.stages[0].module, [], []  # type: ignore[var-annotated]
     run_blocks = model.run_blocks
 

@@ -3,6 +3,7 @@
 A collective's own timeout names only the rank that waited, and NCCL's aborts the process. So each
 rank watches its main thread. The first to lose patience calls the roll through the store. All
 answer with their stacks and how many collectives they have begun, and those behind have hung.
+The sends and receives of a pipeline or a ring are not counted, so there the stack decides.
 """
 
 import contextlib
@@ -43,6 +44,7 @@ class Answer(NamedTuple):
     stack: str
     collectives: dict[str, int]  # begun, by group
     busy: bool = False
+    waiting: bool = False  # seen inside a call that waits for other ranks
 
 
 def _frame(thread: threading.Thread) -> FrameType | None:
@@ -53,6 +55,14 @@ def _position() -> list[tuple[object, int]]:
     """Holds no frame, which would keep its tensors alive."""
     frames = traceback.walk_stack(_frame(threading.main_thread()))
     return [(frame.f_code, frame.f_lasti) for frame, _ in frames]
+
+
+def _is_waiting() -> bool:
+    if (frame := _frame(threading.main_thread())) is None:
+        return False
+    module = frame.f_globals.get("__name__", "")
+    on_a_transfer = frame.f_code.co_name == "wait" and module != "threading"
+    return on_a_transfer or module.startswith("torch.distributed")
 
 
 def _stacks() -> str:
@@ -75,7 +85,11 @@ def laggards(answers: Mapping[int, Answer]) -> list[int]:
         least, most = min(counts.values()), max(counts.values())
         behind |= {rank for rank, count in counts.items() if count < most}
         ahead |= {rank for rank, count in counts.items() if count > least}
-    return sorted(behind - ahead or behind)
+    elsewhere = {rank for rank, answer in answers.items() if not answer.waiting}
+    suspects = behind - ahead or behind
+    if len(elsewhere) == len(answers):  # as on GPUs, where the host waits in no such call
+        return sorted(suspects)
+    return sorted(suspects & elsewhere or elsewhere - ahead or suspects)
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -141,7 +155,8 @@ class Watchdog:
                 return
 
     def _own_answer(self) -> Answer:
-        return Answer(_stacks(), self._collectives(), busy=self._idle < self._seconds / 2)
+        busy = self._idle < self._seconds / 2
+        return Answer(_stacks(), self._collectives(), busy, _is_waiting())
 
     def _answer_when_called(self) -> None:
         store = self._connect()

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
+from models.attention import Attention
 from models.moe.experts import Experts
 from trainer import loop
 from trainer.commands import train_rank
@@ -44,6 +45,15 @@ elif FAULT == "hang":
         return backward(*args)
 
     Stepper.backward = asleep_at_step_two
+elif FAULT == "hang in a layer":
+    attend, calls = Attention.forward, itertools.count(1)
+
+    def asleep_in_a_layer(module, *args):
+        if next(calls) == 20 and dist.get_rank() == 1:
+            time.sleep(1000)
+        return attend(module, *args)
+
+    Attention.forward = asleep_in_a_layer
 elif FAULT == "dies at steps 4 and 6, once each":
     evaluate = train_rank._evaluate_if_due
 

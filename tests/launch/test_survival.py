@@ -135,6 +135,14 @@ def test_a_rank_that_hangs_is_named_with_its_stack(layout, culprit):
     assert errors.count("Stack of") == 1 and "in asleep_at_step_two" in errors
 
 
+@pytest.mark.parametrize("layout", ["pp2_fsdp", "ring2_fsdp"])
+def test_a_rank_that_keeps_a_receive_waiting_is_named(layout):
+    settings = f"parallel={layout}", "train.micro_batch_size=3", "parallel.timeout_seconds=2"
+    with training(*settings, fault="hang in a layer") as parent:
+        _, errors = parent.communicate(timeout=30)
+    assert errors.startswith("error: rank 1 hung") and "in asleep_in_a_layer" in errors
+
+
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_stopped_rank_is_named_with_its_stack(culprit):
     with training(*ENDLESS, EP2, "parallel.timeout_seconds=2") as parent:

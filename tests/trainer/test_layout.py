@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.helpers import small_job
+from tests.helpers import SMALL, compose, small_job
+from trainer.commands.preflight import Allocation, prepare_job
 from trainer.layout import Layout, Sizes, resolve_layout
+from trainer.metrics.summary import describe_run
 
 
 @pytest.mark.parametrize(
@@ -31,10 +33,25 @@ def test_node_means_one_node_of_several():
 
 
 def test_rank_arithmetic_is_that_of_a_grid():
-    layout = Layout(24, 6, 3, 4)
+    layout = Layout(96, 3, 3, 4, expert_tensor=2, tensor=2, ulysses=2, ring=3, pipeline=2)
     for view in layout.views.values():
-        grid = np.arange(24).reshape(*view.values())
+        grid = np.arange(96).reshape(*view.values())
         for dim, axis in enumerate(view):
             for line in np.moveaxis(grid, dim, -1).reshape(-1, view[axis]).tolist():
                 assert [layout.members(axis, rank) for rank in line] == [line] * len(line)
                 assert [layout.coordinate(axis, rank) for rank in line] == list(range(len(line)))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "line"),
+    [
+        (1, "one, so no axis crosses the network"),
+        (2, "of 4 ranks, crossed by the axes pipeline"),
+        (4, "of 2 ranks, crossed by the axes pipeline, data, fsdp, expert"),
+    ],
+)
+def test_the_summary_says_which_axes_cross_nodes(nodes, line):
+    config = compose(*SMALL, "parallel=pp2_tp2_ep4_fsdp")
+    job = prepare_job(config, allocation=Allocation(nodes, 8 // nodes, "cpu"))
+    lines = [text.strip() for text in describe_run(job, (1, 1), {}, 1).splitlines()]
+    assert f"nodes    {line}" in lines and "pipeline 1 | layers.1 + head |" in lines

@@ -81,6 +81,27 @@ def test_another_layout_resumes_within_1e_5(unbroken, layout, capfd):
     assert "warning" not in Path("run/train.log").read_text()
 
 
+# Tensor 2 pads this vocabulary to 384 rows, and one process to 320.
+PADDED_AND_TIED = "model.vocab_size=301 model.tie_embeddings=true"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["parallel=ulysses2_ep2_fsdp", "", "parallel=tp2_etp2_fsdp parallel.tensor_parallel_size=4"],
+)
+def test_a_tensor_and_pipeline_checkpoint_resumes_on_other_axes(unbroken, layout):
+    source, rows = unbroken(f"parallel=pp2_tp2_fsdp {PADDED_AND_TIED}")
+    resumed = run(killed_before_the_last_save(source, "run"), layout, PADDED_AND_TIED)
+    for key in ("loss", "eval_loss"):
+        assert column(resumed, key) == pytest.approx(column(rows, key), abs=1e-5)
+    assert "resumes  after step 3" in Path("run/train.log").read_text()
+    theirs, ours = (tensors(step_folder(one, 6)) for one in (source, "run"))
+    assert {name: t.shape for name, t in theirs.items()} == {n: t.shape for n, t in ours.items()}
+    assert [n for n, t in theirs.items() if len(t) == 301 and "optimizer" not in n] == [
+        "model/embed.weight"
+    ]
+
+
 def test_each_rank_writes_its_share_and_torch_reads_it_too(unbroken):
     folder = step_folder(unbroken(EP4)[0], 6)
     sizes, whole = [file.stat().st_size for file in folder.glob("*.safetensors")], tensors(folder)

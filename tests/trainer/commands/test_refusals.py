@@ -8,17 +8,41 @@ import pytest
 import torch
 
 from tests.helpers import SMALL, TRAIN, shell, small_job, words
-from trainer.commands import train
+from trainer.commands import attempt, train
 from trainer.errors import UserError
 
+TP2, PP2 = "parallel=tp2_fsdp", "parallel=pp2_fsdp"
 REFUSALS = {
     "parallel=ep8_fsdp": "expert_parallel_size=8 does not divide model.moe.num_experts=12",
     "parallel=ep4_fsdp parallel.world_size=6": "=4 does not divide the world size, 6",
     "parallel.world_size=6 parallel.fully_shard_parallel_size=4": "one of 1, 2, 3, 6",
-    "parallel.world_size=3 parallel.expert_fully_shard_parallel_size=2": "does not divide 3",
+    "parallel.world_size=3 parallel.expert_fully_shard_parallel_size=2": "the world size, 3",
     "parallel.world_size=4 parallel.data_parallel_size=2": "data_parallel_size=2, but the 4 ranks",
     "parallel.world_size=5": "global_batch_size=24 does not divide over 5 .* 20, 25",
     "parallel.world_size=2 train.micro_batch_size=5": "micro_batch_size=5 does not divide",
+    "parallel.tensor_parallel_size=3": "num_attention_heads=4.\nSet it to one of 1, 2, 4",
+    "parallel.tensor_parallel_size=6 model.num_attention_heads=12 model.num_query_groups=4 "
+    "model.head_dim=4": "is no multiple of it.\nSet it to one of 1, 2, 4, 12",
+    f"{TP2} model.moe.num_shared_experts=1 model.moe.ffn_hidden_size=15": "shared, 15.\n.*14 or 16",
+    f"{TP2} train.seq_length=15": "seq_length=15 does not divide .* 14, 16",
+    f"{TP2} parallel.ulysses_parallel_size=4": "a rank's 2 heads.*\nSet it to one of 1, 2",
+    f"{TP2} tp_plan.colwise_parallel=[*.o_proj]": "o_proj', which would give wrong results",
+    f"{TP2} tp_plan.rowwise_parallel=[]": "and not 'layers.0.attention.o_proj'",
+    f"{TP2} tp_plan.sequence_parallel=[*.q_norm]": "only the norms between layers",
+    f"{TP2} tp_plan.colwise_parallel=[*.query]": "matches no module",
+    "parallel.expert_tensor_parallel_size=3": "an expert's width, 16.*\n.*15 or 18",
+    "parallel=etp2_fsdp model.moe.num_experts=0": "nothing to spread",
+    "parallel.ulysses_parallel_size=3": "num_attention_heads=4.\nSet it to one of 1, 2, 4",
+    "parallel=ring2_fsdp train.seq_length=18": "two pieces.* 16, 20",
+    "parallel.pipeline_parallel_size=3": r"as 3 would.\n.*layers_per_stage=\[1,1,0\]",
+    f"{PP2} train.micro_batch_size=24": "needs 2 or more.*\n.*8, 12, or .* 48 or 72",
+    f"{PP2} parallel.virtual_pipeline_size=2 model.num_layers=4 train.global_batch_size=5 "
+    "train.micro_batch_size=1": "in equal rounds.\n.* 4 or 6",
+    f"{PP2} parallel.pipeline_schedule=gpipe parallel.virtual_pipeline_size=2": "a rank 1 stage",
+    f"{PP2} parallel.layers_per_virtual_stage=3 model.num_layers=4": "Sizes that would: 1, 2",
+    f"{PP2} parallel.layers_per_stage=[1,2]": "must add up to model.num_layers=2",
+    f"{PP2} parallel.layers_per_stage=[1,0,0,1]": "only the first and the last may be 0",
+    f"{PP2} parallel.layers_per_stage=[1,1] parallel.virtual_pipeline_size=2": "Keep one setting",
     "parallel=ep9": "Unknown preset parallel=ep9.*ep8_fsdp",
     "train.stepz=3": "Unknown key 'train.stepz'. Did you mean train.steps",
     "+train.stepz=3": "Unknown key 'train.stepz'",
@@ -135,7 +159,7 @@ def files():
 
 @pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=REFUSALS)
 def test_refused_before_any_rank_starts(overrides, message, monkeypatch):
-    monkeypatch.setattr(train, "supervise", lambda *_: pytest.fail("ranks were started"))
+    monkeypatch.setattr(attempt, "supervise", lambda *_: pytest.fail("ranks were started"))
     with pytest.raises(UserError, match=message) as refusal:
         train.main([*SMALL, *words(overrides)])
     assert len(str(refusal.value).splitlines()) <= 4

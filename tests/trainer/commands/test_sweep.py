@@ -41,12 +41,14 @@ def test_a_failure_stops_no_other_job_and_the_same_command_does_what_is_left(swe
         metrics = read_metrics(Path("sweep", name))
         assert loss == f"{metrics[-1]['eval_loss']:.4f}"
         assert speed == f"{sum(column(metrics, 'tokens_per_second')[1:]) / 2:,.0f}"
-    assert "meshmoe: 1 rank " in out and "meshmoe: 2 ranks" in out
+    logs = [Path("sweep", name, "train.log") for name in good]
+    assert "meshmoe: 1 rank " in logs[0].read_text() and "meshmoe: 2 ranks" in logs[1].read_text()
 
     Path("sweep", good[1], "checkpoints", "step-000003").rename("lost")
     status, again, _ = sweep("optimizer.lr=0.3,0.30", settings)
     assert status == 0 and f"has run already: {good[0]}" in again
-    assert again.count("meshmoe: ") == again.count("resumes  after step 2") == 1
+    assert [log.read_text().count("meshmoe: ") for log in logs] == [1, 2]
+    assert "resumes  after step 2" in logs[1].read_text()
     assert sorted(row[:2] for row in table(again)) == sorted(row[:2] for row in rows[:2])
     status, narrowed, _ = sweep(settings.replace(",ep2_fsdp", ""), "optimizer.lr=0.3")
     assert status == 0 and f"has run already: {good[0]}" in narrowed
