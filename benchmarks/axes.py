@@ -24,9 +24,15 @@ from trainer.parallel.world import joined
 
 Measure = Callable[[Job, torch.device], int]
 
-_LONG = "train.seq_length=4096 train.global_batch_size=1"
-# With no FSDP, so that what is saved is the axis's own doing.
-_UNSHARDED = "parallel.fully_shard_parallel_size=1"
+_LONG, _SHORT = 4096, 64
+_FEW = f"train.global_batch_size=2 train.seq_length={_SHORT}"
+_LAYOUTS = [
+    "parallel.world_size=1",
+    "parallel.ring_attention_size=4",
+    "parallel.ulysses_parallel_size=4",
+    "parallel=tp2_fsdp",
+    "parallel=tp2_fsdp parallel.sequence_parallel=false",
+]
 
 
 def saved_bytes(job: Job, device: torch.device) -> int:
@@ -55,27 +61,6 @@ def held_bytes(job: Job, device: torch.device) -> int:
     return sum(tensor.nbytes for tensor in (*weights, *state))
 
 
-_ROWS: list[tuple[str, Measure, str, list[str]]] = [
-    (
-        "saved activations",
-        saved_bytes,
-        _LONG,
-        [
-            f"parallel.ring_attention_size=4 {_UNSHARDED}",
-            f"parallel.ulysses_parallel_size=4 {_UNSHARDED}",
-            "parallel=tp2_ep2_fsdp",
-            "parallel=tp2_ep2_fsdp parallel.sequence_parallel=false",
-        ],
-    ),
-    (
-        "weights and optimizer state",
-        held_bytes,
-        "",
-        ["parallel=tp2_fsdp", "parallel=tp2_etp2_fsdp", "parallel=pp2_fsdp"],
-    ),
-]
-
-
 def _on_the_fullest_rank(measure: Measure, job: Job, rank: Rank) -> int:
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         most = torch.tensor(measure(job, device), device=device)
@@ -83,18 +68,34 @@ def _on_the_fullest_rank(measure: Measure, job: Job, rank: Rank) -> int:
         return int(most)
 
 
+def _measured(measure: Measure, settings: str, overrides: list[str]) -> int:
+    job = prepare_job(App("train", [*settings.split(), "eval.every=0", *overrides]).config())
+    return run_on_ranks(partial(_on_the_fullest_rank, measure, job), job)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="as for train.py")
     overrides = parser.parse_args().overrides
-    for title, measure, settings, layouts in _ROWS:
-        print(title)
-        sizes = []
-        for layout in ("parallel.world_size=1", *layouts):
-            words = [*layout.split(), *settings.split(), "eval.every=0", *overrides]
-            job = prepare_job(App("train", words).config())
-            sizes.append(run_on_ranks(partial(_on_the_fullest_rank, measure, job), job))
-            print(f"{sizes[-1] / 1e6:>9.1f} MB {sizes[-1] / sizes[0]:>6.2f}  {layout}", flush=True)
+    print(f"{'activations':>18}{'all that is saved':>20}{'weights and state':>20}")
+    alone: tuple[int, ...] = ()
+    for layout in _LAYOUTS:
+        long, short = (
+            _measured(
+                saved_bytes, f"{layout} train.global_batch_size=1 train.seq_length={n}", overrides
+            )
+            for n in (_LONG, _SHORT)
+        )
+        # Gathered weights and the head's gradient are there too, whatever the length.
+        activations = (long - short) * _LONG // (_LONG - _SHORT)
+        sizes = activations, long, _measured(held_bytes, f"{layout} {_FEW}", overrides)
+        alone = alone or sizes
+        cells = (
+            f"{n / 1e6:>10.1f} MB {n / one:>5.2f}" for n, one in zip(sizes, alone, strict=True)
+        )
+        print(*cells, "", layout, flush=True)
+    held = _measured(held_bytes, f"parallel=pp2_fsdp {_FEW}", overrides)
+    print(f"{held / 1e6:>50.1f} MB {held / alone[2]:>5.2f}  parallel=pp2_fsdp")
 
 
 if __name__ == "__main__":

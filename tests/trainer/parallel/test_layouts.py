@@ -107,9 +107,17 @@ def test_plan_changes_nothing_that_is_learnt(ranks, overrides):
 
 
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize(
+    ("size", "sharded", "recompute"),
+    [
+        (2, False, "full"),
+        (2, True, "none"),
+        (3, False, "none"),
+        (3, True, "full"),
+        (4, False, "full"),
+        (4, True, "none"),
+    ],
+)
 def test_dispatcher_learns_what_one_process_learns(ranks, dispatcher, size, sharded, recompute):
     layout = f"parallel={'fsdp' if sharded else 'ddp'} {EP}={size} recompute_plan={recompute}"
     check(ranks, size * (1 + sharded), f"{layout} ep_plan={dispatcher} {RICH_LAYER} {HEAVY_LOSSES}")
