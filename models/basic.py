@@ -84,6 +84,7 @@ class Head(SpecModule):
     def __init__(self, vocabulary: int, hidden: int, *, tied: bool) -> None:
         super().__init__()
         self.share: VocabularyShare | None = None  # None: its rows are just the vocabulary
+        self.backward_follows = True  # soon, and so it pays to work the gradients out at once
         if not tied:
             self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
 
@@ -92,4 +93,5 @@ class Head(SpecModule):
         weight = (self.weight if embedding is None else embedding).to(x.dtype)
         if labels is None:
             return F.linear(x, weight[: self.share.rows] if self.share else weight).float()
-        return summed_cross_entropy(x.flatten(0, 1), weight, labels.flatten(), self.share)
+        rows, at_once = x.flatten(0, 1), self.backward_follows
+        return summed_cross_entropy(rows, weight, labels.flatten(), self.share, at_once=at_once)

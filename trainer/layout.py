@@ -155,6 +155,12 @@ def _remaining(world_size: int, sizes: Sizes, *axes: str) -> int:
     for axis in axes:
         what = f"the world size, {world_size}"
         what = f"{left} ({what}, over {' and '.join(taken)})" if taken else what
+        if taken and left % (size := getattr(sizes, axis)):
+            enough = fewest_ranks(sizes._replace(data=None))
+            raise UserError(
+                f"{KEYS[axis]}={size} does not divide {what}.\nSet it to one of "
+                f"{listed(divisors(left))}, or use a multiple of {enough} ranks."
+            )
         require_divides(KEYS[axis], size := getattr(sizes, axis), what, left)
         left, taken = left // size, taken + [f"{KEYS[axis]}={size}"] * (size > 1)
     return left

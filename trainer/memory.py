@@ -10,12 +10,14 @@ from pathlib import Path
 import psutil
 import torch
 
+from models.config import divisors
 from models.decoder import Decoder
 from models.parameters import parameter_specs
 from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.optim.optimizer import state_names
 from trainer.parallel.fsdp import DTYPES, is_resident
+from trainer.parallel.pipeline import stream_dtype
 from trainer.parallel.placement import place_all
 from trainer.parallel.plans import Selection, select_modules
 from trainer.parallel.resident import working_dtype
@@ -62,6 +64,14 @@ def _held_by_a_stage(model: Decoder, job: Job, selection: Selection) -> Counter[
             whole = math.prod(placement.module_shape)
             dtypes = DTYPES[job.param_dtype], DTYPES[config.fsdp_plan.reduce_dtype]
             held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes)
+    if neighbours := 2 - model.span.first - model.span.last:
+        # torch's schedules keep a buffer for everything that a stage receives in a step.
+        sharers = job.layout.size("sequence") // (
+            1 if selection.tensor.sequence else job.layout.tensor
+        )
+        tokens = job.micro_batches * job.micro_batch_size * config.train.seq_length // sharers
+        token = config.model.hidden_size * stream_dtype(job, selection).itemsize
+        held["pipeline buffers"] += neighbours * tokens * token
     return held
 
 
@@ -147,8 +157,9 @@ def _explain(error: BaseException, job: Job, device: torch.device) -> str:
 
 def _fewer_activations(job: Job) -> list[str]:
     plan, micro, lines = job.config.recompute_plan, job.micro_batch_size, []
-    if micro > 1:
-        smaller = next(size for size in range(micro // 2, 0, -1) if micro % size == 0)
+    share = micro * job.micro_batches
+    sizes = (size for size in divisors(micro)[-2::-1] if job.stages.takes(share // size))
+    if smaller := next(sizes, None):
         lines.append(f"train.micro_batch_size={smaller} (now {micro}), which learns the same")
     if plan.kind != "full" or not plan.apply_modules:
         lines.append("recompute_plan=full, or for less cost and less gain, selective")

@@ -50,32 +50,40 @@ class Stages:
         enough = micro_batches >= self.least_micro_batches
         return enough and not (in_rounds and micro_batches % (micro_batches // self.ranks))
 
-    def micro_batch_size(self, share: int, wish: int | None, data: int) -> int:
-        """Of a rank's `share` of the step. With no wish, the largest that fills the pipeline."""
-        sizes = [size for size in divisors(share) if self.takes(share // size)]
+    def micro_batch_size(self, global_batch: int, wish: int | None, data: int) -> int:
+        """With no wish, the largest that fills the pipeline."""
+        share, rest = divmod(global_batch, data)
+        sizes = [size for size in divisors(0 if rest else share) if self.takes(share // size)]
         if wish in sizes or (wish is None and sizes):
             ample = [size for size in sizes if share // size >= _AMPLE * self.ranks]
             return wish or max(ample or sizes[:1])
         size, least = wish or 1, self.least_micro_batches
         counts = [n for n in range(least, least + share // size + self.ranks) if self.takes(n)]
-        near = sorted(sorted(counts, key=lambda n: abs(n - share // size))[:2])
+        near = sorted(sorted(counts, key=lambda n: abs(n - share / size))[:2])
         batches = " or ".join(str(count * size * data) for count in near)
         smaller = f"train.micro_batch_size to one of {listed(sizes)}, or " * bool(sizes)
         raise UserError(
-            f"parallel.pipeline_schedule={self.schedule} on {self.ranks} pipeline ranks cannot run "
-            f"{share // size} micro-batches a step: it needs {least} or more, in equal rounds.\n"
+            f"train.global_batch_size={global_batch}, in micro-batches of {size}, gives a data "
+            f"rank {global_batch / data / size:g} of them. {self.schedule} on {self.ranks} "
+            f"pipeline ranks needs {least} or more whole ones, in equal rounds.\n"
             f"Set {smaller}train.global_batch_size to {batches}."
         )
 
 
 def _stages_a_rank(
-    ranks: int, layers: int, virtual: int | None, each: int | None, counts: list[int] | None
+    ranks: int,
+    layers: int,
+    fixed: int | None,
+    virtual: int | None,
+    each: int | None,
+    counts: list[int] | None,
 ) -> int | None:
-    """Whichever of the three settings are given must agree."""
+    """Whichever of the three settings are given must agree. `fixed` is what the schedule takes."""
     said = {f"parallel.virtual_pipeline_size={virtual}": virtual} if virtual else {}
     if each is not None:
         if layers % (each * ranks):
-            fitting = listed(divisors(layers // ranks)) if layers % ranks == 0 else "none"
+            sizes = (n for n in divisors(layers) if layers % (n * ranks) == 0)
+            fitting = listed(n for n in sizes if fixed in (None, layers // n // ranks)) or "none"
             raise UserError(
                 f"parallel.layers_per_virtual_stage={each} on {ranks} pipeline ranks does not "
                 f"divide model.num_layers={layers}. Sizes that would: {fitting}. For uneven "
@@ -87,7 +95,8 @@ def _stages_a_rank(
         if not counts or len(counts) % ranks or sum(counts) != layers or 0 in counts[1:-1]:
             raise UserError(
                 f"{key} must add up to model.num_layers={layers}, in a multiple of {ranks} stages, "
-                f"and only the first and the last may be 0. {_example(layers, ranks)}"
+                f"and only the first and the last may be 0. "
+                + _example(layers, ranks * (fixed or virtual or 1))
             )
         if each is not None and set(counts) != {each}:
             raise UserError(
@@ -124,12 +133,13 @@ def plan_stages(
 ) -> Stages:
     if ranks == 1:
         return Stages("1f1b", 1, (layers,))
-    virtual = _stages_a_rank(ranks, layers, virtual, each, counts)
+    fixed = 1 if schedule in _ONE_STAGE else 2 if schedule in _V_SHAPED else None
+    virtual = _stages_a_rank(ranks, layers, fixed, virtual, each, counts)
     if schedule == "auto":
         schedule = "1f1b" if (virtual or 1) == 1 else "interleaved_1f1b"
     usual = 1 if schedule in (*_ONE_STAGE, "zero_bubble") else 2
     virtual = virtual or usual
-    if schedule in (*_ONE_STAGE, *_V_SHAPED) and virtual != usual:
+    if fixed not in (None, virtual):
         raise UserError(
             f"parallel.pipeline_schedule={schedule} gives a rank {usual} stage{'s' * (usual > 1)}, "
             f"and these settings give it {virtual}. interleaved_1f1b and zero_bubble take any."

@@ -108,6 +108,12 @@ class _GroupedExperts(torch.autograd.Function):
         return grad_tokens, grad_weights, *ctx.gradients(by_matrices), None, None, None
 
 
+def padding(tokens: Tensor, w_out: Tensor) -> tuple[int, int]:
+    """What the device's grouped product needs added to the hidden size, and to the width."""
+    align = 1 if grouping.in_blocks(tokens.device) else _STRIDE_BYTES // tokens.element_size()
+    return -w_out.shape[1] % align, -w_out.shape[2] % align
+
+
 def grouped_experts(
     tokens: Tensor,
     expert_ids: Tensor,
@@ -119,11 +125,8 @@ def grouped_experts(
     postponed: Postponed | None = None,
 ) -> Tensor:
     """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a pair."""
-    _, hidden_size, width = w_out.shape
-    align = 1 if grouping.in_blocks(tokens.device) else _STRIDE_BYTES // tokens.element_size()
-    more_hidden, more_width = -hidden_size % align, -width % align
+    hidden_size, (more_hidden, more_width) = w_out.shape[1], padding(tokens, w_out)
     if more_hidden or more_width:
-        postponed = None  # the padded matrices are gone after this backward pass
         tokens = F.pad(tokens, (0, more_hidden))
         w_in = F.pad(w_in, (0, more_hidden, 0, more_width))
         w_out = F.pad(w_out, (0, more_width, 0, more_hidden))

@@ -102,11 +102,16 @@ class _GradientsLater(torch.autograd.Function):
 
 
 def summed_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, share: VocabularyShare | None = None
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    share: VocabularyShare | None = None,
+    *,
+    at_once: bool = True,
 ) -> Tensor:
     """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored.
 
     Of a `share`: its term of that sum, and its term of the gradient by `x`.
     """
-    at_once = torch.is_grad_enabled() and x.dtype != torch.float16
+    at_once = at_once and torch.is_grad_enabled() and x.dtype != torch.float16
     return (_GradientsAtOnce if at_once else _GradientsLater).apply(x, weight, labels, share)

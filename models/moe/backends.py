@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.kernels.activations import ACTIVATIONS
-from models.kernels.grouped import grouped_experts
+from models.kernels.grouped import grouped_experts, padding
 from models.kernels.postponed import Postponed
 
 
@@ -53,11 +53,17 @@ def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
 def idle(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """For a routing with no pairs: zeros, with one idle expert to keep the graph connected."""
     first = matrices._replace(w_in=matrices.w_in[:1], w_out=matrices.w_out[:1])
-    return reference(tokens, routing, first)
+    out, weights = reference(tokens, routing, first), matrices[:2]
+    if (later := matrices.postponed) is not None and out.requires_grad:
+        # Its busy peers will have gradients to reduce then, so it must have some too.
+        out.register_hook(lambda _: later.add(weights, lambda: [*map(torch.zeros_like, weights)]))
+    return out
 
 
 def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """Grouped matrix products."""
+    if any(padding(tokens, matrices.w_out)):  # padded matrices are gone after the backward pass
+        matrices = matrices._replace(postponed=None)
     if not (num_pairs := routing.count_pairs()):
         return idle(tokens, routing, matrices)
     return grouped_experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)

@@ -49,14 +49,11 @@ def prepare_job(
         precision = likely if config.precision == "auto" else config.precision
         layout = resolve_layout(nodes * per_node, per_node, config.parallel.sizes)
     train = config.train
-    micro = resolve_micro_batch(
-        train.global_batch_size, train.micro_batch_size, layout.size("data")
-    )
+    batch = train.global_batch_size, train.micro_batch_size, layout.size("data")
     if layout.pipeline > 1:
-        stages, data = config.parallel.stages(config.model.num_layers), layout.size("data")
-        micro = stages.micro_batch_size(
-            train.global_batch_size // data, train.micro_batch_size, data
-        )
+        micro = config.parallel.stages(config.model.num_layers).micro_batch_size(*batch)
+    else:
+        micro = resolve_micro_batch(*batch)
     _check_patterns(config)
     twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
     layout = replace(layout, twins=twins)

@@ -41,7 +41,7 @@ def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
     stages = [_build_stage(job, meshes, selection, index, span) for index, span in spans.items()]
     pipeline = tied = None
     if job.layout.pipeline > 1:
-        pipeline = Pipeline(stages, job, meshes, bool(selection.tensor.sequence))
+        pipeline = Pipeline(stages, job, meshes, selection)
         tied = TiedEmbedding(stages, job.stages, meshes) if config.model.tie_embeddings else None
     shards = [one for stage in stages for one in stage.shards if not (tied and one is tied.copy)]
     dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
@@ -90,6 +90,8 @@ def _fill_seams(
     model: Decoder, job: Job, meshes: Meshes, selection: Selection, postponed: Postponed | None
 ) -> None:
     share_vocabulary(model, meshes["tensor"])
+    if model.head is not None:  # GPipe would keep a gradient of the head for every micro-batch
+        model.head.backward_follows = job.stages.schedule != "gpipe"
     if pool := count_pool(job, meshes):
         for router in model.routers().values():
             router.pool_counts = pool

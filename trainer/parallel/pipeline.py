@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from launch.watchdog import note_progress
+from trainer import compat
 from trainer.config.job import Job
 from trainer.parallel.fsdp import DTYPES
 from trainer.parallel.mesh import Meshes
+from trainer.parallel.plans import Selection
 from trainer.parallel.stage import Pass, Stage, StepWork
 
 _SCHEDULES: dict[str, Any] = {
@@ -28,6 +30,16 @@ _SCHEDULES: dict[str, Any] = {
     "zbv": pipelining.ScheduleZBVZeroBubble,
     "dualpipev": pipelining.ScheduleDualPipeV,
 }
+
+
+def stream_dtype(job: Job, selection: Selection) -> torch.dtype:
+    """That in which one layer hands over to the next, so that a cut between them rounds nothing."""
+    plan = job.config.fsdp_plan
+    inside = DTYPES[job.param_dtype if plan.cast_forward_inputs else job.precision]
+    out = DTYPES[plan.output_dtype] if plan.output_dtype else inside
+    if all(f"layers.{n}" in selection.units for n in range(job.config.model.num_layers)):
+        return out
+    return torch.promote_types(DTYPES[job.precision], out)
 
 
 class _Runner(nn.Module):
@@ -48,7 +60,9 @@ class _Runner(nn.Module):
         out = module(tokens if module.span.first else x, context, labels)
         work.record(out.detach() if module.span.last else None, context.reports)
         note_progress()
-        return out * work.loss_weight if module.span.last else out.to(self._dtype).contiguous()
+        if module.span.last:
+            return (out * work.loss_weight).float()
+        return out.to(self._dtype).contiguous()
 
     def _is_last(self) -> bool:
         return self._backwards == self._work.micro_batches - 1
@@ -75,16 +89,13 @@ class _Runner(nn.Module):
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], job: Job, meshes: Meshes, split: bool) -> None:
-        """`split`: whether the stream between layers is split over the tensor ranks."""
+    def __init__(
+        self, stages: Sequence[Stage], job: Job, meshes: Meshes, selection: Selection
+    ) -> None:
         self._stages, self._plan, self._axis = stages, job.stages, meshes["pipeline"]
-        plan, self._device = job.config.fsdp_plan, meshes.device
-        inside = job.param_dtype if plan.cast_forward_inputs else job.precision
-        self._dtype, self._hidden = (
-            DTYPES[plan.output_dtype or inside],
-            job.config.model.hidden_size,
-        )
-        self._parts = job.layout.tensor if split else 1
+        self._device, self._hidden = meshes.device, job.config.model.hidden_size
+        self._dtype = stream_dtype(job, selection)
+        self._parts = job.layout.tensor if selection.tensor.sequence else 1
         length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
         stream = self._stream(job.micro_batch_size, length, "meta").requires_grad_()
         # The first stage's input and the last one's target: the runners have the real ones.
@@ -105,6 +116,8 @@ class Pipeline:
             )
             for stage, runner in zip(stages, self._runners, strict=True)
         ]
+        for stage in theirs:
+            compat.skip_gloo_warm_up(stage, self._device)
         single = self._plan.schedule in ("gpipe", "1f1b")
         self._schedule = _SCHEDULES[self._plan.schedule](
             theirs[0] if single else theirs,

@@ -1,7 +1,7 @@
 """Matches `tp_plan` against a model, and refuses a plan that would give wrong results."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -82,30 +82,47 @@ def select_tensor_modules(modules: Mapping[str, nn.Module], config: RunConfig) -
     return selection
 
 
-def _tensor_sizes_for_heads(model: ModelConfig) -> Iterator[int]:
-    groups = model.key_value_heads
-    return (n for n in divisors(model.num_attention_heads) if groups % n == 0 or n % groups == 0)
+def _require_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:
+    heads, groups = model.num_attention_heads, model.key_value_heads
+
+    def fits(heads: int, groups: int, tensor: int, ulysses: int) -> bool:
+        return not (
+            heads % (tensor * ulysses)
+            or heads % groups
+            or max(groups, tensor) % min(groups, tensor)
+        )
+
+    if fits(heads, groups, tensor, ulysses):
+        return
+    has = f"model.num_attention_heads={heads} and model.num_query_groups={groups}"
+    if fits(heads, groups, tensor, 1):
+        key, size, sizes = KEYS["ulysses"], ulysses, divisors(heads // tensor)
+        has += f", over {KEYS['tensor']}={tensor}" * (tensor > 1)
+    else:
+        key, size = KEYS["tensor"], tensor
+        sizes = [n for n in divisors(heads) if fits(heads, groups, n, 1)]
+    more = heads + -heads % (tensor * ulysses)
+    near = min(
+        (n for n in divisors(more) if fits(more, n, tensor, ulysses)), key=lambda n: abs(n - groups)
+    )
+    raise UserError(
+        f"{key}={size} does not divide the heads: {has}.\nSet it to one of {listed(sizes)}, or use "
+        f"model.num_attention_heads={more} model.num_query_groups={near} "
+        f"model.head_dim={model.head_size}."
+    )
 
 
 def _require_sizes(
     modules: Mapping[str, nn.Module], config: RunConfig, selection: TensorSelection
 ) -> None:
     model, sizes, key = config.model, config.parallel.sizes, KEYS["tensor"]
-    heads = f"model.num_attention_heads={model.num_attention_heads}"
     for name, module in modules.items():
         ranks = sizes.tensor if selection.cuts(name) else 1
         if isinstance(module, FeedForward):
             width = len(module.up_proj.weight)
             require_divides(key, ranks, f"the width of {name}, {width}", width)
         elif isinstance(module, Attention):
-            fitting = list(_tensor_sizes_for_heads(model))
-            require_divides(key, ranks, heads, model.num_attention_heads, fitting)
-            if ranks not in fitting:
-                what = f"model.num_query_groups={model.key_value_heads}, and is no multiple of it"
-                require_divides(key, ranks, what, model.key_value_heads, fitting)
-            own = model.num_attention_heads // ranks
-            what = f"a rank's {own} heads ({heads} over {key}={ranks})" if ranks > 1 else heads
-            require_divides(KEYS["ulysses"], sizes.ulysses, what, own)
+            _require_heads(model, ranks, sizes.ulysses)
     # A tensor rank owns a share of the tokens wherever one must not be computed twice.
     dense = (name for name, module in modules.items() if isinstance(module, FeedForward))
     shares = bool(selection.sequence or model.moe_layers) or not all(map(selection.cuts, dense))

@@ -1,6 +1,7 @@
 """Joins the process group of all ranks."""
 
 import contextlib
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -70,6 +71,8 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         torch.set_num_threads(threads)
     device = torch.device(device_type)
     if device_type != "cpu":
+        # A pipeline's few lone sends have their group to themselves.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
         shown = torch.get_device_module(device_type).device_count()  # SLURM may show only some
         device = torch.device(device_type, rank.local_index % shown)
         torch.get_device_module(device_type).set_device(device)

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.layouts import drawn
 from tests.helpers import CPU, compose, small_job
 from tests.trainer.parallel.test_layouts import (
+    ACCUMULATE,
     EP,
     HEAVY_LOSSES,
     RICH_LAYER,
@@ -82,6 +83,22 @@ def test_router_gradients_of_early_stages_do_not_depend_on_the_schedule(ranks, s
 def test_loss_is_no_mean_of_means_where_a_rank_has_no_labels(ranks, layout):
     batch = "train.seq_length=100 train.global_batch_size=6 train.micro_batch_size=1"
     check(ranks, 4, f"{layout} {batch} {HEAVY_LOSSES}", compare_ragged)
+
+
+POSTPONING = f"{PP}=2 parallel.pipeline_schedule=zero_bubble {ACCUMULATE}"
+
+
+def test_gradients_that_are_put_off_reduce_in_16_bits_too(ranks):
+    def losses(schedule):
+        job = small_job("parallel.world_size=4 precision=bf16", POSTPONING, schedule)
+        return [step[0] for step in ranks(4, train_and_report, job)[0][0]]
+
+    assert losses("") == pytest.approx(losses("parallel.pipeline_schedule=1f1b"), abs=1e-3)
+
+
+def test_an_idle_expert_rank_reduces_when_its_busy_peers_do(ranks):
+    few = "model.moe.num_experts=2 model.moe.top_k=1 train.seq_length=2 train.global_batch_size=16"
+    check(ranks, 8, f"{POSTPONING} {EP}=2 {few} train.micro_batch_size=1")
 
 
 def norm_of_ones(job):
