@@ -1,4 +1,4 @@
-"""Grouped-query attention with rotary positions and an RMSNorm on each query and key head."""
+"""Causal attention with rotary positions, and its grouped-query form."""
 
 from collections.abc import Callable
 
@@ -11,55 +11,99 @@ from models.config import ModelConfig
 from models.context import PassContext
 from models.kernels.norms import rms_norm, rotate
 
-# queries [B, heads, S, D], keys and values [B, key-value heads, S, D] -> [B, heads, S, D]
-AttentionCore = Callable[[Tensor, Tensor, Tensor], Tensor]
+# queries [B, heads, S, D], keys and values [B, key-value heads, S, D], window -> [B, heads, S, D]
+AttentionCore = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+
+_WINDOW_QUERIES = 1024  # at a time, so that no mask is sequence x sequence
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+    copies, length = q.shape[1] // k.shape[1], q.shape[2]
+    if window is None or window >= length:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=copies > 1)
+    if copies > 1:  # a GPU's kernel that takes a mask takes no groups
+        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+    positions, parts = torch.arange(length, device=q.device), []
+    for first in range(0, length, _WINDOW_QUERIES):
+        rows = slice(first, first + _WINDOW_QUERIES)
+        seen = slice(max(0, first - window + 1), rows.stop)
+        back = positions[rows, None] - positions[seen]
+        mask = (back >= 0) & (back < window)
+        parts.append(
+            F.scaled_dot_product_attention(q[:, :, rows], k[:, :, seen], v[:, :, seen], mask)
+        )
+    return torch.cat(parts, 2)
 
 
-def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """cos and signed sin, each [B or 1, S, 1, D]. Element i pairs with element i + D / 2."""
-    head_size, theta = config.head_size, config.rope.theta
-    exponents = torch.arange(0, head_size, 2, device=positions.device) / head_size
-    angles = positions[..., None, None] * (1.0 / theta**exponents)
-    cos, sin = angles.cos(), angles.sin()
-    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rotate(x, cos.to(x.dtype), sin.to(x.dtype))
 
 
-def _norm_and_rotate(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    return rotate(rms_norm(x, weight, eps), cos.to(x.dtype), sin.to(x.dtype))
+def _norm_and_turn(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
+    normed = rms_norm(x.flatten(2) if len(weight) > x.shape[-1] else x, weight, eps)
+    return turn(normed.view(x.shape), cos, sin)
 
 
 class HeadNorm(RMSNorm):
-    """Norms each head, and then turns it by its position."""
+    """Norms each head of [B, S, heads, D], or all together, and then turns them by position."""
+
+    # From a mean over this rank's heads to that over all. None: no other rank's count.
+    over_all_heads: Callable[[Tensor], Tensor] | None = None
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:  # type: ignore[override]
         assert context.rotation is not None
         weight = self.weight.to(x.dtype)
-        return self.run_cheap(_norm_and_rotate, x, weight, self.eps, *context.rotation)
+        if self.over_all_heads is None:
+            return self.run_cheap(_norm_and_turn, x, weight, self.eps, *context.rotation)
+        square = self.over_all_heads(x.float().square().mean((2, 3), keepdim=True))
+        normed = x * (square + self.eps).rsqrt() * weight.view(x.shape[2:])
+        return turn(normed.to(x.dtype), *context.rotation)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    o_proj: Linear
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        hidden, size = config.hidden_size, config.head_size
-        self.head_size = size
-        self.heads = [config.num_attention_heads, config.key_value_heads, config.key_value_heads]
+        self.head_size, self.value_size = config.head_size, config.value_size
+        self.window = config.window(layer)
         self.core: AttentionCore = causal_attention
-        self.q_proj = Linear(heads=config.num_attention_heads * size, hidden=hidden)
-        self.k_proj = Linear(heads=config.key_value_heads * size, hidden=hidden)
-        self.v_proj = Linear(heads=config.key_value_heads * size, hidden=hidden)
-        self.q_norm = HeadNorm(config.norm_eps, head_dim=size)
-        self.k_norm = HeadNorm(config.norm_eps, head_dim=size)
-        self.o_proj = Linear(hidden=hidden, heads=config.num_attention_heads * size)
+
+    def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, S, H] -> queries, keys and values, each [B, S, its heads, D]"""
+        raise NotImplementedError
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         """[B, S, H] -> [B, S, H]"""
+        q, k, v = (part.transpose(1, 2) for part in self.project(x, context))
+        out = self.core(q, k, v, self.window).transpose(1, 2)
+        if out.shape[-1] > self.value_size:
+            out = out[..., : self.value_size]
+        return self.o_proj(out.flatten(2))
+
+
+class GroupedAttention(Attention):
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        hidden, size, bias = config.hidden_size, config.head_size, config.attention_bias
+        self.heads = [config.num_attention_heads, config.key_value_heads, config.key_value_heads]
+        self.q_proj, self.k_proj, self.v_proj = (
+            Linear(heads=count * size, hidden=hidden, bias=bias != "none") for count in self.heads
+        )
+
+        def norm(count: int) -> HeadNorm | None:
+            axis = {"heads": count * size} if config.qk_norm == "all_heads" else {"head_dim": size}
+            return None if config.qk_norm == "none" else HeadNorm(config.norm_eps, **axis)
+
+        self.q_norm, self.k_norm = map(norm, self.heads[:2])
+        self.o_proj = Linear(hidden=hidden, heads=self.heads[0] * size, bias=bias == "all")
+
+    def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
         joint = project_together(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = joint.unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
-        q, k = self.q_norm(q, context).to(x.dtype), self.k_norm(k, context).to(x.dtype)
-        out = self.core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return self.o_proj(out.transpose(1, 2).flatten(2))
+        if self.q_norm is None or self.k_norm is None:
+            assert context.rotation is not None
+            cos, sin = context.rotation
+            # As a copy, the values do not keep the queries and keys from before the turn alive.
+            return turn(q, cos, sin), turn(k, cos, sin), v.contiguous()
+        return self.q_norm(q, context).to(x.dtype), self.k_norm(k, context).to(x.dtype), v

@@ -16,26 +16,35 @@ from models.parameters import SpecModule
 
 class Linear(SpecModule):
     weight: Tensor
+    bias: Tensor | None
 
-    def __init__(self, **sizes: int) -> None:
+    def __init__(self, *, bias: bool = False, **sizes: int) -> None:
         """`sizes` names the output axis, then the input axis."""
         super().__init__()
         self.declare("weight", sizes)
+        self.register_parameter("bias", None)
+        if bias:
+            self.declare("bias", dict([*sizes.items()][:1]), constant=0.0)
+        self.terms = 1  # where ranks add their outputs up, each brings a share of the bias
         self.alone = False  # set where something wraps this module, so that it must be called
         self.postponed: Postponed | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.postponed is None:
-            return F.linear(x, self.weight.to(x.dtype))
-        return joint_linear(x, self.weight.to(x.dtype), postponed=self.postponed)
+            out = F.linear(x, self.weight.to(x.dtype))
+        else:
+            out = joint_linear(x, self.weight.to(x.dtype), postponed=self.postponed)
+        return out if self.bias is None else out.add(self.bias.to(x.dtype), alpha=1 / self.terms)
 
 
 def project_together(x: Tensor, *linears: Linear) -> Tensor:
-    """The outputs side by side, from one product."""
+    """The outputs side by side, from one product. All have a bias, or none."""
     if any(linear.alone for linear in linears):
         return torch.cat([linear(x).to(x.dtype) for linear in linears], -1)
     weights = (linear.weight.to(x.dtype) for linear in linears)
-    return joint_linear(x, *weights, postponed=linears[0].postponed)
+    out = joint_linear(x, *weights, postponed=linears[0].postponed)
+    biases = [linear.bias for linear in linears if linear.bias is not None]
+    return out + torch.cat(biases).to(x.dtype) if biases else out
 
 
 def _call(function: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -68,12 +77,13 @@ class RMSNorm(Pointwise):
 class Embedding(SpecModule):
     weight: Tensor
 
-    def __init__(self, vocabulary: int, hidden: int) -> None:
+    def __init__(self, vocabulary: int, hidden: int, padding: int | None = None) -> None:
         super().__init__()
+        self.padding = padding  # the row that a look-up gives no gradient
         self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight)
+        return F.embedding(tokens, self.weight, self.padding)
 
 
 class Head(SpecModule):

@@ -17,6 +17,7 @@ class RouterReport(NamedTuple):
     z_loss: Tensor
     entropy: Tensor
     dropped: Tensor  # (token, expert) pairs
+    metrics: dict[str, Tensor]  # a user's router's own
     replay_gap: Tensor | None  # how far a forced choice scored below the router's own
 
 

@@ -2,24 +2,31 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from models.attention import Attention, rotation
+from models.attention import Attention, GroupedAttention
 from models.basic import Embedding, Head, RMSNorm
 from models.config import ModelConfig, Span
 from models.context import PassContext
 from models.feed_forward import FeedForward
+from models.latent import LatentAttention
 from models.moe.layer import MoE
 from models.moe.router import Router
 from models.parameters import parameter_specs
+from models.rotary import rotation
+
+
+def make_attention(config: ModelConfig, layer: int) -> Attention:
+    return (LatentAttention if config.latent.kv_rank else GroupedAttention)(config, layer)
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.attention_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
-        self.attention = Attention(config)
+        self.attention = make_attention(config, layer)
         self.ffn_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
         sparse = layer in config.moe_layers
         self.moe = MoE(config, layer) if sparse else None
@@ -56,11 +63,17 @@ class Decoder(nn.Module):
             raise ValueError("vocab_size must be resolved before a model is built")
         self.config, hidden, tied = config, config.hidden_size, config.tie_embeddings
         self.span = span = span or Span(range(config.num_layers), first=True, last=True)
-        self.embed = Embedding(vocabulary, hidden) if span.first or (span.last and tied) else None
-        self.layers = nn.ModuleDict({str(n): Block(config, n) for n in span.layers})
+        embeds = span.first or (span.last and tied)
+        self.embed = Embedding(vocabulary, hidden, config.pad_token_id) if embeds else None
+        self.layers = nn.ModuleDict({str(n): self.make_layer(n) for n in span.layers})
         self.norm = RMSNorm(config.norm_eps, hidden=hidden) if span.last else None
         self.head = Head(vocabulary, hidden, tied=tied) if span.last else None
         self.run_blocks: Callable[[Sequence[nn.Module], Tensor, PassContext], Tensor] = in_turn
+        self.backward_to_the_start = False  # even through layers that are all frozen
+
+    def make_layer(self, layer: int) -> nn.Module:
+        """Its forward takes activations [B, S, H] and the context, and returns activations."""
+        return Block(self.config, layer)
 
     def forward(self, x: Tensor, context: PassContext, labels: Tensor | None = None) -> Tensor:
         """The first part takes tokens [B, S], and the last returns what the head does.
@@ -69,6 +82,8 @@ class Decoder(nn.Module):
         """
         if self.embed is not None and self.span.first:
             x = self.embed(x).to(context.dtype)
+            if self.backward_to_the_start and not x.requires_grad and torch.is_grad_enabled():
+                x = x.requires_grad_().clone()
         if context.rotation is None:
             cos, sin = rotation(context.positions, self.config)
             context.rotation = cos.to(context.dtype), sin.to(context.dtype)
@@ -78,6 +93,14 @@ class Decoder(nn.Module):
         embedding = self.embed.weight if self.embed and self.config.tie_embeddings else None
         with record_function("head"):
             return self.head(self.norm(x), labels, embedding)
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        """[B, S] -> [B, S, V] in fp32, of a whole model that is not sharded."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        real, dtype = torch.ones_like(tokens, dtype=torch.bool), next(self.parameters()).dtype
+        return self(
+            tokens, PassContext(positions, real, tokens.new_zeros(len(tokens)), dtype=dtype)
+        )
 
     def routers(self) -> dict[int, Router]:
         """By layer."""

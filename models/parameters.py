@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from models.kernels.counter_rng import key_for, normal
 
 _CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
+PLAIN = "plain"  # an axis that nothing is known of, and that only FSDP cuts
 
 
 @dataclass(frozen=True)
 class ParameterSpec:
     axes: tuple[str, ...]  # of: expert, part, heads, width, vocabulary, hidden, head_dim, choice
     constant: float | None = None  # None: normal, with the model's init_std
+    declared: bool = True  # if not, it is a user's, and starts as its constructor left it
 
 
 class SpecModule(nn.Module):
@@ -37,12 +39,22 @@ class SpecModule(nn.Module):
 
 
 def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
-    return {
+    declared = {
         f"{prefix}.{name}".lstrip("."): spec
         for prefix, module in model.named_modules()
         if isinstance(module, SpecModule)
         for name, spec in module.specs.items()
     }
+    return {
+        name: declared.get(name) or ParameterSpec((PLAIN,) * weight.ndim, declared=False)
+        for name, weight in model.named_parameters()
+    }
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The state that is not learnt by gradients."""
+    persistent = model.state_dict(keep_vars=True)
+    return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
 @torch.no_grad()
@@ -60,7 +72,7 @@ def fill_slice(
     if spec.constant is not None:
         local.fill_(spec.constant)
         return
-    if local.numel() == 0:
+    if local.numel() == 0 or not spec.declared:
         return
     key = key_for(seed, name)
     indices = [

@@ -12,24 +12,40 @@ from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer, weight_decays
 from trainer.parallel.apply import shard_model
 from trainer.parallel.mesh import Meshes
+from trainer.parallel.model import ShardedModel
 from trainer.step import Stepper
+from trainer.weights.source import Source
+from trainer.weights.start import FirstWeights, first_weights
 
 
 def collective_timeout(job: Job) -> float:
     return job.config.parallel.timeout_seconds + SECONDS_TO_REPORT
 
 
-def build(job: Job, device: torch.device, corpus: Corpus | None = None) -> Run:
-    """A collective: the process group must be up."""
+def _load(model: ShardedModel, source: Source) -> None:
+    boxes = {shard.name: (shard.weight, shard.offsets) for shard in model.shards}
+    boxes |= {name: (one, (0,) * one.ndim) for name, one in model.buffers().items()}
+    for name in source.shapes:
+        if name in boxes and boxes[name][0].numel():
+            source.read(name, *boxes[name])
+
+
+def build(
+    job: Job, device: torch.device, corpus: Corpus | None = None, first: FirstWeights | None = None
+) -> Run:
+    """A collective: the process group must be up. By default it starts from `model.path`."""
     config = job.config
     assert config.model.vocab_size is not None
     corpus = corpus or open_corpus(config)
     meshes = Meshes(job.layout, device, collective_timeout(job), job.balance_ranks)
-    model = shard_model(job, meshes)
+    source = (first or first_weights(config)).source
+    model = shard_model(job, meshes, given=source.shapes if source else ())
+    if source is not None:
+        _load(model, source)
     decays = weight_decays(model.whole, config.optimizer)
     stepper = Stepper(
         model,
-        Optimizer(model.shards, decays, config.optimizer, meshes, model.dtype),
+        Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype),
         LossScale(device, dynamic=job.scales_loss),
         config.train.max_grad_norm,
         config.seed,

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from models.build import skeleton
 from models.config import divisors
 from models.decoder import Decoder
 from models.parameters import parameter_specs
@@ -21,6 +22,7 @@ from trainer.parallel.pipeline import stream_dtype
 from trainer.parallel.placement import place_all
 from trainer.parallel.plans import Selection, select_modules
 from trainer.parallel.resident import working_dtype
+from trainer.patterns import is_within
 
 _GATHERED = "gathered weights and their gradients"
 # Of a rank's memory: the most that keeping weights gathered may add, and may bring the total to.
@@ -37,9 +39,8 @@ _PHASES = {
 
 def held_bytes(job: Job) -> dict[str, int]:
     """What stays on the fullest rank's device through a step, by part."""
-    with torch.device("meta"):
-        selection = select_modules(Decoder(job.config.model), job.config)
-        parts = [Decoder(job.config.model, span) for span in job.stages.spans]
+    selection = select_modules(skeleton(job.config.model), job.config)
+    parts = [skeleton(job.config.model, span) for span in job.stages.spans]
     by_rank: list[Counter[str]] = [Counter() for _ in range(job.layout.pipeline)]
     for stage, part in enumerate(parts):
         by_rank[job.stages.home(stage)] += _held_by_a_stage(part, job, selection)
@@ -52,18 +53,19 @@ def _held_by_a_stage(model: Decoder, job: Job, selection: Selection) -> Counter[
     for name, placement in place_all(model, job, selection).items():
         own = placement.most_elements
         tied_copy = name == "embed.weight" and not model.span.first
-        states = 0 if tied_copy else len(state_names(specs[name], config.optimizer))
+        trained = not is_within(name, selection.frozen)
+        states = 0 if tied_copy or not trained else len(state_names(specs[name], config.optimizer))
         resident = is_resident(name, job, selection)
         if resident or not config.fsdp_plan.cpu_offload or job.device_type == "cpu":
             held["weights"] += 4 * own
-            held["gradients"] += 4 * own
+            held["gradients"] += 4 * own * trained
             held["optimizer state"] += 4 * own * states
         if resident and working_dtype(model, name, job) != torch.float32:
             held["16-bit weights"] += 2 * own
         elif not resident and config.parallel.keep_weights_gathered is True:
             whole = math.prod(placement.module_shape)
             dtypes = DTYPES[job.param_dtype], DTYPES[config.fsdp_plan.reduce_dtype]
-            held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes)
+            held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes[: 1 + trained])
     if neighbours := 2 - model.span.first - model.span.last:
         # torch's schedules keep a buffer for everything that a stage receives in a step.
         sharers = job.layout.size("sequence") // (

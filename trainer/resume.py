@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 import torch.distributed as dist
 
-from models.decoder import Decoder
+from models.build import skeleton
 from trainer.checkpoint import history
 from trainer.checkpoint.changes import Changes
 from trainer.checkpoint.format import ROUTER_BIAS, TRAINING_DATA, RunState
@@ -19,6 +18,9 @@ from trainer.data.position import Position, skips_ahead
 from trainer.errors import UserError
 from trainer.metrics.folder import require_usable
 from trainer.parallel.world import from_first_rank
+from trainer.weights.source import shapes_of
+from trainer.weights.start import is_dense
+from trainer.weights.upcycle import dense_form
 
 Origin = Literal["run_dir", "checkpoint.resume_from", "checkpoint.init_from"]
 Check = Callable[[Checkpoint], None]
@@ -96,14 +98,19 @@ def _own_newest(paths: list[Path], check: Check) -> history.Found:
 
 
 def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, changes: Changes) -> None:
-    with torch.device("meta"):
-        model = Decoder(job.config.model)
-    ours = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    theirs = checkpoint.model_shapes
-    if ours != {name: theirs[name] for name in theirs if not name.endswith(ROUTER_BIAS)}:
+    model = job.config.model
+    if origin == "checkpoint.init_from" and model.upcycle and is_dense(checkpoint):
+        model = dense_form(model)
+    ours, theirs = (
+        {name: shape for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS)}
+        for shapes in (shapes_of(skeleton(model)), checkpoint.model_shapes)
+    )
+    if ours != theirs:
         other = "choose another run_dir" if origin == "run_dir" else f"change {origin}"
         heading = f"The model's shape differs from that of {checkpoint.folder}"
         lines = _listed(heading, changes.of_shape()) or [f"{heading}."]
+        if origin == "checkpoint.init_from" and model.moe_layers and is_dense(checkpoint):
+            other = "add model.upcycle=true to give a dense model experts"
         raise UserError(f"{lines[0]}\nGo back to the values on the left, or {other}.")
 
 

@@ -1,13 +1,16 @@
 """A short continuation by the model, to see what it has learnt."""
 
 import time
+from collections.abc import Collection
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from launch.watchdog import note_progress
+from models.decoder import Decoder
 from trainer.data.loader import Batch
+from trainer.errors import UserError
 from trainer.parallel.model import ShardedModel
 from trainer.step import own_pass
 
@@ -59,4 +62,31 @@ def continue_tokens(
                 break
             tokens.append(int(token))
             note_progress()
+    return tokens[len(prompt) :]
+
+
+@torch.no_grad()
+def continue_alone(
+    model: Decoder,
+    prompt: list[int],
+    *,
+    count: int,
+    window: int,
+    vocabulary: int,
+    temperature: float,
+    seed: int,
+    ends: Collection[int | None],
+) -> list[int]:
+    """With a whole model in this process. It keeps no keys and values, so each token costs more."""
+    device, tokens = next(model.parameters()).device, list(prompt)
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    for _ in range(count):
+        row = torch.tensor([tokens[-window:]], device=device)
+        logits = model.logits(row)[0, -1, :vocabulary].double().cpu()
+        if not logits.isfinite().all():
+            raise UserError("The model's output is not finite. Try an earlier checkpoint.")
+        odds = ((logits - logits.max()) / max(temperature, 1e-30)).softmax(-1)
+        if (token := int(torch.multinomial(odds, 1, generator=generator))) in ends:
+            break
+        tokens.append(token)
     return tokens[len(prompt) :]

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator
 
+import torch
+
+from models.parameters import PLAIN
 from trainer.checkpoint.format import (
     MODEL,
     OPTIMIZER,
@@ -26,10 +29,11 @@ def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
         piece = Piece(shard.weight, shard.offsets, shard.shape, shard.spec.axes)
         writes = index % shard.replicas == shard.replica
         yield f"{MODEL}{shard.name}", piece, writes
-        for key, tensor in states[shard.name].items():
+        for key, tensor in states.get(shard.name, {}).items():
             yield f"{OPTIMIZER}{shard.name}/{key}", piece._replace(tensor=tensor), writes
-    for name, bias in model.buffers().items():
-        piece = Piece(bias, (0,), tuple(bias.shape), ("choice",))
+    for name, buffer in model.buffers().items():
+        whole, axis = torch.atleast_1d(buffer), "choice" if name.endswith(ROUTER_BIAS) else PLAIN
+        piece = Piece(whole, (0,) * whole.ndim, tuple(whole.shape), (axis,) * whole.ndim)
         yield f"{MODEL}{name}", piece, model.meshes["stage"].rank == 0
 
 
@@ -67,8 +71,8 @@ def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     same_rule = state and state.config["optimizer"]["kind"] == run.job.config.optimizer.kind
     pieces = {}
     for name, piece, _ in _pieces(run):
-        # A bias or a momentum that the run has only now turned on starts from zero.
-        new = name not in saved and name.endswith((ROUTER_BIAS, "/momentum"))
+        # What the run has only now turned on or thawed starts from zero.
+        new = name not in saved and (name.endswith(ROUTER_BIAS) or name.startswith(OPTIMIZER))
         if not new and (same_rule or name.startswith(MODEL)):
             pieces[name] = piece
     read_into(checkpoint, pieces)

@@ -11,6 +11,7 @@ from torch.profiler import record_function
 
 from models.context import PassContext
 from models.kernels.loss import IGNORED_LABEL
+from models.moe.router import Router
 from trainer.data.loader import Batch
 from trainer.metrics.tally import StepSums, StepTotals, Tally
 from trainer.optim.clip import clip_divisor, own_squared_norm
@@ -40,6 +41,17 @@ def own_pass(
     settings["forced_choices"] = {layer: own(choices) for layer, choices in forced.items()}
     context = PassContext(positions[None], own(batch.real), batch.samples, **settings)
     return Pass(own(batch.tokens), own(batch.labels), context)
+
+
+@torch.no_grad()
+def _update_if(good: Tensor, router: Router, counts: Tensor, metrics: dict[str, Tensor]) -> None:
+    """Each buffer keeps its memory, which the checkpoints' writer holds too."""
+    before = {name: (buffer, buffer.clone()) for name, buffer in router.named_buffers()}
+    router.update(counts, metrics)
+    for name, (buffer, old) in before.items():
+        buffer.copy_(router.get_buffer(name).where(good, old))
+        module, _, attribute = name.rpartition(".")
+        setattr(router.get_submodule(module), attribute, buffer)
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ class Stepper:
         ).sum(0)
         dist.all_reduce(counts, group=model.meshes["data"].group)
         per_label, per_token = self.loss_scale.value / counts.clamp(min=1)
-        tally = Tally(model.whole.config, counts)
+        tally = Tally(model.whole.config, counts, model.router_metrics)
 
         def make_pass(index: int) -> Pass:
             choices = forced[index] if forced else {}
@@ -100,13 +112,13 @@ class Stepper:
 
     def _update(self, tally: Tally, lr: float) -> PendingOutcome:
         model, scale = self.model, self.loss_scale
-        sums = tally.over_all_ranks(own_squared_norm(model.shards, model.meshes.device))
+        sums = tally.over_all_ranks(own_squared_norm(model.trained, model.meshes.device))
         norm, finite_losses = sums.squared_norm.sqrt() / scale.value, sums.finite_losses()
         good = finite_losses & norm.isfinite()
         self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~good)
         model.free_sharded_gradients()
-        counts = dict(zip(model.whole.config.moe_layers, sums.counts.long() * good, strict=True))
         for layer, router in model.routers().items():
-            router.rebalance(counts[layer])
+            if any(True for _ in router.buffers()) and not router.frozen:
+                _update_if(good, router, *sums.of_layer(layer))
         overflowed = scale.update(good, finite_losses & ~good)
         return PendingOutcome(sums, torch.stack([norm, ~good, overflowed, scale.value]))

@@ -2,11 +2,12 @@
 
 import hashlib
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 HOME = Path(__file__).resolve().parents[2]
-_PACKAGES = "conf", "launch", "models", "trainer"
+_PACKAGES = "conf", "launch", "meshmoe", "models", "trainer"
 
 
 class Snapshot:
@@ -16,8 +17,19 @@ class Snapshot:
         found = (file for package in _PACKAGES for file in (HOME / package).rglob("[!.]*"))
         kept = sorted(f for f in found if f.is_file() and "__pycache__" not in f.parts)
         self._files = {str(file.relative_to(HOME)): file.read_bytes() for file in kept}
-        digest = hashlib.sha256(repr(self._files).encode()).hexdigest()
-        self.folder = parent / f"code-{digest[:12]}"
+        self._parent = parent
+
+    @property
+    def folder(self) -> Path:
+        return self._parent / f"code-{hashlib.sha256(repr(self._files).encode()).hexdigest()[:12]}"
+
+    def add_users_modules(self) -> None:
+        """Those that have been imported from the working folder."""
+        for name, module in sorted(sys.modules.items()):
+            file, place = getattr(module, "__dict__", {}).get("__file__"), name.replace(".", "/")
+            for own in (f"{place}.py", f"{place}/__init__.py"):
+                if file and Path(file).absolute() == Path.cwd() / own:
+                    self._files.setdefault(own, Path(file).read_bytes())
 
     def write(self) -> None:
         if self.folder.exists():

@@ -65,7 +65,7 @@ class _GroupedExperts(torch.autograd.Function):
         def start() -> list[grouping.MatrixGradient]:
             return list(map(grouping.MatrixGradient, (w_in, w_out), sums))
 
-        totals = [] if ctx.gradients.later else start()
+        totals = start() if ctx.gradients.now else []
 
         def by_w_in(block: grouping.Block, grad_hidden: Tensor) -> None:
             with record_function("dispatch"):
@@ -95,7 +95,7 @@ class _GroupedExperts(torch.autograd.Function):
                 block.outer_into(totals[1], rows, active.mul_(scale))
                 del rows, active, opened, grad_active
                 by_w_in(block, grad_hidden)
-            else:
+            elif ctx.gradients.wanted:
                 kept[id(block)] = active.mul_(scale), grad_hidden
             block.product_into(results, grad_hidden, first)
 

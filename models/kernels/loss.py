@@ -50,7 +50,8 @@ def _sweep(
     space = x.new_empty(min(size, len(x)), len(weight))
     wide_space = space if x.dtype == wide else torch.empty_like(space, dtype=wide)
     if gradients:
-        grad_x, grad_weight = torch.empty_like(x), torch.empty_like(weight, dtype=wide)
+        grad_x = torch.empty_like(x)
+        grad_weight = weight.new_empty(weight.shape if weight.requires_grad else 0, dtype=wide)
     for start in range(0, max(1, len(x)), size):
         rows, wanted = x[start : start + size], labels[start : start + size, None]
         counts = here = wanted != IGNORED_LABEL
@@ -67,7 +68,8 @@ def _sweep(
         slope = log_odds.exp_().scatter_add_(1, wanted, -here.to(wide))
         slope = logits.copy_(slope if scale is None else slope.mul_(scale))
         torch.mul(slope @ weight, counts, out=grad_x[start : start + size])
-        write_product(grad_weight, slope.T, rows * counts, first=start == 0)
+        if weight.requires_grad:
+            write_product(grad_weight, slope.T, rows * counts, first=start == 0)
     return (total.to(wide), grad_x, grad_weight) if gradients else (total.to(wide),)
 
 

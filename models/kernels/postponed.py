@@ -25,7 +25,7 @@ class Postponed:
             while waiting:
                 weights, gradients = waiting.pop()
                 for weight, gradient in zip(weights, gradients(), strict=True):
-                    if gradient is not None:
+                    if gradient is not None and weight.requires_grad:
                         weight.backward(gradient)
 
         return finish
@@ -36,14 +36,16 @@ class WeightGradients:
 
     def __init__(self, postponed: Postponed | None, *weights: Tensor) -> None:
         self._postponed, self._count = postponed, len(weights)
+        self.wanted = any(weight.requires_grad for weight in weights)
         self._weights = weights if postponed is not None else ()
 
     @property
-    def later(self) -> bool:
-        return self._postponed is not None
+    def now(self) -> bool:
+        return self.wanted and self._postponed is None
 
     def __call__(self, gradients: Gradients) -> Sequence[Tensor | None]:
-        if self._postponed is None:
+        if self.now:
             return gradients()
-        self._postponed.add(self._weights, gradients)
+        if self.wanted and self._postponed is not None:
+            self._postponed.add(self._weights, gradients)
         return [None] * self._count

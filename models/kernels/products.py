@@ -27,6 +27,8 @@ class _Joint(torch.autograd.Function):
         def by_weights() -> Sequence[Tensor]:
             return (grad.flatten(0, -2).T @ x.flatten(0, -2)).split(sizes)
 
+        if not any(ctx.needs_input_grad[2:]):
+            return grad @ _joined(weights), None, *[None] * len(weights)
         gradients = by_weights() if ctx.later is None else ctx.later(by_weights)
         return grad @ _joined(weights), None, *gradients
 

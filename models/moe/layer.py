@@ -7,17 +7,17 @@ from models.config import ModelConfig
 from models.context import PassContext
 from models.feed_forward import FeedForward
 from models.moe.experts import Experts
-from models.moe.router import Router
+from models.moe.router import make_router
 
 
 class MoE(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.router = Router(config, layer)
+        self.router = make_router(config, layer)
         self.experts = Experts(config)
         moe, self.shared = config.moe, None
         if moe.num_shared_experts:
-            width = moe.num_shared_experts * config.expert_width
+            width = config.shared_width
             self.shared = FeedForward(config, width, output_gate=moe.shared_expert_gate)
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:

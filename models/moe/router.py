@@ -1,5 +1,7 @@
 """Chooses each token's experts, and weights them."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -9,11 +11,19 @@ from models.kernels.counter_rng import key_for, random_bits, uniform
 from models.kernels.products import fp32_linear
 from models.moe import balance, choice
 from models.parameters import SpecModule
+from models.targets import instantiate
 
 _TINY = 1e-20  # sigmoid scores can all be zero
+OWN_LOSS = "loss"
 
 
 class Router(SpecModule):
+    """A user's router overrides the methods from `logits` to `update`.
+
+    Each sees tokens one by one, or sums over the whole step, so no layout can change its result.
+    """
+
+    metrics: tuple[str, ...] = ()  # the keys of `token_metrics`
     weight: Tensor
     bias: Tensor | None  # [E], fp32; it sways the choice, and never the weights
 
@@ -25,8 +35,40 @@ class Router(SpecModule):
             balance.per_sequence if moe.lbl_process_group == "sequence" else balance.per_micro_batch
         )
         self.declare("weight", {"choice": moe.num_experts, "hidden": config.hidden_size})
-        bias = torch.zeros(moe.num_experts) if moe.router.bias_update_rate else None
+        bias = torch.zeros(moe.num_experts) if moe.router.has_bias else None
         self.register_buffer("bias", bias)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[B, S, H] -> [B, S, E]"""
+        return fp32_linear(x, self.weight)
+
+    def preference(self, scores: Tensor) -> Tensor:
+        """[B, S, E] -> the same. The highest are chosen, and are then weighted by their scores."""
+        return scores if self.bias is None else scores + self.bias
+
+    def token_loss(self, x: Tensor, logits: Tensor) -> Tensor | None:
+        """[B, S]. Its mean over the step's tokens is added to what is minimised."""
+        return None
+
+    def token_metrics(self, x: Tensor, logits: Tensor) -> dict[str, Tensor]:
+        """Each [B, S]. Their means over the step's tokens are logged, and given to `update`."""
+        return {}
+
+    def update(self, counts: Tensor, metrics: Mapping[str, Tensor]) -> None:
+        """The one place to change buffers: once a step, given its counts [E] over all ranks."""
+        if self.bias is not None:  # integers keep the comparison exact
+            direction = (counts.sum() - counts * len(counts)).sign()
+            self.bias.add_(direction.to(self.bias), alpha=self.moe.router.bias_update_rate)
+
+    @property
+    def frozen(self) -> bool:
+        """Its buffers then stay fixed too."""
+        return not any(weight.requires_grad for weight in self.parameters())
+
+    @property
+    def reported(self) -> tuple[str, ...]:
+        """The keys of its reports' `metrics`."""
+        return (*[OWN_LOSS] * (type(self).token_loss is not Router.token_loss), *self.metrics)
 
     def forward(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         """[B, S, H] -> expert ids (-1 where dropped) and their weights, each [B, S, K]"""
@@ -40,7 +82,7 @@ class Router(SpecModule):
     ) -> tuple[Tensor, Tensor, RouterReport]:
         """All that is alike in every layer, so it compiles once."""
         moe, real = self.moe, context.real
-        logits = fp32_linear(x, self.weight)
+        logits = self.logits(x).float()
         if moe.router.score == "softmax":
             scores = probabilities = logits.softmax(-1)
         else:
@@ -61,12 +103,33 @@ class Router(SpecModule):
         uneven = balance.balance_loss(probabilities, pooled, real)
         large = balance.z_loss(logits, real)
         entropy = (torch.special.entr(probabilities.detach()).sum(-1) * real).sum()
-        report = RouterReport(
-            choices, counts.sum(0), uneven.detach(), large.detach(), entropy, dropped, gap
-        )
         loss = moe.balance_weight * uneven + moe.z_loss_weight * large
+        own = self._own_sums(x, logits, real)
+        if OWN_LOSS in own:
+            loss = loss + own[OWN_LOSS]
+        metrics = {name: total.detach() for name, total in own.items()}
+        report = RouterReport(
+            choices, counts.sum(0), uneven.detach(), large.detach(), entropy, dropped, metrics, gap
+        )
         weights = weights * moe.router.scale
         return expert_ids, balance.attach_loss(weights, loss * context.router_loss_scale), report
+
+    def _own_sums(self, x: Tensor, logits: Tensor, real: Tensor) -> dict[str, Tensor]:
+        values = dict(self.token_metrics(x, logits))
+        if values.keys() != set(self.metrics):
+            raise TypeError(
+                f"{type(self).__name__}.token_metrics gives {sorted(values)}, and its attribute "
+                f"`metrics` names {sorted(self.metrics)}"
+            )
+        if (loss := self.token_loss(x, logits)) is not None:
+            values[OWN_LOSS] = loss
+        for name, value in values.items():
+            if value.shape != real.shape:  # a mean over the batch would depend on the layout
+                raise TypeError(
+                    f"{type(self).__name__}'s {name} must have a value for each token, "
+                    f"{tuple(real.shape)}, and has the shape {tuple(value.shape)}"
+                )
+        return {name: (value.float() * real).sum() for name, value in values.items()}
 
     def _jittered(self, x: Tensor, context: PassContext) -> Tensor:
         """Noise from the seed, sample, layer and position alone, so recompute repeats it."""
@@ -83,17 +146,11 @@ class Router(SpecModule):
         if self.moe.router.force_balance:
             numbers = context.samples[:, None] * context.length + context.positions
             return choice.in_turn(numbers, self.moe), None
-        if self.bias is not None:
-            scores = scores + self.bias
+        scores = self.preference(scores).detach()
         if forced is not None:
             return forced, choice.replay_gap(scores, forced, self.moe)
         return choice.top_experts(scores, self.moe), None
 
-    def rebalance(self, counts: Tensor) -> None:
-        """Move the bias, given the whole step's counts [E]. Integers keep the comparison exact.
 
-        Counts that are all zero leave it as it is.
-        """
-        if self.bias is not None:
-            direction = (counts.sum() - counts * len(counts)).sign()
-            self.bias.add_(direction.to(self.bias), alpha=self.moe.router.bias_update_rate)
+def make_router(config: ModelConfig, layer: int) -> Router:
+    return instantiate("model.moe.router", config.moe.router, Router, config, layer)

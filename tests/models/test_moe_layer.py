@@ -97,7 +97,7 @@ def test_the_bias_moves_by_exact_counts():
     """In bf16, 40,840 and 40,960 are one number; in fp32, so are 2**24 and 2**24 + 1."""
     for mean, gap in ((40_960, 120), (2**24, 1)):
         router = layer_and_input(bias_update_rate=0.001)[0].router
-        router.rebalance(torch.tensor([mean - gap, mean + gap, mean, mean, mean, mean]))
+        router.update(torch.tensor([mean - gap, mean + gap, mean, mean, mean, mean]), {})
         assert torch.equal(router.bias, torch.tensor([0.001, -0.001, 0, 0, 0, 0]))
 
 

@@ -15,10 +15,12 @@ _SHAPE = (
     *(f"model.moe.{key}" for key in ("num_experts", "ffn_hidden_size", "gated")),
     *(f"model.moe.{key}" for key in ("num_shared_experts", "shared_expert_gate")),
     *(f"model.moe.{key}" for key in ("first_dense_layers", "dense_every", "moe_every")),
+    *(f"model.moe.{key}" for key in ("dense_layers", "shared_ffn_hidden_size", "router._target_")),
+    *(f"model.{key}" for key in ("qk_norm", "attention_bias", "latent.", "_target_")),
 )
 _LEARNT = (
     *("seed", "precision", "model.", "data.", "optimizer.", "schedule."),
-    *("train.seq_length", "train.global_batch_size", "train.max_grad_norm"),
+    *("train.seq_length", "train.global_batch_size", "train.max_grad_norm", "train.freeze"),
 )
 _PADDING = "model.make_vocab_size_divisible_by"
 _BATCH_CUT = (
@@ -48,10 +50,12 @@ class Changes:
         return self._of(_SHAPE) or self._of(("model.",))
 
     def of_model(self) -> list[str]:
-        return self._of(("model.",), but=("model.init_std", _PADDING))
+        return self._of(("model.",), but=("model.init_std", "model.upcycle", _PADDING))
 
     def of_learning(self, *, same_data: bool) -> list[str]:
-        return self._of(_LEARNT, but=(_PADDING, *("data.path", "data.kind") * same_data))
+        return self._of(
+            _LEARNT, but=(_PADDING, *("data.path", "data.kind", "data.tokenizer") * same_data)
+        )
 
     def of_batch_cut(self) -> list[str]:
         return self._of(_BATCH_CUT)

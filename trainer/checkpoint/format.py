@@ -12,6 +12,7 @@ from pydantic import StringConstraints
 
 FORMAT = 1
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
+SOURCE = "source.json"  # of a run that began with a pretrained model
 MODEL, OPTIMIZER = "model/", "optimizer/"
 ROUTER_BIAS = ".router.bias"  # ends the names under MODEL that are not parameters
 TRAINING_DATA = "train"

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,14 @@ def newest_good(paths: list[Path], check: Callable[[Checkpoint], None]) -> Found
         except Damaged as error:
             passed_over[path] = str(error)
     raise Damaged("\n".join(passed_over.values()))
+
+
+def newest_checked(path: str | Path) -> Checkpoint:
+    """For a command's PATH, with a warning of each newer one that is damaged."""
+    found = newest_good(candidates("PATH", path), Checkpoint.require_checksums)
+    for warning in found.warnings():
+        print(f"warning: {warning}", file=sys.stderr)
+    return found.checkpoint
 
 
 def set_aside(damaged: Path) -> Path:

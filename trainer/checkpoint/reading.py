@@ -131,7 +131,14 @@ class Checkpoint:
 
     @property
     def tensor_files(self) -> list[str]:
+        """With the carried files: all that `open` has not checksummed."""
         return sorted(set(self.manifest.files) - {STATE, TENSORS})
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """What it carries for an export: the tokenizer, and the record of a pretrained model."""
+        names = (name for name in self.tensor_files if not name.endswith(".safetensors"))
+        return {name: (self.folder / name).read_bytes() for name in names}
 
     @property
     def model_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -56,6 +56,7 @@ class Saver:
     group: dist.ProcessGroup  # on gloo, and used by nothing else
     device: torch.device
     say: Callable[[str], None]
+    carried: Mapping[str, bytes]  # files that every checkpoint gets
 
     def __post_init__(self) -> None:
         self._copies: dict[str, Tensor] | None = None
@@ -132,7 +133,7 @@ class Saver:
     ) -> None:
         aside, first = aside_in(target.parent, f"{self.token}-{state.step}"), self.group.rank() == 0
         try:
-            write_together(aside, pieces, state, self.group)
+            write_together(aside, pieces, state, self.group, self.carried)
             if first:
                 publish(aside, target)
         except (OSError, UserError) as error:

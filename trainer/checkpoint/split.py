@@ -48,7 +48,9 @@ def _sharding(name: str, record: TensorRecord, sizes: Sizes, model: dict[str, An
         cuts = {record.axes.index("expert"): sizes.ep, **cuts}
     for dim, parts in list(cuts.items()):
         axis, count = record.axes[dim], record.shape[dim]
-        if axis == "heads":
+        if axis == "heads" and model.get("latent", {}).get("kv_rank"):
+            count = model["num_attention_heads"]
+        elif axis == "heads":
             count //= model["head_dim"] or model["hidden_size"] // model["num_attention_heads"]
             if count < min(parts, model["num_attention_heads"]) and parts % count == 0:
                 cuts[dim] = parts = 1  # fewer key-value heads than ranks: all get all of them
@@ -77,7 +79,7 @@ def split(checkpoint: Checkpoint, out: Path, sizes: Sizes) -> None:
                 file.append(as_bytes(shard.tensor))
         written = {file.path.name: file.finish() for file in files}
         index = {name: replace(record, chunks=()) for name, record in records.items()}
-        seal(folder, "shards", written, checkpoint.state, index)
+        seal(folder, "shards", written, checkpoint.state, index, checkpoint.files)
 
 
 def _header(records: dict[str, TensorRecord], targets: dict[str, Sharding], index: int) -> bytes:
@@ -93,13 +95,14 @@ def _header(records: dict[str, TensorRecord], targets: dict[str, Sharding], inde
 
 def merge(source: Path, out: Path) -> RunState:
     """Without a manifest, as when another tool has written the shards, nothing is checksummed."""
-    paths = sorted(source.glob("*.safetensors"))
+    paths, carried = sorted(source.glob("*.safetensors")), {}
     if (source / MANIFEST).exists():
         listed = Checkpoint.open(source)
         if listed.manifest.kind != "shards":
             raise UserError(f"{source} is a checkpoint already. merge takes what split wrote.")
         listed.require_checksums()
-        paths = [source / name for name in listed.tensor_files]
+        carried = listed.files
+        paths = [source / name for name in listed.tensor_files if name not in carried]
     elif not paths:
         raise UserError(f"{source} has no .safetensors files. merge takes what split wrote.")
     state = read_json(source, STATE, RunState)
@@ -122,7 +125,7 @@ def merge(source: Path, out: Path) -> RunState:
             return whole
 
         with new_folder(out) as folder:
-            write_alone(folder, records, fetch, state)
+            write_alone(folder, records, fetch, state, carried)
     return state
 
 

@@ -58,9 +58,14 @@ class _AsPlanned:
 
 class _Writer(_AsPlanned, dcp.StorageWriter):
     def __init__(
-        self, folder: Path, rank: int, pieces: Mapping[str, Piece], state: RunState
+        self,
+        folder: Path,
+        rank: int,
+        pieces: Mapping[str, Piece],
+        state: RunState,
+        carried: Mapping[str, bytes],
     ) -> None:
-        self._folder, self._pieces, self._state = folder, pieces, state
+        self._folder, self._pieces, self._state, self._carried = folder, pieces, state, carried
         self._name = f"rank-{rank:05d}.safetensors"
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -99,7 +104,7 @@ class _Writer(_AsPlanned, dcp.StorageWriter):
             name: TensorRecord(tuple(metadata.state_dict_metadata[name].size), axes[name], (*own,))
             for name, own in sorted(chunks.items())
         }
-        seal(self._folder, "checkpoint", files, self._state, tensors)
+        seal(self._folder, "checkpoint", files, self._state, tensors, self._carried)
 
 
 class _Reader(_AsPlanned, dcp.StorageReader):
@@ -162,10 +167,14 @@ def _alone() -> Iterator[None]:
 
 
 def write_together(
-    folder: Path, pieces: Mapping[str, Piece], state: RunState, group: dist.ProcessGroup
+    folder: Path,
+    pieces: Mapping[str, Piece],
+    state: RunState,
+    group: dist.ProcessGroup,
+    carried: Mapping[str, bytes],
 ) -> None:
-    """A collective. Rank 0's `state` is the one that is kept."""
-    writer = _Writer(folder, group.rank(), pieces, state)
+    """A collective. Rank 0's `state` and `carried` files are those that are kept."""
+    writer = _Writer(folder, group.rank(), pieces, state, carried)
     planner = SavePieces(pieces, lambda name: pieces[name].tensor)
     with _first_failure():
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
@@ -176,10 +185,11 @@ def write_alone(
     tensors: Mapping[str, TensorRecord],
     fetch: Callable[[str], Tensor],
     state: RunState,
+    carried: Mapping[str, bytes],
 ) -> None:
     """`fetch` is asked for one whole tensor at a time."""
     pieces = {name: _whole(record, "meta") for name, record in tensors.items()}
-    writer = _Writer(folder, 0, pieces, state)
+    writer = _Writer(folder, 0, pieces, state, carried)
     with _alone():
         dcp.save({}, storage_writer=writer, planner=SavePieces(pieces, fetch), no_dist=True)
 

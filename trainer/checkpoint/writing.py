@@ -28,6 +28,7 @@ from trainer.errors import UserError
 
 UNFINISHED = ".unfinished-"
 _BLOCK_BYTES = 1 << 22
+_STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
 
 
 def _flush(path: Path) -> None:
@@ -62,13 +63,18 @@ class ChecksummedFile:
         return FileRecord(self._size, self._digest.hexdigest())
 
 
-def safetensors_header(shapes: Mapping[str, Sequence[int]], metadata: Mapping[str, str]) -> bytes:
-    """For fp32 tensors that follow in this order. The library's writer wants all at once."""
+def safetensors_header(
+    shapes: Mapping[str, Sequence[int]],
+    metadata: Mapping[str, str],
+    dtypes: Mapping[str, str] | None = None,
+) -> bytes:
+    """For tensors that follow in this order, by default fp32. The library wants all at once."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        entries[name] = {"dtype": "F32", "shape": list(shape), "data_offsets": [start, end]}
+        code, size = _STORED_AS[dtypes[name] if dtypes else "float32"]
+        start, end = end, end + size * math.prod(shape)
+        entries[name] = {"dtype": code, "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -80,9 +86,10 @@ def seal(
     files: Mapping[str, FileRecord],
     state: RunState,
     tensors: Mapping[str, TensorRecord],
+    carried: Mapping[str, bytes],
 ) -> None:
-    """Add the JSON files to a folder whose tensor `files` are finished."""
-    texts = {STATE: to_json(state), TENSORS: to_json(tensors, indent=None)}
+    """Add the JSON files and the `carried` ones to a folder whose tensor `files` are finished."""
+    texts = {**carried, STATE: to_json(state), TENSORS: to_json(tensors, indent=None)}
     records = {name: ChecksummedFile(folder / name, text).finish() for name, text in texts.items()}
     ChecksummedFile(
         folder / MANIFEST, to_json(Manifest(FORMAT, kind, records | dict(files)))

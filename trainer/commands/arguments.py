@@ -1,9 +1,25 @@
 """Flags, with mistakes that read like any other."""
 
 import argparse
+import contextlib
+import math
+from collections.abc import Callable
 from typing import NoReturn
 
 from trainer.errors import UserError
+
+
+def at_least(least: float) -> Callable[[str], float]:
+    """A flag's type: an integer if `least` is one."""
+
+    def number(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= (value := type(least)(text)) < math.inf:
+                return value
+        kind = "an integer" if isinstance(least, int) else "a number"
+        raise argparse.ArgumentTypeError(f"takes {kind} ≥ {least:g}, not '{text}'")
+
+    return number
 
 
 class Parser(argparse.ArgumentParser):

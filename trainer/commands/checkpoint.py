@@ -1,30 +1,33 @@
 """`meshmoe checkpoint`"""
 
 import argparse
-import sys
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.checkpoint import history
 from trainer.checkpoint.format import MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
-from trainer.commands.arguments import Parser
+from trainer.commands.arguments import Parser, at_least
 from trainer.errors import listed
 from trainer.metrics.summary import human
 
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"takes an integer ≥ 1, not '{text}'")
-    return int(text)
+
+def _size(text: str) -> int:
+    if (size := re.fullmatch(r"(\d+\.?\d*) ?([KMG]?)B?", text.upper())) is None:
+        raise argparse.ArgumentTypeError(f"takes a size such as 500MB or 2GB, not '{text}'")
+    return round(float(size[1]) * 1000 ** " KMG".index(size[2] or " "))
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(prog="meshmoe checkpoint")
-    actions = parser.add_subparsers(required=True, metavar="{inspect,split,merge}")
+    actions = parser.add_subparsers(required=True, metavar="{inspect,export,split,merge}")
     whole = "a checkpoint, or a run's folder for its newest"
     for action, does, path in (
         (_inspect, "show the step, the layout, the sizes and whether the checksums hold", whole),
+        (_export, "write a Hugging Face model, for transformers and for servers", whole),
         (_split, "write a safetensors file for each rank of another layout", whole),
         (_merge, "join such files into a checkpoint that resumes", "a folder that split wrote"),
     ):
@@ -33,9 +36,17 @@ def main(argv: Sequence[str]) -> int:
         own.add_argument("path", metavar="PATH", help=path)
         if action is not _inspect:
             own.add_argument("out", metavar="OUT", help="a new folder")
+        if action is _export:
+            kinds = {"choices": [*_DTYPES, *_DTYPES.values()], "metavar": "{bf16,fp16,fp32}"}
+            own.add_argument("--dtype", help="default: the loaded model's, else bf16", **kinds)  # type: ignore[arg-type]
+            own.add_argument(
+                "--max-shard-size", type=_size, default="2GB", metavar="SIZE", help="default: 2GB"
+            )
         if action is _split:
             for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
-                own.add_argument(flag, type=_count, default=1, metavar="N", help=f"{kind} ranks")
+                own.add_argument(
+                    flag, type=at_least(1), default=1, metavar="N", help=f"{kind} ranks"
+                )
     args = parser.parse_args(list(argv))
     args.action(args)
     return 0
@@ -67,16 +78,27 @@ def _inspect(args: argparse.Namespace) -> None:
     require_whole(newest, faults)
 
 
+def _export(args: argparse.Namespace) -> None:
+    checkpoint = history.newest_checked(args.path)
+    from trainer.weights.export import export
+
+    out = Path(args.out).expanduser()
+    done = export(checkpoint, out, _DTYPES.get(args.dtype, args.dtype), args.max_shard_size)
+    print(
+        f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "
+        f"{human(done.bytes)}B of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"
+    )
+    if not done.has_tokenizer:
+        print("The run had no data.tokenizer, so the folder has none.")
+
+
 def _split(args: argparse.Namespace) -> None:
-    paths = history.candidates("PATH", args.path)
-    found = history.newest_good(paths, Checkpoint.require_checksums)
-    for warning in found.warnings():
-        print(f"warning: {warning}", file=sys.stderr)
+    checkpoint = history.newest_checked(args.path)
     from trainer.checkpoint.split import Sizes, split
 
     sizes = Sizes(args.tp, args.ep, args.zero)
-    split(found.checkpoint, Path(args.out), sizes)
-    step, files = found.checkpoint.state.step, len(sizes.file_names())
+    split(checkpoint, Path(args.out), sizes)
+    step, files = checkpoint.state.step, len(sizes.file_names())
     print(f"Split step {step} into {files} shard file{'s' * (files > 1)} in {args.out}")
 
 

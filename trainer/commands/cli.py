@@ -14,7 +14,8 @@ from trainer.errors import UserError, nearest
 COMMANDS = {
     "train": "train a model; -m sweeps",
     "verify": "run a few steps in this layout and in one process, and compare them",
-    "checkpoint": "inspect a checkpoint, split it into shards for other tools, or merge those",
+    "checkpoint": "inspect a checkpoint, export it as a Hugging Face model, or split and merge it",
+    "generate": "continue a prompt with a checkpoint",
     "report": "draw runs, or a sweep, on one HTML page",
 }
 

@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from launch.launcher import rank_from_environment
 from launch.slurm.step import gpus_are_bound
+from trainer.checkpoint import history
 from trainer.commands.requirements import require_tools
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
@@ -35,9 +37,11 @@ def prepare_job(
 ) -> Job:
     """With an `allocation` the job is only for checking: its ranks settle the rest themselves."""
     corpus = corpus or open_corpus(config)
-    config = replace(
-        config, model=replace(config.model, vocab_size=resolve_vocabulary(config, corpus))
-    )
+    try:
+        model = replace(config.model, vocab_size=resolve_vocabulary(config, corpus))
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    config = replace(config, model=model)
     steps = _steps(config.train, len(corpus.train))
 
     if allocation is None:
@@ -67,6 +71,7 @@ def prepare_job(
         key = "step_end" if config.profile.step_end else "step_start"
         raise UserError(f"profile.{key}={traced[-1]} is after the run's last step, {steps}.")
     require_tools(job, launched=allocation is not None or rank_from_environment() is not None)
+    _check_first_weights(config)
     return job if allocation else _settle_gathering(job)
 
 
@@ -157,14 +162,37 @@ def _layout(config: RunConfig, devices: int | None) -> Layout:
         ) from None
 
 
-def _check_patterns(config: RunConfig) -> None:
-    import torch
+def _check_first_weights(config: RunConfig) -> None:
+    """Downloads them, if the run will need them."""
+    model, checkpoint = config.model, config.checkpoint
+    if model.path is None and not model.upcycle:
+        return
+    from trainer.weights.start import first_weights
+    from trainer.weights.upcycle import slices
 
-    from models.decoder import Decoder
+    if model.upcycle:
+        slices(model)
+    resumes = config.run_dir and history.saved_steps(Path(config.run_dir).absolute())
+    if resumes or checkpoint.init_from or checkpoint.resume_from:
+        return
+    if model.path is None:
+        raise UserError(
+            "model.upcycle=true needs a dense model: model.path or checkpoint.init_from."
+        )
+    first_weights(config)
+
+
+def _check_patterns(config: RunConfig) -> None:
+    from models.build import require_protocol, skeleton
+    from models.targets import TargetError
     from trainer.optim.optimizer import select_undecayed
     from trainer.parallel.plans import select_modules
 
-    with torch.device("meta"):
-        model = Decoder(config.model)
+    try:
+        model = skeleton(config.model)
+        if config.model.has_own_code:
+            require_protocol(model)
+    except TargetError as error:
+        raise UserError(str(error)) from None
     select_modules(model, config)
     select_undecayed(model, config.optimizer)

@@ -1,8 +1,11 @@
 """The few lines that a run writes at its end, to show what it has learnt."""
 
 import re
+from collections.abc import Mapping
 
-from trainer.data.corpus import BYTE_VOCABULARY, HELD_OUT
+from trainer import hub
+from trainer.data.corpus import HELD_OUT
+from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, Tokenizer
 from trainer.loop import Run
 from trainer.sample import continue_tokens
 
@@ -11,32 +14,34 @@ _PROMPT_SEARCH, _PROMPT_TOKENS, _SAMPLE_TOKENS = 8192, 24, 160
 _MOST_SECONDS, _MOST_SHARE = 5.0, 0.2
 
 
-def sample_text(run: Run, training_seconds: float) -> str:
-    """A prompt from the data in brackets, and the model's continuation."""
+def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -> str:
+    """A prompt from the data in brackets, and its continuation. `files` may hold a tokenizer."""
     config, corpus = run.job.config, run.corpus
     ids = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_SEARCH].tolist()
-    text = config.data.tokenizer == "bytes"
+    as_bytes = config.data.tokenizer == BYTES
     # Text starts at a line that begins with a letter, if one is near.
-    line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if text else None
+    line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if as_bytes else None
     prompt = ids[line.end() if line else 0 :][:_PROMPT_TOKENS]
-    window = min(config.train.seq_length, 64)
+    window, vocabulary = min(config.train.seq_length, 64), run.loader.vocabulary
     tokens = continue_tokens(
         run.stepper.model,
         prompt,
-        count=_SAMPLE_TOKENS if text else _PROMPT_TOKENS,
+        count=_SAMPLE_TOKENS if as_bytes else _PROMPT_TOKENS,
         window=window + -window % config.parallel.sizes.length_multiple,
-        vocabulary=BYTE_VOCABULARY if text else run.loader.vocabulary,
+        vocabulary=BYTE_VOCABULARY if as_bytes else vocabulary,
         seed=config.seed,
         seconds=min(_MOST_SECONDS, _MOST_SHARE * training_seconds),
     )
-    if not text:
+    if not as_bytes and hub.TOKENIZER not in files:
         return f"[{' '.join(map(str, prompt))}] {' '.join(map(str, tokens))}"
-    return f"[{_printable(prompt)}]{_printable(tokens)}".replace("\n", "\n" + " " * 9)
+    decode = _from_bytes if as_bytes else Tokenizer(files, str(config.data.tokenizer)).decode
+    return printable(f"[{decode(prompt)}]{decode(tokens)}").replace("\n", "\n" + " " * 9)
 
 
-def _printable(tokens: list[int]) -> str:
+def _from_bytes(tokens: list[int]) -> str:
+    return bytes(n if n < BYTE_VOCABULARY else 0 for n in tokens).decode(errors="replace")
+
+
+def printable(text: str) -> str:
     """A young model writes control codes, which a terminal would obey."""
-    text = bytes(token if token < BYTE_VOCABULARY else 0 for token in tokens).decode(
-        errors="replace"
-    )
     return "".join(c if c in "\n\t" or (c.isprintable() and c != "\ufffd") else "?" for c in text)

@@ -28,6 +28,7 @@ from trainer.parallel.vote import StopVote
 from trainer.parallel.world import from_first_rank, host_group, joined, watchdog
 from trainer.resume import Start, agree_on_start, require_run_dir
 from trainer.state import describe_state, pieces_to_write, restore
+from trainer.weights.start import first_weights
 
 _LEAST_PATIENCE_AT_START = 15.0  # seconds: ranks reach their first step at different times
 _MOST_STAGED = 0.5  # of the free host memory, for the copies that background saves write
@@ -59,13 +60,16 @@ def train_rank(job: Job, rank: Rank) -> Ending:
             if start.state is not None and start.state.step >= job.steps:
                 return _finished(job, start, rank)
             stack.enter_context(explained_out_of_memory(job, device))
-            run = replace(build(job, device, corpus), start=start.position)
-            if start.checkpoint is not None:
+            first = first_weights(job.config, start.checkpoint)
+            run = replace(build(job, device, corpus, first), start=start.position)
+            if start.checkpoint is not None and first.source is None:
                 restore(run, start.checkpoint, start.state)
-            log = stack.enter_context(_open_log(run, start, locked)) if rank.index == 0 else None
+            log = None
+            if rank.index == 0:
+                log = stack.enter_context(_open_log(run, start, locked, first.notes))
             vote = StopVote(request, host_group(collective_timeout(job)))
         with watchdog(rank, timeout):
-            ending = _train(run, rank, vote, log)
+            ending = _train(run, rank, vote, log, first.files)
     return ending._replace(stop_signal=ending.stop_signal or request.number)
 
 
@@ -86,7 +90,7 @@ def _finished(job: Job, start: Start, rank: Rank) -> Ending:
     return Ending(state.loss if state.eval_loss is None else state.eval_loss)
 
 
-def _open_log(run: Run, start: Start, locked: bool) -> RunLog:
+def _open_log(run: Run, start: Start, locked: bool, of_weights: list[str]) -> RunLog:
     job, model, state = run.job, run.stepper.model, start.state
     folder, lines = _folder(run), start.lines()
     with run_folder.writing_to(folder):
@@ -102,7 +106,9 @@ def _open_log(run: Run, start: Start, locked: bool) -> RunLog:
         state.tokens if state else 0,
         state.wandb_id if state and own else None,
     )
-    remarks = list(notes(job, can_evaluate=bool(run.corpus.evaluation)))
+    remarks = [*of_weights, *notes(job, can_evaluate=bool(run.corpus.evaluation))]
+    if start.checkpoint is None and job.config.model.path:
+        lines.insert(0, f"starts   with the weights of {job.config.model.path}")
     for key in ("resume_from", "init_from"):
         if own and getattr(job.config.checkpoint, key):
             remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
@@ -118,12 +124,16 @@ def _folder(run: Run) -> Path:
     return Path(run.job.config.run_dir)
 
 
-def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
+def _train(
+    run: Run, rank: Rank, vote: StopVote, log: RunLog | None, carried: dict[str, bytes]
+) -> Ending:
     job, folder, model = run.job, _folder(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
     token, group = from_first_rank(secrets.token_hex(6)), host_group(collective_timeout(job))
-    saver = Saver(job.config.checkpoint, folder, token, pieces_to_write(run), group, device, say)
+    saver = Saver(
+        job.config.checkpoint, folder, token, pieces_to_write(run), group, device, say, carried
+    )
     modules = [stage.module for stage in model.stages]
     profiler = Profiler(job.config.profile, modules, device, trace)
     started = time.monotonic()
@@ -149,7 +159,7 @@ def _train(run: Run, rank: Rank, vote: StopVote, log: RunLog | None) -> Ending:
         say(f"         run_dir={folder}")
     else:
         if not result.stop_signal:
-            sample = sample_text(run, seconds)  # a collective
+            sample = sample_text(run, seconds, carried)  # a collective
             say(f"\nsample   {sample}\n")
         say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
         say(f"folder   {folder}")

@@ -1,6 +1,7 @@
 """`meshmoe verify`"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from launch.rank import Rank
@@ -8,6 +9,7 @@ from trainer.commands.compose.app import App
 from trainer.commands.preflight import least_world_size, prepare_job
 from trainer.commands.ranks import expect_ranks, run_on_ranks
 from trainer.config.job import Job
+from trainer.config.run import RunConfig
 from trainer.errors import UserError
 from trainer.verification.precision import in_fp32
 
@@ -16,7 +18,12 @@ def main(argv: Sequence[str]) -> int:
     app = App("verify", argv)
     if app.show():
         return 0
-    config = app.config()
+    return 0 if verify(app.config()) else 1
+
+
+def verify(config: RunConfig) -> bool:
+    if config.checkpoint.init_from or config.checkpoint.resume_from:  # it reads no checkpoint
+        config = replace(config, model=replace(config.model, path=None, ignore_settings=[]))
     if settings := config.model.moe.layout_dependent_settings():
         raise UserError(
             f"verify has nothing to hold this run to: with {' and '.join(settings)}, what is "
@@ -24,7 +31,7 @@ def main(argv: Sequence[str]) -> int:
         )
     expect_ranks(least_world_size(config))
     job = prepare_job(in_fp32(config))
-    return 0 if run_on_ranks(partial(_verify_rank, job), job) else 1
+    return run_on_ranks(partial(_verify_rank, job), job)
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:

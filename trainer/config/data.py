@@ -13,8 +13,9 @@ class DataConfig:
     """Set by the preset."""
     path: PathText | None = None
     """A file or folder for `text`; a `.npy` file for `tokens`."""
-    tokenizer: Literal["bytes"] | None = "bytes"
-    """What the ids mean. null, only for `tokens`: the largest id sets the vocabulary."""
+    tokenizer: PathText | None = "bytes"
+    """`bytes`, or a Hugging Face name or folder. A loaded model brings its own. null, only for
+    `tokens`: the largest id sets the vocabulary."""
     shuffle: bool = True
     """Visit each epoch's samples in an order drawn from the seed."""
     eval_fraction: Fraction = 0.05

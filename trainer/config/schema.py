@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import pydantic
 from annotated_types import Ge, Gt, Le, Lt
 
+from models.config import RopeConfig
 from trainer.config.fields import IsPath
 from trainer.config.run import RunConfig
 from trainer.config.slurm import PREFIX, SlurmConfig
@@ -28,6 +29,7 @@ _NOUNS = {
     float: "a number",
     str: "text",
     bool: "true or false",
+    Any: "any value",
     type(None): "null",
 }
 
@@ -67,6 +69,12 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
             f"{prefix[:-1]} is a section, and cannot be {json.dumps(values)}. "
             f"Set one of its keys: {listed(hints)}."
         )
+    if values.get("_target_") and "_target_" in hints:
+        theirs = {name: value for name, value in values.items() if name not in hints}
+        values = {name: value for name, value in values.items() if name in hints}
+        values["arguments"] = key_value(f"{prefix}arguments", values.get("arguments", {})) | theirs
+    if cls is RopeConfig and values.get("scaling", {}) is None:  # as transformers writes it
+        values = {**values, "scaling": {}}
     fields = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
@@ -83,6 +91,11 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         return cls(**fields)
     except ValueError as error:
         raise UserError(str(error)) from None
+
+
+def key_value(key: str, value: Any) -> Any:
+    """One key of the run's config, checked."""
+    return _value(key, key_types()[key], value)
 
 
 def unknown_key(key: str) -> UserError:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.config.fields import Count, Positive
 
@@ -24,6 +24,8 @@ class TrainConfig:
     a pipeline the most that makes 4 micro-batches for each of its ranks."""
     max_grad_norm: Positive | None = 1.0
     """Clip the whole model's gradient to this norm. null: off."""
+    freeze: list[str] = field(default_factory=list)
+    """Patterns of the modules or parameters that stay fixed. One that starts with `!` exempts."""
     max_skipped_steps: Count = 5
     """Stop when this many updates in a row are skipped for a non-finite loss or gradient."""
     log_every: Count = 10

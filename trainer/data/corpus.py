@@ -9,10 +9,10 @@ import numpy as np
 
 from trainer.config.run import RunConfig
 from trainer.data.files import read_stdlib, read_text, read_tokens
+from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
 from trainer.errors import UserError
 
 HELD_OUT = ""  # the name, among the evaluation sets, of the training data's own end
-BYTE_VOCABULARY = 256
 _LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
 # Larger files are checked a batch at a time, so that a run need not read them through to start.
 _LARGEST_SCAN = 1 << 28
@@ -56,12 +56,25 @@ class Corpus:
         return self.whole.fingerprint()
 
 
+def _encoded(text: np.ndarray, tokenizer: str | None, source: str) -> np.ndarray:
+    if tokenizer is None or tokenizer == BYTES:
+        return text
+    try:
+        return open_tokenizer(tokenizer).encode_corpus(text)
+    except UnicodeDecodeError:
+        raise UserError(f"{source} is not UTF-8 text, as a tokenizer needs. Convert it.") from None
+
+
 def open_corpus(config: RunConfig) -> Corpus:
     data, length, batch = config.data, config.train.seq_length, config.train.global_batch_size
+
+    def read_ids(key: str, path: Path) -> np.ndarray:
+        return _encoded(read_text(key, path), data.tokenizer, f"{key}: {path}")
+
     if data.path is None:
-        source, tokens = "data=stdlib", read_stdlib()
+        source, tokens = "data=stdlib", _encoded(read_stdlib(), data.tokenizer, "data=stdlib")
     else:
-        read = read_tokens if data.kind == "tokens" else read_text
+        read = read_tokens if data.kind == "tokens" else read_ids
         source, tokens = f"data.path: {data.path}", read("data.path", Path(data.path))
     split = len(tokens) - round(len(tokens) * data.eval_fraction)
     train = Samples(source, tokens[:split], length)
@@ -77,7 +90,7 @@ def open_corpus(config: RunConfig) -> Corpus:
         key = f"eval.sets.{name}"
         if not path.endswith(".npy") and data.tokenizer is None:
             raise UserError(f"{key}: {path} is text, but data.tokenizer is null. Give a .npy file.")
-        read = read_tokens if path.endswith(".npy") else read_text
+        read = read_tokens if path.endswith(".npy") else read_ids
         evaluation[name] = Samples(f"{key}: {path}", read(key, Path(path)), length)
         _require_a_sample(evaluation[name], "it has", "Lower that, or use a longer file.")
     if data.eval_fraction and config.eval.every:
@@ -90,9 +103,9 @@ def open_corpus(config: RunConfig) -> Corpus:
 def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
     """The model's vocabulary, checked against the data's ids."""
     named = [samples for name, samples in corpus.evaluation.items() if name != HELD_OUT]
-    size = config.model.vocab_size
-    if size is None and config.data.tokenizer == "bytes":
-        size = BYTE_VOCABULARY
+    size, tokenizer = config.model.vocab_size, config.data.tokenizer
+    if size is None and tokenizer is not None:
+        size = BYTE_VOCABULARY if tokenizer == BYTES else open_tokenizer(tokenizer).size
     if size is None:
         # From this file alone: evaluating or not must not change the model.
         size = int(corpus.whole.tokens.max()) + 1

@@ -89,7 +89,7 @@ class RunLog:
         row: dict[str, Any] = load.imbalance("expert_imbalance")
         if not load.layers:
             return row
-        row |= load.dead()
+        row |= load.dead() | {f"router/{name}": n for name, n in totals.router_metrics.items()}
         row |= load.by_layer("router_entropy", statistics.fmean(totals.entropies), totals.entropies)
         if config.model.moe.router.force_balance:
             row["forced_balance"] = True

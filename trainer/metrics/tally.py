@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from torch import Tensor
 from models.config import ModelConfig
 from models.context import RouterReport
 from trainer.metrics.load import Load
+
+_USUAL = 4  # sums that every router reports
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class StepTotals:
     z_loss: float
     load: Load
     entropies: list[float]  # of a token's scores, by MoE layer
+    router_metrics: dict[str, float]  # a user's router's own
     dropped_fraction: float
     peak_memory_bytes: int  # of the fullest rank
 
@@ -38,13 +41,13 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 class Tally:
-    def __init__(self, config: ModelConfig, global_counts: Tensor) -> None:
+    def __init__(self, config: ModelConfig, global_counts: Tensor, metrics: Sequence[str]) -> None:
         """`global_counts` holds the step's labelled tokens and its real ones, over all ranks."""
         self._config, self._layers = config, config.moe_layers
-        self._global_counts = global_counts
+        self._global_counts, self._metrics = global_counts, metrics
         # float64 holds counts exactly, so everything can travel together.
         self._loss = global_counts.new_zeros((), dtype=torch.float64)
-        self._router_sums = self._loss.new_zeros(len(self._layers), 4)
+        self._router_sums = self._loss.new_zeros(len(self._layers), _USUAL + len(metrics))
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # this rank's worst
 
@@ -55,7 +58,8 @@ class Tally:
         for layer, report in reports.items():
             row = self._layers.index(layer)
             sums = report.balance_loss, report.z_loss, report.entropy, report.dropped.double()
-            self._router_sums[row] += torch.stack(sums)
+            own = (report.metrics[name] for name in self._metrics)
+            self._router_sums[row] += torch.stack([*sums, *own])
             self._counts[row] += report.counts
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
@@ -67,28 +71,35 @@ class Tally:
         dist.all_reduce(flat := torch.cat([part.flatten() for part in parts]))
         sums = flat.split([part.numel() for part in parts])
         shaped = (total.view_as(part) for total, part in zip(sums, parts, strict=True))
-        return StepSums(self._config, self._global_counts, *shaped)
+        return StepSums(self._config, self._metrics, self._global_counts, *shaped)
 
 
 class StepSums(NamedTuple):
     """Over all ranks, and still on the device."""
 
     config: ModelConfig
+    metrics: Sequence[str]
     global_counts: Tensor
     loss: Tensor
     squared_norm: Tensor
-    router_sums: Tensor  # [layers, 4]: balance loss, z-loss, entropy, dropped pairs
+    router_sums: Tensor  # by layer: balance loss, z-loss, entropy, dropped pairs, and `metrics`
     counts: Tensor  # [layers, E]
     memory: Tensor  # [ranks]
 
     def finite_losses(self) -> Tensor:
         return (self.loss + self.router_sums[:, :2].sum()).isfinite()
 
+    def of_layer(self, layer: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Its counts, and the means of its router's own metrics."""
+        row = self.config.moe_layers.index(layer)
+        means = (self.router_sums[row, _USUAL:] / self.global_counts[1].clamp(min=1)).float()
+        return self.counts[row].long(), dict(zip(self.metrics, means, strict=True))
+
     def read(self) -> StepTotals:
         """Waits for the device."""
         labelled, real = self.global_counts.tolist()
         by_layer = self.router_sums.cpu() / max(1, real)
-        balance_loss, z_loss, _, dropped = (by_layer.sum(0) / max(1, len(by_layer))).tolist()
+        balance_loss, z_loss, _, dropped, *own = (by_layer.sum(0) / max(1, len(by_layer))).tolist()
         return StepTotals(
             tokens=real,
             loss=float(self.loss) / max(1, labelled),
@@ -96,6 +107,7 @@ class StepSums(NamedTuple):
             z_loss=z_loss,
             load=Load(self.config.moe_layers, self.counts.cpu().long()),
             entropies=by_layer[:, 2].tolist(),
+            router_metrics=dict(zip(self.metrics, own, strict=True)),
             dropped_fraction=dropped / self.config.moe.top_k,
             peak_memory_bytes=int(self.memory.max()),
         )

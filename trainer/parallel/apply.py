@@ -1,11 +1,14 @@
 """Applies the plans to a model, in order."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from models.attention import Attention
+from models.attention import Attention, GroupedAttention
 from models.basic import Linear
+from models.build import constructed, skeleton
 from models.config import Span
 from models.decoder import Decoder
 from models.kernels.postponed import Postponed
@@ -30,15 +33,17 @@ from trainer.parallel.shards import ParameterShard, local
 from trainer.parallel.stage import Stage
 from trainer.parallel.tensor import connect_tensor_ranks, share_vocabulary
 from trainer.parallel.tied import TiedEmbedding
+from trainer.patterns import is_within
 
 
-def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
-    config = job.config
-    with torch.device("meta"):
-        whole = Decoder(config.model)
+def shard_model(job: Job, meshes: Meshes, given: Collection[str] = ()) -> ShardedModel:
+    """The parameters that are `given` are left for the caller to fill."""
+    config, whole = job.config, skeleton(job.config.model)
     selection = select_modules(whole, config)
     spans = job.stages.held_by(meshes["pipeline"].rank)
     stages = [_build_stage(job, meshes, selection, index, span) for index, span in spans.items()]
+    for stage in stages:
+        _initialise(stage, job, given)
     pipeline = tied = None
     if job.layout.pipeline > 1:
         pipeline = Pipeline(stages, job, meshes, selection)
@@ -53,14 +58,14 @@ def shard_model(job: Job, meshes: Meshes) -> ShardedModel:
 def _build_stage(job: Job, meshes: Meshes, selection: Selection, index: int, span: Span) -> Stage:
     config, layout = job.config, job.layout
     # On meta, so that no rank ever holds more than its share.
-    with torch.device("meta"):
-        model = Decoder(config.model, span)
+    model = skeleton(config.model, span)
     selection = selection.within(model)
     placements = place_all(model, job, selection)
     # The expert and tensor axes first: FSDP then cuts only what they leave this rank.
     for name, placement in placements.items():
         module, _, attribute = name.rpartition(".")
-        part = nn.Parameter(torch.empty(placement.module_shape, device="meta"))
+        trained = not is_within(name, selection.frozen)
+        part = nn.Parameter(torch.empty(placement.module_shape, device="meta"), trained)
         model.get_submodule(module).register_parameter(attribute, part)
     postponed = Postponed() if job.stages.splits_backward else None
     _fill_seams(model, job, meshes, selection, postponed)
@@ -92,6 +97,8 @@ def _fill_seams(
     share_vocabulary(model, meshes["tensor"])
     if model.head is not None:  # GPipe would keep a gradient of the head for every micro-batch
         model.head.backward_follows = job.stages.schedule != "gpipe"
+    # Another stage, or reentrant recompute, would wait for a backward pass that autograd spares.
+    model.backward_to_the_start = job.layout.pipeline > 1 or job.config.recompute_plan.use_reentrant
     if pool := count_pool(job, meshes):
         for router in model.routers().values():
             router.pool_counts = pool
@@ -100,6 +107,7 @@ def _fill_seams(
             connect_experts(module, job.config, meshes, spread=name in selection.spread_experts)
         if isinstance(module, Attention):
             module.core = attention_core(meshes)
+        if isinstance(module, GroupedAttention):
             projections = module.q_proj, module.k_proj, module.v_proj
             module.heads = [len(linear.weight) // module.head_size for linear in projections]
         if isinstance(module, Experts | Linear):
@@ -109,8 +117,8 @@ def _fill_seams(
 def _materialise(
     model: Decoder, job: Job, meshes: Meshes, placements: dict[str, Placement]
 ) -> list[ParameterShard]:
-    config, specs, shards = job.config, parameter_specs(model), []
-    model.to_empty(device="cpu" if config.fsdp_plan.cpu_offload else meshes.device)
+    specs, shards = parameter_specs(model), []
+    model.to_empty(device="cpu" if job.config.fsdp_plan.cpu_offload else meshes.device)
     for tensor in (*model.parameters(), *model.buffers()):
         if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
             tensor.data = torch.zeros_like(tensor, device=meshes.device)
@@ -119,17 +127,29 @@ def _materialise(
         where = *placement.box(meshes.rank), *placement.replica(meshes.rank)
         shard = ParameterShard(name, specs[name], parameter, placement, *where)
         local(parameter)[shard.rows :].zero_()
-        fill_slice(
-            shard.weight,
-            name,
-            shard.spec,
-            shape=shard.shape,
-            offsets=shard.offsets,
-            seed=config.seed,
-            std=config.model.init_std,
-        )
         shards.append(shard)
     return shards
+
+
+def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
+    model, seed = job.config.model, job.config.seed
+    shards, buffers = {one.name: one for one in stage.shards}, dict(stage.module.named_buffers())
+    for name, shard in shards.items():
+        if name not in given:
+            fill_slice(
+                shard.weight,
+                name,
+                shard.spec,
+                shape=shard.shape,
+                offsets=shard.offsets,
+                seed=seed,
+                std=model.init_std,
+            )
+    for name, whole in constructed(model, stage.module.span, seed):
+        if name in shards:
+            shards[name].weight.copy_(shards[name].cut(whole))
+        elif name in buffers:
+            buffers[name].copy_(whole)
 
 
 def _apply_recompute_plan(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from models.attention import Attention
 from models.decoder import Block
 from models.feed_forward import FeedForward
 from models.moe.router import Router
@@ -25,20 +26,22 @@ def compile_blocks(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     """`wrapped` are the modules that get hooks or wrappers. Those cannot be inside a graph."""
     layout = job.layout
     local_core = layout.ring * layout.ulysses == 1
+    local_norms = layout.tensor == 1 or job.config.model.qk_norm != "all_heads"
+    own_code = job.config.model.has_own_code  # which a graph may not hold whole
 
     def plain_inside(name: str) -> bool:
         return not any(other != name and is_within(other, [name]) for other in wrapped)
 
     for name, module in model.named_modules():
-        if isinstance(module, Block):
-            if not local_core:
-                module.attention.core = torch.compiler.disable(module.attention.core)
+        if isinstance(module, Attention) and not local_core:
+            module.core = torch.compiler.disable(module.core)
+        elif isinstance(module, Block):
             parts = [f"{name}.{part}" for part in ("attention_norm", "attention", "ffn_norm")]
             if layout.tensor == 1 and not any(is_within(other, parts) for other in wrapped):
-                _compile(module, "attend", whole=local_core)
+                _compile(module, "attend", whole=local_core and not own_code)
             elif plain_inside(f"{name}.attention"):
-                _compile(module.attention, "forward", whole=local_core)
+                _compile(module.attention, "forward", whole=local_core and local_norms)
         elif isinstance(module, Router):
-            _compile(module, "route", whole=job.balance_ranks == 1)
+            _compile(module, "route", whole=job.balance_ranks == 1 and not own_code)
         elif isinstance(module, FeedForward) and plain_inside(name):
             _compile(module, "forward")

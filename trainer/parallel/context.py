@@ -9,16 +9,13 @@ from torch import Tensor
 from models.attention import AttentionCore, causal_attention
 from trainer.parallel import collectives
 from trainer.parallel.mesh import Axis, Meshes
-from trainer.parallel.ring import ring_attention
+from trainer.parallel.ring import ring_attention, ring_positions
 
 
 def own_positions(length: int, meshes: Meshes) -> Tensor:
-    """A ring rank has a piece from each end, to even out the causal work. Ulysses cuts those."""
+    """Ulysses cuts what the ring leaves a rank."""
     ring, ulysses = meshes["ring"], meshes["ulysses"]
-    positions = torch.arange(length, device=meshes.device)
-    if ring.size > 1:
-        pieces = positions.view(2 * ring.size, -1)
-        positions = torch.cat([pieces[ring.rank], pieces[-1 - ring.rank]])
+    positions = ring_positions(length, ring.rank, ring.size, meshes.device)
     return positions.view(ulysses.size, -1)[ulysses.rank]
 
 
@@ -28,7 +25,9 @@ def attention_core(meshes: Meshes) -> AttentionCore:
     return partial(_ulysses, ulysses, core) if ulysses.size > 1 else core
 
 
-def _ulysses(axis: Axis, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _ulysses(
+    axis: Axis, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor, window: int | None
+) -> Tensor:
     """Trades some positions of all heads for all positions of some heads, and back."""
     ranks = axis.size
     if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # a rank's queries need their keys
@@ -36,6 +35,7 @@ def _ulysses(axis: Axis, core: AttentionCore, q: Tensor, k: Tensor, v: Tensor) -
     # Each is [ranks, B, S, heads, D], where heads are a rank's. They travel together.
     parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4) for x in (q, k, v)]
     joint = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
-    out = core(*joint.transpose(1, 2).split([part.shape[3] for part in parts], 1))
+    q, k, v = joint.transpose(1, 2).split([part.shape[3] for part in parts], 1)
+    out = core(q, k, v, window)
     out = collectives.swap(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
     return out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2)

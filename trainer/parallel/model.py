@@ -1,6 +1,7 @@
 """This rank's share of the model, in any layout."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from models.decoder import Decoder
 from models.moe.router import Router
+from models.parameters import saved_buffers
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.pipeline import Pipeline
 from trainer.parallel.plans import Selection
@@ -23,7 +25,7 @@ from trainer.parallel.tied import TiedEmbedding
 class ShardedModel:
     whole: Decoder  # on the meta device: every name and shape, and no plan
     stages: list[Stage]
-    shards: list[ParameterShard]  # what the optimizer and the checkpoints see
+    shards: list[ParameterShard]  # what the checkpoints see
     meshes: Meshes
     selection: Selection
     pipeline: Pipeline | None
@@ -32,12 +34,24 @@ class ShardedModel:
     reduce_dtype: torch.dtype
     compiled: bool
 
+    @functools.cached_property
+    def trained(self) -> list[ParameterShard]:
+        return [shard for shard in self.shards if shard.parameter.requires_grad]
+
+    @functools.cached_property
+    def router_metrics(self) -> list[str]:
+        return [
+            *dict.fromkeys(n for router in self.whole.routers().values() for n in router.reported)
+        ]
+
     def routers(self) -> dict[int, Router]:
         """This rank's, by layer."""
         return {n: one for stage in self.stages for n, one in stage.module.routers().items()}
 
     def buffers(self) -> dict[str, Tensor]:
-        return {name: one for stage in self.stages for name, one in stage.module.named_buffers()}
+        return {
+            name: one for stage in self.stages for name, one in saved_buffers(stage.module).items()
+        }
 
     def begin_step(self) -> None:
         if self.tied is not None:
@@ -73,7 +87,7 @@ class ShardedModel:
                 shard.placement.alike_over,
             )
             for inner, axis in enumerate(axes):
-                if self.meshes[axis].size > 1 and shard.rows:
+                if self.meshes[axis].size > 1 and shard.rows and shard.parameter.requires_grad:
                     by_axis.setdefault((bool(inner), axis), []).append(shard.grad)
         for (_, axis), grads in sorted(by_axis.items(), key=lambda item: item[0]):
             parts = [grad.flatten().to(self.meshes.device, self.reduce_dtype) for grad in grads]

@@ -79,11 +79,13 @@ def _place(
         if spec.axes[0] == "vocabulary":
             cuts = {0: "tensor"}
             rows += -rows % (job.config.model.make_vocab_size_divisible_by * layout.tensor)
-        elif module in selection.tensor.rowwise:
+        elif module in selection.tensor.rowwise and len(shape) == 2:
             cuts = {1: "tensor"}
-        elif module not in selection.tensor.colwise:
+        elif spec.axes[0] not in ("heads", "width") or not selection.tensor.cuts(
+            module.rpartition(".")[0]
+        ):
             alike = "tensor"
-        elif module.endswith((".k_proj", ".v_proj")):
+        elif module.endswith((".k_proj", ".k_norm", ".v_proj")):
             cuts, alike = {0: "key_value"}, "twins"
         else:
             cuts = {0: "tensor"}

@@ -1,5 +1,6 @@
 """Matches the plans' patterns against a model. Needs no ranks, so mistakes show early."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from trainer.layout import KEYS
 from trainer.parallel.tensor_plan import TensorSelection, select_tensor_modules
 from trainer.patterns import is_within, select, summarise
 
+_CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -27,11 +30,12 @@ class Selection:
     spread_experts: list[str]
     sharded_experts: list[str]
     recomputed: list[str]
+    frozen: list[str]  # modules, or single parameters
     tensor: TensorSelection
 
     def within(self, part: Decoder) -> "Selection":
         """The modules that a part of the model has."""
-        held = {name for name, _ in part.named_modules()}
+        held = {name for name, _ in (*part.named_modules(), *part.named_parameters())}
         lists = {key: names for key, names in vars(self).items() if key != "tensor"}
         kept: Any = {key: [name for name in names if name in held] for key, names in lists.items()}
         return replace(self, **kept)
@@ -47,13 +51,14 @@ class Selection:
             "tp_plan.rowwise_parallel": list(self.tensor.rowwise),
             "tp_plan.sequence_parallel": list(self.tensor.sequence),
             "recompute_plan.apply_modules": self.recomputed,
+            "train.freeze": self.frozen,
         }
 
 
 def select_modules(model: Decoder, config: RunConfig) -> Selection:
     modules = {name: module for name, module in model.named_modules() if name}
     # A container never runs, so nothing that hangs on a forward would happen for it.
-    running = [name for name, module in modules.items() if not isinstance(module, nn.ModuleDict)]
+    running = [name for name, module in modules.items() if not isinstance(module, _CONTAINERS)]
     experts = [name for name, module in modules.items() if isinstance(module, Experts)]
 
     def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
@@ -97,8 +102,36 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
         spread_experts=spread,
         sharded_experts=[name for name in sharded if not is_within(name, ignored)],
         recomputed=_select_recomputed(model, config.recompute_plan, running),
+        frozen=select_frozen(model, config.train.freeze),
         tensor=select_tensor_modules(modules, config),
     )
+
+
+def select_frozen(model: nn.Module, patterns: list[str]) -> list[str]:
+    """The outermost names in which nothing is trained."""
+    if not patterns:
+        return []
+    weights = [name for name, _ in model.named_parameters()]
+    names = list(dict.fromkeys(outer for name in weights for outer in _lineage(name)))
+    chosen, exempt = (
+        set(select("train.freeze", own, names, "module or parameter"))
+        for own in (
+            [p for p in patterns if p[:1] != "!"],
+            [p[1:] for p in patterns if p[:1] == "!"],
+        )
+    )
+    trained = [n for n in weights if exempt & {*_lineage(n)} or not chosen & {*_lineage(n)}]
+    if len(trained) in (0, len(weights)):
+        raise UserError(
+            f"train.freeze fixes {'no' if trained else 'every'} weight. To train only some, "
+            "freeze all and exempt those: 'train.freeze=[*,!*.experts]'."
+        )
+    moving = {outer for name in trained for outer in _lineage(name)}
+    return _outermost([name for name in names if name not in moving])
+
+
+def _lineage(name: str) -> list[str]:
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))
 
 
 def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, running: list[str]) -> list[str]:

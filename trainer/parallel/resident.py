@@ -37,10 +37,12 @@ class ResidentWeights:
         self._copies: dict[str, nn.Parameter] = {}
         self._sums: list[GradientSum] = []
         for name, master in self._masters.items():
-            master.grad = torch.zeros_like(master)
-            copy = self._copies[name] = nn.Parameter(local(master).to(dtypes[name]))
-            self._sums.append(GradientSum(local(master.grad)))
-            self._sums[-1].attach(copy)
+            trained = master.requires_grad
+            copy = self._copies[name] = nn.Parameter(local(master).to(dtypes[name]), trained)
+            if trained:
+                master.grad = torch.zeros_like(master)
+                self._sums.append(GradientSum(local(master.grad)))
+                self._sums[-1].attach(copy)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -7,10 +7,11 @@ whole on every rank. Each module gets the traffic that it needs on the way in an
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
-from models.attention import Attention
-from models.basic import Embedding, Head
+from models.attention import Attention, HeadNorm
+from models.basic import Embedding, Head, Linear
 from models.context import PassContext
 from models.decoder import Decoder
 from models.feed_forward import FeedForward
@@ -40,6 +41,11 @@ def _on_own_tokens(
 ) -> Tensor:
     length = x.shape[_TOKENS]
     return forward(x, context.part(slice(axis.rank * length, (axis.rank + 1) * length)))
+
+
+@torch.compiler.disable
+def _mean_over_ranks(axis: Axis, x: Tensor) -> Tensor:
+    return collectives.add_up(x, axis) / axis.size
 
 
 def _look_up_own_rows(
@@ -80,15 +86,27 @@ def connect_tensor_ranks(model: nn.Module, selection: TensorSelection, axis: Axi
     for name, module in modules.items():
         if isinstance(module, Embedding):
             rows = len(module.weight)
+            if module.padding is not None:
+                here = module.padding // rows == axis.rank
+                module.padding = module.padding % rows if here else None
             module.forward = partial(_look_up_own_rows, axis.rank * rows, rows, module.forward)  # type: ignore[method-assign]
             _between(module, _stay, from_parts)
         elif isinstance(module, Head):
             _between(module, to_all, _stay)
-        elif isinstance(module, FeedForward) and isinstance(modules[name.rpartition(".")[0]], MoE):
+        elif isinstance(module, FeedForward) and isinstance(
+            modules.get(name.rpartition(".")[0]), MoE
+        ):
             if selection.cuts(name):  # the layer around it has taken this rank's tokens
                 _between(module, gather, scatter_sum)
         elif isinstance(module, Attention | FeedForward) and selection.cuts(name):
             _between(module, to_all, from_parts)
+        elif isinstance(module, Linear) and name in selection.rowwise:
+            module.terms = axis.size
+        elif isinstance(module, HeadNorm):
+            if module.specs["weight"].axes == ("heads",) and selection.cuts(
+                name.rpartition(".")[0]
+            ):
+                module.over_all_heads = partial(_mean_over_ranks, axis)
         elif isinstance(module, MoE | FeedForward):
             if isinstance(module, MoE):
                 module.forward = partial(_on_own_tokens, axis, module.forward)  # type: ignore[method-assign]

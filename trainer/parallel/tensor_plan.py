@@ -6,21 +6,19 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from models.attention import Attention, HeadNorm
+from models.attention import Attention
 from models.basic import RMSNorm
 from models.config import ModelConfig, divisors
 from models.feed_forward import FeedForward
 from trainer.config.run import RunConfig
-from trainer.config.tp_plan import TpPlanConfig
+from trainer.config.tp_plan import COLUMNS, ROWS, TpPlanConfig
 from trainer.errors import UserError, listed
 from trainer.layout import KEYS, require_divides, require_multiple
 from trainer.patterns import select
 
-# The only cuts that need no traffic inside the module.
-_COLUMNS, _ROWS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), ("o_proj", "down_proj")
 _TAKES = {
-    "colwise_parallel": f"the projections {listed(_COLUMNS)}",
-    "rowwise_parallel": f"the projections {listed(_ROWS)}",
+    "colwise_parallel": f"the projections {listed(COLUMNS)}",
+    "rowwise_parallel": f"the projections {listed(ROWS)}",
     "sequence_parallel": "the norms between layers",
 }
 
@@ -35,20 +33,25 @@ class TensorSelection:
 
     def cuts(self, module: str) -> bool:
         """For an attention or a feed-forward module."""
-        return any(f"{module}.{name}" in self.rowwise for name in _ROWS)
+        return any(f"{module}.{name}" in self.rowwise for name in ROWS)
 
 
 def stream_norms(modules: Mapping[str, nn.Module]) -> list[str]:
     norms = (name for name, module in modules.items() if isinstance(module, RMSNorm))
-    return [name for name in norms if not isinstance(modules[name], HeadNorm)]
+    return [name for name in norms if not isinstance(_parent(modules, name), Attention)]
+
+
+def _parent(modules: Mapping[str, nn.Module], name: str) -> nn.Module | None:
+    return modules.get(name.rpartition(".")[0])
 
 
 def _chosen(key: str, plan: TpPlanConfig, names: list[str], fitting: list[str]) -> tuple[str, ...]:
     chosen: set[str] = set()
     for pattern in getattr(plan, key):
         # The defaults suit any of our models, with or without dense layers and gates.
-        with contextlib.suppress(*[UserError] * (pattern in getattr(TpPlanConfig(), key))):
-            chosen.update(select(f"tp_plan.{key}", [pattern], names))
+        usual = pattern in getattr(TpPlanConfig(), key)
+        with contextlib.suppress(*[UserError] * usual):
+            chosen.update(select(f"tp_plan.{key}", [pattern], fitting if usual else names))
     for name in (name for name in names if name in chosen and name not in fitting):
         raise UserError(
             f"tp_plan.{key} chooses '{name}', which would give wrong results. It takes only "
@@ -60,9 +63,8 @@ def _chosen(key: str, plan: TpPlanConfig, names: list[str], fitting: list[str]) 
 
 def select_tensor_modules(modules: Mapping[str, nn.Module], config: RunConfig) -> TensorSelection:
     plan, names, parallel = config.tp_plan, list(modules), config.parallel
-    columns, rows = (
-        [n for n in names if n.rpartition(".")[2] in ends] for ends in (_COLUMNS, _ROWS)
-    )
+    inner = [name for name in names if isinstance(_parent(modules, name), Attention | FeedForward)]
+    columns, rows = ([n for n in inner if n.rpartition(".")[2] in ends] for ends in (COLUMNS, ROWS))
     colwise = _chosen("colwise_parallel", plan, names, columns)
     rowwise = _chosen("rowwise_parallel", plan, names, rows)
     sequence = _chosen("sequence_parallel", plan, names, stream_norms(modules))

@@ -33,7 +33,8 @@ class TiedEmbedding:
         self._carry(source, target, self._homes, Tensor.copy_)
 
     def sum_gradients(self) -> None:
-        source, target = (one.grad if one else None for one in (self.copy, self._parameter))
+        ends = self.copy, self._parameter
+        source, target = (one.grad if one and one.parameter.requires_grad else None for one in ends)
         self._carry(source, target, self._homes[::-1], Tensor.add_)
 
     def _carry(

@@ -6,18 +6,22 @@ Rank 0 holds the reference, and every rank checks its own shards, so replicas ar
 """
 
 import itertools
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.moe.choice import TIE
+from models.parameters import saved_buffers
 from trainer.build import build
+from trainer.checkpoint.format import ROUTER_BIAS
 from trainer.config.job import Job
 from trainer.loop import Run
 from trainer.parallel.world import from_first_rank
+from trainer.patterns import is_within
 from trainer.verification.reference import Reference, ReferenceStep
 from trainer.verification.report import (
     LOSS_BOUND,
@@ -70,6 +74,9 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
         # The router's losses are not in nats: a z-loss of 30 has no fp32 digit at 1e-6.
         bound = LOSS_BOUND * (1 if name == "loss" else max(1, value))
         yield Finding(name, step, abs(getattr(outcome.totals, name) - value), bound)
+    for name, value in outcome.totals.router_metrics.items():
+        mean = statistics.fmean(own[name] for own in expected.metrics.values())
+        yield Finding(f"router/{name}", step, abs(value - mean), LOSS_BOUND * max(1, abs(mean)))
     norm = expected.grad_norm
     yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
     if reference is not None:
@@ -79,22 +86,26 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
 
 
 def _compare_biases(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
-    """They move by exact counts, so they must be equal to the bit."""
+    """Ours move by exact counts, so they must be equal to the bit. A user's state may round."""
     model, held = run.stepper.model, run.stepper.model.buffers()
-    for name, like in model.whole.named_buffers():
+    for name, like in saved_buffers(model.whole).items():
         truth = torch.empty_like(like, device=model.meshes.device)
         dist.broadcast(truth := reference.model.get_buffer(name) if reference else truth, src=0)
         own = held.get(name, truth)
         dist.all_reduce(difference := (own - truth).abs().max(), dist.ReduceOp.MAX)
         own.copy_(truth)
-        yield Finding("router bias", step, difference.item(), 0.0, name)
+        if name.endswith(ROUTER_BIAS) and not model.whole.config.has_own_code:
+            yield Finding("router bias", step, difference.item(), 0.0, name)
+        else:
+            yield Finding(
+                "state", step, difference.item(), OWN_NORM_SHARE * float(truth.norm()), name
+            )
 
 
 def _from_the_reference(
-    whole: nn.Module, truth: dict[str, Tensor], device: torch.device
+    shapes: dict[str, torch.Size], truth: dict[str, Tensor], device: torch.device
 ) -> Iterator[tuple[str, Tensor]]:
     """Rank 0's whole tensors, by name. Small ones travel together."""
-    shapes = {name: weight.shape for name, weight in whole.named_parameters()}
     pairs = zip(shapes, itertools.accumulate(s.numel() for s in shapes.values()), strict=True)
     for _, members in itertools.groupby(pairs, lambda pair: pair[1] // _BUCKET_ELEMENTS):
         bucket = [name for name, _ in members]
@@ -112,7 +123,9 @@ def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Fin
     model, device = run.stepper.model, run.loader.device
     shards = {shard.name: shard for shard in model.shards}
     norms, rows = {}, []
-    for name, whole in _from_the_reference(model.whole, truth, device):
+    fixed = model.selection.frozen if what == "gradient" else []
+    shapes = {n: w.shape for n, w in model.whole.named_parameters() if not is_within(n, fixed)}
+    for name, whole in _from_the_reference(shapes, truth, device):
         norms[name] = float(torch.linalg.vector_norm(whole, dtype=torch.float64))
         error, counted = 0.0, 0
         if (shard := shards.get(name)) is not None:

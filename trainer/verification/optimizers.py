@@ -41,6 +41,8 @@ def plain_optimizers(model: nn.Module, config: OptimizerConfig) -> list[torch.op
     specs, decays = parameter_specs(model), weight_decays(model, config)
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
         group = {"params": [weight], "weight_decay": decays[name]}
         groups.setdefault(rule_for(specs[name], config), []).append(group)
 

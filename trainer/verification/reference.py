@@ -3,21 +3,26 @@
 It shares no sharding, dispatch, normalisation, clipping or update code with the trainer.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from models.decoder import Decoder
+from models.build import whole_model
 from models.kernels.loss import IGNORED_LABEL
 from models.moe.backends import reference
 from models.moe.experts import Experts
-from models.parameters import initialise
+from models.moe.router import Router
 from trainer.config.run import RunConfig
 from trainer.data.loader import Batch
+from trainer.parallel.plans import select_frozen
+from trainer.patterns import is_within
 from trainer.step import make_context
 from trainer.verification.optimizers import plain_optimizers
+from trainer.weights.source import fill_whole
+from trainer.weights.start import first_weights
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,18 @@ class ReferenceStep:
     grad_norm: float
     choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
     counts: dict[int, Tensor]  # layer -> [E], of real tokens
+    metrics: dict[int, dict[str, float]]  # by layer, the means that a user's router reports
 
 
 class Reference:
     def __init__(self, config: RunConfig, device: torch.device) -> None:
         self._config = config
-        with device:
-            self.model = Decoder(config.model)
-        initialise(self.model, seed=config.seed, std=config.model.init_std)
+        self.model = whole_model(config.model, device, config.seed)
+        if (source := first_weights(config).source) is not None:
+            fill_whole(self.model, source)
+        frozen = select_frozen(self.model, config.train.freeze)
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(not is_within(name, frozen))
         for module in self.model.modules():
             if isinstance(module, Experts):
                 module.backend = reference
@@ -44,6 +53,7 @@ class Reference:
         real = max(1, sum(int(batch.real.sum()) for batch in batches))
         losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
         choices: dict[int, list[Tensor]] = {}
+        metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
         self.model.zero_grad()
         for batch in batches:
             context = make_context(
@@ -55,13 +65,16 @@ class Reference:
             for layer, report in context.reports.items():
                 losses["balance_loss"] += report.balance_loss.item() / real / len(context.reports)
                 losses["z_loss"] += report.z_loss.item() / real / len(context.reports)
+                metrics[layer].update({n: v.item() / real for n, v in report.metrics.items()})
                 choices.setdefault(layer, []).append(report.choices.cpu())
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
         is_real = torch.cat([batch.real for batch in batches]).cpu()
         experts = self._config.model.moe.num_experts
         counts = {n: ids[is_real].flatten().bincount(minlength=experts) for n, ids in whole.items()}
-        return ReferenceStep(losses, squares**0.5, whole, counts)
+        return ReferenceStep(
+            losses, squares**0.5, whole, counts, {n: dict(own) for n, own in metrics.items()}
+        )
 
     def update(self, lr: float, step: ReferenceStep) -> None:
         if (limit := self._config.train.max_grad_norm) is not None:
@@ -73,7 +86,14 @@ class Reference:
             optimizer.step()
         moe = self._config.model.moe
         for layer, router in self.model.routers().items():
-            if router.bias is not None:
+            if router.frozen:
+                continue
+            if type(router).update is not Router.update:
+                device = router.weight.device
+                means = {n: torch.tensor(v, device=device) for n, v in step.metrics[layer].items()}
+                with torch.no_grad():
+                    router.update(step.counts[layer].to(device), means)
+            elif router.bias is not None:
                 counts = step.counts[layer].double()
                 router.bias += moe.router.bias_update_rate * (counts.mean() - counts).sign().to(
                     router.bias

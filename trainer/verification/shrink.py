@@ -6,12 +6,13 @@ same collectives run. Only widths and the batch give way.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import psutil
 import torch
 
+from models.build import skeleton
 from models.config import ModelConfig
-from models.decoder import Decoder
 from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.memory import host_memory
@@ -43,9 +44,10 @@ def shrink_to_fit(job: Job, memory: int, sharers: int) -> tuple[Job, list[str]]:
     return small, [f"{key}: {before[key]} -> {n}" for key, n in after.items() if n != before[key]]
 
 
-def _sizes(job: Job) -> dict[str, int]:
+def _sizes(job: Job) -> dict[str, int | str]:
     model, train = job.config.model, job.config.train
     return {
+        "the weights": "random" if model.path is None else "pretrained",
         "model.hidden_size": model.hidden_size,
         "model.head_dim": model.head_size,
         "model.moe.ffn_hidden_size": model.expert_width,
@@ -59,8 +61,7 @@ def _sizes(job: Job) -> dict[str, int]:
 def _needs(job: Job, sharers: int) -> tuple[float, float]:
     """Rough bytes for the parameters and for the activations, of the reference and the ranks."""
     model, layout = job.config.model, job.layout
-    with torch.device("meta"):
-        parameters, _ = Decoder(model).count_parameters()
+    parameters, _ = skeleton(model).count_parameters()
     cut = layout.world_size // max(layout.size("replicate"), layout.size("expert_replicate"))
     # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
     state = 4 * parameters * (5 + sharers * (4 / cut + 2 / layout.expert))
@@ -84,10 +85,23 @@ def _halved(size: int, parts: int = 1) -> int:
 def _narrower(job: Job) -> Job:
     model, parts = job.config.model, math.lcm(job.layout.tensor, job.layout.expert_tensor)
     hidden, head = _halved(model.hidden_size), _halved(model.head_size)
-    moe = replace(model.moe, ffn_hidden_size=_halved(model.expert_width, parts))
+    shared = model.moe.shared_ffn_hidden_size and _halved(model.moe.shared_ffn_hidden_size, parts)
+    moe = replace(
+        model.moe, ffn_hidden_size=_halved(model.expert_width, parts), shared_ffn_hidden_size=shared
+    )
+    latent = model.latent
+    if latent.kv_rank:
+        rotated = min(_halved(model.rotated_size), head)
+        ranks: Any = {
+            key: _halved(n) for key in ("kv_rank", "q_rank") if (n := getattr(latent, key))
+        }
+        latent = replace(latent, rope_dim=rotated, value_dim=_halved(model.value_size), **ranks)
     dense = _halved(model.dense_width, parts) if _has_dense_layers(model) else None
     model = replace(
         model,
+        path=None,  # its weights fit no longer
+        ignore_settings=[],
+        latent=latent,
         hidden_size=hidden,
         head_dim=head,
         ffn_hidden_size=dense,

@@ -127,7 +127,7 @@ def save_numbered_experts(job, folder):
     for tensor, numbers in expert_tensors(live):
         tensor.copy_(numbers)
     record = describe_state(live, result, None, 0, "id")
-    write_together(folder, pieces_to_write(live), record, dist.group.WORLD)
+    write_together(folder, pieces_to_write(live), record, dist.group.WORLD, {})
 
 
 def experts_are_in_place(job, folder):

@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.commands.arguments import Parser
-from trainer.commands.compose import conflicts, launchers, user_files
+from trainer.commands.compose import conflicts, launchers, loaded, user_files
 from trainer.commands.compose.overrides import normalise
 from trainer.config.reference import PRESETS
 from trainer.config.run import RunConfig
@@ -159,13 +159,18 @@ class App:
             typed = {k.lstrip("+"): value for k, _, value in (o.partition("=") for o in overrides)}
             # Reading every file again takes time, and our other presets keep to their own keys.
             foreign = self._folder or composed.hydra.searchpath or self._name != "config"
-            if foreign or typed.keys() & {"experiment", "model"}:
+            own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            if OmegaConf.is_config(own.model) and OmegaConf.is_missing(own.model, "path"):
+                raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")
+            plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+            loads = loaded.loads_settings(plain)
+            if foreign or loads or typed.keys() & {"experiment", "model"}:
                 layers = list(self._layers(overrides))
                 if self._folder is not None:
                     user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
                 conflicts.refuse_overridden(layers, typed)
-            own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-            plain = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+        if loads:
+            loaded.fill_in(plain, layers, typed)
         return parse(RunConfig, plain)
 
     def slurm(self, composed: DictConfig) -> SlurmConfig | None:

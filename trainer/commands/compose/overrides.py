@@ -32,6 +32,8 @@ def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
     if get_origin(mapping := types.get(bare.rpartition(".")[0])) is dict:
         hint = get_args(mapping)[1]
     if hint is None and not any(known.startswith(f"{bare}.") for known in types):
+        if bare.startswith("model."):  # it may be for a _target_, and is refused later if not
+            return f"++{bare}={value}"
         if key == bare or bare.startswith(PREFIX):
             raise unknown_key(bare)
         return override  # it may be a group of the user's own

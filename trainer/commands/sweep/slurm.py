@@ -54,6 +54,8 @@ class Slurm:
         asked, corpus = request(config, settings, self._sweep.name), open_corpus(config)
         entry.job = job = prepare_job(asked.config, corpus, asked.allocation)
         self._requests[entry.folder] = asked
+        if config.model.has_own_code:
+            self._snapshot.add_users_modules()
         earlier = None if self.dry_run else _last_submitted(entry.folder)
         if earlier and self._status(earlier).active:
             if earlier.digest != asked.digest:

@@ -1,0 +1,125 @@
+"""Puts a pretrained model's settings, or those of `checkpoint.init_from`, under the user's own."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from models.config import ModelConfig, RopeScaling
+from models.hf.config_in import Unsupported, read_config
+from trainer import hub
+from trainer.checkpoint import history
+from trainer.commands.compose.conflicts import Layer
+from trainer.config.schema import flatten, key_value, parse, to_plain
+from trainer.data.tokenizer import BYTES
+from trainer.errors import UserError
+from trainer.patterns import is_within
+
+_KEY, _TOKENIZER, _SCALING = "model.path", "data.tokenizer", "model.rope.scaling"
+_DEFAULT_MODEL = "model/tiny"
+
+
+def loads_settings(plain: dict[str, Any]) -> bool:
+    values = dict(flatten(plain))
+    return any(values.get(key) is not None for key in (_KEY, "checkpoint.init_from"))
+
+
+def fill_in(plain: dict[str, Any], layers: Sequence[Layer], typed: Mapping[str, str]) -> None:
+    """Changes `plain`, which `layers` and the command line's `typed` overrides have composed."""
+    unasked = "schema", *[_DEFAULT_MODEL] * ("model" not in typed)
+    chosen = [layer for layer in layers if layer.name not in unasked]
+    given = {key for layer in chosen for key in layer.values}
+    for key, text in typed.items():
+        if "." in key:
+            given |= {name for name, _ in flatten(_mapping(text), key)}
+    preset = any(layer.name.startswith("model/") for layer in chosen)
+    values = dict(flatten(plain))
+    path, start, run_dir = (
+        key_value(key, values.get(key)) for key in (_KEY, "checkpoint.init_from", "run_dir")
+    )
+    try:
+        if path is not None:
+            ignored = key_value("model.ignore_settings", values.get("model.ignore_settings", []))
+            loaded = _of_a_pretrained_model(path, ignored)
+        else:
+            loaded = _of_a_checkpoint("checkpoint.init_from", start)
+    except UserError:
+        # A run with checkpoints of its own needs its source no more.
+        if run_dir is None or not history.saved_steps(Path(run_dir).absolute()):
+            raise
+        loaded = _of_a_checkpoint("run_dir", run_dir)
+    if preset and path is None:
+        loaded = {key: value for key, value in loaded.items() if key == _TOKENIZER}
+    else:
+        loaded = dict(flatten(to_plain(ModelConfig()), "model")) | loaded
+        for section in ("model", "model.moe.router"):  # arguments are for the class they came with
+            if f"{section}._target_" in given:
+                loaded = {
+                    k: v for k, v in loaded.items() if not k.startswith(f"{section}.arguments")
+                }
+        _give_way(loaded, values, given)
+    if values.get(_TOKENIZER) is None:  # as data=tokens leaves it
+        given = {*given} - {_TOKENIZER}
+    for key, value in loaded.items():
+        if not is_within(key, given):
+            *sections, name = key.split(".")
+            with contextlib.suppress(AttributeError, TypeError):  # no section: parsing will say so
+                place = plain
+                for inner in sections:
+                    place = place.setdefault(inner, {})
+                place[name] = value
+
+
+def _mapping(text: str) -> Any:
+    """An override such as `model.rope={theta:5}` sets only the keys that it names."""
+    return (
+        OverridesParser.create().parse_override(f"key={text}").value() if text[:1] == "{" else None
+    )
+
+
+def _give_way(loaded: dict[str, Any], values: dict[str, Any], given: Collection[str]) -> None:
+    """Drops what would contradict the user's settings."""
+
+    def changed(key: str) -> bool:
+        return is_within(key, given) and values.get(key) != loaded[key]
+
+    if changed(f"{_SCALING}.kind"):
+        loaded |= flatten(to_plain(RopeScaling()), _SCALING)
+    if changed("model.sliding_window") and values.get("model.sliding_window") is None:
+        loaded["model.sliding_layers"] = None
+    if changed("model.upcycle") and loaded["model.moe.num_experts"] and not loaded["model.upcycle"]:
+        raise UserError("model.upcycle=true is for a dense model, and this one has experts.")
+
+
+def _of_a_pretrained_model(name: str, ignored: list[str]) -> dict[str, Any]:
+    folder = hub.small_files(_KEY, name, refresh=True)
+    if not (file := folder / hub.CONFIG).exists():
+        ours = history.is_checkpoint(folder) or history.saved_steps(folder)
+        hint = " For a meshmoe run or checkpoint, use checkpoint.init_from." * bool(ours)
+        raise UserError(f"{_KEY}: {name} has no {hub.CONFIG}.{hint}")
+    try:
+        keys = read_config(hub.read_json(_KEY, file), ignored)
+    except Unsupported as error:
+        raise UserError(f"{_KEY}: {name}'s {hub.CONFIG} {error}") from None
+    has_tokenizer = any((folder / one).exists() for one in hub.TOKENIZER_FILES)
+    return {f"model.{key}": value for key, value in keys.items()} | (
+        {_TOKENIZER: name} if has_tokenizer else {}
+    )
+
+
+def _of_a_checkpoint(key: str, path: str) -> dict[str, Any]:
+    if Path(path, hub.CONFIG).exists() and not history.is_checkpoint(Path(path)):
+        raise UserError(
+            f"{key}: {path} is a Hugging Face model. Use model=pretrained {_KEY}={path}"
+        )
+    checkpoint = history.newest_good(history.candidates(key, path), lambda _: None).checkpoint
+    model = parse(ModelConfig, checkpoint.state.config["model"], "model.")
+    keys = dict(flatten(to_plain(model), "model"))
+    if not model.moe_layers:  # its width must not follow from the keys of new experts
+        keys |= {"model.ffn_hidden_size": model.dense_width, "model.expansion_ratio": None}
+        keys["model.moe.ffn_hidden_size"] = None
+    if checkpoint.state.tokenizer.get("name") not in (None, BYTES):
+        keys[_TOKENIZER] = str(checkpoint.folder)
+    return keys

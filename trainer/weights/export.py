@@ -1,0 +1,146 @@
+"""A checkpoint to a folder that transformers and servers load. It holds a few rows at a time."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from models.hf.config_out import fitting_family, write_config
+from models.hf.families import Family
+from models.hf.names import blanks, parts
+from trainer import hub
+from trainer.checkpoint.format import ROUTER_BIAS, SOURCE
+from trainer.checkpoint.reading import Checkpoint
+from trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header
+from trainer.data.tokenizer import Tokenizer
+from trainer.errors import UserError
+from trainer.weights.saved import model_config, saved_tokenizer_files
+from trainer.weights.source import Saved, Shape
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+class _Entry(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    ours: str | None = None  # None: it is all zeros
+    our_index: Shape = ()
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Exported(NamedTuple):
+    family: Family
+    dtype: str
+    shards: int
+    bytes: int
+    has_tokenizer: bool
+
+
+def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int) -> Exported:
+    """With no `dtype`, each tensor gets that which it was loaded in, or else bf16."""
+    model, source = model_config(checkpoint), json.loads(checkpoint.files.get(SOURCE, b"{}"))
+    try:
+        family = fitting_family(model, source.get("config", {}).get("model_type"))
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    usual = dtype or source.get("dtype", "bfloat16")
+    entries = {
+        name: _Entry(shape, getattr(torch, usual)) for name, shape in blanks(family, model).items()
+    }
+    for name, shape in checkpoint.model_shapes.items():
+        # Rounding the routers' bias would change which experts are chosen.
+        own = "float32" if name.endswith(ROUTER_BIAS) and (dtype or not source) else usual
+        own = own if dtype else source.get("other_dtypes", {}).get(name, own)
+        for part in parts(family, name, shape):
+            entries[part.name] = _Entry(part.shape, getattr(torch, own), name, part.our_index)
+
+    files = saved_tokenizer_files(checkpoint)
+    config = write_config(model, family, checkpoint.state.config["train"]["seq_length"])
+    marks = _special_ids(source.get("config", {}), files)
+    config |= marks | {"torch_dtype": usual, "dtype": usual}
+    shards = list(_in_shards(entries, shard_bytes))
+    names = [f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
+    total = sum(entry.bytes for entry in entries.values())
+    texts = {hub.CONFIG: config, hub.GENERATION: marks | {"pad_token_id": model.pad_token_id}}
+    if len(shards) > 1:
+        places = {tensor: file for file, own in zip(names, shards, strict=True) for tensor in own}
+        texts[hub.INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
+    written = {
+        name: json.dumps(text, indent=2, sort_keys=True).encode() for name, text in texts.items()
+    }
+    written |= files | {
+        name: checkpoint.files[name] for name in {hub.GENERATION} & {*checkpoint.files}
+    }
+
+    with new_folder(out) as folder:
+        for name, content in written.items():
+            ChecksummedFile(folder / name, content).finish()
+        screen, work = (
+            Console(stderr=True),
+            zip(names if len(shards) > 1 else [hub.WEIGHTS], shards, strict=True),
+        )
+        for name, shard in track(
+            list(work), "exporting", console=screen, transient=True, disable=not screen.is_terminal
+        ):
+            _write_shard(folder / name, shard, Saved(checkpoint))
+    return Exported(family, usual, len(shards), total, bool(files))
+
+
+def _special_ids(source: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The source's, or else the tokenizer's. Left out, they would take the family's defaults."""
+    ids = {key: source.get(key) for key in ("bos_token_id", "eos_token_id")}
+    if not source and hub.TOKENIZER in files:
+        with contextlib.suppress(ValueError):
+            settings = json.loads(files.get(hub.TOKENIZER_CONFIG, b"{}"))
+            tokenizer = Tokenizer(files, "the checkpoint")
+            for key in ids:
+                if token := settings.get(key.removesuffix("_id")):
+                    ids[key] = tokenizer.id_of(
+                        token if isinstance(token, str) else token["content"]
+                    )
+    return ids
+
+
+def _in_shards(entries: Mapping[str, _Entry], most: int) -> Iterator[dict[str, _Entry]]:
+    shard, size = dict[str, _Entry](), 0
+    for name, entry in entries.items():
+        if shard and size + entry.bytes > most:
+            yield shard
+            shard, size = {}, 0
+        shard[name], size = entry, size + entry.bytes
+    yield shard
+
+
+def _write_shard(path: Path, entries: Mapping[str, _Entry], source: Saved) -> None:
+    # The widest first, so that every tensor starts at a multiple of its element's size.
+    ordered = dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
+    shapes = {name: entry.shape for name, entry in ordered.items()}
+    dtypes = {name: str(entry.dtype).removeprefix("torch.") for name, entry in ordered.items()}
+    file = ChecksummedFile(path, safetensors_header(shapes, {}, dtypes))
+    for name, entry in ordered.items():
+        for wide in _runs_of_rows(entry, source):
+            rows = wide.to(entry.dtype)
+            if entry.dtype == torch.float16 and (rows.isinf() & wide.isfinite()).any():
+                raise UserError(f"{name} has values too large for fp16. Use --dtype bf16.")
+            file.append(rows.view(-1).view(torch.uint8).numpy().data)
+    file.finish()
+
+
+def _runs_of_rows(entry: _Entry, source: Saved) -> Iterator[Tensor]:
+    rows, *rest = entry.shape
+    count = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(rest)))
+    for first in range(0, rows if entry.bytes else 0, count):
+        box = torch.zeros(*[1] * len(entry.our_index), min(count, rows - first), *rest)
+        if entry.ours is not None:
+            source.read(entry.ours, box, (*entry.our_index, first, *[0] * len(rest)))
+        yield box
