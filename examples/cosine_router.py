@@ -23,7 +23,7 @@ class CosineRouter(Router):
     ) -> None:
         super().__init__(config, layer)
         self.entropy_weight = entropy_weight
-        self.sharpness = nn.Parameter(torch.tensor([sharpness]))
+        self.sharpness = nn.Parameter(torch.tensor([float(sharpness)]))
         self.register_buffer("load", torch.ones(config.moe.num_experts))
 
     def logits(self, x: Tensor) -> Tensor:

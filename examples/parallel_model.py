@@ -18,7 +18,7 @@ class ParallelLayer(nn.Module):
         self.attention = make_attention(config, layer)
         self.moe = MoE(config, layer)
         self.gate = nn.Linear(config.hidden_size, 2)
-        self.gain = nn.Parameter(torch.full([config.hidden_size], gain))
+        self.gain = nn.Parameter(torch.full([config.hidden_size], float(gain)))
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         normed = self.norm(x)

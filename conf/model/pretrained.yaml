@@ -1,2 +1,2 @@
 # A Hugging Face model, with its weights and tokenizer. Needs `model.path`.
-path: ???
+{}

@@ -10,7 +10,7 @@ from trainer.checkpoint.format import MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
 from trainer.commands.arguments import Parser, at_least
 from trainer.errors import listed
-from trainer.metrics.summary import human
+from trainer.metrics.summary import human, human_bytes
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -67,9 +67,11 @@ def _inspect(args: argparse.Namespace) -> None:
     }
     for label, prefix in (("weights", MODEL), ("optimizer", OPTIMIZER)):
         sizes = [one.bytes for name, one in checkpoint.tensors.items() if name.startswith(prefix)]
-        lines[label] = f"{len(sizes)} tensors, {human(sum(sizes) / 4)} values, {human(sum(sizes))}B"
+        lines[label] = (
+            f"{len(sizes)} tensors, {human(sum(sizes) / 4)} values, {human_bytes(sum(sizes))}"
+        )
     total = sum(record.bytes for record in manifest.files.values())
-    lines["files"] = f"{len(manifest.files)}, {human(total)}B"
+    lines["files"] = f"{len(manifest.files)}, {human_bytes(total)}"
     if older:
         lines["older"] = listed(path.name for path in older)
     print(*(f"{label:<11}{text}" for label, text in lines.items()), sep="\n", flush=True)
@@ -86,7 +88,7 @@ def _export(args: argparse.Namespace) -> None:
     done = export(checkpoint, out, _DTYPES.get(args.dtype, args.dtype), args.max_shard_size)
     print(
         f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "
-        f"{human(done.bytes)}B of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"
+        f"{human_bytes(done.bytes)} of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"
     )
     if not done.has_tokenizer:
         print("The run had no data.tokenizer, so the folder has none.")

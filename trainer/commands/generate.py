@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     from trainer.commands.sample_text import printable
     from trainer.data.tokenizer import Tokenizer
     from trainer.memory import rank_memory
-    from trainer.metrics.summary import human
+    from trainer.metrics.summary import human_bytes
     from trainer.sample import continue_alone
     from trainer.weights.saved import model_config, saved_model, saved_tokenizer_files
 
@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
     size = sum(one.bytes for name, one in checkpoint.tensors.items() if name.startswith(MODEL))
     if size > (memory := rank_memory(device.type, 1)):
         raise UserError(
-            f"The model is {human(size)}B in fp32, and the {device.type} has {human(memory)}B. "
+            f"The model is {human_bytes(size)} in fp32, and the {device.type} has {human_bytes(memory)}. "
             "Run `meshmoe checkpoint export`, and serve that."
         )
     source = json.loads(checkpoint.files.get(SOURCE, b"{}")).get("config", {})

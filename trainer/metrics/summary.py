@@ -22,6 +22,10 @@ def human(count: float) -> str:
     return f"{count:.0f}"
 
 
+def human_bytes(count: float) -> str:
+    return f"{human(count).replace('B', 'G')}B"
+
+
 def rank_tables(layout: Layout) -> Iterator[str]:
     """For each view, a row for every group of its innermost axis."""
     width = len(str(layout.world_size - 1))

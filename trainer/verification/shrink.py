@@ -16,7 +16,7 @@ from models.config import ModelConfig
 from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.memory import host_memory
-from trainer.metrics.summary import human
+from trainer.metrics.summary import human_bytes
 
 _USABLE_SHARE = 0.6
 _SMALLEST = 16
@@ -36,8 +36,8 @@ def shrink_to_fit(job: Job, memory: int, sharers: int) -> tuple[Job, list[str]]:
         smaller = next((less for step in steps if (less := step(small)) != small), None)
         if smaller is None:
             raise UserError(
-                f"Even shrunk, verify needs about {human(sum(needs) / _USABLE_SHARE)} bytes, and "
-                f"{human(memory)} are free. Lower model.num_layers or model.vocab_size."
+                f"Even shrunk, verify needs about {human_bytes(sum(needs) / _USABLE_SHARE)}, and "
+                f"{human_bytes(memory)} are free. Lower model.num_layers or model.vocab_size."
             )
         small = smaller
     before, after = _sizes(job), _sizes(small)

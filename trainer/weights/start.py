@@ -8,6 +8,7 @@ from models.config import ModelConfig
 from trainer import hub
 from trainer.checkpoint.format import ROUTER_BIAS
 from trainer.checkpoint.reading import Checkpoint
+from trainer.config.optimizer import OptimizerConfig
 from trainer.config.run import RunConfig
 from trainer.data.tokenizer import BYTES, tokenizer_files
 from trainer.errors import UserError, listed
@@ -39,6 +40,8 @@ def first_weights(config: RunConfig, checkpoint: Checkpoint | None = None) -> Fi
         pretrained = Pretrained(dense_form(model) if model.upcycle else model)
         source = Upcycled(pretrained, model, config.seed) if model.upcycle else pretrained
         files, notes = pretrained.files_to_keep(), list(pretrained.notes)
+        if config.optimizer.lr == OptimizerConfig.lr and config.optimizer.kind != "sgd":
+            notes.append("the default optimizer.lr is for training from scratch: try 2e-5")
         if config.data.tokenizer == BYTES:
             notes.append(
                 "text is read as bytes, and not with a tokenizer of the pretrained model's"

@@ -22,6 +22,6 @@ def test_smollm2_has_transformers_loss_on_real_text():
     text = f"data=text data.path={ROOT}/LICENSE data.shuffle=false train.seq_length=128"
     cheap = "train.global_batch_size=1 train.steps=1 optimizer=sgd train.freeze=[*,!norm]"
     (row,) = trained("run", f"model=pretrained model.path={NAME}", text, cheap)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / hub.TOKENIZER))
     ids = torch.tensor([tokenizer.encode((ROOT / "LICENSE").read_text())[:129]])
     assert row["loss"] == pytest.approx(load(folder)(ids, labels=ids).loss.item(), abs=1e-4)

@@ -160,8 +160,6 @@ class App:
             # Reading every file again takes time, and our other presets keep to their own keys.
             foreign = self._folder or composed.hydra.searchpath or self._name != "config"
             own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-            if OmegaConf.is_config(own.model) and OmegaConf.is_missing(own.model, "path"):
-                raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")
             plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
             loads = loaded.loads_settings(plain)
             if foreign or loads or typed.keys() & {"experiment", "model"}:
@@ -171,6 +169,8 @@ class App:
                 conflicts.refuse_overridden(layers, typed)
         if loads:
             loaded.fill_in(plain, layers, typed)
+        elif composed.hydra.runtime.choices.get("model") == "pretrained":
+            raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")
         return parse(RunConfig, plain)
 
     def slurm(self, composed: DictConfig) -> SlurmConfig | None:

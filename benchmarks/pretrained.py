@@ -1,0 +1,84 @@
+"""A real model in and out: its loss beside transformers', upcycling, and an export's memory.
+
+python -m benchmarks.pretrained TEXT_FILE [--model NAME] [--steps 30]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.runs import read_metrics
+
+_BATCH, _LENGTH = 4, 128
+_UPCYCLED = "model.upcycle=true model.moe.num_experts"
+
+
+def _python(*arguments: str) -> int:
+    """Runs it, and returns its peak resident bytes."""
+    # Through a small process, as a child's peak starts from its parent's size.
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", measure, sys.executable, *arguments]
+    return 1024 * int(subprocess.check_output(command))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a dense model")
+    parser.add_argument("--steps", type=int, default=30)
+    args = parser.parse_args()
+    text = args.text.absolute()
+    settings = (
+        f"model=pretrained data=text data.shuffle=false precision=fp32 train.seq_length={_LENGTH} "
+        f"train.global_batch_size={_BATCH} train.log_every=1 eval.batches=4 checkpoint.every=0"
+    )
+
+    def train(folder: str, more: str) -> list[dict[str, float]]:
+        paths = f"model.path={args.model}", f"data.path={text}", f"run_dir={folder}"
+        _python("-m", "trainer", "train", *paths, *f"{settings} {more}".split())
+        return read_metrics(folder)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        dense = train("dense", "train.steps=1 optimizer=sgd optimizer.lr=0")[0]
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(args.model)
+        ids = torch.tensor(tokenizer.encode(text.read_text()[:100_000])[: _BATCH * _LENGTH + 1])
+        ids = ids.unfold(0, _LENGTH + 1, _LENGTH)
+        peer = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        print(f"== loss {dense['loss']:.7f}; transformers {peer(ids, labels=ids).loss.item():.7f}")
+
+        rows = train(
+            "moe", f"{_UPCYCLED}=4 parallel=ep2_fsdp optimizer.lr=5e-5 train.steps={args.steps}"
+        )
+        print(f"== upcycled: first loss {rows[0]['loss']:.7f}, last {rows[-1]['loss']:.4f}")
+        print(f"== held out: dense {dense['eval_loss']:.4f}, upcycled {rows[-1]['eval_loss']:.4f}")
+        _python("-m", "trainer", "checkpoint", "export", "moe", "served")
+        write = transformers.pipeline("text-generation", "served", dtype=torch.float32)
+        print(f"== the export's loss on the first batch: {write.model(ids, labels=ids).loss:.4f}")
+        print(f"== it writes: {write('ROMEO:', max_new_tokens=24, do_sample=False)}")
+
+        train("large", f"{_UPCYCLED}=13 train.steps=1 eval.every=0 train.freeze=[*,!norm]")
+        idle, started = _python("-c", "import trainer.weights.export"), time.monotonic()
+        peak = _python(
+            "-m", "trainer", "checkpoint", "export", "large", "out", "--max-shard-size=500MB"
+        )
+        size = sum(file.stat().st_size for file in Path("out").glob("*.safetensors"))
+        print(
+            f"== export of {size / 1e9:.2f} GB in shards of 500 MB: "
+            f"{time.monotonic() - started:.0f} s, and "
+            f"{(peak - idle) / 1e6:.0f} MB above the idle {idle / 1e6:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    main()
