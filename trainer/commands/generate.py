@@ -43,8 +43,8 @@ def main(argv: Sequence[str]) -> int:
     size = sum(one.bytes for name, one in checkpoint.tensors.items() if name.startswith(MODEL))
     if size > (memory := rank_memory(device.type, 1)):
         raise UserError(
-            f"The model is {human_bytes(size)} in fp32, and the {device.type} has {human_bytes(memory)}. "
-            "Run `meshmoe checkpoint export`, and serve that."
+            f"The model is {human_bytes(size)} in fp32, and the {device.type} has "
+            f"{human_bytes(memory)}. Run `meshmoe checkpoint export`, and serve that."
         )
     source = json.loads(checkpoint.files.get(SOURCE, b"{}")).get("config", {})
     ends = (json.loads(checkpoint.files.get(hub.GENERATION, b"{}")) or source).get("eos_token_id")

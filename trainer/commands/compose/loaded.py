@@ -60,7 +60,7 @@ def fill_in(plain: dict[str, Any], layers: Sequence[Layer], typed: Mapping[str, 
                     k: v for k, v in loaded.items() if not k.startswith(f"{section}.arguments")
                 }
         _give_way(loaded, values, given)
-    if values.get(_TOKENIZER) is None:  # as data=tokens leaves it
+    if values.get(_TOKENIZER) is None and _TOKENIZER not in typed:  # as data=tokens leaves it
         given = {*given} - {_TOKENIZER}
     for key, value in loaded.items():
         if not is_within(key, given):
