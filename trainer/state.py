@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from models.build import skeleton
 from models.parameters import PLAIN
 from trainer.checkpoint.format import (
     MODEL,
@@ -20,6 +21,7 @@ from trainer.checkpoint.storage import read_into
 from trainer.config.schema import to_plain
 from trainer.loop import Run, StepResult
 from trainer.metrics.rows import finite
+from trainer.parallel.plans import select_frozen
 
 
 def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
@@ -65,14 +67,21 @@ def describe_state(
     )
 
 
+def _frozen_in(run: Run, state: RunState | None) -> list[str]:
+    patterns = state.config["train"].get("freeze") if state else None
+    return select_frozen(skeleton(run.job.config.model), patterns) if patterns else []
+
+
 def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     """Without `state`, only the weights and the routers' bias."""
     stepper, saved = run.stepper, checkpoint.tensors
     same_rule = state and state.config["optimizer"]["kind"] == run.job.config.optimizer.kind
+    thawed = tuple(f"{OPTIMIZER}{name}{end}" for name in _frozen_in(run, state) for end in "./")
     pieces = {}
     for name, piece, _ in _pieces(run):
         # What the run has only now turned on or thawed starts from zero.
-        new = name not in saved and (name.endswith(ROUTER_BIAS) or name.startswith(OPTIMIZER))
+        optional = name.endswith((ROUTER_BIAS, "/momentum")) or name.startswith(thawed)
+        new = optional and name not in saved
         if not new and (same_rule or name.startswith(MODEL)):
             pieces[name] = piece
     read_into(checkpoint, pieces)

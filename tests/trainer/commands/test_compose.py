@@ -26,7 +26,11 @@ def test_default_presets_agree_with_the_dataclasses():
     assert compose() == RunConfig()
 
 
-@pytest.mark.parametrize("file", sorted(reference.PRESETS.glob("*/*.yaml")), ids=lambda f: f.stem)
+# model=pretrained needs a model to load, and has its tests in tests/trainer/weights.
+PRESETS = [file for file in sorted(reference.PRESETS.glob("*/*.yaml")) if file.stem != "pretrained"]
+
+
+@pytest.mark.parametrize("file", PRESETS, ids=lambda f: f.stem)
 def test_every_preset_composes(file):
     needs_path = file.stem in ("text", "tokens") or file.stem == "shakespeare"
     config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path)

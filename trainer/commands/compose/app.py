@@ -169,9 +169,10 @@ class App:
                 conflicts.refuse_overridden(layers, typed)
         if loads:
             loaded.fill_in(plain, layers, typed)
-        elif composed.hydra.runtime.choices.get("model") == "pretrained":
+        config = parse(RunConfig, plain)
+        if composed.hydra.runtime.choices.get("model") == "pretrained" and not config.model.path:
             raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")
-        return parse(RunConfig, plain)
+        return config
 
     def slurm(self, composed: DictConfig) -> SlurmConfig | None:
         with self.translated():

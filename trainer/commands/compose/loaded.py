@@ -23,6 +23,8 @@ _DEFAULT_MODEL = "model/tiny"
 
 def loads_settings(plain: dict[str, Any]) -> bool:
     values = dict(flatten(plain))
+    if values.get("checkpoint.init_from") and values.get("checkpoint.resume_from"):
+        return False  # parsing refuses the pair
     return any(values.get(key) is not None for key in (_KEY, "checkpoint.init_from"))
 
 
