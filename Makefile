@@ -3,18 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 ARGS ?=
+WORKERS ?= 2
 MEGABLOCKS_VENV ?= .venv-megablocks
 
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-megablocks test-triton test-slurm test-browser bench lint docs
+.PHONY: train test test-launch test-megablocks test-triton test-slurm test-browser bench lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
 
-test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest $(ARGS)
+test: $(VENV)/.installed-test bytecode
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
+
+# Signals, kills and hangs. They are timed, so they have the machine to themselves.
+test-launch: $(VENV)/.installed-test bytecode
+	$(BIN)/python -m pytest $(wildcard tests/launch/test_*.py) $(ARGS)
 
 # MegaBlocks' own code on the CPU: Triton's interpreter, and stand-ins for its CUDA extension.
 test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
@@ -26,7 +31,7 @@ test-triton: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 	TRITON_INTERPRET=1 $(MEGABLOCKS_VENV)/bin/python -m pytest tests/triton $(ARGS)
 
 # Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
-test-slurm: $(VENV)/.installed-test
+test-slurm: $(VENV)/.installed-test bytecode
 	$(BIN)/python -m pytest tests/slurm/test_jobs.py tests/slurm/test_requeue.py $(ARGS)
 
 # The report, in the chromium that is on the path.
@@ -44,6 +49,10 @@ lint: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m trainer.config.reference > docs/config.md
+
+# With PYTHONDONTWRITEBYTECODE set, each process that a test starts would compile all this again.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q launch meshmoe models trainer
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshmoe needs Python 3.11 or later: make PYTHON=python3.11 ...")'

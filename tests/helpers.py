@@ -1,17 +1,26 @@
+import functools
+import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 from benchmarks.runs import ROOT, read_metrics
 from trainer.commands.compose.app import App
+from trainer.commands.compose.overrides import normalise
 from trainer.commands.preflight import prepare_job
 from trainer.commands.train import train
+from trainer.config.run import RunConfig
+from trainer.config.schema import key_types, parse
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 CPU = torch.device("cpu")
+PARSER = OverridesParser.create()
 
 # 24 sequences and 12 experts divide over 2, 3, 4 and 6 ranks.
 SMALL = [
@@ -36,14 +45,36 @@ def compose(*overrides):
     return App("train", words(*overrides)).config()
 
 
+@functools.cache
+def _with_presets(*presets):
+    plain = OmegaConf.to_container(App("train", presets).composed())
+    return json.dumps({key: value for key, value in plain.items() if key != "hydra"})
+
+
+def small_config(*overrides):
+    """`compose(*SMALL, *overrides)`. Hydra is slow, so it runs once for each choice of presets."""
+    typed = words(*SMALL, *overrides)
+    keys = [word for word in typed if word.partition("=")[0] in key_types()]
+    presets = [word for word in typed if word not in keys]
+    if re.search(r"model\.path|init_from|\$|=\{", " ".join(typed)) or not all(
+        re.fullmatch(r"(?!model=|experiment=)\w+=\w+", word) for word in presets
+    ):
+        return compose(*typed)
+    plain = json.loads(_with_presets(*presets))
+    for one in PARSER.parse_overrides([normalise(word, [], sweep=False) for word in keys]):
+        *sections, name = one.key_or_group.split(".")
+        functools.reduce(dict.get, sections, plain)[name] = one.value()
+    return parse(RunConfig, plain)
+
+
 def small_job(*overrides):
-    return prepare_job(compose(*SMALL, *overrides))
+    return prepare_job(small_config(*overrides))
 
 
 def small_run(*overrides):
     """Train, and return the rows of metrics.jsonl."""
     folder = tempfile.mkdtemp(dir=".")
-    config = compose(*SMALL, f"run_dir={folder}", *overrides)
+    config = small_config(f"run_dir={folder}", *overrides)
     train(config)
     return read_metrics(config.run_dir)
 

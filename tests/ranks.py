@@ -1,5 +1,6 @@
 """Real gloo ranks that stay up from one test to the next."""
 
+import gc
 import multiprocessing
 import threading
 import time
@@ -9,6 +10,7 @@ from multiprocessing.connection import wait
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from launch.local import LocalRanks
 from launch.rank import RankFailure
@@ -18,6 +20,7 @@ from trainer.parallel.world import joined
 
 def _serve(pipes, rank):
     pipe = pipes[rank.index]
+    gc.freeze()
     with joined(rank, "cpu", 120):
         while (request := pipe.recv()) is not None:
             try:
@@ -25,11 +28,20 @@ def _serve(pipes, rank):
             except Exception:
                 pipe.send((False, traceback.format_exc()))
                 raise
-            # Each case builds its own meshes, and every group holds threads and sockets.
             dist.barrier()
-            for group in list(dist.distributed_c10d._world.pg_map):
-                if group is not dist.group.WORLD:
-                    dist.destroy_process_group(group)
+            _drop_groups()
+
+
+def _drop_groups():
+    """Each case builds its own meshes, and every group has a thread that polls even when idle."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+    gc.collect()
+    for one in gc.get_objects():
+        if type(one) is DeviceMesh:  # which DTensor's caches keep
+            getattr(one, "_pg_registry", {}).clear()
+    gc.freeze()  # so that the next case's walk is short
 
 
 class Pool:

@@ -34,6 +34,7 @@ _NOUNS = {
 }
 
 
+@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
@@ -141,6 +142,12 @@ def _describe(bare: Any, notes: tuple[Any, ...]) -> str:
     return f"{_NOUNS[bare]} {' and '.join(bounds)}".strip()
 
 
+@functools.cache
+def _adapter(spelling: str, hint: Any) -> pydantic.TypeAdapter[Any]:
+    """Unions in another order are equal, and may read a value differently: hence `spelling`."""
+    return pydantic.TypeAdapter(hint, config=_RULES)
+
+
 def _value(key: str, hint: Any, value: Any) -> Any:
     bare_types = [bare for bare, _ in alternatives(hint)]
     if get_origin(hint) is list and isinstance(value, str):
@@ -148,7 +155,7 @@ def _value(key: str, hint: Any, value: Any) -> Any:
     try:
         if isinstance(value, bool) and bool not in bare_types:  # pydantic would take it for 1
             raise ValueError
-        value = pydantic.TypeAdapter(hint, config=_RULES).validate_python(value)
+        value = _adapter(repr(hint), hint).validate_python(value)
     except ValueError:
         shown = json.dumps(value, ensure_ascii=False, default=str)
         raise UserError(f"{key} cannot be {shown}. It takes {describe(hint)}.") from None

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import ROOT, TRAIN, compose, shell
+from tests.helpers import ROOT, SMALL, TRAIN, compose, shell, small_config
 from trainer.commands.compose.app import App
 from trainer.config import reference
 from trainer.config.run import RunConfig
@@ -35,6 +35,11 @@ def test_every_preset_composes(file):
     needs_path = file.stem in ("text", "tokens") or file.stem == "shakespeare"
     config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path)
     assert (config == RunConfig()) == bool(re.search("# The default|sweeper", file.read_text()))
+
+
+def test_the_tests_shortcut_composes_the_same():
+    typed = "model.moe.router.scale=2 router=sigmoid optimizer=sgd train.freeze=[*.router] seed=1e1"
+    assert small_config(typed) == compose(*SMALL, typed)
 
 
 def test_values_as_people_type_them():
