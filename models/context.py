@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from models.documents import Documents
+
 
 class RouterReport(NamedTuple):
     """One layer's routing of one micro-batch. Sums run over real tokens; nothing has a gradient."""
@@ -35,6 +37,7 @@ class PassContext:
         samples: Tensor,
         *,
         length: int | None = None,
+        documents: Documents | None = None,
         training: bool = False,
         seed: int = 0,
         dtype: torch.dtype = torch.float32,
@@ -43,6 +46,7 @@ class PassContext:
     ) -> None:
         self.positions = positions  # [B or 1, S]
         self.length = length or real.shape[1]  # of a whole sequence, of which S may be a part
+        self.documents = documents
         self.real = real  # [B, S], false on padding
         self.samples = samples  # [B], each sequence's number in the run
         self.training = training  # jitter, dropping and pooled counts are for training only
@@ -54,6 +58,12 @@ class PassContext:
         self.rotation: tuple[Tensor, Tensor] | None = None  # the decoder makes it, once
         # Keyed by layer, so a recomputed forward replaces its report and never counts twice.
         self.reports: dict[int, RouterReport] = {}
+
+    def rotary_positions(self) -> Tensor:
+        """[B or 1, S]. They start again with each document."""
+        if self.documents is None:
+            return self.positions
+        return self.documents.positions.index_select(1, self.positions[0])
 
     def part(self, own: slice) -> "PassContext":
         """For a router that sees only these of the S tokens. It reports to the same place."""

@@ -85,7 +85,7 @@ class Decoder(nn.Module):
             if self.backward_to_the_start and not x.requires_grad and torch.is_grad_enabled():
                 x = x.requires_grad_().clone()
         if context.rotation is None:
-            cos, sin = rotation(context.positions, self.config)
+            cos, sin = rotation(context.rotary_positions(), self.config)
             context.rotation = cos.to(context.dtype), sin.to(context.dtype)
         x = self.run_blocks(list(self.layers.values()), x, context)
         if self.norm is None or self.head is None:

@@ -57,5 +57,6 @@ def build(
         rank=meshes["data"].rank,
         ranks=meshes["data"].size,
         device=device,
+        separates_documents=job.separates_documents,
     )
     return Run(job, corpus, loader, stepper, Position(skips=config.data.skip_steps))

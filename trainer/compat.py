@@ -95,6 +95,15 @@ def flash_backward(
     )
 
 
+def varlen_flash(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None
+) -> Tensor:
+    """Causal, on a GPU, over [tokens, heads, D]. torch 2.11's public form takes no groups."""
+    band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    lengths = offsets, offsets, longest, longest
+    return _aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False, **band)[0]
+
+
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

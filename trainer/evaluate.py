@@ -5,8 +5,9 @@ import torch.distributed as dist
 
 from launch.watchdog import note_progress
 from models.kernels.loss import IGNORED_LABEL
-from trainer.data.corpus import HELD_OUT, Corpus
+from trainer.data.corpus import Corpus
 from trainer.data.loader import Loader
+from trainer.data.sources import ONLY
 from trainer.metrics.load import Load
 from trainer.parallel.model import ShardedModel
 from trainer.step import own_pass
@@ -18,7 +19,7 @@ def evaluate(
     """`eval_loss/NAME` for each set. The other keys are the held-out data's, or else of all."""
     sets, config = corpus.evaluation, model.whole.config
     sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=model.meshes.device)
-    layers = config.moe_layers
+    layers, shares = config.moe_layers, corpus.held_out or dict.fromkeys(sets, 1 / len(sets))
     counts = sums.new_zeros(len(layers), config.moe.num_experts)
     with model.inference():
         for row, (name, samples) in zip(sums, sets.items(), strict=True):
@@ -27,7 +28,7 @@ def evaluate(
                 if (loss := model.forward(one := own_pass(model, batch))) is not None:
                     row[0] += loss
                 row[1] += (batch.labels != IGNORED_LABEL).sum()
-                if name == HELD_OUT or HELD_OUT not in sets:
+                if shares.get(name):
                     for layer, report in one.context.reports.items():
                         counts[layers.index(layer)] += report.counts
     sums[:, 1] /= (
@@ -36,7 +37,7 @@ def evaluate(
     for tensor in (sums, counts):
         dist.all_reduce(tensor)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
-    main = losses.pop(HELD_OUT) if HELD_OUT in losses else sum(losses.values()) / len(losses)
-    named = {f"eval_loss/{name}": loss for name, loss in losses.items()}
+    main = sum(share * losses[name] for name, share in shares.items() if share)
+    named = {f"eval_loss/{name}": loss for name, loss in losses.items() if name != ONLY}
     load = Load(layers, counts.long().cpu())
     return {"eval_loss": main} | named | load.imbalance("eval_expert_imbalance")

@@ -34,7 +34,7 @@ class Run:
         config = self.job.config
         first = self.start.first_sample(step, config.train.global_batch_size)
         seed = config.seed if config.data.shuffle else None
-        return self.loader.training(self.corpus.train, first, seed)
+        return self.loader.training(self.corpus.train.led_by(self.start.leads), first, seed)
 
     def lr(self, step: int) -> float:
         config = self.job.config

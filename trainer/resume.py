@@ -11,10 +11,12 @@ import torch.distributed as dist
 from models.build import skeleton
 from trainer.checkpoint import history
 from trainer.checkpoint.changes import Changes
-from trainer.checkpoint.format import ROUTER_BIAS, TRAINING_DATA, RunState
+from trainer.checkpoint.format import DATA_SOURCE, ROUTER_BIAS, TRAINING_DATA, RunState
 from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
 from trainer.config.job import Job
+from trainer.data.corpus import Corpus
 from trainer.data.position import Position, skips_ahead
+from trainer.data.sources import ONLY
 from trainer.errors import UserError
 from trainer.metrics.folder import require_usable
 from trainer.parallel.world import from_first_rank
@@ -57,8 +59,8 @@ def require_run_dir(run_dir: str | None) -> None:
     require_usable(run_dir, has_checkpoints=bool(folder and history.saved_steps(folder)))
 
 
-def find_start(job: Job, fingerprint: str, check: Check) -> Start:
-    """Changes nothing on disk. `fingerprint` is the training data's."""
+def find_start(job: Job, corpus: Corpus, check: Check) -> Start:
+    """Changes nothing on disk."""
     config, wish = job.config, job.config.checkpoint
     start = Start(Position(skips=config.data.skip_steps))
     own = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
@@ -72,6 +74,8 @@ def find_start(job: Job, fingerprint: str, check: Check) -> Start:
         return start
     start.checkpoint, start.warnings = found.checkpoint, found.warnings()
     changes = Changes(found.checkpoint.state.config, job.resolved_config())
+    if start.state is not None:
+        _require_same_tokenizer(corpus, found.checkpoint)
     _require_same_shape(job, start.origin, found.checkpoint, changes)
     if (state := start.state) is None:
         start.warnings += _listed("the model differs from the checkpoint's", changes.of_model())
@@ -81,9 +85,8 @@ def find_start(job: Job, fingerprint: str, check: Check) -> Start:
             f"checkpoint.resume_from is at step {state.step}, and the run ends at step "
             f"{job.steps}. Raise train.steps, or use checkpoint.init_from to start at step 1."
         )
-    same_data = state.data[TRAINING_DATA].fingerprint == fingerprint
-    start.position = _position(job, state, changes, same_data)
-    start.warnings += _consequences(job, state, changes, same_data)
+    start.position, unread = _position(job, corpus, state, changes)
+    start.warnings += _consequences(job, state, changes, unread)
     return start
 
 
@@ -118,18 +121,44 @@ def _listed(heading: str, lines: list[str]) -> list[str]:
     return ["\n  ".join([f"{heading}:", *lines])] if lines else []
 
 
-def _position(job: Job, state: RunState, changes: Changes, same_data: bool) -> Position:
-    tokens = state.data[TRAINING_DATA].samples * changes.saved["train.seq_length"]
-    samples = -(-tokens // job.config.train.seq_length) if same_data else 0
+def _require_same_tokenizer(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    saved, ours = checkpoint.state.tokenizer, corpus.tokenizer_fingerprint
+    if ours is not None and saved.get("fingerprint") not in (None, ours):
+        raise UserError(
+            f"{checkpoint.folder} was trained with the tokenizer {saved['name']}, and this data "
+            f"is made with {corpus.tokenizer}, whose ids differ. Use data made with the first."
+        )
+
+
+def _position(
+    job: Job, corpus: Corpus, state: RunState, changes: Changes
+) -> tuple[Position, list[str]]:
+    """Also the sources that the checkpoint has not read. Data is known by its tokens."""
+    before, now = changes.saved["train.seq_length"], job.config.train.seq_length
+    counts = {key: -(-one.samples * before // now) for key, one in state.data.items()}
+    samples, saved = counts[TRAINING_DATA], {k: one.fingerprint for k, one in state.data.items()}
+    if len(saved) > 1:  # else it stands for the one source too
+        del saved[TRAINING_DATA]
+    former = {
+        known: counts[key] for key, known in sorted(saved.items(), key=lambda p: counts[p[0]])
+    }
+    leads, unread, ours = {}, [], set()
+    for name, dealt in corpus.train.counts(samples).items():
+        ours.add(known := corpus.train.sources[name].tokens.fingerprint)
+        unread += [name] * (known not in former)
+        same_name = saved.get(DATA_SOURCE + name) == known  # two sources may hold the same
+        leads[name] = (counts[DATA_SOURCE + name] if same_name else former.get(known, 0)) - dealt
+    former = {known: count for known, count in former.items() if known not in ours}
     skips = skips_ahead(job.config.data.skip_steps, state.step, changes.saved["data.skip_steps"])
-    return Position(state.step, samples, skips)
+    return Position(state.step, samples, skips, leads, former), unread
 
 
-def _consequences(job: Job, state: RunState, changes: Changes, same_data: bool) -> list[str]:
+def _consequences(job: Job, state: RunState, changes: Changes, unread: list[str]) -> list[str]:
     config, saved = job.config, changes.saved
-    learnt = changes.of_learning(same_data=same_data)
-    if not same_data:
-        learnt.append("the data is not what the checkpoint read, so it is read from its start")
+    learnt = changes.of_learning(same_data=not unread)
+    for name in unread:
+        what = "the data" if name == ONLY else f"data.sources.{name}"
+        learnt.append(f"{what} is not what the checkpoint read, so it is read from its start")
     if saved["optimizer.kind"] != config.optimizer.kind:
         learnt.append("the optimizer's state starts anew")
     for first, last in config.data.skip_steps:
@@ -145,10 +174,10 @@ def _consequences(job: Job, state: RunState, changes: Changes, same_data: bool) 
     return warnings
 
 
-def agree_on_start(job: Job, fingerprint: str) -> Start:
+def agree_on_start(job: Job, corpus: Corpus) -> Start:
     """A collective. Rank 0 decides, and all ranks share the reading that the checksums need."""
     if dist.get_rank() == 0:
-        start = find_start(job, fingerprint, lambda one: _check_together(from_first_rank(one)))
+        start = find_start(job, corpus, lambda one: _check_together(from_first_rank(one)))
         return from_first_rank(start)
     told: Any
     while isinstance(told := from_first_rank(None), Checkpoint):

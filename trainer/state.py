@@ -7,6 +7,8 @@ import torch
 from models.build import skeleton
 from models.parameters import PLAIN
 from trainer.checkpoint.format import (
+    DATA_SOURCE,
+    FORMER_SOURCE,
     MODEL,
     OPTIMIZER,
     ROUTER_BIAS,
@@ -59,12 +61,25 @@ def describe_state(
         eval_loss=finite(eval_loss),
         optimizer_updates=int(run.stepper.optimizer.updates),
         loss_scale=scaling,
-        data={TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)},
-        tokenizer={"name": config.data.tokenizer, "vocab_size": config.model.vocab_size},
+        data=_data_counts(run, samples),
+        tokenizer={
+            "name": config.data.tokenizer,
+            "vocab_size": config.model.vocab_size,
+            "fingerprint": run.corpus.tokenizer_fingerprint,
+        },
         wandb_id=wandb_id,
         layout=job.layout.shown_views,
         config=to_plain(config),
     )
+
+
+def _data_counts(run: Run, samples: int) -> dict[str, DataCount]:
+    mixture = run.corpus.train.led_by(run.start.leads)
+    counts = {TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)}
+    for name, count in mixture.counts(samples).items():
+        counts[DATA_SOURCE + name] = DataCount(count, mixture.sources[name].tokens.fingerprint)
+    former = run.start.former.items()
+    return counts | {FORMER_SOURCE + known: DataCount(count, known) for known, count in former}
 
 
 def _frozen_in(run: Run, state: RunState | None) -> list[str]:

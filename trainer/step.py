@@ -24,7 +24,7 @@ from trainer.parallel.stage import Pass, StepWork
 
 def make_context(batch: Batch, **settings: Any) -> PassContext:
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
-    return PassContext(positions, batch.real, batch.samples, **settings)
+    return PassContext(positions, batch.real, batch.samples, documents=batch.documents, **settings)
 
 
 def own_pass(
@@ -37,7 +37,7 @@ def own_pass(
     def own(tensor: Tensor) -> Tensor:
         return tensor if len(positions) == length else tensor.index_select(1, positions)
 
-    settings |= {"length": length, "dtype": model.dtype}
+    settings |= {"length": length, "dtype": model.dtype, "documents": batch.documents}
     settings["forced_choices"] = {layer: own(choices) for layer, choices in forced.items()}
     context = PassContext(positions[None], own(batch.real), batch.samples, **settings)
     return Pass(own(batch.tokens), own(batch.labels), context)

@@ -1,3 +1,3 @@
-# Token ids in a 1-D `.npy` file, memory-mapped.
+# Token ids, memory-mapped: a folder from `meshmoe prepare`, `.npy`, or Megatron's or nanoGPT's `.bin`.
 kind: tokens
 tokenizer: null

@@ -35,9 +35,10 @@ class Changes:
     def __init__(self, saved: Mapping[str, Any], config: RunConfig) -> None:
         # A key that came after the checkpoint was written had, in effect, its default.
         self.saved = dict(flatten(to_plain(RunConfig()))) | dict(flatten(saved))
+        dropped = dict.fromkeys(key for key in self.saved if key.startswith("data.sources."))
         self._lines = {
             key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(value)}"
-            for key, value in flatten(to_plain(config))
+            for key, value in (dropped | dict(flatten(to_plain(config)))).items()
             if self.saved.get(key) != value
         }
 
@@ -53,8 +54,9 @@ class Changes:
         return self._of(("model.",), but=("model.init_std", "model.upcycle", _PADDING))
 
     def of_learning(self, *, same_data: bool) -> list[str]:
+        paths = (key for key in self._lines if key.startswith("data.") and key.endswith(".path"))
         return self._of(
-            _LEARNT, but=(_PADDING, *("data.path", "data.kind", "data.tokenizer") * same_data)
+            _LEARNT, but=(_PADDING, *("data.kind", "data.tokenizer", *paths) * same_data)
         )
 
     def of_batch_cut(self) -> list[str]:

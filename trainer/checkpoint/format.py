@@ -15,7 +15,8 @@ MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
 SOURCE = "source.json"  # of a run that began with a pretrained model
 MODEL, OPTIMIZER = "model/", "optimizer/"
 ROUTER_BIAS = ".router.bias"  # ends the names under MODEL that are not parameters
-TRAINING_DATA = "train"
+TRAINING_DATA = "train"  # the whole run's count
+DATA_SOURCE, FORMER_SOURCE = "source/", "former/"  # before a name, and before a fingerprint
 
 Kind = Literal["checkpoint", "shards"]
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never outside the folder

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import re
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -20,6 +21,13 @@ def at_least(least: float) -> Callable[[str], float]:
         raise argparse.ArgumentTypeError(f"takes {kind} ≥ {least:g}, not '{text}'")
 
     return number
+
+
+def size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*(?:E\d)?) ?([KMG]?)B?", text.upper())
+    if not (found and (value := round(float(found[1]) * 1000 ** " KMG".index(found[2] or " ")))):
+        raise argparse.ArgumentTypeError(f"takes a size such as 500MB or 2GB, not '{text}'")
+    return value
 
 
 class Parser(argparse.ArgumentParser):

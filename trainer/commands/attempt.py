@@ -10,6 +10,7 @@ from trainer.commands.preflight import least_world_size, local_ranks, prepare_jo
 from trainer.commands.ranks import expect_ranks, supervise
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
+from trainer.data.corpus import Corpus, open_corpus
 from trainer.metrics import folder as run_folder
 
 if TYPE_CHECKING:  # they import torch, which help and most refusals do without
@@ -19,14 +20,15 @@ if TYPE_CHECKING:  # they import torch, which help and most refusals do without
 
 def check_and_attempt(config: RunConfig) -> "Ending":
     expect_ranks(least_world_size(config))
-    job = prepare_job(config)
+    job = prepare_job(config, corpus := open_corpus(config))
     from trainer.memory import require_room
 
     require_room(job, local_ranks(job))
     if rank_from_environment() is None:  # a launcher's rank 0 looks for itself
-        check_folder(job, "")
+        check_folder(job, corpus)
         if config.launch.max_restarts:  # every attempt must find the same folder
             job = job.in_folder(str(run_folder.create(config.run_dir)))
+    del corpus  # text is held in memory, and each rank opens its own
     return attempt(job, apart=False)
 
 
@@ -37,11 +39,11 @@ def attempt(job: Job, *, apart: bool) -> "Ending":
     return ending._replace(stop_signal=relayed or ending.stop_signal)
 
 
-def check_folder(job: Job, fingerprint: str) -> "Start":
+def check_folder(job: Job, corpus: Corpus) -> "Start":
     """All that can be refused without reading the tensors."""
     from trainer.resume import find_start, require_run_dir
 
     require_run_dir(run_dir := job.config.run_dir)
     used = run_dir is not None and Path(run_dir, run_folder.LOCK).exists()
     with run_folder.locked(Path(run_dir or "").absolute()) if used else contextlib.nullcontext():
-        return find_start(job, fingerprint, lambda checkpoint: None)
+        return find_start(job, corpus, lambda checkpoint: None)

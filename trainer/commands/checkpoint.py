@@ -1,24 +1,17 @@
 """`meshmoe checkpoint`"""
 
 import argparse
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainer.checkpoint import history
-from trainer.checkpoint.format import MODEL, OPTIMIZER, TRAINING_DATA
+from trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
-from trainer.commands.arguments import Parser, at_least
+from trainer.commands.arguments import Parser, at_least, size
+from trainer.display import human, human_bytes
 from trainer.errors import listed
-from trainer.metrics.summary import human, human_bytes
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-
-def _size(text: str) -> int:
-    if (size := re.fullmatch(r"(\d+\.?\d*) ?([KMG]?)B?", text.upper())) is None:
-        raise argparse.ArgumentTypeError(f"takes a size such as 500MB or 2GB, not '{text}'")
-    return round(float(size[1]) * 1000 ** " KMG".index(size[2] or " "))
 
 
 def main(argv: Sequence[str]) -> int:
@@ -40,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
             kinds = {"choices": [*_DTYPES, *_DTYPES.values()], "metavar": "{bf16,fp16,fp32}"}
             own.add_argument("--dtype", help="default: the loaded model's, else bf16", **kinds)  # type: ignore[arg-type]
             own.add_argument(
-                "--max-shard-size", type=_size, default="2GB", metavar="SIZE", help="default: 2GB"
+                "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
             )
         if action is _split:
             for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
@@ -65,6 +58,8 @@ def _inspect(args: argparse.Namespace) -> None:
             for view, axes in state.layout.items()
         ),
     }
+    if mixed := state.config["data"].get("sources"):
+        lines["sources"] = ", ".join(f"{n} {state.data[DATA_SOURCE + n].samples:,}" for n in mixed)
     for label, prefix in (("weights", MODEL), ("optimizer", OPTIMIZER)):
         sizes = [one.bytes for name, one in checkpoint.tensors.items() if name.startswith(prefix)]
         lines[label] = (

@@ -25,10 +25,9 @@ def main(argv: Sequence[str]) -> int:
     import torch
 
     from trainer.checkpoint.format import MODEL, SOURCE
-    from trainer.commands.sample_text import printable
     from trainer.data.tokenizer import Tokenizer
+    from trainer.display import human_bytes, printable
     from trainer.memory import rank_memory
-    from trainer.metrics.summary import human_bytes
     from trainer.sample import continue_alone
     from trainer.weights.saved import model_config, saved_model, saved_tokenizer_files
 

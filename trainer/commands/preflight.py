@@ -13,7 +13,8 @@ from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
 from trainer.config.train import DEFAULT_STEPS, TrainConfig
-from trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
+from trainer.data.corpus import Corpus, open_corpus
+from trainer.data.vocabulary import resolve_vocabulary
 from trainer.errors import UserError
 from trainer.layout import (
     Layout,
@@ -38,10 +39,12 @@ def prepare_job(
     """With an `allocation` the job is only for checking: its ranks settle the rest themselves."""
     corpus = corpus or open_corpus(config)
     try:
-        model = replace(config.model, vocab_size=resolve_vocabulary(config, corpus))
+        model = replace(
+            config.model, vocab_size=resolve_vocabulary(config.model.vocab_size, corpus)
+        )
     except ValueError as error:
         raise UserError(str(error)) from None
-    config = replace(config, model=model)
+    config = replace(config, model=model, data=replace(config.data, tokenizer=corpus.tokenizer))
     steps = _steps(config.train, len(corpus.train))
 
     if allocation is None:
@@ -61,7 +64,8 @@ def prepare_job(
     _check_patterns(config)
     twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
     layout = replace(layout, twins=twins)
-    job = Job(config, layout, device_type, precision, steps, micro)
+    apart = any(samples.separates_documents for samples in corpus.all_samples())
+    job = Job(config, layout, device_type, precision, steps, micro, apart)
     if isinstance(pooled := config.model.moe.lbl_process_group, int):
         what = "a pipeline stage's ranks" if layout.pipeline > 1 else "the world size"
         require_divides(

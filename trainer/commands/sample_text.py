@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from trainer import hub
-from trainer.data.corpus import HELD_OUT
 from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, Tokenizer
+from trainer.display import printable
 from trainer.loop import Run
 from trainer.sample import continue_tokens
 
@@ -17,7 +17,10 @@ _MOST_SECONDS, _MOST_SHARE = 5.0, 0.2
 def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -> str:
     """A prompt from the data in brackets, and its continuation. `files` may hold a tokenizer."""
     config, corpus = run.job.config, run.corpus
-    ids = corpus.evaluation.get(HELD_OUT, corpus.train).tokens[:_PROMPT_SEARCH].tolist()
+    name = max(corpus.train.weights, key=lambda name: corpus.train.weights[name])
+    samples = corpus.evaluation.get(name, corpus.train.sources[name])
+    span = samples.span[:_PROMPT_SEARCH]
+    ids = samples.tokens.ids(span.start, span.stop).tolist()
     as_bytes = config.data.tokenizer == BYTES
     # Text starts at a line that begins with a letter, if one is near.
     line = re.search(rb"\n(?=[A-Za-z])", bytes(min(n, 255) for n in ids)) if as_bytes else None
@@ -40,8 +43,3 @@ def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -
 
 def _from_bytes(tokens: list[int]) -> str:
     return bytes(n if n < BYTE_VOCABULARY else 0 for n in tokens).decode(errors="replace")
-
-
-def printable(text: str) -> str:
-    """A young model writes control codes, which a terminal would obey."""
-    return "".join(c if c in "\n\t" or (c.isprintable() and c != "\ufffd") else "?" for c in text)

@@ -16,6 +16,7 @@ from trainer.checkpoint.saver import Saver
 from trainer.commands.sample_text import sample_text
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus, open_corpus
+from trainer.data.summary import data_notes, describe_data
 from trainer.errors import UserError
 from trainer.evaluate import evaluate
 from trainer.loop import Run, StepResult, train
@@ -56,7 +57,7 @@ def train_rank(job: Job, rank: Rank) -> Ending:
             )
             corpus = open_corpus(job.config)
             _require_same_data(corpus, rank)
-            start = agree_on_start(job, corpus.fingerprint)
+            start = agree_on_start(job, corpus)
             if start.state is not None and start.state.step >= job.steps:
                 return _finished(job, start, rank)
             stack.enter_context(explained_out_of_memory(job, device))
@@ -106,14 +107,15 @@ def _open_log(run: Run, start: Start, locked: bool, of_weights: list[str]) -> Ru
         state.tokens if state else 0,
         state.wandb_id if state and own else None,
     )
-    remarks = [*of_weights, *notes(job, can_evaluate=bool(run.corpus.evaluation))]
+    remarks = [*of_weights, *notes(job)]
     if start.checkpoint is None and job.config.model.path:
         lines.insert(0, f"starts   with the weights of {job.config.model.path}")
     for key in ("resume_from", "init_from"):
         if own and getattr(job.config.checkpoint, key):
             remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
-    parameters, samples = model.whole.count_parameters(), len(run.corpus.train)
-    summary = describe_run(job, parameters, model.selection.by_key(), samples)
+    data = describe_data(job, run.corpus, run.start)
+    summary = describe_run(job, model.whole.count_parameters(), model.selection.by_key(), data)
+    remarks += data_notes(job, run.corpus)
     remarks = [f"note     {remark}" for remark in remarks]
     log.screen.say("\n".join([summary, *remarks, f"folder   {folder}", *lines, ""]))
     return log
@@ -191,12 +193,12 @@ def _save(
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
-    sets = [corpus.train, *corpus.evaluation.values()]
-    sizes = [len(samples.tokens) for samples in sets]
-    for samples, own, first in zip(sets, sizes, from_first_rank(sizes), strict=True):
+    sets = [samples.tokens for samples in corpus.all_samples()]
+    sizes = list(map(len, sets))
+    for tokens, own, first in zip(sets, sizes, from_first_rank(sizes), strict=True):
         if own != first:
             raise UserError(
-                f"{samples.source} gives rank {rank.index} {own:,} tokens and rank 0 {first:,}. "
+                f"{tokens.source} gives rank {rank.index} {own:,} tokens and rank 0 {first:,}. "
                 "Every node needs the same data."
             )
 

@@ -2,20 +2,32 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from trainer.config.fields import Count, Fraction, PathText, refuse_idle
+from trainer.config.fields import Count, Fraction, NonNegative, PathText, Whole, refuse_idle
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    path: PathText | None = None
+    weight: NonNegative = 1.0
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    """The training data. See [training](training.md#data)."""
+    """The training data. See [data](data.md)."""
 
-    kind: Literal["stdlib", "text", "tokens"] = "stdlib"
+    kind: Literal["stdlib", "text", "tokens", "mixture"] = "stdlib"
     """Set by the preset."""
     path: PathText | None = None
-    """A file or folder for `text`; a `.npy` file for `tokens`."""
+    """A file or folder for `text`; for `tokens`, a prepared folder, or `.npy` or `.bin` files."""
+    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    """For `mixture`. A path is text or tokens, and a weight is a share of the samples."""
     tokenizer: PathText | None = "bytes"
-    """`bytes`, or a Hugging Face name or folder. A loaded model brings its own. null, only for
-    `tokens`: the largest id sets the vocabulary."""
+    """`bytes`, or a Hugging Face name or folder. A loaded model brings its own. null, for `tokens`
+    and `mixture`: the one that prepared the data, or else the largest id sets the vocabulary."""
+    mask_documents: bool = False
+    """Attention and positions stop at document borders. For conversations they always do."""
+    end_token: Whole | None = None
+    """The id that ends a document, in files that do not mark them. null: the tokenizer's."""
     shuffle: bool = True
     """Visit each epoch's samples in an order drawn from the seed."""
     eval_fraction: Fraction = 0.05
@@ -24,11 +36,17 @@ class DataConfig:
     """For each [a, b], step a passes over the batches that steps a to b would have read."""
 
     def __post_init__(self) -> None:
-        if self.kind == "stdlib":
+        if self.kind != "mixture" and self.sources:
+            raise ValueError(f"data.sources does nothing with data={self.kind}. Add data=mixture.")
+        if not self.mask_documents:
+            refuse_idle(self, "data", ["end_token"], "without data.mask_documents=true")
+        if self.kind == "mixture":
+            self._check_sources()
+        elif self.kind == "stdlib":
             refuse_idle(self, "data", ["path"], "with data=stdlib. Add data=text or data=tokens")
         elif self.path is None:
             raise ValueError(f"data={self.kind} needs data.path.")
-        if self.kind != "tokens" and self.tokenizer is None:
+        if self.kind in ("stdlib", "text") and self.tokenizer is None:
             raise ValueError(f"data={self.kind} needs a tokenizer. Set data.tokenizer=bytes.")
         for first, last in self.skip_steps:
             if first > last:
@@ -38,3 +56,14 @@ class DataConfig:
                 raise ValueError(
                     f"data.skip_steps has two ranges that start at {one[0]}. Join them."
                 )
+
+    def _check_sources(self) -> None:
+        refuse_idle(self, "data", ["path"], "with data=mixture. Set data.sources.NAME.path")
+        for name, source in self.sources.items():
+            if not name or source.path is None:
+                raise ValueError(f"data.sources.{name or 'NAME'}.path is not set.")
+        if not any(source.weight for source in self.sources.values()):
+            raise ValueError(
+                "data=mixture needs a source with a weight above 0: data.sources.NAME.path=PATH "
+                "data.sources.NAME.weight=2"
+            )

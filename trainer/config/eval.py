@@ -12,4 +12,4 @@ class EvalConfig:
     batches: Count | None = 4
     """Global batches of each set, spread evenly over it. null: the whole set."""
     sets: dict[str, PathText] = field(default_factory=dict)
-    """More sets, as name: path (text, or a `.npy` of tokens). Logged as `eval_loss/NAME`."""
+    """More sets, as name: path (text or tokens). Logged as `eval_loss/NAME`."""

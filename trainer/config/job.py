@@ -19,6 +19,7 @@ class Job:
     precision: Precision
     steps: int
     micro_batch_size: int
+    separates_documents: bool
 
     @property
     def micro_batches(self) -> int:

@@ -48,6 +48,10 @@ class RunConfig:
     profile: ProfileConfig = field(default_factory=ProfileConfig)
 
     def __post_init__(self) -> None:
+        if both := sorted(self.data.sources.keys() & self.eval.sets.keys()):
+            raise ValueError(
+                f"data.sources and eval.sets would both log eval_loss/{both[0]}. Rename one."
+            )
         experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
         by_width, width = self.parallel.expert_tensor_parallel_size, self.model.expert_width
         for key, ranks in ((KEYS["expert"], size), (KEYS["expert_tensor"], by_width)):

@@ -34,7 +34,6 @@ _NOUNS = {
 }
 
 
-@functools.cache
 def field_types(cls: type) -> dict[str, Any]:
     return typing.get_type_hints(cls, include_extras=True)
 
@@ -47,6 +46,12 @@ def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
         nested = dataclasses.is_dataclass(hint)
         keys |= key_types(hint, f"{prefix}{name}.") if nested else {f"{prefix}{name}": hint}
     return keys
+
+
+def entry_type(hint: Any) -> Any:
+    """For a key that holds sections under names of the user's, their dataclass."""
+    named = get_origin(hint) is dict and dataclasses.is_dataclass(get_args(hint)[1])
+    return get_args(hint)[1] if named else None
 
 
 def to_plain(config: Any) -> dict[str, Any]:
@@ -84,10 +89,12 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
                 inner, value = next(iter(value.items()))
                 key = f"{key}.{inner}"
             raise unknown_key(key)
-        nested = dataclasses.is_dataclass(hints[name])
-        fields[name] = (
-            parse(hints[name], value, f"{key}.") if nested else _value(key, hints[name], value)
-        )
+        if dataclasses.is_dataclass(hints[name]):
+            fields[name] = parse(hints[name], value, f"{key}.")
+        elif (entry := entry_type(hints[name])) and isinstance(value, Mapping):
+            fields[name] = {str(n): parse(entry, one, f"{key}.{n}.") for n, one in value.items()}
+        else:
+            fields[name] = _value(key, hints[name], value)
     try:
         return cls(**fields)
     except ValueError as error:
@@ -105,6 +112,8 @@ def unknown_key(key: str) -> UserError:
     sections = {other.partition(".")[0] for other in keys}
     near = same_end or nearest(key, {*keys, *sections})
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
+    if entry := entry_type(keys.get(key.rsplit(".", 2)[0])):
+        return UserError(f"Unknown key '{key}'. Each has {describe(entry)}.")
     if key.startswith(PREFIX):
         near = nearest(key.removeprefix(PREFIX), field_types(SlurmConfig))
         hint = f"Did you mean {PREFIX}{near[0]}? " if near else ""
@@ -133,6 +142,8 @@ def _describe(bare: Any, notes: tuple[Any, ...]) -> str:
         return f"a list of {describe(args[0])}"
     if origin is tuple:
         return f"a list of {len(args)}, each {describe(args[0])}"
+    if dataclasses.is_dataclass(bare):
+        return " and ".join(f"a `{field.name}`" for field in dataclasses.fields(bare))
     if origin is dict:
         return f"names, each with {describe(args[1])}"
     if IsPath in notes:

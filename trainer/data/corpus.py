@@ -1,140 +1,109 @@
-"""A run's data: what is trained on, what is held out, and its vocabulary."""
+"""A run's data: what is trained on, and what is held out."""
 
-import functools
-import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from trainer.config.run import RunConfig
-from trainer.data.files import read_stdlib, read_text, read_tokens
-from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
+from trainer.data.mixture import Mixture
+from trainer.data.samples import Packs, Samples, Windows
+from trainer.data.sources import ONLY, Opened, open_sources
+from trainer.data.tokens import Tokens
 from trainer.errors import UserError
-
-HELD_OUT = ""  # the name, among the evaluation sets, of the training data's own end
-_LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
-# Larger files are checked a batch at a time, so that a run need not read them through to start.
-_LARGEST_SCAN = 1 << 28
-_PROBES, _PROBE_TOKENS = 64, 4096
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Sample i is tokens i x S to i x S + S inclusive: S inputs and S labels."""
-
-    source: str  # for messages
-    tokens: np.ndarray
-    seq_length: int
-
-    def __len__(self) -> int:
-        return max(0, len(self.tokens) - 1) // self.seq_length
-
-    def fingerprint(self) -> str:
-        """Knows the same tokens under another path. Checkpoints hold it, so it cannot change."""
-        digest = hashlib.sha256()
-        for probe in range(_PROBES):
-            start = probe * len(self.tokens) // _PROBES
-            digest.update(self.tokens[start : start + _PROBE_TOKENS].astype("<i8").tobytes())
-        return f"{len(self.tokens)}-{digest.hexdigest()[:16]}"
-
-    def read(self, indices: np.ndarray, vocabulary: int) -> np.ndarray:
-        """[n] -> [n, S + 1], int64"""
-        rows = self.tokens[indices[:, None] * self.seq_length + np.arange(self.seq_length + 1)]
-        _require_known_ids(self.source, rows, vocabulary)
-        return np.asarray(rows, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    whole: Samples  # the training data with its held-out end
-    train: Samples
-    evaluation: dict[str, Samples]
+    train: Mixture
+    evaluation: dict[str, Samples]  # each source's held-out end under its name, and `eval.sets`
+    tokenizer: str | None  # a value for data.tokenizer
+    tokenizer_fingerprint: str | None
 
-    @functools.cached_property
+    @property
+    def held_out(self) -> dict[str, float]:
+        """The evaluation sets that are the sources' own ends, each with its share of the run."""
+        shares = self.train.shares.items()
+        return {name: float(share) for name, share in shares if name in self.evaluation}
+
+    @property
     def fingerprint(self) -> str:
-        return self.whole.fingerprint()
+        sources = self.train.sources
+        return sources[ONLY].tokens.fingerprint if ONLY in sources else "mixture"
 
-
-def _encoded(text: np.ndarray, tokenizer: str | None, source: str) -> np.ndarray:
-    if tokenizer is None or tokenizer == BYTES:
-        return text
-    try:
-        return open_tokenizer(tokenizer).encode_corpus(text)
-    except UnicodeDecodeError:
-        raise UserError(f"{source} is not UTF-8 text, as a tokenizer needs. Convert it.") from None
+    def all_samples(self) -> Iterator[Samples]:
+        yield from self.train.sources.values()
+        yield from self.evaluation.values()
 
 
 def open_corpus(config: RunConfig) -> Corpus:
-    data, length, batch = config.data, config.train.seq_length, config.train.global_batch_size
-
-    def read_ids(key: str, path: Path) -> np.ndarray:
-        return _encoded(read_text(key, path), data.tokenizer, f"{key}: {path}")
-
-    if data.path is None:
-        source, tokens = "data=stdlib", _encoded(read_stdlib(), data.tokenizer, "data=stdlib")
-    else:
-        read = read_tokens if data.kind == "tokens" else read_ids
-        source, tokens = f"data.path: {data.path}", read("data.path", Path(data.path))
-    split = len(tokens) - round(len(tokens) * data.eval_fraction)
-    train = Samples(source, tokens[:split], length)
-    if len(train) < batch:
-        raise UserError(
-            f"{source} is too short: it leaves {split:,} tokens to train on, and one step of "
-            f"train.global_batch_size={batch} x train.seq_length={length} needs "
-            f"{batch * length + 1:,}. Lower those, or use more data."
-        )
-
-    evaluation = {}
-    for name, path in config.eval.sets.items():
-        key = f"eval.sets.{name}"
-        if not path.endswith(".npy") and data.tokenizer is None:
-            raise UserError(f"{key}: {path} is text, but data.tokenizer is null. Give a .npy file.")
-        read = read_tokens if path.endswith(".npy") else read_ids
-        evaluation[name] = Samples(f"{key}: {path}", read(key, Path(path)), length)
+    data, opened = config.data, open_sources(config)
+    weights = {name: source.weight for name, source in data.sources.items()} or {ONLY: 1.0}
+    train, evaluation = {}, {}
+    for name, tokens in opened.sets.items():
+        _, evaluation[name] = _split(config, opened, tokens, 1.0)
         _require_a_sample(evaluation[name], "it has", "Lower that, or use a longer file.")
-    if data.eval_fraction and config.eval.every:
-        evaluation[HELD_OUT] = Samples(source, tokens[split:], length)
-        holds = f"data.eval_fraction={data.eval_fraction} holds out"
-        _require_a_sample(evaluation[HELD_OUT], holds, "Raise the fraction, or set eval.every=0.")
-    return Corpus(Samples(source, tokens, length), train, evaluation)
+    for name, tokens in opened.sources.items():
+        train[name], held_out = _split(config, opened, tokens, data.eval_fraction)
+        _require_enough(train[name], config.train.global_batch_size if name == ONLY else 1)
+        if data.eval_fraction and config.eval.every:
+            holds = f"data.eval_fraction={data.eval_fraction} holds out"
+            _require_a_sample(held_out, holds, "Raise the fraction, or set eval.every=0.")
+            evaluation[name] = held_out
+    if data.mask_documents and not any(map(opened.has_borders, opened.sources.values())):
+        raise UserError(
+            f"data.mask_documents=true, but {next(iter(opened.sources.values())).source} does not "
+            "say where its documents end. Set data.end_token to the id that ends them, or use "
+            "`meshmoe prepare`."
+        )
+    return Corpus(Mixture(train, weights), evaluation, opened.tokenizer, opened.fingerprint)
 
 
-def resolve_vocabulary(config: RunConfig, corpus: Corpus) -> int:
-    """The model's vocabulary, checked against the data's ids."""
-    named = [samples for name, samples in corpus.evaluation.items() if name != HELD_OUT]
-    size, tokenizer = config.model.vocab_size, config.data.tokenizer
-    if size is None and tokenizer is not None:
-        size = BYTE_VOCABULARY if tokenizer == BYTES else open_tokenizer(tokenizer).size
-    if size is None:
-        # From this file alone: evaluating or not must not change the model.
-        size = int(corpus.whole.tokens.max()) + 1
-        if size > _LARGEST_VOCABULARY:
-            raise UserError(
-                f"{corpus.whole.source} holds the token id {size - 1}, which is more likely a "
-                "padding mark than a token. Take it out, or set model.vocab_size."
-            )
-    for samples in [corpus.whole, *named]:
-        if len(samples.tokens) <= _LARGEST_SCAN:
-            _require_known_ids(samples.source, samples.tokens, size)
-    return size
+def _split(
+    config: RunConfig, opened: Opened, tokens: Tokens, fraction: float
+) -> tuple[Samples, Samples]:
+    """All but the last `fraction`, and that."""
+    length, size = config.train.seq_length, len(tokens)
+    if tokens.is_chat:
+        edges = np.append(tokens.starts(0, size), size)
+        count = len(edges) - 1
+        cut = count - max(round(count * fraction), fraction > 0)
+        return Packs(tokens, edges[: cut + 1], length), Packs(tokens, edges[cut:], length)
+    masked, cut = config.data.mask_documents, size - round(size * fraction)
+    end_token = opened.end_token_of(tokens) if masked else None
+    return (
+        Windows(tokens, range(cut), length, masked, end_token),
+        Windows(tokens, range(cut, size), length, masked, end_token),
+    )
+
+
+def _require_enough(samples: Samples, count: int) -> None:
+    source, length = samples.tokens.source, samples.seq_length
+    if len(samples) >= count:
+        return
+    step = f"one step of train.global_batch_size={count} x " if count > 1 else "one sample of "
+    if isinstance(samples, Packs):
+        remedy = "Raise the length" if samples.packing.too_long else "Lower those"
+        raise UserError(
+            f"{source} does not fill {step}train.seq_length={length}: it gives {samples.packing}. "
+            f"{remedy}, or use more data."
+        )
+    raise UserError(
+        f"{source} is too short: it leaves {len(samples.span):,} tokens to train on, and {step}"
+        f"train.seq_length={length} needs {count * length + 1:,}. Lower those, or use more data."
+    )
 
 
 def _require_a_sample(samples: Samples, holds: str, remedy: str) -> None:
-    if not len(samples):
+    source, length = samples.tokens.source, samples.seq_length
+    if len(samples):
+        return
+    if isinstance(samples, Packs):
         raise UserError(
-            f"{samples.source} is too short to evaluate on: {holds} {len(samples.tokens):,} "
-            f"tokens, and one sample of train.seq_length={samples.seq_length} needs "
-            f"{samples.seq_length + 1}. {remedy}"
+            f"{source} gives nothing to evaluate on: {holds} no conversation that fits "
+            f"train.seq_length={length}. Raise that, or set eval.every=0."
         )
-
-
-def _require_known_ids(source: str, tokens: np.ndarray, vocabulary: int) -> None:
-    lowest, highest = int(tokens.min(initial=0)), int(tokens.max(initial=0))
-    if lowest < 0:
-        raise UserError(f"{source} holds the token id {lowest}. Ids cannot be negative.")
-    if highest >= vocabulary:
-        raise UserError(
-            f"{source} holds the token id {highest}, past the vocabulary of {vocabulary}. "
-            f"Set model.vocab_size to at least {highest + 1}."
-        )
+    raise UserError(
+        f"{source} is too short to evaluate on: {holds} {len(samples.span):,} tokens, and one "
+        f"sample of train.seq_length={length} needs {length + 1}. {remedy}"
+    )

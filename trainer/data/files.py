@@ -1,13 +1,14 @@
-"""Reads text and token files as 1-D arrays of ids."""
+"""Reads text files as arrays of bytes."""
 
 import codecs
 import mmap
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
+from trainer.data.prepared import is_prepared
 from trainer.errors import UserError
 
 # UTF-32's marks start with UTF-16's, so they come first.
@@ -22,51 +23,36 @@ _HEAD_BYTES = 8192
 _PACKED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"%PDF-": "PDF"}
 
 
-def read_stdlib() -> np.ndarray:
+def read_stdlib() -> list[np.ndarray]:
     """The top-level modules of the running Python's library."""
     folder = Path(sysconfig.get_path("stdlib"))
     # Names with an underscore include files that describe the machine that built this Python.
     files = sorted(file for file in folder.glob("*.py") if not file.name.startswith("_"))
     if not files:
         raise UserError(f"data=stdlib found no sources in {folder}. Use data=text data.path=FILE.")
-    return _join([_read_text_file("data=stdlib", file) for file in files])
+    return _ended(_read_text_file("data=stdlib", file) for file in files)
 
 
-def read_text(key: str, path: Path) -> np.ndarray:
+def read_text(key: str, path: Path) -> list[np.ndarray]:
     """A file's bytes, or those of a folder's files in the order of their paths."""
-    _require(key, path)
+    if not path.exists():
+        raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
+    if path.is_dir() and is_prepared(path):
+        raise UserError(f"{key}: {path} is a prepared corpus. Use data=tokens.")
+    if path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson", ".parquet"):
+        raise UserError(f"{key}: {path} holds rows, not running text. Run `meshmoe prepare` on it.")
     try:
-        files = list(_visible_files(path, set()))
+        files = list(visible_files(path, set()))
     except OSError as error:
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
-    if len(files) == 1:
-        text = _read_text_file(key, files[0])
-    else:  # copied one by one: a map holds a file descriptor
-        text = _join([_read_text_file(key, file).copy() for file in files])
-    if not len(text):
+    each = (_read_text_file(key, file) for file in files)
+    texts = list(each) if len(files) == 1 else _ended(each)
+    if not any(map(len, texts)):
         raise UserError(f"{key}: {path} is empty. Point it at some text.")
-    return text
+    return texts
 
 
-def read_tokens(key: str, path: Path) -> np.ndarray:
-    _require(key, path)
-    remedy = "data=tokens reads a 1-D integer array saved by numpy.save; for text, use data=text."
-    if path.is_file() and path.stat().st_size == 0:
-        raise UserError(f"{key}: {path} is empty. {remedy}")
-    try:
-        tokens = np.lib.format.open_memmap(path, mode="r")
-    except OSError as error:
-        raise UserError(f"{key}: cannot read {path}: {error.strerror}. {remedy}") from None
-    except (ValueError, EOFError):
-        raise UserError(f"{key}: {path} is not a whole .npy file. {remedy}") from None
-    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        raise UserError(f"{key}: {path} holds {tokens.dtype} of shape {tokens.shape}. {remedy}")
-    if not len(tokens):
-        raise UserError(f"{key}: {path} is empty. {remedy}")
-    return tokens
-
-
-def _visible_files(path: Path, seen: set[Path]) -> Iterator[Path]:
+def visible_files(path: Path, seen: set[Path]) -> Iterator[Path]:
     """Follows links, as `rglob` does not, but enters no folder twice."""
     if not path.is_dir():
         yield path
@@ -74,21 +60,20 @@ def _visible_files(path: Path, seen: set[Path]) -> Iterator[Path]:
         seen.add(path.resolve())
         for entry in sorted(path.iterdir()):
             if not entry.name.startswith("."):
-                yield from _visible_files(entry, seen)
+                yield from visible_files(entry, seen)
 
 
-def _require(key: str, path: Path) -> None:
-    if not path.exists():
-        raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
+def _ended(texts: Iterable[np.ndarray]) -> list[np.ndarray]:
+    """One file's last line does not run into the next one's first.
 
-
-def _join(texts: list[np.ndarray]) -> np.ndarray:
-    """One file's last line does not run into the next one's first."""
+    They are copied one by one, as a map holds a file descriptor.
+    """
     newline = np.frombuffer(b"\n", np.uint8)
-    parts = [newline[:0]]
-    for text in filter(len, texts):
-        parts += [text] if text[-1] == newline[0] else [text, newline]
-    return np.concatenate(parts)
+    return [np.append(text, newline[: int(text[-1] != newline[0])]) for text in filter(len, texts)]
+
+
+def marked_encoding(head: bytes) -> str | None:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
 
 
 def _read_text_file(key: str, path: Path) -> np.ndarray:
@@ -101,7 +86,7 @@ def _read_text_file(key: str, path: Path) -> np.ndarray:
             data: bytes | mmap.mmap = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise UserError(f"{key}: cannot read {path}: {error.strerror}.") from None
-    if encoding := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+    if encoding := marked_encoding(head):
         try:
             data = data[:].decode(encoding).encode()
         except UnicodeError:

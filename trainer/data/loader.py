@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from models.documents import Documents
 from models.kernels.loss import IGNORED_LABEL
-from trainer.data.corpus import Samples
-from trainer.data.order import sample_order
+from trainer.data.mixture import Mixture
+from trainer.data.samples import Rows, Samples
 
 
 class Batch(NamedTuple):
@@ -20,6 +21,7 @@ class Batch(NamedTuple):
     labels: Tensor  # IGNORED_LABEL where there is nothing to learn
     real: Tensor  # false on padding
     samples: Tensor  # [B]: each sequence's number in the run
+    documents: Documents | None = None  # None: each row is one
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ class Loader:
     rank: int
     ranks: int
     device: torch.device
+    separates_documents: bool = False
 
-    def training(self, samples: Samples, first: int, seed: int | None) -> list[Batch]:
+    def training(self, samples: Mixture | Samples, first: int, seed: int | None) -> list[Batch]:
         """The step that starts with the run's sample number `first`."""
         positions = first + self._own_rows()
-        indices = sample_order(positions, len(samples), seed)
-        return self._micro_batches(samples, indices, positions, np.ones(len(indices), bool))
+        return self._micro_batches(samples.drawn(positions, seed, self.vocabulary), positions)
 
     def evaluation(self, samples: Samples, batches: int | None) -> Iterator[Batch]:
         """The same samples in any layout. Padding fills the last batch, so all ranks run alike."""
@@ -45,7 +47,9 @@ class Loader:
         for first in range(0, count, self.global_batch_size):
             positions = first + self._own_rows()
             indices = np.minimum(positions, count - 1) * len(samples) // count
-            yield from self._micro_batches(samples, indices, positions, positions < count)
+            rows = samples.read(indices, self.vocabulary)
+            rows.real[positions >= count] = rows.labelled[positions >= count] = False
+            yield from self._micro_batches(rows, positions)
 
     def _own_rows(self) -> np.ndarray:
         share = self.global_batch_size // self.ranks
@@ -56,14 +60,19 @@ class Loader:
         pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
         return pinned.to(self.device, non_blocking=True)
 
-    def _micro_batches(
-        self, samples: Samples, indices: np.ndarray, positions: np.ndarray, real_rows: np.ndarray
-    ) -> list[Batch]:
-        rows, real, numbers = (
-            self._on_device(torch.from_numpy(array))
-            for array in (samples.read(indices, self.vocabulary), real_rows, positions)
+    def _micro_batches(self, rows: Rows, numbers: np.ndarray) -> list[Batch]:
+        labels = np.where(rows.labelled, rows.ids, IGNORED_LABEL)[:, 1:]
+        parts = (
+            self._on_device(torch.from_numpy(array)).split(self.micro_batch_size)
+            for array in (rows.ids[:, :-1], labels, rows.real[:, :-1], numbers)
         )
-        real = real[:, None].expand(-1, samples.seq_length)
-        whole = Batch(rows[:, :-1], rows[:, 1:].where(real, IGNORED_LABEL), real, numbers)
-        parts = (tensor.split(self.micro_batch_size) for tensor in whole)
-        return [Batch(*tensors) for tensors in zip(*parts, strict=True)]
+        starts = torch.from_numpy(rows.starts[:, :-1]).split(self.micro_batch_size)
+        return [Batch(*one) for one in zip(*parts, map(self._documents, starts), strict=True)]
+
+    def _documents(self, starts: Tensor) -> Documents | None:
+        if not self.separates_documents:
+            return None
+        documents = Documents(starts)
+        documents.positions = self._on_device(documents.positions)
+        documents.offsets = self._on_device(documents.offsets)
+        return documents

@@ -1,7 +1,7 @@
-"""Where each step's batch starts. One global count is all the state that the data has."""
+"""Where each step's batch starts. A global count a source is all the state that the data has."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 Ranges = Sequence[tuple[int, int]]
 
@@ -11,6 +11,10 @@ class Position:
     step: int = 0  # the last one that is done
     samples: int = 0  # that had been read or passed over by its end
     skips: Ranges = ()  # those still ahead
+    leads: Mapping[str, int] = field(default_factory=dict)  # see `Mixture`
+    former: Mapping[str, int] = field(
+        default_factory=dict
+    )  # counts of dropped data, by fingerprint
 
     def first_sample(self, step: int, batch_size: int) -> int:
         passed_over = sum(last - first + 1 for first, last in self.skips if first <= step)

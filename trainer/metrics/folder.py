@@ -65,7 +65,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[bool]:
+def locked(folder: Path, key: str = "run_dir", user: str = "a run") -> Iterator[bool]:
     """Yields false where the file system has no locks. The kernel frees a dead process's."""
     with writing_to(folder):
         file = (folder / LOCK).open("a+b", buffering=0)
@@ -81,8 +81,8 @@ def locked(folder: Path) -> Iterator[bool]:
                 if time.monotonic() > deadline:
                     holder = (folder / LOCK).read_text(errors="replace").strip() or "unknown"
                     raise UserError(
-                        f"run_dir: {folder} is in use by a run that is still going ({holder}). "
-                        "Stop that, or choose another run_dir."
+                        f"{key}: {folder} is in use by {user} that is still going ({holder}). "
+                        f"Stop that, or choose another {key}."
                     ) from None
                 time.sleep(0.1)
         with contextlib.suppress(OSError):  # only for the message above

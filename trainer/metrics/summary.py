@@ -1,29 +1,19 @@
 """The start-up summary."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from models.config import MoEConfig
 from trainer.config.job import Job
 from trainer.config.parallel import ParallelConfig
 from trainer.config.run import RunConfig
 from trainer.config.tp_plan import TpPlanConfig
+from trainer.display import human
 from trainer.errors import listed
 from trainer.layout import Layout
 from trainer.patterns import summarise
 
 _MOST_ROWS, _MOST_COLUMNS = 8, 16
-
-
-def human(count: float) -> str:
-    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if count >= size:
-            return f"{count / size:.3g}{unit}"
-    return f"{count:.0f}"
-
-
-def human_bytes(count: float) -> str:
-    return f"{human(count).replace('B', 'G')}B"
 
 
 def rank_tables(layout: Layout) -> Iterator[str]:
@@ -97,7 +87,7 @@ def _changed_moe_keys(moe: MoEConfig) -> list[str]:
     return [key for key, value in vars(moe).items() if key not in sizes and value != default[key]]
 
 
-def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
+def notes(job: Job) -> Iterator[str]:
     """What a reader of the log should know about the settings."""
     config, moe = job.config, job.config.model.moe
     if moe.num_experts and moe.router.force_balance:
@@ -118,20 +108,13 @@ def notes(job: Job, *, can_evaluate: bool) -> Iterator[str]:
     schedule = config.schedule
     if (planned := schedule.warmup_steps + (schedule.decay_steps or 0)) > job.steps:
         yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"
-    for first, last in config.data.skip_steps:
-        if first > job.steps:
-            yield f"data.skip_steps: [{first},{last}] is after the last step, and skips nothing"
-    if config.eval.every and not can_evaluate:
-        yield "no evaluation: data.eval_fraction is 0, and eval.sets is empty"
-    if config.eval.sets and not config.eval.every:
-        yield "eval.sets are not evaluated: eval.every is 0"
 
 
 def describe_run(
     job: Job,
     parameters: tuple[int, int],
     matches: Mapping[str, list[str]],
-    samples: int,
+    data: Iterable[str],
 ) -> str:
     config, ranks = job.config, job.layout.world_size
     model, train = config.model, config.train
@@ -141,8 +124,7 @@ def describe_run(
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
         f"{model.num_layers} layers, vocabulary {model.vocab_size}",
         f"experts  {_describe_experts(job)}",
-        f"data     {config.data.path or config.data.kind}: {human(samples * length)} tokens "
-        f"to train on, {job.steps * batch / samples:.2f} epochs",
+        *data,
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",
         "meshes",

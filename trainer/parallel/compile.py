@@ -25,7 +25,8 @@ def _compile(module: nn.Module, method: str, *, whole: bool = True) -> None:
 def compile_blocks(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     """`wrapped` are the modules that get hooks or wrappers. Those cannot be inside a graph."""
     layout = job.layout
-    local_core = layout.ring * layout.ulysses == 1
+    # Documents give attention other shapes in each micro-batch.
+    local_core = layout.ring * layout.ulysses == 1 and not job.separates_documents
     local_norms = layout.tensor == 1 or job.config.model.qk_norm != "all_heads"
     own_code = job.config.model.has_own_code  # which a graph may not hold whole
 

@@ -4,6 +4,7 @@ Of a sequence's 2R pieces, rank r holds piece r and piece 2R - 1 - r. So all its
 first half of an earlier rank's block, and the second half of them see all of a later rank's.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from models.documents import Documents
 from trainer.parallel.blocks import Band, Sight, attend, attend_backward
 from trainer.parallel.mesh import Axis
 
@@ -34,10 +36,11 @@ class _Pass:
         return self._coming
 
 
-class _Visit(NamedTuple):
-    block: Tensor  # [2, B, key-value heads, S, D]
-    queries: slice
-    keys: slice
+class _Meeting(NamedTuple):
+    """Some of this rank's queries, and the keys of a block that they see. Both index [B, _, S]."""
+
+    queries: tuple[slice, ...]
+    keys: tuple[slice, ...]
     sight: Sight
 
 
@@ -49,45 +52,71 @@ def ring_positions(length: int, rank: int, ranks: int, device: torch.device) -> 
     return torch.cat([pieces[rank], pieces[-1 - rank]])
 
 
-def _visits(block: Tensor, axis: Axis, window: int | None) -> Iterator[_Visit]:
-    """This rank's block first. The next is on its way while the caller works on one."""
-    half, whole = block.shape[3] // 2, slice(None)
-    length = block.shape[3] * axis.size
+def _held_before(position: int, length: int, rank: int, ranks: int) -> int:
+    """How many of a rank's positions are before this one."""
+    size = length // (2 * ranks)
+    return sum(min(max(position - piece * size, 0), size) for piece in (rank, 2 * ranks - 1 - rank))
+
+
+def _meetings(
+    step: int, block: Tensor, axis: Axis, window: int | None, documents: Documents | None
+) -> Iterator[_Meeting]:
+    """One for each document that the two ranks share. On each, its tokens are neighbours."""
+    held, whole = block.shape[3], slice(None)
+    length, ranks = held * axis.size, (axis.rank, (axis.rank - step) % axis.size)
+    first_query = held // 2 if step > axis.rank else 0
+    last_key = held // 2 if 0 < step <= axis.rank else held
+    spans = [(whole, 0, length)]
+    if documents is not None:
+        rows = ((slice(n, n + 1), edges) for n, edges in enumerate(documents.edges))
+        spans = [(row, *pair) for row, edges in rows for pair in itertools.pairwise(edges)]
+    for row, start, stop in spans:
+        here, there = (
+            [_held_before(n, length, r, axis.size) for n in (start, stop)] for r in ranks
+        )
+        queries, keys = (
+            slice(max(here[0], first_query), here[1]),
+            slice(there[0], min(there[1], last_key)),
+        )
+        if queries.start >= queries.stop or keys.start >= keys.stop:
+            continue
+        sight: Sight = step == 0
+        if window is not None and window < stop - start:
+            own, theirs = (ring_positions(length, r, axis.size, block.device) for r in ranks)
+            sight = Band(own[queries], theirs[keys], window)
+        yield _Meeting((row, whole, queries), (row, whole, keys), sight)
+
+
+def _visits(
+    block: Tensor, axis: Axis, window: int | None, documents: Documents | None
+) -> Iterator[tuple[Tensor, Iterator[_Meeting]]]:
+    """Blocks [2, B, key-value heads, S, D], this rank's first. The next is always on its way."""
     for step in range(axis.size):
         coming = _Pass(block, axis) if step < axis.size - 1 else None
-        queries = slice(half, None) if step > axis.rank else whole
-        keys = slice(half) if 0 < step <= axis.rank else whole
-        sight: Sight = step == 0
-        if window is not None and window < length:
-            here, there = (
-                ring_positions(length, rank % axis.size, axis.size, block.device)
-                for rank in (axis.rank, axis.rank - step)
-            )
-            sight = Band(here[queries], there[keys], window)
-        yield _Visit(block, queries, keys, sight)
+        yield block, _meetings(step, block, axis, window, documents)
         if coming is not None:
             block = coming.wait()
 
 
 class _Ring(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, axis: Axis, window: int | None, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, plan: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         own = torch.stack([k, v])
-        for block, queries, keys, sight in _visits(own, axis, window):
-            k, v = block[:, :, :, keys]
-            part, part_lse = attend(q[:, :, queries], k, v, sight)
-            if block is own:
-                total, lse = part.float(), part_lse.clone()
-                continue
-            merged = torch.logaddexp(lse[:, :, queries], part_lse)
-            total[:, :, queries].lerp_(part.float(), (part_lse - merged).exp_()[..., None])
-            lse[:, :, queries] = merged
+        total = q.new_empty(q.shape, dtype=torch.float32)
+        lse = total.new_empty(q.shape[:3])
+        for block, meetings in _visits(own, *plan):
+            for queries, keys, sight in meetings:
+                part, part_lse = attend(q[queries], block[0][keys], block[1][keys], sight)
+                if block is own:  # where every query has a key
+                    total[queries], lse[queries] = part, part_lse
+                    continue
+                merged = torch.logaddexp(lse[queries], part_lse)
+                total[queries].lerp_(part.float(), (part_lse - merged).exp_()[..., None])
+                lse[queries] = merged
         # Laid out as the output projection wants it, so that the two keep one tensor.
         batch, heads, length, size = q.shape
         out = q.new_empty(batch, length, heads, size).transpose(1, 2).copy_(total).detach()
-        ctx.axis, ctx.window = axis, window
+        ctx.plan = plan
         ctx.save_for_backward(q, own, out, lse)
         return out
 
@@ -99,19 +128,25 @@ class _Ring(torch.autograd.Function):
         """
         q, own, out, lse = ctx.saved_tensors
         grad_q, following = torch.zeros_like(q, dtype=torch.float32), None
-        for block, queries, keys, sight in _visits(own, ctx.axis, ctx.window):
-            (k, v), rows = block[:, :, :, keys], [x[:, :, queries] for x in (grad, q, out, lse)]
-            by_q, *by_block = attend_backward(rows, k, v, sight)
-            grad_q[:, :, queries] += by_q
+        for block, meetings in _visits(own, *ctx.plan):
+            terms = []
+            for queries, keys, sight in meetings:
+                rows = [x[queries] for x in (grad, q, out, lse)]
+                by_q, *by_block = attend_backward(rows, block[0][keys], block[1][keys], sight)
+                grad_q[queries] += by_q
+                terms.append((keys, by_block))
             running = (
                 following.wait() if following else own.new_zeros(own.shape, dtype=torch.float32)
             )
-            for total, term in zip(running, by_block, strict=True):
-                total[:, :, keys] += term
-            following = _Pass(running, ctx.axis)
+            for keys, by_block in terms:
+                for total, term in zip(running, by_block, strict=True):
+                    total[keys] += term
+            following = _Pass(running, ctx.plan[0])
         assert following is not None
-        return None, None, grad_q.to(q.dtype), *following.wait().to(q.dtype)
+        return None, grad_q.to(q.dtype), *following.wait().to(q.dtype)
 
 
-def ring_attention(axis: Axis, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    return _Ring.apply(axis, window, q, k, v)
+def ring_attention(
+    axis: Axis, q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents | None
+) -> Tensor:
+    return _Ring.apply((axis, window, documents), q, k, v)

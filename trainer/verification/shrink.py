@@ -14,9 +14,9 @@ import torch
 from models.build import skeleton
 from models.config import ModelConfig
 from trainer.config.job import Job
+from trainer.display import human_bytes
 from trainer.errors import UserError
 from trainer.memory import host_memory
-from trainer.metrics.summary import human_bytes
 
 _USABLE_SHARE = 0.6
 _SMALLEST = 16

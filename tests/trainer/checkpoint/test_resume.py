@@ -148,7 +148,7 @@ def test_expert_indices_are_global(ranks, tmp_path):
 
 def first_tokens(job):
     live = build(job, CPU)
-    live = replace(live, start=agree_on_start(job, live.corpus.fingerprint).position)
+    live = replace(live, start=agree_on_start(job, live.corpus).position)
     steps = range(live.start.step + 1, job.steps + 1)
     return [token for n in steps for b in live.batches(n) for token in b.tokens[:, 0].tolist()]
 

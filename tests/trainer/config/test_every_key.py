@@ -12,6 +12,7 @@ from trainer.errors import UserError
 
 BASE = "eval.every=2 eval.batches=1 train.steps=5"
 FREE_LENGTH = "train.steps=null train.seq_length=512 train.global_batch_size=1"
+FILES = f"data=text data.path={ROOT}/conf/parallel"
 YARN = "model.rope.scaling={kind:yarn,factor:4} model.max_position_embeddings=128"
 LATENT = "model.latent.kv_rank=8 model.num_query_groups=null model.qk_norm=none"
 
@@ -89,6 +90,11 @@ CHANGES_METRICS = {
     "model.moe.router.force_balance": "true",
     "data.shuffle": "false",
     "data.eval_fraction": "0.5",
+    "data.mask_documents": (FILES, "true"),
+    "data.end_token": (
+        f"data=text data.path={ROOT}/LICENSE data.mask_documents=true data.end_token=10",
+        "32",
+    ),
     "data.skip_steps": "[[2,3]]",
     "optimizer.kind": "sgd",
     "optimizer.lr": "0.01",
@@ -111,6 +117,7 @@ CHANGES_METRICS = {
 REFUSED_ALONE = {
     "data.kind": "text",
     "data.path": "some.txt",
+    "data.sources": "{a:{path:some.txt}}",
     "data.tokenizer": "null",
     "ep_plan.num_chunks": "3",
     "model.upcycle": "true",

@@ -7,14 +7,19 @@ import torch
 
 from models.kernels.loss import IGNORED_LABEL
 from tests.helpers import CPU, small_job
-from trainer.data.corpus import HELD_OUT, Samples, open_corpus
+from trainer.data.corpus import open_corpus
 from trainer.data.files import read_text
 from trainer.data.loader import Loader
 from trainer.data.order import sample_order
+from trainer.data.samples import Windows
+from trainer.data.sources import ONLY
+from trainer.data.tokens import Part, Tokens
 from trainer.errors import UserError
 
 TEXT = "Où est\nla plume?\n"
-NUMBERED = Samples("numbers", np.arange(101), 4)
+NUMBERED = Windows(
+    Tokens("numbers", [Part(np.arange(50)), Part(np.arange(50, 101))]), range(101), 4
+)
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 1000])
@@ -57,8 +62,11 @@ def test_held_out_data_is_the_end_and_never_trained_on():
     np.save("ids.npy", np.arange(1000, dtype=">u2"))
     job = small_job("data=tokens data.path=ids.npy data.eval_fraction=0.1 eval.every=1")
     corpus = open_corpus(job.config)
-    assert isinstance(corpus.train.tokens, np.memmap)
-    assert (corpus.train.tokens.max(), corpus.evaluation[HELD_OUT].tokens.min()) == (899, 900)
+    trained, held_out = (
+        samples.drawn(np.arange(200), 0, 1000).ids
+        for samples in (corpus.train, corpus.evaluation[ONLY])
+    )
+    assert (trained.min(), trained.max(), held_out.min(), held_out.max()) == (0, 896, 900, 996)
     assert job.config.model.vocab_size == 1000
 
 
@@ -71,7 +79,7 @@ def test_a_batch_is_checked_where_the_file_was_too_large_to_scan():
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_is_the_same_however_it_was_saved(encoding, newline):
     Path("a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert read_text("key", Path("a.txt")).tobytes() == TEXT.encode()
+    assert read_text("key", Path("a.txt"))[0].tobytes() == TEXT.encode()
 
 
 def test_a_folder_is_its_visible_files_in_order():
@@ -88,7 +96,7 @@ def test_a_folder_is_its_visible_files_in_order():
     Path("elsewhere/linked.txt").write_text("4")
     Path("in/link").symlink_to("../elsewhere")
     Path("in/loop").symlink_to(".")
-    assert read_text("key", Path("in")).tobytes() == b"one\ntwo\n3\n4\n"
+    assert b"".join(read_text("key", Path("in"))) == b"one\ntwo\n3\n4\n"
     Path("in/f.gz").write_bytes(gzip.compress(b"four"))
     with pytest.raises(UserError, match=r"f\.gz is a gzip file"):
         read_text("key", Path("in"))

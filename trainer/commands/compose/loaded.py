@@ -122,6 +122,6 @@ def _of_a_checkpoint(key: str, path: str) -> dict[str, Any]:
     if not model.moe_layers:  # its width must not follow from the keys of new experts
         keys |= {"model.ffn_hidden_size": model.dense_width, "model.expansion_ratio": None}
         keys["model.moe.ffn_hidden_size"] = None
-    if checkpoint.state.tokenizer.get("name") not in (None, BYTES):
-        keys[_TOKENIZER] = str(checkpoint.folder)
+    if name := checkpoint.state.tokenizer.get("name"):
+        keys[_TOKENIZER] = BYTES if name == BYTES else str(checkpoint.folder)
     return keys

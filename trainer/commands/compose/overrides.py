@@ -6,7 +6,7 @@ from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from trainer.config.schema import alternatives, key_types, unknown_key
+from trainer.config.schema import alternatives, entry_type, field_types, key_types, unknown_key
 from trainer.config.slurm import PREFIX, SlurmConfig
 from trainer.errors import UserError
 
@@ -31,6 +31,8 @@ def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
     hint = types.get(bare)
     if get_origin(mapping := types.get(bare.rpartition(".")[0])) is dict:
         hint = get_args(mapping)[1]
+    if entry := entry_type(types.get(bare.rsplit(".", 2)[0])):
+        hint = field_types(entry).get(bare.rpartition(".")[2], hint)
     if hint is None and not any(known.startswith(f"{bare}.") for known in types):
         if bare.startswith("model."):  # it may be for a _target_, and is refused later if not
             return f"++{bare}={value}"

@@ -65,7 +65,7 @@ class Slurm:
                 )
             entry.state, self._submitted[entry.folder] = "queued", earlier
         else:
-            entry.warnings = check_folder(job, corpus.fingerprint).warnings
+            entry.warnings = check_folder(job, corpus).warnings
 
     @functools.cached_property
     def _queue(self) -> dict[str, queue.Status]:

@@ -1,0 +1,126 @@
+"""`meshmoe prepare` beside `datasets.map`, and with ten times the input.
+
+python -m benchmarks.prepare [--megabytes 100] [--rounds 3] [--tokenizer NAME]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from launch.local import usable_cores
+from trainer.data.prepared import open_prepared
+
+_DOCUMENT_CHARACTERS = 4000
+
+
+def _documents() -> Iterator[str]:
+    """Distinct text that every installation has: the sources of its Python packages."""
+    for file in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
+        text = file.read_text(errors="replace")
+        for first in range(0, len(text), _DOCUMENT_CHARACTERS):
+            if (piece := text[first : first + _DOCUMENT_CHARACTERS]).strip():
+                yield piece
+
+
+def _write_input(path: Path, size: float) -> None:
+    with path.open("w") as file:
+        while True:
+            for text in _documents():
+                if (size := size - file.write(json.dumps({"text": text}) + "\n")) <= 0:
+                    return
+
+
+def _measure(*arguments: object) -> tuple[float, int]:
+    """Seconds, and the peak of the resident bytes of all its processes."""
+    started, peak = time.monotonic(), 0
+    with psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as parent:
+        while parent.poll() is None:
+            try:
+                family = [parent, *parent.children(recursive=True)]
+                peak = max(peak, sum(one.memory_info().rss for one in family))
+            except psutil.Error:
+                pass
+            time.sleep(0.25)
+    if parent.returncode:
+        sys.exit(parent.returncode)
+    return time.monotonic() - started, peak
+
+
+def _peer(name: str, source: str, out: str, processes: int) -> None:
+    """Saves the seconds of `map` alone, and its tokens. A lone process tokenises on threads."""
+    import datasets
+    import pyarrow.compute
+    import transformers
+
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    end = [tokenizer.eos_token_id]
+
+    def tokenise(rows: dict[str, list[str]]) -> dict[str, list[list[int]]]:
+        encoded = tokenizer(rows["text"], return_attention_mask=False, split_special_tokens=True)
+        return {"ids": [ids + end for ids in encoded["input_ids"]]}
+
+    rows = datasets.Dataset.from_json(source, cache_dir=f"{out}.cache")
+    started, workers = time.monotonic(), processes if processes > 1 else None
+    rows = rows.map(tokenise, batched=True, num_proc=workers, remove_columns=["text"])
+    seconds = time.monotonic() - started
+    np.savez(out, seconds=seconds, ids=pyarrow.compute.list_flatten(rows.data["ids"]).to_numpy())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=100)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.peer:
+        return _peer(args.tokenizer, args.peer[0], args.peer[1], int(args.peer[2]))
+    os.environ.pop("TOKENIZERS_PARALLELISM", None)
+    with tempfile.TemporaryDirectory() as scratch:
+        _compare(Path(scratch), args.tokenizer, args.megabytes, args.rounds)
+    return None
+
+
+def _compare(folder: Path, tokenizer: str, megabytes: float, rounds: int) -> None:
+    def ours(source: Path, out: Path) -> tuple[float, int]:
+        return _measure("-m", "trainer", "prepare", source, "--tokenizer", tokenizer, "--out", out)
+
+    _write_input(whole := folder / "whole.jsonl", megabytes * 1e6)
+    _write_input(tenth := folder / "tenth.jsonl", megabytes * 1e5)
+    small, large, ratios = ours(tenth, folder / "tenth"), [], []
+    for turn in range(rounds):
+        large.append(ours(whole, out := folder / f"ours-{turn}"))
+        tokens, maps = open_prepared("ours", out), []
+        line = f"meshmoe prepare {large[-1][0]:.1f} s, {len(tokens):,} tokens"
+        for processes in sorted({1, usable_cores()}):
+            saved = folder / f"peer-{turn}-{processes}.npz"
+            peer = "--tokenizer", tokenizer, "--peer", whole, saved, processes
+            seconds, _ = _measure("-m", "benchmarks.prepare", *peer)
+            with np.load(saved) as theirs:
+                same = np.array_equal(theirs["ids"], tokens.ids(0, len(tokens)))
+                maps.append(float(theirs["seconds"]))
+            line += f"; {processes} x map {maps[-1]:.1f} s (its whole script {seconds:.1f} s), "
+            line += "the same tokens" if same else "OTHER TOKENS"
+        ratios.append(min(maps) / large[-1][0])
+        print(line, flush=True)
+    print(f"our whole command is {statistics.median(ratios):.2f} times as fast as the best map")
+    taken, peak = (statistics.median(column) for column in zip(*large, strict=True))
+    print(f"{megabytes / 10:g} MB: {small[0]:.1f} s in {small[1] / 1e6:.0f} MB")
+    print(f"{megabytes:g} MB: {taken:.1f} s in {peak / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+# Several sources, each with a path and a weight, under `data.sources.NAME`.
+kind: mixture
+tokenizer: null

@@ -1,0 +1,55 @@
+import random
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tests.helpers import small_config, small_job
+from tests.trainer.prepare.helpers import chat, make_tokenizer, prepare, write_rows
+from trainer.data.corpus import open_corpus
+from trainer.data.packing import Packing
+from trainer.data.sources import ONLY
+from trainer.errors import UserError
+
+
+def first_fit_decreasing(lengths, room):
+    packs = []
+    for length in sorted(lengths, reverse=True):
+        if (pack := next((p for p in packs if sum(p) + length <= room), None)) is None:
+            packs.append(pack := [])
+        pack.append(length)
+    return packs
+
+
+@pytest.mark.parametrize("room", [7, 64, 300])
+def test_it_is_first_fit_decreasing_and_takes_each_conversation_once(room):
+    lengths = sorted(random.Random(room).choices(range(1, 100), k=600))
+    packing, fitting = Packing(Counter(lengths), room), [n for n in lengths if n <= room]
+    packs = [packing.members(pack) for pack in range(packing.packs)]
+    assert [[lengths[n] for n in pack] for pack in packs] == first_fit_decreasing(fitting, room)
+    assert sorted(n for pack in packs for n in pack) == list(range(len(fitting)))
+    assert packing.too_long == 600 - len(fitting)
+
+
+def test_millions_of_conversations_pack_at_once():
+    started = time.process_time()
+    packing = Packing({length: 10**7 // length for length in range(20, 9000)}, 8192)
+    assert time.process_time() - started < 2
+    assert packing.tokens / (packing.packs * 8192) > 0.99
+
+
+def test_conversations_are_whole_and_either_trained_on_or_held_out():
+    make_tokenizer("bpe")
+    rows = [{"messages": chat(f"{n}?", "ab " * (n % 23))} for n in range(200)]
+    made = prepare(write_rows("in.jsonl", rows), "--shard-tokens=2000", tokenizer="bpe")
+    settings = "data=tokens data.path=out train.seq_length=50 eval.every=1"
+    corpus = open_corpus(small_config(settings))
+    for samples, own in ((corpus.train, made[:190]), (corpus.evaluation[ONLY], made[190:])):
+        packs, found = samples.drawn(np.arange(len(samples)), 1, 402), []
+        for ids, _, real, starts in zip(*packs, strict=True):
+            found += [one.tolist() for one in np.split(ids[real], starts[real].nonzero()[0][1:])]
+        assert sorted(found) == sorted(ids for ids in own if len(ids) <= 50)
+        assert not (packs.labelled & ~packs.real).any()
+    with pytest.raises(UserError, match=r"0 packs of 8.*190 too long.*Raise the length"):
+        small_job(settings, "train.seq_length=8")

@@ -1,0 +1,142 @@
+"""Documents that share a row learn what each would alone, in any layout."""
+
+import random
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from models.attention import causal_attention
+from models.build import whole_model
+from models.documents import Documents
+from tests.helpers import CPU, assert_within_bounds, small_job
+from tests.trainer.parallel.test_axes import PP, RING, TP, ULYSSES
+from tests.trainer.parallel.test_compile import graphs_and_report
+from tests.trainer.prepare.helpers import chat, make_tokenizer, prepare, write_rows
+from trainer.build import build
+from trainer.data.corpus import open_corpus
+from trainer.data.loader import Loader
+from trainer.parallel.context import varlen_attention
+from trainer.verification.compare import compare
+from trainer.verification.reference import Reference
+
+# The balance loss is a row's by design, so a document alone would have another.
+PLAIN = "model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0 model.init_std=0.1"
+ROWS = "train.seq_length=64 train.global_batch_size=4 train.steps=2"
+LATENT = "model.latent.kv_rank=8 model.num_query_groups=null model.qk_norm=none"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, draw = tmp_path_factory.mktemp("documents"), random.Random(0)
+
+    def words(*sizes):
+        return "".join(draw.choices("abcdefg ", k=draw.choice(sizes))) + "."
+
+    texts = [{"text": words(0, 1, 5, 14, 30, 90)} for _ in range(100)]
+    chats = [{"messages": chat(words(1, 5), words(0, 3, 9, 30))} for _ in range(60)]
+    make_tokenizer(bpe := folder / "bpe")
+    for name, rows in (("text", texts), ("chat", chats)):
+        file = write_rows(folder / f"{name}.jsonl", rows)
+        prepare(file, "--shard-tokens=300", tokenizer=bpe, out=folder / name)
+    sources = " ".join(f"data.sources.{name}.path={folder / name}" for name in ("text", "chat"))
+    return f"data=mixture {sources} data.mask_documents=true {ROWS}"
+
+
+def each_alone(job, batch):
+    """Its borders come from the tokens: after an end of text, and at the start of a user's turn."""
+    model, losses = whole_model(job.config.model, CPU, job.config.seed), []
+    for tokens, labels in zip(batch.tokens, batch.labels, strict=True):
+        after_an_end = (tokens[:-1] == 0).nonzero()[:, 0] + 1
+        edges = sorted({*after_an_end.tolist(), *(tokens == 1).nonzero()[::2, 0].tolist()} - {0})
+        for own, targets in zip(
+            tokens.tensor_split(edges), labels.tensor_split(edges), strict=True
+        ):
+            assert targets[:-1].tolist() == own[1:].where(targets[:-1] >= 0, -100).tolist()
+            assert own[-1] != 0 or targets[-1] == -100
+            losses.append(F.cross_entropy(model.logits(own[None])[0], targets, reduction="sum"))
+    assert len(losses) > 2 * len(batch.tokens)
+    (loss := sum(losses) / (batch.labels >= 0).sum()).backward()
+    return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("model", ["", "model.sliding_window=5", LATENT])
+def test_one_process_learns_what_each_document_alone_teaches(data, model):
+    job = small_job(data, PLAIN, model)
+    (batch,) = Loader(402, 4, 4, 0, 1, CPU, True).training(open_corpus(job.config).train, 0, 0)
+    loss, gradients = each_alone(job, batch)
+    reference = Reference(job.config, CPU)
+    assert reference.backward([batch]).losses["loss"] == pytest.approx(loss, abs=1e-5)
+    assert_within_bounds(reference.gradients(), gradients)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"),
+    [
+        (2, f"{RING}=2 router=sigmoid_bias model.moe.router.jitter=0.1"),
+        (2, f"{ULYSSES}=2 recompute_plan=selective"),
+        (4, f"{RING}=4 model.sliding_window=11 recompute_plan=full"),
+        (4, f"{RING}=2 {ULYSSES}=2 parallel.expert_parallel_size=2"),
+        (4, f"{TP}=2 {PP}=2 {LATENT}"),
+    ],
+)
+def test_every_axis_learns_what_one_process_learns(ranks, data, size, layout):
+    report = ranks(size, compare, small_job(data, layout, "model.init_std=0.1"), CPU)[0]
+    assert report.passed, "\n".join(report.lines())
+
+
+def test_other_documents_do_not_compile_again(ranks, data):
+    job = small_job(data, "train.compile=true eval.every=1 train.micro_batch_size=1")
+    ((graphs, report),) = ranks(1, graphs_and_report, job)
+    assert graphs == len(["before the attention core", "after it", "router"])
+    assert report.passed, "\n".join(report.lines())
+
+
+def largest_pair_of_sides(job):
+    class Watch(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            if isinstance(out, torch.Tensor) and out.ndim > 1:
+                self.largest = max(self.largest, sorted(out.shape)[-2])
+            return out
+
+    run = build(job, CPU)
+    with Watch() as watch:
+        run.stepper.backward(run.batches(1))
+    return watch.largest
+
+
+def test_nothing_is_sequence_by_sequence(ranks, data):
+    job = small_job(data, "train.seq_length=1024 train.global_batch_size=2")
+    assert ranks(1, largest_pair_of_sides, job)[0] <= job.config.model.vocab_size
+
+
+def attention_inputs(device, dtype):
+    starts = torch.rand(3, 200, generator=torch.Generator().manual_seed(0)) < 0.03
+    documents = Documents(starts)
+    documents.offsets = documents.offsets.to(device)
+    shapes = [(3, heads, 200, 16) for heads in (4, 2, 2)]
+    return documents, [torch.randn(s).to(device, dtype).requires_grad_() for s in shapes]
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_torch_takes_the_gpus_call(window):
+    documents, inputs = attention_inputs("meta", torch.bfloat16)
+    out = varlen_attention(*inputs, window, documents)
+    grads = torch.autograd.grad(out.sum(), inputs)
+    assert [x.shape for x in (out, *grads)] == [x.shape for x in (inputs[0], *inputs)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 9])
+def test_the_gpus_kernel_is_each_document_alone(window):
+    documents, inputs = attention_inputs("cuda", torch.float16)
+    ours = varlen_attention(*inputs, window, documents).float()
+    plain = causal_attention(*(x.float() for x in inputs), window, documents)
+    slope = torch.randn_like(plain)
+    both = ([out, *torch.autograd.grad(out, inputs, slope)] for out in (ours, plain))
+    for actual, expected in zip(*both, strict=True):
+        assert (actual - expected).norm() < 3e-3 * expected.norm()

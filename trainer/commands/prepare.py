@@ -1,0 +1,82 @@
+"""`meshmoe prepare`"""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+from launch.local import usable_cores
+from trainer.commands.arguments import Parser, at_least, size
+from trainer.display import human, printable
+from trainer.errors import UserError, listed
+from trainer.prepare.options import Format, Options, Split
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="meshmoe prepare", description="Tokenises a corpus, for data=tokens.")
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, a folder or bytes")
+    add("--out", type=Path, metavar="DIR", help="a new folder, or an unfinished one to go on with")
+    add("--field", metavar="NAME", help="holds the text; or PROMPT,COMPLETION")
+    add("--format", choices=get_args(Format), help="default: by each file's name")
+    add("--split", choices=get_args(Split), default="file", help="a text file's documents")
+    add("--plain-quotes", action="store_true", help="in CSV and TSV, a quote is just text")
+    add("--end-token", metavar="TEXT", help="ends each document; default: the tokenizer's")
+    add("--chat-template", type=Path, metavar="FILE", help="Jinja; default: the tokenizer's")
+    add("--seq-length", type=at_least(1), metavar="N", help="report the packing at this length")
+    add("--show", type=at_least(1), metavar="N", help="print the first N, with their labels marked")
+    add("--skip-bad", action="store_true", help="count broken rows, and go on")
+    for flag, what in (("--max-document-size", "characters"), ("--shard-tokens", "tokens")):
+        default = getattr(Options, flag[2:].replace("-", "_"))
+        add(flag, type=size, default=default, metavar="N", help=f"default: {human(default)} {what}")
+    add("--workers", type=at_least(1), metavar="N", help="default: one for each core")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_intermixed_args(list(argv))
+    if args.out is None and not args.show:
+        raise UserError("Give --out DIR to write the corpus, or --show N to look at it first.")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # processes share out the cores better
+
+    from trainer.data.tokenizer import tokenizer_files
+    from trainer.prepare import report
+    from trainer.prepare.encode import Encoder
+    from trainer.prepare.inputs import find_files
+    from trainer.prepare.run import prepare
+    from trainer.prepare.template import TEMPLATE_FILE
+
+    options, out = _options(args), args.out and args.out.expanduser()
+    files, passed_over = find_files(args.inputs, out)
+    if passed_over:
+        print(f"note     not read as data: {listed(passed_over[:5])}")
+    kept = tokenizer_files(options.tokenizer, "--tokenizer")
+    if options.chat_template is not None:  # so that it reaches the checkpoints and the export
+        kept = kept | {TEMPLATE_FILE: options.chat_template.encode()}
+    encoder = Encoder(kept, options)
+    for sample in itertools.islice(report.samples(files, encoder), args.show or 0):
+        print(printable(sample).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    if out is not None:
+        manifest = prepare(files, encoder, out, args.workers or usable_cores())
+        print(*report.closing_lines(manifest, out, args.seq_length), sep="\n")
+    return 0
+
+
+def _options(args: argparse.Namespace) -> Options:
+    from trainer.data.files import read_text
+
+    options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    options["tokenizer"] = os.path.expanduser(args.tokenizer)  # noqa: PTH111 (it may be no path)
+    if (path := args.chat_template) is not None:
+        if path.is_dir():
+            raise UserError(f"--chat-template: {path} is a folder. Give a Jinja file.")
+        try:
+            options["chat_template"] = read_text("--chat-template", path)[0].tobytes().decode()
+        except UnicodeError:
+            raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
+    return Options(**options)

@@ -1,0 +1,46 @@
+"""The model's vocabulary, from the data where the config leaves it open."""
+
+from trainer.data.corpus import Corpus
+from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
+from trainer.data.tokens import Tokens, require_known_ids
+from trainer.errors import UserError
+
+_LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
+# Larger files are checked a batch at a time, so that a run need not read them through to start.
+_LARGEST_SCAN = 1 << 28
+_LARGEST_SEARCH = 1 << 34  # for the largest id
+
+
+def resolve_vocabulary(wanted: int | None, corpus: Corpus) -> int:
+    """Checked against the data's ids."""
+    every = list(dict.fromkeys(samples.tokens for samples in corpus.all_samples()))
+    size = wanted or next((tokens.maker.vocabulary for tokens in every if tokens.maker), None)
+    if size is None and (tokenizer := corpus.tokenizer) is not None:
+        size = BYTE_VOCABULARY if tokenizer == BYTES else open_tokenizer(tokenizer).size
+    if size is None:
+        # From the training data alone: evaluating or not must not change the model.
+        size = 1 + max(_largest_id(samples.tokens) for samples in corpus.train.sources.values())
+    for tokens in every:
+        if tokens.maker and tokens.maker.vocabulary > size:
+            raise UserError(
+                f"{tokens.source} was made with the tokenizer {tokens.maker.name}, of "
+                f"{tokens.maker.vocabulary} ids, and the model has {size} (model.vocab_size). "
+                "Prepare it with the model's tokenizer, or set that to null."
+            )
+        if not tokens.maker and len(tokens) <= _LARGEST_SCAN:
+            require_known_ids(tokens.source, *tokens.extremes(), size)
+    return size
+
+
+def _largest_id(tokens: Tokens) -> int:
+    if len(tokens) > _LARGEST_SEARCH:
+        raise UserError(
+            f"{tokens.source} has {len(tokens):,} tokens, too many to search for the largest id. "
+            "Set data.tokenizer or model.vocab_size."
+        )
+    if (largest := tokens.extremes()[1]) >= _LARGEST_VOCABULARY:
+        raise UserError(
+            f"{tokens.source} holds the token id {largest}, which is more likely a padding mark "
+            "than a token. Take it out, or set model.vocab_size."
+        )
+    return largest

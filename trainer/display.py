@@ -1,0 +1,17 @@
+"""Numbers and text, fit to be shown."""
+
+
+def human(count: float) -> str:
+    for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:.0f}"
+
+
+def human_bytes(count: float) -> str:
+    return f"{human(count).replace('B', 'G')}B"
+
+
+def printable(text: str) -> str:
+    """Data, or a young model, may hold control codes, which a terminal would obey."""
+    return "".join(c if c in "\n\t" or (c.isprintable() and c != "\ufffd") else "?" for c in text)

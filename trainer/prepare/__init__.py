@@ -1,0 +1,1 @@
+"""`meshmoe prepare`: files of rows, to a corpus of tokens. No torch."""

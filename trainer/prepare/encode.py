@@ -1,0 +1,108 @@
+"""A batch of rows to tokens. This is what the workers do."""
+
+import functools
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trainer.data.prepared import ID_TYPES
+from trainer.data.tokenizer import BYTES, Tokenizer
+from trainer.errors import UserError
+from trainer.prepare.batches import Batch, size_of
+from trainer.prepare.conversations import read_conversation
+from trainer.prepare.fields import parse_json, values
+from trainer.prepare.options import BadRow, Options, too_large
+
+if TYPE_CHECKING:
+    from trainer.prepare.chat import ChatEncoder
+
+EMPTY, BAD = "empty", "bad"
+
+
+@dataclass
+class Encoded:
+    ids: np.ndarray
+    lengths: np.ndarray  # by document
+    labelled: np.ndarray | None  # for conversations
+    counts: Counter[str]
+    faults: list[str]
+
+
+class Encoder:
+    def __init__(self, files: dict[str, bytes], options: Options) -> None:
+        self.options, self.tokenizer = options, Tokenizer(files, options.tokenizer, "--tokenizer")
+        self.dtype = "uint16" if self.tokenizer.size <= 1 << 16 else "uint32"
+
+    @functools.cached_property
+    def end_token(self) -> int:
+        tokenizer, name, wish = self.tokenizer, self.options.tokenizer, self.options.end_token
+        if (number := tokenizer.end_token if wish is None else tokenizer.id_of(wish)) is not None:
+            return number
+        if wish is None:
+            raise UserError(f"{name} names no end-of-text token. Give one with --end-token TEXT.")
+        raise UserError(f"--end-token: {name} has no token '{wish}'.")
+
+    @functools.cached_property
+    def _chat(self) -> "ChatEncoder":
+        from trainer.prepare.chat import ChatEncoder
+        from trainer.prepare.template import find_template
+
+        return ChatEncoder(self.tokenizer, find_template(self.tokenizer, self.options.tokenizer))
+
+    def __call__(self, batch: Batch) -> Encoded:
+        counts, faults, documents, chat = Counter[str](), [], [], batch.fields.chat
+        for number, row in batch.rows:
+            try:
+                if (document := self._document(batch, row, counts)) is not None:
+                    documents.append(document)
+                continue
+            except BadRow as error:
+                fault = str(error)
+            except UnicodeEncodeError as error:
+                # In a whole file, the place in the document tells the line.
+                whole = not (batch.is_json or batch.fields.names)
+                number += error.object.count("\n", 0, error.start) * whole
+                fault = "is not UTF-8 text. Save the file as UTF-8"
+            counts[BAD] += 1
+            faults.append(f"{batch.path}, {batch.unit} {number} {fault}.")
+            if not self.options.skip_bad:
+                break
+        labelled = None
+        if chat:
+            labelled = np.concatenate([np.zeros(0, bool), *(own for _, own in documents)])
+            counts["labelled"] = int(labelled.sum())
+        pieces = [(ids,) for ids, _ in documents] if chat else self._texts(documents)
+        lengths = np.array([sum(map(len, parts)) for parts in pieces], np.int64)
+        every = itertools.chain.from_iterable(itertools.chain.from_iterable(pieces))
+        ids = np.fromiter(every, ID_TYPES[self.dtype], lengths.sum())
+        counts.update(documents=len(lengths), tokens=len(ids))
+        return Encoded(ids, lengths, labelled, counts, faults)
+
+    def _document(self, batch: Batch, row: Any, counts: Counter[str]) -> Any:
+        """Text, or a conversation's ids and labels. None: it is empty."""
+        if isinstance(row, BadRow):
+            raise row
+        if batch.is_json:
+            row = parse_json(row, chat=batch.fields.chat)
+        found = values(row, batch.fields)
+        if batch.unit == "row" and size_of(found) > self.options.max_document_size:
+            raise too_large(self.options)
+        if all(one in (None, []) or (isinstance(one, str) and not one.strip()) for one in found):
+            counts[EMPTY] += 1
+            return None
+        if batch.fields.chat:
+            return self._chat.encode(read_conversation(row, batch.fields), counts)
+        if type(text := found[0]) is int or isinstance(text, str):
+            (text := str(text)).encode()
+            return text
+        kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text))
+        raise BadRow(f"has {kind} where its text should be")
+
+    def _texts(self, texts: list[str]) -> list[tuple[Any, ...]]:
+        opening, end = self.tokenizer.opening(), [self.end_token]
+        if self.options.tokenizer == BYTES:
+            return [(text.encode(), end) for text in texts]
+        return [(opening, ids, end) for ids in self.tokenizer.encode_texts(texts)]
