@@ -47,12 +47,13 @@ def main(argv: Sequence[str]) -> int:
     from trainer.data.tokenizer import tokenizer_files
     from trainer.prepare import report
     from trainer.prepare.encode import Encoder
-    from trainer.prepare.inputs import find_files
+    from trainer.prepare.inputs import find_files, named_format
     from trainer.prepare.run import prepare
     from trainer.prepare.template import TEMPLATE_FILE
 
     options, out = _options(args), args.out and args.out.expanduser()
     files, passed_over = find_files(args.inputs, out)
+    _refuse_idle_flags(options, {options.format or named_format(file) for file in files})
     if passed_over:
         print(f"note     not read as data: {listed(passed_over[:5])}")
     kept = tokenizer_files(options.tokenizer, "--tokenizer")
@@ -65,6 +66,17 @@ def main(argv: Sequence[str]) -> int:
         manifest = prepare(files, encoder, out, args.workers or usable_cores())
         print(*report.closing_lines(manifest, out, args.seq_length), sep="\n")
     return 0
+
+
+def _refuse_idle_flags(options: Options, formats: set[Format | None]) -> None:
+    """A format of None shows only when its file is read."""
+    for flag, given, kind, used in (
+        ("--field", options.field, "rows", formats - {"text"}),
+        ("--split", options.split != "file", "text", formats & {"text", None}),
+        ("--plain-quotes", options.plain_quotes, "CSV or TSV", formats & {"csv", "tsv"}),
+    ):
+        if given and not used:
+            raise UserError(f"{flag} would do nothing: no input is {kind} by its name or --format.")
 
 
 def _options(args: argparse.Namespace) -> Options:

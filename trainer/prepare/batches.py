@@ -16,7 +16,7 @@ from trainer.prepare.tables import table_rows
 
 _BATCH_SIZE = 1 << 18  # in characters, roughly
 _ROW_SIZE = 64  # what a row costs besides them
-_SAMPLE_ROWS = 64
+_SAMPLE_ROWS, _MOST_ROWS_SAMPLED = 32, 1000
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,7 @@ def read_batches(path: Path, options: Options) -> Iterator[Batch]:
     with reading(path), path.open("rb") as raw:
         form = options.format or settle_format(path, raw)
         rows, is_json = _rows(path, raw, form, options), form in ("json", "jsonl")
-        first = _take(rows, _SAMPLE_ROWS, _BATCH_SIZE)
-        sample = []
-        for _, value in first:
-            with contextlib.suppress(BadRow):
-                if not isinstance(value, BadRow):
-                    sample.append(parse_json(value, chat=False) if is_json else value)
+        first, sample = _first_rows(rows, is_json)
         fields = Fields((), chat=False)
         if form != "text":
             fields = choose_fields(path, sample, options.field)
@@ -48,7 +43,7 @@ def read_batches(path: Path, options: Options) -> Iterator[Batch]:
         else:
             rows = itertools.chain(first, rows)
         size, unit = min(_BATCH_SIZE, options.shard_tokens), "row" if form == "parquet" else "line"
-        while taken := _take(rows, None, size):
+        while taken := _take(rows, size):
             yield Batch(path, unit, taken, is_json, fields, raw.tell())
 
 
@@ -64,9 +59,22 @@ def _rows(path: Path, raw: IO[bytes], form: str, options: Options) -> Iterator[R
     return readers.json_values(path, as_text(path, raw), options)
 
 
-def _take(rows: Iterator[Row], count: int | None, size: int) -> list[Row]:
+def _first_rows(rows: Iterator[Row], is_json: bool) -> tuple[list[Row], list[Any]]:
+    """Also the values of those that are not broken."""
+    first, sample = [], []
+    for number, value in itertools.islice(rows, _MOST_ROWS_SAMPLED):
+        first.append((number, value))
+        with contextlib.suppress(BadRow):
+            if not isinstance(value, BadRow):
+                sample.append(parse_json(value, chat=False) if is_json else value)
+        if len(sample) == _SAMPLE_ROWS or size_of(sample) > _BATCH_SIZE:
+            break
+    return first, sample
+
+
+def _take(rows: Iterator[Row], size: int) -> list[Row]:
     taken = []
-    for row in itertools.islice(rows, count):
+    for row in rows:
         taken.append(row)
         if (size := size - _ROW_SIZE - size_of(row[1])) <= 0:
             break

@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,18 +12,19 @@ import numpy as np
 from trainer.data import prepared
 from trainer.data.packing import Packing
 from trainer.data.prepared import Manifest
+from trainer.errors import UserError
 from trainer.prepare.chat import DROPPED_CALLS, SPELLS_A_TOKEN
 from trainer.prepare.encode import BAD, EMPTY, Encoder
 from trainer.prepare.run import batches_from, require_good_rows
 
-_OPEN, _CLOSE = "⟦", "⟧"
 _MOST_SHOWN = 1000  # tokens of a text, all of which are labels
 _USUAL_LENGTHS = [1 << power for power in range(7, 14)]
 
 
 def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
     """Each document as its tokens spell it, with its labels in brackets."""
-    numbers = itertools.count(1)
+    number = 0
+    opening, closing = "⟦⟧" if sys.stdout.encoding.lower().startswith("utf") else ("[[", "]]")
     for _, batch in batches_from(files, encoder.options):
         require_good_rows(encoded := encoder(batch), encoder.options)
         for start, stop in itertools.pairwise([0, *encoded.lengths.cumsum()]):
@@ -33,11 +35,13 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
                 labelled = encoded.labelled[start:stop].tolist()
             pairs = list(zip(ids, labelled, strict=True))[: _MOST_SHOWN if rest else None]
             text = "".join(
-                f"{_OPEN * label}{encoder.tokenizer.decode([n for n, _ in run])}{_CLOSE * label}"
+                f"{opening * label}{encoder.tokenizer.decode([n for n, _ in run])}{closing * label}"
                 for label, run in itertools.groupby(pairs, lambda pair: pair[1])
             )
             counts = f"{len(ids):,} tokens, {sum(labelled):,} labelled"
-            yield f"--- {next(numbers)}, of {batch.path}: {counts}\n{text}{rest}\n"
+            yield f"--- {(number := number + 1)}, of {batch.path}: {counts}\n{text}{rest}\n"
+    if not number:
+        raise UserError(f"There is no document in {files[0]}{' ...' * (len(files) > 1)}.")
 
 
 def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[str]:
@@ -53,6 +57,8 @@ def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iter
         yield f"note     {count:,} conversations spell a special token, which stays text"
     if count := counts[DROPPED_CALLS]:
         yield f"warning: {count:,} conversations have tool_calls, which this template leaves out"
+    if seq_length and not chat:
+        yield "note     --seq-length does nothing here: text fills rows of any length"
     if chat:
         lengths = Counter[int]()
         for shard in manifest.shards:

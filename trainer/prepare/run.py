@@ -41,16 +41,15 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
     options, tokenizer = encoder.options, encoder.tokenizer
     with reading(files[0]):
         recipe = Recipe(files, options, tokenizer.files)
-    with writing_to(out):
-        if manifest := already_prepared(out, recipe):
+    with writing_to(out), contextlib.ExitStack() as stack:
+        if not already_prepared(out, recipe):
+            out.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(out, "--out", "a command"))
+        if manifest := already_prepared(out, recipe):  # another command may have held the lock
             print(f"{out} is already prepared from these files.")
             return manifest
-        out.mkdir(parents=True, exist_ok=True)
-    with (
-        locked(out, "--out", "a command"),
-        writing_to(out),
-        contextlib.closing(Writer(out, recipe, encoder.dtype, options.shard_tokens)) as writer,
-    ):
+        writer = Writer(out, recipe, encoder.dtype, options.shard_tokens)
+        stack.callback(writer.close)
         if writer.done:
             print(f"resumes  after {len(writer.done)} whole shards", flush=True)
         _fill(writer, files, encoder, workers)

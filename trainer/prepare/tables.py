@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from trainer.errors import UserError
 from trainer.prepare.fields import is_wanted
@@ -22,6 +22,7 @@ class _Header(NamedTuple):
     line: int
     names: list[str]
     delimiter: str
+    spaced: bool  # a space follows each delimiter
 
 
 def table_rows(path: Path, text: IO[str], options: Options, *, tabs: bool) -> Iterator[Row]:
@@ -31,7 +32,9 @@ def table_rows(path: Path, text: IO[str], options: Options, *, tabs: bool) -> It
     if (header := _find_header(path, head, options, "\t,;|" if tabs else ",;\t|")) is None:
         return
     names, width = header.names, len(header.names)
-    for line, cells in _records(itertools.chain(head, every), header.delimiter, options):
+    for line, cells in _records(
+        itertools.chain(head, every), header.delimiter, options, header.spaced
+    ):
         if line <= header.line:
             continue
         if isinstance(cells, BadRow):
@@ -45,7 +48,9 @@ def table_rows(path: Path, text: IO[str], options: Options, *, tabs: bool) -> It
             yield line, dict(zip(names, cells, strict=False))
 
 
-def _records(numbered: Iterable[Row], delimiter: str, options: Options) -> Iterator[Row]:
+def _records(
+    numbered: Iterable[Row], delimiter: str, options: Options, spaced: bool = False
+) -> Iterator[Row]:
     """Each row that is not empty, with its first line."""
     taken: list[Row] = []
 
@@ -54,8 +59,10 @@ def _records(numbered: Iterable[Row], delimiter: str, options: Options) -> Itera
             taken.append((number, line))
             yield "\n" if isinstance(line, BadRow) else line
 
-    quoting = csv.QUOTE_NONE if options.plain_quotes else csv.QUOTE_MINIMAL
-    reader = csv.reader(feed(), delimiter=delimiter, quoting=quoting, strict=True)  # type: ignore[arg-type]
+    quoting: Any = csv.QUOTE_NONE if options.plain_quotes else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+    )
     while True:
         taken.clear()
         try:
@@ -92,9 +99,8 @@ def _find_header(path: Path, head: list[Row], options: Options, delimiters: str)
             if wanted or (fits and _could_be_names(names) and (width > 1 or not index)):
                 # A title may be the one word "Text", and a cell of the data too.
                 rank = wanted and (fits or not index), width > 1 and fits, -line
-                found.append((rank, _Header(line, names, delimiter)))
-            if fits and width > 1 and not wanted and not _could_be_names(names) and index > 3:
-                break
+                spaced = width > 1 and all(c[:1] == " " != c[-1:] for c in cells[1:width])
+                found.append((rank, _Header(line, names, delimiter, spaced)))
     if not any(isinstance(line, BadRow) or line.strip() for _, line in head):
         return None
     if not found:

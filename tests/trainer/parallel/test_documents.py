@@ -89,7 +89,9 @@ def test_every_axis_learns_what_one_process_learns(ranks, data, size, layout):
 def test_other_documents_do_not_compile_again(ranks, data):
     job = small_job(data, "train.compile=true eval.every=1 train.micro_batch_size=1")
     ((graphs, report),) = ranks(1, graphs_and_report, job)
-    assert graphs == len(["before the attention core", "after it", "router"])
+    assert (
+        graphs == 1 + 2 * 2
+    )  # the router, and a block and its attention on either side of the core
     assert report.passed, "\n".join(report.lines())
 
 
@@ -111,7 +113,7 @@ def largest_pair_of_sides(job):
 
 def test_nothing_is_sequence_by_sequence(ranks, data):
     job = small_job(data, "train.seq_length=1024 train.global_batch_size=2")
-    assert ranks(1, largest_pair_of_sides, job)[0] <= job.config.model.vocab_size
+    assert ranks(1, largest_pair_of_sides, job)[0] < 512  # the logits, by the padded vocabulary
 
 
 def attention_inputs(device, dtype):

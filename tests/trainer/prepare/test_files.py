@@ -81,6 +81,7 @@ FORMS = {
     "one-column.csv": table(header=["text"]),
     "one-column-semicolons.csv": table(";", header=["text"]),
     "spaces.csv": table(header=["id", " Text "]),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "').replace('"text"', "text"),
     "only-words.csv": table(header=["id", "review"]),
     "header-again.csv": table() + "id,text\n",
     "lines.json": LINES,

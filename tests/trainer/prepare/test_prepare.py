@@ -107,7 +107,8 @@ def test_a_mended_file_costs_only_its_own_shards():
     [
         ("in.jsonl --out full", "full is not empty"),
         ("in.jsonl --out in.jsonl", "is a file"),
-        ("in.jsonl --out out --split line", "made from other files or settings"),
+        ("in.jsonl --out out --shard-tokens 9", "made from other files or settings"),
+        ("in.jsonl --out new --split line", "--split would do nothing"),
         ("in.jsonl", "Give --out"),
         ("gone*.jsonl --out new", "matches no file"),
         ("in.jsonl --out new --field body", "has no field 'body', only text"),
