@@ -1,5 +1,6 @@
 """A conversation's tokens, and which of them are labels."""
 
+import contextlib
 import re
 from collections import Counter
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from trainer.data.tokenizer import Tokenizer
 from trainer.prepare.conversations import Conversation
+from trainer.prepare.options import BadRow
 from trainer.prepare.template import Template
 
 SPELLS_A_TOKEN, DROPPED_CALLS = "spelling a special token", "with dropped tool calls"
@@ -47,8 +49,13 @@ class ChatEncoder:
         if conversation != given:
             counts[SPELLS_A_TOKEN] += 1
             ids, places = self._unmasked(text, ids, places)
-        if "tool_calls" not in template.source and any(m.get("tool_calls") for m in given.messages):
-            counts[DROPPED_CALLS] += 1
+        if any(message.get("tool_calls") for message in given.messages):
+            bare = [
+                {k: v for k, v in m.items() if k != "tool_calls"} for m in conversation.messages
+            ]
+            with contextlib.suppress(BadRow):
+                if template.render(conversation._replace(messages=bare))[0] == text:
+                    counts[DROPPED_CALLS] += 1
         starts, stops = np.array(places).reshape(-1, 2).T
         labelled = np.zeros(len(ids), bool)
         for start, stop in spans:

@@ -68,12 +68,13 @@ def _message(given: Message) -> Message:
         )
     if not message.keys() & {"content", "value", "tool_calls"}:
         raise BadRow(f"has a message of the {speaker}'s with no content")
-    content = _text(message.pop("value", message.get("content")))
+    content = message.pop("value", message.get("content"))
+    content = None if content is None and message.get("tool_calls") else _text(content)
     message = {key: value for key, value in message.items() if value is not None}
-    if speaker == "function_call":
+    if speaker == "function_call" and content is not None:
         calls = parse_json(content, chat=True)
         calls = calls if isinstance(calls, list) else [calls]
-        content, message["tool_calls"] = "", [{"type": "function", "function": c} for c in calls]
+        content, message["tool_calls"] = None, [{"type": "function", "function": c} for c in calls]
     return message | {"role": _ROLES[speaker], "content": content}
 
 

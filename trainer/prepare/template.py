@@ -101,6 +101,8 @@ class Template:
         self.source, self._words = source, tokenizer.marks
         self._specials = sorted(tokenizer.special_ids, key=len, reverse=True)
         self._says_itself = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
+        # Beside tool calls, some need a null content, and others would write it as "None".
+        self._takes_null = bool(re.search(r"content\W{0,2}\s+is\s+(not\s+)?none", source))
         try:
             tree = environment.parse(source)
             if not self._says_itself:
@@ -143,6 +145,9 @@ class Template:
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         """The text, and the characters of it that are to be learnt."""
+        if not self._takes_null:
+            worded = [one | {"content": one["content"] or ""} for one in conversation.messages]
+            conversation = conversation._replace(messages=worded)
         text, turns = self._turns(conversation)
         if self._says_itself and turns:
             said = [n for n, one in enumerate(conversation.messages) if one["role"] == "assistant"]
@@ -151,13 +156,24 @@ class Template:
             return text, [
                 s for n, s in zip(said, turns[""], strict=True) if n in conversation.learnt
             ]
-        filled = (n for n in conversation.learnt if conversation.messages[n]["content"].strip())
+        filled = (n for n in conversation.learnt if conversation.messages[n]["content"])
         if not turns or any(str(number) not in turns for number in filled):
-            raise BadRow(
-                "has a turn of the assistant's that cannot be found in what the chat template "
-                "writes. Put {% generation %} and {% endgeneration %} round it in the template"
-            )
+            return text, [self._by_prefixes(text, conversation, n) for n in conversation.learnt]
         return text, [self._answer(text, *spans[-1]) for spans in turns.values()]
+
+    def _by_prefixes(self, text: str, conversation: Conversation, turn: int) -> Span:
+        """For a template that loops over copies of the messages, and never rewrites a turn."""
+        messages, _, tools = conversation
+        with contextlib.suppress(BadRow):
+            before = self._render(messages[:turn], tools, prompt=True)
+            after = self._render(messages[: turn + 1], tools)
+            if text.startswith(after) and after.startswith(before) and after != before:
+                ended = after.rstrip().endswith(tuple(self._specials))
+                return len(before), len(after.rstrip() if ended else after)
+        raise BadRow(
+            "has a turn of the assistant's that cannot be found in what the chat template "
+            "writes. Put {% generation %} and {% endgeneration %} round it in the template"
+        )
 
     @functools.cached_property
     def _frame(self) -> tuple[str, str | None]:
@@ -180,6 +196,8 @@ class Template:
         first = spaces + _alike(turn[spaces:], header.lstrip())
         if end is not None and end in turn[first:]:
             stop = start + turn.rindex(end) + len(end)
+            if (rest := text[stop : start + len(turn)].rstrip()) in self._specials:
+                stop += len(rest)  # some end a turn with two
         elif turn.rstrip().endswith(tuple(self._specials)):
             stop = start + len(turn.rstrip())
         elif (eos := self._words.get("eos_token")) and text[stop:].strip() == eos:

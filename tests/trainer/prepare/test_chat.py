@@ -93,6 +93,12 @@ TEMPLATES = {
         CHATML.replace(LOOP, "{% for i in range(messages | length) %}{% set m = messages[i] %}"),
         ["the Work<|im_end|>", "You<|im_end|>"],
     ),
+    "a loop over copies": (
+        CHATML.replace(LOOP, "{% for m in messages | map('items') | map('list') %}")
+        .replace("m.role", "m[0][1]")
+        .replace("m.content", "m[1][1]"),
+        ["the Work<|im_end|>", "You<|im_end|>"],
+    ),
     "its own tags": (
         LOOP + "<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|im_end|>{% endfor %}",
@@ -106,6 +112,17 @@ def test_other_kinds_of_template(kind):
     template, expected = TEMPLATES[kind]
     make_tokenizer("bpe", template)
     check("bpe", chat("the Work", "the Work", "assistant", "You"), expected)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [("{{ m.content }}", ""), ("{{ 'calls' if m.content is none else m.content }}", "calls")],
+)
+def test_a_null_content_is_null_only_to_a_template_that_asks(words, expected):
+    tokenizer = make_tokenizer("bpe", LOOP + words + "<|im_end|>{% endfor %}")
+    messages = [*chat("Hi"), {"role": "assistant", "content": None, "tool_calls": [CALL]}]
+    prepare(write_rows("in.jsonl", [{"messages": messages}]), tokenizer="bpe")
+    assert labelled_runs(tokenizer) == [f"{expected}<|im_end|>"]
 
 
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "Yes?"}]
