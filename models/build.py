@@ -8,6 +8,7 @@ from torch import Tensor
 from models.config import ModelConfig, Span
 from models.decoder import Decoder
 from models.kernels.counter_rng import key_for
+from models.moe.router import Router
 from models.parameters import initialise, parameter_specs, saved_buffers
 from models.targets import TargetError, instantiate
 
@@ -64,6 +65,18 @@ def require_protocol(model: Decoder) -> None:
         f"{name} is {tensor.dtype}, and what is saved must be torch.float32"
         for name, tensor in (named | saved_buffers(model)).items()
         if tensor.dtype != torch.float32
+    ]
+    faults += [
+        "`update` has no buffer to change. Keep its state with register_buffer"
+        for router in model.routers().values()
+        if type(router).update is not Router.update and not list(router.buffers())
+    ]
+    faults += [
+        f"{prefix}.{name} is a plain tensor, which is not moved or saved. Use register_buffer"
+        for prefix, module in model.named_modules()
+        if not type(module).__module__.startswith(("models.", "torch."))
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_meta
     ]
     if (routed := list(model.routers())) != config.moe_layers:
         faults.append(

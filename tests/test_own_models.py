@@ -64,6 +64,25 @@ class Scalar(meshmoe.Router):
     def __init__(self, *args):
         super().__init__(*args)
         self.gain = torch.nn.Parameter(torch.tensor(1.0))
+class Stateless(meshmoe.Router):
+    def update(self, counts, metrics): ...
+class Loose(meshmoe.Router):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.table = torch.ones(3)
+class Idle(meshmoe.Router):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.own = torch.nn.Linear(config.hidden_size, config.moe.num_experts)
+    def logits(self, x):
+        return self.own(x)
+class Replaced(Idle):
+    def __init__(self, *args):
+        super().__init__(*args)
+        del self.weight
+        self.register_buffer("steps", torch.zeros(1))
+    def update(self, counts, metrics):
+        self.steps += 1
 class NoExperts(meshmoe.Decoder):
     def make_layer(self, layer):
         return torch.nn.Linear(2, 2)
@@ -82,6 +101,8 @@ class NoExperts(meshmoe.Decoder):
             "model.moe.router._target_=faulty.Scalar",
             r"gain has no dimension. Give it the shape \[1\]",
         ),
+        ("model.moe.router._target_=faulty.Stateless", "`update` has no buffer to change"),
+        ("model.moe.router._target_=faulty.Loose", "router.table is a plain tensor"),
         ("model._target_=faulty.NoExperts", r"the layers with a router are \[\]"),
     ],
 )
@@ -89,6 +110,14 @@ def test_a_class_that_cannot_serve_is_refused(overrides, message):
     Path("faulty.py").write_text(FAULTY)
     with pytest.raises(UserError, match=message):
         small_job(overrides)
+
+
+def test_an_unused_weight_is_named_and_can_be_removed():
+    Path("unused.py").write_text(FAULTY)
+    config = meshmoe.compose(*SMALL, "model.moe.router._target_=unused.Idle")
+    with pytest.raises(UserError, match=r"router\.weight got no gradient.*`del self\.weight`"):
+        meshmoe.verify(config)
+    assert meshmoe.verify(meshmoe.compose(*SMALL, "model.moe.router._target_=unused.Replaced"))
 
 
 def test_a_submission_keeps_a_copy_of_the_users_modules():

@@ -36,7 +36,8 @@ def small_files(key: str, name: str, *, refresh: bool = False) -> Path:
         rank = rank_from_environment()
         with _one_at_a_time(name):
             cached = _cached(name)
-            if cached is None or (refresh and (rank is None or rank.local_index == 0)):
+            first = rank is None or rank.local_index == 0
+            if cached is None or (refresh and first) or not _seems_whole(cached, model=refresh):
                 cached = _download(key, name, _SMALL_FILES, fallback=cached, quiet=True)
         _fetched[name] = cached
     return _fetched[name]
@@ -56,10 +57,13 @@ def weight_files(key: str, name: str) -> list[Path]:
                 _download(key, name, names, revision=folder.name)
     if names == [WEIGHTS] and not (folder / WEIGHTS).exists():
         pickled = [file.name for file in folder.iterdir() if file.suffix in (".bin", ".pt", ".pth")]
+        lacks = f"{key}: {name} has no {WEIGHTS} or {INDEX}"
+        if not pickled and name not in _fetched:  # the hub's pickles are never downloaded
+            raise UserError(f"{lacks}.")
         only = f", only {min(pickled)}" if pickled else ""
         raise UserError(
-            f"{key}: {name} has no {WEIGHTS} or {INDEX}{only}.\nPickled weights can run code, and "
-            "are not read. If you trust them, load them in transformers and save_pretrained."
+            f"{lacks}{only}.\nPickled weights can run code, and are not read. "
+            "If you trust them, load them in transformers and save_pretrained."
         )
     return [folder / one for one in names]
 
@@ -92,6 +96,12 @@ def _cached(name: str) -> Path | None:
             if isinstance(found := try_to_load_from_cache(name, file), str):
                 return Path(found).parent
     return None
+
+
+def _seems_whole(folder: Path, *, model: bool) -> bool:
+    """Other tools cache only what they need: `AutoConfig` leaves the config alone."""
+    needs = [(TOKENIZER,), (TOKENIZER_CONFIG,), *[(CONFIG,), (WEIGHTS, INDEX)] * model]
+    return all(any((folder / name).exists() for name in either) for either in needs)
 
 
 @contextlib.contextmanager

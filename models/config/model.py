@@ -181,6 +181,8 @@ class ModelConfig:
                 f"Rotary positions need an even head size, and it is {size}. "
                 f"Set model.{key} to an even number{most}."
             )
+        if self.rope.scaling.kind == "yarn" and self.rope.theta <= 1:
+            raise ValueError("model.rope.scaling.kind=yarn needs a model.rope.theta above 1.")
         if self.rope.scaling.kind in ("llama3", "yarn") and self.unstretched_length is None:
             raise ValueError(
                 f"model.rope.scaling.kind={self.rope.scaling.kind} needs the length before the "

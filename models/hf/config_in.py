@@ -29,7 +29,9 @@ _ONLY_VALUES = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
     "seq_aux": True,
+    "is_causal": True,
 }
+_OUR_KEY = {"router_jitter_noise": "model.moe.router.jitter, which draws other noise"}
 _SAME = {
     "hidden_size": "hidden_size",
     "num_hidden_layers": "num_layers",
@@ -63,15 +65,17 @@ class _Settings:
         return value
 
     def refuse_the_rest(self, prefix: str = "") -> None:
-        """A setting that is off changes nothing, whatever it is."""
+        """A setting that is off changes nothing, unless it is usually on."""
         for key, value in self._values.items():
             harmless = key in self._asked or _INERT.fullmatch(key) or _ONLY_VALUES.get(key) == value
-            if value and not harmless:
+            if (value or (key in _ONLY_VALUES and value is not None)) and not harmless:
                 raise _not_implemented(f"{prefix}{key}", value)
 
 
 def _not_implemented(key: str, value: Any, instead: str = "") -> Unsupported:
     escape = f"To go on as if it were not there, add model.ignore_settings=[{key}]."
+    if key in _OUR_KEY:
+        escape += f" The nearest is {_OUR_KEY[key]}."
     return Unsupported(
         f"sets {key} to {json.dumps(value)[:200]}, which meshmoe does not implement.\n"
         + (instead or escape)

@@ -39,9 +39,10 @@ def _joined(weights: Sequence[Tensor]) -> Tensor:
 
 def joint_linear(x: Tensor, *weights: Tensor, postponed: Postponed | None = None) -> Tensor:
     """x [..., H] through each weight [n, H] in one product. The results lie side by side."""
-    now = (
-        postponed is None or torch.compiler.is_compiling()
-    )  # a compiled backward pass is one piece
+    if not (torch.is_grad_enabled() and any(one.requires_grad for one in (x, *weights))):
+        return x @ _joined(weights).T  # dynamo would call `_Joint.forward` without its `ctx`
+    # A compiled backward pass is one piece.
+    now = postponed is None or torch.compiler.is_compiling()
     return _Joint.apply(x, None if now else WeightGradients(postponed, *weights), *weights)
 
 

@@ -63,7 +63,7 @@ class Router(SpecModule):
     @property
     def frozen(self) -> bool:
         """Its buffers then stay fixed too."""
-        return not any(weight.requires_grad for weight in self.parameters())
+        return {weight.requires_grad for weight in self.parameters()} == {False}
 
     @property
     def reported(self) -> tuple[str, ...]:
@@ -83,6 +83,10 @@ class Router(SpecModule):
         """All that is alike in every layer, so it compiles once."""
         moe, real = self.moe, context.real
         logits = self.logits(x).float()
+        if logits.shape != (wanted := (*real.shape, moe.num_experts)):
+            raise TypeError(
+                f"{type(self).__name__}.logits must give {wanted}, and gives {tuple(logits.shape)}"
+            )
         if moe.router.score == "softmax":
             scores = probabilities = logits.softmax(-1)
         else:

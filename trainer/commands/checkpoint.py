@@ -85,8 +85,8 @@ def _export(args: argparse.Namespace) -> None:
         f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "
         f"{human_bytes(done.bytes)} of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"
     )
-    if not done.has_tokenizer:
-        print("The run had no data.tokenizer, so the folder has none.")
+    for note in done.notes:
+        print(note)
 
 
 def _split(args: argparse.Namespace) -> None:

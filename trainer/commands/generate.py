@@ -21,6 +21,8 @@ def main(argv: Sequence[str]) -> int:
     add("--seed", type=at_least(0), default=0, metavar="N")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
     args = parser.parse_args(list(argv))
+    if any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
+        raise UserError("--prompt is not valid UTF-8.")
 
     import torch
 

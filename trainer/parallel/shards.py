@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from models.parameters import ParameterSpec
+from trainer.errors import unused_parameter
 from trainer.parallel.placement import Placement
 
 
@@ -44,7 +45,8 @@ class ParameterShard:
 
     @property
     def grad(self) -> Tensor:
-        assert self.parameter.grad is not None, f"{self.name} has no gradient"
+        if self.parameter.grad is None:
+            raise unused_parameter(self.name)
         return local(self.parameter.grad)[: self.rows]
 
     def cut(self, whole: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from models.moe.experts import Experts
 from models.moe.router import Router
 from trainer.config.run import RunConfig
 from trainer.data.loader import Batch
+from trainer.errors import unused_parameter
 from trainer.parallel.plans import select_frozen
 from trainer.patterns import is_within
 from trainer.step import make_context
@@ -67,6 +68,9 @@ class Reference:
                 losses["z_loss"] += report.z_loss.item() / real / len(context.reports)
                 metrics[layer].update({n: v.item() / real for n, v in report.metrics.items()})
                 choices.setdefault(layer, []).append(report.choices.cpu())
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and weight.grad is None:
+                raise unused_parameter(name)
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
         is_real = torch.cat([batch.real for batch in batches]).cpu()
@@ -89,7 +93,7 @@ class Reference:
             if router.frozen:
                 continue
             if type(router).update is not Router.update:
-                device = router.weight.device
+                device = next(self.model.parameters()).device
                 means = {n: torch.tensor(v, device=device) for n, v in step.metrics[layer].items()}
                 with torch.no_grad():
                     router.update(step.counts[layer].to(device), means)

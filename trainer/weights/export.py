@@ -13,7 +13,7 @@ from rich.progress import track
 from torch import Tensor
 
 from models.hf.config_out import fitting_family, write_config
-from models.hf.families import Family
+from models.hf.families import QWEN2_MOE, Family
 from models.hf.names import blanks, parts
 from trainer import hub
 from trainer.checkpoint.format import ROUTER_BIAS, SOURCE
@@ -43,7 +43,7 @@ class Exported(NamedTuple):
     dtype: str
     shards: int
     bytes: int
-    has_tokenizer: bool
+    notes: list[str]
 
 
 def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int) -> Exported:
@@ -93,7 +93,10 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: in
             list(work), "exporting", console=screen, transient=True, disable=not screen.is_terminal
         ):
             _write_shard(folder / name, shard, Saved(checkpoint))
-    return Exported(family, usual, len(shards), total, bool(files))
+    notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
+    if family is QWEN2_MOE and len(set(config.get("layer_types", []))) > 1:
+        notes.append("Only some layers have a window, which needs transformers 5 in this family.")
+    return Exported(family, usual, len(shards), total, notes)
 
 
 def _special_ids(source: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from trainer.weights.source import Shape, shapes_of
 KEY = "model.path"
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_MOST_SHOWN, _ROWS_COMPARED = 3, 64
+_MOST_SHOWN, _ROWS_AT_ONCE = 3, 2048
 
 
 class Pretrained:
@@ -42,6 +42,9 @@ class Pretrained:
         }
         if config.get("tie_word_embeddings") and _HEAD not in files.tensors:
             self._parts["head.weight"] = self._parts["embed.weight"]  # the user may untie them
+        elif config.get("tie_word_embeddings") and _EMBEDDING not in files.tensors:
+            shape = wanted["embed.weight"]
+            self._parts["embed.weight"] = parts(self._family, "head.weight", shape, files.tensors)
         self.shapes = {  # a bias that the user has turned on starts from zero
             name: shape
             for name, shape in wanted.items()
@@ -85,8 +88,11 @@ class Pretrained:
             if _EMBEDDING not in stored or stored[_EMBEDDING].shape != stored[name].shape:
                 return False
             rows, columns = stored[name].shape
-            box = slice(0, min(rows, _ROWS_COMPARED)), slice(0, columns)
-            return torch.equal(*(self._files.read(one, box).float() for one in (name, _EMBEDDING)))
+            for first in range(0, rows, _ROWS_AT_ONCE):
+                box = slice(first, min(rows, first + _ROWS_AT_ONCE)), slice(0, columns)
+                if not torch.equal(*(self._files.read(n, box).float() for n in (name, _EMBEDDING))):
+                    return False
+            return True
         drafts = self._config.get("num_nextn_predict_layers") or 0
         if (layer := re.match(r"model\.layers\.(\d+)\.", name)) and 0 <= int(
             layer[1]
@@ -133,5 +139,7 @@ class Pretrained:
             "dtype": usual,
             "other_dtypes": {name: one for name, one in dtypes.items() if one not in (None, usual)},
         }
+        if (self._folder / hub.GENERATION).exists():
+            hub.read_json(KEY, self._folder / hub.GENERATION)  # or only the export would show it
         generation = hub.read_files(KEY, self._folder, [hub.GENERATION])
         return {SOURCE: json.dumps(record, indent=1).encode(), **generation}

@@ -1,5 +1,6 @@
 """A pretrained model's files as they come, the user's overrides, and what is refused."""
 
+import contextlib
 import http.server
 import json
 import os
@@ -26,6 +27,7 @@ from tests.trainer.weights.helpers import (
     trained,
 )
 from tests.trainer.weights.test_families import job_for
+from trainer import hub
 from trainer.build import build
 from trainer.errors import UserError
 from trainer.weights.files import TensorFiles
@@ -123,6 +125,25 @@ def test_a_tied_head_may_be_stored_and_may_be_untied():
     )
     store("source", tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
     same_logits("source", "out")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    store("source", tensors)
+    same_logits("source", "out")
+
+
+def test_a_new_length_beside_yarn_is_the_stretched_one():
+    model = compose(f"model.path={save('mixtral')} model.max_position_embeddings=256", YARN).model
+    assert (model.unstretched_length, model.max_position_embeddings) == (64, 256)
+
+
+def test_a_cache_that_another_tool_filled_in_part_is_completed(monkeypatch):
+    monkeypatch.setattr(hub, "_fetched", {})
+    monkeypatch.setattr(hub, "_one_at_a_time", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(hub, "_cached", lambda _: save("llama"))
+    monkeypatch.setattr(hub, "_download", lambda *_, **__: Path("whole"))
+    assert hub.small_files("key", "lab/partial") == Path("whole")
+    for name in (hub.TOKENIZER, hub.TOKENIZER_CONFIG):
+        Path("source", name).touch()
+    assert hub.small_files("key", "lab/whole").name == "source"
 
 
 def test_a_refused_setting_can_be_passed_over_by_name():
@@ -145,6 +166,12 @@ def with_tensors(**changes):
 
 def with_config(**changes):
     return lambda: edit_config("source", **changes)
+
+
+def head_that_differs_in_its_last_row():
+    head = stored(save("llama", vocab_size=2100))["model.embed_tokens.weight"].clone()
+    head[-1] += 1
+    with_tensors(**{"lm_head.weight": head})()
 
 
 def lose_a_shard():
@@ -171,7 +198,11 @@ BAD = {
     ),
     f"{QUERY} holds I8": with_tensors(QUERY=torch.ones(32, 32, dtype=torch.int8)),
     f"{QUERY} is FP8, and has no": with_tensors(QUERY=torch.ones(32, 32).to(torch.float8_e4m3fn)),
-    "differs from the embedding": with_tensors(**{"lm_head.weight": torch.ones(260, 32)}),
+    "differs from the embedding": head_that_differs_in_its_last_row,
+    "sets is_causal to false": with_config(is_causal=False),
+    "router_jitter_noise.*\n.*model.moe.router.jitter": with_config(router_jitter_noise=0.1),
+    r"or model.safetensors.index.json\.$": lambda: Path("source/model.safetensors").unlink(),
+    "generation_config.json is not whole": lambda: os.truncate("source/generation_config.json", 9),
     "model.safetensors is cut short": lambda: os.truncate("source/model.safetensors", 9000),
     "00001-of-.* is missing": lose_a_shard,
     "only pytorch_model.bin.\nPickled": lambda: Path("source/model.safetensors").rename(
@@ -200,6 +231,7 @@ def test_what_cannot_be_loaded_is_named_before_ranks_start(message):
         ("model.path=source/config.json", "is a file"),
         ("checkpoint.init_from=source", "Use model=pretrained model.path=source"),
         ("model.path=source model.moe.num_experts=4", "add model.upcycle=true"),
+        (f"model.path=source {YARN} model.rope.theta=1", "theta above 1"),
         ("model.path=source model.num_layers=1", "not used: model.layers.1"),
     ],
 )
@@ -226,15 +258,15 @@ class RefusingHub(http.server.BaseHTTPRequestHandler):
 def test_a_gated_missing_or_unreachable_repository_is_named():
     def refusal(name):
         env = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         env |= {"HF_HOME": str(Path("cache").absolute()), "HF_TOKEN": ""}
         result = shell(*TRAIN, *RUN.split(), "model=pretrained", f"model.path={name}", env=env)
         assert result.returncode == 1 and "Traceback" not in result.stderr
         return result.stderr
 
-    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
+    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         assert "lab/gated is gated. Accept its terms" in refusal("lab/gated")
         assert "the hub has no such model" in refusal("lab/absent")
-        hub.shutdown()
+        server.shutdown()
     assert "lab/model is no folder here, and could not be fetched" in refusal("lab/model")

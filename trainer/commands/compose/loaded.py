@@ -18,7 +18,7 @@ from trainer.errors import UserError
 from trainer.patterns import is_within
 
 _KEY, _TOKENIZER, _SCALING = "model.path", "data.tokenizer", "model.rope.scaling"
-_DEFAULT_MODEL = "model/tiny"
+_DEFAULT_MODEL, _LENGTH = "model/tiny", "model.max_position_embeddings"
 
 
 def loads_settings(plain: dict[str, Any]) -> bool:
@@ -89,6 +89,10 @@ def _give_way(loaded: dict[str, Any], values: dict[str, Any], given: Collection[
 
     if changed(f"{_SCALING}.kind"):
         loaded |= flatten(to_plain(RopeScaling()), _SCALING)
+    kind = (values if changed(f"{_SCALING}.kind") else loaded).get(f"{_SCALING}.kind")
+    if changed(_LENGTH) and kind in ("llama3", "yarn"):  # the new length is the stretched one
+        original = f"{_SCALING}.original_max_position_embeddings"
+        loaded[original] = loaded[original] or loaded[_LENGTH]
     if changed("model.sliding_window") and values.get("model.sliding_window") is None:
         loaded["model.sliding_layers"] = None
     if changed("model.upcycle") and loaded["model.moe.num_experts"] and not loaded["model.upcycle"]:
