@@ -26,7 +26,7 @@ def at_least(least: float) -> Callable[[str], float]:
 def size(text: str) -> int:
     found = re.fullmatch(r"(\d+\.?\d*(?:E\d)?) ?([KMG]?)B?", text.upper())
     if not (found and (value := round(float(found[1]) * 1000 ** " KMG".index(found[2] or " ")))):
-        raise argparse.ArgumentTypeError(f"takes a size such as 500MB or 2GB, not '{text}'")
+        raise argparse.ArgumentTypeError(f"takes a size such as 500M or 2G, not '{text}'")
     return value
 
 

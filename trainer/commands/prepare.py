@@ -1,8 +1,10 @@
 """`meshmoe prepare`"""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -47,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     from trainer.data.tokenizer import tokenizer_files
     from trainer.prepare import report
     from trainer.prepare.encode import Encoder
-    from trainer.prepare.inputs import find_files, named_format
+    from trainer.prepare.inputs import find_files, held_out_among, named_format
     from trainer.prepare.run import prepare
     from trainer.prepare.template import TEMPLATE_FILE
 
@@ -56,6 +58,8 @@ def main(argv: Sequence[str]) -> int:
     _refuse_idle_flags(options, {options.format or named_format(file) for file in files})
     if passed_over:
         print(f"note     not read as data: {listed(passed_over[:5])}")
+    if apart := held_out_among(files):
+        print(f"warning: {listed(apart[:3])} will be trained on. Prepare what is held out apart.")
     kept = tokenizer_files(options.tokenizer, "--tokenizer")
     if options.chat_template is not None:  # so that it reaches the checkpoints and the export
         kept = kept | {TEMPLATE_FILE: options.chat_template.encode()}
@@ -91,4 +95,8 @@ def _options(args: argparse.Namespace) -> Options:
             options["chat_template"] = read_text("--chat-template", path)[0].tobytes().decode()
         except UnicodeError:
             raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # as a model's folder holds it
+            options["chat_template"] = json.loads(options["chat_template"])["chat_template"]
+        if not isinstance(options["chat_template"], str):
+            raise UserError(f"--chat-template: {path} holds no one template. Give a Jinja file.")
     return Options(**options)

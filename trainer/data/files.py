@@ -20,6 +20,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _HEAD_BYTES = 8192
+_OF_ROWS = ".jsonl", ".ndjson", ".parquet"
 _PACKED = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"%PDF-": "PDF"}
 
 
@@ -39,12 +40,12 @@ def read_text(key: str, path: Path) -> list[np.ndarray]:
         raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
     if path.is_dir() and is_prepared(path):
         raise UserError(f"{key}: {path} is a prepared corpus. Use data=tokens.")
-    if path.is_file() and path.suffix.lower() in (".jsonl", ".ndjson", ".parquet"):
-        raise UserError(f"{key}: {path} holds rows, not running text. Run `meshmoe prepare` on it.")
     try:
         files = list(visible_files(path, set()))
     except OSError as error:
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
+    if rows := next((file for file in files if file.suffix.lower() in _OF_ROWS), None):
+        raise UserError(f"{key}: {rows} holds rows, not running text. Run `meshmoe prepare` on it.")
     each = (_read_text_file(key, file) for file in files)
     texts = list(each) if len(files) == 1 else _ended(each)
     if not any(map(len, texts)):

@@ -1,13 +1,14 @@
 """Opens the paths that a config names, and sees to it that one tokenizer is behind them all."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from trainer.config.run import RunConfig
-from trainer.data.files import read_stdlib, read_text
-from trainer.data.token_files import holds_tokens, open_token_files
+from trainer.data.files import read_stdlib, read_text, visible_files
+from trainer.data.token_files import holds_tokens, open_token_files, token_files
 from trainer.data.tokenizer import BYTES, open_tokenizer
 from trainer.data.tokens import Part, Tokens
 from trainer.errors import UserError
@@ -41,6 +42,7 @@ def open_sources(config: RunConfig) -> Opened:
         for key, path in paths.items()
         if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path)))
     }
+    of_ids = set(ready)
     tokenizer, fingerprint = _one_tokenizer(data.tokenizer, list(ready.values()))
     if tokenizer is None and not ready:
         tokenizer = BYTES
@@ -49,6 +51,9 @@ def open_sources(config: RunConfig) -> Opened:
     for key, path in paths.items():
         if key not in ready:
             ready[key] = _open_text(key, path, tokenizer)
+    files = {key: _files(Path(path), key in of_ids) for key, path in paths.items() if path}
+    for name in config.eval.sets:
+        _require_held_out(f"eval.sets.{name}", files, keys.values())
     end_token = data.end_token
     if tokenizer not in (None, BYTES):
         assert tokenizer is not None
@@ -60,6 +65,20 @@ def open_sources(config: RunConfig) -> Opened:
     sets = {name: ready[f"eval.sets.{name}"] for name in config.eval.sets}
     sources = {name: ready[key] for name, key in keys.items()}
     return Opened(sources, sets, tokenizer, fingerprint, end_token)
+
+
+def _files(path: Path, of_ids: bool) -> set[Path]:
+    return {
+        file.resolve() for file in (token_files(path) if of_ids else visible_files(path, set()))
+    }
+
+
+def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[str]) -> None:
+    """A set that is a whole source is so by choice, and only gets a note."""
+    for source in sources:
+        theirs = files.get(source, set())
+        if (both := files[key] & theirs) and files[key] != theirs:
+            raise UserError(f"{key}: {min(both)} is in {source} too, and so not held out. Move it.")
 
 
 def _one_tokenizer(wanted: str | None, opened: list[Tokens]) -> tuple[str | None, str | None]:

@@ -18,7 +18,7 @@ _REMEDY = (
     "data=tokens reads a folder from `meshmoe prepare`, a 1-D integer .npy, or .bin files; for "
     "text, use data=text."
 )
-_FOR_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|dev)(?![a-z])", re.I)
+FOR_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|dev)(?![a-z])", re.I)
 
 # Megatron's index: a mark, a version, a type, and the counts of sequences and of document entries.
 _INDEX_HEAD = struct.Struct("<9sQBQQ")
@@ -47,18 +47,22 @@ def _matches(path: Path) -> list[Path]:
     return sorted({file.with_suffix(".bin") if file.suffix == ".idx" else file for file in kept})
 
 
+def token_files(path: Path) -> list[Path]:
+    return [path] if path.is_file() else _matches(path)
+
+
 def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
     try:
         if path.is_dir() and is_prepared(path):
             return open_prepared(key, path)
         if path.name == MANIFEST and is_prepared(path.parent):
             return open_prepared(key, path.parent)
-        files = [path] if path.is_file() else _matches(path)
+        files = token_files(path)
         if not files and path.exists():
             raise UserError(f"{key}: cannot read {path}: it holds no token files. {_REMEDY}")
         if not files:
             raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
-        apart = [file.name for file in files if _FOR_EVALUATION.search(file.stem)]
+        apart = [file.name for file in files if FOR_EVALUATION.search(file.stem)]
         if for_training and 0 < len(apart) < len(files):
             raise UserError(
                 f"{key}: {path} takes in {listed(apart[:3])}, which is not for training. Give the "
@@ -106,6 +110,8 @@ def _flat(key: str, path: Path) -> Part:
     low, high = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2).T
     wide = low.any() and (not high.any() or high.max() < 16 <= np.median(low))
     dtype = "<u4" if wide else "<u2"
+    if low.any() and len(low) > 2 and not (low[1::2].any() or high[1::2].any()):
+        dtype = "<i8"
     count, rest = divmod(size, np.dtype(dtype).itemsize)
     if rest:
         raise UserError(f"{key}: {path} is cut short: {size:,} bytes are no whole number of ids.")

@@ -1,6 +1,7 @@
 """The model's vocabulary, from the data where the config leaves it open."""
 
 from trainer.data.corpus import Corpus
+from trainer.data.samples import Windows
 from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
 from trainer.data.tokens import Tokens, require_known_ids
 from trainer.errors import UserError
@@ -20,6 +21,12 @@ def resolve_vocabulary(wanted: int | None, corpus: Corpus) -> int:
     if size is None:
         # From the training data alone: evaluating or not must not change the model.
         size = 1 + max(_largest_id(samples.tokens) for samples in corpus.train.sources.values())
+    for samples in corpus.all_samples():
+        if isinstance(samples, Windows) and (samples.end_token or 0) >= size:
+            raise UserError(
+                f"data.end_token is {samples.end_token}, and the vocabulary has {size} ids, so it "
+                "would end no document."
+            )
     for tokens in every:
         if tokens.maker and tokens.maker.vocabulary > size:
             raise UserError(

@@ -60,6 +60,8 @@ class ChatEncoder:
         labelled = np.zeros(len(ids), bool)
         for start, stop in spans:
             labelled |= (stops > start) & (starts < stop)
+        if not labelled.any():
+            raise BadRow("has no token of the assistant's in what the chat template writes")
         return ids, labelled
 
     def _unmasked(

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from trainer.prepare.fields import Fields, find, parse_json, values
+from trainer.prepare.fields import Decimal, Fields, find, parse_json, values
 from trainer.prepare.options import BadRow
 
 Message = dict[str, Any]
@@ -51,7 +51,7 @@ def _optional(row: Any, name: str) -> Any:
 def _messages(value: Any, role: str | None) -> list[Message]:
     """With a `role`, plain text is one message."""
     if isinstance(value, str | int | float) and role:
-        return [{"role": role, "content": str(value)}]
+        return [{"role": role, "content": _text(value)}]
     if isinstance(value, str):
         value = parse_json(value, chat=True)
     if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
@@ -82,6 +82,8 @@ def _text(content: Any) -> str:
     if isinstance(content, list):
         if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             return "".join(part["text"] for part in content)
+    elif isinstance(content, Decimal | bool):
+        return content.typed if isinstance(content, Decimal) else str(content).lower()
     elif not isinstance(content, dict):
         return "" if content is None else str(content)
     raise BadRow("has a message whose content is not text")

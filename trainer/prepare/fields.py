@@ -11,12 +11,22 @@ from trainer.prepare.options import BadRow
 # In the order of preference. A pair is a prompt and its completion.
 _CHATS = ("messages",), ("conversations",), ("conversation",)
 _PAIRS = ("prompt", "completion"), ("prompt", "response")
+_TWO_TEXTS = ("instruction", "output"), ("question", "answer")  # of which neither is the whole
 _TEXTS = "text", "content", "document", "body"
 BESIDE_A_CHAT = "tools", "system"
 
 
 class Number(str):
     """A JSON number, as it was typed."""
+
+
+class Decimal(float):
+    """In a conversation: a number to a template, and `typed` where it is a message."""
+
+    typed: str
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
 
 
 class Fields(NamedTuple):
@@ -34,7 +44,7 @@ def parse_json(text: str, *, chat: bool) -> Any:
         raise BadRow("is JSON that is too deep, or has a number that is too long") from None
 
 
-_CHAT_JSON = json.JSONDecoder(strict=False)
+_CHAT_JSON = json.JSONDecoder(strict=False, parse_float=Decimal)
 _TEXT_JSON = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number)
 
 
@@ -73,6 +83,8 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
     """`sample` holds a file's first rows."""
     rows = [row for row in sample if isinstance(row, dict)]
     if not rows:
+        if field is not None and sample:
+            raise UserError(f"{path} has no field '{field}': its rows are not objects.")
         return Fields((), any(map(_is_chat, sample)))
 
     def column(name: str) -> list[Any]:
@@ -87,6 +99,11 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
         return found
 
     every = list(dict.fromkeys(name for row in rows for name in row))
+    if len(sample) == 1 and (inner := _holder_of_rows(rows[0], field)):
+        raise UserError(
+            f"{path} is one object, with rows inside '{inner}'. Save those as an array, or as JSON "
+            f"Lines: jq -c '.{inner}[]' does."
+        )
     if field is not None:
         names = (field,) if column(field) else tuple(field.split(",", 1))
         if missing := [name for name in names if not column(name)]:
@@ -98,6 +115,8 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
     strings = {name: [v for v in column(name) if _is_words(v)] for name in every}
     prose = [n for n, found in strings.items() if 2 * sum(" " in v for v in found) > len(rows)]
     usual = [name for name in _TEXTS if column(name)]
+    if any(all(map(column, pair)) for pair in _TWO_TEXTS):
+        prose = every
     for fitting in (usual[:1] * ("text" in usual), usual, prose, [n for n in every if strings[n]]):
         if len(fitting) == 1:
             return Fields((fitting[0],), chat=False)
@@ -109,6 +128,19 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
     )
 
 
+def _holder_of_rows(row: Mapping[str, Any], field: str | None) -> str | None:
+    """The key of a list of objects, in a row that has no text of its own."""
+    if any(is_wanted(name, field) and not _are_rows(value) for name, value in row.items()):
+        return None
+    asked = _plain(field.partition(".")[0]) if field else None
+    return next((k for k, v in row.items() if _are_rows(v) and asked in (None, _plain(k))), None)
+
+
+def _are_rows(value: Any) -> bool:
+    filled = isinstance(value, list) and any(isinstance(one, dict) for one in value)
+    return filled and not _is_chat(value)
+
+
 def _is_words(value: Any) -> bool:
     return type(value) is str and any(letter.isalpha() for letter in value)
 
@@ -117,4 +149,5 @@ def _is_chat(value: Any) -> bool:
     """A table's cell holds one as JSON."""
     if isinstance(value, str) and value.lstrip().startswith("[{"):
         return '"role"' in value or '"from"' in value
-    return isinstance(value, list) and any(isinstance(one, dict) for one in value)
+    objects = (one for one in value if isinstance(one, dict)) if isinstance(value, list) else ()
+    return any({"role", "from"} & {*map(_plain, one)} for one in objects)

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from trainer.data.files import marked_encoding, visible_files
 from trainer.data.prepared import is_prepared
+from trainer.data.token_files import FOR_EVALUATION
 from trainer.errors import UserError
 from trainer.prepare.options import Format
 
@@ -37,17 +38,24 @@ def find_files(patterns: Sequence[str], out: Path | None) -> tuple[list[Path], l
         found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not found:
             raise UserError(f"{path.absolute()} does not exist, and matches no file.")
-        for one in found:
-            inside = _files_of(one, out)
-            has_rows = one.is_dir() and any(named_format(f) not in (None, "text") for f in inside)
-            for file in inside:
-                if has_rows and _NOT_DATA.fullmatch(file.name):
-                    passed_over.append(file)
-                else:
-                    files.setdefault(file.resolve(), file)
+        inside = [file for one in found for file in _files_of(one, out)]
+        data = [file for file in inside if not _NOT_DATA.fullmatch(file.name)]
+        has_rows = any(named_format(file) not in (None, "text") for file in data)
+        for file in inside:
+            if has_rows and _NOT_DATA.fullmatch(file.name):
+                passed_over.append(file)
+            else:
+                files.setdefault(file.resolve(), file)
     if not files:
         raise UserError(f"{patterns[0]} holds no files to read.")
     return list(files.values()), passed_over
+
+
+def held_out_among(files: Sequence[Path]) -> list[Path]:
+    """Those that are named for evaluation, beside some that are named for training."""
+    names = {file: f"{file.parent.name}/{file.name}".lower() for file in files}
+    others = [file for file, name in names.items() if "train" not in name]
+    return [f for f in others if FOR_EVALUATION.search(names[f])] * (len(others) < len(files))
 
 
 def _files_of(path: Path, out: Path | None) -> list[Path]:

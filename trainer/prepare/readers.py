@@ -13,7 +13,7 @@ Row = tuple[int, Any]  # the value may be a BadRow
 
 _BLOCK = 1 << 18
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
-_PARQUET_ROWS = 64
+_PARQUET_ROWS, _LINES_LOOKED_AT = 64, 20
 
 
 def lines(text: IO[str], options: Options) -> Iterator[Row]:
@@ -48,7 +48,9 @@ def text_rows(text: IO[str], options: Options) -> Iterator[Row]:
         hint = "A text file is one document, unless you add --split paragraph or --split line"
         yield 1, BadRow(f"{too_large(options)}. {hint}")
     else:
-        yield 1, re.sub(r"\A\s*\n", "", whole).rstrip("\n") + "\n"
+        words = whole.rstrip()
+        last_spaces = whole[len(words) :].partition("\n")[0]
+        yield 1, re.sub(r"\A\s*\n", "", words) + last_spaces + "\n"
 
 
 def _paragraphs(text: IO[str], options: Options) -> Iterator[Row]:
@@ -75,6 +77,10 @@ def is_one_value_a_line(text: IO[str]) -> bool:
     """As against an array, or objects that are spread over lines."""
     head = text.read(_BLOCK).lstrip()
     first, _, rest = head.partition("\n")
+    later = rest.split("\n", _LINES_LOOKED_AT)[:-1]
+    whole = sum(line[:2] == '{"' and line[-1] == "}" for line in later)
+    if 2 * whole > max(2, len(later)) and not any(line[:1] in (",", "]") for line in later):
+        return True  # whatever the first line is
     if head.startswith("["):
         return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
     return first.strip() != "{" and not (rest[:1].isspace() and first.rstrip().endswith(","))
@@ -130,10 +136,26 @@ def parquet_rows(path: Path, raw: IO[bytes], columns: Sequence[str] | None) -> I
         wanted = {name.casefold() for name in columns or file.schema_arrow.names}
         names = [name for name in file.schema_arrow.names if name.casefold() in wanted]
         batches = file.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False)
-        for number, row in enumerate((row for one in batches for row in one.to_pylist()), 1):
+        rows = (row for one in batches for row in _plain_rows(path, one, needed=bool(columns)))
+        for number, row in enumerate(rows, 1):
             yield number, {name: _as_in_json(value) for name, value in row.items()}
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _plain_rows(path: Path, batch: Any, *, needed: bool) -> Iterator[dict[str, Any]]:
+    """Python has no value for some, such as a time in nanoseconds."""
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[name] = column.to_pylist()
+        except (ValueError, OverflowError):
+            if needed:
+                raise UserError(
+                    f"{path} has {column.type} in '{name}', which is no text."
+                ) from None
+            columns[name] = [None] * len(column)
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 def _as_in_json(value: Any) -> Any:

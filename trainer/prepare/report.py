@@ -27,6 +27,8 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
     opening, closing = "⟦⟧" if sys.stdout.encoding.lower().startswith("utf") else ("[[", "]]")
     for _, batch in batches_from(files, encoder.options):
         require_good_rows(encoded := encoder(batch), encoder.options)
+        if not number and encoded.counts[DROPPED_CALLS]:
+            print("warning: this template leaves tool_calls out", file=sys.stderr)
         for start, stop in itertools.pairwise([0, *encoded.lengths.cumsum()]):
             ids, rest = encoded.ids[start:stop].tolist(), ""
             if encoded.labelled is None:

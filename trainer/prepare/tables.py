@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,7 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
     spaced: bool  # a space follows each delimiter
+    below: list[list[str]]  # the first rows that are as wide
 
 
 def table_rows(path: Path, text: IO[str], options: Options, *, tabs: bool) -> Iterator[Row]:
@@ -52,17 +54,16 @@ def _records(
     numbered: Iterable[Row], delimiter: str, options: Options, spaced: bool = False
 ) -> Iterator[Row]:
     """Each row that is not empty, with its first line."""
-    taken: list[Row] = []
+    source, taken, again = iter(numbered), list[Row](), deque[Row]()
 
     def feed() -> Iterator[str]:
-        for number, line in numbered:
-            taken.append((number, line))
-            yield "\n" if isinstance(line, BadRow) else line
+        while row := (again.popleft() if again else next(source, None)):
+            taken.append(row)
+            yield "\n" if isinstance(row[1], BadRow) else row[1]
 
     quoting: Any = csv.QUOTE_NONE if options.plain_quotes else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
-    )
+    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
+    reader = csv.reader(feed(), strict=True, **dialect)
     while True:
         taken.clear()
         try:
@@ -73,6 +74,8 @@ def _records(
             hint = "If quotes in this file are plain text, add --plain-quotes"
             broken = BadRow(f"has a quote that does not close its cell. {hint}")
             yield taken[0][0], too_large(options) if "field limit" in str(error) else broken
+            again.extendleft(reversed(taken[1:]))  # an open quote takes in the rows below it
+            reader = csv.reader(feed(), strict=True, **dialect)
             continue
         if any(isinstance(line, BadRow) for _, line in taken):
             yield taken[0][0], too_large(options)
@@ -91,16 +94,22 @@ def _find_header(path: Path, head: list[Row], options: Options, delimiters: str)
         records = [row for row in _records(head, delimiter, options) if isinstance(row[1], list)]
         for index, (line, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
             names, width = [cell.strip() for cell in cells], len(_trimmed(cells))
-            below = [len(row) for _, row in records[index + 1 :]]
-            fits = 2 * below.count(len(names)) >= len(below)
-            wanted = any(is_wanted(name, options.field) for name in names)
             if (len(names) == 1) != (delimiter == _NO_DELIMITER):
                 continue
+            rest = [[cell.strip() for cell in row] for _, row in records[index + 1 :]]
+            below = [row for row in rest if len(row) == len(names)]
+            fits = 2 * len(below) >= len(rest)
+            wanted = [n for n, name in enumerate(names) if is_wanted(name, options.field)]
+            if wanted and any(len(_trimmed(row)) >= max(2, width) for _, row in records[:index]):
+                # Under a full row, the word "text" may as well be a cell in a column of kinds.
+                varied = 2 * len({row[wanted[0]] for row in below}) > len(below)
+                if not (varied and _could_be_names(names)):
+                    continue
             if wanted or (fits and _could_be_names(names) and (width > 1 or not index)):
                 # A title may be the one word "Text", and a cell of the data too.
-                rank = wanted and (fits or not index), width > 1 and fits, -line
+                rank = bool(wanted) and (fits or not index), width > 1 and fits, -line
                 spaced = width > 1 and all(c[:1] == " " != c[-1:] for c in cells[1:width])
-                found.append((rank, _Header(line, names, delimiter, spaced)))
+                found.append((rank, _Header(line, names, delimiter, spaced, below)))
     if not any(isinstance(line, BadRow) or line.strip() for _, line in head):
         return None
     if not found:
@@ -113,7 +122,25 @@ def _find_header(path: Path, head: list[Row], options: Options, delimiters: str)
         n for n in header.names if is_wanted(n, options.field) and header.names.count(n) > 1
     ]:
         raise UserError(f"{path} has two columns named '{twice[0]}'. Rename one.")
+    known = options.field or any(is_wanted(name, None) for name in header.names)
+    if not known and _may_be_no_header(header):
+        raise UserError(
+            f"{path}, line {header.line} may be a header, a title or data. Name the text's column "
+            "with --field NAME, or add a first line that names the columns."
+        )
     return header
+
+
+def _may_be_no_header(header: _Header) -> bool:
+    names, rows = header.names, [row for row in header.below if row != header.names]
+    if len(names) == 1 and " " in names[0]:
+        return True
+    if any(name and name == cell for row in rows for name, cell in zip(names, row, strict=True)):
+        return True
+    # The next row is all names, above a column that has none.
+    columns = zip(*rows[1:], strict=True)
+    nameless = any(not any(_could_be_names([cell]) for cell in column) for column in columns)
+    return len(rows) > 2 and all(rows[0]) and _could_be_names(rows[0]) and nameless
 
 
 def _could_be_names(cells: list[str]) -> bool:

@@ -112,6 +112,13 @@ class Template:
             raise UserError(
                 f"The chat template is not valid, at line {error.lineno}: {error.message}"
             ) from None
+        probe = [{"role": role, "content": _PROBE + role} for role in ("user", "assistant")]
+        with contextlib.suppress(BadRow):
+            if probe[1]["content"] not in self._render(probe, None):
+                raise UserError(
+                    "The chat template does not write what the assistant says. It must take each "
+                    "of `messages` by its `role` and `content`."
+                )
 
     def _render(
         self, messages: list[Message], tools: Any, marked: Sequence[int] = (), prompt: bool = False
@@ -202,6 +209,8 @@ class Template:
             stop = start + len(turn.rstrip())
         elif (eos := self._words.get("eos_token")) and text[stop:].strip() == eos:
             stop = text.rindex(eos) + len(eos)
+        else:  # a token that the next turn writes may be all that ends this one
+            stop += len(next((one for one in self._specials if text.startswith(one, stop)), ""))
         return start + first, stop
 
     def looks_for(self) -> Iterator[str]:

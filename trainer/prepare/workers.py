@@ -39,6 +39,15 @@ def _encode(batch: Batch) -> Encoded:
     return _encoder(batch)
 
 
+def _submit(pool: ProcessPoolExecutor, batch: Batch) -> Future[Encoded]:
+    """A worker that this starts inherits the mask, so Ctrl-C cannot break into its imports."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return pool.submit(_encode, batch)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def encode_in_order(
     encoder: Encoder, tagged: Iterator[tuple[T, Batch]], workers: int
 ) -> Generator[tuple[T, Batch, Encoded], None, None]:
@@ -68,7 +77,7 @@ def encode_in_order(
                 if isinstance(error, UserError):
                     raise
                 return
-            pending.append((tag, batch, pool.submit(_encode, batch)))
+            pending.append((tag, batch, _submit(pool, batch)))
             yield from finished(_AHEAD * workers)
     except BrokenProcessPool:
         raise UserError(

@@ -74,11 +74,34 @@ def test_a_broken_file_is_named(path, damage, message):
         opened(path)
 
 
+def test_flat_ids_of_64_bits():
+    IDS.astype("<i8").tofile("a.bin")
+    assert opened("a.bin").ids(0, 2000).tolist() == IDS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "message"),
+    [
+        ("tokens", "held.bin", "held.bin is in data.path too, and so not held out"),
+        ("text", "held.txt", "held.txt is in data.path too, and so not held out"),
+        ("text", "rows.jsonl", "rows.jsonl holds rows"),
+    ],
+)
+def test_what_a_training_folder_must_not_hold(kind, other, message):
+    Path("all").mkdir()
+    for name in (f"main{Path(other).suffix.replace('.jsonl', '.txt')}", other):
+        Path("all", name).write_text("word" * 2000)
+    with pytest.raises(UserError, match=message):
+        small_job(f"data={kind} data.path=all eval.sets.val=all/{other}")
+
+
 def test_an_end_token_marks_the_documents_of_a_flat_file():
     np.tile([5, 6, 7, 9], 200).astype("<u2").tofile("a.bin")
     settings = "data=tokens data.path=a.bin data.mask_documents=true"
     with pytest.raises(UserError, match="does not say where its documents end"):
         small_job(settings)
+    with pytest.raises(UserError, match="end_token is 50256, and the vocabulary has 10 ids"):
+        small_job(settings, "data.end_token=50256")
     samples = open_corpus(small_config(settings, "data.end_token=9 train.seq_length=6")).train
     (batch,) = Loader(10, 1, 1, 0, 1, CPU, True).training(samples, 1, None)
     assert batch.tokens.tolist() == [[7, 9, 5, 6, 7, 9]]

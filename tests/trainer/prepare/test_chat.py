@@ -99,6 +99,11 @@ TEMPLATES = {
         .replace("m.content", "m[1][1]"),
         ["the Work<|im_end|>", "You<|im_end|>"],
     ),
+    "the next turn writes the end": (
+        LOOP + "{{ '' if loop.first else '<|im_end|>' }}{{ m.role }}\n{{ m.content }}"
+        "{% endfor %}<|im_end|>",
+        ["the Work<|im_end|>", "You<|im_end|>"],
+    ),
     "its own tags": (
         LOOP + "<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|im_end|>{% endfor %}",
@@ -149,6 +154,15 @@ def test_each_form_of_row_gives_the_same(form):
     assert set(labelled_runs(tokenizer)) == {"Yes?<|im_end|>"}
 
 
+def test_an_answer_that_is_a_number_stays_as_typed():
+    tokenizer = make_tokenizer("bpe", None)
+    Path("mine.json").write_text(json.dumps({"chat_template": CHATML}))
+    rows = [f'{{"prompt": "?", "completion": {answer}}}' for answer in ("1.50", "true")]
+    Path("in.jsonl").write_text("\n".join(rows))
+    prepare("in.jsonl", "--chat-template=mine.json", tokenizer="bpe")
+    assert labelled_runs(tokenizer) == ["1.50<|im_end|>", "true<|im_end|>"]
+
+
 def test_a_prompts_own_turns_and_those_of_no_weight_are_not_learnt():
     tokenizer = make_tokenizer("bpe")
     later = chat("", "b", "?", "c")[1:]
@@ -196,6 +210,7 @@ def test_show_marks_the_labels_and_the_end_reports_the_packs(capsys):
             "line 1 is refused by the chat template: Too few",
         ),
         ("{{ messages[1].content }}", [], "line 1 .* cannot be found .* generation"),
+        (CHATML.replace("m.content", "m.value | default('')"), [], "does not write what the"),
         ("{% for %}", [], "not valid, at line 1"),
         (None, [], "no chat template. Give one with --chat-template"),
     ],

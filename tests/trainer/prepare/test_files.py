@@ -65,7 +65,7 @@ def test_rows_are_the_same_however_they_were_saved(name, how):
 
 @pytest.mark.parametrize("how", SAVED)
 def test_a_text_file_is_the_same_however_it_was_saved(how):
-    assert prepare(write("a.txt", SAVED[how](" Où\n\nest\n"))) == as_bytes([" Où\n\nest\n"])
+    assert prepare(write("a.txt", SAVED[how](" Où\n\nest\n \n"))) == as_bytes([" Où\n\nest\n"])
 
 
 FORMS = {
@@ -77,6 +77,10 @@ FORMS = {
     "title.csv": "Reviews, 2024\n\n" + table(),
     "padded-title.csv": "Reviews;\n;\n" + table(";") + ";\n",
     "title-is-text.csv": "Text\n" + table(),
+    "wide-title.csv": "Exported by,the shop\n" + table(),
+    "times.parquet": parquet(
+        [row | {"at": pyarrow.scalar(2**62, pyarrow.timestamp("us"))} for row in ROWS]
+    ),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "one-column.csv": table(header=["text"]),
     "one-column-semicolons.csv": table(";", header=["text"]),
@@ -114,6 +118,21 @@ def test_a_text_file_can_be_split(flags, expected):
     assert prepare(write("a.txt", "a\nb\n \n\nc"), *flags.split()) == as_bytes(expected)
 
 
+@pytest.mark.parametrize("first", ["7", "seven"])
+def test_a_cell_that_spells_a_usual_name_is_no_header(first):
+    reviews = [f"A review, number {n}." for n in range(20)]
+    rows = [f'{first},"{text}",image' for text in reviews]
+    reviews[5], rows[5] = "Good film", f"{first},Good film,text"
+    assert prepare(write("a.csv", "\n".join(["id,review,kind", *rows]))) == as_bytes(reviews)
+
+
+def test_a_test_split_beside_the_training_one_gets_a_warning(capsys):
+    for name in ("in/train.jsonl", "in/test.jsonl", "in/README.md"):
+        write(name, GOOD)
+    assert prepare("in/*") == as_bytes("aa")
+    assert "warning: in/test.jsonl will be trained on" in capsys.readouterr().out
+
+
 def test_flags_settle_what_a_file_leaves_open():
     write_rows("a.jsonl", [{"text": "no", "meta": {"Body": "yes"}}])
     assert prepare("a.jsonl", "--field=META.body") == as_bytes(["yes"])
@@ -147,6 +166,9 @@ BROKEN = {
     "cells.csv": ('id,text\n"1\n1",a\n2,b,c\n3,a\n', "line 4 has 3 cells, and the header has 2"),
     "few.csv": ("id,text\n1,a\n2\n3,a\n", "line 3 has 1 of the header's 2"),
     "quote.tsv": ('id\ttext\n1\ta\n2\t"b" c\n3\ta\n', "line 3 has a quote .* --plain-quotes"),
+    "open.csv": ('id,text\n1,"b\n2,a\n3,a\n', "line 2 has a quote"),
+    "opened.csv": ('id,text\n1,"b\n2,a\n3,"a"\n', "line 2 has a quote"),
+    "log.jsonl": ("[2024] started\n" + GOOD * 2, "line 1 is not valid JSON"),
     "long.parquet": (parquet([{"text": t} for t in ("a", "b" * 99, "a")]), "row 2 holds a doc"),
 }
 
@@ -166,6 +188,11 @@ REFUSED = {
     "two.csv": ("id,Text,TEXT\n1,a,b\n", "both 'Text' and 'TEXT'"),
     "twice.csv": ("text,text\na,b\n", "two columns named 'text'"),
     "headless.csv": ("1,Hello there my friend.\n2,So long and goodbye.\n", "has no header"),
+    "short.csv": ("good film,positive\nA fine one.,positive\n", "may be a header, a title or"),
+    "column.csv": ("My export\nreview\nIt was fine.\n", "may be a header, a title or data"),
+    "titled.csv": ("Exported by,the shop\n" + table(header=["id", "review"]), "may be a header"),
+    "wrapped.json": (json.dumps({"about": "My set", "data": ROWS}), "rows inside 'data'"),
+    "alpaca.jsonl": ('{"instruction": "Add up", "output": "Two"}', "it is not clear"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-40], r"line 2\d is not valid JSON: it ends early"),
     "open.json": (json.dumps(ROWS)[:-1], "it ends early"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
