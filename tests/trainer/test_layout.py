@@ -53,5 +53,5 @@ def test_rank_arithmetic_is_that_of_a_grid():
 def test_the_summary_says_which_axes_cross_nodes(nodes, line):
     config = compose(*SMALL, "parallel=pp2_tp2_ep4_fsdp")
     job = prepare_job(config, allocation=Allocation(nodes, 8 // nodes, "cpu"))
-    lines = [text.strip() for text in describe_run(job, (1, 1), {}, 1).splitlines()]
+    lines = [text.strip() for text in describe_run(job, (1, 1), {}, []).splitlines()]
     assert f"nodes    {line}" in lines and "pipeline 1 | layers.1 + head |" in lines

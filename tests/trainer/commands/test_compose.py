@@ -33,7 +33,8 @@ PRESETS = [file for file in sorted(reference.PRESETS.glob("*/*.yaml")) if file.s
 @pytest.mark.parametrize("file", PRESETS, ids=lambda f: f.stem)
 def test_every_preset_composes(file):
     needs_path = file.stem in ("text", "tokens") or file.stem == "shakespeare"
-    config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path)
+    source = "data.sources.a.path=x data.sources.a.weight=1" * (file.stem == "mixture")
+    config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path, source)
     assert (config == RunConfig()) == bool(re.search("# The default|sweeper", file.read_text()))
 
 
