@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from launch.launcher import Connect, hosted_by_first_rank, key_prefix, store_address
+from launch.launcher import (
+    Connect,
+    hosted_by_first_rank,
+    key_prefix,
+    store_address,
+    store_outlives_ranks,
+)
 from launch.rank import LaunchError, Rank
 
 _POLL_SECONDS = 2.0
@@ -69,10 +75,12 @@ class FailureBoard:
     def _leave(self, store: Any) -> NoReturn:
         """A rank that found the store gone would show an error of its own, so its host is last."""
         with contextlib.suppress(RuntimeError):
-            if store is not None and hosted_by_first_rank():
+            if store is not None and (hosted_by_first_rank() or store_outlives_ranks()):
+                # torchrun's store goes when any rank of its node does, so there all wait.
+                waits = self._rank.index == 0 or not hosted_by_first_rank()
                 store.set(self._key(f"left/{self._rank.index}"), "1")
                 everyone = [self._key(f"left/{index}") for index in range(self._rank.world_size)]
-                deadline = time.monotonic() + _SECONDS_TO_TELL_ALL * (self._rank.index == 0)
+                deadline = time.monotonic() + _SECONDS_TO_TELL_ALL * waits
                 while time.monotonic() < deadline and not store.check(everyone):
                     time.sleep(0.1)
         os._exit(1)  # a clean exit could wait for ever on a collective

@@ -1,7 +1,8 @@
 """meshmoe's Python API: docs/own-models.md. Each name is imported when it is first used."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from meshmoe._imports import import_ours
 
 if TYPE_CHECKING:
     from meshmoe._api import compose, load_model, train, verify
@@ -50,4 +51,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'meshmoe' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES.get(name, "meshmoe._api")), name)
+    return getattr(import_ours(_HOMES.get(name, "meshmoe._api")), name)

@@ -129,6 +129,14 @@ def test_a_submission_keeps_a_copy_of_the_users_modules():
     assert [file.name for file in snapshot.folder.glob("*.py")] == ["queued.py"]
 
 
+def test_the_python_api_beside_a_users_modules_of_our_names():
+    for name in ("models", "trainer"):
+        Path(f"{name}.py").write_text("MINE = True")
+    assert shell(sys.executable, "-c", "import meshmoe; meshmoe.compose()").returncode == 0
+    refused = shell(sys.executable, "-c", "import models, meshmoe; meshmoe.compose()")
+    assert "has a package `models` of its own, so rename" in refused.stderr
+
+
 def test_the_python_api_builds_and_runs_a_config():
     config = meshmoe.compose(*SMALL, "run_dir=run")
     assert isinstance(config, meshmoe.RunConfig) and meshmoe.verify(config)

@@ -149,7 +149,8 @@ def test_a_shell_in_a_job_is_no_rank_but_the_tasks_of_its_srun_are():
     show += "print('is', r() and r().world_size)"
     python = shlex.join([sys.executable, "-c", show])
     ours, theirs = pty.openpty()
-    script = f"{python} >shell.txt; srun --overlap -n2 {python} >tasks.txt"
+    script = '[ "$SLURM_PROCID" = 0 ] || exit 0; '  # the other task has no terminal
+    script += f"{python} >shell.txt; srun --overlap -n2 {python} >tasks.txt"
     command = ["srun", "-n2", "--pty", "bash", "-c", script]
     subprocess.run(command, stdin=theirs, stdout=theirs, timeout=60, check=True)
     os.close(ours)

@@ -177,7 +177,8 @@ def test_only_the_first_product_is_kept(device):
     inputs = {leaf.data_ptr() for leaf in leaves}
     others = [t for t in saved if t.is_floating_point() and t.data_ptr() not in inputs]
     assert [t.shape for t in others] == [(15, 2 * SMALL.width)]
-    assert vars(out.grad_fn) == {"activation": "silu"}
+    assert vars(out.grad_fn).keys() == {"activation", "gradients"}
+    assert out.grad_fn.gradients._weights == ()
     assert out._base is None
     with torch.no_grad():
         torch.testing.assert_close(backend(*leaves), out)
