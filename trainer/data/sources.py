@@ -51,9 +51,10 @@ def open_sources(config: RunConfig) -> Opened:
     for key, path in paths.items():
         if key not in ready:
             ready[key] = _open_text(key, path, tokenizer)
-    files = {key: _files(Path(path), key in of_ids) for key, path in paths.items() if path}
-    for name in config.eval.sets:
-        _require_held_out(f"eval.sets.{name}", files, keys.values())
+    if config.eval.sets:
+        files = {key: _files(Path(path), key in of_ids) for key, path in paths.items() if path}
+        for name in config.eval.sets:
+            _require_held_out(f"eval.sets.{name}", files, keys.values())
     end_token = data.end_token
     if tokenizer not in (None, BYTES):
         assert tokenizer is not None
