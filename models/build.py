@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from models.config import ModelConfig, Span
+from models.config import KernelsConfig, ModelConfig, Span
 from models.decoder import Decoder
 from models.kernels.counter_rng import key_for
 from models.moe.router import Router
@@ -17,6 +17,13 @@ def skeleton(config: ModelConfig, span: Span | None = None) -> Decoder:
     """On the meta device: every name and shape, and no memory."""
     with torch.device("meta"):
         return instantiate("model", config, Decoder, config, span)
+
+
+def use_kernels(model: nn.Module, kernels: KernelsConfig) -> None:
+    """Hand the choice of kernels to every module that takes one. An `auto` left in it is torch."""
+    for module in model.modules():
+        if isinstance(getattr(module, "kernels", None), KernelsConfig):
+            module.kernels = kernels  # type: ignore[assignment]
 
 
 def constructed(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -2,10 +2,12 @@
 
 from models.config.attention import LatentConfig, RopeConfig, RopeScaling
 from models.config.fields import divisors
+from models.config.kernels import KernelsConfig
 from models.config.model import ModelConfig, Span
 from models.config.moe import MoEConfig, RouterConfig
 
 __all__ = [
+    "KernelsConfig",
     "LatentConfig",
     "MoEConfig",
     "ModelConfig",

@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from models.config import ModelConfig
+from models.config import KernelsConfig, ModelConfig
 from trainer.config.checkpoint import CheckpointConfig
 from trainer.config.cluster import ClusterConfig
 from trainer.config.data import DataConfig
@@ -37,6 +37,7 @@ class RunConfig:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     fsdp_plan: FsdpPlanConfig = field(default_factory=FsdpPlanConfig)
     ep_plan: EpPlanConfig = field(default_factory=EpPlanConfig)
+    kernels: KernelsConfig = field(default_factory=KernelsConfig)
     tp_plan: TpPlanConfig = field(default_factory=TpPlanConfig)
     recompute_plan: RecomputePlanConfig = field(default_factory=RecomputePlanConfig)
     data: DataConfig = field(default_factory=DataConfig)

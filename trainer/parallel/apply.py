@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from models.attention import Attention, GroupedAttention
 from models.basic import Linear
-from models.build import constructed, skeleton
+from models.build import constructed, skeleton, use_kernels
 from models.config import Span
 from models.decoder import Decoder
 from models.kernels.postponed import Postponed
@@ -129,6 +129,7 @@ def _fill_seams(
     if pool := count_pool(job, meshes):
         for router in model.routers().values():
             router.pool_counts = pool
+    use_kernels(model, job.config.kernels)
     for name, module in model.named_modules():
         if isinstance(module, Experts):
             connect_experts(module, job.config, meshes, spread=name in selection.spread_experts)

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class KernelsConfig:
+    """Implementations of the fused operations. See [how auto chooses](gpu.md#kernel-selection)."""
+
+    norm: Literal["auto", "torch", "compiled", "triton"] = "auto"
+    """RMSNorm, with the residual add before it."""
+    rope: Literal["auto", "torch", "compiled", "triton"] = "auto"
+    """QK norm and RoPE."""
+    router: Literal["auto", "torch", "triton"] = "auto"
+    """From the router's logits to its top-k experts, their weights and its auxiliary losses."""
+    permute: Literal["auto", "torch", "triton"] = "auto"
+    """The permute before an all-to-all, and the unpermute that sums what comes back."""
+    loss: Literal["auto", "torch", "triton"] = "auto"
+    """Cross-entropy and its gradient."""
