@@ -30,7 +30,6 @@ def main(
     """Sends (True, the result) or (False, a `Failure`) down the pipe."""
     os.environ.clear()
     os.environ.update(environment)  # the fork server's is older, and has our import settings
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     for number in stop.SIGNALS:  # unless the target listens for them, they are the parent's affair
         signal.signal(number, lambda *_: None)
     signal.signal(LEAVE, _unwind)

@@ -130,6 +130,7 @@ def on_two_nodes(*overrides, fault="none"):
     """Two torchruns of two ranks each. Returns their exit statuses, and all that they printed."""
     port = free_port()
     module, env = planted(fault)
+    del env["GLOO_SOCKET_IFNAME"]  # the ranks choose it
     torchrun = (
         f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()
     )

@@ -96,5 +96,5 @@ EOF
 "$1" >&2
 if [[ $1 == start ]]; then
     # The nodes' names do not resolve, and the ranks are to stay on loopback.
-    printf 'export SLURM_CONF=%q MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo\n' "$SLURM_CONF"
+    printf 'export SLURM_CONF=%q MASTER_ADDR=127.0.0.1\n' "$SLURM_CONF"
 fi

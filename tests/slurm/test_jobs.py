@@ -41,9 +41,7 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     train = checkout()
     settings = TWO_BY_TWO, LEAVE, "run_dir=run device=auto"
     settings += "hydra.launcher.additional_parameters.hold=true", "hydra.launcher.setup=cd"
-    settings += (
-        "hydra.launcher.additional_parameters.export=MASTER_ADDR,GLOO_SOCKET_IFNAME,SLURM_CONF",
-    )
+    settings += ("hydra.launcher.additional_parameters.export=MASTER_ADDR,SLURM_CONF",)
     script = submit(train, *settings, "hydra.launcher.dry_run=true").stdout
     assert not Path("run").exists()
     result = submit(train, *settings)

@@ -10,7 +10,7 @@ from launch import stop
 from launch.failures import FailureBoard
 from launch.launcher import leave_with_torchrun, rank_from_environment
 from launch.local import LocalRanks, warm_up
-from launch.rank import Rank, RankFailure
+from launch.rank import LaunchError, Rank, RankFailure
 from trainer.config.job import Job
 from trainer.errors import UserError
 
@@ -73,7 +73,7 @@ def supervise(target: Callable[[Rank], T], job: Job, *, apart: bool) -> tuple[T,
 def _local_ranks(count: int, device_type: str) -> LocalRanks:
     if fork := device_type == "cpu":
         warm_up(_PRELOAD)
-    return LocalRanks(count, expected=(UserError,), fork=fork)
+    return LocalRanks(count, expected=(UserError, LaunchError), fork=fork)
 
 
 @functools.cache

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch.distributed as dist
+
 from launch import stop
 from launch.allocator import keep_freed_memory
 from launch.rank import Rank
@@ -51,6 +53,8 @@ def train_rank(job: Job, rank: Rank) -> Ending:
         contextlib.ExitStack() as stack,
     ):
         with watchdog(rank, max(timeout, _LEAST_PATIENCE_AT_START)):
+            vote = StopVote(request, host_group(collective_timeout(job)))
+            save_group = host_group(collective_timeout(job))
             # Nodes may differ in what `auto` means on them; the first one decides.
             job, locked = from_first_rank(
                 _take_folder(job, stack) if rank.index == 0 else (job, False)
@@ -68,9 +72,8 @@ def train_rank(job: Job, rank: Rank) -> Ending:
             log = None
             if rank.index == 0:
                 log = stack.enter_context(_open_log(run, start, locked, first.notes))
-            vote = StopVote(request, host_group(collective_timeout(job)))
         with watchdog(rank, timeout):
-            ending = _train(run, rank, vote, log, first.files)
+            ending = _train(run, rank, vote, save_group, log, first.files)
     return ending._replace(stop_signal=ending.stop_signal or request.number)
 
 
@@ -127,15 +130,18 @@ def _folder(run: Run) -> Path:
 
 
 def _train(
-    run: Run, rank: Rank, vote: StopVote, log: RunLog | None, carried: dict[str, bytes]
+    run: Run,
+    rank: Rank,
+    vote: StopVote,
+    save_group: dist.ProcessGroup,
+    log: RunLog | None,
+    carried: dict[str, bytes],
 ) -> Ending:
     job, folder, model = run.job, _folder(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
-    token, group = from_first_rank(secrets.token_hex(6)), host_group(collective_timeout(job))
-    saver = Saver(
-        job.config.checkpoint, folder, token, pieces_to_write(run), group, device, say, carried
-    )
+    token, pieces = from_first_rank(secrets.token_hex(6)), pieces_to_write(run)
+    saver = Saver(job.config.checkpoint, folder, token, pieces, save_group, device, say, carried)
     modules = [stage.module for stage in model.stages]
     profiler = Profiler(job.config.profile, modules, device, trace)
     started = time.monotonic()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from launch import launcher
 from launch.launcher import LEAST_TIME_TO_MEET, key_prefix, store_address
 from launch.local import share_cores
+from launch.network import gloo_interface
 from launch.rank import Rank
 from launch.watchdog import SECONDS_TO_REPORT, Watchdog
 from trainer import compat
@@ -53,12 +54,14 @@ def _client(rank: Rank, timeout: timedelta) -> dist.Store:
     return dist.PrefixStore(key_prefix(connect_store), connect_store(*address, timeout))
 
 
-def _store(rank: Rank, timeout: timedelta) -> dist.Store | None:
+def _store(rank: Rank, timeout: timedelta) -> dist.Store:
     if rank.address is None and rank.world_size == 1:
         return dist.HashStore()
     if rank.address is None:
-        there = launcher.store_outlives_ranks() or launcher.hosted_by_first_rank()
-        return _client(rank, timeout) if there else None
+        if launcher.store_outlives_ranks() or launcher.hosted_by_first_rank():
+            return _client(rank, timeout)
+        store, _, _ = next(dist.rendezvous("env://", rank.index, rank.world_size, timeout=timeout))
+        return store
     if rank.listener is None:
         return connect_store(*rank.address, timeout)
     return _host(rank.address, rank.listener, timeout)
@@ -77,23 +80,26 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         device = torch.device(device_type, rank.local_index % shown)
         torch.get_device_module(device_type).set_device(device)
     timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device),
-        store=_store(rank, timeout),
-        rank=rank.index,
-        world_size=rank.world_size,
-        timeout=timeout,
-        device_id=None if device_type == "cpu" else device,
-    )
-    try:
-        yield device
-    except BaseException:
-        # With peers, the group stays up until the error is reported: theirs would drown it out.
-        if rank.world_size == 1:
-            dist.destroy_process_group()
-        raise
-    dist.barrier()  # rank 0 may host the store, and must not leave first
-    dist.destroy_process_group()
+    store, backend = _store(rank, timeout), dist.get_default_backend_for_device(device)
+    host = store_address() if rank.address is None and rank.world_size > 1 else None
+    with gloo_interface(rank, store, host, nccl=device_type == "cuda"):
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=rank.index,
+            world_size=rank.world_size,
+            timeout=timeout,
+            device_id=None if device_type == "cpu" else device,
+        )
+        try:
+            yield device
+        except BaseException:
+            # With peers, the group stays up until the error is reported: theirs would drown it out.
+            if rank.world_size == 1:
+                dist.destroy_process_group()
+            raise
+        dist.barrier()  # rank 0 may host the store, and must not leave first
+        dist.destroy_process_group()
 
 
 def watchdog(rank: Rank, seconds: float) -> Watchdog:
@@ -102,7 +108,10 @@ def watchdog(rank: Rank, seconds: float) -> Watchdog:
 
 
 def host_group(timeout_seconds: float) -> dist.ProcessGroup:
-    """All ranks again, on gloo: for traffic that is not in step with the model's, or its device."""
+    """All ranks again, on gloo: for traffic that is not in step with the model's, or its device.
+
+    A collective. Call it straight after joining, so that a bad network fails before any work.
+    """
     return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
