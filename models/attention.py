@@ -2,54 +2,13 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from models.attention_core import AttentionCore, causal_attention
 from models.basic import Linear, RMSNorm, project_together
-from models.config import ModelConfig
+from models.config import KernelsConfig, ModelConfig
 from models.context import PassContext
-from models.documents import Documents
 from models.kernels.norms import rms_norm, rotate
-
-# Queries [B, heads, S, D], keys and values [B, key-value heads, S, D], the window and the
-# documents -> [B, heads, S, D]
-AttentionCore = Callable[[Tensor, Tensor, Tensor, int | None, Documents | None], Tensor]
-
-_WINDOW_QUERIES = 1024  # at a time, so that no mask is sequence x sequence
-
-
-def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None = None, documents: Documents | None = None
-) -> Tensor:
-    if documents is not None:
-        return _each_alone(q, k, v, window, documents)
-    copies, length = q.shape[1] // k.shape[1], q.shape[2]
-    if window is None or window >= length:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=copies > 1)
-    if copies > 1:  # a GPU's kernel that takes a mask takes no groups
-        k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
-    positions, parts = torch.arange(length, device=q.device), []
-    for first in range(0, length, _WINDOW_QUERIES):
-        rows = slice(first, first + _WINDOW_QUERIES)
-        seen = slice(max(0, first - window + 1), rows.stop)
-        back = positions[rows, None] - positions[seen]
-        mask = (back >= 0) & (back < window)
-        parts.append(
-            F.scaled_dot_product_attention(q[:, :, rows], k[:, :, seen], v[:, :, seen], mask)
-        )
-    return torch.cat(parts, 2)
-
-
-def _each_alone(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents
-) -> Tensor:
-    """A call for each document. The rows are split, as each slice would get a whole gradient."""
-    outs = []
-    for lengths, *row in zip(documents.lengths, q.split(1), k.split(1), v.split(1), strict=True):
-        for own_q, own_k, own_v in zip(*(x.split(lengths, 2) for x in row), strict=True):
-            outs.append(causal_attention(own_q, own_k, own_v, window).transpose(1, 2))
-    return torch.cat(outs, 1).view(len(q), -1, *outs[0].shape[2:]).transpose(1, 2)
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -85,6 +44,7 @@ class Attention(nn.Module):
         self.head_size, self.value_size = config.head_size, config.value_size
         self.window = config.window(layer)
         self.core: AttentionCore = causal_attention
+        self.kernels = KernelsConfig()
 
     def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
         """[B, S, H] -> queries, keys and values, each [B, S, its heads, D]"""
@@ -93,9 +53,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
         """[B, S, H] -> [B, S, H]"""
         q, k, v = (part.transpose(1, 2) for part in self.project(x, context))
-        out = self.core(q, k, v, self.window, context.documents).transpose(1, 2)
-        if out.shape[-1] > self.value_size:
-            out = out[..., : self.value_size]
+        window = self.window if self.window and self.window < context.length else None
+        out = self.core(q, k, v, window, context.documents, self.kernels.attention).transpose(1, 2)
         return self.o_proj(out.flatten(2))
 
 

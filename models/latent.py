@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from models.attention import Attention, turn
 from models.basic import Linear, RMSNorm
@@ -19,12 +18,8 @@ class LatentAttention(Attention):
         assert latent.kv_rank is not None
         self.rank, self.interleaved = latent.kv_rank, latent.interleaved
         self.rotated, self.fixed = config.rotated_size, self.head_size - config.rotated_size
-        # Fused kernels take one size for all three, so the narrower are padded with zeros.
-        self.padded = max(self.head_size, self.value_size)
         scaling, bias = config.rope.scaling, config.attention_bias != "none"
-        self.gain = (
-            scaling.gain(scaling.mscale_all_dim) ** 2 * (self.padded / self.head_size) ** 0.5
-        )
+        self.gain = scaling.gain(scaling.mscale_all_dim) ** 2
 
         self.narrow_queries = latent.q_rank is not None
         if latent.q_rank is None:
@@ -53,12 +48,8 @@ class LatentAttention(Attention):
             self.kv_b_proj(self.kv_a_norm(latent)).unflatten(-1, (-1, sum(sizes))).split(sizes, -1)
         )
         shared = self._turned(k_turning[:, :, None], context).expand(*k.shape[:3], -1)
-        q = torch.cat([q, self._turned(q_turning, context)], -1) * self.gain
-        q, k, v = (
-            F.pad(part, (0, self.padded - part.shape[-1])) if part.shape[-1] < self.padded else part
-            for part in (q, torch.cat([k, shared], -1), v)
-        )
-        return q, k, v
+        q = torch.cat([q, self._turned(q_turning, context)], -1)
+        return q if self.gain == 1 else q * self.gain, torch.cat([k, shared], -1), v
 
     def _turned(self, x: Tensor, context: PassContext) -> Tensor:
         assert context.rotation is not None

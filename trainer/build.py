@@ -3,14 +3,17 @@
 import torch
 
 from launch.watchdog import SECONDS_TO_REPORT
+from models.attention_kernels import attention_candidates
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.loader import Loader
 from trainer.data.position import Position
+from trainer.errors import UserError
 from trainer.loop import Run
 from trainer.optim.loss_scale import LossScale
 from trainer.optim.optimizer import Optimizer, weight_decays
 from trainer.parallel.apply import shard_model
+from trainer.parallel.fsdp import DTYPES
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.model import ShardedModel
 from trainer.step import Stepper
@@ -20,6 +23,21 @@ from trainer.weights.start import FirstWeights, first_weights
 
 def collective_timeout(job: Job) -> float:
     return job.config.parallel.timeout_seconds + SECONDS_TO_REPORT
+
+
+def _require_attention_kernel(job: Job, device: torch.device) -> None:
+    config, wish = job.config, job.config.kernels.attention
+    case = config.train.seq_length, job.separates_documents
+    able = ["auto"]
+    for precision in sorted(job.precisions) if wish != "auto" else []:
+        able += attention_candidates(config.model, device, DTYPES[precision], *case)
+    if wish not in able:
+        masks = ", with document masks" if job.separates_documents else ""
+        install = " It needs sm90 and the flash_attn_3 package." if wish == "flash3" else ""
+        raise UserError(
+            f"kernels.attention={wish} can run no layer of this model on this {device.type} device "
+            f"in {job.precision}{masks}.{install} Use one of {', '.join(dict.fromkeys(able))}."
+        )
 
 
 def _load(model: ShardedModel, source: Source) -> None:
@@ -48,6 +66,7 @@ def build(
     """A collective: the process group must be up. By default it starts from `model.path`."""
     config = job.config
     assert config.model.vocab_size is not None
+    _require_attention_kernel(job, device)
     corpus = corpus or open_corpus(config)
     meshes = Meshes(job.layout, device, collective_timeout(job), job.balance_ranks)
     source = (first or first_weights(config)).source

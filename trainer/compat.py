@@ -72,41 +72,99 @@ def skip_gloo_warm_up(pipeline_stage: Any, device: torch.device) -> None:
         pipeline_stage._get_init_p2p_neighbors_ops = list
 
 
-def has_flash(q: torch.Tensor) -> bool:
-    if q.is_cpu:
-        return True
-    fits = q.element_size() == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 192
-    built = q.is_cuda and torch.backends.cuda.is_flash_attention_available()
-    return fits and built and torch.cuda.get_device_capability(q.device) >= (8, 0)
+# Attention kernels that give their log-sum-exp [B, heads, S]. Tensors are [B, heads, S, D].
 
 
-def flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    """Attention, and its log-sum-exp."""
-    if q.is_cpu:
-        return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
-    return _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal)[:2]
+def cpu_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
 
 
-def flash_backward(
+def cpu_flash_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
     tensors = grad, q, k, v, out, lse
-    if q.is_cpu:
-        return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)
+    return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)
+
+
+def _flash_window(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
+def flash(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """FlashAttention. The output has a gradient, and the log-sum-exp has none."""
+    lengths = None, None, q.shape[2], k.shape[2]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    results = _aten._flash_attention_forward(
+        q, k, v, *lengths, 0.0, causal, False, **_flash_window(window)
+    )
+    return results[0].transpose(1, 2), results[1]
+
+
+def flash_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    causal: bool,
+    window: int | None = None,
+) -> tuple[Tensor, ...]:
     random_state = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))  # never read
     lengths = None, None, q.shape[2], k.shape[2]
-    return _aten._scaled_dot_product_flash_attention_backward(
-        *tensors, *lengths, 0.0, causal, *random_state
+    tensors = (x.transpose(1, 2) for x in (grad, q, k, v, out))
+    grads = _aten._flash_attention_backward(
+        *tensors, lse, *lengths, 0.0, causal, *random_state, **_flash_window(window)
     )
+    return tuple(x.transpose(1, 2) for x in grads)
 
 
 def varlen_flash(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None
 ) -> Tensor:
     """Causal, on a GPU, over [tokens, heads, D]. torch 2.11's public form takes no groups."""
-    band = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    lengths = offsets, offsets, longest, longest
+    lengths, band = (offsets, offsets, longest, longest), _flash_window(window)
     return _aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False, **band)[0]
+
+
+def _token_major(x: Tensor) -> Tensor:
+    """Dense in memory as [B, S, heads, D]."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    results = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
+    return results[0], results[1].view(q.shape[:3])
+
+
+def cudnn_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
+) -> tuple[Tensor, ...]:
+    # torch may find a cached plan by the strides of q, k and v alone, so the others' must not vary.
+    tensors = _token_major(grad), q, k, v, _token_major(out), lse[..., None]
+    unread = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
+    lengths = None, None, q.shape[2], k.shape[2]
+    return _aten._scaled_dot_product_cudnn_attention_backward(
+        *tensors, unread, unread, None, *lengths, 0.0, causal
+    )
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    results = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal)
+    return results[0], results[1][:, :, : q.shape[2]]
+
+
+def efficient_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
+) -> tuple[Tensor, ...]:
+    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf)  # as it was given
+    unread = q.new_empty((), dtype=torch.int64)
+    wanted = [True, True, True, False]  # there is no bias
+    return _aten._scaled_dot_product_efficient_attention_backward(
+        grad, q, k, v, None, _token_major(out), lse, unread, unread, 0.0, wanted, causal
+    )[:3]
 
 
 def group_of(argument: Any) -> dist.ProcessGroup:

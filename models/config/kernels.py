@@ -6,6 +6,8 @@ from typing import Literal
 class KernelsConfig:
     """Implementations of the fused operations. See [how auto chooses](gpu.md#kernel-selection)."""
 
+    attention: Literal["auto", "torch", "cudnn", "flash", "flash3", "efficient"] = "auto"
+    """The [attention kernel](gpu.md#attention) on a GPU. `torch` follows torch's order."""
     norm: Literal["auto", "torch", "compiled", "triton"] = "auto"
     """RMSNorm, with the residual add before it."""
     rope: Literal["auto", "torch", "compiled", "triton"] = "auto"

@@ -1,17 +1,19 @@
 """Context parallelism: which positions a rank holds, and attention over all of them."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from models.attention import AttentionCore, causal_attention
+from models.attention_core import AttentionCore, causal_attention
+from models.attention_kernels import FLASH, choose_kernel, pad_heads, unpad_heads
 from models.documents import Documents
 from trainer import compat
 from trainer.parallel import collectives
 from trainer.parallel.mesh import Axis, Meshes
-from trainer.parallel.ring import ring_attention, ring_positions
+from trainer.parallel.ring import ring_attention, ring_kernel, ring_positions
 
 
 def own_positions(length: int, meshes: Meshes) -> Tensor:
@@ -24,16 +26,27 @@ def own_positions(length: int, meshes: Meshes) -> Tensor:
 def attention_core(meshes: Meshes) -> AttentionCore:
     ring, ulysses = meshes["ring"], meshes["ulysses"]
     core = partial(ring_attention, ring) if ring.size > 1 else local_attention
-    return partial(_ulysses, ulysses, core) if ulysses.size > 1 else core
+    choose = ring_kernel if ring.size > 1 else choose_kernel
+    return partial(_ulysses, ulysses, core, choose) if ulysses.size > 1 else core
 
 
 def local_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    documents: Documents | None,
+    kernel: str = "auto",
 ) -> Tensor:
-    """All of a micro-batch's documents go through one kernel, where the device has one."""
-    if documents is None or q.is_cpu or not compat.has_flash(q):
-        return causal_attention(q, k, v, window, documents)
-    return varlen_attention(q, k, v, window, documents)
+    """`causal_attention`, but in one call for a window or documents if the kernel takes them."""
+    masked = window is not None or documents is not None
+    kernel = choose_kernel(kernel, q, v, masked=masked)
+    if kernel not in FLASH or not masked:
+        return causal_attention(q, k, v, window, documents, kernel)
+    padded = pad_heads(kernel, q, k, v)
+    if documents is None:
+        return unpad_heads(compat.flash(*padded, True, window)[0], v)
+    return unpad_heads(varlen_attention(*padded, window, documents), v)
 
 
 def varlen_attention(
@@ -49,20 +62,26 @@ def varlen_attention(
 def _ulysses(
     axis: Axis,
     core: AttentionCore,
+    choose: Callable[..., str],
     q: Tensor,
     k: Tensor,
     v: Tensor,
     window: int | None,
     documents: Documents | None,
+    kernel: str = "auto",
 ) -> Tensor:
     """Trades some positions of all heads for all positions of some heads, and back."""
-    ranks = axis.size
+    ranks, unpadded = axis.size, v
+    # Pad first: the backward pass then keeps only the all-to-all's output.
+    kernel = choose(kernel, q, v, masked=window is not None or documents is not None)
+    q, k, v = pad_heads(kernel, q, k, v)
     if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # a rank's queries need their keys
-        k, v = (x.repeat_interleave(copies, 1) for x in (k, v))
-    # Each is [ranks, B, S, heads, D], where heads are a rank's. They travel together.
-    parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4) for x in (q, k, v)]
+        k, v = (x.transpose(1, 2).repeat_interleave(copies, 2).transpose(1, 2) for x in (k, v))
+    # Each is [ranks, B, S, a rank's heads x D]. They share one all-to-all.
+    parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4).flatten(3) for x in (q, k, v)]
     joint = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
-    q, k, v = joint.transpose(1, 2).split([part.shape[3] for part in parts], 1)
-    out = core(q, k, v, window, documents)
+    received = zip(joint.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True)
+    q, k, v = (x.unflatten(2, (-1, sent.shape[3])).transpose(1, 2) for x, sent in received)
+    out = core(q, k, v, window, documents, kernel)
     out = collectives.swap(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
-    return out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+    return unpad_heads(out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2), unpadded)

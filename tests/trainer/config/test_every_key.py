@@ -120,6 +120,7 @@ REFUSED_ALONE = {
     "data.sources": "{a:{path:some.txt}}",
     "data.tokenizer": "null",
     "ep_plan.num_chunks": "3",
+    "kernels.attention": "cudnn",
     "model.upcycle": "true",
     "model.rope.scaling.factor": "2",
     "model.latent.q_rank": "4",

@@ -32,9 +32,9 @@ def attended_blocks(job):
     """The keys held at each visit, and the pairs of a query and a key that it scores."""
     run, seen, attend = build(job, CPU), [], ring.attend
 
-    def noting(q, k, v, causal):
-        seen.append((k.shape[2], q.shape[2] * k.shape[2] // (1 + causal)))
-        return attend(q, k, v, causal)
+    def noting(q, k, v, mask, kernel):
+        seen.append((k.shape[2], q.shape[2] * k.shape[2] // (1 + mask.causal)))
+        return attend(q, k, v, mask, kernel)
 
     with mock.patch.object(ring, "attend", noting):
         run.stepper.backward(run.batches(1))

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.attention import causal_attention
+from models.attention_core import causal_attention
 from models.build import whole_model
 from models.documents import Documents
 from tests.helpers import CPU, assert_within_bounds, small_job

@@ -138,7 +138,7 @@ def test_stacked_experts_load_too(case):
 
 
 def test_a_window_is_right_over_several_runs_of_queries(monkeypatch):
-    monkeypatch.setattr("models.attention._WINDOW_QUERIES", 5)
+    monkeypatch.setattr("models.attention_core._WINDOW_QUERIES", 5)
     ours = meshmoe.load_model(save("mixtral")).logits(some_tokens())
     torch.testing.assert_close(ours, load("source")(some_tokens()).logits, atol=1e-5, rtol=0)
 
