@@ -11,7 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from trainer.commands.planning.calibrate import clock, device_name
+from trainer.checks.devices import clock, device_name
 from trainer.compat import has_native_bf16
 from trainer.parallel.fsdp import DTYPES
 

@@ -12,6 +12,7 @@ from typing import NoReturn
 from trainer.errors import UserError, nearest
 
 COMMANDS = {
+    "doctor": "check and time this machine's kernels and collectives",
     "train": "train a model; -m sweeps",
     "verify": "run a few steps in this layout and in one process, and compare them",
     "plan": "rank the layouts of a model on a cluster, by memory and speed",

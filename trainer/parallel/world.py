@@ -68,8 +68,10 @@ def _store(rank: Rank, timeout: timedelta) -> dist.Store:
 
 
 @contextlib.contextmanager
-def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[torch.device]:
-    """Yields this rank's device."""
+def joined(
+    rank: Rank, device_type: str, timeout_seconds: float, store: dist.Store | None = None
+) -> Iterator[torch.device]:
+    """Yields this rank's device. By default the ranks meet in the store that `rank` leads to."""
     if (threads := share_cores(rank)) is not None:
         torch.set_num_threads(threads)
     device = torch.device(device_type)
@@ -80,7 +82,7 @@ def joined(rank: Rank, device_type: str, timeout_seconds: float) -> Iterator[tor
         device = torch.device(device_type, rank.local_index % shown)
         torch.get_device_module(device_type).set_device(device)
     timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
-    store, backend = _store(rank, timeout), dist.get_default_backend_for_device(device)
+    store, backend = store or _store(rank, timeout), dist.get_default_backend_for_device(device)
     host = store_address() if rank.address is None and rank.world_size > 1 else None
     with gloo_interface(rank, store, host, nccl=device_type == "cuda"):
         dist.init_process_group(

@@ -1,12 +1,9 @@
 """Measures what a rank reaches while all are busy: products, memory, operations and collectives."""
 
 import math
-import platform
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,6 +13,7 @@ from torch.nn import functional as F
 from launch.allocator import keep_freed_memory
 from launch.rank import Rank
 from trainer import compat
+from trainer.checks.devices import clock, device_name
 from trainer.config.fields import DeviceType, Precision
 from trainer.memory import rank_memory
 from trainer.parallel.fsdp import DTYPES
@@ -24,22 +22,6 @@ from trainer.planner.machine import COLLECTIVES, Calibration, Collective, Link, 
 
 _REPEATS, _TIMEOUT_SECONDS = 9, 300
 _ALIGNED = 32  # elements of a rank's part: NCCL is slower on parts that are not aligned
-
-
-def device_name(device_type: str) -> str:
-    if device_type != "cpu":
-        return torch.get_device_module(device_type).get_device_name(0)
-    listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
-
-
-def clock(device: torch.device) -> float:
-    """The time once the device has done all that it was given."""
-    if device.type != "cpu":
-        torch.get_device_module(device).synchronize(device)
-    return time.perf_counter()
 
 
 def _seconds(work: Callable[[], object], device: torch.device, in_a_row: int = 1) -> float:

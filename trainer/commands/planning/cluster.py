@@ -49,7 +49,7 @@ def _devices(config: RunConfig, calibration: Calibration | None) -> Devices:
         return Devices(one.name, one.device_type, precision, one.per_node, one.memory)
     if cluster.gpu is not None:
         return Devices(cluster.gpu, "cuda", "bf16" if wish == "auto" else wish, _GPUS_A_NODE, None)
-    from trainer.commands.planning.calibrate import device_name
+    from trainer.checks.devices import device_name
 
     device_type, gpus, precision = hardware(config)
     return Devices(device_name(device_type), device_type, precision, gpus, None)

@@ -1,0 +1,1 @@
+"""Holds kernels and collectives to their references, for `meshmoe doctor` and for `auto`."""

@@ -1,0 +1,78 @@
+"""The implementations of each operation, and what each needs. Operations go by their config key."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Collection
+from dataclasses import replace
+from typing import get_args, get_type_hints
+
+from models.config import KernelsConfig
+from trainer.config.ep_plan import EpPlanConfig
+from trainer.config.run import RunConfig
+
+BACKEND = "ep_plan.backend"
+
+_TYPES = {BACKEND: get_type_hints(EpPlanConfig)["backend"]} | {
+    f"kernels.{name}": kind for name, kind in get_type_hints(KernelsConfig).items()
+}
+KERNELS = {key: [one for one in get_args(kind) if one != "auto"] for key, kind in _TYPES.items()}
+
+
+def plain(key: str) -> str:
+    """Return the implementation that needs only torch, which is what `auto` means on a CPU."""
+    return "fused" if key == BACKEND else "torch"
+
+
+def settings(config: RunConfig) -> dict[str, str]:
+    kernels = {f"kernels.{name}": value for name, value in vars(config.kernels).items()}
+    return {BACKEND: config.ep_plan.backend, **kernels}
+
+
+def with_settings(config: RunConfig, chosen: dict[str, str]) -> RunConfig:
+    values = settings(config) | chosen
+    plan = replace(config.ep_plan, backend=values.pop(BACKEND))  # type: ignore[arg-type]
+    kernels = KernelsConfig(**{key.removeprefix("kernels."): v for key, v in values.items()})  # type: ignore[arg-type]
+    return replace(config, ep_plan=plan, kernels=kernels)
+
+
+def with_plain_kernels(config: RunConfig) -> RunConfig:
+    """Resolve every `auto` without a trial."""
+    open_keys = (key for key, value in settings(config).items() if value == "auto")
+    return with_settings(config, {key: plain(key) for key in open_keys})
+
+
+def missing_compiler() -> str | None:
+    """Return the names of the C++ compilers that torch.compile looks for, if none is there."""
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
+    return None if any(map(shutil.which, compilers)) else " or ".join(compilers)
+
+
+def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str | None:
+    """Return why this kernel cannot run here, in words that follow its name, or None if it can."""
+    on_cpu, interpreted = device_type == "cpu", os.environ.get("TRITON_INTERPRET") == "1"
+    if kernel == "megablocks":
+        return _megablocks_obstacle(device_type, precisions)
+    if kernel == "compiled" and on_cpu:
+        missing = missing_compiler()
+        return missing and f"needs a C++ compiler on a CPU, and {missing} is not on the path"
+    if kernel != "compiled" and not kernel.startswith("triton"):
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton: pip install triton"
+    if on_cpu and not interpreted:
+        return "needs a GPU. To rehearse, set TRITON_INTERPRET=1"
+    if interpreted and "bf16" in precisions:
+        return (
+            "cannot run in bf16: Triton's interpreter multiplies bf16 wrongly. Add precision=fp32"
+        )
+    return None
+
+
+def _megablocks_obstacle(device_type: str, precisions: Collection[str]) -> str | None:
+    """Importing it is left to the worker: its extension may not match this torch."""
+    if importlib.util.find_spec("megablocks") is None:
+        return "is not installed"
+    if device_type == "cpu":
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "needs a GPU"
+    return None if set(precisions) == {"bf16"} else "needs bf16"

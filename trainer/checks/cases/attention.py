@@ -1,0 +1,82 @@
+"""An attention core: GQA or MLA, with a window and with document masks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from models.documents import Documents
+from trainer.checks.case import Case, Draw, Stored, Tensors
+from trainer.parallel.context import local_attention
+
+
+@dataclass(frozen=True)
+class AttentionCase(Case):
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    window: int | None = None
+    documents: bool = False
+
+    @property
+    def longest_sum(self) -> int:
+        return max(self.head_size, self.length * self.heads // self.kv_heads)
+
+    def inputs(self, draw: Draw) -> Tensors:
+        rows = self.batch, self.length
+        return {
+            "q": draw.leaf(*rows, self.heads, self.head_size),
+            "k": draw.leaf(*rows, self.kv_heads, self.head_size),
+            "v": draw.leaf(*rows, self.kv_heads, self.value_size),
+        }
+
+    def starts(self) -> Tensor:
+        """[B, S] on the host, true where a document begins. Each row has one of a single token."""
+        starts = torch.zeros(self.batch, self.length, dtype=torch.bool)
+        if self.documents:
+            for row in range(self.batch):
+                edge = self.length // (row + 3)
+                starts[row, edge : edge + 2] = starts[row, self.length * 6 // 7] = True
+        return starts
+
+    def masks(self, device: torch.device) -> tuple[int | None, Documents | None]:
+        """Return a core's last two arguments."""
+        if not self.documents:
+            return self.window, None
+        documents = Documents(self.starts())
+        documents.offsets = documents.offsets.to(device)
+        return self.window, documents
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        masks = self.masks(device)
+
+        def call(x: Tensors) -> Tensors:
+            q, k, v = (x[name].transpose(1, 2) for name in "qkv")
+            v = F.pad(v, (0, self.head_size - self.value_size))
+            return {"out": local_attention(q, k, v, *masks).transpose(1, 2)[..., : self.value_size]}
+
+        return call
+
+    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+        q, k, v = (x[name].transpose(1, 2) for name in "qkv")
+        k, v = (stored(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in (k, v))
+        positions = torch.arange(self.length, device=q.device)
+        back, document = positions[:, None] - positions, self.starts().cumsum(1).to(q.device)
+        seen = (back >= 0) & (back < (self.window or self.length))
+        seen = seen & (document[:, :, None] == document[:, None])
+        scores = stored(q @ k.mT * self.head_size**-0.5).masked_fill(~seen[:, None], -torch.inf)
+        return {"out": stored(stored(scores.softmax(-1)) @ v).transpose(1, 2)}
+
+    def halved(self) -> Self | None:
+        if self.batch > 1:
+            return replace(self, batch=self.batch // 2)
+        if self.kv_heads > 1:
+            kv_heads = self.kv_heads // 2
+            return replace(self, heads=self.heads // self.kv_heads * kv_heads, kv_heads=kv_heads)
+        return replace(self, length=self.length // 2) if self.length > 1 else None

@@ -1,0 +1,97 @@
+"""Runs one kernel on one case, forward and backward, against the reference, and times it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from trainer.checks import bounds
+from trainer.checks.case import Case, Draw, Tensors
+from trainer.checks.devices import best_seconds
+from trainer.checks.result import Result, combined
+from trainer.config.fields import Precision
+from trainer.parallel.fsdp import DTYPES
+
+
+class Problem:
+    """A case's inputs on a device, and what the reference makes of them."""
+
+    def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
+        self.case, self.device, self.dtype = case, device, dtype
+        self._draw, self._upstream = Draw(device, dtype), Tensors()
+        self.inputs = case.inputs(self._draw)
+        probe = bounds.probe_dtype(dtype)
+        exact = self._reference(lambda x: x)
+        rounded = self._reference(lambda x: x.to(probe).float())
+        self.expected = {}
+        for name, value in exact.items():
+            accuracy = torch.float32 if name in case.fp32_outputs else dtype
+            self.expected[name] = bounds.expect(
+                value, rounded.pop(name), probe, accuracy, case.longest_sum
+            )
+
+    def _reference(self, stored: Callable[[Tensor], Tensor]) -> Tensors:
+        inputs = {
+            name: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+            for name, x in self.inputs.items()
+        }
+        return self.forward_and_backward(lambda x: self.case.reference(x, stored), inputs)
+
+    def forward_and_backward(self, call: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
+        """Return the outputs, and each input's gradient as `grad_NAME`."""
+        outputs = call(inputs)
+        results = {name: out.detach() for name, out in outputs.items()}
+        leaves = {name: x for name, x in inputs.items() if x.requires_grad}
+        if roots := {name: out for name, out in outputs.items() if out.requires_grad}:
+            for name, out in roots.items():
+                if name not in self._upstream:
+                    self._upstream[name] = self._draw.normal(*out.shape)
+            upstream = [self._upstream[name].to(out.dtype) for name, out in roots.items()]
+            grads = torch.autograd.grad([*roots.values()], [*leaves.values()], upstream)
+            results |= {f"grad_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+        return results
+
+    def check(self, kernel: str, *, timed: bool) -> Result:
+        call = self.case.bind(kernel, self.device)
+
+        def run() -> Tensors:
+            return self.forward_and_backward(call, self.inputs)
+
+        first = bounds.compare(run(), self.expected)
+        if not (timed and first.passed):
+            return first
+        seconds = best_seconds(run, self.device)
+        # A race, or state that is left over from an earlier call, may show only now.
+        return combined([replace(first, seconds=seconds), bounds.compare(run(), self.expected)])
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    """A task for a `Worker`."""
+
+    case: Case
+    kernel: str
+    precision: Precision
+    timed: bool = True
+
+    # The kernels of one case come one after another, and share its reference.
+    _latest: ClassVar[dict[str, Problem]] = {}
+
+    def __call__(self, device: torch.device) -> Result:
+        key = repr((self.case, self.precision, device))
+        if key not in self._latest:
+            self._latest.clear()
+            self._latest[key] = _largest_that_fits(self.case, device, DTYPES[self.precision])
+        return self._latest[key].check(self.kernel, timed=self.timed)
+
+
+def _largest_that_fits(case: Case, device: torch.device, dtype: torch.dtype) -> Problem:
+    while True:
+        try:
+            return Problem(case, device, dtype)
+        except torch.OutOfMemoryError:
+            if (smaller := case.halved()) is None:
+                raise
+            case = smaller

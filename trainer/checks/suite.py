@@ -1,0 +1,100 @@
+"""The checks that `meshmoe doctor` makes, and their shapes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from trainer.checks.candidates import BACKEND, KERNELS, obstacle
+from trainer.checks.case import Case
+from trainer.checks.cases.attention import AttentionCase
+from trainer.checks.cases.dense import LossCase, MatmulCase
+from trainer.checks.cases.experts import ExpertsCase
+from trainer.checks.cases.optimizer import MuonCase, UpdateCase
+from trainer.checks.check import KernelCheck
+from trainer.checks.collectives import RingCheck, ring_size
+from trainer.config.fields import Precision
+
+MATMUL = "matmul"
+
+
+class Sizes(NamedTuple):
+    length: int
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+    heads: int
+    head_size: int
+    vocabulary: int
+
+
+# On a GPU, about one rank's part of Qwen3-30B-A3B. No length is a multiple of a tile.
+_GPU = Sizes(2040, 2048, 768, 16, 8, 16, 128, 50_257)
+_CPU = Sizes(72, 64, 48, 6, 2, 4, 16, 301)
+
+
+def sizes_for(device_type: str) -> Sizes:
+    return _CPU if device_type == "cpu" else _GPU
+
+
+def matmul_case(device_type: str) -> MatmulCase:
+    return MatmulCase(256 if device_type == "cpu" else 4096)
+
+
+def _attention_cases(sizes: Sizes, length: int) -> dict[str, AttentionCase]:
+    heads, size = sizes.heads, sizes.head_size
+    gqa = AttentionCase(2, length, heads, max(2, heads // 8), size, size)
+    return {
+        "GQA": gqa,
+        "MLA": replace(gqa, kv_heads=heads, head_size=size * 3 // 2),
+        "window": replace(gqa, window=length // 3 + 1),
+        "documents": replace(gqa, documents=True),
+        "documents, window": replace(gqa, documents=True, window=length // 3 + 1),
+    }
+
+
+def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
+    """Yield each operation's name, the key that chooses its kernel, and its cases by name."""
+    tokens, hidden = 2 * sizes.length, sizes.hidden
+    even = ExpertsCase(2 * tokens, hidden, sizes.width, sizes.experts, sizes.top_k)
+    yield (
+        "experts",
+        BACKEND,
+        {
+            "even": even,
+            "uneven, some empty": replace(even, load="uneven", ranks=2),
+            "all empty": replace(even, load="none"),
+            "GELU, no gate": replace(even, load="uneven", gated=False, activation="gelu"),
+        },
+    )
+    yield "attention", None, {**_attention_cases(sizes, sizes.length)}
+    loss = LossCase(tokens, hidden, sizes.vocabulary)
+    yield "loss", None, {"": loss, "sharded vocabulary": replace(loss, sharded=True)}
+    shape = sizes.width, hidden
+    rules = {"AdamW": UpdateCase("adamw", *shape), "SGD": UpdateCase("sgd", *shape)}
+    yield "optimizer", None, {**rules, "Muon": MuonCase(*shape)}
+
+
+def kernel_checks(
+    device_type: str, precision: Precision
+) -> tuple[dict[str, KernelCheck], dict[str, str]]:
+    """Return the checks by name, and the kernels that cannot run here, each with the reason."""
+    checks = {MATMUL: KernelCheck(matmul_case(device_type), "torch", precision)}
+    skipped = {}
+    for operation, key, cases in _cases(sizes_for(device_type)):
+        kernels = {f"{operation}/{one}": one for one in KERNELS[key]} if key else {operation: ""}
+        for name, kernel in kernels.items():
+            if reason := obstacle(kernel, device_type, [precision]):
+                skipped[name] = reason
+        for label, case in cases.items():
+            for name, kernel in kernels.items():
+                if name not in skipped:
+                    checks[f"{name}/{label}".rstrip("/")] = KernelCheck(case, kernel, precision)
+    return checks, skipped
+
+
+def ring_checks(device_type: str, precision: Precision, ranks: int) -> dict[str, RingCheck]:
+    sizes, chunks = sizes_for(device_type), 2 * ring_size(ranks)
+    cases = _attention_cases(sizes, -(-sizes.length // chunks) * chunks)
+    del cases["MLA"]
+    return {f"ring/{label}": RingCheck(case, precision) for label, case in cases.items()}
