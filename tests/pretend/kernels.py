@@ -1,0 +1,115 @@
+"""Operators that only CUDA has, or that have other rules there, on plain tensors."""
+
+import functools
+
+import torch
+
+from tests.pretend.machine import machine
+from tests.pretend.syncs import host_waits
+
+aten = torch.ops.aten
+LOW_PRECISION = torch.bfloat16, torch.float16
+EMULATED = {}
+
+
+def emulates(*ops):
+    def register(function):
+        EMULATED.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def poison(tensor):
+    """A GPU's allocator hands out used memory, so whatever reads an unwritten float gets NaN."""
+    if tensor.is_floating_point() and tensor.is_cpu and tensor.numel():
+        tensor.untyped_storage().fill_(0xFF)
+    return tensor
+
+
+def _with_out_dtype(op, *args, out=None, **kwargs):
+    *tensors, dtype = args
+    given = tensors[-1].dtype
+    require(tensors[-2].dtype == given, f"{op}: the matrices must have the same dtype")
+    require(
+        dtype == given or (dtype == torch.float32 and given in LOW_PRECISION),
+        f"{op}: out_dtype must be the inputs' dtype, or fp32 for bf16 and fp16 inputs",
+    )
+    require(tensors[0].dtype in (given, dtype), f"{op}: self must have the dtype of mat1 or out")
+    require(out is None or out.dtype == dtype, f"{op}: out must have out_dtype")
+    wide = torch.promote_types(dtype, torch.float32)
+    result = op(*(tensor.to(wide) for tensor in tensors), **kwargs).to(dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _in_fp32(op, *args, **kwargs):
+    """Tensor cores accumulate in fp32. Most CPUs are also far slower in low precision."""
+    dtypes = {tensor.dtype for tensor in args}
+    if len(dtypes) > 1 or args[0].dtype not in LOW_PRECISION:
+        return op(*args, **kwargs)
+    return op(*(tensor.float() for tensor in args), **kwargs).to(args[0].dtype)
+
+
+for _op in aten.mm, aten.bmm, aten.addmm, aten.baddbmm:
+    EMULATED[_op.default] = functools.partial(_in_fp32, _op.default)
+    emulates(_op.dtype, _op.dtype_out)(functools.partial(_with_out_dtype, _op.default))
+
+
+@emulates(aten._grouped_mm.default)
+def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """The CPU's kernel has CUDA's rules for dtypes and strides, but takes any address."""
+    require(a.dtype == b.dtype, "grouped_mm: the matrices must have the same dtype")
+    aligned = all(matrix.data_ptr() % 16 == 0 for matrix in (a, b))
+    require(aligned, "grouped_mm: expected data_ptr to be aligned to 16 bytes")
+    if offs is not None and (a.dtype != torch.bfloat16 or machine().card.capability < (9, 0)):
+        host_waits("grouped_mm, which loops over the groups unless it has bf16 on sm90")
+    else:
+        require(len(a if offs is None else offs) < 1024, "grouped_mm: more than 1023 groups")
+    out = aten._grouped_mm(a, b, offs, bias, out_dtype)
+    if a.ndim == 2 and b.ndim == 3 and out.is_cpu:
+        out[int(offs[-1]) :] = torch.nan  # left unwritten
+    return out
+
+
+@emulates(aten._fused_rms_norm.default)
+def rms_norm(x, shape, weight, eps):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    rstd = (wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return (wide * rstd * (1 if weight is None else weight)).to(x.dtype), rstd
+
+
+@emulates(aten._fused_rms_norm_backward.default)
+def rms_norm_backward(grad, x, shape, rstd, weight, wanted):
+    normed, grad = x * rstd, grad.to(rstd.dtype)
+    scaled = grad if weight is None else grad * weight
+    along = (scaled * normed).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    grads = (scaled - normed * along) * rstd, (grad * normed).reshape(-1, *shape).sum(0)
+    return tuple(one.to(x.dtype) if want else None for one, want in zip(grads, wanted, strict=True))
+
+
+def _softmax(op, x, dim, half_to_float):
+    return op(x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(op, grad, out, dim, input_dtype):
+    return op(grad, out, dim, grad.dtype).to(input_dtype)
+
+
+for _op in aten._softmax.default, aten._log_softmax.default:
+    EMULATED[_op] = functools.partial(_softmax, _op)
+for _op in aten._softmax_backward_data.default, aten._log_softmax_backward_data.default:
+    EMULATED[_op] = functools.partial(_softmax_backward, _op)
+
+
+@emulates(aten.histc.default)
+def histc(x, bins=100, min=0, max=0):
+    require(x.dtype not in LOW_PRECISION, f'"histc" not implemented for {x.dtype}')
+    if min == max:
+        host_waits("histc without a range")
+    return aten.histc(x.double(), bins, min, max).to(x.dtype)

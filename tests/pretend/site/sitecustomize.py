@@ -1,0 +1,34 @@
+"""Python runs this at its start. It pretends the GPUs as torch and Triton are imported."""
+
+import importlib
+import importlib.machinery
+import sys
+
+from tests.pretend.machine import shim
+
+PARTS = {"torch": ["tensors", "runtime", "sdpa", "nccl"], "triton": ["launches"]}
+
+
+class AfterImport:
+    """A process that needs no torch, or imports it late, stays as it is."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name not in PARTS or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+            return None
+        execute, create = spec.loader.exec_module, spec.loader.create_module
+
+        def create_module(spec):
+            shim()
+            return create(spec)
+
+        def exec_module(module):
+            execute(module)
+            for part in PARTS[name]:
+                importlib.import_module(f"tests.pretend.{part}").install()
+
+        spec.loader.create_module, spec.loader.exec_module = create_module, exec_module
+        return spec
+
+
+sys.meta_path.insert(0, AfterImport)

@@ -1,0 +1,77 @@
+"""Where the host may wait for a GPU. Any other host synchronisation raises."""
+
+import fnmatch
+import sys
+import threading
+
+import torch
+
+from tests.pretend.machine import ROOT, machine
+
+# Patterns of "file:function" for the product's innermost frame. Only the first is inside a step.
+ALLOWED = {
+    "trainer/parallel/dispatch/*._read": "NCCL takes an all_to_all's split sizes from the host",
+    "trainer/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
+    "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
+    "trainer/evaluate.py:evaluate": "an evaluation's result is read at its end",
+    "trainer/sample.py:*": "sampling draws each token on the host",
+    "trainer/parallel/world.py:*": "ranks agree on the job at the start, and meet at the end",
+}
+# Patterns for any frame: work that is no part of a training step, with all that it calls.
+ALLOWED_BELOW = {
+    "trainer/build.py:build*": "the first weights come from the host",
+    "trainer/resume.py:*": "ranks agree on the checkpoint to start from",
+    "trainer/state.py:*": "a checkpoint's state goes to and from the host",
+    "trainer/checkpoint/*": "and so do its tensors",
+    "trainer/checks/*": "a kernel's check reads its results and times it",
+    "trainer/doctor/*": "and so does a collective's",
+    "trainer/verification/*": "verify compares values on the host",
+    "trainer/commands/planning/*": "a calibration times the GPU",
+}
+
+observers = []  # each is told of every host synchronisation of the product: what, and where
+_PRODUCT = tuple(f"{ROOT}/{package}/" for package in ("meshmoe", "models", "trainer"))
+_listed = set()
+
+
+class HostSyncError(AssertionError):
+    pass
+
+
+def _frames(frame):
+    while frame:
+        file, function = frame.f_code.co_filename, frame.f_code.co_qualname
+        if file.startswith(_PRODUCT) and not file.endswith("/compat.py"):
+            yield f"{file.removeprefix(f'{ROOT}/')}:{function}"
+        frame = frame.f_back
+
+
+def product_stack():
+    """As "file:function", innermost first. Autograd's thread works for the main thread."""
+    stack = list(_frames(sys._getframe()))
+    main = threading.main_thread().ident
+    if torch._C._current_graph_task_id() != -1 and threading.get_ident() != main:
+        stack += _frames(sys._current_frames()[main])
+    return stack
+
+
+def _matches(frames, patterns):
+    return any(fnmatch.filter(frames, pattern) for pattern in patterns)
+
+
+def host_waits(what):
+    if not (stack := product_stack()):  # a test or a script reads its own results
+        return
+    for observer in observers:
+        observer(what, stack[0])
+    allowed = _matches(stack[:1], ALLOWED) or _matches(stack, ALLOWED_BELOW)
+    if machine().list_syncs:
+        line = f"host sync: {what} in {stack[0]}{'' if allowed else ' (not allowed)'}\n"
+        if line not in _listed:
+            _listed.add(line)
+            sys.stderr.write(line)
+    elif not allowed:
+        raise HostSyncError(
+            f"The host waits for the GPU: {what} in {stack[0]}. "
+            "Avoid it, or give its reason in tests/pretend/syncs.py."
+        )
