@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import threading
 
 from triton.runtime.interpreter import InterpretedFunction
@@ -27,7 +28,7 @@ def _launch(interpret, kernel, *args, grid, warmup, **kwargs):
     arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     devices = {str(tensor.device) for tensor in interpreter.tensors_in(arguments.values())}
     current = f"cuda:{shim().current_device()}"
-    if devices not in ({current}, {"cpu"}):  # on CPU tensors it is the interpreter as ever
+    if devices != {current} and not (devices == {"cpu"} and os.environ.get("TRITON_INTERPRET")):
         raise ValueError(
             f"Expected all tensors to be on the same device: {kernel.__name__} is launched on "
             f"{current}, and has {' and '.join(sorted(devices))}"

@@ -50,7 +50,6 @@ class Machine:
             VARIABLE: json.dumps(asdict(self)),
             f"{VARIABLE}_SHIM": str(shim_path()),
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            "TRITON_INTERPRET": "1",
             "TORCHDYNAMO_DISABLE": "1",  # inductor would write code for a real GPU
             "HF_HOME": os.environ.get("HF_HOME", str(_cache().parent / "huggingface")),
             "XDG_CACHE_HOME": str(_cache()),  # what a run remembers is not about a real GPU

@@ -78,6 +78,7 @@ def sdpa(on_cpu, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=Fal
 
 def install():
     F.scaled_dot_product_attention = functools.partial(sdpa, F.scaled_dot_product_attention)
+    torch.backends.cudnn.version = lambda: 92000
     torch._C._is_flash_attention_available = lambda: True
     torch._C._can_use_flash_attention = can_use_flash
     torch._C._can_use_mem_efficient_attention = can_use_efficient

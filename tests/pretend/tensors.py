@@ -38,7 +38,8 @@ class GpuTensor(torch.Tensor):
 
     def tolist(self):
         host_waits("tolist")
-        return self.host.tolist()
+        host = self.host
+        return (torch.zeros_like(host, device="cpu") if host.is_meta else host).tolist()
 
     def record_stream(self, stream):
         """Nothing runs after its call has returned."""

@@ -1,7 +1,5 @@
 """The mended interpreter, judged by torch's bf16."""
 
-import os
-
 import pytest
 import torch
 import triton
@@ -10,12 +8,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tests.pretend.interpreter import install
 
-pytestmark = pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="make test-pretend")
 N = 1024
 
 
 @pytest.fixture(autouse=True)
-def mended():
+def mended(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # beside pretended GPUs, it allows CPU tensors
     install()
     torch.manual_seed(0)
 

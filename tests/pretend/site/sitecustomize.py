@@ -6,7 +6,18 @@ import sys
 
 from tests.pretend.machine import shim
 
-PARTS = {"torch": ["tensors", "runtime", "sdpa", "nccl"], "triton": ["launches"]}
+
+def _install(*parts):
+    for part in parts:
+        importlib.import_module(f"tests.pretend.{part}").install()
+
+
+AFTER = {
+    "torch": lambda _: _install("tensors", "runtime", "sdpa", "nccl"),
+    # Not through TRITON_INTERPRET, which would tell the product that this is no GPU.
+    "triton.knobs": lambda knobs: vars(knobs.runtime).update(interpret=True),
+    "triton": lambda _: _install("launches"),
+}
 
 
 class AfterImport:
@@ -14,7 +25,7 @@ class AfterImport:
 
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name not in PARTS or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+        if name not in AFTER or not (spec := importlib.machinery.PathFinder.find_spec(name, path)):
             return None
         execute, create = spec.loader.exec_module, spec.loader.create_module
 
@@ -24,8 +35,7 @@ class AfterImport:
 
         def exec_module(module):
             execute(module)
-            for part in PARTS[name]:
-                importlib.import_module(f"tests.pretend.{part}").install()
+            AFTER[name](module)
 
         spec.loader.create_module, spec.loader.exec_module = create_module, exec_module
         return spec
