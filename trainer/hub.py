@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,25 @@ TOKENIZER_FILES = (
 
 _SMALL_FILES = CONFIG, GENERATION, INDEX, *TOKENIZER_FILES
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_fetched: dict[str, Path] = {}  # so a process asks once, and keeps to one revision
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SECONDS_FRESH = 60
+_fetched: dict[tuple[str, str | None], Path] = {}  # by name and revision: a process asks once
 
 
-def small_files(key: str, name: str, *, refresh: bool = False) -> Path:
+def is_commit(revision: str | None) -> bool:
+    return bool(_COMMIT.fullmatch(revision or ""))
+
+
+def resolve(key: str, name: str, revision: str | None) -> str | None:
+    """Return the commit that a branch or tag points to now, or None for a folder.
+
+    Without the hub, it is the commit that the cache last saw.
+    """
+    folder = small_files(key, name, revision, refresh=True)
+    return None if Path(name).is_dir() else folder.name
+
+
+def small_files(key: str, name: str, revision: str | None = None, *, refresh: bool = False) -> Path:
     """The folder, with all but the weights. With `refresh`, the hub is asked for newer ones."""
     if (path := Path(name)).is_dir():
         return path.absolute()
@@ -32,33 +48,34 @@ def small_files(key: str, name: str, *, refresh: bool = False) -> Path:
         raise UserError(f"{key}: {path.absolute()} is a file. Give the folder that holds it.")
     if not _NAME.fullmatch(name):
         raise UserError(f"{key}: {path.absolute()} is not a folder.")
-    if name not in _fetched:
-        rank = rank_from_environment()
+    if (name, revision) not in _fetched:
         with _one_at_a_time(name):
-            cached = _cached(name)
-            first = rank is None or rank.local_index == 0
-            if cached is None or (refresh and first) or not _seems_whole(cached, model=refresh):
-                cached = _download(key, name, _SMALL_FILES, fallback=cached, quiet=True)
-        _fetched[name] = cached
-    return _fetched[name]
+            folder = _cached(name, revision)
+            trusted = _a_peer_has_asked(name, revision) or (not refresh and _has_tokenizer(folder))
+            if folder is None or not trusted:
+                folder = _download(key, name, revision, _SMALL_FILES, fallback=folder, quiet=True)
+                with contextlib.suppress(OSError):
+                    _last_request(name).write_text(revision or "")
+        _fetched[name, revision] = _fetched[name, folder.name] = folder
+    return _fetched[name, revision]
 
 
-def weight_files(key: str, name: str) -> list[Path]:
-    folder = small_files(key, name)
+def weight_files(key: str, name: str, revision: str | None = None) -> list[Path]:
+    folder, on_hub = small_files(key, name, revision), not Path(name).is_dir()
     names = [WEIGHTS]
     if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
         listing = read_json(key, folder / INDEX).get("weight_map")
         if not (isinstance(listing, dict) and all(isinstance(n, str) for n in listing.values())):
             raise UserError(f"{key}: {folder / INDEX} has no weight_map of names to files.")
         names = sorted(set(listing.values()))
-    if name in _fetched:
+    if on_hub:
         with _one_at_a_time(name):
             if not all((folder / one).exists() for one in names):
-                _download(key, name, names, revision=folder.name)
+                _download(key, name, folder.name, names)
     if names == [WEIGHTS] and not (folder / WEIGHTS).exists():
         pickled = [file.name for file in folder.iterdir() if file.suffix in (".bin", ".pt", ".pth")]
         lacks = f"{key}: {name} has no {WEIGHTS} or {INDEX}"
-        if not pickled and name not in _fetched:  # the hub's pickles are never downloaded
+        if not pickled and not on_hub:  # the hub's pickles are never downloaded
             raise UserError(f"{lacks}.")
         only = f", only {min(pickled)}" if pickled else ""
         raise UserError(
@@ -88,29 +105,53 @@ def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # no valid name, as the download will say
         for file in (CONFIG, TOKENIZER):
-            if isinstance(found := try_to_load_from_cache(name, file), str):
+            if isinstance(found := try_to_load_from_cache(name, file, revision=revision), str):
                 return Path(found).parent
     return None
 
 
-def _seems_whole(folder: Path, *, model: bool) -> bool:
+def _has_tokenizer(folder: Path | None) -> bool:
     """Other tools cache only what they need: `AutoConfig` leaves the config alone."""
-    needs = [(TOKENIZER,), (TOKENIZER_CONFIG,), *[(CONFIG,), (WEIGHTS, INDEX)] * model]
-    return all(any((folder / name).exists() for name in either) for either in needs)
+    return folder is not None and all((folder / n).exists() for n in (TOKENIZER, TOKENIZER_CONFIG))
+
+
+def _lock_file(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, ".locks", f"meshmoe--{name.replace('/', '--')}.lock")
+
+
+def _last_request(name: str) -> Path:
+    """Return the file that says which revision the hub was last asked for, and by its age, when."""
+    return _lock_file(name).with_suffix(".asked")
+
+
+def _a_peer_has_asked(name: str, revision: str | None) -> bool:
+    """Return whether this rank may take the cache's word, which spares the hub a request a rank.
+
+    Rank 0 never does. Every rank runs its job, and so loads its commit in the end.
+    """
+    if (rank := rank_from_environment()) is None or rank.index == 0:
+        return False
+    try:
+        file = _last_request(name)
+        fresh = abs(time.time() - file.stat().st_mtime) < _SECONDS_FRESH
+        return fresh and file.read_text() == (revision or "")
+    except OSError:
+        return False
 
 
 @contextlib.contextmanager
 def _one_at_a_time(name: str) -> Iterator[None]:
     """The first rank of a node downloads, and the others then find the files."""
     from filelock import FileLock
-    from huggingface_hub import constants
 
-    path = Path(constants.HF_HUB_CACHE, ".locks", f"meshmoe--{name.replace('/', '--')}.lock")
+    path = _lock_file(name)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # a read-only cache still serves
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,9 +162,9 @@ def _one_at_a_time(name: str) -> Iterator[None]:
 def _download(
     key: str,
     name: str,
+    revision: str | None,
     files: Sequence[str],
     *,
-    revision: str | None = None,
     fallback: Path | None = None,
     quiet: bool = False,
 ) -> Path:
@@ -137,18 +178,23 @@ def _download(
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # those of its HTTP library differ between its versions
+        if isinstance(error, errors.RevisionNotFoundError) and not is_commit(revision):
+            fallback = None  # the branch is gone, and the cache must not hide that
         if fallback is not None:
             return fallback
         causes = error, error.__cause__
         log_in = "`hf auth login`, or HF_TOKEN, gives meshmoe your access."
         if any(isinstance(cause, errors.GatedRepoError) for cause in causes):
             why = f"is gated. Accept its terms on its page on the hub.\n{log_in}"
+        elif isinstance(error, errors.RevisionNotFoundError):
+            why = f"has no branch, tag or commit '{revision or 'main'}'. Check model.revision."
         elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             why = f"is no folder here, and the hub has no such model, or it is private.\n{log_in}"
         else:
             said = str(error.__cause__ or error).strip().partition("\n")[0][:200]
+            at = f" at {revision}" if revision else ""
             why = (
-                f"is no folder here, and could not be fetched from the hub: {said}\n"
+                f"is no folder here, and could not be fetched from the hub{at}: {said}\n"
                 "Check the name and the network, or download it elsewhere and give the folder."
             )
         raise UserError(f"{key}: {name} {why}") from None

@@ -1,5 +1,7 @@
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from annotated_types import MinLen
 
 from models.config.attention import LatentConfig, RopeConfig
 from models.config.fields import Count, PathText, Positive, Whole, refuse_idle, sizes_that_divide
@@ -20,6 +22,8 @@ class ModelConfig:
 
     path: PathText | None = None
     """A Hugging Face name or folder. Its config sets every key that you do not."""
+    revision: Annotated[str, MinLen(1)] | None = None
+    """A branch, tag or commit of that name. null: `main`. The run records the commit."""
     ignore_settings: list[str] = field(default_factory=list)
     """Keys of that config to pass over, where meshmoe would refuse them."""
     upcycle: bool = False
@@ -95,6 +99,13 @@ class ModelConfig:
         slides = self.sliding_layers is None or layer in self.sliding_layers
         return self.sliding_window if slides else None
 
+    def revision_of(self, name: str | None) -> str | None:
+        """Return the revision at which to read a hub name, such as the tokenizer's."""
+        return self.revision if name == self.path else None
+
+    def without_source(self) -> "ModelConfig":
+        return replace(self, path=None, revision=None, ignore_settings=[])
+
     @property
     def has_own_code(self) -> bool:
         return bool(self._target_ or self.moe.router._target_)
@@ -136,6 +147,7 @@ class ModelConfig:
     def __post_init__(self) -> None:
         for key, other in (
             ("arguments", "_target_"),
+            ("revision", "path"),
             ("ignore_settings", "path"),
             ("sliding_layers", "sliding_window"),
         ):

@@ -35,6 +35,8 @@ class Changes:
     def __init__(self, saved: Mapping[str, Any], config: RunConfig) -> None:
         # A key that came after the checkpoint was written had, in effect, its default.
         self.saved = dict(flatten(to_plain(RunConfig()))) | dict(flatten(saved))
+        if self.saved["model.revision"] is None:  # unknown, so no change can be told
+            self.saved["model.revision"] = config.model.revision
         dropped = dict.fromkeys(key for key in self.saved if key.startswith("data.sources."))
         self._lines = {
             key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(value)}"

@@ -35,10 +35,10 @@ class Allocation(NamedTuple):
 
 
 def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
+    model = config.model
     try:
-        model = replace(
-            config.model, vocab_size=resolve_vocabulary(config.model.vocab_size, corpus)
-        )
+        size = resolve_vocabulary(model.vocab_size, corpus, model.revision_of(corpus.tokenizer))
+        model = replace(model, vocab_size=size)
     except ValueError as error:
         raise UserError(str(error)) from None
     return replace(config, model=model, data=replace(config.data, tokenizer=corpus.tokenizer))

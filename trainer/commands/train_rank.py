@@ -111,8 +111,9 @@ def _open_log(run: Run, start: Start, locked: bool, of_weights: list[str]) -> Ru
         state.wandb_id if state and own else None,
     )
     remarks = [*of_weights, *notes(job)]
-    if start.checkpoint is None and job.config.model.path:
-        lines.insert(0, f"starts   with the weights of {job.config.model.path}")
+    if start.checkpoint is None and (path := job.config.model.path):
+        at = f", at commit {commit}" if (commit := job.config.model.revision) else ""
+        lines.insert(0, f"starts   with the weights of {path}{at}")
     for key in ("resume_from", "init_from"):
         if own and getattr(job.config.checkpoint, key):
             remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")

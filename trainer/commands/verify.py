@@ -23,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
 
 def verify(config: RunConfig) -> bool:
     if config.checkpoint.init_from or config.checkpoint.resume_from:  # it reads no checkpoint
-        config = replace(config, model=replace(config.model, path=None, ignore_settings=[]))
+        config = replace(config, model=config.model.without_source())
     if settings := config.model.moe.layout_dependent_settings():
         raise UserError(
             f"verify has nothing to hold this run to: with {' and '.join(settings)}, what is "

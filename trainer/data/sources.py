@@ -43,14 +43,18 @@ def open_sources(config: RunConfig) -> Opened:
         if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path)))
     }
     of_ids = set(ready)
-    tokenizer, fingerprint = _one_tokenizer(data.tokenizer, list(ready.values()))
+    revision_of = config.model.revision_of
+    tokenizer, fingerprint = _one_tokenizer(
+        data.tokenizer, revision_of(data.tokenizer), list(ready.values())
+    )
+    revision = revision_of(tokenizer)
     if tokenizer is None and not ready:
         tokenizer = BYTES
     # Text has no such token, and a prepared corpus needs none.
     raw_ids = any(not tokens.has_documents for tokens in ready.values())
     for key, path in paths.items():
         if key not in ready:
-            ready[key] = _open_text(key, path, tokenizer)
+            ready[key] = _open_text(key, path, tokenizer, revision)
     if config.eval.sets:
         files = {key: _files(Path(path), key in of_ids) for key, path in paths.items() if path}
         for name in config.eval.sets:
@@ -58,9 +62,9 @@ def open_sources(config: RunConfig) -> Opened:
     end_token = data.end_token
     if tokenizer not in (None, BYTES):
         assert tokenizer is not None
-        fingerprint = fingerprint or open_tokenizer(tokenizer).fingerprint
+        fingerprint = fingerprint or open_tokenizer(tokenizer, revision=revision).fingerprint
         if data.mask_documents and end_token is None and raw_ids:
-            end_token = open_tokenizer(tokenizer).end_token
+            end_token = open_tokenizer(tokenizer, revision=revision).end_token
     if data.end_token is not None and all(tokens.has_documents for tokens in ready.values()):
         raise UserError("data.end_token would do nothing: the data marks its own documents.")
     sets = {name: ready[f"eval.sets.{name}"] for name in config.eval.sets}
@@ -82,14 +86,16 @@ def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[s
             raise UserError(f"{key}: {min(both)} is in {source} too, and so not held out. Move it.")
 
 
-def _one_tokenizer(wanted: str | None, opened: list[Tokens]) -> tuple[str | None, str | None]:
+def _one_tokenizer(
+    wanted: str | None, revision: str | None, opened: list[Tokens]
+) -> tuple[str | None, str | None]:
     """Its name, and its fingerprint if the data gives one."""
     # A chat corpus first: its copy of the tokenizer has the template that it was made with.
     made = [(one, one.maker) for one in sorted(opened, key=lambda t: not t.is_chat) if one.maker]
     if not made:
         return wanted, None
     first, its_maker = made[0]
-    fingerprint = open_tokenizer(wanted).fingerprint if wanted else its_maker.fingerprint
+    fingerprint = (open_tokenizer(wanted, revision=revision) if wanted else its_maker).fingerprint
     for tokens, maker in made:
         if maker.fingerprint != fingerprint:
             other = (
@@ -102,7 +108,7 @@ def _one_tokenizer(wanted: str | None, opened: list[Tokens]) -> tuple[str | None
     return wanted if wanted and not first.is_chat else its_maker.kept_in, fingerprint
 
 
-def _open_text(key: str, path: str | None, tokenizer: str | None) -> Tokens:
+def _open_text(key: str, path: str | None, tokenizer: str | None, revision: str | None) -> Tokens:
     """Each file is a document."""
     source = "data=stdlib" if path is None else f"{key}: {path}"
     texts = read_stdlib() if path is None else read_text(key, Path(path))
@@ -110,7 +116,7 @@ def _open_text(key: str, path: str | None, tokenizer: str | None) -> Tokens:
         raise UserError(f"{source} is text, but data.tokenizer is null. Set it, or give tokens.")
     if tokenizer != BYTES:
         try:
-            texts = open_tokenizer(tokenizer).encode_files(texts)
+            texts = open_tokenizer(tokenizer, revision=revision).encode_files(texts)
         except UnicodeDecodeError:
             raise UserError(
                 f"{source} is not UTF-8 text, as a tokenizer needs. Convert it."

@@ -152,14 +152,14 @@ def _pieces(text: memoryview) -> Iterator[memoryview]:
         yield text[start : (start := seam.end() if seam else len(text))]
 
 
-def tokenizer_files(name: str, key: str = _KEY) -> dict[str, bytes]:
+def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> dict[str, bytes]:
     if name == BYTES:
         return _byte_files()
-    return hub.read_files(key, hub.small_files(key, name), hub.TOKENIZER_FILES)
+    return hub.read_files(key, hub.small_files(key, name, revision), hub.TOKENIZER_FILES)
 
 
-def open_tokenizer(name: str, key: str = _KEY) -> Tokenizer:
-    return _loaded(tuple(tokenizer_files(name, key).items()), name, key)
+def open_tokenizer(name: str, key: str = _KEY, revision: str | None = None) -> Tokenizer:
+    return _loaded(tuple(tokenizer_files(name, key, revision).items()), name, key)
 
 
 @functools.lru_cache(1)

@@ -12,12 +12,13 @@ _LARGEST_SCAN = 1 << 28
 _LARGEST_SEARCH = 1 << 34  # for the largest id
 
 
-def resolve_vocabulary(wanted: int | None, corpus: Corpus) -> int:
-    """Checked against the data's ids."""
+def resolve_vocabulary(wanted: int | None, corpus: Corpus, revision: str | None = None) -> int:
+    """Checked against the data's ids. `revision` is that of the corpus's tokenizer."""
     every = list(dict.fromkeys(samples.tokens for samples in corpus.all_samples()))
     size = wanted or next((tokens.maker.vocabulary for tokens in every if tokens.maker), None)
     if size is None and (tokenizer := corpus.tokenizer) is not None:
-        size = BYTE_VOCABULARY if tokenizer == BYTES else open_tokenizer(tokenizer).size
+        as_bytes = tokenizer == BYTES
+        size = BYTE_VOCABULARY if as_bytes else open_tokenizer(tokenizer, revision=revision).size
     if size is None:
         # From the training data alone: evaluating or not must not change the model.
         size = 1 + max(_largest_id(samples.tokens) for samples in corpus.train.sources.values())

@@ -100,6 +100,7 @@ def _narrower(job: Job) -> Job:
     model = replace(
         model,
         path=None,  # its weights fit no longer
+        revision=None,
         ignore_settings=[],
         latent=latent,
         hidden_size=hidden,

@@ -31,11 +31,11 @@ class Pretrained:
     def __init__(self, model: ModelConfig) -> None:
         """Downloads what is not here yet. Refuses a tensor that is missing, extra or misshapen."""
         assert model.path is not None
-        self._model, self._folder = model, hub.small_files(KEY, model.path)
+        self._model, self._folder = model, hub.small_files(KEY, model.path, model.revision)
         self._config = config = hub.read_json(KEY, self._folder / hub.CONFIG)
         self._family = family_of(config)
         block = (config.get("quantization_config") or {}).get("weight_block_size")
-        self._files = files = TensorFiles(hub.weight_files(KEY, model.path), block)
+        self._files = files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), block)
         wanted = shapes_of(skeleton(model.without_own_code()))
         self._parts = {
             n: parts(self._family, n, shape, files.tensors) for n, shape in wanted.items()
@@ -135,6 +135,7 @@ class Pretrained:
         usual = next((dtype for dtype, _ in elements.most_common() if dtype), "bfloat16")
         record = {
             "name": self._model.path,
+            "revision": self._model.revision,
             "config": self._config,
             "dtype": usual,
             "other_dtypes": {name: one for name, one in dtypes.items() if one not in (None, usual)},

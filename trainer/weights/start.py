@@ -52,7 +52,7 @@ def first_weights(config: RunConfig, checkpoint: Checkpoint | None = None) -> Fi
         files = {
             file: content for file, content in files.items() if file not in hub.TOKENIZER_FILES
         }
-        files |= {} if name == BYTES else tokenizer_files(name)
+        files |= {} if name == BYTES else tokenizer_files(name, revision=model.revision_of(name))
     return FirstWeights(source, files, notes)
 
 

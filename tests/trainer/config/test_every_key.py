@@ -156,6 +156,7 @@ SEEN_BY = {
     "train.micro_batch_size": "test_zero1_gathers_and_reduces_once_a_step",
     "train.max_skipped_steps": "test_a_loss_that_stays_non_finite_stops_the_run",
     "model.path": "test_logits_and_gradients_are_transformers",
+    "model.revision": "test_a_revision_chooses_config_tokenizer_and_weights",
     "model.ignore_settings": "test_a_refused_setting_can_be_passed_over_by_name",
     "model.moe.router.bias": "test_three_sgd_steps_give_transformers_weights",
     "model._target_": "test_a_users_classes_learn_what_one_process_learns",

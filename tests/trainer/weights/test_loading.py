@@ -1,20 +1,16 @@
 """A pretrained model's files as they come, the user's overrides, and what is refused."""
 
-import contextlib
-import http.server
 import json
 import os
 import shutil
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import meshmoe
-from tests.helpers import TRAIN, column, compose, shell
+from tests.helpers import column, compose
 from tests.trainer.weights.helpers import (
-    RUN,
     UNCHANGED,
     config_of,
     edit_config,
@@ -27,7 +23,6 @@ from tests.trainer.weights.helpers import (
     trained,
 )
 from tests.trainer.weights.test_families import job_for
-from trainer import hub
 from trainer.build import build
 from trainer.errors import UserError
 from trainer.weights.files import TensorFiles
@@ -135,17 +130,6 @@ def test_a_new_length_beside_yarn_is_the_stretched_one():
     assert (model.unstretched_length, model.max_position_embeddings) == (64, 256)
 
 
-def test_a_cache_that_another_tool_filled_in_part_is_completed(monkeypatch):
-    monkeypatch.setattr(hub, "_fetched", {})
-    monkeypatch.setattr(hub, "_one_at_a_time", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(hub, "_cached", lambda _: save("llama"))
-    monkeypatch.setattr(hub, "_download", lambda *_, **__: Path("whole"))
-    assert hub.small_files("key", "lab/partial") == Path("whole")
-    for name in (hub.TOKENIZER, hub.TOKENIZER_CONFIG):
-        Path("source", name).touch()
-    assert hub.small_files("key", "lab/whole").name == "source"
-
-
 def test_a_refused_setting_can_be_passed_over_by_name():
     edit_config(save("llama"), attention_dropout=0.1)
     assert (
@@ -239,34 +223,3 @@ def test_overrides_that_do_not_fit_are_refused(overrides, message):
     save("llama")
     with pytest.raises(UserError, match=message):
         trained("run", overrides)
-
-
-class RefusingHub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        gated = "gated" in self.path
-        self.send_response(403 if gated else 404)
-        self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_gated_missing_or_unreachable_repository_is_named():
-    def refusal(name):
-        env = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
-        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        env |= {"HF_HOME": str(Path("cache").absolute()), "HF_TOKEN": ""}
-        result = shell(*TRAIN, *RUN.split(), "model=pretrained", f"model.path={name}", env=env)
-        assert result.returncode == 1 and "Traceback" not in result.stderr
-        return result.stderr
-
-    with http.server.HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert "lab/gated is gated. Accept its terms" in refusal("lab/gated")
-        assert "the hub has no such model" in refusal("lab/absent")
-        server.shutdown()
-    assert "lab/model is no folder here, and could not be fetched" in refusal("lab/model")

@@ -151,7 +151,7 @@ class App:
             overrides = [*self.overrides, *more, "hydra.mode=MULTIRUN"]
             self._hydra.multirun(self._name, task, overrides, with_log_configuration=False)
 
-    def typed(self, composed: DictConfig) -> RunConfig:
+    def typed(self, composed: DictConfig, job_dir: str | None = None) -> RunConfig:
         overrides = OmegaConf.to_container(composed.hydra.overrides.task)
         assert isinstance(overrides, list)
         with self.translated():
@@ -170,7 +170,7 @@ class App:
                 conflicts.refuse_overridden(layers, typed)
         if loads:
             shows = self._plans or self.args.help or self.args.cfg
-            loaded.fill_in(plain, layers, typed, runs=not shows)
+            loaded.fill_in(plain, layers, typed, runs=not shows, job_dir=job_dir)
         if searches:
             pins.leave_out(plain, layers, typed, everything=self._plans)
         config = parse(RunConfig, plain)

@@ -20,6 +20,7 @@ from trainer.patterns import is_within
 
 _KEY, _TOKENIZER, _SCALING = "model.path", "data.tokenizer", "model.rope.scaling"
 _DEFAULT_MODEL, _LENGTH = "model/tiny", "model.max_position_embeddings"
+_REVISION = "model.revision"
 
 
 def loads_settings(plain: dict[str, Any]) -> bool:
@@ -30,24 +31,34 @@ def loads_settings(plain: dict[str, Any]) -> bool:
 
 
 def fill_in(
-    plain: dict[str, Any], layers: Sequence[Layer], typed: Mapping[str, str], *, runs: bool
+    plain: dict[str, Any],
+    layers: Sequence[Layer],
+    typed: Mapping[str, str],
+    *,
+    runs: bool,
+    job_dir: str | None = None,
 ) -> None:
     """Changes `plain`, which `layers` and the command line's `typed` overrides have composed.
 
     Unless the config `runs`, a preset's shape stands in for a model that cannot be reached.
+    `job_dir` is the folder of a sweep's job, which stands for `run_dir`.
     """
     unasked = "schema", *[_DEFAULT_MODEL] * ("model" not in typed)
     chosen = [layer for layer in layers if layer.name not in unasked]
     given = given_keys(chosen, typed)
     preset = any(layer.name.startswith("model/") for layer in chosen)
     values = dict(flatten(plain))
-    path, start, run_dir = (
-        key_value(key, values.get(key)) for key in (_KEY, "checkpoint.init_from", "run_dir")
-    )
+    keys = _KEY, _REVISION, "checkpoint.init_from", "checkpoint.resume_from", "run_dir"
+    path, revision, start, branch, run_dir = (key_value(key, values.get(key)) for key in keys)
+    run_dir = job_dir or run_dir
+    if revision is not None and (path is None or Path(path).is_dir()):
+        raise UserError(f"{_REVISION} has no effect unless {_KEY} is a hub name. Set it to null.")
     try:
         if path is not None:
             ignored = key_value("model.ignore_settings", values.get("model.ignore_settings", []))
-            loaded = _of_a_pretrained_model(path, ignored)
+            if not hub.is_commit(revision):
+                revision = _recorded_commit(path, [run_dir, branch, start]) or revision
+            loaded = _of_a_pretrained_model(path, revision, ignored)
         else:
             loaded = _of_a_checkpoint("checkpoint.init_from", start)
     except UserError as error:
@@ -70,6 +81,9 @@ def fill_in(
         _give_way(loaded, values, given)
     if values.get(_TOKENIZER) is None and _TOKENIZER not in typed:  # as data=tokens leaves it
         given = {*given} - {_TOKENIZER}
+    given = {*given} - {_REVISION}  # a branch or tag gives way to its commit
+    if path is None and _KEY in given:
+        loaded.pop(_REVISION, None)
     for key, value in loaded.items():
         if not is_within(key, given):
             *sections, name = key.split(".")
@@ -113,8 +127,19 @@ def _give_way(loaded: dict[str, Any], values: dict[str, Any], given: Collection[
         raise UserError("model.upcycle=true is for a dense model, and this one has experts.")
 
 
-def _of_a_pretrained_model(name: str, ignored: list[str]) -> dict[str, Any]:
-    folder = hub.small_files(_KEY, name, refresh=True)
+def _recorded_commit(name: str, starts: Sequence[str | None]) -> str | None:
+    """Return the commit of `name` in the first of `starts` that is a checkpoint, or has one."""
+    for start in filter(None, starts):
+        with contextlib.suppress(UserError):  # none yet, or a fault that the resume will name
+            found = history.newest_good(history.candidates("", start), lambda _: None)
+            model = found.checkpoint.state.config["model"]
+            return model.get("revision") if model.get("path") == name else None
+    return None
+
+
+def _of_a_pretrained_model(name: str, revision: str | None, ignored: list[str]) -> dict[str, Any]:
+    commit = hub.resolve(_KEY, name, revision)
+    folder = hub.small_files(_KEY, name, commit)
     if not (file := folder / hub.CONFIG).exists():
         ours = history.is_checkpoint(folder) or history.saved_steps(folder)
         hint = " For a meshmoe run or checkpoint, use checkpoint.init_from." * bool(ours)
@@ -123,6 +148,7 @@ def _of_a_pretrained_model(name: str, ignored: list[str]) -> dict[str, Any]:
         keys = read_config(hub.read_json(_KEY, file), ignored)
     except Unsupported as error:
         raise UserError(f"{_KEY}: {name}'s {hub.CONFIG} {error}") from None
+    keys["revision"] = commit
     has_tokenizer = any((folder / one).exists() for one in hub.TOKENIZER_FILES)
     return {f"model.{key}": value for key, value in keys.items()} | (
         {_TOKENIZER: name} if has_tokenizer else {}

@@ -25,7 +25,8 @@ class Point:
     """One job as the sweeper proposes it."""
 
     swept: dict[str, str]
-    settings: Callable[[], tuple[RunConfig, SlurmConfig | None]]  # raises its refusal
+    # Takes the job's folder, once that is known. Raises the job's refusal.
+    settings: Callable[[str | None], tuple[RunConfig, SlurmConfig | None]]
 
 
 def _parsed(overrides: Sequence[str]) -> dict[str, Override]:
@@ -86,4 +87,5 @@ class Multirun:
         typed = _parsed(self._app.overrides).keys() - self._naming
         keys = sorted(overrides.keys() - typed if self.searches else self._naming)
         swept = {key: _as_text(overrides[key]) for key in keys}
-        return Point(swept, lambda: (self._app.typed(composed), self._app.slurm(composed)))
+        app = self._app
+        return Point(swept, lambda job_dir: (app.typed(composed, job_dir), app.slurm(composed)))

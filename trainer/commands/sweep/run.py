@@ -97,8 +97,10 @@ class _Sweep:
 
     def _check(self, entry: Entry, point: Point) -> bool:
         """Returns whether the job is for SLURM."""
-        config, settings = point.settings()
+        config, settings = point.settings(None)
         config = placed(config, point.swept, self._folder)
+        if config.model.revision:  # the job's own checkpoints may have recorded another
+            config = placed(point.settings(config.run_dir)[0], point.swept, self._folder)
         if settings is None:
             if config.device == "cpu":
                 expect_ranks(2)
