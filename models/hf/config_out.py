@@ -11,6 +11,7 @@ from typing import Any
 from models.config import ModelConfig
 from models.config.attention import SCALING_KEYS
 from models.hf import families as known
+from models.hf import vllm
 from models.hf.config_in import read_config
 from models.hf.families import FAMILIES, Family
 
@@ -177,15 +178,24 @@ def _in_the_way(model: ModelConfig, family: Family) -> list[str]:
     ]
 
 
-def fitting_family(model: ModelConfig, source: str | None) -> Family:
+def fitting_family(model: ModelConfig, source: str | None, *, for_vllm: bool = True) -> Family:
     """That of the `source` model_type, if it still fits."""
     families = sorted(FAMILIES.values(), key=lambda family: family.model_type != source)
     obstacles = [(family, _in_the_way(model, family)) for family in families]
     obstacles.sort(
         key=lambda pair: (bool(model.moe_layers) > bool(pair[0].experts_key), len(pair[1]))
     )
-    if not obstacles[0][1]:
-        return obstacles[0][0]
+    fitting = [family for family, keys in obstacles if not keys]
+    for family in fitting:
+        if not (for_vllm and any(vllm.miscomputed(model, family))):
+            return family
+    if fitting:
+        heading = f"vLLM would load this model as {fitting[0].model_type}, and compute it wrongly:"
+        settings = (f"  {setting}" for setting in vllm.miscomputed(model, fitting[0]))
+        escape = (
+            "transformers computes it right. To export for that alone, add --transformers-only."
+        )
+        raise ValueError("\n".join([heading, *settings, escape]))
     lines = (f"  {family.model_type}: {', '.join(keys)}" for family, keys in obstacles[:2])
     heading = "No Hugging Face family computes what this model does. In the way, for the nearest:"
     raise ValueError("\n".join([heading, *lines]))

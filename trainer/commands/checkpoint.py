@@ -35,6 +35,11 @@ def main(argv: Sequence[str]) -> int:
             own.add_argument(
                 "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
             )
+            own.add_argument(
+                "--transformers-only",
+                action="store_true",
+                help="neither convert nor refuse what vLLM would compute wrongly",
+            )
         if action is _split:
             for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
                 own.add_argument(
@@ -80,7 +85,8 @@ def _export(args: argparse.Namespace) -> None:
     from trainer.weights.export import export
 
     out = Path(args.out).expanduser()
-    done = export(checkpoint, out, _DTYPES.get(args.dtype, args.dtype), args.max_shard_size)
+    dtype, for_vllm = _DTYPES.get(args.dtype, args.dtype), not args.transformers_only
+    done = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm)
     print(
         f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "
         f"{human_bytes(done.bytes)} of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"

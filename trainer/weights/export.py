@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
+from models.config import ModelConfig
+from models.hf import vllm
 from models.hf.config_out import fitting_family, write_config
 from models.hf.families import QWEN2_MOE, Family
 from models.hf.names import blanks, parts
@@ -25,6 +27,7 @@ from trainer.weights.saved import model_config, saved_tokenizer_files
 from trainer.weights.source import Saved, Shape
 
 _ELEMENTS_AT_ONCE = 1 << 22
+_CONTEXT = "max_position_embeddings"
 
 
 class _Entry(NamedTuple):
@@ -32,6 +35,7 @@ class _Entry(NamedTuple):
     dtype: torch.dtype
     ours: str | None = None  # None: it is all zeros
     our_index: Shape = ()
+    row_order: Shape = (0,)  # which of our rows each row is, within each run of this many
 
     @property
     def bytes(self) -> int:
@@ -46,13 +50,18 @@ class Exported(NamedTuple):
     notes: list[str]
 
 
-def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int) -> Exported:
+def export(
+    checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, *, for_vllm: bool = True
+) -> Exported:
     """With no `dtype`, each tensor gets that which it was loaded in, or else bf16."""
     model, source = model_config(checkpoint), json.loads(checkpoint.files.get(SOURCE, b"{}"))
     try:
-        family = fitting_family(model, source.get("config", {}).get("model_type"))
+        source_type = source.get("config", {}).get("model_type")
+        family = fitting_family(model, source_type, for_vllm=for_vllm)
     except ValueError as error:
         raise UserError(str(error)) from None
+    served = vllm.converted(model, family) if for_vllm else model
+    row_orders = _interleaving(model) if served.latent != model.latent else {}
     usual = dtype or source.get("dtype", "bfloat16")
     entries = {
         name: _Entry(shape, getattr(torch, usual)) for name, shape in blanks(family, model).items()
@@ -61,11 +70,24 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: in
         # Rounding the routers' bias would change which experts are chosen.
         own = "float32" if name.endswith(ROUTER_BIAS) and (dtype or not source) else usual
         own = own if dtype else source.get("other_dtypes", {}).get(name, own)
-        for part in parts(family, name, shape):
-            entries[part.name] = _Entry(part.shape, getattr(torch, own), name, part.our_index)
+        order = row_orders.get(name.partition(".attention.")[2], (0,))
+        untied = name == "embed.weight" and model.tie_embeddings and not served.tie_embeddings
+        head = parts(family, "head.weight", shape) if untied else []
+        for part in (*parts(family, name, shape), *head):
+            entries[part.name] = _Entry(
+                part.shape, getattr(torch, own), name, part.our_index, order
+            )
 
     files = saved_tokenizer_files(checkpoint)
-    config = write_config(model, family, checkpoint.state.config["train"]["seq_length"])
+    config = write_config(served, family, checkpoint.state.config["train"]["seq_length"])
+    notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
+    if for_vllm:
+        longest = vllm.longest_context(model, family)
+        if longest is not None and config[_CONTEXT] > longest:
+            config[_CONTEXT] = longest
+            notes.append(f"It declares a context of {longest}, where vLLM's YaRN positions end.")
+        if setting := vllm.refuses(model, family):
+            notes.append(f"vLLM does not load this family with {setting}.")
     marks = _special_ids(source.get("config", {}), files)
     config |= marks | {"torch_dtype": usual, "dtype": usual}
     shards = list(_in_shards(entries, shard_bytes))
@@ -93,10 +115,24 @@ def export(checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: in
             list(work), "exporting", console=screen, transient=True, disable=not screen.is_terminal
         ):
             _write_shard(folder / name, shard, Saved(checkpoint))
-    notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
     if family is QWEN2_MOE and len(set(config.get("layer_types", []))) > 1:
         notes.append("Only some layers have a window, which needs transformers 5 in this family.")
     return Exported(family, usual, len(shards), total, notes)
+
+
+def _interleaving(model: ModelConfig) -> dict[str, Shape]:
+    """Return the row orders that turn MLA's RoPE pairs (i, i + half) into (2i, 2i + 1).
+
+    Queries and keys are permuted alike, so every attention score stays as it is.
+    """
+    half = model.rotated_size // 2
+
+    def after(unrotated: int) -> Shape:
+        pairs = (unrotated + pair + side * half for pair in range(half) for side in (0, 1))
+        return *range(unrotated), *pairs
+
+    query, key = after(model.head_size - model.rotated_size), after(model.latent.kv_rank or 0)
+    return {"q_proj.weight": query, "q_b_proj.weight": query, "kv_a_proj.weight": key}
 
 
 def _special_ids(source: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
@@ -141,9 +177,12 @@ def _write_shard(path: Path, entries: Mapping[str, _Entry], source: Saved) -> No
 
 def _runs_of_rows(entry: _Entry, source: Saved) -> Iterator[Tensor]:
     rows, *rest = entry.shape
-    count = max(1, _ELEMENTS_AT_ONCE // max(1, math.prod(rest)))
+    period = len(entry.row_order)
+    count = period * max(1, _ELEMENTS_AT_ONCE // max(1, period * math.prod(rest)))
     for first in range(0, rows if entry.bytes else 0, count):
         box = torch.zeros(*[1] * len(entry.our_index), min(count, rows - first), *rest)
         if entry.ours is not None:
             source.read(entry.ours, box, (*entry.our_index, first, *[0] * len(rest)))
+        if period > 1:
+            box = box.view(-1, period, *rest)[:, list(entry.row_order)].contiguous()
         yield box

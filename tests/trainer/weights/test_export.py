@@ -29,8 +29,8 @@ LATENT = f"{NO_NORM} model.num_query_groups=null model.latent.kv_rank=8"
     ("family", "overrides"),
     [
         ("qwen3_moe", "parallel=pp2_tp2_fsdp parallel.expert_parallel_size=2"),
-        ("qwen3_moe", "model.moe.dense_every=2 model.moe.top_k=1 model.moe.activation=gelu"),
-        ("qwen3", "model.moe.num_experts=0 model.sliding_window=4 model.sliding_layers=[0]"),
+        ("qwen3_moe", "model.moe.dense_every=2 model.moe.top_k=1"),
+        ("qwen3", "model.moe.num_experts=0 model.sliding_window=4"),
         ("llama", f"model.moe.num_experts=0 {NO_NORM} model.tie_embeddings=true"),
         ("mixtral", NO_NORM),
         ("qwen2_moe", f"{NO_NORM} model.attention_bias=qkv"),

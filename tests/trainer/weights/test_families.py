@@ -87,7 +87,8 @@ def test_import_then_export_changes_no_bit(case):
             buffer.data = torch.randn(buffer.shape)
     model.save_pretrained("source", max_shard_size="20KB")
     trained("run", "model.path=source", UNCHANGED)
-    out = exported("run", "out", "--max-shard-size 30KB")
+    flags = ["--transformers-only"] * (case == "deepseek_v3 plain")  # it has biases
+    out = exported("run", "out", "--max-shard-size 30KB", *flags)
     torch.testing.assert_close(stored(out), stored("source"), rtol=0, atol=0)
     assert (out / "model.safetensors.index.json").exists()
     tokens, config = some_tokens(), config_of(out)
