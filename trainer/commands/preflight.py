@@ -178,4 +178,5 @@ def _check_first_weights(config: RunConfig) -> None:
         raise UserError(
             "model.upcycle=true needs a dense model: model.path or checkpoint.init_from."
         )
-    first_weights(config)
+    rank = rank_from_environment()
+    first_weights(config, compare_tied_head=rank is None or rank.index == 0)

@@ -28,12 +28,16 @@ _MOST_SHOWN, _ROWS_AT_ONCE = 3, 2048
 
 
 class Pretrained:
-    def __init__(self, model: ModelConfig) -> None:
-        """Downloads what is not here yet. Refuses a tensor that is missing, extra or misshapen."""
+    def __init__(self, model: ModelConfig, *, compare_tied_head: bool = True) -> None:
+        """Downloads what is not here yet. Refuses a tensor that is missing, extra or misshapen.
+
+        To compare a stored head with the embedding that it is tied to reads both in full, so one
+        process of a run does that. All other checks read only the files' headers.
+        """
         assert model.path is not None
         self._model, self._folder = model, hub.small_files(KEY, model.path, model.revision)
         self._config = config = hub.read_json(KEY, self._folder / hub.CONFIG)
-        self._family = family_of(config)
+        self._family, self._compare_tied_head = family_of(config), compare_tied_head
         block = (config.get("quantization_config") or {}).get("weight_block_size")
         self._files = files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), block)
         wanted = shapes_of(skeleton(model.without_own_code()))
@@ -87,12 +91,7 @@ class Pretrained:
         if name == _HEAD:
             if _EMBEDDING not in stored or stored[_EMBEDDING].shape != stored[name].shape:
                 return False
-            rows, columns = stored[name].shape
-            for first in range(0, rows, _ROWS_AT_ONCE):
-                box = slice(first, min(rows, first + _ROWS_AT_ONCE)), slice(0, columns)
-                if not torch.equal(*(self._files.read(n, box).float() for n in (name, _EMBEDDING))):
-                    return False
-            return True
+            return not self._compare_tied_head or self._head_equals_embedding()
         drafts = self._config.get("num_nextn_predict_layers") or 0
         if (layer := re.match(r"model\.layers\.(\d+)\.", name)) and 0 <= int(
             layer[1]
@@ -105,6 +104,14 @@ class Pretrained:
             not self._model.shared_width
             and blanks(self._family, self._model).get(name) == stored[name].shape
         )
+
+    def _head_equals_embedding(self) -> bool:
+        rows, columns = self._files.tensors[_HEAD].shape
+        for first in range(0, rows, _ROWS_AT_ONCE):
+            box = slice(first, min(rows, first + _ROWS_AT_ONCE)), slice(0, columns)
+            if not torch.equal(*(self._files.read(n, box).float() for n in (_HEAD, _EMBEDDING))):
+                return False
+        return True
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
         for part in self._parts[name] if target.numel() else []:

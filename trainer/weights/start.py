@@ -29,7 +29,9 @@ def is_dense(checkpoint: Checkpoint) -> bool:
     return not checkpoint.state.config["model"]["moe"]["num_experts"]
 
 
-def first_weights(config: RunConfig, checkpoint: Checkpoint | None = None) -> FirstWeights:
+def first_weights(
+    config: RunConfig, checkpoint: Checkpoint | None = None, *, compare_tied_head: bool = False
+) -> FirstWeights:
     """`checkpoint` is the one that the run starts from, which beats `model.path`."""
     model, notes = config.model, list[str]()
     source: Source | None = None
@@ -37,7 +39,8 @@ def first_weights(config: RunConfig, checkpoint: Checkpoint | None = None) -> Fi
     if checkpoint is not None and model.upcycle and is_dense(checkpoint):
         source = Upcycled(Saved(checkpoint), model, config.seed)
     elif checkpoint is None and model.path is not None:
-        pretrained = Pretrained(dense_form(model) if model.upcycle else model)
+        stored = dense_form(model) if model.upcycle else model
+        pretrained = Pretrained(stored, compare_tied_head=compare_tied_head)
         source = Upcycled(pretrained, model, config.seed) if model.upcycle else pretrained
         files, notes = pretrained.files_to_keep(), list(pretrained.notes)
         if config.optimizer.lr == OptimizerConfig.lr and config.optimizer.kind != "sgd":

@@ -125,6 +125,21 @@ def test_a_tied_head_may_be_stored_and_may_be_untied():
     same_logits("source", "out")
 
 
+def test_one_process_compares_a_tied_head_and_the_ranks_read_only_their_shards(ranks, monkeypatch):
+    tensors = stored(folder := save("llama"))
+    store(folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
+    for read, parts in ranks(2, loaded_boxes, job_for(folder, "parallel.world_size=2")):
+        assert read == sum(part.size for _, _, part in parts)
+
+    store(folder, tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    job_for(folder)  # under a launcher each rank checks the job, and leaves this to rank 0
+    monkeypatch.setenv("RANK", "0")
+    with pytest.raises(UserError, match="differs from the embedding"):
+        job_for(folder)
+
+
 def test_a_new_length_beside_yarn_is_the_stretched_one():
     model = compose(f"model.path={save('mixtral')} model.max_position_embeddings=256", YARN).model
     assert (model.unstretched_length, model.max_position_embeddings) == (64, 256)
