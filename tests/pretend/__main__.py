@@ -28,8 +28,8 @@ def main():
         parser.error("give a script, or -m and a module")
     if not 1 <= args.gpus <= 64:
         parser.error("--gpus must be from 1 to 64")
-    environment = Machine(args.gpus, args.arch, list_syncs=args.list_syncs).environment()
-    os.execve(sys.executable, [sys.executable, *command], environment)
+    machine = Machine(args.gpus, args.arch, any_sync=args.list_syncs, list_syncs=args.list_syncs)
+    os.execve(sys.executable, [sys.executable, *command], machine.environment())
 
 
 main()

@@ -41,11 +41,11 @@ def _launch(interpret, kernel, *args, grid, warmup, **kwargs):
         observer(kernel, grid, arguments)
     if machine().backing == "cpu":
         with _one_at_a_time:
+            interpreter.install()
             interpret(kernel, grid=grid, warmup=warmup, **arguments)
 
 
 def install():
-    interpreter.install()
     InterpretedFunction.run = functools.partialmethod(
         functools.partial(_launch, InterpretedFunction.run)
     )

@@ -37,7 +37,8 @@ class Machine:
     arch: str = "sm90"
     multiprocessors: int = 2  # a persistent grid has a program for each, and those are interpreted
     backing: str = "cpu"  # or "meta": shapes without values
-    list_syncs: bool = False  # rather than fail on one that is not allowed
+    any_sync: bool = False  # fail on no host synchronisation
+    list_syncs: bool = False
 
     @property
     def card(self):

@@ -70,7 +70,7 @@ def host_waits(what):
         if line not in _listed:
             _listed.add(line)
             sys.stderr.write(line)
-    elif not allowed:
+    if not (allowed or machine().any_sync):
         raise HostSyncError(
             f"The host waits for the GPU: {what} in {stack[0]}. "
             "Avoid it, or give its reason in tests/pretend/syncs.py."

@@ -1,0 +1,120 @@
+"""Traces real steps as rank 0, on a pretended GPU whose tensors have shapes and no values.
+
+Steps of one and two layers and of one and two micro-batches give each part by subtraction.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.h100_model import costs
+from benchmarks.h100_model.triton_costs import TritonCosts
+from models.moe.experts import Experts
+from tests.pretend import launches, syncs, tensors
+from trainer import compat
+from trainer.build import build_stepper
+from trainer.commands.planning.rehearse import _even, _ranks_reached
+from trainer.config.job import Job
+from trainer.data.loader import Batch
+from trainer.parallel.apply import planned_model
+from trainer.parallel.mesh import Meshes
+from trainer.parallel.pipeline import Pipeline
+
+HOST_SYNC = "host sync"
+
+
+class Cost(NamedTuple):
+    launches: float = 0
+    seconds: float = 0
+    bytes: float = 0
+    flops: float = 0
+
+
+Table = dict[tuple[str, str], np.ndarray]  # a `Cost` for each kind and kernel
+
+
+class Parts(NamedTuple):
+    layer: Table  # for each micro-batch
+    ends: Table  # the embedding, the head and the loss, for each micro-batch
+    layer_per_step: Table
+    ends_per_step: Table
+
+
+def _minus(left: Table, right: Table) -> Table:
+    rest = {key: left.get(key, 0) - right.get(key, 0) for key in left | right}
+    return {key: np.array(cost) for key, cost in rest.items() if np.abs(cost).max() > 1e-12}
+
+
+@contextlib.contextmanager
+def _recording(job: Job) -> Iterator[Table]:
+    table: Table = defaultdict(lambda: np.zeros(len(Cost._fields)))
+    config = job.config
+    chunks = config.ep_plan.num_chunks if config.ep_plan.dispatcher == "mc2" else 1
+    pairs = job.micro_batch_size * config.train.seq_length * config.model.moe.top_k
+    triton_costs = TritonCosts(pairs // chunks)
+
+    def add(name: str, launch: costs.Launch) -> None:
+        table[launch.kind, name] += Cost(1, launch.seconds, launch.bytes, launch.flops)
+
+    def on_operator(op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for launch in costs.operator_launches(op, args, kwargs, result, job.layout.world_size):
+            where = syncs.product_stack()[0].rpartition("/")[2]
+            add(f"{op.overloadpacket.__name__} in {where}", launch)
+
+    def on_triton(kernel: Any, grid: Any, arguments: Any) -> None:
+        add(f"triton {kernel.__name__}", triton_costs.launch(kernel, arguments))
+
+    def on_sync(what: str, where: str) -> None:
+        table[HOST_SYNC, f"{what} in {where}"] += Cost(launches=1)
+
+    watched = (tensors, on_operator), (launches, on_triton), (syncs, on_sync)
+    for module, observer in watched:
+        module.observers.append(observer)
+    try:
+        yield table
+    finally:
+        for module, observer in watched:
+            module.observers.remove(observer)
+
+
+def _read_even_counts(dispatcher: Any, job: Job) -> None:
+    """The real dispatcher still reads its counts, and then gets those of balanced routing."""
+    reached = _ranks_reached(job.config.model.moe, job.layout.expert)
+    even: Any = _even(dispatcher, reached)
+    read = dispatcher._read
+    dispatcher._read = lambda *args: (read(*args), even._read(*args))[1]
+
+
+def _steps(job: Job, layers: int) -> tuple[Table, Table]:
+    """Return the costs of a micro-batch and of the rest of a step, with so many layers."""
+    model_config = replace(job.config.model, num_layers=layers)
+    job, gpu = replace(job, config=replace(job.config, model=model_config)), torch.device("cuda", 0)
+    with compat.fake_world(0, job.layout.world_size):
+        model = planned_model(job, Meshes(job.layout, gpu, None, job.balance_ranks))(Pipeline)
+        experts = [one for one in model.stages[0].module.modules() if isinstance(one, Experts)]
+        for dispatcher in {id(one.dispatcher): one.dispatcher for one in experts}.values():
+            if hasattr(dispatcher, "_read"):
+                _read_even_counts(dispatcher, job)
+        stepper, shape = (
+            build_stepper(job, model),
+            (job.micro_batch_size, job.config.train.seq_length),
+        )
+        tokens = torch.zeros(shape, dtype=torch.int64, device=gpu)
+        batch, tables = Batch(tokens, tokens, tokens.bool(), tokens[:, 0]), []
+        for micro_batches in (1, 1, 2):  # the first step also sets things up
+            with _recording(job) as table:
+                stepper.update(stepper.backward([batch] * micro_batches), lr=0.0)
+            tables.append(table)
+    micro_batch = _minus(tables[2], tables[1])
+    return micro_batch, _minus(tables[1], micro_batch)
+
+
+def trace(job: Job) -> Parts:
+    (one, one_per_step), (two, two_per_step) = _steps(job, 1), _steps(job, 2)
+    layer, layer_per_step = _minus(two, one), _minus(two_per_step, one_per_step)
+    return Parts(layer, _minus(one, layer), layer_per_step, _minus(one_per_step, layer_per_step))
