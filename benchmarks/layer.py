@@ -19,10 +19,14 @@ from benchmarks.machine import clock
 from benchmarks.peer import qwen3_config
 from benchmarks.peer_megablocks import dropless_copy
 from benchmarks.rows import make_job, megablocks_obstacle, missing
+from launch.rank import Rank
+from models.build import use_kernels
 from models.context import PassContext
 from models.moe.backends import BACKENDS
 from models.moe.layer import MoE
 from models.parameters import initialise
+from trainer.checks.selection import choose_kernels
+from trainer.checks.trials import try_kernels
 from trainer.config.job import Job
 from trainer.parallel.fsdp import DTYPES
 
@@ -37,6 +41,7 @@ class _Ours(nn.Module):
         config = job.config
         self.layer = MoE(config.model, 0)
         self.layer.experts.backend = BACKENDS[backend]
+        use_kernels(self.layer, config.kernels)
         initialise(self.layer, seed=config.seed, std=config.model.init_std)
         batch, length = config.train.global_batch_size, config.train.seq_length
         self._context = partial(
@@ -91,6 +96,7 @@ def _both_passes(layer: nn.Module, x: Tensor, upstream: Tensor) -> tuple[Tensor,
 
 def time_layers(job: Job, rounds: int) -> dict[str, Any]:
     """By side: its seconds and its output's distance from the first side's, or why it has none."""
+    job = choose_kernels(job, try_kernels(job, Rank()))
     device, dtype, train = torch.device(job.device_type), DTYPES[job.precision], job.config.train
     shape = train.global_batch_size, train.seq_length, job.config.model.hidden_size
     torch.manual_seed(job.config.seed)

@@ -1,5 +1,6 @@
 """Submitting, waiting and failing, on a real SLURM cluster."""
 
+import json
 import os
 import pty
 import shlex
@@ -165,3 +166,15 @@ def test_a_node_whose_name_is_no_hosts_is_found_by_its_address(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NODELIST", "n[1-2]")
     assert step.meeting_host() == "127.0.0.1"
     assert not queue.has_gpus(None)
+
+
+def test_the_doctor_examines_two_nodes():
+    checkout()
+    launcher = "hydra/launcher=slurm", "hydra.launcher.nodes=2"
+    doctor = sys.executable, "-m", "trainer", "doctor", "--json", "doctor.json"
+    result = shell(*doctor, *launcher, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads(Path("doctor.json").read_text())
+    assert report["passed"] and [about["node"] for about in report["ranks"].values()] == [0, 1]
+    assert {"loss", "collective", "ring"} < {one["name"].split("/")[0] for one in report["checks"]}
+    assert result.stdout.count("passed  all") == 1

@@ -53,6 +53,8 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
     on_cpu, interpreted = device_type == "cpu", os.environ.get("TRITON_INTERPRET") == "1"
     if kernel == "megablocks":
         return _megablocks_obstacle(device_type, precisions)
+    if kernel in KERNELS["kernels.attention"] and kernel != "torch":
+        return "needs a GPU" if on_cpu else None  # the device itself decides the rest
     if kernel == "compiled" and on_cpu:
         missing = missing_compiler()
         return missing and f"needs a C++ compiler on a CPU, and {missing} is not on the path"
@@ -62,10 +64,11 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
         return "needs Triton: pip install triton"
     if on_cpu and not interpreted:
         return "needs a GPU. To rehearse, set TRITON_INTERPRET=1"
-    if interpreted and "bf16" in precisions:
-        return (
-            "cannot run in bf16: Triton's interpreter multiplies bf16 wrongly. Add precision=fp32"
-        )
+    if interpreted and kernel != "compiled" and "bf16" in precisions:
+        from trainer.checks.interpreter import multiplies_bf16
+
+        if not multiplies_bf16():
+            return "cannot run: Triton's interpreter multiplies bf16 wrongly. Add precision=fp32"
     return None
 
 

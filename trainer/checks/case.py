@@ -52,6 +52,10 @@ class Case(ABC):
     def reference(self, x: Tensors, stored: Stored) -> Tensors:
         """Compute the outputs from fp32 inputs, in plain torch that no kernel shares."""
 
+    def obstacle(self, kernel: str, x: Tensors) -> str | None:
+        """Return why the model would not run this kernel on these inputs, or None if it would."""
+        return None
+
     def halved(self) -> Self | None:
         """Return a smaller case, for a device that cannot hold this one's reference."""
         return None

@@ -54,6 +54,8 @@ class Problem:
         return results
 
     def check(self, kernel: str, *, timed: bool) -> Result:
+        if obstacle := self.case.obstacle(kernel, self.inputs):
+            return Result("skipped", message=obstacle)
         call = self.case.bind(kernel, self.device)
 
         def run() -> Tensors:

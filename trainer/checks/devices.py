@@ -34,7 +34,7 @@ def device_name(device_type: str, index: int | None = 0) -> str:
 def versions() -> dict[str, str]:
     """Return those of the software that a kernel's result and speed depend on."""
     found = {"torch": str(torch.__version__)}
-    for package in ("triton", "megablocks"):
+    for package in ("triton", "megablocks", "flash_attn_3"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     if torch.version.cuda:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 # wrong: outside its bound. failed: it raised. untried: the machine, not the kernel, was the cause.
-Outcome = Literal["passed", "wrong", "failed", "crashed", "hung", "untried"]
+# skipped: the kernel is not made for this device or case.
+Outcome = Literal["passed", "wrong", "failed", "crashed", "hung", "untried", "skipped"]
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,9 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
             "GELU, no gate": replace(even, load="uneven", gated=False, activation="gelu"),
         },
     )
-    yield "attention", None, {**_attention_cases(sizes, sizes.length)}
+    attention = _attention_cases(sizes, sizes.length)
+    ring = {f"ring, {name}": replace(attention[name], ring=True) for name in ("GQA", "window")}
+    yield "attention", "kernels.attention", {**attention, **ring}
     loss = LossCase(tokens, hidden, sizes.vocabulary)
     yield "loss", None, {"": loss, "sharded vocabulary": replace(loss, sharded=True)}
     shape = sizes.width, hidden
@@ -96,5 +98,4 @@ def kernel_checks(
 def ring_checks(device_type: str, precision: Precision, ranks: int) -> dict[str, RingCheck]:
     sizes, chunks = sizes_for(device_type), 2 * ring_size(ranks)
     cases = _attention_cases(sizes, -(-sizes.length // chunks) * chunks)
-    del cases["MLA"]
     return {f"ring/{label}": RingCheck(case, precision) for label, case in cases.items()}

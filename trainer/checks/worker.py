@@ -29,6 +29,7 @@ Task = Callable[[torch.device], Any]
 PROGRAM = ["-m", "trainer.checks.worker"]
 SECONDS_TO_START, _SECONDS_TO_DIE = 120.0, 5.0
 _MOST_LETTERS = 300
+_TRUE_FP32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}  # NVIDIA's containers set it to 1
 
 
 class Worker:
@@ -66,7 +67,7 @@ class Worker:
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": path},
+                env=os.environ | _TRUE_FP32 | {"PYTHONPATH": path},
             )
         if (trouble := self._ask(self._greeting, SECONDS_TO_START)) is not None:
             message = f"the process for the checks did not start: {trouble.message}"

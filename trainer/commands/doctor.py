@@ -1,6 +1,7 @@
 """`meshmoe doctor`"""
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -46,6 +47,9 @@ def main(argv: Sequence[str]) -> int:
                 f"{override} has no effect on the doctor, which takes {', '.join(_KEYS)}*. "
                 "`meshmoe verify` checks a run's own config."
             )
+    alone = rank_from_environment() is None  # of a launcher's ranks, only the first writes
+    if alone and args.json is not None and not os.access(args.json.absolute().parent, os.W_OK):
+        raise UserError(f"--json: cannot write {args.json}: its folder is missing or read-only.")
     app = App("doctor", args.overrides, trains=True)
     if (slurm := app.slurm(app.composed())) is not None:
         from trainer.commands.doctor_slurm import submit

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from launch.launcher import rank_from_environment
 from launch.slurm.step import gpus_are_bound
 from trainer.checkpoint import history
+from trainer.checks.candidates import with_plain_kernels
 from trainer.commands.planning.auto import choose_layout
 from trainer.commands.requirements import check_patterns, hardware, require_tools
 from trainer.config.fields import DeviceType, Precision
@@ -70,6 +71,8 @@ def prepare_job(
     else:
         micro = resolve_micro_batch(*batch)
     check_patterns(config)
+    if device_type == "cpu":  # on a GPU, each `auto` is settled by a trial on the ranks
+        config = with_plain_kernels(config)
     twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
     layout = replace(layout, twins=twins)
     job = Job(

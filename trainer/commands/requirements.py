@@ -1,9 +1,6 @@
 """Refuses settings that need what this machine or the model lacks. Nothing falls back."""
 
-import importlib.util
-import os
-import shutil
-
+from trainer.checks.candidates import missing_compiler, obstacle, settings
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
@@ -53,15 +50,12 @@ def require_tools(job: Job, *, launched: bool) -> None:
         from trainer.parallel.dispatch.megablocks import require_megablocks
 
         require_megablocks(job.device_type, job.precisions)
-    if config.ep_plan.backend == "triton":
-        _require_triton(job)
-    if config.train.compile and job.device_type == "cpu":
-        compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
-        if not any(map(shutil.which, compilers)):
-            raise UserError(
-                f"train.compile=true needs a C++ compiler on a CPU, and {' or '.join(compilers)} "
-                "is not on the path. Install one, name it in CXX, or leave train.compile off."
-            )
+    _require_kernels(job)
+    if config.train.compile and job.device_type == "cpu" and (missing := missing_compiler()):
+        raise UserError(
+            f"train.compile=true needs a C++ compiler on a CPU, and {missing} is not on the path. "
+            "Install one, name it in CXX, or leave train.compile off."
+        )
     if config.launch.max_restarts and launched:
         raise UserError(
             "launch.max_restarts is for ranks that meshmoe starts, and a launcher starts these. "
@@ -71,14 +65,8 @@ def require_tools(job: Job, *, launched: bool) -> None:
         raise UserError("profile.with_cpu=false leaves nothing to trace in a run on the CPU.")
 
 
-def _require_triton(job: Job) -> None:
-    setting, instead = "ep_plan.backend=triton", "or use ep_plan.backend=fused"
-    if importlib.util.find_spec("triton") is None:
-        raise UserError(f"{setting} needs Triton: pip install triton, {instead}.")
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if job.device_type == "cpu" and not interpreted:
-        raise UserError(f"{setting} needs a GPU. To rehearse, set TRITON_INTERPRET=1, {instead}.")
-    if interpreted and "bf16" in job.precisions:
-        raise UserError(
-            f"Triton's interpreter multiplies bf16 wrongly. Add precision=fp32, {instead}."
-        )
+def _require_kernels(job: Job) -> None:
+    """Refuse a kernel that is named and cannot run. `auto` only passes over it."""
+    for key, kernel in settings(job.config).items():
+        if kernel != "megablocks" and (reason := obstacle(kernel, job.device_type, job.precisions)):
+            raise UserError(f"{key}={kernel} {reason}, or use {key}=auto.")

@@ -15,6 +15,8 @@ from launch.rank import Rank
 from trainer.build import build, collective_timeout
 from trainer.checkpoint import history
 from trainer.checkpoint.saver import Saver
+from trainer.checks.selection import choose_kernels
+from trainer.checks.trials import try_kernels
 from trainer.commands.sample_text import sample_text
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus, open_corpus
@@ -49,9 +51,11 @@ def train_rank(job: Job, rank: Rank) -> Ending:
     timeout = job.config.parallel.timeout_seconds
     with (
         stop.listening(speak=rank.index == 0 and rank.address is None) as request,
-        joined(rank, job.device_type, timeout) as device,
         contextlib.ExitStack() as stack,
     ):
+        trials = try_kernels(job, rank)
+        device = stack.enter_context(joined(rank, job.device_type, timeout))
+        job = choose_kernels(job, trials)
         with watchdog(rank, max(timeout, _LEAST_PATIENCE_AT_START)):
             vote = StopVote(request, host_group(collective_timeout(job)))
             save_group = host_group(collective_timeout(job))

@@ -35,6 +35,8 @@ def verify(config: RunConfig) -> bool:
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:
+    from trainer.checks.selection import choose_kernels
+    from trainer.checks.trials import try_kernels
     from trainer.metrics.summary import rank_tables
     from trainer.parallel.world import from_first_rank, joined
     from trainer.verification.compare import compare
@@ -44,7 +46,9 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
         if rank.index == 0:
             print(*lines, sep="\n", flush=True)
 
+    trials = try_kernels(job, rank)
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        job = choose_kernels(job, trials)
         sharers = rank.local_size if device.type == "cpu" else 1
         job, changes = from_first_rank(
             shrink_to_fit(job, free_memory(device), sharers) if rank.index == 0 else None
@@ -53,7 +57,7 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
         say(
             f"verify: {ranks} rank{'s' * (ranks > 1)} on {device.type} against one process, in fp32"
         )
-        say(*job.reasons, *rank_tables(job.layout))
+        say(*job.reasons, *job.kernel_lines, *rank_tables(job.layout))
         if changes:
             say("One process cannot hold this run, so both sides are shrunk:")
             say(*(f"  {change}" for change in changes))

@@ -20,8 +20,8 @@ class EpPlanConfig:
     """How tokens travel. See [dispatchers](moe.md#dispatchers)."""
     num_chunks: Annotated[int, Ge(2)] = 2
     """Pieces into which `mc2` cuts a micro-batch's tokens."""
-    backend: Literal["fused", "reference", "megablocks", "triton"] = "fused"
-    """How a rank computes its experts. See [backends](moe.md#backends)."""
+    backend: Literal["auto", "fused", "reference", "megablocks", "triton"] = "auto"
+    """The experts' [backend](moe.md#backends). auto: [by trial](gpu.md#kernel-selection)."""
 
     def __post_init__(self) -> None:
         if self.dispatcher != "mc2":

@@ -21,6 +21,7 @@ class Job:
     micro_batch_size: int
     separates_documents: bool
     reasons: tuple[str, ...] = ()  # the planner's lines, if it chose the layout
+    kernel_lines: tuple[str, ...] = ()  # what each `auto` kernel has become, after a trial
 
     @property
     def micro_batches(self) -> int:

@@ -84,6 +84,10 @@ class Conductor:
                 report.skipped[name] = "its rank no longer answers"
                 continue
             results, rate = self._results(name, ranks), ""
+            if all(one.outcome == "skipped" for one in results.values()):
+                report.skipped[name] = results[ranks[0]].message
+                continue
+            results = {rank: one for rank, one in results.items() if one.outcome != "skipped"}
             times = {rank: one.seconds for rank, one in results.items() if one.seconds}
             if name == suite.MATMUL and times:
                 flops = 2 * suite.matmul_case(settings.device_type).size ** 3

@@ -64,7 +64,13 @@ class Report:
         return f"{line}\n{'':<8}{message}" if message else line
 
     def summary(self) -> list[str]:
-        lines = ["", *(f"skipped {name}: {reason}" for name, reason in self.skipped.items())]
+        alike: dict[tuple[str, str], list[str]] = {}
+        for name, reason in self.skipped.items():
+            alike.setdefault(("/".join(name.split("/")[:2]), reason), []).append(name)
+        lines = [""]
+        for (kernel, reason), names in alike.items():
+            what = names[0] if len(names) == 1 else f"{len(names)} of {kernel}"
+            lines.append(f"skipped {what}: {reason}")
         lines += (f"SLOW    {self.name_ranks(one['ranks'])}: {one['message']}" for one in self.slow)
         count, took = len(self.checks), f"in {self.seconds:.0f} s"
         if failed := self.failed:

@@ -131,6 +131,7 @@ def describe_run(
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",
         *job.reasons,
+        *job.kernel_lines,
         "meshes",
         *rank_tables(job.layout),
         *_describe_nodes_and_stages(job),

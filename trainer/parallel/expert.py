@@ -18,8 +18,9 @@ from trainer.parallel.mesh import Axis, Meshes
 
 def connect_experts(experts: Experts, config: RunConfig, meshes: Meshes, *, spread: bool) -> None:
     """Their weights are already cut."""
-    if config.ep_plan.backend != "megablocks":
-        experts.backend = BACKENDS[config.ep_plan.backend]
+    backend = config.ep_plan.backend
+    if backend != "megablocks":  # an `auto` that no trial has resolved is `fused`
+        experts.backend = BACKENDS["fused" if backend == "auto" else backend]
     elif config.ep_plan.dispatcher != "megablocks":  # which brings its own
         experts.backend = megablocks_backend(config.model, len(experts.w_in))
     travels = spread and meshes["expert"].size > 1

@@ -23,7 +23,10 @@ class _Pass:
     """Sends a tensor to the next rank, and takes the previous rank's."""
 
     def __init__(self, tensor: Tensor, axis: Axis) -> None:
-        self._sent, self._coming = tensor, torch.empty_like(tensor)
+        self._sent, self._coming, self._works = tensor, tensor, []
+        if axis.size == 1:
+            return
+        self._coming = torch.empty_like(tensor)
         ways = (dist.isend, tensor, 1), (dist.irecv, self._coming, -1)
         self._works = dist.batch_isend_irecv(
             [

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from models.attention_kernels import choose_kernel
 from models.documents import Documents
 from trainer.checks.case import Case, Draw, Stored, Tensors
 from trainer.parallel.context import local_attention
+from trainer.parallel.mesh import Axis
+from trainer.parallel.ring import ring_attention, ring_kernel
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class AttentionCase(Case):
     value_size: int
     window: int | None = None
     documents: bool = False
+    ring: bool = False  # through ring attention's tiles and its merge, in a ring of one rank
+    may_fall_back: bool = False  # to another kernel, as some of a model's layers do
 
     @property
     def longest_sum(self) -> int:
@@ -53,13 +58,23 @@ class AttentionCase(Case):
         documents.offsets = documents.offsets.to(device)
         return self.window, documents
 
+    def obstacle(self, kernel: str, x: Tensors) -> str | None:
+        choose, masked = ring_kernel if self.ring else choose_kernel, self.window is not None
+        q, v = x["q"].transpose(1, 2), x["v"].transpose(1, 2)
+        taken = choose(kernel, q, v, masked=masked or self.documents)
+        # On a GPU, `torch` stands for one of the others, unless none of them can run.
+        return None if taken == kernel or self.may_fall_back else f"here it is {taken}"
+
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
-        masks = self.masks(device)
+        alone = Axis(0, 1, None)  # type: ignore[arg-type]
+        core, masks = (
+            partial(ring_attention, alone) if self.ring else local_attention,
+            self.masks(device),
+        )
 
         def call(x: Tensors) -> Tensors:
             q, k, v = (x[name].transpose(1, 2) for name in "qkv")
-            v = F.pad(v, (0, self.head_size - self.value_size))
-            return {"out": local_attention(q, k, v, *masks).transpose(1, 2)[..., : self.value_size]}
+            return {"out": core(q, k, v, *masks, kernel).transpose(1, 2)}
 
         return call
 
@@ -79,4 +94,4 @@ class AttentionCase(Case):
         if self.kv_heads > 1:
             kv_heads = self.kv_heads // 2
             return replace(self, heads=self.heads // self.kv_heads * kv_heads, kv_heads=kv_heads)
-        return replace(self, length=self.length // 2) if self.length > 1 else None
+        return replace(self, length=self.length // 4 * 2) if self.length > 3 else None

@@ -28,6 +28,11 @@ def _on_a_grid(x: Tensor, std: float) -> Tensor:
     return (x.detach() / step).round_().mul_(step).requires_grad_()
 
 
+def model_around(moe: MoEConfig, hidden: int) -> ModelConfig:
+    """For a module that reads only these two from a model's config."""
+    return ModelConfig(hidden_size=hidden, head_dim=2, moe=moe)
+
+
 def choose_experts(draw: Draw, tokens: int, experts: int, top_k: int, *, uneven: bool) -> Tensor:
     """Return ids [T, K]. An uneven load follows Zipf's law, and leaves every third expert empty."""
     scores = draw.uniform(tokens, experts).log_()
@@ -82,9 +87,7 @@ class ExpertsCase(Case):
             moe = MoEConfig(
                 ffn_hidden_size=self.width, gated=self.gated, activation=self.activation
             )
-            heads = {"num_attention_heads": 1, "num_query_groups": 1, "head_dim": 2}
-            model = ModelConfig(hidden_size=self.hidden, moe=moe, **heads)  # type: ignore[arg-type]
-            backend = megablocks_backend(model, self.local_experts)
+            backend = megablocks_backend(model_around(moe, self.hidden), self.local_experts)
         else:
             backend = BACKENDS[kernel]
 

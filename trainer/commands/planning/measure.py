@@ -13,6 +13,8 @@ import torch.distributed as dist
 from launch.allocator import keep_freed_memory
 from launch.rank import Rank
 from trainer.build import build
+from trainer.checks.selection import choose_kernels
+from trainer.checks.trials import try_kernels
 from trainer.commands.ranks import run_on_ranks
 from trainer.config.job import Job
 from trainer.data.corpus import open_corpus
@@ -39,12 +41,11 @@ def _on_a_rank(job: Job, rank: Rank) -> Measured:
     if job.device_type == "cpu":
         keep_freed_memory()
     timeout = job.config.parallel.timeout_seconds
-    with (
-        joined(rank, job.device_type, timeout) as device,
-        watchdog(rank, timeout),
-        explained_out_of_memory(job, device),
-    ):
-        return take_steps(job, device)
+    trials = try_kernels(job, rank)
+    with joined(rank, job.device_type, timeout) as device:
+        job = choose_kernels(job, trials)
+        with watchdog(rank, timeout), explained_out_of_memory(job, device):
+            return take_steps(job, device)
 
 
 class Trial:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.config import MoEConfig
+from models.config import KernelsConfig, MoEConfig
 from models.kernels.rehearsal import evenly, imitating
 from models.moe import choice
 from models.moe.experts import Dispatcher, Experts
@@ -83,6 +83,7 @@ def traceable(job: Job) -> Job:
         config,
         model=replace(config.model, moe=replace(config.model.moe, capacity_factor=None)),
         ep_plan=replace(plan, dispatcher=dispatcher, backend="fused"),
+        kernels=KernelsConfig(),  # with no trial, `auto` is torch's own
         train=replace(config.train, compile=False),
     )
     return replace(job, config=config)

@@ -20,6 +20,7 @@ from trainer.display import human, human_bytes
 from trainer.errors import UserError
 from trainer.metrics import folder as run_folder
 from trainer.planner import report
+from trainer.planner.limits import unmodelled
 from trainer.planner.machine import COLLECTIVES, Machine
 from trainer.planner.search import Estimate
 from trainer.planner.traffic import sent_bytes
@@ -82,8 +83,9 @@ def rehearsal_lines(estimate: Estimate, traced: dict[str, Any]) -> Iterator[str]
         f"{'':7}{line}" for line in report.table(("predicted", "traced", "off by", ""), rows)
     )
     config = estimate.setting.shapes.config
-    if config.ep_plan.backend != "fused" or config.train.compile:
-        yield "note     it was traced with ep_plan.backend=fused, and not compiled"
+    named = (key for key in unmodelled(config) if key.startswith(("ep_plan.backend", "kernels.")))
+    if any(named) or config.train.compile:
+        yield "note     it was traced with ep_plan.backend=fused and torch's kernels, not compiled"
     if config.fsdp_plan.cpu_offload or config.recompute_plan.kind == "offload":
         yield "note     the traced memory includes what is offloaded to the host"
     elif traced["peak_memory_bytes"] > (usable := estimate.setting.shapes.machine.usable):
