@@ -26,9 +26,10 @@ test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/tests/megablocks/stand_ins \
 		$(MEGABLOCKS_VENV)/bin/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
 
-# Our Triton kernels: under the interpreter beside their twin, and compiled for sm_80 and sm_90.
-test-triton: $(MEGABLOCKS_VENV)/.installed-with-megablocks
-	TRITON_INTERPRET=1 $(MEGABLOCKS_VENV)/bin/python -m pytest tests/triton $(ARGS)
+# Our Triton kernels: under the interpreter beside their references, and compiled for three GPUs.
+test-triton: $(VENV)/.installed-test bytecode
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal \
+		$(wildcard tests/triton/test_*.py) $(ARGS)
 
 # Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/.installed-test bytecode

@@ -8,20 +8,19 @@ from models.attention_core import AttentionCore, causal_attention
 from models.basic import Linear, RMSNorm, project_together
 from models.config import KernelsConfig, ModelConfig
 from models.context import PassContext
-from models.kernels.norms import rms_norm, rotate
+from models.kernels.norms import rms_norm
+from models.kernels.rope import apply_rope, norm_rope, qk_norm_rope
 
 
-def turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rotate(x, cos.to(x.dtype), sin.to(x.dtype))
-
-
-def _norm_and_turn(x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor) -> Tensor:
-    normed = rms_norm(x.flatten(2) if len(weight) > x.shape[-1] else x, weight, eps)
-    return turn(normed.view(x.shape), cos, sin)
+def _norm_all_heads_and_rope(
+    x: Tensor, weight: Tensor, eps: float, cos: Tensor, sin: Tensor, kernels: KernelsConfig
+) -> Tensor:
+    normed = rms_norm(x.flatten(2), weight, eps, kernels.norm)
+    return apply_rope(normed.view(x.shape), cos, sin, kernels.rope)
 
 
 class HeadNorm(RMSNorm):
-    """Norms each head of [B, S, heads, D], or all together, and then turns them by position."""
+    """Norms each head of [B, S, heads, D], or all together, and then applies RoPE."""
 
     # From a mean over this rank's heads to that over all. None: no other rank's count.
     over_all_heads: Callable[[Tensor], Tensor] | None = None
@@ -29,11 +28,19 @@ class HeadNorm(RMSNorm):
     def forward(self, x: Tensor, context: PassContext) -> Tensor:  # type: ignore[override]
         assert context.rotation is not None
         weight = self.weight.to(x.dtype)
-        if self.over_all_heads is None:
-            return self.run_cheap(_norm_and_turn, x, weight, self.eps, *context.rotation)
-        square = self.over_all_heads(x.float().square().mean((2, 3), keepdim=True))
-        normed = x * (square + self.eps).rsqrt() * weight.view(x.shape[2:])
-        return turn(normed.to(x.dtype), *context.rotation)
+        if self.over_all_heads is not None:
+            square = self.over_all_heads(x.float().square().mean((2, 3), keepdim=True))
+            normed = x * (square + self.eps).rsqrt() * weight.view(x.shape[2:])
+            return apply_rope(normed.to(x.dtype), *context.rotation, self.kernels.rope)
+        inputs = x, weight, self.eps, *context.rotation
+        if len(weight) > x.shape[-1]:
+            return self.run_cheap(_norm_all_heads_and_rope, *inputs, self.kernels)
+        return self.run_cheap(norm_rope, *inputs, self.kernels.rope)
+
+    def fuses(self, head_size: int) -> bool:
+        """Whether `qk_norm_rope` may take its weight in place of a call."""
+        per_head = len(self.weight) == head_size and self.over_all_heads is None
+        return per_head and not self.alone and self.kernels.rope in ("triton", "compiled")
 
 
 class Attention(nn.Module):
@@ -76,10 +83,13 @@ class GroupedAttention(Attention):
 
     def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
         joint = project_together(x, self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = joint.unflatten(-1, (-1, self.head_size)).split(self.heads, dim=2)
-        if self.q_norm is None or self.k_norm is None:
-            assert context.rotation is not None
-            cos, sin = context.rotation
-            # As a copy, the values do not keep the queries and keys from before the turn alive.
-            return turn(q, cos, sin), turn(k, cos, sin), v.contiguous()
-        return self.q_norm(q, context).to(x.dtype), self.k_norm(k, context).to(x.dtype), v
+        qkv, q_norm, k_norm = joint.unflatten(-1, (-1, self.head_size)), self.q_norm, self.k_norm
+        assert context.rotation is not None
+        rope = *context.rotation, self.kernels.rope
+        if q_norm is None or k_norm is None:
+            return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)
+        if q_norm.fuses(self.head_size) and k_norm.fuses(self.head_size):
+            weights = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
+            return qk_norm_rope(qkv, self.heads, *weights, q_norm.eps, *rope)
+        q, k, v = qkv.split(self.heads, dim=2)
+        return q_norm(q, context).to(x.dtype), k_norm(k, context).to(x.dtype), v

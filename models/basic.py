@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.config import KernelsConfig
 from models.kernels.loss import VocabularyShare, summed_cross_entropy
-from models.kernels.norms import rms_norm
+from models.kernels.norms import add_rms_norm, rms_norm
 from models.kernels.postponed import Postponed
 from models.kernels.products import joint_linear
 from models.parameters import SpecModule
@@ -69,9 +70,20 @@ class RMSNorm(Pointwise):
         super().__init__()
         self.eps = eps
         self.declare("weight", size, constant=1.0)
+        self.kernels = KernelsConfig()
+        self.alone = False  # set where something wraps this module, so that it must be called
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.run_cheap(rms_norm, x, self.weight.to(x.dtype), self.eps)
+        return self.run_cheap(rms_norm, x, self.weight.to(x.dtype), self.eps, self.kernels.norm)
+
+
+def add_and_norm(x: Tensor, update: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
+    """Return x + update and its norm, from one kernel if `norm` has one and need not be called."""
+    plain = type(norm) is RMSNorm and not norm.alone and x.dtype == update.dtype
+    if plain and norm.kernels.norm in ("triton", "compiled"):
+        return add_rms_norm(x, update, norm.weight.to(x.dtype), norm.eps, norm.kernels.norm)
+    x = x + update
+    return x, norm(x)
 
 
 class Embedding(SpecModule):
@@ -94,6 +106,7 @@ class Head(SpecModule):
     def __init__(self, vocabulary: int, hidden: int, *, tied: bool) -> None:
         super().__init__()
         self.share: VocabularyShare | None = None  # None: its rows are just the vocabulary
+        self.kernels = KernelsConfig()
         self.backward_follows = True  # soon, and so it pays to work the gradients out at once
         if not tied:
             self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
@@ -103,5 +116,7 @@ class Head(SpecModule):
         weight = (self.weight if embedding is None else embedding).to(x.dtype)
         if labels is None:
             return F.linear(x, weight[: self.share.rows] if self.share else weight).float()
-        rows, at_once = x.flatten(0, 1), self.backward_follows
-        return summed_cross_entropy(rows, weight, labels.flatten(), self.share, at_once=at_once)
+        inputs = x.flatten(0, 1), weight, labels.flatten(), self.share
+        return summed_cross_entropy(
+            *inputs, at_once=self.backward_follows, kernel=self.kernels.loss
+        )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from models.attention import Attention, GroupedAttention
-from models.basic import Embedding, Head, RMSNorm
+from models.basic import Embedding, Head, RMSNorm, add_and_norm
 from models.config import ModelConfig, Span
 from models.context import PassContext
 from models.feed_forward import FeedForward
@@ -43,8 +43,7 @@ class Block(nn.Module):
 
     def attend(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
         """All before the feed-forward layer. It is alike in every layer, so it compiles once."""
-        x = x + self.attention(self.attention_norm(x), context)
-        return x, self.ffn_norm(x)
+        return add_and_norm(x, self.attention(self.attention_norm(x), context), self.ffn_norm)
 
 
 def in_turn(blocks: Sequence[nn.Module], x: Tensor, context: PassContext) -> Tensor:

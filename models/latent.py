@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from models.attention import Attention, turn
+from models.attention import Attention
 from models.basic import Linear, RMSNorm
 from models.config import ModelConfig
 from models.context import PassContext
+from models.kernels.rope import apply_rope
 
 _EPS = 1e-6  # of the two inner norms, whatever the model's: so it is in transformers
 
@@ -55,4 +56,4 @@ class LatentAttention(Attention):
         assert context.rotation is not None
         if self.interleaved:  # queries and keys are reordered alike, so their product is the same
             x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
-        return turn(x, *context.rotation)
+        return apply_rope(x, *context.rotation, self.kernels.rope)

@@ -32,25 +32,29 @@ class _GroupedExperts(torch.autograd.Function):
         groups: grouping.Groups,
         unit: Unit,
         gradients: WeightGradients,
+        needs_output: bool,
     ) -> Tensor:
         row_weights = groups.row_weights(weights).to(tokens.dtype)
         first, second = w_in.flatten(1, 2).mT, w_out.mT
         hidden = grouping.Whole(tokens, len(row_weights), first.shape[2])
-        results = grouping.Whole(tokens, len(row_weights), second.shape[2])
+        results = grouping.Whole(tokens, len(row_weights) if needs_output else 0, second.shape[2])
 
         def compute(block: grouping.Block) -> None:
             with record_function("dispatch"):
-                rows = groups.spread(tokens, block)
+                rows = groups.permute(tokens, block)
             own = block.product_into(hidden, rows, first)
             del rows
-            block.product_into(results, unit.plain(own).mul_(row_weights[block.rows]), second)
+            if needs_output:
+                block.product_into(results, unit.plain(own).mul_(row_weights[block.rows]), second)
 
         groups.for_each_block(compute)
         ctx.groups, ctx.unit, ctx.gradients = groups, unit, gradients
         ctx.sums = GradientSum.of(w_in), GradientSum.of(w_out)
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden.tensor)
+        if not needs_output:
+            return torch.empty_like(tokens)
         with record_function("combine"):
-            return groups.row_map.collect(results.tensor)
+            return groups.row_map.unpermute(results.tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -69,12 +73,12 @@ class _GroupedExperts(torch.autograd.Function):
 
         def by_w_in(block: grouping.Block, grad_hidden: Tensor) -> None:
             with record_function("dispatch"):
-                rows = groups.spread(tokens, block)
+                rows = groups.permute(tokens, block)
             block.outer_into(totals[0], grad_hidden, rows)
 
         def catch_up(block: grouping.Block) -> None:
             active, grad_hidden = kept.pop(id(block))
-            block.outer_into(totals[1], groups.spread(grad, block), active)
+            block.outer_into(totals[1], groups.permute(grad, block), active)
             by_w_in(block, grad_hidden)
 
         def by_matrices() -> list[Tensor | None]:
@@ -85,7 +89,7 @@ class _GroupedExperts(torch.autograd.Function):
 
         def compute(block: grouping.Block) -> None:
             with record_function("combine"):
-                rows = groups.spread(grad, block)
+                rows = groups.permute(grad, block)
             own, scale = hidden[block.rows], row_weights[block.rows]
             active, opened = ctx.unit.with_opened_gate(own)
             grad_active = block.product(rows, w_out)
@@ -101,11 +105,11 @@ class _GroupedExperts(torch.autograd.Function):
 
         groups.for_each_block(compute)
         with record_function("dispatch"):
-            grad_tokens = groups.row_map.collect(results.tensor)
+            grad_tokens = groups.row_map.unpermute(results.tensor)
         grad_weights = weights.new_zeros(weights.numel())
         grad_weights.index_copy_(0, groups.slots, per_row[groups.rows])
         grad_weights = grad_weights.view(weights.shape)
-        return grad_tokens, grad_weights, *ctx.gradients(by_matrices), None, None, None
+        return grad_tokens, grad_weights, *ctx.gradients(by_matrices), None, None, None, None
 
 
 def padding(tokens: Tensor, w_out: Tensor) -> tuple[int, int]:
@@ -123,6 +127,7 @@ def grouped_experts(
     w_out: Tensor,
     activation: str,
     postponed: Postponed | None = None,
+    needs_output: bool = True,
 ) -> Tensor:
     """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a pair."""
     hidden_size, (more_hidden, more_width) = w_out.shape[1], padding(tokens, w_out)
@@ -134,5 +139,5 @@ def grouped_experts(
         groups = grouping.sort_by_expert(expert_ids, num_pairs, w_in.flatten(1, 2))
     unit = Unit(activation, w_in.shape[1])
     gradients = WeightGradients(postponed, w_in, w_out)
-    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups, unit, gradients)
+    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, groups, unit, gradients, needs_output)
     return out[:, :hidden_size].contiguous() if more_hidden else out

@@ -113,7 +113,7 @@ class Groups:
         padded = weights.new_zeros(len(self.row_map.token_of_row))
         return padded.index_copy_(0, self.rows, weights.flatten()[self.slots])[:, None]
 
-    def spread(self, tokens: Tensor, block: Block) -> Tensor:
+    def permute(self, tokens: Tensor, block: Block) -> Tensor:
         """[T, H] -> the block's rows"""
         return tokens.index_select(0, self.row_map.token_of_row[block.rows])
 

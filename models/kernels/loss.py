@@ -34,11 +34,32 @@ def _normalise(logits: Tensor, share: VocabularyShare | None) -> None:
         logits -= share.join(logits.logsumexp(-1))[:, None]
 
 
+def _fused_chunk(
+    logits: Tensor,
+    labels: Tensor,
+    share: VocabularyShare | None,
+    gradients: bool,
+    scale: Tensor | None,
+) -> Tensor:
+    """Return a chunk's summed loss. If `gradients`, overwrite the logits with theirs."""
+    from models.kernels.triton import loss
+
+    first, rows, join = share or (0, logits.shape[1], None)
+    lse, label_logits = loss.logsumexp(logits, labels, first, rows)
+    if join is not None:
+        lse = join(lse)
+    if gradients:
+        loss.grad_logits_(logits, labels, first, rows, lse, scale, IGNORED_LABEL)
+    here = (labels >= first) & (labels < first + rows)
+    return (lse - label_logits).where(here, 0).sum()
+
+
 def _sweep(
     x: Tensor,
     weight: Tensor,
     labels: Tensor,
     share: VocabularyShare | None,
+    kernel: str,
     gradients: bool,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
@@ -47,35 +68,45 @@ def _sweep(
     total = x.new_zeros((), dtype=torch.float64)
     size = loss_chunk(on_cpu=as_on_a_cpu(x.device))
     space = x.new_empty(min(size, len(x)), len(weight))
-    wide_space = space if x.dtype == wide else torch.empty_like(space, dtype=wide)
+    in_place = x.dtype == wide or kernel == "triton"
+    wide_space = space if in_place else torch.empty_like(space, dtype=wide)
     if gradients:
         grad_x = torch.empty_like(x)
         grad_weight = weight.new_empty(weight.shape if weight.requires_grad else 0, dtype=wide)
     for start in range(0, max(1, len(x)), size):
         rows, wanted = x[start : start + size], labels[start : start + size, None]
+        logits = torch.mm(rows, weight.T, out=space[: len(rows)])
+        if kernel == "triton":
+            total += _fused_chunk(logits, wanted.flatten().contiguous(), share, gradients, scale)
+            if gradients:
+                torch.mm(logits, weight, out=grad_x[start : start + size])
+            if gradients and weight.requires_grad:
+                write_product(grad_weight, logits.T, rows, first=start == 0)
+            continue
         counts = here = wanted != IGNORED_LABEL
         if share is not None:
             wanted = wanted - share.first
             here = counts & (wanted >= 0) & (wanted < share.rows)
         wanted = wanted * here
-        logits = torch.mm(rows, weight.T, out=space[: len(rows)])
-        log_odds = wide_space[: len(rows)].copy_(logits)  # no work where the two are one
-        _normalise(log_odds, share)
-        total -= log_odds.gather(1, wanted).where(here, 0).sum()
+        log_probs = wide_space[: len(rows)].copy_(logits)  # no work where the two are one
+        _normalise(log_probs, share)
+        total -= log_probs.gather(1, wanted).where(here, 0).sum()
         if not gradients:
             continue
-        slope = log_odds.exp_().scatter_add_(1, wanted, -here.to(wide))
-        slope = logits.copy_(slope if scale is None else slope.mul_(scale))
-        torch.mul(slope @ weight, counts, out=grad_x[start : start + size])
+        grad_logits = log_probs.exp_().scatter_add_(1, wanted, -here.to(wide))
+        grad_logits = logits.copy_(grad_logits if scale is None else grad_logits.mul_(scale))
+        torch.mul(grad_logits @ weight, counts, out=grad_x[start : start + size])
         if weight.requires_grad:
-            write_product(grad_weight, slope.T, rows * counts, first=start == 0)
+            write_product(grad_weight, grad_logits.T, rows * counts, first=start == 0)
     return (total.to(wide), grad_x, grad_weight) if gradients else (total.to(wide),)
 
 
 class _GradientsAtOnce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any) -> Tensor:
-        total, grad_x, grad_weight = _sweep(x, weight, labels, share, True)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any, kernel: str
+    ) -> Tensor:
+        total, grad_x, grad_weight = _sweep(x, weight, labels, share, kernel, True)
         ctx.save_for_backward(grad_x, grad_weight)
         return total
 
@@ -84,23 +115,25 @@ class _GradientsAtOnce(torch.autograd.Function):
         grad_x, grad_weight = ctx.saved_tensors
         # Straight into the narrow type: a second wide copy of a large head would be the peak.
         by_weight = torch.mul(grad_weight, grad, out=grad_x.new_empty(grad_weight.shape))
-        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), by_weight, None, None
+        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), by_weight, None, None, None
 
 
 class _GradientsLater(torch.autograd.Function):
     """Makes the logits twice. Without the loss scale, fp16 gradients would underflow."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any) -> Tensor:
-        ctx.share = share
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any, kernel: str
+    ) -> Tensor:
+        ctx.share, ctx.kernel = share, kernel
         ctx.save_for_backward(x, weight, labels)
-        return _sweep(x, weight, labels, share, False)[0]
+        return _sweep(x, weight, labels, share, kernel, False)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, labels = ctx.saved_tensors
-        _, grad_x, grad_weight = _sweep(x, weight, labels, ctx.share, True, grad)
-        return grad_x, grad_weight.to(x.dtype), None, None
+        _, grad_x, grad_weight = _sweep(x, weight, labels, ctx.share, ctx.kernel, True, grad)
+        return grad_x, grad_weight.to(x.dtype), None, None, None
 
 
 def summed_cross_entropy(
@@ -110,10 +143,12 @@ def summed_cross_entropy(
     share: VocabularyShare | None = None,
     *,
     at_once: bool = True,
+    kernel: str = "torch",
 ) -> Tensor:
     """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored.
 
     Of a `share`: its term of that sum, and its term of the gradient by `x`.
     """
     at_once = at_once and torch.is_grad_enabled() and x.dtype != torch.float16
-    return (_GradientsAtOnce if at_once else _GradientsLater).apply(x, weight, labels, share)
+    function = _GradientsAtOnce if at_once else _GradientsLater
+    return function.apply(x, weight, labels, share, kernel)

@@ -1,10 +1,12 @@
-"""RMSNorm and rotary positions in few passes over memory. A compiler is given the plain forms."""
+"""RMSNorm, alone and after a residual add, by the kernel that `kernels.norm` names."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from models.kernels.compiled import compiled, eager_kernel
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -32,37 +34,29 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cpu and not torch.compiler.is_compiling():
+def rms_norm(x: Tensor, weight: Tensor, eps: float, kernel: str = "torch") -> Tensor:
+    kernel = eager_kernel(kernel)
+    if kernel == "triton":
+        from models.kernels.triton import norm
+
+        return norm.rms_norm(x, weight, eps)
+    if kernel == "compiled":
+        return compiled(rms_norm)(x, weight, eps)
+    if x.is_cpu and kernel != "plain":
         return _RMSNorm.apply(x, weight, eps)
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
 
-def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Element i pairs with element i + D / 2. The first half of `sin` is negated."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+def add_rms_norm(
+    x: Tensor, update: Tensor, weight: Tensor, eps: float, kernel: str = "torch"
+) -> tuple[Tensor, Tensor]:
+    """Return x + update, and its norm."""
+    kernel = eager_kernel(kernel)
+    if kernel == "triton":
+        from models.kernels.triton import norm
 
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    out = x * cos
-    for half, other, part in zip(
-        out.chunk(2, -1), x.chunk(2, -1)[::-1], sin.chunk(2, -1), strict=True
-    ):
-        half.addcmul_(other, part, value=direction)
-    return out
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, -1), None, None
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return (plain_rotate if torch.compiler.is_compiling() else _Rotate.apply)(x, cos, sin)
+        return norm.add_rms_norm(x, update, weight, eps)
+    if kernel == "compiled":
+        return compiled(add_rms_norm)(x, update, weight, eps)
+    summed = x + update
+    return summed, rms_norm(summed, weight, eps)

@@ -59,8 +59,25 @@ class _Wide(torch.autograd.Function):
         return (grad @ weight.float()).to(x.dtype), grad_weight.to(weight.dtype)
 
 
+class _Fp32Output(torch.autograd.Function):
+    """A 16-bit matmul that returns its fp32 accumulator. Only CUDA has one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, weight = ctx.saved_tensors
+        grad = grad.to(x.dtype)
+        return grad @ weight, grad.T @ x
+
+
 def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear` in fp32, whatever the precision of its inputs."""
+    """`F.linear` with an fp32 result that was never rounded to the precision of its inputs."""
     if x.dtype == torch.float32:
         return F.linear(x, weight.float())
+    if x.is_cuda and x.dtype == weight.dtype and not torch.compiler.is_compiling():
+        return _Fp32Output.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
     return _Wide.apply(x, weight)

@@ -28,20 +28,20 @@ class RowMap:
         per_token = used.sum(1)
         return cls(token_of_row, rows_by_token, per_token.cumsum(0) - per_token)
 
-    def spread(self, tokens: Tensor) -> Tensor:
+    def permute(self, tokens: Tensor) -> Tensor:
         """[T, H] -> [R, H]"""
         return _Move.apply(tokens, self, True)
 
-    def collect(self, rows: Tensor) -> Tensor:
+    def unpermute(self, rows: Tensor) -> Tensor:
         """[R, H] -> [T, H]"""
         return _Move.apply(rows, self, False)
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, row_map: RowMap, spread: bool) -> Tensor:
-        ctx.row_map, ctx.spread = row_map, spread
-        if spread:
+    def forward(ctx: Any, values: Tensor, row_map: RowMap, permute: bool) -> Tensor:
+        ctx.row_map, ctx.permute = row_map, permute
+        if permute:
             return values.index_select(0, row_map.token_of_row)
         if len(row_map.rows_by_token) == 0:
             return values.new_zeros(len(row_map.token_starts), values.shape[1])
@@ -50,4 +50,4 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Move.apply(grad, ctx.row_map, not ctx.spread), None, None
+        return _Move.apply(grad, ctx.row_map, not ctx.permute), None, None

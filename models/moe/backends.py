@@ -1,6 +1,7 @@
 """Backends: stateless functions that run a rank's experts on the tokens that reached it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from models.kernels.activations import ACTIVATIONS
 from models.kernels.gradient_sum import GradientSum
 from models.kernels.grouped import grouped_experts, padding
 from models.kernels.postponed import Postponed, WeightGradients
+from models.recomputation import once
 
 
 class Routing(NamedTuple):
@@ -19,7 +21,10 @@ class Routing(NamedTuple):
     num_pairs: int | None  # ids that are not -1, where the host knows that without waiting
 
     def count_pairs(self) -> int:
-        return int((self.expert_ids >= 0).sum()) if self.num_pairs is None else self.num_pairs
+        return once(self._read_pairs) if self.num_pairs is None else self.num_pairs
+
+    def _read_pairs(self) -> int:
+        return int((self.expert_ids >= 0).sum())
 
 
 class Matrices(NamedTuple):
@@ -27,6 +32,7 @@ class Matrices(NamedTuple):
     w_out: Tensor  # [E, H, W]
     activation: str
     postponed: Postponed | None = None  # where a backend may leave their gradients for later
+    needs_output: bool = True  # if not, a backend may skip the down-projection
 
 
 # tokens [T, H] -> one summed row a token, [T, H]. The result depends on the tokens, the weights and
@@ -42,7 +48,7 @@ def _one_expert(tokens: Tensor, w_in: Tensor, w_out: Tensor, activation: str) ->
 
 
 def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-    """The plain twin: one expert after another."""
+    """The reference implementation: one expert after another."""
     out = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
     for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
         token, slot = torch.where(routing.expert_ids == expert)
@@ -80,7 +86,7 @@ def idle(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
 
 
 def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-    """Grouped matrix products."""
+    """torch's grouped GEMMs."""
     if any(padding(tokens, matrices.w_out)):  # padded matrices are gone after the backward pass
         matrices = matrices._replace(postponed=None)
     if not (num_pairs := routing.count_pairs()):
@@ -88,13 +94,18 @@ def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     return grouped_experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)
 
 
-def triton(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+def triton(tokens: Tensor, routing: Routing, matrices: Matrices, *, tma: bool = True) -> Tensor:
     """Our own kernels. Triton is not installed everywhere, so it is imported on first use."""
     from models.kernels.triton.experts import triton_experts
 
     if not len(tokens) or routing.num_pairs == 0:
         return idle(tokens, routing, matrices)
-    return triton_experts(tokens, routing.expert_ids, routing.weights, routing.num_pairs, *matrices)
+    return triton_experts(tokens, *routing, *matrices, allow_tma=tma)
 
 
-BACKENDS: dict[str, Backend] = {"fused": fused, "reference": reference, "triton": triton}
+BACKENDS: dict[str, Backend] = {
+    "fused": fused,
+    "reference": reference,
+    "triton": triton,
+    "triton_no_tma": partial(triton, tma=False),
+}

@@ -8,6 +8,7 @@ from models.config import ModelConfig
 from models.kernels.postponed import Postponed
 from models.moe.backends import Backend, Matrices, Routing, fused
 from models.parameters import SpecModule
+from models.recomputation import needs_output, once
 
 # The shared experts, [T, H] -> [T, H]: work that needs no other rank, to do while tokens travel.
 Shared = Callable[[Tensor], Tensor] | None
@@ -48,6 +49,8 @@ class Experts(SpecModule):
         """tokens [T, H], ids and weights [T, K] -> [T, H]"""
         dtype, dropless = tokens.dtype, self.moe.capacity_factor is None
         w_in, w_out = self.w_in.to(dtype), self.w_out.to(dtype)
-        matrices = Matrices(w_in, w_out, self.moe.activation, self.postponed)
+        matrices = Matrices(w_in, w_out, self.moe.activation, self.postponed, needs_output(self))
+        # Recompute reuses the first pass's counts, so rounding must not change its routing.
+        expert_ids = once(lambda: expert_ids)
         routing = Routing(expert_ids, weights, expert_ids.numel() if dropless else None)
         return self.dispatcher(tokens, routing, matrices, self.backend, shared)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from models.config import ModelConfig
+from models.config import KernelsConfig, ModelConfig, MoEConfig
 from models.context import PassContext, RouterReport
+from models.kernels.compiled import eager_kernel
 from models.kernels.counter_rng import key_for, random_bits, uniform
 from models.kernels.products import fp32_linear
 from models.moe import balance, choice
@@ -15,6 +16,11 @@ from models.targets import instantiate
 
 _TINY = 1e-20  # sigmoid scores can all be zero
 OWN_LOSS = "loss"
+
+
+def has_fused_routing(moe: MoEConfig) -> bool:
+    """Whether the Triton kernel covers this router. It knows no capacity, and no user's code."""
+    return moe.capacity_factor is None and moe.router._target_ is None
 
 
 class Router(SpecModule):
@@ -31,6 +37,7 @@ class Router(SpecModule):
         super().__init__()
         self.moe = moe = config.moe
         self.layer = layer
+        self.kernels = KernelsConfig()
         self.pool_counts: balance.CountPool = (
             balance.per_sequence if moe.lbl_process_group == "sequence" else balance.per_micro_batch
         )
@@ -87,10 +94,11 @@ class Router(SpecModule):
             raise TypeError(
                 f"{type(self).__name__}.logits must give {wanted}, and gives {tuple(logits.shape)}"
             )
-        if moe.router.score == "softmax":
-            scores = probabilities = logits.softmax(-1)
-        else:
-            scores = logits.sigmoid()
+        # A user's model may put a subclass here without naming it in the config.
+        if eager_kernel(self.kernels.router) == "triton" and self._is_plain():
+            return self._route_fused(logits, forced, context)
+        scores = probabilities = self._scores(logits)
+        if moe.router.score == "sigmoid":
             probabilities = scores / (scores.sum(-1, keepdim=True) + _TINY)
         choices, gap = self._choose(scores.detach(), forced, context)
         weights = chosen = scores.gather(-1, choices)
@@ -117,6 +125,36 @@ class Router(SpecModule):
         )
         weights = weights * moe.router.scale
         return expert_ids, balance.attach_loss(weights, loss * context.router_loss_scale), report
+
+    def _is_plain(self) -> bool:
+        """Whether the fused kernel computes all that this router does after its logits."""
+        methods = "preference", "token_loss", "token_metrics"
+        inherited = all(getattr(type(self), name) is getattr(Router, name) for name in methods)
+        return inherited and has_fused_routing(self.moe)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) if self.moe.router.score == "softmax" else logits.sigmoid()
+
+    def _route_fused(
+        self, logits: Tensor, forced: Tensor | None, context: PassContext
+    ) -> tuple[Tensor, Tensor, RouterReport]:
+        from models.kernels.triton.router import route
+
+        gap = None
+        if self.moe.router.force_balance:
+            forced = self._in_turn(context)
+        elif forced is not None:
+            forced, gap = self._choose(self._scores(logits.detach()), forced, context)
+        pool = self.pool_counts if context.training else balance.per_sequence
+        weights, choices, counts, (uneven, large, entropy, dropped) = route(
+            logits, context.real, self.bias, forced, context.router_loss_scale, self.moe, pool
+        )
+        report = RouterReport(choices, counts, uneven, large, entropy, dropped, {}, gap)
+        return choices, weights, report
+
+    def _in_turn(self, context: PassContext) -> Tensor:
+        numbers = context.samples[:, None] * context.length + context.positions
+        return choice.in_turn(numbers, self.moe)
 
     def _own_sums(self, x: Tensor, logits: Tensor, real: Tensor) -> dict[str, Tensor]:
         values = dict(self.token_metrics(x, logits))
@@ -148,8 +186,7 @@ class Router(SpecModule):
         self, scores: Tensor, forced: Tensor | None, context: PassContext
     ) -> tuple[Tensor, Tensor | None]:
         if self.moe.router.force_balance:
-            numbers = context.samples[:, None] * context.length + context.positions
-            return choice.in_turn(numbers, self.moe), None
+            return self._in_turn(context), None
         scores = self.preference(scores).detach()
         if forced is not None:
             return forced, choice.replay_gap(scores, forced, self.moe)

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from models.flops import attention_core_flops, flops_per_token
 from models.kernels.activations import ACTIVATIONS, Unit, activate
 from models.kernels.loss import summed_cross_entropy
-from models.kernels.norms import plain_rotate, rms_norm, rotate
+from models.kernels.norms import rms_norm
+from models.kernels.rope import apply_rope, plain_rotate
 from models.kernels.products import fp32_linear, joint_linear
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
@@ -26,7 +27,7 @@ TWINS = {
         [(2, 5, 3, 8), (8,)],
     ),
     "rotate": (
-        lambda x: rotate(x, COS.to(x), SIN.to(x)),
+        lambda x: apply_rope(x, COS.to(x), SIN.to(x)),
         lambda x: plain_rotate(x, COS, SIN),
         [(2, 5, 3, 8)],
     ),

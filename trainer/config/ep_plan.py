@@ -20,7 +20,7 @@ class EpPlanConfig:
     """How tokens travel. See [dispatchers](moe.md#dispatchers)."""
     num_chunks: Annotated[int, Ge(2)] = 2
     """Pieces into which `mc2` cuts a micro-batch's tokens."""
-    backend: Literal["auto", "fused", "reference", "megablocks", "triton"] = "auto"
+    backend: Literal["auto", "fused", "reference", "megablocks", "triton", "triton_no_tma"] = "auto"
     """The experts' [backend](moe.md#backends). auto: [by trial](gpu.md#kernel-selection)."""
 
     def __post_init__(self) -> None:

@@ -55,12 +55,22 @@ class Tally:
         """One forward pass of one stage."""
         if loss is not None:
             self._loss += loss
-        for layer, report in reports.items():
-            row = self._layers.index(layer)
-            sums = report.balance_loss, report.z_loss, report.entropy, report.dropped.double()
-            own = (report.metrics[name] for name in self._metrics)
-            self._router_sums[row] += torch.stack([*sums, *own])
-            self._counts[row] += report.counts
+        if not reports:
+            return
+        # A stage's MoE layers are consecutive, so their rows take the same few launches in all.
+        ordered = [reports[layer] for layer in sorted(reports)]
+        first = self._layers.index(min(reports))
+        rows = slice(first, first + len(ordered))
+        columns = zip(
+            *(
+                (r.balance_loss, r.z_loss, r.entropy, r.dropped, *map(r.metrics.get, self._metrics))
+                for r in ordered
+            ),
+            strict=True,
+        )
+        self._router_sums[rows].add_(torch.stack([torch.stack(c).double() for c in columns], 1))
+        self._counts[rows].add_(torch.stack([report.counts for report in ordered]))
+        for report in ordered:
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
 

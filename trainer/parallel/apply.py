@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from models.attention import Attention, GroupedAttention
-from models.basic import Linear
+from models.basic import Linear, RMSNorm
 from models.build import constructed, skeleton, use_kernels
 from models.config import Span
 from models.decoder import Decoder
@@ -72,9 +72,8 @@ def _allocated(
         tied = TiedEmbedding(stages, job.stages, meshes) if config.model.tie_embeddings else None
     shards = [one for stage in stages for one in stage.shards if not (tied and one is tied.copy)]
     dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
-    return ShardedModel(
-        whole, stages, shards, meshes, selection, pipeline, tied, *dtypes, config.train.compile
-    )
+    compiled = config.train.compile or "compiled" in (config.kernels.norm, config.kernels.rope)
+    return ShardedModel(whole, stages, shards, meshes, selection, pipeline, tied, *dtypes, compiled)
 
 
 def _plan_stage(
@@ -98,8 +97,8 @@ def _plan_stage(
     if config.recompute_plan.kind != "selective":
         wrapped += selection.recomputed
     for name in wrapped:
-        if isinstance(linear := model.get_submodule(name), Linear):
-            linear.alone = True
+        if isinstance(module_called := model.get_submodule(name), Linear | RMSNorm):
+            module_called.alone = True
     # Compile innermost, so that no graph has to hold a wrapper, a hook or a collective.
     if config.train.compile:
         compile_blocks(model, wrapped, job)

@@ -1,5 +1,7 @@
 """Gives an MoE layer a dispatcher, a backend and a count pool."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from models.moe.backends import BACKENDS
 from models.moe.balance import CountPool, per_micro_batch
 from models.moe.experts import Dispatcher, Experts, stay_local
+from models.recomputation import once
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
 from trainer.parallel.dispatch.allgather import AllGather
@@ -37,17 +40,21 @@ def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
         return stay_local
     if plan.dispatcher == "allgather":
         return AllGather(axis)
-    return AllToAll(axis, plan.num_chunks if plan.dispatcher == "mc2" else 1)
+    chunks = plan.num_chunks if plan.dispatcher == "mc2" else 1
+    return AllToAll(axis, chunks, config.kernels.permute)
 
 
 def count_pool(job: Job, meshes: Meshes) -> CountPool | None:
-    """None where a router's own counts are all that it is judged by."""
+    """Return what all-reduces the balance loss's counts, or None if the group has one rank."""
     axis, apart = meshes["balance"], job.config.model.moe.lbl_process_group == "sequence"
 
-    @torch.compiler.disable
-    def pool(counts: Tensor) -> Tensor:
+    def all_reduce(counts: Tensor) -> Tensor:
         total = counts.clone() if apart else per_micro_batch(counts)
         dist.all_reduce(total, group=axis.group)
         return total
+
+    @torch.compiler.disable
+    def pool(counts: Tensor) -> Tensor:
+        return once(partial(all_reduce, counts))
 
     return pool if axis.size > 1 else None

@@ -1,4 +1,7 @@
-"""Recomputes a module's forward, or that of a group of layers, in the backward pass."""
+"""Recomputes a module's forward, or that of a group of layers, in the backward pass.
+
+The second pass reuses the first's routing and split sizes, and skips the last down-projection.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,26 +13,44 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from models.context import PassContext
-from models.decoder import Decoder, in_turn
+from models.decoder import Block, Decoder, in_turn
+from models.moe.experts import Experts
+from models.moe.layer import MoE
+from models.recomputation import Recomputation
 
 
-def _recomputed(forward: Callable[..., Any], use_reentrant: bool, *args: Any) -> Any:
+def _last_experts(module: nn.Module | None) -> nn.Module | None:
+    """Return the experts whose output reaches that of `module` through sums alone, if any do.
+
+    A user's class may do anything with that output, so only our own classes count.
+    """
+    forward = getattr(type(module), "forward", None)
+    for ours, inner in ((Block, "moe"), (MoE, "experts")):
+        if forward is ours.forward:
+            return _last_experts(getattr(module, inner))
+    return module if forward is Experts.forward else None
+
+
+def _recomputed(
+    forward: Callable[..., Any], last: nn.Module | None, use_reentrant: bool, *args: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args)
+    region = Recomputation(last)
+
+    def run(_: Tensor, *inputs: Any) -> Any:
+        with region.running():
+            return forward(*inputs)
+
     # The reentrant kind drops the weights' gradients unless some input needs one (token ids do
     # not). The model draws on no random state, so there is none to preserve.
-    return checkpoint(
-        lambda _, *inputs: forward(*inputs),
-        torch.empty(0, requires_grad=True),
-        *args,
-        use_reentrant=use_reentrant,
-        preserve_rng_state=False,
-    )
+    needs_grad = torch.empty(0, requires_grad=True)
+    return checkpoint(run, needs_grad, *args, use_reentrant=use_reentrant, preserve_rng_state=False)
 
 
 def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
     """Wraps the method, not the module, so no name changes and FSDP's hooks stay outside."""
-    module.forward = partial(_recomputed, module.forward, use_reentrant)
+    module.forward = partial(_recomputed, module.forward, _last_experts(module), use_reentrant)
 
 
 def recompute_in_groups(
@@ -41,8 +62,11 @@ def recompute_in_groups(
         for chosen, members in itertools.groupby(blocks, layers.__contains__):
             run = list(members)
             for first in range(0, len(run), size):
-                group = partial(in_turn, run[first : first + size])
-                x = _recomputed(group, use_reentrant, x, context) if chosen else group(x, context)
+                group = run[first : first + size]
+                forward = partial(in_turn, group)
+                if chosen:
+                    forward = partial(_recomputed, forward, _last_experts(group[-1]), use_reentrant)
+                x = forward(x, context)
         return x
 
     model.run_blocks = run_blocks

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from models.basic import Pointwise
+from models.basic import Pointwise, RMSNorm
 
 Recipe = Callable[[], Tensor]
 
@@ -51,6 +51,8 @@ def recompute_selectively(model: nn.Module, chosen: Iterable[nn.Module]) -> None
     for module in (inner for outer in chosen for inner in outer.modules()):
         if isinstance(module, Pointwise):
             module.run_cheap = _run_and_remember
+        if isinstance(module, RMSNorm):  # a fused kernel would bypass `run_cheap`
+            module.alone = True
     forward = model.forward
 
     def forgetful_forward(*args: Any, **kwargs: Any) -> Any:

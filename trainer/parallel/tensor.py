@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from models.attention import Attention, HeadNorm
-from models.basic import Embedding, Head, Linear
+from models.basic import Embedding, Head, Linear, RMSNorm
 from models.context import PassContext
 from models.decoder import Decoder
 from models.feed_forward import FeedForward
@@ -114,3 +114,5 @@ def connect_tensor_ranks(model: nn.Module, selection: TensorSelection, axis: Axi
                 _between(module, own, gather)
         elif split and (isinstance(module, Attention) or name in whole_norms):
             _between(module, gather, own)
+            if isinstance(module, RMSNorm):
+                module.alone = True

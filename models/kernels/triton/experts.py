@@ -1,41 +1,61 @@
 """All of a rank's experts as one autograd function over the Triton kernels."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
+from models.kernels.gradient_sum import GradientSum
 from models.kernels.postponed import Postponed, WeightGradients
 from models.kernels.triton.glu import glu, glu_backward
-from models.kernels.triton.permute import Rows, sort_by_expert, sum_by_token
-from models.kernels.triton.products import outer, product
-from models.kernels.triton.tiles import TILES
+from models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
+from models.kernels.triton.permute import unpermute
+from models.kernels.triton.sort import ExpertRows, sort_by_expert
+from models.kernels.triton.tiles import Schedule
 
 
-def _by_matrices(
-    tokens: Tensor,
-    grad: Tensor,
-    rows: Rows,
-    shape: torch.Size,
-    grad_hidden: Tensor | None,
-    active: Tensor | None,
+class _Call(NamedTuple):
+    """What a call has besides its tensors."""
+
+    activation: str
+    schedule: Schedule
+    gradients: WeightGradients
+    sums: tuple[GradientSum | None, GradientSum | None]  # of w_in and of w_out
+    needs_backward: bool
+    needs_output: bool
+
+
+def _wgrads(
+    call: _Call, rows: ExpertRows, shapes: list[torch.Size], *operands: tuple[Tensor, Tensor] | None
 ) -> list[Tensor | None]:
-    """The gradients of w_in and w_out, each if its rows are given."""
+    """Return the gradients of w_in and w_out, each if its operands are given.
+
+    One that has a running fp32 sum is added to that in the epilogue, and is returned as None.
+    """
     gradients: list[Tensor | None] = [None, None]
-    with torch.cuda.device_of(grad):
-        if grad_hidden is not None:
-            gradients[0] = outer(grad_hidden, tokens, rows, tokens_left=False).view(shape)
-        if active is not None:
-            gradients[1] = outer(grad, active, rows, tokens_left=True)
+    for index, (pair, shape, running) in enumerate(zip(operands, shapes, call.sums, strict=True)):
+        if pair is None:
+            continue
+        if running is None:
+            out = gradients[index] = pair[0].new_empty(shape)
+        else:
+            out = running.total
+        grouped_wgrad(
+            out.view(shape[0], -1, shape[-1]),
+            *pair,
+            rows,
+            call.schedule,
+            tokens_left=index == 1,
+            accumulate=running is not None and not running.claim(),
+        )
     return gradients
 
 
 class _TritonExperts(torch.autograd.Function):
-    """Beside its inputs and the row indices, keeps only the first product for the backward pass."""
+    """Saves only its inputs, the row indices and the up-projection for the backward pass."""
 
     @staticmethod
     def forward(
@@ -44,51 +64,45 @@ class _TritonExperts(torch.autograd.Function):
         weights: Tensor,
         w_in: Tensor,
         w_out: Tensor,
-        rows: Rows,
-        activation: str,
-        keep: bool,
-        gradients: WeightGradients,
+        rows: ExpertRows,
+        call: _Call,
     ) -> Tensor:
-        hidden, active = glu(tokens, weights, w_in, rows, activation, keep)
-        ctx.activation, ctx.gradients = activation, gradients
+        num_rows, (_, parts, width, _) = len(rows.slot_of_row), w_in.shape
+        hidden = tokens.new_empty(num_rows, parts * width) if call.needs_backward else None
+        active = tokens.new_empty(num_rows, width) if call.needs_output else None
+        glu(tokens, weights, w_in, rows, call.schedule, call.activation, hidden, active)
+        ctx.call = call
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden, *rows)
-        results = product(active, w_out.mT, rows)
+        if active is None:
+            return torch.empty_like(tokens)
+        results = grouped_matmul(active, w_out, rows, call.schedule, transposed=True)
         del active
         with record_function("combine"):
-            return sum_by_token(results, rows)
+            return unpermute(results, rows.row_of_slot)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, w_in, w_out, hidden, *indices = ctx.saved_tensors
-        rows, grad = Rows(*indices), grad.contiguous()
+        call, rows, grad = ctx.call, ExpertRows(*indices), grad.contiguous()
         for_tokens, _, for_w_in, for_w_out = ctx.needs_input_grad[:4]
-        grad_tokens = None
-        with torch.cuda.device_of(grad):
-            grad_hidden, grad_weights, active = glu_backward(
-                grad, weights, w_out, hidden, rows, ctx.activation
-            )
-            wanted = (grad_hidden if for_w_in else None), (active if for_w_out else None)
-            by_matrices = ctx.gradients(
-                partial(_by_matrices, tokens, grad, rows, w_in.shape, *wanted)
-            )
-            del active, wanted
-            if for_tokens:
-                grad_rows = product(grad_hidden, w_in.flatten(1, 2), rows)
-                del grad_hidden
-                with record_function("dispatch"):
-                    grad_tokens = sum_by_token(grad_rows, rows)
-        return grad_tokens, grad_weights, *by_matrices, None, None, None, None
-
-
-def _check_dtypes(tokens: Tensor, w_in: Tensor, w_out: Tensor) -> None:
-    if tokens.dtype not in TILES or not tokens.dtype == w_in.dtype == w_out.dtype:
-        raise TypeError(
-            "the Triton kernels need tokens and matrices all in fp32, all in fp16 or all in bf16, "
-            f"not {tokens.dtype}, {w_in.dtype} and {w_out.dtype}"
+        grad_hidden, grad_weights, active = glu_backward(
+            grad, weights, w_out, hidden, rows, call.schedule, call.activation
         )
-    if tokens.dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
-        raise TypeError("Triton's interpreter multiplies bf16 wrongly: use fp32 or fp16")
+        operands = (
+            (tokens, grad_hidden) if for_w_in else None,
+            (grad, active) if for_w_out else None,
+        )
+        wgrads = call.gradients(partial(_wgrads, call, rows, [w_in.shape, w_out.shape], *operands))
+        del active, operands
+        grad_tokens = None
+        if for_tokens:
+            matrices = w_in.flatten(1, 2)
+            grad_rows = grouped_matmul(grad_hidden, matrices, rows, call.schedule, transposed=False)
+            del grad_hidden
+            with record_function("dispatch"):
+                grad_tokens = unpermute(grad_rows, rows.row_of_slot)
+        return grad_tokens, grad_weights, *wgrads, None, None
 
 
 def triton_experts(
@@ -100,18 +114,31 @@ def triton_experts(
     w_out: Tensor,
     activation: str,
     postponed: Postponed | None = None,
+    needs_output: bool = True,
+    *,
+    allow_tma: bool = True,
 ) -> Tensor:
     """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a token.
 
     `num_pairs` counts the ids that are not -1, and is not 0. With None, the buffers have room for
     all T x K pairs, but only the real ones are computed.
     """
-    _check_dtypes(tokens, w_in, w_out)
-    num_rows = expert_ids.numel() if num_pairs is None else num_pairs
+    if tokens.dtype == torch.float64 or not tokens.dtype == w_in.dtype == w_out.dtype:
+        raise TypeError(
+            "the Triton kernels need tokens and matrices all in fp32, all in fp16 or all in bf16, "
+            f"not {tokens.dtype}, {w_in.dtype} and {w_out.dtype}"
+        )
     inputs = [tensor.contiguous() for tensor in (tokens, weights, w_in, w_out)]
-    keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    with torch.cuda.device_of(tokens):  # Triton launches on the current device
-        with record_function("dispatch"):
-            rows = sort_by_expert(expert_ids, len(w_in), num_rows, TILES[tokens.dtype].glu.m)
-        gradients = WeightGradients(postponed, *inputs[2:])
-        return _TritonExperts.apply(*inputs, rows, activation, keep, gradients)
+    w_in, w_out = inputs[2:]
+    call = _Call(
+        activation,
+        Schedule.choose(w_in, w_out, allow_tma=allow_tma),
+        WeightGradients(postponed, w_in, w_out),
+        (GradientSum.of(w_in), GradientSum.of(w_out)),
+        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
+        needs_output,
+    )
+    most_pairs = expert_ids.numel() if num_pairs is None else num_pairs
+    with record_function("dispatch"):
+        rows = sort_by_expert(expert_ids, len(w_in), most_pairs, call.schedule.tiles.glu.m)
+    return _TritonExperts.apply(*inputs, rows, call)

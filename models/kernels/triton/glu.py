@@ -1,50 +1,67 @@
-"""The products on either side of the GLU: they gather as they load, and end with the GLU."""
+"""The grouped GEMMs on either side of the GLU, with the gather in the load and the GLU in the
+epilogue, as in SonicMoE (Guo et al., 2025).
+
+The routing weight multiplies the GLU's output and not the down-projection's, so the backward pass
+needs neither that output nor a gathered copy of the tokens.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.permute import Rows, find_tile, tile_rows
-from models.kernels.triton.tiles import TILES, inside, multiply
+from models.kernels.triton.common import FUSE, inside
+from models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
+from models.kernels.triton.tiles import Schedule, gather_tile, halves, load_tile, place_tile
+
+_SLOTS_PER_PROGRAM = 1024
 
 
 @triton.jit
 def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
-    """The value and the slope. The compiler drops a slope that is not used."""
+    """Return the activation and its derivative. The compiler drops a derivative that is unused."""
     if ACTIVATION == "silu":
-        share = tl.sigmoid(x)
-        value = x * share
-        slope = share + value * (1 - share)
+        gate = tl.sigmoid(x)
+        value = x * gate
+        derivative = gate + value * (1 - gate)
     elif ACTIVATION == "gelu":
-        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
-        value = x * share
-        slope = share + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
+        value = x * gate
+        derivative = gate + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
     else:
         tl.static_assert(ACTIVATION == "relu", "no kernel for this activation")
         value = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
-        slope = tl.where(x > 0, 1.0, 0.0)
-    return value, slope
+        derivative = tl.where(x > 0, 1.0, 0.0)
+    return value, derivative
 
 
 @triton.jit
-def _halves(block: tl.tensor) -> tuple:
-    """The left and the right half of the columns."""
-    pairs = tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2))
-    left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
-    return left, right
+def _epilogue_offsets(
+    tile_m: tl.tensor,
+    column: tl.tensor,
+    W: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple:
+    """The rows, columns and mask of STEP columns of a tile of [R, W]."""
+    rows = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = column + tl.arange(0, STEP)[None, :]
+    return rows, columns, inside(columns, W, BLOCK_N)
 
 
 @triton.jit
 def _glu_kernel(
-    tokens: tl.tensor,
+    x: tl.tensor,
     weights: tl.tensor,
     w_in: tl.tensor,
     hidden: tl.tensor,
     active: tl.tensor,
     slot_of_row: tl.tensor,
-    token_of_row: tl.tensor,
+    bounds: tl.tensor,
     tiles: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
     PARTS: tl.constexpr,
     W: tl.constexpr,
     H: tl.constexpr,
@@ -53,55 +70,63 @@ def _glu_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    expert, first, end, tile_n = find_tile(tiles, PARTS * W, BLOCK_N)
-    if first >= end:
-        return
-    rows, real_rows = tile_rows(first, end, BLOCK_M)
-    row_starts = tokens + tl.load(token_of_row + rows).to(tl.int64) * H
-    # Gate and up columns alternate: one wide product, which leaves each pair in one thread.
-    mixed = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    column_starts = w_in + ((expert * PARTS + mixed % PARTS) * W + mixed // PARTS) * H
-    total = multiply(row_starts, column_starts, inside(mixed, PARTS * W, BLOCK_N), H, 1, BLOCK_K)
-
-    weight = tl.load(weights + tl.load(slot_of_row + rows)).to(tl.float32)[:, None]
-    written = first.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
-    halves = _halves(total)  # one at a time, to spare registers
-    STEP: tl.constexpr = BLOCK_N // 2 // PARTS
-    for index in tl.static_range(2):
-        gate = halves[index]
-        if PARTS == 2:
-            gate, up = tl.split(tl.reshape(gate, (BLOCK_M, STEP, 2)))
-        some = (2 * tile_n + index) * STEP + tl.arange(0, STEP)[None, :]
-        real = real_rows[:, None] & inside(some, W, 2 * STEP)
-        if hidden is not None:
-            kept = hidden + written * (PARTS * W) + some
-            tl.store(kept, gate, mask=real)
+    tiles_m, tiles_n = count_row_tiles(bounds, E, BLOCK_M), (W + BLOCK_N - 1) // BLOCK_N
+    for index in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
+        tile_m, tile_n = place_tile(index, tiles_m, tiles_n)
+        expert, end = tl.load(tiles + 2 * tile_m), tl.load(tiles + 2 * tile_m + 1)
+        slots, tokens = slots_of_rows(slot_of_row, tile_m * BLOCK_M, end, K, BLOCK_M)
+        n = tile_n * BLOCK_N
+        gate = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, H, BLOCK_K):
+            a = gather_tile(x, tokens, k, H, BLOCK_K)
+            b = load_tile(w_in, expert * PARTS, n, k, W, H, BLOCK_N, BLOCK_K)
+            gate = tl.dot(a, b.T, gate, input_precision="ieee")
             if PARTS == 2:
-                tl.store(kept + W, up, mask=real)
-        value, _ = _activate(gate, ACTIVATION)
-        if PARTS == 2:
-            value *= up
-        tl.store(active + written * W + some, value * weight, mask=real)
+                b = load_tile(w_in, expert * PARTS + 1, n, k, W, H, BLOCK_N, BLOCK_K)
+                up = tl.dot(a, b.T, up, input_precision="ieee")
+
+        weight = tl.load(weights + slots, mask=slots >= 0, other=0.0).to(tl.float32)[:, None]
+        gates, ups = halves(gate), halves(up)
+        STEP: tl.constexpr = BLOCK_N // 2
+        for part in tl.static_range(2):
+            rows, columns, mask = _epilogue_offsets(
+                tile_m, n + part * STEP, W, BLOCK_M, BLOCK_N, STEP
+            )
+            if hidden is not None:
+                saved = hidden + rows * (PARTS * W) + columns
+                tl.store(saved, gates[part], mask=mask)
+                if PARTS == 2:
+                    tl.store(saved + W, ups[part], mask=mask)
+            if active is not None:
+                value, _derivative = _activate(gates[part], ACTIVATION)
+                if PARTS == 2:
+                    value *= ups[part]
+                tl.store(active + rows * W + columns, value * weight, mask=mask)
 
 
 def glu(
-    tokens: Tensor, weights: Tensor, w_in: Tensor, rows: Rows, activation: str, keep: bool
-) -> tuple[Tensor | None, Tensor]:
-    """The first product [R, 1 or 2 x W], if `keep`; and its GLU times the routing weight [R, W]."""
-    tile = TILES[tokens.dtype].glu
-    num_rows, (_, parts, width, hidden_size) = len(rows.slot_of_row), w_in.shape
-    hidden = tokens.new_empty(num_rows, parts * width) if keep else None
-    active = tokens.new_empty(num_rows, width)
-    _glu_kernel[(len(rows.tiles) * triton.cdiv(parts * width, tile.n),)](
-        *(tokens, weights, w_in, hidden, active),
-        *(rows.slot_of_row, rows.token_of_row, rows.tiles),
-        *(parts, width, hidden_size, activation),
+    tokens: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    rows: ExpertRows,
+    schedule: Schedule,
+    activation: str,
+    hidden: Tensor | None,
+    active: Tensor | None,
+) -> None:
+    """Fill those that are given: `hidden` [R, 1 or 2 x W] with the up-projection, and `active`
+    [R, W] with its GLU times the routing weight. Padding rows get zeros."""
+    tile, (num_experts, parts, width, hidden_size) = schedule.tiles.glu, w_in.shape
+    _glu_kernel[schedule.grid(len(rows.tiles) * triton.cdiv(width, tile.n))](
+        *(tokens, weights, schedule.operand(w_in.flatten(0, 1), tile.n, tile.k), hidden, active),
+        *(rows.slot_of_row, rows.bounds, rows.tiles),
+        *(num_experts, weights.shape[1], parts, width, hidden_size, activation),
         **tile.options(),
     )
-    return hidden, active
 
 
-@triton.jit(do_not_specialize=["num_slots"])
+@triton.jit
 def _glu_backward_kernel(
     grad: tl.tensor,
     weights: tl.tensor,
@@ -109,11 +134,12 @@ def _glu_backward_kernel(
     hidden: tl.tensor,
     grad_hidden: tl.tensor,
     active: tl.tensor,
-    shares: tl.tensor,
+    partials: tl.tensor,
     slot_of_row: tl.tensor,
-    token_of_row: tl.tensor,
+    bounds: tl.tensor,
     tiles: tl.tensor,
-    num_slots: int,
+    E: tl.constexpr,
+    K: tl.constexpr,
     PARTS: tl.constexpr,
     W: tl.constexpr,
     H: tl.constexpr,
@@ -122,54 +148,83 @@ def _glu_backward_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    expert, first, end, tile_n = find_tile(tiles, W, BLOCK_N)
-    if first >= end:
-        return
-    rows, real_rows = tile_rows(first, end, BLOCK_M)
-    row_starts = grad + tl.load(token_of_row + rows).to(tl.int64) * H
-    columns = tile_n * BLOCK_N + tl.arange(0, BLOCK_N)
-    real_columns = inside(columns, W, BLOCK_N)
-    total = multiply(row_starts, w_out + expert * H * W + columns, real_columns, H, W, BLOCK_K)
+    tiles_m, tiles_n = count_row_tiles(bounds, E, BLOCK_M), (W + BLOCK_N - 1) // BLOCK_N
+    for index in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
+        tile_m, tile_n = place_tile(index, tiles_m, tiles_n)
+        expert, end = tl.load(tiles + 2 * tile_m), tl.load(tiles + 2 * tile_m + 1)
+        slots, tokens = slots_of_rows(slot_of_row, tile_m * BLOCK_M, end, K, BLOCK_M)
+        n = tile_n * BLOCK_N
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for k in range(0, H, BLOCK_K):
+            a = gather_tile(grad, tokens, k, H, BLOCK_K)
+            b = load_tile(w_out, expert, k, n, H, W, BLOCK_K, BLOCK_N)
+            total = tl.dot(a, b, total, input_precision="ieee")
 
-    slots = tl.load(slot_of_row + rows)
-    weight = tl.load(weights + slots).to(tl.float32)[:, None]
-    written = first.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
-    share = tl.zeros((BLOCK_M,), tl.float32)
-    # A quarter of the columns at a time: the whole tile's operands overflow the registers.
-    low, high = _halves(total)
-    quarters = _halves(low) + _halves(high)
-    for index in tl.static_range(4):
-        some = tile_n * BLOCK_N + index * (BLOCK_N // 4) + tl.arange(0, BLOCK_N // 4)[None, :]
-        real = real_rows[:, None] & inside(some, W, BLOCK_N)
-        place = written * (PARTS * W) + some
-        gate = tl.load(hidden + place, mask=real, other=0.0).to(tl.float32)
-        value, slope = _activate(gate, ACTIVATION)
-        grad_active = quarters[index] * weight
-        if PARTS == 2:
-            up = tl.load(hidden + place + W, mask=real, other=0.0).to(tl.float32)
-            tl.store(grad_hidden + place + W, grad_active * value, mask=real)
-            value *= up
-            slope *= up
-        tl.store(grad_hidden + place, grad_active * slope, mask=real)
-        tl.store(active + written * W + some, value * weight, mask=real)
-        share += tl.sum(quarters[index] * value, 1)
-    tl.store(shares + tile_n.to(tl.int64) * num_slots + slots, share, mask=real_rows)
+        weight = tl.load(weights + slots, mask=slots >= 0, other=0.0).to(tl.float32)[:, None]
+        grad_weight = tl.zeros((BLOCK_M,), tl.float32)
+        left, right = halves(total)
+        quarters = halves(left) + halves(right)
+        STEP: tl.constexpr = BLOCK_N // 4
+        for part in tl.static_range(4):
+            rows, columns, mask = _epilogue_offsets(
+                tile_m, n + part * STEP, W, BLOCK_M, BLOCK_N, STEP
+            )
+            offsets = rows * (PARTS * W) + columns
+            gate = tl.load(hidden + offsets, mask=mask, other=0.0).to(tl.float32)
+            value, derivative = _activate(gate, ACTIVATION)
+            grad_active = quarters[part] * weight
+            if PARTS == 2:
+                up = tl.load(hidden + offsets + W, mask=mask, other=0.0).to(tl.float32)
+                tl.store(grad_hidden + offsets + W, grad_active * value, mask=mask)
+                value *= up
+                derivative *= up
+            tl.store(grad_hidden + offsets, grad_active * derivative, mask=mask)
+            tl.store(active + rows * W + columns, value * weight, mask=mask)
+            grad_weight += tl.sum(quarters[part] * value, 1)
+        own_rows = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+        tl.store(partials + own_rows * tiles_n + tile_n, grad_weight)
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def _routing_gradient_kernel(
+    partials: tl.tensor,
+    row_of_slot: tl.tensor,
+    out: tl.tensor,
+    num_slots: int,
+    PARTIALS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    rows = tl.load(row_of_slot + slots, mask=slots < num_slots, other=-1).to(tl.int64)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for index in range(PARTIALS):
+        total += tl.load(partials + rows * PARTIALS + index, mask=rows >= 0, other=0.0)
+    tl.store(out + slots, total, mask=slots < num_slots)
 
 
 def glu_backward(
-    grad: Tensor, weights: Tensor, w_out: Tensor, hidden: Tensor, rows: Rows, activation: str
+    grad: Tensor,
+    weights: Tensor,
+    w_out: Tensor,
+    hidden: Tensor,
+    rows: ExpertRows,
+    schedule: Schedule,
+    activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From the output's gradient [T, H]: those of `hidden` and `weights`, and the GLU once more."""
-    tile = TILES[grad.dtype].glu_backward
-    _, hidden_size, width = w_out.shape
+    """From the output's gradient [T, H], return those of `hidden` and `weights`, and `active`."""
+    tile, (num_experts, hidden_size, width) = schedule.tiles.glu_backward, w_out.shape
     tiles_n = triton.cdiv(width, tile.n)
     grad_hidden, active = torch.empty_like(hidden), hidden.new_empty(len(hidden), width)
-    # Each column tile writes its own share of a routing weight's gradient: no atomics.
-    shares = weights.new_zeros(tiles_n, *weights.shape, dtype=torch.float32)
-    _glu_backward_kernel[(len(rows.tiles) * tiles_n,)](
-        *(grad, weights, w_out, hidden, grad_hidden, active, shares),
-        *(rows.slot_of_row, rows.token_of_row, rows.tiles, weights.numel()),
-        *(hidden.shape[1] // width, width, hidden_size, activation),
+    # Each column tile writes its own term of a routing weight's gradient.
+    partials = hidden.new_empty(len(hidden), tiles_n, dtype=torch.float32)
+    _glu_backward_kernel[schedule.grid(len(rows.tiles) * tiles_n)](
+        *(grad, weights, schedule.operand(w_out, tile.k, tile.n), hidden, grad_hidden, active),
+        *(partials, rows.slot_of_row, rows.bounds, rows.tiles),
+        *(num_experts, weights.shape[1], hidden.shape[1] // width, width, hidden_size, activation),
         **tile.options(),
     )
-    return grad_hidden, shares.sum(0).to(weights.dtype), active
+    grad_weights, num_slots = torch.empty_like(weights), weights.numel()
+    _routing_gradient_kernel[(triton.cdiv(num_slots, _SLOTS_PER_PROGRAM),)](
+        partials, rows.row_of_slot, grad_weights, num_slots, tiles_n, _SLOTS_PER_PROGRAM, **FUSE
+    )
+    return grad_hidden, grad_weights, active

@@ -1,13 +1,22 @@
-"""How a matrix product is cut into tiles, in what order they run, and how one is computed."""
+"""How a grouped GEMM is tiled and scheduled, and how a tile is loaded and stored.
 
-from typing import NamedTuple
+On sm90 and later the kernels are persistent: a program stays on its multiprocessor and loops over
+tiles, and TMA moves every operand that is not gathered. The plain path, for sm80, launches the same
+kernels with a program a tile and with pointers in place of tensor descriptors.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Fused multiply-adds, which Triton 3.10 no longer makes unasked.
-FUSE = {"enable_fp_fusion": True}
+from models.kernels.triton.common import FUSE, gpu_of, inside
+
+_TMA_ALIGNMENT = 16  # bytes, of an address and of a stride
+_LARGE_SHARED_MEMORY = (9, 10, 11)  # 227 KB. The other GPUs' tiles fit 99 KB.
 
 
 class Tile(NamedTuple):
@@ -25,30 +34,68 @@ class Tile(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """A tile for each kernel. All but `outer` share one map of row tiles, and so one `m`."""
+    """A tile for each kernel. All but `wgrad` share one table of row tiles, and so one `m`."""
 
-    glu: Tile
+    glu: Tile  # n columns of the gate, and as many of the up-projection
     glu_backward: Tile
-    product: Tile
-    outer: Tile
+    matmul: Tile
+    wgrad: Tile
+    programs_per_multiprocessor: int
 
 
-# Fixed, as a tuned size would change the order of the sums from run to run. Each fits 99 KB of
-# shared memory, and has 8 warps where 4 spill registers. `outer` has more stages because Triton
-# splits them between the load of the token indices and the load that depends on it.
-_16_BITS = Tiles(
+# `wgrad` has more stages because Triton splits them between the load of the token indices and the
+# load that depends on it.
+LARGE = Tiles(
     glu=Tile(128, 128, 64, warps=8, stages=3),
+    glu_backward=Tile(128, 128, 64, warps=8, stages=4),
+    matmul=Tile(128, 256, 64, warps=8, stages=3),
+    wgrad=Tile(128, 256, 64, warps=8, stages=5),
+    programs_per_multiprocessor=1,
+)
+SMALL = Tiles(
+    glu=Tile(128, 64, 64, warps=8, stages=3),
     glu_backward=Tile(128, 128, 64, warps=8, stages=3),
-    product=Tile(128, 128, 64, warps=4, stages=3),
-    outer=Tile(128, 128, 64, warps=8, stages=5),
+    matmul=Tile(128, 128, 64, warps=8, stages=3),
+    wgrad=Tile(128, 128, 64, warps=8, stages=5),
+    programs_per_multiprocessor=1,
 )
-_32_BITS = Tiles(
+FP32 = Tiles(
     glu=Tile(64, 64, 16, warps=8, stages=3),
-    glu_backward=Tile(64, 64, 16, warps=4, stages=3),
-    product=Tile(64, 64, 16, warps=8, stages=3),
-    outer=Tile(64, 64, 16, warps=4, stages=5),
+    glu_backward=Tile(64, 64, 16, warps=8, stages=3),
+    matmul=Tile(64, 64, 16, warps=8, stages=3),
+    wgrad=Tile(64, 64, 16, warps=8, stages=5),
+    programs_per_multiprocessor=2,
 )
-TILES = {torch.bfloat16: _16_BITS, torch.float16: _16_BITS, torch.float32: _32_BITS}
+
+
+class Schedule(NamedTuple):
+    """How one call of the experts launches its GEMMs."""
+
+    tiles: Tiles
+    tma: bool
+    multiprocessors: int
+
+    @classmethod
+    def choose(cls, w_in: Tensor, w_out: Tensor, *, allow_tma: bool) -> "Schedule":
+        """Use TMA if the GPU has it, and the weights' rows are aligned for it."""
+        gpu = gpu_of(w_in.device)
+        offsets = [n for w in (w_in, w_out) for n in (w.storage_offset(), w.shape[-1])]
+        aligned = all(n * w_in.element_size() % _TMA_ALIGNMENT == 0 for n in offsets)
+        tma = allow_tma and aligned and gpu.major >= 9
+        if w_in.dtype == torch.float32:
+            tiles = FP32
+        else:
+            tiles = LARGE if tma and gpu.major in _LARGE_SHARED_MEMORY else SMALL
+        return cls(tiles, tma, gpu.multiprocessors)
+
+    def grid(self, num_tiles: int) -> tuple[int]:
+        if not self.tma:
+            return (num_tiles,)
+        return (min(num_tiles, self.multiprocessors * self.tiles.programs_per_multiprocessor),)
+
+    def operand(self, matrices: Tensor, rows: int, columns: int) -> Any:
+        """Return what `load_tile` takes, for contiguous [n, R, C] in tiles of [rows, columns]."""
+        return TensorDescriptor.from_tensor(matrices, [1, rows, columns]) if self.tma else matrices
 
 
 @triton.jit
@@ -61,30 +108,56 @@ def place_tile(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tupl
 
 
 @triton.jit
-def inside(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """index < SIZE, in a form that compiles to nothing where whole blocks fill SIZE."""
-    return (index < SIZE) | (SIZE % BLOCK == 0)
+def tile_pointers(
+    matrices: tl.tensor,
+    index: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    R: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> tuple:
+    """Return the pointers and the mask of a tile of `matrices[index]`, which is [R, C]."""
+    rows = row + tl.arange(0, BLOCK_R)[:, None]
+    columns = column + tl.arange(0, BLOCK_C)[None, :]
+    pointers = matrices + index.to(tl.int64) * (R * C) + (rows * C + columns)
+    return pointers, inside(rows, R, BLOCK_R) & inside(columns, C, BLOCK_C)
 
 
 @triton.jit
-def multiply(
-    row_starts: tl.tensor,
-    column_starts: tl.tensor,
-    real_columns: tl.tensor,
-    DEPTH: tl.constexpr,
-    COLUMN_STEP: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+def load_tile(
+    matrices: tl.tensor,
+    index: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    R: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_C: tl.constexpr,
 ) -> tl.tensor:
-    """The fp32 product of the rows and the columns, DEPTH long, that start at these pointers."""
-    steps = tl.arange(0, BLOCK_K)
-    left = row_starts[:, None] + steps[None, :]
-    right = column_starts[None, :] + steps[:, None] * COLUMN_STEP
-    total = tl.zeros((row_starts.shape[0], column_starts.shape[0]), tl.float32)
-    for done in range(0, DEPTH, BLOCK_K):
-        real = inside(done + steps, DEPTH, BLOCK_K)
-        a = tl.load(left, mask=real[None, :], other=0.0)
-        b = tl.load(right, mask=real[:, None] & real_columns[None, :], other=0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-        left += BLOCK_K
-        right += BLOCK_K * COLUMN_STEP
-    return total
+    """Load a tile of `matrices[index]` through a descriptor or a pointer. Outside [R, C] is 0."""
+    if isinstance(matrices, tl.tensor_descriptor):
+        tile = matrices.load([index, row, column]).reshape(BLOCK_R, BLOCK_C)
+    else:
+        pointers, mask = tile_pointers(matrices, index, row, column, R, C, BLOCK_R, BLOCK_C)
+        tile = tl.load(pointers, mask=mask, other=0.0)
+    return tile
+
+
+@triton.jit
+def gather_tile(
+    values: tl.tensor, tokens: tl.tensor, column: tl.tensor, C: tl.constexpr, BLOCK_C: tl.constexpr
+) -> tl.tensor:
+    """Load these tokens' rows of `values` [T, C], from `column` on. Token -1 gives zeros."""
+    columns = column + tl.arange(0, BLOCK_C)[None, :]
+    mask = (tokens >= 0)[:, None] & inside(columns, C, BLOCK_C)
+    return tl.load(values + tokens.to(tl.int64)[:, None] * C + columns, mask=mask, other=0.0)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple:
+    """Split a tile into its left and right columns. An epilogue by parts needs fewer registers."""
+    pairs = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
+    left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
+    return left, right

@@ -9,8 +9,9 @@ from torch.profiler import record_function
 
 from models.moe.backends import Backend, Matrices, Routing
 from models.moe.experts import Shared
+from models.recomputation import once
 from trainer import compat
-from trainer.parallel.dispatch.routes import pack, pairs_by_rank, unpack
+from trainer.parallel.dispatch.routes import Unpacker, pack, pairs_by_rank
 from trainer.parallel.dispatch.transfer import Transfer
 from trainer.parallel.mesh import Axis
 
@@ -18,13 +19,14 @@ from trainer.parallel.mesh import Axis
 class AllGather:
     def __init__(self, axis: Axis) -> None:
         self.axis = axis
+        self._unpack = Unpacker(axis.rank, axis.size)
 
     def __call__(
         self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
     ) -> Tensor:
         per_rank, count = len(matrices.w_out), len(tokens)
         with record_function("dispatch"):
-            most, pairs = self._plan(routing.expert_ids, per_rank)
+            most, pairs = once(lambda: self._plan(routing.expert_ids, per_rank))
             rows, choices = tokens, pack(routing.expert_ids, routing.weights)
             if count < most:  # the collectives need equal parts; id -1 sends a row to no expert
                 rows = F.pad(rows, (0, 0, 0, most - count))
@@ -33,7 +35,7 @@ class AllGather:
         extra = None if shared is None else shared(tokens)
         with record_function("dispatch"):
             rows, choices = (transfer.wait() for transfer in arriving)
-        out = backend(rows, Routing(*unpack(choices, self.axis.rank, per_rank), pairs), matrices)
+        out = backend(rows, Routing(*self._unpack(choices, per_rank), pairs), matrices)
         with record_function("combine"):
             out = Transfer(out, self._scatter, self._gather).wait()
         if count < most:

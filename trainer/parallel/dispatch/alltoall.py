@@ -11,33 +11,30 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from models.kernels.rows import RowMap
 from models.moe.backends import Backend, Matrices, Routing
 from models.moe.experts import Shared
-from trainer.parallel.dispatch.routes import pack, pairs_by_rank, unpack
+from models.recomputation import once
+from trainer.parallel.dispatch.permute import Permutation, PermutationPlan, plan_permutation
+from trainer.parallel.dispatch.routes import Unpacker, pack
 from trainer.parallel.dispatch.transfer import Transfer
 from trainer.parallel.mesh import Axis
 
 
 class _Route(NamedTuple):
-    """One chunk's journey."""
+    """One chunk's dispatch and combine."""
 
-    row_map: RowMap  # from its tokens to rows sorted by rank
+    tokens: int
+    row_map: Permutation  # from its tokens to rows sorted by rank
     sent: list[int]  # rows, by rank
     received: list[int]
     pairs: int  # the (token, expert) pairs that arrive
 
 
-def _rows_by_rank(goes: Tensor, count: int) -> RowMap:
-    """`goes` [T, ranks] has `count` true entries."""
-    rank, token = torch.nonzero_static(goes.T, size=count).unbind(1)
-    rows = torch.arange(count, device=goes.device)
-    return RowMap.of(goes, token * goes.shape[1] + rank, rows, token)
-
-
 class AllToAll:
-    def __init__(self, axis: Axis, chunks: int = 1) -> None:
-        self.axis, self.chunks = axis, chunks
+    def __init__(self, axis: Axis, chunks: int = 1, kernel: str = "torch") -> None:
+        """`kernel` is that of `kernels.permute`."""
+        self.axis, self.chunks, self.kernel = axis, chunks, kernel
+        self._unpack = Unpacker(axis.rank, axis.size)
 
     def __call__(
         self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
@@ -45,10 +42,12 @@ class AllToAll:
         per_rank = len(matrices.w_out)
         with record_function("dispatch"):
             routes = self._plan(routing.expert_ids, per_rank)
-            sizes = [len(route.row_map.token_starts) for route in routes]
-            parts = tokens.split(sizes), pack(routing.expert_ids, routing.weights).split(sizes)
+            wholes = tokens, pack(routing.expert_ids, routing.weights)
+            sizes = [route.tokens for route in routes]
+            # The backward pass of a split is a copy, even of one part.
+            parts = [whole.split(sizes) if self.chunks > 1 else [whole] for whole in wholes]
             departures = (
-                [self._send(way.row_map.spread(part), way.sent, way.received) for part in chunk]
+                [self._send(way.row_map.permute(part), way.sent, way.received) for part in chunk]
                 for way, *chunk in zip(routes, *parts, strict=True)
             )
             arriving, returning = next(departures), []
@@ -56,29 +55,36 @@ class AllToAll:
         for route in routes:
             with record_function("dispatch"):
                 (rows, choices), arriving = arriving, next(departures, [])
-                routed = Routing(*unpack(choices.wait(), self.axis.rank, per_rank), route.pairs)
+                routed = Routing(*self._unpack(choices.wait(), per_rank), route.pairs)
                 arrived = rows.wait()
             out = backend(arrived, routed, matrices)
             with record_function("combine"):
                 returning.append(self._send(out, route.received, route.sent))
         with record_function("combine"):
             # These waits come last, so the backward pass starts all of these transfers first.
-            sums = [r.row_map.collect(way.wait()) for r, way in zip(routes, returning, strict=True)]
+            sums = [
+                r.row_map.unpermute(way.wait()) for r, way in zip(routes, returning, strict=True)
+            ]
             out = torch.cat(sums) if len(sums) > 1 else sums[0]
         return out if extra is None else out + extra
 
     def _plan(self, expert_ids: Tensor, per_rank: int) -> list[_Route]:
-        chunks = pairs_by_rank(expert_ids, per_rank, self.axis.size).tensor_split(self.chunks)
-        goes = [pairs > 0 for pairs in chunks]
-        rows, pairs = (torch.stack([part.sum(0) for part in parts], 1) for parts in (goes, chunks))
-        leaving = torch.stack([rows, pairs], 2)  # [ranks, chunks, 2]
-        coming = torch.empty_like(leaving)
-        dist.all_to_all_single(coming, leaving, group=self.axis.group)
-        table = self._read(torch.cat([leaving, coming], 2).permute(1, 2, 0), expert_ids)
+        chunks = expert_ids.tensor_split(self.chunks)
+        plans = [plan_permutation(ids, per_rank, self.axis.size, self.kernel) for ids in chunks]
+        table = once(lambda: self._exchange_counts(plans, expert_ids))
         return [
-            _Route(_rows_by_rank(mask, sum(sent)), sent, received, sum(arriving))
-            for mask, (sent, _, received, arriving) in zip(goes, table, strict=True)
+            _Route(len(ids), plan.row_map(sum(sent)), sent, received, sum(arriving))
+            for ids, plan, (sent, _, received, arriving) in zip(chunks, plans, table, strict=True)
         ]
+
+    def _exchange_counts(
+        self, plans: list[PermutationPlan], expert_ids: Tensor
+    ) -> list[list[list[int]]]:
+        both = expert_ids.new_empty(2, self.axis.size, self.chunks, 2, dtype=torch.int64)
+        leaving, coming = both
+        torch.stack([plan.counts for plan in plans], 1, out=leaving)
+        dist.all_to_all_single(coming, leaving, group=self.axis.group)
+        return self._read(both.permute(2, 0, 3, 1).flatten(1, 2), expert_ids)
 
     def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[list[int]]]:
         """The one host sync. By chunk: the rows and pairs that leave, and that come, by rank."""

@@ -107,8 +107,8 @@ def megablocks_backend(config: ModelConfig, experts: int) -> Backend:
         rows = torch.arange(count, device=slots.device)
         row_map = RowMap.of(used, slots, rows, slots // used.shape[1])
         ids, weights = (part.flatten()[slots, None] for part in routing[:2])
-        return row_map.collect(
-            layer(row_map.spread(tokens), Routing(ids, weights, count), matrices)
+        return row_map.unpermute(
+            layer(row_map.permute(tokens), Routing(ids, weights, count), matrices)
         )
 
     return megablocks

@@ -16,8 +16,17 @@ def pack(expert_ids: Tensor, weights: Tensor) -> Tensor:
     return torch.cat([expert_ids.float(), weights.float()], dim=1)
 
 
-def unpack(packed: Tensor, rank: int, experts_per_rank: int) -> tuple[Tensor, Tensor]:
-    """The ids among this rank's experts (-1 for all others), and the weights."""
-    ids, weights = packed.chunk(2, dim=1)
-    ids = ids.long() - rank * experts_per_rank
-    return ids.where((ids >= 0) & (ids < experts_per_rank), -1), weights
+class Unpacker:
+    """Splits what `pack` made into ids among this rank's experts (else -1), and weights."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._local_ids: Tensor | None = None  # by global id. A dropped choice reads the last.
+
+    def __call__(self, packed: Tensor, experts_per_rank: int) -> tuple[Tensor, Tensor]:
+        if self._local_ids is None:
+            every = torch.arange(self._ranks * experts_per_rank + 1, device=packed.device)
+            here = every // experts_per_rank == self._rank
+            self._local_ids = torch.where(here, every % experts_per_rank, -1)
+        ids, weights = packed.chunk(2, dim=1)
+        return self._local_ids[ids.long()], weights

@@ -1,6 +1,5 @@
-"""The kernels against their plain twin: under TRITON_INTERPRET=1 on the CPU, else on a GPU."""
+"""The experts' kernels against the reference implementation."""
 
-import os
 from dataclasses import dataclass, replace
 
 import pytest
@@ -8,15 +7,15 @@ import torch
 
 pytest.importorskip("triton")
 
+from models.kernels.gradient_sum import GradientSum
+from models.kernels.postponed import Postponed
+from models.kernels.triton import tiles
+from models.kernels.triton.common import Gpu
 from models.kernels.triton.experts import triton_experts
-from models.kernels.triton.permute import sort_by_expert
-from models.kernels.triton.tiles import TILES
+from models.kernels.triton.sort import sort_by_expert
 from models.moe.backends import Matrices, Routing, reference
-from tests.helpers import assert_within_bounds
+from tests.triton.helpers import DTYPES, ON_GPU, assert_close
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-ON_CPU = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(INTERPRETED, reason="TRITON_INTERPRET is set")]
 LEAVES = ("tokens", "weights", "w_in", "w_out")
 
 
@@ -36,6 +35,7 @@ class Case:
     parts: int = 2
     activation: str = "silu"
     counted: bool = True
+    tma: bool = True
 
     def inputs(self, device, dtype):
         torch.manual_seed(0)
@@ -54,13 +54,15 @@ class Case:
         pairs = int((self.ids >= 0).sum()) if self.counted else None
 
         def kernels(tokens, weights, w_in, w_out):
-            return triton_experts(tokens, ids, weights, pairs, w_in, w_out, self.activation)
+            return triton_experts(
+                tokens, ids, weights, pairs, w_in, w_out, self.activation, allow_tma=self.tma
+            )
 
-        def twin(tokens, weights, w_in, w_out):
+        def plain(tokens, weights, w_in, w_out):
             matrices = Matrices(w_in, w_out, self.activation)
             return reference(tokens, Routing(ids, weights, pairs), matrices)
 
-        return {"kernels": kernels, "twin": twin}[name]
+        return {"kernels": kernels, "reference": plain}[name]
 
 
 SMALL = Case(with_loads(9, 0, 1, 5))
@@ -71,27 +73,13 @@ CASES = {
     "the count is unknown, and 0": Case(torch.full((3, 2), -1), counted=False),
     "odd sizes": Case(with_loads(0, 7, 11, 0, 2, top_k=3), experts=5, hidden=13, width=7),
     "several ragged tiles": Case(with_loads(131, 0, 20), experts=3, hidden=133, width=131),
+    "ragged tiles that TMA can load": Case(with_loads(131, 0, 20), 3, hidden=264, width=136),
     "several whole tiles": Case(with_loads(128, 128, elsewhere=0), 2, hidden=128, width=128),
     "several tiles, plain": Case(with_loads(3, 130), 2, hidden=24, width=136, parts=1),
-    "more row tiles than a band": Case(with_loads(*[1] * 9, 70), 10, width=65, counted=False),
-    "a wide token": Case(with_loads(5, 4), experts=2, hidden=530),
+    "more row tiles than a band": Case(with_loads(*[1] * 9, 70), 10, width=72, counted=False),
+    "a wide token": Case(with_loads(5, 4), experts=2, hidden=536),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-
-
-@pytest.fixture(params=[pytest.param("cpu", marks=ON_CPU), pytest.param("cuda", marks=ON_GPU)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(autouse=True)
-def poisoned_memory():
-    """Makes torch.empty give NaN, or the largest integer, so that a read of it shows."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    assert torch.empty(1).isnan()
-    yield
-    torch.use_deterministic_algorithms(before)
 
 
 def run(backend, inputs, frozen=()):
@@ -103,29 +91,73 @@ def run(backend, inputs, frozen=()):
 
 
 def check(case, device, inputs):
-    """The twin runs in fp32, on the same rounded inputs."""
+    """The reference runs in fp32, on the same rounded inputs."""
     actual = run(case.backend("kernels", device), inputs)
-    expected = run(case.backend("twin", device), {k: v.float() for k, v in inputs.items()})
-    dtype = inputs["tokens"].dtype
-    assert actual["out"].dtype == dtype
-    if dtype == torch.float32:
-        assert_within_bounds(actual, expected)
-    else:
-        for name, tensor in expected.items():
-            error = (actual[name] - tensor).norm()
-            assert error <= 2 * torch.finfo(dtype).eps * tensor.norm(), name
+    expected = run(case.backend("reference", device), {k: v.float() for k, v in inputs.items()})
+    assert actual["out"].dtype == inputs["tokens"].dtype
+    assert_close(actual, expected, inputs["tokens"].dtype)
 
 
 @each_case
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_equals_the_twin(case, device, dtype):
-    check(case, device, case.inputs(device, dtype))
+@pytest.mark.parametrize(
+    ("dtype", "tma"),
+    [(torch.float32, True), (torch.bfloat16, True), (torch.float16, False)],
+    ids=str,
+)
+def test_equals_the_reference(case, device, dtype, tma):
+    check(replace(case, tma=tma), device, case.inputs(device, dtype))
 
 
-@each_case
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
-def test_equals_the_twin_in_bf16(case, device):
-    check(case, device, case.inputs(device, torch.bfloat16))
+@pytest.mark.parametrize(
+    ("major", "hidden", "allowed", "expected"),
+    [
+        (9, 16, True, (True, tiles.LARGE)),
+        (10, 16, True, (True, tiles.LARGE)),
+        (12, 16, True, (True, tiles.SMALL)),
+        (8, 16, True, (False, tiles.SMALL)),
+        (9, 12, True, (False, tiles.SMALL)),
+        (9, 16, False, (False, tiles.SMALL)),
+    ],
+)
+def test_tma_is_used_where_the_gpu_and_the_alignment_allow(
+    monkeypatch, major, hidden, allowed, expected
+):
+    monkeypatch.setattr(tiles, "gpu_of", lambda _: Gpu(major, 132))
+    inputs = replace(SMALL, hidden=hidden).inputs("cpu", torch.bfloat16)
+    schedule = tiles.Schedule.choose(inputs["w_in"], inputs["w_out"], allow_tma=allowed)
+    assert (schedule.tma, schedule.tiles) == expected
+    assert schedule.grid(1000) == (132 if schedule.tma else 1000,)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_wgrads_add_up_in_an_fp32_running_sum(device, deferred):
+    inputs = SMALL.inputs(device, torch.bfloat16)
+    expected = run(SMALL.backend("reference", device), {k: v.float() for k, v in inputs.items()})
+    leaves, sums = [inputs[name].requires_grad_() for name in LEAVES], {}
+    for name in ("w_in", "w_out"):
+        sums[name] = torch.empty_like(inputs[name], dtype=torch.float32)
+        GradientSum(sums[name]).attach(inputs[name])
+    later = Postponed() if deferred else None
+    for _ in range(3):
+        out = triton_experts(
+            leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", later
+        )
+        out.backward(inputs["grad"])
+        if deferred:
+            later.take()()
+    assert inputs["w_in"].grad is None and inputs["w_out"].grad is None
+    assert_close(sums, {name: 3 * expected[name] for name in sums}, torch.bfloat16)
+
+
+def test_gradients_need_no_down_projection(device):
+    inputs, ids = SMALL.inputs(device, torch.float32), SMALL.ids.to(device)
+
+    def backend(tokens, weights, w_in, w_out):
+        return triton_experts(tokens, ids, weights, None, w_in, w_out, "silu", needs_output=False)
+
+    actual, expected = run(backend, inputs), run(SMALL.backend("kernels", device), inputs)
+    assert actual.pop("out").isnan().all()  # as torch.empty leaves it
+    assert all(torch.equal(actual[name], expected[name]) for name in actual)
 
 
 @pytest.mark.parametrize("parts", [1, 2])
@@ -165,36 +197,45 @@ def test_what_is_not_used_gets_exact_zeros_whatever_it_holds(device):
 @pytest.mark.parametrize("frozen", [("tokens", "w_out"), ("weights", "w_in")])
 def test_frozen_inputs_leave_the_other_gradients_alone(device, frozen):
     inputs = SMALL.inputs(device, torch.float32)
-    actual, expected = (run(SMALL.backend(b, device), inputs, frozen) for b in ("kernels", "twin"))
-    assert_within_bounds(actual, expected)
+    actual, expected = (
+        run(SMALL.backend(b, device), inputs, frozen) for b in ("kernels", "reference")
+    )
+    assert_close(actual, expected, torch.float32)
 
 
-def test_only_the_first_product_is_kept(device):
+def test_only_the_up_projection_is_saved(device):
     leaves = [SMALL.inputs(device, torch.float32)[name].requires_grad_() for name in LEAVES]
     backend, saved = SMALL.backend("kernels", device), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         out = backend(*leaves)
     inputs = {leaf.data_ptr() for leaf in leaves}
     others = [t for t in saved if t.is_floating_point() and t.data_ptr() not in inputs]
-    assert [t.shape for t in others] == [(15, 2 * SMALL.width)]
-    assert vars(out.grad_fn).keys() == {"activation", "gradients"}
-    assert out.grad_fn.gradients._weights == ()
+    assert [t.shape[1:] for t in others] == [(2 * SMALL.width,)]
+    assert vars(out.grad_fn).keys() == {"call"}
+    assert out.grad_fn.call.gradients._weights == ()
     assert out._base is None
     with torch.no_grad():
         torch.testing.assert_close(backend(*leaves), out)
 
 
-@pytest.mark.parametrize("num_experts", [255, 256])
-def test_rows_are_sorted_on_either_side_of_one_byte_keys(device, num_experts):
-    last = num_experts - 1
-    ids = torch.tensor([[last, -1], [0, last], [last, 7]], device=device)
-    rows = sort_by_expert(ids, num_experts, num_rows=5, tile_rows=2)
-    assert rows.row_of_slot.tolist() == [[2, -1], [0, 3], [4, 1]]
-    assert rows.tiles.tolist() == [[0, 0, 1], [7, 1, 2], [last, 2, 5], [last, 4, 5], [0, 0, 0]]
+def test_rows_are_sorted_stably_and_padded_to_tiles(device):
+    ids = torch.tensor([[299, -1], [0, 299], [299, 7]], device=device)
+    rows = sort_by_expert(ids, 300, num_pairs=5, tile_rows=2)
+    assert rows.row_of_slot.tolist() == [[4, -1], [0, 5], [6, 2]]
+    assert rows.slot_of_row[[0, 2, 4, 5, 6]].tolist() == [2, 5, 0, 3, 4]
+    assert rows.tiles.tolist() == [[0, 1], [7, 3], [299, 7], [299, 7], [0, 0]]
+
+
+def test_rows_are_sorted_over_many_chunks(device):
+    ids = torch.randint(-1, 600, (300, 3), generator=torch.Generator().manual_seed(0)).to(device)
+    rows = sort_by_expert(ids, 600, num_pairs=ids.numel(), tile_rows=1)
+    order = ids.flatten().argsort(stable=True)[(ids < 0).sum() :]
+    assert rows.slot_of_row[: len(order)].tolist() == order.tolist()
 
 
 def test_kernels_that_share_the_row_tiles_agree_on_their_height():
-    assert all(t.glu.m == t.glu_backward.m == t.product.m for t in TILES.values())
+    for one in (tiles.LARGE, tiles.SMALL, tiles.FP32):
+        assert one.glu.m == one.glu_backward.m == one.matmul.m and one.glu.m % one.wgrad.k == 0
 
 
 def test_fp64_and_mixed_dtypes_are_refused(device):
@@ -204,21 +245,17 @@ def test_fp64_and_mixed_dtypes_are_refused(device):
             run(SMALL.backend("kernels", device), bad)
 
 
-@ON_CPU
-def test_the_interpreter_is_refused_bf16():
-    with pytest.raises(TypeError, match="bf16 wrongly"):
-        run(SMALL.backend("kernels", "cpu"), SMALL.inputs("cpu", torch.bfloat16))
-
-
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_GPU)])
 class TestAtFullSize:
-    @pytest.fixture(params=[True, False], ids=["counted", "not counted"])
+    @pytest.fixture(params=[True, False], ids=["counted with TMA", "not counted, plain"])
     def case(self, request):
         ids = with_loads(0, *range(17, 1040, 33), top_k=4, elsewhere=4000)
-        return Case(ids, experts=32, hidden=2048, width=768, counted=request.param)
+        return Case(
+            ids, experts=32, hidden=2048, width=768, counted=request.param, tma=request.param
+        )
 
-    @pytest.mark.parametrize("dtype", TILES, ids=str)
-    def test_equals_the_twin(self, case, device, dtype):
+    @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+    def test_equals_the_reference(self, case, device, dtype):
         check(case, device, case.inputs(device, dtype))
 
     def test_the_host_never_waits_and_the_bits_repeat(self, case, device):

@@ -1,0 +1,132 @@
+"""RMSNorm (Zhang and Sennrich, 2019), fused with the residual add before it."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
+
+_TILE_ELEMENTS = 4096
+_ELEMENTS_PER_WARP = 512
+_PROGRAMS_PER_MULTIPROCESSOR = 4  # in the backward pass, where each keeps a partial wgrad
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _norm_kernel(
+    x: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    summed: tl.tensor,
+    out: tl.tensor,
+    num_rows: int,
+    x_stride: int,
+    eps: float,
+    H: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    columns = tl.arange(0, BLOCK_H)[None, :]
+    offsets, mask = rows * H + columns, (rows < num_rows) & (columns < H)
+    values = tl.load(x + rows * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
+    if update is not None:
+        values += tl.load(update + offsets, mask=mask, other=0.0).to(tl.float32)
+        # The backward pass sees the rounded sum, so the norm takes that too.
+        rounded = values.to(summed.dtype.element_ty)
+        tl.store(summed + offsets, rounded, mask=mask)
+        values = rounded.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / H + eps)
+    gain = tl.load(weight + columns, mask=columns < H, other=0.0).to(tl.float32)
+    tl.store(out + offsets, values * scale * gain, mask=mask)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _norm_backward_kernel(
+    grad: tl.tensor,
+    grad_summed: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    grad_x: tl.tensor,
+    partials: tl.tensor,
+    num_rows: int,
+    x_stride: int,
+    eps: float,
+    H: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK_H)[None, :]
+    gain = tl.load(weight + columns, mask=columns < H, other=0.0).to(tl.float32)
+    grad_gain = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
+    for first in range(tl.program_id(0) * BLOCK_M, num_rows, tl.num_programs(0) * BLOCK_M):
+        rows = (first + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
+        offsets, mask = rows * H + columns, (rows < num_rows) & (columns < H)
+        values = tl.load(x + rows * x_stride + columns, mask=mask, other=0.0).to(tl.float32)
+        grad_out = tl.load(grad + offsets, mask=mask, other=0.0).to(tl.float32)
+        scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / H + eps)
+        normed, grad_normed = values * scale, grad_out * gain
+        grad_gain += tl.where(mask, grad_out * normed, 0.0)
+        along = tl.sum(grad_normed * normed, 1, keep_dims=True) / H
+        result = (grad_normed - normed * along) * scale
+        if grad_summed is not None:
+            result += tl.load(grad_summed + offsets, mask=mask, other=0.0).to(tl.float32)
+        tl.store(grad_x + offsets, result, mask=mask)
+    total = tl.sum(grad_gain, 0, keep_dims=True)
+    tl.store(partials + tl.program_id(0) * H + columns, total, mask=columns < H)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """[..., H] -> [rows, H] with adjacent columns. A slice of a wider tensor is not copied."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def _options(size: int) -> dict[str, int]:
+    block_m, block_h = row_tile(size, _TILE_ELEMENTS)
+    warps = min(16, block_m * block_h // _ELEMENTS_PER_WARP)
+    return {"H": size, "BLOCK_M": block_m, "BLOCK_H": block_h, "num_warps": warps} | FUSE
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Any:
+        rows, options, out = _as_rows(x), _options(len(weight)), x.new_empty(x.shape)
+        summed = None if update is None else torch.empty_like(out)
+        _norm_kernel[(triton.cdiv(len(rows), options["BLOCK_M"]),)](
+            *(rows, None if update is None else update.contiguous(), weight, summed, out),
+            *(len(rows), rows.stride(0), eps),
+            **options,
+        )
+        ctx.eps = eps
+        ctx.save_for_backward(x if summed is None else summed, weight)
+        return out if summed is None else (out, summed)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_summed: Tensor | None = None) -> Any:
+        x, weight = ctx.saved_tensors
+        rows, options, grad_x = _as_rows(x), _options(len(weight)), x.new_empty(x.shape)
+        most = gpu_of(x.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
+        programs = min(most, triton.cdiv(len(rows), options["BLOCK_M"]))
+        partials = x.new_empty(1, programs, len(weight), dtype=torch.float32)
+        _norm_backward_kernel[(programs,)](
+            *(grad.contiguous(), None if grad_summed is None else grad_summed.contiguous()),
+            *(rows, weight, grad_x, partials, len(rows), rows.stride(0), ctx.eps),
+            **options,
+        )
+        grad_update = None if grad_summed is None else grad_x
+        return grad_x, grad_update, sum_partials(partials, weight.dtype)[0], None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x, None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return x + update, and its norm."""
+    normed, summed = _RMSNorm.apply(x, update, weight, eps)
+    return summed, normed

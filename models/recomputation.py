@@ -1,0 +1,51 @@
+"""What a recomputed forward pass takes from the first, and what it may leave out."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from torch import nn
+
+T = TypeVar("T")
+
+
+class Recomputation:
+    """One call of a checkpointed region. Its first pass records, and each later one replays."""
+
+    def __init__(self, last: nn.Module | None) -> None:
+        """The output of `last` is only added to the region's, so no backward pass reads it."""
+        self._last = last
+        self._values: list[Any] = []
+        self._replay: Iterator[Any] | None = None
+        self._recorded = False
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._replay = iter(self._values) if self._recorded else None
+        self._recorded = True
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Recomputation | None] = ContextVar("recomputation", default=None)
+
+
+def once(compute: Callable[[], T]) -> T:
+    """Return `compute()`. A recomputed forward pass gets the first pass's value, with no call."""
+    region = _active.get()
+    if region is None:
+        return compute()
+    if region._replay is not None:
+        return next(region._replay)
+    region._values.append(value := compute())
+    return value
+
+
+def needs_output(module: nn.Module) -> bool:
+    """False while recompute runs `module` only for the tensors that it saves."""
+    region = _active.get()
+    return region is None or region._replay is None or module is not region._last

@@ -1,0 +1,81 @@
+"""The fused router against the torch one, which tests/models holds to transformers."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from models.config import KernelsConfig
+from models.context import PassContext
+from models.moe.router import Router
+from tests.models.helpers import small_config
+from tests.triton.helpers import assert_close
+
+STRONG = {"balance_loss_weight": 0.7, "z_loss_weight": 0.3}
+DEEPSEEK = {"score": "sigmoid", "num_groups": 4, "top_groups": 2, "bias": True, "scale": 2.5}
+CASES = {
+    "softmax": ({}, {}),
+    "top 1, as it is": ({"top_k": 1}, {}),
+    "every expert": ({"top_k": 6}, {"renormalize": False}),
+    "several tiles": ({"num_experts": 130, "top_k": 7}, {}),
+    "sigmoid, as it is": ({}, {"score": "sigmoid", "renormalize": False}),
+    "groups by their best two": ({"num_experts": 12, "top_k": 3}, DEEPSEEK),
+    "groups by their best": ({"num_experts": 12}, DEEPSEEK | {"group_score": "max"}),
+    "groups of one": ({"num_experts": 4}, DEEPSEEK),
+    "counts over the micro-batch": ({"lbl_process_group": "none"}, {}),
+    "forced balance": ({}, {"force_balance": True}),
+}
+
+
+def routed(device, kernel, moe, router, forced=None, poison=False):
+    torch.manual_seed(0)
+    module = Router(small_config(STRONG | moe, router), layer=0).to(device)
+    module.kernels = KernelsConfig(router=kernel)
+    module.weight.data.copy_(torch.randn(module.weight.shape) / 4)
+    if module.bias is not None:
+        module.bias.copy_(torch.randn(module.bias.shape) / 4)
+    x = torch.randn(3, 19, 32).to(device)
+    if poison:
+        x[0, 0] = torch.nan
+    real = torch.arange(19, device=device) < torch.tensor([[19], [11], [0]], device=device)
+    context = PassContext(
+        torch.arange(19, device=device)[None],
+        real,
+        torch.arange(3, device=device),
+        training=True,
+        router_loss_scale=torch.tensor(0.4, device=device),
+        forced_choices=None if forced is None else {0: forced},
+    )
+    ids, weights = module(x.requires_grad_(), context)
+    weights.backward(torch.randn(weights.shape).to(device))
+    report = context.reports[0]
+    sums = {name: getattr(report, name) for name in ("balance_loss", "z_loss", "entropy")}
+    values = {"weights": weights.detach(), "x": x.grad, "weight": module.weight.grad}
+    return ids, report, values | sums
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_equals_the_torch_router(device, case):
+    (ids, report, actual), (wanted, reference, expected) = (
+        routed(device, kernel, *case) for kernel in ("triton", "torch")
+    )
+    assert torch.equal(ids, wanted) and torch.equal(report.counts, reference.counts)
+    assert report.dropped == 0 and report.replay_gap is None
+    assert_close(actual, expected, torch.float32)
+
+
+def test_forced_choices_are_followed_and_their_gap_is_reported(device):
+    forced = torch.tensor([4, 1], device=device).expand(3, 19, 2)
+    (ids, report, actual), (_, reference, expected) = (
+        routed(device, kernel, {}, {}, forced) for kernel in ("triton", "torch")
+    )
+    assert torch.equal(ids, forced) and report.replay_gap == reference.replay_gap > 0
+    assert_close(actual, expected, torch.float32)
+
+
+@pytest.mark.parametrize("case", ["softmax", "groups by their best two"])
+def test_nan_gives_valid_distinct_experts_and_a_loss_that_shows_it(device, case):
+    ids, report, _ = routed(device, "triton", *CASES[case], poison=True)
+    first = ids[0, 0].tolist()
+    assert len(set(first)) == len(first) and 0 <= min(first) <= max(first) < len(report.counts)
+    assert report.z_loss.isnan()

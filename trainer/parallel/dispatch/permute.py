@@ -1,0 +1,65 @@
+"""Plans the permutation before an all_to_all: a row for each token and each rank that it visits."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from models.kernels.rows import RowMap
+from trainer.parallel.dispatch.routes import pairs_by_rank
+
+
+class Permutation(Protocol):
+    def permute(self, tokens: Tensor) -> Tensor:
+        """[T, H] -> [R, H], sorted by rank and then by token."""
+
+    def unpermute(self, rows: Tensor) -> Tensor:
+        """[R, H] -> [T, H], each token's rows summed."""
+
+
+class PermutationPlan(Protocol):
+    @property
+    def counts(self) -> Tensor:
+        """[ranks, 2], int64: the rows for each rank, and the (token, expert) pairs in them."""
+
+    def row_map(self, num_rows: int) -> Permutation:
+        """`num_rows` is the sum of the rows in `counts`, which the host has read."""
+
+
+class _TorchPlan:
+    def __init__(self, expert_ids: Tensor, experts_per_rank: int, ranks: int) -> None:
+        self._pairs = pairs_by_rank(expert_ids, experts_per_rank, ranks)
+        self._visits = self._pairs > 0
+
+    @property
+    def counts(self) -> Tensor:
+        return torch.stack([self._visits.sum(0), self._pairs.sum(0)], 1)
+
+    def row_map(self, num_rows: int) -> Permutation:
+        rank, token = torch.nonzero_static(self._visits.T, size=num_rows).unbind(1)
+        rows = torch.arange(num_rows, device=token.device)
+        return RowMap.of(self._visits, token * self._visits.shape[1] + rank, rows, token)
+
+
+class _TritonPlan:
+    def __init__(self, expert_ids: Tensor, experts_per_rank: int, ranks: int) -> None:
+        from models.kernels.triton.sort import CountingSort
+
+        self._sort = CountingSort(expert_ids, experts_per_rank, ranks)
+
+    @property
+    def counts(self) -> Tensor:
+        return self._sort.counts.sum(0)
+
+    def row_map(self, num_rows: int) -> Permutation:
+        from models.kernels.triton.permute import SlotMap
+
+        return SlotMap(self._sort.assign(), num_rows)
+
+
+def plan_permutation(
+    expert_ids: Tensor, experts_per_rank: int, ranks: int, kernel: str = "torch"
+) -> PermutationPlan:
+    """Plan for `expert_ids` [T, K], in which -1 is a dropped choice."""
+    plan = _TritonPlan if kernel == "triton" else _TorchPlan
+    return plan(expert_ids, experts_per_rank, ranks)
