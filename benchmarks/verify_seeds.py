@@ -1,6 +1,8 @@
 """Looks for false alarms: `verify` on each kind of layout, over many seeds.
 
 python -m benchmarks.verify_seeds [--seeds N] [overrides]
+
+It compares in fp32. With precision=bf16 or precision=fp16, it compares in that precision instead.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from trainer.commands.ranks import run_on_ranks
 from trainer.config.job import Job
 from trainer.parallel.world import joined
 from trainer.verification.compare import compare
+from trainer.verification.low_precision import compare_in_low_precision
 from trainer.verification.precision import in_fp32
 from trainer.verification.report import Report
 
@@ -32,7 +35,8 @@ LAYOUTS = [
 def _over_seeds(job: Job, seeds: int, rank: Rank) -> list[Report]:
     jobs = [replace(job, config=replace(job.config, seed=seed)) for seed in range(seeds)]
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
-        return [compare(job, device) for job in jobs]
+        check = compare if job.lowest_precision == "fp32" else compare_in_low_precision
+        return [check(job, device) for job in jobs]
 
 
 def main() -> int:
@@ -43,7 +47,8 @@ def main() -> int:
     print("alarms  worst loss difference  worst gradient, of its bound  layout")
     alarms = 0
     for layout in LAYOUTS:
-        job = prepare_job(in_fp32(App("verify", [*layout.split(), *args.overrides]).config()))
+        job = prepare_job(App("verify", [*layout.split(), *args.overrides]).config())
+        job = job if job.config.precision != "auto" else in_fp32(job)
         reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job)
         failed = sum(not report.passed for report in reports)
         loss = max(report.worst("loss").difference for report in reports)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.config import KernelsConfig
+from models.kernels.lookup import lookup
 from models.kernels.loss import VocabularyShare, summed_cross_entropy
 from models.kernels.norms import add_rms_norm, rms_norm
 from models.kernels.postponed import Postponed
@@ -95,7 +96,7 @@ class Embedding(SpecModule):
         self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight, self.padding)
+        return lookup(tokens, self.weight, self.padding)
 
 
 class Head(SpecModule):

@@ -1,5 +1,6 @@
 """`meshmoe verify`"""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,16 +31,19 @@ def verify(config: RunConfig) -> bool:
             "learnt depends on the layout by design. Verify the layout without that."
         )
     expect_ranks(least_world_size(config))
-    job = prepare_job(in_fp32(config))
+    job = prepare_job(config)
     return run_on_ranks(partial(_verify_rank, job), job)
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:
+    import torch
+
     from trainer.checks.selection import choose_kernels
     from trainer.checks.trials import try_kernels
     from trainer.metrics.summary import rank_tables
     from trainer.parallel.world import from_first_rank, joined
     from trainer.verification.compare import compare
+    from trainer.verification.low_precision import compare_in_low_precision
     from trainer.verification.shrink import free_memory, shrink_to_fit
 
     def say(*lines: str) -> None:
@@ -53,15 +57,24 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
         job, changes = from_first_rank(
             shrink_to_fit(job, free_memory(device), sharers) if rank.index == 0 else None
         )  # type: ignore[misc]
-        ranks = job.layout.world_size
-        say(
-            f"verify: {ranks} rank{'s' * (ranks > 1)} on {device.type} against one process, in fp32"
-        )
+        ranks, low = job.layout.world_size, job.lowest_precision
+        against = f"against one process, in {'fp32' if low == 'fp32' else f'fp32 and in {low}'}"
+        say(f"verify: {ranks} rank{'s' * (ranks > 1)} on {device.type} {against}")
         say(*job.reasons, *job.kernel_lines, *rank_tables(job.layout))
         if changes:
             say("One process cannot hold this run, so both sides are shrunk:")
             say(*(f"  {change}" for change in changes))
-        report = compare(job, device)
-        say("", *report.lines())
+        report = compare(in_fp32(job), device)
+        say("", *report.table())
+        if report.passed and low != "fp32":
+            say(
+                "", f"In {low}, with the run's kernels. The bounds follow the reference's rounding:"
+            )
+            if job.config.train.compile:
+                torch.compiler.reset()  # or the fp32 graphs count towards the limit on recompiles
+            gc.collect()
+            report = compare_in_low_precision(job, device)
+            say("", *report.table())
+        say(report.verdict())
         # Under a launcher only rank 0 fails: the others' exit could cut its report short.
         return report.passed or rank.index != 0

@@ -57,6 +57,13 @@ class Job:
         return {self.precision, plan.output_dtype or self.precision}
 
     @property
+    def lowest_precision(self) -> Precision:
+        """The one with the fewest digits that a weight, activation or gradient passes through."""
+        plan = self.config.fsdp_plan
+        used = self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype
+        return "bf16" if "bf16" in used else "fp16" if "fp16" in used else "fp32"
+
+    @property
     def scales_loss(self) -> bool:
         """Whether gradients pass through fp16 anywhere."""
         plan = self.config.fsdp_plan

@@ -7,7 +7,7 @@ Rank 0 holds the reference, and every rank checks its own shards, so replicas ar
 
 import itertools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from models.parameters import saved_buffers
 from trainer.build import build
 from trainer.checkpoint.format import ROUTER_BIAS
 from trainer.config.job import Job
+from trainer.data.loader import Batch
 from trainer.loop import Run
 from trainer.parallel.world import from_first_rank
 from trainer.patterns import is_within
@@ -44,30 +45,34 @@ def compare_run(run: Run) -> Report:
     device = run.loader.device
     reference = Reference(run.job.config, device) if dist.get_rank() == 0 else None
     report = Report()
-    report.findings += _adopt(run, "starting weights", 0, reference.weights() if reference else {})
+    report.findings += adopt(run, "starting weights", 0, reference.weights() if reference else {})
     for step in range(1, min(STEPS, run.job.steps) + 1):
         report.findings += _compare_step(run, reference, step)
     return report
 
 
+def whole_batches(run: Run, step: int) -> list[Batch]:
+    """Every rank's micro-batches of this step."""
+    return replace(run, loader=replace(run.loader, rank=0, ranks=1)).batches(step)
+
+
+def replayed(run: Run, expected: ReferenceStep, batch: Batch) -> dict[int, Tensor]:
+    """The reference's expert choices for this micro-batch, by layer."""
+    rows = batch.samples.cpu() % run.loader.global_batch_size
+    return {layer: ids[rows].to(run.loader.device) for layer, ids in expected.choices.items()}
+
+
 def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
-    stepper, loader = run.stepper, run.loader
-    alone = replace(run, loader=replace(loader, rank=0, ranks=1))
-    expected = from_first_rank(reference.backward(alone.batches(step)) if reference else None)
+    stepper = run.stepper
+    expected = from_first_rank(reference.backward(whole_batches(run, step)) if reference else None)
     assert isinstance(expected, ReferenceStep)
 
     batches = run.batches(step)
-    forced = [
-        {
-            layer: choices[batch.samples.cpu() % loader.global_batch_size].to(loader.device)
-            for layer, choices in expected.choices.items()
-        }
-        for batch in batches
-    ]
+    forced = [replayed(run, expected, batch) for batch in batches]
     tally = stepper.backward(batches, forced)
     dist.all_reduce(tally.replay_gap, dist.ReduceOp.MAX)
     yield Finding("routing scores", step, tally.replay_gap.item(), TIE)
-    yield from _adopt(run, "gradient", step, reference.gradients() if reference else {})
+    yield from adopt(run, "gradient", step, reference.gradients() if reference else {})
 
     outcome = stepper.update(tally, run.lr(step)).wait()
     for name, value in expected.losses.items():
@@ -81,11 +86,11 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
     if reference is not None:
         reference.update(run.lr(step), expected)
-    yield from _adopt(run, "weights", step, reference.weights() if reference else {})
-    yield from _compare_biases(run, reference, step)
+    yield from adopt(run, "weights", step, reference.weights() if reference else {})
+    yield from compare_biases(run, reference, step)
 
 
-def _compare_biases(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
+def compare_biases(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
     """Ours move by exact counts, so they must be equal to the bit. A user's state may round."""
     model, held = run.stepper.model, run.stepper.model.buffers()
     for name, like in saved_buffers(model.whole).items():
@@ -118,8 +123,18 @@ def _from_the_reference(
             yield name, part.view(shapes[name])
 
 
-def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Finding]:
-    """Measure each shard against rank 0's whole tensor, and then take that tensor's values."""
+def adopt(
+    run: Run,
+    what: str,
+    step: int,
+    truth: dict[str, Tensor],
+    slack: Mapping[str, float] | None = None,
+) -> list[Finding]:
+    """Measure each shard against rank 0's whole tensor, and then take that tensor's values.
+
+    `slack` is added to the fp32 bounds, by parameter.
+    """
+    scale, slack = run.stepper.loss_scale.value.item() if what == "gradient" else 1.0, slack or {}
     model, device = run.stepper.model, run.loader.device
     shards = {shard.name: shard for shard in model.shards}
     norms, rows = {}, []
@@ -130,9 +145,9 @@ def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Fin
         error, counted = 0.0, 0
         if (shard := shards.get(name)) is not None:
             own = shard.grad if what == "gradient" else shard.weight
-            error = float((own.to(device) - shard.cut(whole)).double().square().sum())
+            error = float((own.to(device) / scale - shard.cut(whole)).double().square().sum())
             counted = own.numel() * shard.counted
-            own.copy_(shard.cut(whole))
+            own.copy_(shard.cut(whole)).mul_(scale)
         # The last adds up to 0 only if the ranks together hold every element once.
         rows.append((error, error if counted else 0.0, counted - whole.numel() * bool(truth)))
     table = torch.tensor(rows, dtype=torch.float64, device=device)
@@ -143,6 +158,6 @@ def _adopt(run: Run, what: str, step: int, truth: dict[str, Tensor]) -> list[Fin
     differences = one_copy.maximum(one_shard).where(uncovered == 0, torch.inf).sqrt().tolist()
     total = sum(norm**2 for norm in norms.values()) ** 0.5
     return [
-        Finding(what, step, difference, tensor_bound(norm, total), name)
+        Finding(what, step, difference, tensor_bound(norm, total) + slack.get(name, 0), name)
         for (name, norm), difference in zip(norms.items(), differences, strict=True)
     ]

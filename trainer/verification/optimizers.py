@@ -11,8 +11,9 @@ from trainer.optim import muon
 from trainer.optim.optimizer import rule_for, weight_decays
 
 
-def _orthogonal(matrix: Tensor) -> Tensor:
-    x, (a, b, c) = matrix / matrix.norm().clamp(min=muon.LEAST_NORM), muon.COEFFICIENTS
+def _orthogonal(matrix: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    x = (matrix / matrix.norm().clamp(min=muon.LEAST_NORM)).to(dtype)
+    a, b, c = muon.COEFFICIENTS
     for _ in range(muon.STEPS):
         cubed = x @ x.T @ x
         x = a * x + b * cubed + c * (cubed @ x.T @ x)
@@ -30,14 +31,20 @@ class _PlainMuon(torch.optim.Optimizer):
             self.state[weight]["momentum"] = momentum
             direction = beta * momentum + (1 - beta) * weight.grad
             weight *= 1 - lr * group["weight_decay"]
-            shape = weight.shape[-2:]
+            shape, squared_error = weight.shape[-2:], 0.0
+            rate = lr * muon.UPDATE_RMS * max(shape) ** 0.5
             for matrix, way in zip(
                 weight.view(-1, *shape), direction.view(-1, *shape), strict=True
             ):
-                matrix -= lr * muon.UPDATE_RMS * max(shape) ** 0.5 * _orthogonal(way)
+                matrix -= rate * (update := _orthogonal(way))
+                if (dtype := group["dtype"]) != torch.float32:
+                    squared_error += float((_orthogonal(way, dtype) - update).square().sum())
+            self.state[weight]["rounding"] = rate * squared_error**0.5
 
 
-def plain_optimizers(model: nn.Module, config: OptimizerConfig) -> list[torch.optim.Optimizer]:
+def plain_optimizers(
+    model: nn.Module, config: OptimizerConfig, dtype: torch.dtype = torch.float32
+) -> list[torch.optim.Optimizer]:
     specs, decays = parameter_specs(model), weight_decays(model, config)
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, weight in model.named_parameters():
@@ -51,6 +58,6 @@ def plain_optimizers(model: nn.Module, config: OptimizerConfig) -> list[torch.op
             return torch.optim.AdamW(groups[kind], betas=config.betas, eps=config.eps)
         if kind == "sgd":
             return torch.optim.SGD(groups[kind], momentum=config.momentum)
-        return _PlainMuon(groups[kind], {"momentum": config.momentum})
+        return _PlainMuon(groups[kind], {"momentum": config.momentum, "dtype": dtype})
 
     return [build(kind) for kind in groups]

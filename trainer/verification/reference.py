@@ -36,7 +36,10 @@ class ReferenceStep:
 
 
 class Reference:
-    def __init__(self, config: RunConfig, device: torch.device) -> None:
+    def __init__(
+        self, config: RunConfig, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """It computes in fp32. `dtype` is the precision whose error `update` reports."""
         self._config = config
         self.model = whole_model(config.model, device, config.seed)
         if (source := first_weights(config).source) is not None:
@@ -47,7 +50,7 @@ class Reference:
         for module in self.model.modules():
             if isinstance(module, Experts):
                 module.backend = reference
-        self._optimizers = plain_optimizers(self.model, config.optimizer)
+        self._optimizers = plain_optimizers(self.model, config.optimizer, dtype)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
         labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
@@ -80,7 +83,8 @@ class Reference:
             losses, squares**0.5, whole, counts, {n: dict(own) for n, own in metrics.items()}
         )
 
-    def update(self, lr: float, step: ReferenceStep) -> None:
+    def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:
+        """Step the optimizers. Return how far low precision would move each of Muon's updates."""
         if (limit := self._config.train.max_grad_norm) is not None:
             weights = list(self.model.parameters())
             torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(step.grad_norm))
@@ -102,6 +106,12 @@ class Reference:
                 router.bias += moe.router.bias_update_rate * (counts.mean() - counts).sign().to(
                     router.bias
                 )
+        return {
+            name: optimizer.state[weight]["rounding"]
+            for optimizer in self._optimizers
+            for name, weight in self.model.named_parameters()
+            if "rounding" in optimizer.state.get(weight, ())
+        }
 
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self.model.named_parameters()}

@@ -64,7 +64,8 @@ def _needs(job: Job, sharers: int) -> tuple[float, float]:
     parameters, _ = skeleton(model).count_parameters()
     cut = layout.world_size // max(layout.size("replicate"), layout.size("expert_replicate"))
     # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
-    state = 4 * parameters * (5 + sharers * (4 / cut + 2 / layout.expert))
+    held = 5 if job.lowest_precision == "fp32" else 6.5  # a second gradient, and cast weights
+    state = 4 * parameters * (held + sharers * (4 / cut + 2 / layout.expert))
     heads = (model.num_attention_heads + model.key_value_heads) * model.head_size
     experts = 3 * model.moe.top_k * model.hidden_size + 4 * model.dense_width
     layer = 8 * model.hidden_size + 6 * heads + experts + 4 * model.moe.num_experts

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn import functional as F
 
 from tests.helpers import CPU, SMALL, planted, shell, small_job
 from trainer.build import build
@@ -17,10 +18,24 @@ VERIFY = [sys.executable, "-m", "trainer", "verify"]
 GPUS = torch.cuda.device_count()
 
 
-def test_verify_passes_a_right_layout_in_fp32_whatever_the_precision():
+def test_verify_passes_a_right_layout_in_fp32_and_in_its_own_precision():
     result = shell(*VERIFY, *SMALL, "parallel=ep2_fsdp", "precision=bf16", "train.steps=1e4")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("PASSED") == 1
+    assert result.stdout.count("worst parameter") == 2
+    assert result.stdout.endswith("in fp32 and in bf16.\n")
+
+
+def test_verify_fails_on_a_fault_that_only_low_precision_meets(capfd, monkeypatch):
+    def wrong_in_bf16(x, weight):
+        return F.linear(x.float(), weight.float()) * (1 if x.dtype == torch.float32 else 1.1)
+
+    monkeypatch.setattr("models.moe.router.fp32_linear", wrong_in_bf16)
+    short = *SMALL, "model.num_layers=1", "train.steps=1"
+    assert verify.main(short) == 0
+    assert capfd.readouterr().out.count("worst parameter") == 1
+    assert verify.main([*short, "precision=bf16"]) == 1
+    assert "FAILED: in bf16" in capfd.readouterr().out
 
 
 def test_verify_catches_a_wrong_expert_divisor():
