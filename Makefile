@@ -4,12 +4,13 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 ARGS ?=
 WORKERS ?= 2
+WHEELS ?= wheels
 MEGABLOCKS_VENV ?= .venv-megablocks
 
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-launch test-megablocks test-triton test-slurm test-browser bench lint docs bytecode
+.PHONY: train test test-launch test-megablocks test-triton test-slurm test-browser bench gpu-check gpu-wheels lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -41,6 +42,16 @@ test-browser: $(VENV)/.installed-test
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+# It installs nothing. It takes the environment if one was made, and else PYTHON as it is.
+CHECK_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.installed)),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@$(CHECK_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshmoe needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	$(CHECK_PYTHON) -m benchmarks.gpu_check $(if $(or $(wildcard $(WHEELS)),$(filter-out file,$(origin WHEELS))),--wheels "$(WHEELS)") $(ARGS)
+
+# For a machine with no package index. Run it with that machine's version of Python.
+gpu-wheels:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir "$(WHEELS)" $$($(PYTHON) -m benchmarks.gpu_check.packages)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

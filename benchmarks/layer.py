@@ -13,10 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from benchmarks.machine import clock
-from benchmarks.peer import qwen3_config
 from benchmarks.peer_megablocks import dropless_copy
 from benchmarks.rows import make_job, megablocks_obstacle, missing
 from launch.rank import Rank
@@ -33,7 +31,7 @@ from trainer.parallel.fsdp import DTYPES
 _WARM_UP, _PASSES_A_ROUND = 3, {"cpu": 5, "cuda": 20}
 
 
-class _Ours(nn.Module):
+class OurLayer(nn.Module):
     """Called as the peers' layers are. Unlike those, it also works out the router's losses."""
 
     def __init__(self, job: Job, backend: str) -> None:
@@ -59,7 +57,12 @@ class _Ours(nn.Module):
 
 
 def _transformers(job: Job) -> Any:
-    ours = _Ours(job, "reference").layer
+    # Imported here, so that our own layer can be timed without transformers.
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
+
+    from benchmarks.peer import qwen3_config
+
+    ours = OurLayer(job, "reference").layer
     block = Qwen3MoeSparseMoeBlock(qwen3_config(job.config.model, "grouped_mm"))
     with torch.no_grad():
         block.gate.weight.copy_(ours.router.weight)
@@ -75,16 +78,16 @@ def _sides(job: Job) -> dict[str, Callable[[], nn.Module] | str]:
         return dropless_copy(_transformers(job), job.config.model, balances=False)
 
     sides: dict[str, Callable[[], nn.Module] | str] = {
-        "meshmoe": partial(_Ours, job, job.config.ep_plan.backend),
+        "meshmoe": partial(OurLayer, job, job.config.ep_plan.backend),
         "transformers": partial(_transformers, job),
     }
     if job.device_type != "cpu":
-        sides["meshmoe, triton"] = missing("triton") or partial(_Ours, job, "triton")
+        sides["meshmoe, triton"] = missing("triton") or partial(OurLayer, job, "triton")
         sides["MegaBlocks"] = megablocks_obstacle(job.precision) or megablocks
     return sides
 
 
-def _both_passes(layer: nn.Module, x: Tensor, upstream: Tensor) -> tuple[Tensor, float, float]:
+def both_passes(layer: nn.Module, x: Tensor, upstream: Tensor) -> tuple[Tensor, float, float]:
     layer.zero_grad()
     x, upstream = x.clone().requires_grad_(), upstream.clone()  # a layer may work in place
     started = clock(x.device)
@@ -111,7 +114,7 @@ def time_layers(job: Job, rounds: int) -> dict[str, Any]:
         try:
             with device:
                 layer = make().to(dtype)
-            out = _both_passes(layer, x, upstream)[0].float()
+            out = both_passes(layer, x, upstream)[0].float()
         except Exception as error:  # the other sides are still worth timing
             timings[name] = f"failed: {type(error).__name__}: {error}"
             continue
@@ -122,7 +125,7 @@ def time_layers(job: Job, rounds: int) -> dict[str, Any]:
         # New tokens each time, as in training: on a CPU each new bf16 shape is compiled anew.
         x, upstream = torch.randn(2, *shape, device=device).to(dtype)
         for name, layer in layers.items():
-            _, forward, backward = _both_passes(layer, x, upstream)
+            _, forward, backward = both_passes(layer, x, upstream)
             if number >= 0:
                 timings[name]["forward"].append(forward)
                 timings[name]["backward"].append(backward)

@@ -76,6 +76,11 @@ class Row:
     targets: tuple[Target, ...] = ()
     same_as: str | None = None  # the row whose runs these would repeat
 
+    def pair(self) -> "Row":
+        """Return the row with only its first side and its first baseline, and no targets."""
+        baselines = [side for side in self.sides if side.baseline]
+        return replace(self, sides=(self.sides[0], *baselines[:1]), targets=())
+
 
 def make_job(overrides: Sequence[str]) -> Job:
     return prepare_job(App("train", list(overrides)).config())

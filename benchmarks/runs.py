@@ -54,15 +54,19 @@ def read_metrics(folder: Path | str) -> Rows:
     return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
 
 
+def has_logged(folder: Path | str, step: int) -> bool:
+    try:
+        return read_metrics(folder)[-1]["step"] >= step
+    except (FileNotFoundError, IndexError, json.JSONDecodeError):  # not yet written
+        return False
+
+
 def run_ours(overrides: list[str], last_step: int | None = None) -> Rows:
     """Given `last_step`, do not wait for the save and the sample, which can outlast a run."""
     with tempfile.TemporaryDirectory() as folder:
 
         def done() -> bool:
-            try:
-                return last_step is not None and read_metrics(folder)[-1]["step"] >= last_step
-            except (FileNotFoundError, IndexError, json.JSONDecodeError):  # not yet written
-                return False
+            return last_step is not None and has_logged(folder, last_step)
 
         python("train.py", *overrides, f"run_dir={folder}", done=done)
         return read_metrics(folder)

@@ -1,6 +1,7 @@
 """This trainer beside its peers, in alternating runs. On a GPU the shapes are larger.
 
-python -m benchmarks.throughput [--rows A,B] [--rounds N] [--text FILE] [--json FILE] [overrides]
+python -m benchmarks.throughput [--rows A,B] [--rounds N] [--pair] [--text FILE] [--json FILE]
+    [overrides]
 """
 
 import argparse
@@ -124,6 +125,8 @@ def benchmark(args: argparse.Namespace) -> bool:
     data = ["data=text", f"data.path={args.text.resolve()}"] if args.text else []
     plan = Plan([*data, *args.overrides])
     rows = [plan.row(name) for name in NAMES if name in args.rows]
+    if args.pair:
+        rows = [row.pair() for row in rows]
     precisions = sorted({"fp32" if row.name == "fp32" else plan.precision for row in rows})
     # All work is done in children: on Linux a process's peak memory starts at its parent's.
     machine = Machine(**run_module("benchmarks.machine", plan.device_type, *precisions))
@@ -150,6 +153,7 @@ def _arguments() -> argparse.Namespace:
     add("overrides", nargs="*", help="as for train.py, for every side; rows derive from the result")
     add("--rows", type=lambda text: text.split(","), default=NAMES, help=f"of {','.join(NAMES)}")
     add("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    add("--pair", action="store_true", help="in training rows, only the defaults and one peer")
     add("--text", type=Path, help="a text file to train on (default: data=stdlib)")
     add("--json", type=Path, help="also write every figure to this file, after each row")
     args = parser.parse_intermixed_args()

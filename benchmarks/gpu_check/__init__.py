@@ -1,0 +1,1 @@
+"""`make gpu-check`: what one GPU can prove in 8 minutes, with nothing installed."""

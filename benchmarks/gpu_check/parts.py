@@ -1,0 +1,75 @@
+"""The parts of the check, their order, and their shares of the time."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from benchmarks.gpu_check.packages import TESTS, TRAINER, Survey
+from benchmarks.gpu_check.runner import Part, Stage
+from benchmarks.runs import ROOT
+
+NAMES = "doctor", "tests", "training", "layer", "benchmark", "profile"
+
+_SMALL_MODEL = (
+    *("model.hidden_size=64", "model.num_layers=1", "model.vocab_size=256"),
+    *("model.num_attention_heads=2", "model.num_query_groups=1", "model.head_dim=32"),
+    *("model.moe.num_experts=4", "model.moe.top_k=2", "model.moe.ffn_hidden_size=32"),
+    *("train.global_batch_size=2", "train.seq_length=32"),
+)
+_TEST_SECONDS = 120  # for one test, so that a hang leaves time for the others
+_OWN_ENVIRONMENT = "pretend", "megablocks"  # folders of tests/ that need a make target
+
+
+def gpu_test_files() -> list[str]:
+    """Only these are collected: the other files import packages that need not be here."""
+    return [
+        str(path.relative_to(ROOT))
+        for path in sorted((ROOT / "tests").rglob("test_*.py"))
+        if path.relative_to(ROOT / "tests").parts[0] not in _OWN_ENVIRONMENT
+        and "pytest.mark.gpu" in path.read_text(encoding="utf-8")
+    ]
+
+
+def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) -> list[Stage]:
+    """The checks share the GPU, as they mostly wait for compilers. What is timed has it alone."""
+
+    def ours(name: str, module: str, *arguments: str, needs: tuple[str, ...] = ()) -> Part:
+        return Part(name, ("-m", module, *arguments), (*TRAINER, *needs))
+
+    model = _SMALL_MODEL if small else ()
+    pytest = (
+        *("-m", "gpu", "-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"),
+        *(f"--timeout={_TEST_SECONDS}", "--continue-on-collection-errors", *gpu_test_files()),
+    )
+    checks = [
+        ours("doctor", "trainer", "doctor", "--json", str(out / "doctor.json")),
+        ours("tests", "pytest", *pytest, needs=TESTS),
+        ours("training", "benchmarks.gpu_check.training", *model),
+    ]
+    # A process for each backend, so that one that crashes or hangs leaves the others' figures.
+    backends = machine.backends if machine.gpu and machine.backends else ["fused"]
+    layers = [
+        ours(
+            f"layer-{backend}",
+            "benchmarks.gpu_check.layer",
+            *(backend, *["--small"] * small),
+            needs=("triton",) * backend.startswith("triton"),
+        )
+        for backend in backends
+    ]
+    steps = ["train.steps=3"] * small
+    pair = "--rows=bench", "--rounds=1", "--pair", f"--json={out / 'benchmark.json'}"
+    benchmark = ours(
+        "benchmark", "benchmarks.throughput", *pair, *model, *steps, needs=("transformers",)
+    )
+    profile = ours("profile", "benchmarks.gpu_check.profile", str(out / "trace.json"), *model)
+    every = [
+        Stage(checks, 200),
+        *(Stage([layer], 35) for layer in layers),
+        Stage([benchmark], 120),
+        Stage([profile], 35),
+    ]
+    chosen = (
+        Stage([part for part in stage.parts if part.name.partition("-")[0] in wanted], stage.weight)
+        for stage in every
+    )
+    return [stage for stage in chosen if stage.parts]
