@@ -66,12 +66,6 @@ def finish_fsdp_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-def skip_gloo_warm_up(pipeline_stage: Any, device: torch.device) -> None:
-    """torch 2.11 greets the neighbouring stages. In a V one is here, and gloo fails on that."""
-    if device.type == "cpu" and hasattr(pipeline_stage, "_get_init_p2p_neighbors_ops"):
-        pipeline_stage._get_init_p2p_neighbors_ops = list
-
-
 # Attention kernels that give their log-sum-exp [B, heads, S]. Tensors are [B, heads, S, D].
 
 

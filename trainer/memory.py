@@ -18,7 +18,6 @@ from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.optim.optimizer import state_names
 from trainer.parallel.fsdp import DTYPES, is_resident
-from trainer.parallel.pipeline import stream_dtype
 from trainer.parallel.placement import place_all
 from trainer.parallel.plans import Selection, select_modules
 from trainer.parallel.resident import working_dtype
@@ -66,14 +65,6 @@ def _held_by_a_stage(model: Decoder, job: Job, selection: Selection) -> Counter[
             whole = math.prod(placement.module_shape)
             dtypes = DTYPES[job.param_dtype], DTYPES[config.fsdp_plan.reduce_dtype]
             held[_GATHERED] += whole * sum(dtype.itemsize for dtype in dtypes[: 1 + trained])
-    if neighbours := 2 - model.span.first - model.span.last:
-        # torch's schedules keep a buffer for everything that a stage receives in a step.
-        sharers = job.layout.size("sequence") // (
-            1 if selection.tensor.sequence else job.layout.tensor
-        )
-        tokens = job.micro_batches * job.micro_batch_size * config.train.seq_length // sharers
-        token = config.model.hidden_size * stream_dtype(job, selection).itemsize
-        held["pipeline buffers"] += neighbours * tokens * token
     return held
 
 

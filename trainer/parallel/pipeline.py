@@ -1,35 +1,24 @@
-"""Runs this rank's stages under one of `torch.distributed.pipelining`'s schedules.
+"""Runs this rank's pipeline stages in the order of `trainer.schedules`.
 
-torch decides the order and moves the activations. It is shown no FSDP module, so `fsdp_plan` holds
-as it does elsewhere. Nor does it split the backward pass: its way runs a custom autograd function
-twice, collectives included, and loses the gradients of nested FSDP units.
+`torch.distributed.pipelining` has the same orders, but keeps a buffer for everything that a stage
+sends or receives in a step. Here a buffer lives only while its micro-batch needs it.
 """
 
-import logging
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed import pipelining
+from torch import Tensor
 
 from launch.watchdog import note_progress
-from trainer import compat
 from trainer.config.job import Job
 from trainer.parallel.fsdp import DTYPES
+from trainer.parallel.links import Links, Transfer
 from trainer.parallel.mesh import Meshes
 from trainer.parallel.plans import Selection
 from trainer.parallel.stage import Pass, Stage, StepWork
-
-_SCHEDULES: dict[str, Any] = {
-    "gpipe": pipelining.ScheduleGPipe,
-    "1f1b": pipelining.Schedule1F1B,
-    "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
-    "zbv": pipelining.ScheduleZBVZeroBubble,
-    "dualpipev": pipelining.ScheduleDualPipeV,
-}
+from trainer.schedules import Kind, program
 
 
 def stream_dtype(job: Job, selection: Selection) -> torch.dtype:
@@ -42,18 +31,18 @@ def stream_dtype(job: Job, selection: Selection) -> torch.dtype:
     return torch.promote_types(DTYPES[job.precision], out)
 
 
-class Runner(nn.Module):
+class Runner:
     """Every schedule takes a stage through its micro-batches in order, so it only has to count."""
 
     def __init__(self, stage: Stage, dtype: torch.dtype) -> None:
-        super().__init__()
         self._stage, self._dtype = stage, dtype
 
     def begin(self, work: StepWork) -> None:
         self._work, self._forwards, self._backwards = work, 0, 0
         self._prepare_backward()
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | None) -> Tensor:
+        """`x` is the previous stage's output. The first stage takes the tokens instead."""
         module, work = self._stage.module, self._work
         tokens, labels, context = work.make_pass(self._forwards)
         self._forwards += 1
@@ -88,72 +77,111 @@ class Runner(nn.Module):
         return finish
 
 
+@dataclass
+class _Queues:
+    """A stage's micro-batches within a step, oldest first."""
+
+    runner: Runner
+    inputs: deque[Transfer] = field(default_factory=deque)
+    grad_outputs: deque[Transfer] = field(default_factory=deque)
+    # Between forward and backward: the input, the output, and the output's send.
+    in_flight: deque[tuple[Tensor | None, Tensor, Transfer | None]] = field(default_factory=deque)
+    wgrads: deque[Callable[[], None]] = field(default_factory=deque)
+    sent_grad: Transfer | None = None
+
+    def arrivals(self, kind: Kind) -> deque[Transfer]:
+        return self.inputs if kind == "F" else self.grad_outputs
+
+
 class Pipeline:
     def __init__(
         self, stages: Sequence[Stage], job: Job, meshes: Meshes, selection: Selection
     ) -> None:
-        self._stages, self._plan, self._axis = stages, job.stages, meshes["pipeline"]
+        """A collective."""
+        self._stages, self._plan, self._place = stages, job.stages, meshes["pipeline"].rank
         self._device, self._hidden = meshes.device, job.config.model.hidden_size
         self._dtype = stream_dtype(job, selection)
         self._parts = job.layout.tensor if selection.tensor.sequence else 1
-        length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
-        stream = self._stream(job.micro_batch_size, length, "meta").requires_grad_()
-        # The first stage's input and the last one's target: the runners have the real ones.
-        self._nothing = torch.zeros(job.micro_batches, device=self._device)
-        loss = torch.empty((), device="meta", requires_grad=True)
-        self._runners = [Runner(stage, self._dtype) for stage in stages]
-        # Without these shapes it would run a real forward pass, which the routers would count.
-        theirs = [
-            pipelining.PipelineStage(
-                runner,
-                stage.index,
-                len(self._plan.layer_counts),
-                self._device,
-                input_args=(self._nothing[:1] if stage.module.span.first else stream,),
-                output_args=(loss if stage.module.span.last else stream,),
-                group=self._axis.group,
-                dw_builder=runner.after_backward,
-            )
-            for stage, runner in zip(stages, self._runners, strict=True)
-        ]
-        for stage in theirs:
-            compat.skip_gloo_warm_up(stage, self._device)
-        single = self._plan.schedule in ("gpipe", "1f1b")
-        self._schedule = _SCHEDULES[self._plan.schedule](
-            theirs[0] if single else theirs,
-            job.micro_batches,
-            loss_fn=lambda weighted, _: weighted,
-            scale_grads=False,
-        )
-        # On an error every rank would print its whole schedule.
-        logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
+        self._batch = job.micro_batch_size
+        self._length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
+        self._program = program(job.stages, job.micro_batches, self._place)
+        self._links = Links(job.stages, meshes)
 
     def _stream(self, batch: int, length: int, device: torch.device | str) -> Tensor:
         shape = batch, length // self._parts, self._hidden
         return torch.empty(shape, dtype=self._dtype, device=device)
 
     def forward_and_backward(self, work: StepWork) -> None:
-        for runner in self._runners:
-            runner.begin(work)
-        inputs = [self._nothing] * self._stages[0].module.span.first
-        try:
-            self._schedule.step(*inputs, target=self._nothing, return_outputs=False)
-        except RuntimeError as error:
-            # torch wraps what a stage raises, which would hide that memory has run out.
-            wrapped = "failed to run" in str(error).lower() and error.__cause__
-            raise wrapped or error from None
+        queues = {stage.index: _Queues(Runner(stage, self._dtype)) for stage in self._stages}
+        for one in queues.values():
+            one.runner.begin(work)
+        for kind, stage, receive in self._program:
+            if receive:
+                queues[stage].arrivals(kind).append(self._receive(kind, stage))
+            elif kind == "F":
+                self._forward(queues, stage)
+            elif kind == "B":
+                self._backward(queues, stage)
+            else:
+                queues[stage].wgrads.popleft()()
+        for one in queues.values():
+            if one.sent_grad is not None:
+                one.sent_grad.wait()
+
+    def _receive(self, kind: Kind, stage: int) -> Transfer:
+        source = self._plan.home(stage - 1 if kind == "F" else stage + 1)
+        return self._links.receive(self._stream(self._batch, self._length, self._device), source)
+
+    def _send(
+        self, queues: dict[int, _Queues], kind: Kind, target: int, tensor: Tensor
+    ) -> Transfer | None:
+        """None if the target stage is on this rank, as at the turn of a V."""
+        if target in queues:
+            queues[target].arrivals(kind).append(Transfer(tensor))
+            return None
+        return self._links.send(tensor, self._plan.home(target))
+
+    def _is_last(self, stage: int) -> bool:
+        return stage == len(self._plan.layer_counts) - 1
+
+    def _forward(self, queues: dict[int, _Queues], stage: int) -> None:
+        own = queues[stage]
+        x = own.inputs.popleft().wait().detach().requires_grad_() if stage else None
+        out = own.runner.forward(x)
+        sent = None if self._is_last(stage) else self._send(queues, "F", stage + 1, out.detach())
+        own.in_flight.append((x, out, sent))
+
+    def _backward(self, queues: dict[int, _Queues], stage: int) -> None:
+        own = queues[stage]
+        x, out, sent = own.in_flight.popleft()
+        grad = None if self._is_last(stage) else own.grad_outputs.popleft().wait()
+        if sent is not None:
+            sent.wait()  # long over, as its gradient has come back
+        if out.requires_grad:  # a first stage may be frozen
+            torch.autograd.backward(out, grad)
+        if x is not None:
+            if own.sent_grad is not None:
+                own.sent_grad.wait()  # it has had a whole backward pass to leave
+            grad_input = torch.zeros_like(x) if x.grad is None else x.grad.contiguous()
+            x.grad = None  # deferred wgrads may keep `x`
+            own.sent_grad = self._send(queues, "B", stage - 1, grad_input)
+        finish = own.runner.after_backward()
+        if self._plan.splits_backward:
+            own.wgrads.append(finish)
+        else:
+            finish()
 
     def forward(self, one: Pass) -> Tensor | None:
         """With no backward pass, and in any shape. The head's result, if this rank has the head."""
-        x, group = one.tokens, self._axis.group
+        x = one.tokens
         for stage in self._stages:
             span = stage.module.span
-            if not span.first and (source := self._plan.home(stage.index - 1)) != self._axis.rank:
+            if not span.first and (source := self._plan.home(stage.index - 1)) != self._place:
                 x = self._stream(len(one.tokens), one.tokens.shape[1], self._device)
-                dist.recv(x, group=group, group_src=source)
+                self._links.receive(x, source).wait()
             x = stage.module(x, one.context, one.labels)
             if span.last:
                 return x
-            if (target := self._plan.home(stage.index + 1)) != self._axis.rank:
-                dist.send(x.to(self._dtype).contiguous(), group=group, group_dst=target)
+            if (target := self._plan.home(stage.index + 1)) != self._place:
+                self._links.send(x.to(self._dtype).contiguous(), target).wait()
         return None

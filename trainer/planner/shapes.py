@@ -42,6 +42,7 @@ class Part(NamedTuple):
     last: bool
     layers: tuple[tuple[Layer, int], ...]  # runs of layers that are alike, each with its length
     neighbours: int  # on other ranks
+    sends_gradients: bool  # the stage before it is on another rank
 
     @property
     def depth(self) -> int:
@@ -191,7 +192,8 @@ class Shapes:
                 runs.append((layer, count + 1))
             home, beside = stages.home(index), {index - 1, index + 1} - {-1, len(spans)}
             neighbours = sum(stages.home(other) != home for other in beside)
-            parts.append(Part(span.first, span.last, tuple(runs), neighbours))
+            sends = not span.first and stages.home(index - 1) != home
+            parts.append(Part(span.first, span.last, tuple(runs), neighbours, sends))
         return parts
 
     def _ranks(self, stages: Stages, recompute: Recompute) -> dict[int, tuple[Part, ...]]:

@@ -5,7 +5,7 @@ import pytest
 from trainer.planner.bubble import Seconds, played, when_even
 from trainer.stages import Stages
 
-OWN = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 3, "zero_bubble": 2, "zbv": 2}
+OWN = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 3, "zero_bubble": 2, "zbv": 2, "dualpipev": 2}
 
 
 @pytest.mark.parametrize("schedule", OWN)
@@ -14,10 +14,10 @@ OWN = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 3, "zero_bubble": 2, "zbv": 2}
 )
 def test_even_stages_idle_as_the_formula_says(schedule, rank):
     own = OWN[schedule]
-    for ranks in (2, 4):
+    for ranks in (2, 4, 8):
         plan = Stages(schedule, ranks, (1,) * ranks * own)
         by_stage = [Seconds(*(one / own for one in rank))] * ranks * own
-        for count in (ranks, 2 * ranks, 16 * ranks):
+        for count in filter(plan.takes, (ranks, 2 * ranks, 16 * ranks)):
             assert when_even(plan, count, rank) == pytest.approx(played(plan, count, by_stage))
 
 

@@ -1,14 +1,21 @@
-"""The planner's orders of work, against torch's own schedules."""
+"""Our orders of work, against torch's own schedules."""
 
 from types import SimpleNamespace
 
 import pytest
+from torch.distributed import pipelining
 
-from trainer.parallel.pipeline import _SCHEDULES
-from trainer.planner.order import actions, fullest_moments, moments
+from trainer.planner.order import fullest_moments, moments
+from trainer.schedules import actions
 from trainer.stages import Stages
 
 OWN = {"interleaved_1f1b": (2, 3), "zero_bubble": (1, 2), "zbv": (2,), "dualpipev": (2,)}
+TORCHS = {
+    "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+    "zbv": pipelining.ScheduleZBVZeroBubble,
+    "dualpipev": pipelining.ScheduleDualPipeV,
+}
 LETTERS = {"FORWARD": "F", "BACKWARD_INPUT": "B", "BACKWARD_WEIGHT": "W"}
 
 
@@ -23,7 +30,7 @@ def torchs_orders(plan, count):
         )
         for n in plan.held_by(0)
     ]
-    orders = _SCHEDULES[plan.schedule](stages, count, loss_fn=print).pipeline_order
+    orders = TORCHS[plan.schedule](stages, count, loss_fn=print).pipeline_order
     for rank in range(plan.ranks):
         own, order = list(plan.held_by(rank)), []
         for action in filter(None, orders[rank]):

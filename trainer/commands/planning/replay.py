@@ -19,6 +19,7 @@ from trainer.parallel.plans import Selection
 from trainer.parallel.stage import Stage, StepWork
 from trainer.planner.machine import COLLECTIVES
 from trainer.planner.order import Moment, in_a_row, moments
+from trainer.schedules import most_waiting
 
 # Both open with two forward passes, and have a whole micro-batch in the steady state.
 _TOGETHER, _APART = "FFBWFBWBW", "FFBWFFBBWWBW"
@@ -86,9 +87,6 @@ class Replay(Pipeline):
         length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
         self._arrived = self._stream(job.micro_batch_size, length, self._device)
         self._one = self._arrived.numel() * self._arrived.element_size()
-        # torch's schedules keep a buffer for everything that a stage receives in a step.
-        count = sum(map(self._neighbours, stages)) * job.micro_batches
-        self._buffers = self._arrived.new_empty(max(0, count - 1), *self._arrived.shape)
 
     def _neighbours(self, stage: Stage) -> int:
         plan = self._job.stages
@@ -108,15 +106,21 @@ class Replay(Pipeline):
         trace.peak = max(peak, held + max(levels))
 
     def _level(self, traced: list[_Traced], moment: Moment) -> int:
-        total, keeps_sent = 0, self._job.stages.schedule != "1f1b"
+        plan = self._job.stages
+        total = most_waiting(plan, self._job.micro_batches) * self._one
         by_stage = zip(moment.forwards, moment.backwards, moment.finished, strict=True)
         for index, (stage, one, counts) in enumerate(
             zip(self._stages, traced, by_stage, strict=True)
         ):
             kind = moment.kind if index == moment.stage else None
             total += one.level(counts, kind, self._job.micro_batches)
-            total += keeps_sent * counts[1] * self._neighbours(stage) * self._one
+            if counts[1] and stage.index and plan.home(stage.index - 1) != self._place:
+                total += self._one  # the latest gradient that it has sent
         return total
+
+    def _input(self, stage: Stage) -> Tensor | None:
+        """A new buffer, which the autograd graph keeps until the backward pass."""
+        return torch.empty_like(self._arrived, requires_grad=True) if stage.index else None
 
     def _alone(self, stage: Stage, work: StepWork) -> _Traced:
         trace, splits = self._trace, self._job.stages.splits_backward
@@ -130,7 +134,7 @@ class Replay(Pipeline):
         for index, kind in enumerate(script):
             before, sent, trace.peak = trace.held, trace.sent.copy(), trace.held
             if kind == "F":
-                outputs.append(runner(self._arrived.detach().requires_grad_()))
+                outputs.append(runner.forward(self._input(stage)))
             elif kind == "B":
                 gradient = None if stage.module.span.last else self._arrived
                 if outputs[0].requires_grad:

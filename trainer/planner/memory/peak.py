@@ -10,6 +10,7 @@ from trainer.planner.memory.parts import Bytes, Scale
 from trainer.planner.memory.stage import StageBytes, Term
 from trainer.planner.order import Moment, fullest_moments
 from trainer.planner.shapes import Setting, count_layers
+from trainer.schedules import most_waiting
 
 
 class Memory(NamedTuple):
@@ -57,6 +58,7 @@ def peak_memory(setting: Setting, enough: float = math.inf) -> Memory:
     kinds = count_layers(part for own in setting.ranks.values() for part in own)
     layers = {layer: LayerBytes(setting, layer, scale) for layer in kinds}
     stage_of = functools.cache(lambda part: StageBytes(setting, part, layers, scale))
+    waiting = Bytes(pipeline=most_waiting(plan, count) * setting.stream * setting.row)
     peak, most = Bytes(), 0.0
     for rank, parts in setting.ranks.items():
         stages = list(map(stage_of, parts))
@@ -65,6 +67,7 @@ def peak_memory(setting: Setting, enough: float = math.inf) -> Memory:
         fullest = [((update, scale.size(update)), 1)]
         most_here = fullest[0][0][1]
         for terms in moments:
+            terms.append(((waiting, waiting.pipeline), 1))
             if (size := sum([one * times for (_, one), times in terms])) > most_here:
                 fullest, most_here = terms, size
                 if size > enough:

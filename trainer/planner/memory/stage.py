@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from trainer.planner.memory import activations
 from trainer.planner.memory.layer import LayerBytes, Turn, Unit
 from trainer.planner.memory.parts import Bytes, Scale
-from trainer.planner.order import Kind
 from trainer.planner.shapes import Layer, Part, Setting
+from trainer.schedules import Kind
 
 Term = tuple[Bytes, float]  # and its size, with the margin
 
@@ -27,10 +27,9 @@ class StageBytes:
         held = Bytes(
             weights=-2 * self._vocabulary * (self._in_fp32 and narrow),
             optimizer=-root.held.optimizer * (self._tied and not part.first),
-            pipeline=part.neighbours * setting.micro_batches * stream,
         )
-        ends = stream * ((not part.last) - (not part.first))  # its input is in a pipeline buffer
-        flight, put_off = Bytes(activations=ends, logits=self._head.saved), Bytes()
+        output = 0 if part.last else stream  # its input is among what its first layer keeps
+        flight, put_off = Bytes(activations=output, logits=self._head.saved), Bytes()
         units = [(root, 1)]
         for layer, count in runs:
             units += (layer.dense, count), (layer.experts, count)
@@ -44,8 +43,8 @@ class StageBytes:
             self._replicated += count * unit.replicated
         self._held, self._buffers = held, [unit.sums for unit, _ in units if unit.sums] or [0]
         self._carried = self._buffers[-1 if self._postpones else 0] * (not self._keeps)
-        # All schedules but 1F1B keep what they have sent.
-        sent = Bytes(pipeline=stream * part.neighbours * (choice.stages.schedule != "1f1b"))
+        sent = Bytes(pipeline=stream if part.sends_gradients else 0)  # the latest is kept
+        self._grad_output = self._term(Bytes(pipeline=output))
         self._flight, self._put_off, self._sent = map(self._term, (flight, put_off, sent))
         self._carry = self._term(Bytes(gradients=self._carried))  # a rank's stages have one
         self._known: dict[tuple[object, ...], Term] = {}
@@ -63,9 +62,11 @@ class StageBytes:
         if state not in self._known:
             self._known[state] = self._term(self.rest(*state))
         terms = [(self._known[state], 1), (self._flight, forwards - backwards)]
-        terms += (self._put_off, backwards - finished), (self._sent, backwards)
+        terms += (self._put_off, backwards - finished), (self._sent, min(backwards, 1))
         if kind is None:
             return terms
+        if kind == "B":
+            terms.append((self._grad_output, 1))
         last = kind == "B" and self._keeps and backwards == count - 1
         key = kind, gathered if kind == "F" else finished > 0, last
         if key not in self._known:
