@@ -18,10 +18,10 @@ from trainer.commands.ranks import expect_ranks
 from trainer.parallel.world import joined
 
 
-def _serve(pipes, rank):
+def _serve(pipes, device_type, rank):
     pipe = pipes[rank.index]
     gc.freeze()
-    with joined(rank, "cpu", 120):
+    with joined(rank, device_type, 120):
         while (request := pipe.recv()) is not None:
             try:
                 pipe.send((True, request()))
@@ -45,15 +45,16 @@ def _drop_groups():
 
 
 class Pool:
-    def __init__(self, size):
+    def __init__(self, size, device_type):
         expect_ranks(2)
+        self.device_type = device_type
         self.pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
         self.thread = threading.Thread(target=self._launch, args=(theirs,), daemon=True)
         self.thread.start()
 
     def _launch(self, pipes):
         try:
-            LocalRanks(len(pipes)).run(partial(_serve, pipes))
+            LocalRanks(len(pipes)).run(partial(_serve, pipes, self.device_type))
         except RankFailure as failure:
             print(failure)
 
@@ -78,12 +79,12 @@ class Pool:
 class Ranks:
     """`ranks(4, function, *args)` runs the function on 4 ranks, and returns each one's result."""
 
-    def __init__(self):
-        self.pools = {}
+    def __init__(self, device_type="cpu"):
+        self.pools, self.device_type = {}, device_type
 
     def __call__(self, size, function, *args, timeout=120):
         # A pool that failed is not put back.
-        pool = self.pools.pop(size, None) or Pool(size)
+        pool = self.pools.pop(size, None) or Pool(size, self.device_type)
         results = pool.run(partial(function, *args), timeout)
         self.pools[size] = pool
         return results

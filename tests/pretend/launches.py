@@ -1,4 +1,4 @@
-"""Launches Triton kernels on pretended GPUs, through the interpreter."""
+"""Launches Triton kernels on pretended GPUs, through the interpreter, once it is imported."""
 
 import copy
 import functools
@@ -45,7 +45,4 @@ def _launch(interpret, kernel, *args, grid, warmup, **kwargs):
             interpret(kernel, grid=grid, warmup=warmup, **arguments)
 
 
-def install():
-    InterpretedFunction.run = functools.partialmethod(
-        functools.partial(_launch, InterpretedFunction.run)
-    )
+InterpretedFunction.run = functools.partialmethod(functools.partial(_launch, InterpretedFunction.run))

@@ -16,7 +16,7 @@ AFTER = {
     "torch": lambda _: _install("tensors", "runtime", "sdpa", "nccl"),
     # Not through TRITON_INTERPRET, which would tell the product that this is no GPU.
     "triton.knobs": lambda knobs: vars(knobs.runtime).update(interpret=True),
-    "triton": lambda _: _install("launches"),
+    "triton": lambda _: importlib.import_module("tests.pretend.launches"),
 }
 
 

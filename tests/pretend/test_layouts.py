@@ -1,0 +1,98 @@
+"""Each axis, dispatcher and recompute plan on pretended GPUs, against one process on the CPU."""
+
+import pytest
+import torch
+
+from launch.rank import Rank
+from tests.helpers import CPU, small_job
+from tests.pretend.machine import machine
+from tests.trainer.parallel.test_axes import ETP, PP, RING, TP, ULYSSES
+from tests.trainer.parallel.test_documents import LATENT, data  # noqa: F401
+from tests.trainer.parallel.test_layouts import EP, RICH_LAYER
+from trainer.build import build
+from trainer.evaluate import evaluate
+from trainer.loop import train
+from trainer.parallel.world import joined
+from trainer.sample import continue_tokens
+
+TUNED = "ep_plan.backend=triton " + " ".join(
+    f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
+)
+TORCH = TUNED.replace("backend=triton", "backend=fused").replace("triton", "torch")
+FEW = "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1"
+# Relative, of a loss and of a gradient norm. In 16 bits a few tokens choose another expert.
+BOUNDS = {"fp32": (2e-6, 1e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
+
+
+def learn(job, device=None, arch="sm90"):
+    """Return the losses and the gradient norms, after all that a run does between its saves."""
+    machine().arch = arch
+    run = build(job, device or torch.device("cuda", torch.cuda.current_device()))
+    outcomes, model = [result.outcome for result in train(run)], run.stepper.model
+    held_out = evaluate(model, run.loader, run.corpus, 1)["eval_loss"]
+    continue_tokens(model, [1, 2], count=1, window=16, vocabulary=256, seed=0, seconds=1)
+    return [*(one.totals.loss for one in outcomes), held_out], [one.grad_norm for one in outcomes]
+
+
+def on_the_cpu(*overrides):
+    with joined(Rank(), "cpu", 60):
+        return learn(small_job(*overrides, TORCH), CPU)
+
+
+def assert_close(actual, expected, precision):
+    for ours, theirs, bound in zip(actual, expected, BOUNDS[precision], strict=True):
+        assert ours == pytest.approx(theirs, rel=bound)
+
+
+def check(gpus, size, precision, layout, model="", arch="sm90"):
+    settings = f"device=cuda precision={precision} parallel.world_size={size}"
+    results = gpus(size, learn, small_job(FEW, model, settings, layout), None, arch)
+    assert_close(results[0], on_the_cpu(FEW, model), precision)
+
+
+def schedule(name):
+    return f"{PP}=2 parallel.pipeline_schedule={name} train.micro_batch_size=1"
+
+
+CASES = {
+    "torch-hsdp-allgather-offload": (
+        "bf16",
+        f"{TORCH} parallel=hsdp {EP}=2 ep_plan=allgather recompute_plan=offload",
+        "optimizer=muon",
+    ),
+    "torch-tensor-ring-alltoall-selective": (
+        "bf16",
+        f"{TORCH} {TP}=2 {RING}=2 {EP}=4 recompute_plan=selective",
+        RICH_LAYER,
+    ),
+    "torch-pipeline-ulysses-mc2-full": (
+        "bf16",
+        f"{TORCH} {schedule('1f1b')} {ULYSSES}=2 {EP}=2 ep_plan=mc2 recompute_plan=full",
+        f"{LATENT} model.tie_embeddings=true",
+    ),
+    "tuned-tensor-expert_tensor-mc2": (
+        "fp32",
+        f"{TUNED} {TP}=2 {ETP}=2 {EP}=2 ep_plan=mc2",
+        f"{RICH_LAYER} model.num_layers=1",
+    ),
+    "tuned-ring-ulysses-allgather-full": (
+        "fp32",
+        f"{TUNED} {RING}=2 {ULYSSES}=2 {EP}=4 ep_plan=allgather recompute_plan=full",
+        "model.sliding_window=5 model.num_layers=1 optimizer=sgd",
+    ),
+    "tuned-pipeline-alltoall-selective": (
+        "bf16",
+        f"{TUNED} {schedule('zero_bubble')} {EP}=2 recompute_plan=selective",
+        "model.moe.capacity_factor=8",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_layout_learns_what_the_cpu_learns(gpus, case):
+    check(gpus, 4, *CASES[case])
+
+
+@pytest.mark.parametrize("layout", ["parallel=ddp", f"{RING}=2 {ULYSSES}=2"])
+def test_document_masks(gpus, data, layout):  # noqa: F811
+    check(gpus, 4, "bf16", f"{TORCH} {layout}", data)
