@@ -89,7 +89,7 @@ class GroupedAttention(Attention):
         if q_norm is None or k_norm is None:
             return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)
         if q_norm.fuses(self.head_size) and k_norm.fuses(self.head_size):
-            weights = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
-            return qk_norm_rope(qkv, self.heads, *weights, q_norm.eps, *rope)
+            q_weight, k_weight = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
+            return qk_norm_rope(qkv, self.heads, q_weight, k_weight, q_norm.eps, *rope)
         q, k, v = qkv.split(self.heads, dim=2)
         return q_norm(q, context).to(x.dtype), k_norm(k, context).to(x.dtype), v

@@ -117,6 +117,11 @@ class MoEConfig:
     def renormalizes(self) -> bool:
         return self.top_k > 1 if self.router.renormalize == "auto" else self.router.renormalize
 
+    @property
+    def has_fused_routing(self) -> bool:
+        """Whether the Triton kernel covers this router: it knows no capacity and no user's code."""
+        return self.capacity_factor is None and self.router._target_ is None
+
     def layout_dependent_settings(self) -> list[str]:
         """Those under which what is learnt depends on how the batch is cut."""
         settings = []

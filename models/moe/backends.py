@@ -100,7 +100,8 @@ def triton(tokens: Tensor, routing: Routing, matrices: Matrices, *, tma: bool = 
 
     if not len(tokens) or routing.num_pairs == 0:
         return idle(tokens, routing, matrices)
-    return triton_experts(tokens, *routing, *matrices, allow_tma=tma)
+    expert_ids, weights, num_pairs = routing
+    return triton_experts(tokens, expert_ids, weights, num_pairs, *matrices, allow_tma=tma)
 
 
 BACKENDS: dict[str, Backend] = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from models.config import KernelsConfig, ModelConfig, MoEConfig
+from models.config import KernelsConfig, ModelConfig
 from models.context import PassContext, RouterReport
 from models.kernels.compiled import eager_kernel
 from models.kernels.counter_rng import key_for, random_bits, uniform
@@ -16,11 +16,6 @@ from models.targets import instantiate
 
 _TINY = 1e-20  # sigmoid scores can all be zero
 OWN_LOSS = "loss"
-
-
-def has_fused_routing(moe: MoEConfig) -> bool:
-    """Whether the Triton kernel covers this router. It knows no capacity, and no user's code."""
-    return moe.capacity_factor is None and moe.router._target_ is None
 
 
 class Router(SpecModule):
@@ -130,7 +125,7 @@ class Router(SpecModule):
         """Whether the fused kernel computes all that this router does after its logits."""
         methods = "preference", "token_loss", "token_metrics"
         inherited = all(getattr(type(self), name) is getattr(Router, name) for name in methods)
-        return inherited and has_fused_routing(self.moe)
+        return inherited and self.moe.has_fused_routing
 
     def _scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1) if self.moe.router.score == "softmax" else logits.sigmoid()

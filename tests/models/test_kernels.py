@@ -10,8 +10,8 @@ from models.flops import attention_core_flops, flops_per_token
 from models.kernels.activations import ACTIVATIONS, Unit, activate
 from models.kernels.loss import summed_cross_entropy
 from models.kernels.norms import rms_norm
-from models.kernels.rope import apply_rope, plain_rotate
 from models.kernels.products import fp32_linear, joint_linear
+from models.kernels.rope import apply_rope, plain_rotate
 from models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 from tests.models.helpers import context_for, random_tokens, small_model

@@ -45,4 +45,6 @@ def _launch(interpret, kernel, *args, grid, warmup, **kwargs):
             interpret(kernel, grid=grid, warmup=warmup, **arguments)
 
 
-InterpretedFunction.run = functools.partialmethod(functools.partial(_launch, InterpretedFunction.run))
+InterpretedFunction.run = functools.partialmethod(
+    functools.partial(_launch, InterpretedFunction.run)
+)

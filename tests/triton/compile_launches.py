@@ -1,7 +1,8 @@
 """Run the real forward and backward on meta tensors, with each launch compiled but not started.
 
-`python -m tests.triton.compile_launches CAPABILITY DTYPE,PARTS,ACTIVATION,H,W ...` prints a line
-of JSON for each distinct kernel of each case. TRITON_INTERPRET must not be set.
+`python -m tests.triton.compile_launches CAPABILITY CASE ...` prints a line of JSON for each
+distinct kernel of each case. A case is a function of this file with its arguments, such as
+`norm,bfloat16,2048`. TRITON_INTERPRET must not be set.
 """
 
 import json
@@ -16,10 +17,86 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from models.config import MoEConfig, RouterConfig
+from models.kernels.triton import common
+from models.kernels.triton import loss as loss_kernels
 from models.kernels.triton.experts import triton_experts
+from models.kernels.triton.matmul import grouped_wgrad
+from models.kernels.triton.norm import add_rms_norm, rms_norm
+from models.kernels.triton.permute import SlotMap
+from models.kernels.triton.rope import norm_rope
+from models.kernels.triton.router import route
+from models.kernels.triton.sort import CountingSort
+
+TOKENS, TOP_K = 4096, 8
 
 
-def compile_launches(dtype, parts, activation, hidden, width):
+def leaf(dtype, *shape):
+    return torch.empty(shape, dtype=getattr(torch, dtype), device="meta", requires_grad=True)
+
+
+def integers(*shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def backward(*outputs):
+    torch.autograd.backward(outputs, [torch.empty_like(output) for output in outputs])
+
+
+def experts(dtype, parts, activation, hidden, width, allow_tma=True):
+    routed = leaf(dtype, TOKENS, hidden), integers(TOKENS, TOP_K), leaf("float32", TOKENS, TOP_K)
+    matrices = leaf(dtype, 16, parts, width, hidden), leaf(dtype, 16, hidden, width)
+    arguments = *routed, None, *matrices, activation
+
+    def also_into_fp32(out, *operands, **options):
+        """As with a running sum over micro-batches."""
+        for target in (out, out.float()):
+            grouped_wgrad(target, *operands, **options)
+
+    with mock.patch("models.kernels.triton.experts.grouped_wgrad", also_into_fp32):
+        backward(triton_experts(*arguments, allow_tma=allow_tma))
+    triton_experts(*arguments, needs_output=False, allow_tma=allow_tma)  # recompute
+    with torch.no_grad():
+        triton_experts(*arguments, allow_tma=allow_tma)
+
+
+def experts_no_tma(*arguments):
+    experts(*arguments, allow_tma=False)
+
+
+def permute(dtype, hidden, experts_per_rank, ranks):
+    row_of_slot = CountingSort(integers(TOKENS, TOP_K), experts_per_rank, ranks).assign()
+    backward(SlotMap(row_of_slot, 2 * TOKENS).permute(leaf(dtype, TOKENS, hidden)))
+
+
+def norm(dtype, hidden):
+    x, weight = leaf(dtype, TOKENS, hidden), leaf(dtype, hidden)
+    backward(rms_norm(x, weight, 1e-6), *add_rms_norm(x, x, weight, 1e-6))
+
+
+def rope(dtype, heads, kv_heads, size):
+    qkv, angles = leaf(dtype, 2, TOKENS, heads + 2 * kv_heads, size), (1, TOKENS, 1, size)
+    cos = leaf("float32", *angles).detach()
+    for weight in (leaf(dtype, size), None):
+        backward(*norm_rope(qkv, [heads, kv_heads, kv_heads], [weight, weight], 1e-6, cos, cos))
+
+
+def router(num_experts, top_k, score, groups):
+    settings = RouterConfig(score=score, num_groups=groups, top_groups=max(1, groups // 2))
+    moe = MoEConfig(num_experts=num_experts, top_k=top_k, router=settings)
+    logits, real = leaf("float32", 2, TOKENS, num_experts), integers(2, TOKENS, dtype=torch.bool)
+    bias = leaf("float32", num_experts).detach() if score == "sigmoid" else None
+    for forced in (None, integers(2, TOKENS, top_k)):
+        backward(route(logits, real, bias, forced, 1.0, moe, lambda counts: counts).weights)
+
+
+def loss(dtype, vocabulary):
+    logits = leaf(dtype, TOKENS, vocabulary).detach(), integers(TOKENS), 0, vocabulary
+    lse, _ = loss_kernels.logsumexp(*logits)
+    loss_kernels.grad_logits_(*logits, lse, lse[0] if dtype == "float16" else None, -100)
+
+
+def compile_launches(case):
     kernels, run = {}, triton.JITFunction.run
 
     def only_compile(self, *args, warmup, **options):
@@ -27,16 +104,9 @@ def compile_launches(dtype, parts, activation, hidden, width):
         kernel = run(self, *args, warmup=True, **options)
         kernels[kernel.hash] = kernel
 
-    def leaf(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
-
-    ids = torch.empty(4096, 8, dtype=torch.long, device="meta")
-    routed = leaf(4096, hidden), ids, leaf(4096, 8, dtype=torch.float32), None
-    matrices = leaf(64, parts, width, hidden), leaf(64, hidden, width), activation
+    name, *arguments = case.split(",")
     with mock.patch.object(triton.JITFunction, "run", only_compile):
-        triton_experts(*routed, *matrices).sum().backward()
-        with torch.no_grad():
-            triton_experts(*routed, *matrices)
+        globals()[name](*(int(one) if one.isdecimal() else one for one in arguments))
     return kernels.values()
 
 
@@ -46,11 +116,14 @@ def describe(kernel):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
-    instructions = r"\b(wgmma\.mma_async|mma\.sync|cp\.async\.cg|atom|red)\."
+    instructions = (
+        r"(?<![.\w])(tcgen05\.mma|wgmma\.mma_async|mma\.sync|cp\.async\.cg|cp\.async\.bulk\.tensor"
+        r"|atom|red)\."
+    )
     return {
         "name": kernel.name,
-        "cubin": len(kernel.asm["cubin"]),
         "shared": kernel.metadata.shared,
+        "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "instructions": sorted(set(re.findall(instructions, kernel.asm["ptx"]))),
@@ -64,11 +137,10 @@ def main(capability, *cases):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
+    common.INTERPRETED_GPU = common.Gpu(int(capability) // 10, 132)  # what meta tensors are on
     for case in cases:
-        dtype, parts, activation, hidden, width = case.split(",")
-        sizes = int(hidden), int(width)
-        for kernel in compile_launches(getattr(torch, dtype), int(parts), activation, *sizes):
-            print(json.dumps({"case": case} | describe(kernel)))
+        for kernel in compile_launches(case):
+            print(json.dumps({"case": case} | describe(kernel)), flush=True)
 
 
 if __name__ == "__main__":

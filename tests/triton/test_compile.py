@@ -1,7 +1,8 @@
-"""Compile what the forward and the backward launch, for A100 and H100. It needs no GPU."""
+"""Compile what the forward and the backward launch, for A100, H100 and B200. It needs no GPU."""
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -11,32 +12,36 @@ pytest.importorskip("triton")
 from benchmarks.runs import ROOT
 from tests.helpers import shell
 
-# dtype, parts, activation, H, W. Both GPUs get the usual case, and they share out the other
-# branches. COMPILE_ALL=1 takes every combination, and minutes.
-USUAL = "bfloat16,2,silu,2048,1024"
-CASES = {80: [USUAL, "float32,2,relu,2048,1024"], 90: [USUAL, "float16,1,gelu,2880,1440"]}
+# Every GPU gets Qwen3-30B-A3B's shapes, and they share out the other branches. COMPILE_ALL=1 gives
+# each GPU every case, and takes minutes.
+USUAL = [
+    *("experts,bfloat16,2,silu,2048,768", "permute,bfloat16,2048,16,8", "norm,bfloat16,2048"),
+    *("rope,bfloat16,32,4,128", "router,128,8,softmax,1", "loss,bfloat16,151936"),
+]
+OTHERS = {
+    80: ["experts,float32,2,gelu,2048,768", "norm,float32,8192", "loss,float16,50257"],
+    90: ["experts_no_tma,float16,1,gelu,2880,1440", "router,256,8,sigmoid,8", "norm,bfloat16,7168"],
+    100: ["experts,float16,2,relu,2880,2880", "rope,float32,16,16,64", "permute,float32,7168,4,64"],
+}
+CASES = {capability: USUAL + others for capability, others in OTHERS.items()}
 if os.environ.get("COMPILE_ALL") == "1":
     every = [
-        f"{dtype},{parts},{activation},2048,1024"
+        f"experts,{dtype},{parts},{activation},2048,1024"
         for dtype in ("bfloat16", "float16", "float32")
         for parts in (1, 2)
         for activation in ("silu", "gelu", "relu")
     ]
-    CASES = dict.fromkeys(CASES, every)
+    every += (case for others in OTHERS.values() for case in others)
+    CASES = dict.fromkeys(CASES, USUAL + every)
 
-TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
-PRODUCTS = {"_glu_kernel", "_glu_backward_kernel", "_product_kernel", "_outer_kernel"}
+TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+GEMMS = {"_glu_kernel", "_glu_backward_kernel", "_matmul_kernel", "_wgrad_kernel"}
+TMA = "cp.async.bulk.tensor"
 
 pytestmark = pytest.mark.timeout(1200)
 
 
-@pytest.fixture(scope="module", params=CASES, ids="sm_{}".format)
-def capability(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def kernels(capability):
+def compile_for(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.triton.compile_launches", str(capability)]
     done = shell(*command, *CASES[capability], cwd=ROOT, env=environment, timeout=1100)
@@ -44,29 +49,28 @@ def kernels(capability):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_every_kernel_gives_a_cubin(kernels, capability):
-    for case in CASES[capability]:
-        built = {kernel["name"] for kernel in kernels if kernel["case"] == case and kernel["cubin"]}
-        assert built == PRODUCTS | {"_index_kernel", "_sum_kernel"}, case
+def kernels_in_the_source():
+    files = (ROOT / "models/kernels/triton").glob("*.py")
+    return {name for file in files for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
 
 
-def test_16_bit_products_use_tensor_cores_and_fp32_does_not_round_to_tf32(kernels, capability):
+@pytest.mark.parametrize("capability", CASES, ids="sm{}".format)
+def test_every_kernel_compiles_for_its_hardware_with_no_spill_and_no_atomics(capability):
+    kernels = compile_for(capability)
+    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source()
     for kernel in kernels:
-        wanted = kernel["name"] in PRODUCTS and not kernel["case"].startswith("float32")
-        used = set(kernel["instructions"]) & set(TENSOR_CORES.values())
-        assert used == ({TENSOR_CORES[capability]} if wanted else set()), kernel
+        used, is_gemm = set(kernel["instructions"]), kernel["name"] in GEMMS
+        assert kernel["spilled"] == 0 and not used & {"atom", "red"}, kernel
 
+        # fp32 must not round to TF32.
+        low_precision = is_gemm and ",float32" not in kernel["case"]
+        tensor_cores = {TENSOR_CORES[capability]} if low_precision else set()
+        assert used & {*TENSOR_CORES.values()} == tensor_cores, kernel
 
-def test_products_load_ahead_16_bytes_at_a_time(kernels):
-    for kernel in kernels:
-        assert kernel["name"] not in PRODUCTS or "cp.async.cg" in kernel["instructions"], kernel
+        has_tma = is_gemm and capability >= 90 and "no_tma" not in kernel["case"]
+        assert (TMA in used) == has_tma, kernel
+        if is_gemm and not (has_tma and kernel["name"] == "_matmul_kernel"):
+            assert "cp.async.cg" in used, kernel  # gathers load ahead, 16 bytes at a time
 
-
-def test_no_kernel_uses_atomics(kernels):
-    for kernel in kernels:
-        assert not {"atom", "red"} & set(kernel["instructions"]), kernel
-
-
-def test_kernels_fit_99_kb_of_shared_memory_and_spill_no_register(kernels):
-    for kernel in kernels:
-        assert kernel["shared"] <= 99 * 1024 and kernel["spilled"] == 0, kernel
+        kilobytes = 227 if has_tma else 99
+        assert kernel["shared"] <= kilobytes * 1024 and kernel["tensor_memory"] <= 512, kernel

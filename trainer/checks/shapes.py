@@ -4,10 +4,15 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from models.config import ModelConfig
+from models.kernels.sizes import loss_chunk
 from trainer.checks.candidates import BACKEND
 from trainer.checks.case import Case
 from trainer.checks.cases.attention import AttentionCase
+from trainer.checks.cases.dense import LossCase
 from trainer.checks.cases.experts import ExpertsCase
+from trainer.checks.cases.norms import NormCase, RopeCase
+from trainer.checks.cases.routing import PermuteCase, RouterCase
 from trainer.config.job import Job
 
 # Each case, with how often its time counts. 0: it is only checked.
@@ -18,11 +23,19 @@ _MOST_SCORES = 1 << 30  # in the reference of attention, which holds them severa
 
 def workloads(job: Job) -> dict[str, Workload]:
     """By config key, for the operations whose kernel this run can choose."""
-    model = job.config.model
-    found = {}
-    if model.moe_layers:
+    config, found = job.config, dict[str, Workload]()
+    if config.model.moe_layers:
         found[BACKEND] = _experts(job)
     found["kernels.attention"] = _attention(job)
+    found["kernels.loss"] = _loss(job)
+    if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2"):
+        found["kernels.permute"] = _permute(job)
+    if not config.train.compile:  # which fuses these by itself
+        norm = NormCase(_owned_tokens(job), config.model.hidden_size)
+        found["kernels.norm"] = [(norm, 1), (replace(norm, residual=True), 1)]
+        found["kernels.rope"] = _rope(job)
+        if config.model.moe_layers and config.model.moe.has_fused_routing:
+            found["kernels.router"] = _router(job)
     return found
 
 
@@ -32,9 +45,13 @@ def _owned_tokens(job: Job) -> int:
     return max(1, tokens // job.layout.size("sequence"))
 
 
+def _chunks(job: Job) -> int:
+    plan = job.config.ep_plan
+    return plan.num_chunks if plan.dispatcher == "mc2" and job.layout.expert > 1 else 1
+
+
 def _experts(job: Job) -> Workload:
-    model, plan, layout = job.config.model, job.config.ep_plan, job.layout
-    chunks = plan.num_chunks if plan.dispatcher == "mc2" and layout.expert > 1 else 1
+    model, plan, layout, chunks = job.config.model, job.config.ep_plan, job.layout, _chunks(job)
     even = ExpertsCase(
         tokens=max(1, _owned_tokens(job) * layout.expert * layout.expert_tensor // chunks),
         hidden=model.hidden_size,
@@ -49,13 +66,50 @@ def _experts(job: Job) -> Workload:
     return [(even, 1), (replace(even, load="uneven"), 0)]
 
 
+def _permute(job: Job) -> Workload:
+    model, ranks = job.config.model, job.layout.expert
+    sizes = model.hidden_size, model.moe.num_experts // ranks, ranks, model.moe.top_k
+    even = PermuteCase(max(1, _owned_tokens(job) // _chunks(job)), *sizes)
+    return [(even, 1), (replace(even, uneven=True), 0)]
+
+
+def _router(job: Job) -> Workload:
+    model, batch = job.config.model, job.micro_batch_size
+    given = model.moe.router
+    router = replace(given, bias=given.has_bias, bias_update_rate=0.0, force_balance=False)
+    sizes = model.hidden_size, model.moe.num_experts, model.moe.top_k
+    return [(RouterCase(batch, max(1, _owned_tokens(job) // batch), *sizes, router), 1)]
+
+
+def _loss(job: Job) -> Workload:
+    """One chunk of the tokens, as the loss repeats the same launches for each."""
+    model, shards = job.config.model, job.layout.tensor
+    assert model.vocab_size is not None
+    tokens = min(_owned_tokens(job) * shards, loss_chunk(on_cpu=False))
+    return [(LossCase(tokens, model.hidden_size, -(-model.vocab_size // shards), shards > 1), 1)]
+
+
+def _local_heads(model: ModelConfig, shards: int) -> tuple[int, int]:
+    """Return the query heads and the key-value heads of one shard."""
+    heads = max(1, model.num_attention_heads // shards)
+    groups = model.num_attention_heads if model.latent.kv_rank else model.key_value_heads
+    return heads, math.gcd(heads, groups // math.gcd(groups, shards))
+
+
+def _rope(job: Job) -> Workload:
+    model, layout = job.config.model, job.layout
+    length = job.config.train.seq_length // (layout.ring * layout.ulysses)
+    heads, kv_heads = _local_heads(model, layout.tensor)
+    qk_norm = model.qk_norm == "head" and not model.latent.kv_rank
+    sizes = job.micro_batch_size, length, heads, 1 if model.latent.kv_rank else kv_heads
+    return [(RopeCase(*sizes, model.rotated_size, qk_norm), 1)]
+
+
 def _attention(job: Job) -> Workload:
     """A case for each window. The first has the fewest masks, so any usable kernel can run it."""
     model, layout = job.config.model, job.layout
-    length, sharers = job.config.train.seq_length // layout.ring, layout.tensor * layout.ulysses
-    heads = max(1, model.num_attention_heads // sharers)
-    groups = model.num_attention_heads if model.latent.kv_rank else model.key_value_heads
-    kv_heads = math.gcd(heads, groups // math.gcd(groups, sharers))
+    length = job.config.train.seq_length // layout.ring
+    heads, kv_heads = _local_heads(model, layout.tensor * layout.ulysses)
     sizes = job.micro_batch_size, length, heads, kv_heads, model.head_size, model.value_size
     case = AttentionCase(*sizes, documents=job.separates_documents, ring=layout.ring > 1)
     while case.batch * case.heads * case.length**2 > _MOST_SCORES and (half := case.halved()):

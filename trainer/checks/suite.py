@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from models.config import RouterConfig
 from trainer.checks.candidates import BACKEND, KERNELS, obstacle
 from trainer.checks.case import Case
 from trainer.checks.cases.attention import AttentionCase
 from trainer.checks.cases.dense import LossCase, MatmulCase
 from trainer.checks.cases.experts import ExpertsCase
+from trainer.checks.cases.norms import NormCase, RopeCase
 from trainer.checks.cases.optimizer import MuonCase, UpdateCase
+from trainer.checks.cases.routing import PermuteCase, RouterCase
 from trainer.checks.check import KernelCheck
 from trainer.checks.collectives import RingCheck, ring_size
 from trainer.config.fields import Precision
@@ -70,8 +73,18 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
     attention = _attention_cases(sizes, sizes.length)
     ring = {f"ring, {name}": replace(attention[name], ring=True) for name in ("GQA", "window")}
     yield "attention", "kernels.attention", {**attention, **ring}
+    norm = NormCase(tokens, hidden)
+    yield "norm", "kernels.norm", {"": norm, "residual": replace(norm, residual=True)}
+    rope = RopeCase(2, sizes.length, sizes.heads, 2, sizes.head_size)
+    yield "rope", "kernels.rope", {"": replace(rope, qk_norm=False), "QK norm": rope}
+    softmax = RouterCase(2, sizes.length, hidden, 4 * sizes.experts, sizes.top_k, RouterConfig())
+    groups = RouterConfig("sigmoid", scale=2.5, num_groups=4, top_groups=2, bias=True)
+    routers: dict[str, Case] = {"softmax": softmax, "groups": replace(softmax, router=groups)}
+    yield "router", "kernels.router", routers
+    permute = PermuteCase(tokens, hidden, sizes.experts, 4, sizes.top_k, uneven=True)
+    yield "permute", "kernels.permute", {"": permute}
     loss = LossCase(tokens, hidden, sizes.vocabulary)
-    yield "loss", None, {"": loss, "sharded vocabulary": replace(loss, sharded=True)}
+    yield "loss", "kernels.loss", {"": loss, "sharded vocabulary": replace(loss, sharded=True)}
     shape = sizes.width, hidden
     rules = {"AdamW": UpdateCase("adamw", *shape), "SGD": UpdateCase("sgd", *shape)}
     yield "optimizer", None, {**rules, "Muon": MuonCase(*shape)}

@@ -79,6 +79,7 @@ class RunConfig:
                 "With train.compile=true, recompute_plan.use_reentrant=true would run a layer as "
                 "two different programs, which may route differently. Drop one."
             )
+        self._check_kernels()
         if self.train.compile and self.profile.level == 2:
             raise ValueError(
                 "profile.level=2 traces each module, and train.compile=true fuses them. Drop one."
@@ -90,4 +91,18 @@ class RunConfig:
             raise ValueError(
                 "fsdp_plan.reshard_after_forward=true frees the weights that "
                 "parallel.keep_weights_gathered=true (parallel=ddp or zero1) keeps. Drop one."
+            )
+
+    def _check_kernels(self) -> None:
+        for name in ("norm", "rope", "router"):
+            kernel = getattr(self.kernels, name)
+            if self.train.compile and kernel not in ("auto", "torch"):
+                raise ValueError(
+                    f"kernels.{name}={kernel} would not run, as train.compile=true fuses that "
+                    "operation by itself. Drop one."
+                )
+        if self.kernels.router == "triton" and not self.model.moe.has_fused_routing:
+            raise ValueError(
+                "kernels.router=triton covers neither model.moe.capacity_factor nor a router of "
+                "your own. Use kernels.router=auto."
             )

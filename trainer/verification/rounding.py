@@ -79,8 +79,8 @@ class RoundedReference:
         self, batches: Sequence[Batch], choices: Sequence[Choices], loss_scale: float
     ) -> dict[str, float]:
         """Each gradient's distance from the fp32 one, which the model holds and keeps."""
-        trained = {n: w for n, w in self._model.named_parameters() if w.grad is not None}
-        exact = {name: weight.grad for name, weight in trained.items()}
+        exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
+        trained = {name: self._model.get_parameter(name) for name in exact}
         labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
         per_token = loss_scale / max(1, sum(int(batch.real.sum()) for batch in batches))
         self._model.zero_grad()

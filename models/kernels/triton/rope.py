@@ -19,7 +19,9 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4  # in the backward pass, where each keeps a par
 
 
 @triton.jit
-def _head_offsets(rows: tl.tensor, length: int, strides: tuple, HEADS: tl.constexpr) -> tl.tensor:
+def _head_offsets(
+    rows: tl.tensor, length: int, strides: tl.tuple, HEADS: tl.constexpr
+) -> tl.tensor:
     """Where each of these heads starts in [B, S, heads, D]. A row is one head of one token."""
     tokens = rows // HEADS
     batch, position, head = tokens // length, tokens % length, rows % HEADS
@@ -48,7 +50,7 @@ def _load_angles(
 @triton.jit(do_not_specialize=["num_rows", "length", "num_positions"])
 def _rope_kernel(
     x: tl.tensor,
-    x_strides: tuple,
+    x_strides: tl.tuple,
     weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -80,14 +82,14 @@ def _rope_kernel(
 @triton.jit(do_not_specialize=["num_rows", "length", "num_positions"])
 def _rope_backward_kernel(
     grad: tl.tensor,
-    grad_strides: tuple,
+    grad_strides: tl.tuple,
     x: tl.tensor,
-    x_strides: tuple,
+    x_strides: tl.tuple,
     weight: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     grad_x: tl.tensor,
-    grad_x_strides: tuple,
+    grad_x_strides: tl.tuple,
     partials: tl.tensor,
     eps: float,
     num_rows: int,
@@ -212,5 +214,5 @@ class _NormRope(torch.autograd.Function):
 def norm_rope(
     x: Tensor, heads: list[int], weights: list[Tensor | None], eps: float, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
-    """Split x [B, S, heads, D] into `heads`, and apply a norm and RoPE to a part for each weight."""
+    """Split x [B, S, heads, D] into `heads`, and give a part for each weight a norm and RoPE."""
     return _NormRope.apply(x, heads, eps, cos.contiguous(), sin.contiguous(), *weights)

@@ -29,7 +29,7 @@ def _load_tile(
     T: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> tuple:
-    """This program's tokens [T, 1], which of them exist, which are not padding, and their logits."""
+    """This program's tokens [T, 1], which exist, which are not padding, and their logits."""
     positions = tl.program_id(0) * T + tl.arange(0, T)[:, None]
     tokens, exists = tl.program_id(1).to(tl.int64) * length + positions, positions < length
     experts = tl.arange(0, BLOCK_E)[None, :]

@@ -30,7 +30,9 @@ class Tile(NamedTuple):
 
     def options(self) -> dict[str, int]:
         blocks = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
-        return blocks | {"num_warps": self.warps, "num_stages": self.stages} | FUSE
+        # With no stated limit on registers, ptxas may spill to fit a second program.
+        limits = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255}
+        return blocks | limits | FUSE
 
 
 class Tiles(NamedTuple):

@@ -1,8 +1,6 @@
 """How `auto` becomes a kernel."""
 
-import json
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +11,7 @@ import torch
 import yaml
 
 from launch.rank import Rank
-from tests.helpers import ROOT, SMALL, shell, small_config, small_job, small_run
+from tests.helpers import small_config, small_job, small_run
 from trainer.checks import cache, candidates, trials
 from trainer.checks.candidates import BACKEND
 from trainer.checks.result import Result

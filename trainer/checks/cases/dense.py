@@ -65,7 +65,7 @@ class LossCase(Case):
 
         def call(x: Tensors) -> Tensors:
             arguments = x["x"], x["weight"], x["labels"], share
-            return {"loss": summed_cross_entropy(*arguments)}
+            return {"loss": summed_cross_entropy(*arguments, kernel=kernel)}
 
         return call
 
