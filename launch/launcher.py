@@ -3,7 +3,6 @@
 import functools
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,7 +16,6 @@ Connect = Callable[[str, int, timedelta], Any]
 
 # Ranks may start minutes apart, even where a collective should take seconds.
 LEAST_TIME_TO_MEET = timedelta(minutes=5)
-_POLL_SECONDS = 1.0
 
 
 def rank_from_environment() -> Rank | None:
@@ -98,16 +96,3 @@ def key_prefix(connect: Connect) -> str:
             store.set(f"meshmoe/ticket/{ticket}", prefix)
         time.sleep(0.05)
     return prefix
-
-
-def leave_with_torchrun() -> None:
-    """Its ranks are sessions of their own, which would go on without it and keep the run's lock."""
-    agent = os.getppid()
-
-    def watch() -> None:
-        while os.getppid() == agent:
-            time.sleep(_POLL_SECONDS)
-        os._exit(1)
-
-    if under_torchrun():
-        threading.Thread(target=watch, daemon=True).start()

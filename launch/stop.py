@@ -21,6 +21,10 @@ class StopRequest:
 _requests: list[StopRequest] = []
 
 
+def is_requested() -> bool:
+    return any(request.number for request in _requests)
+
+
 @contextlib.contextmanager
 def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
     """In here the signals are only noted. A second Ctrl-C raises `KeyboardInterrupt`.

@@ -51,15 +51,27 @@ def _frame(thread: threading.Thread) -> FrameType | None:
     return sys._current_frames().get(thread.ident or 0)
 
 
+def _autograd_frames() -> list[FrameType]:
+    """On a GPU, the backward pass runs in a thread of torch's own while the main thread waits."""
+    ours = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
+    return [frame for ident, frame in sys._current_frames().items() if ident not in ours]
+
+
+def _working_frames() -> list[FrameType]:
+    """The main thread's, and then autograd's if that is running Python."""
+    return [*filter(None, [_frame(threading.main_thread())]), *_autograd_frames()]
+
+
 def _position() -> list[tuple[object, int]]:
     """Holds no frame, which would keep its tensors alive."""
-    frames = traceback.walk_stack(_frame(threading.main_thread()))
-    return [(frame.f_code, frame.f_lasti) for frame, _ in frames]
+    stacks = map(traceback.walk_stack, _working_frames())
+    return [(frame.f_code, frame.f_lasti) for stack in stacks for frame, _ in stack]
 
 
 def _is_waiting() -> bool:
-    if (frame := _frame(threading.main_thread())) is None:
+    if not (frames := _working_frames()):
         return False
+    frame = frames[-1]
     module = frame.f_globals.get("__name__", "")
     on_a_transfer = frame.f_code.co_name == "wait" and module != "threading"
     return on_a_transfer or module.startswith("torch.distributed")
@@ -67,6 +79,8 @@ def _is_waiting() -> bool:
 
 def _stacks() -> str:
     lines = traceback.format_stack(_frame(threading.main_thread()), _MOST_FRAMES)
+    for autograd in _autograd_frames():
+        lines += "and its autograd thread:\n", *traceback.format_stack(autograd, _MOST_FRAMES)
     for thread in threading.enumerate():
         frame = _frame(thread) if thread.name.startswith(("checkpoint", "prefetch")) else None
         if frame is not None and frame.f_code.co_name != "_worker":  # or it is idle

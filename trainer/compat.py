@@ -1,6 +1,7 @@
 """Every private torch call and version check."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -39,6 +40,15 @@ def has_native_bf16(device_type: str) -> bool:
     if device_type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.get_device_module(device_type).is_bf16_supported(including_emulation=False)
+
+
+def use_expandable_segments() -> None:
+    """Routing gives buffers new sizes in every step, which would fragment fixed segments.
+
+    A user's own allocator settings stand.
+    """
+    if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:

@@ -2,7 +2,7 @@
 # Source: NVIDIA's A100 data sheet (SXM, without sparsity), and its DGX A100 for the network.
 gpu: A100
 devices_per_node: 8
-memory_bytes: 85899345920 # 80 GiB
+memory_bytes: 84986665369 # 79.15 GiB, which is what CUDA shows
 flops: 312e12
 fp32_flops: 19.5e12
 memory_bandwidth: 2.039e12

@@ -2,7 +2,7 @@
 # Source: NVIDIA's H100 data sheet (SXM, without sparsity), and its DGX H100 for the network.
 gpu: H100
 devices_per_node: 8
-memory_bytes: 85899345920 # 80 GiB
+memory_bytes: 84943715696 # 79.11 GiB, which is what CUDA shows
 flops: 989e12
 fp32_flops: 67e12
 memory_bandwidth: 3.35e12

@@ -2,7 +2,7 @@
 # Source: NVIDIA's H200 data sheet (SXM, without sparsity), and its DGX H200 for the network.
 gpu: H200
 devices_per_node: 8
-memory_bytes: 150323855360 # 140 GiB
+memory_bytes: 150001732812 # 139.7 GiB, which is what CUDA shows
 flops: 989e12
 fp32_flops: 67e12
 memory_bandwidth: 4.8e12

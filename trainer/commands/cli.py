@@ -68,6 +68,10 @@ def _dispatch(argv: list[str]) -> int:
     if argv[0] not in COMMANDS:
         choices = " or ".join(nearest(argv[0], COMMANDS) or COMMANDS)
         raise UserError(f"Unknown command '{argv[0]}'. Did you mean {choices}?")
+    if argv[0] == "train":
+        from launch.torchrun import fork_the_rank
+
+        fork_the_rank()
     return importlib.import_module(f"trainer.commands.{argv[0]}").main(argv[1:])
 
 

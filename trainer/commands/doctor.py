@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launch.launcher import leave_with_torchrun, rank_from_environment
+from launch.launcher import rank_from_environment
 from launch.rank import LaunchError, Rank
+from launch.torchrun import leave_with_torchrun
 from trainer.commands.arguments import Parser, at_least
 from trainer.commands.compose.app import App
 from trainer.commands.requirements import hardware

@@ -8,9 +8,10 @@ from typing import TypeVar
 
 from launch import stop
 from launch.failures import FailureBoard
-from launch.launcher import leave_with_torchrun, rank_from_environment
+from launch.launcher import rank_from_environment
 from launch.local import LocalRanks, warm_up
 from launch.rank import LaunchError, Rank, RankFailure
+from launch.torchrun import leave_with_torchrun
 from trainer.config.job import Job
 from trainer.errors import UserError
 

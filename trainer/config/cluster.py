@@ -16,7 +16,7 @@ class ClusterConfig:
     memory_bytes: Count | Auto = "auto"
     """One device's memory. auto: a GPU's own, or a rank's share of the host's."""
     reserved_bytes: Whole | Auto = "auto"
-    """Of that, what a plan leaves free. auto: 5%."""
+    """Of that, what a plan leaves free. auto: 5%, and on a GPU 3 GiB more (a tenth at most)."""
     flops: Positive | None = None
     """A device's peak FLOP/s in 16 bits. null, here and in the next four: measure it."""
     fp32_flops: Positive | None = None

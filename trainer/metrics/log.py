@@ -15,9 +15,10 @@ from trainer.config.schema import to_plain
 from trainer.metrics import folder as names
 from trainer.metrics.console import Screen
 from trainer.metrics.load import CollapseWatch
-from trainer.metrics.loggers.protocol import Start
+from trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
 from trainer.metrics.loggers.relay import Relay
 from trainer.metrics.mfu import peak_flops
+from trainer.metrics.rollback import RollbackWatch
 from trainer.metrics.rows import JsonLines
 from trainer.metrics.tally import StepTotals
 
@@ -40,6 +41,7 @@ class RunLog:
         self._logger = (
             None if job.config.logger.kind == "console" else Relay(start, self.screen.say)
         )
+        self._rollback = RollbackWatch(folder, step) if job.config.logger.kind == "wandb" else None
         self._collapse = CollapseWatch()
         self._flops = flops_per_token(job.config.model, job.config.train.seq_length)
         self._peak = peak_flops(job)
@@ -76,8 +78,20 @@ class RunLog:
         with names.writing_to(self._folder):
             self._rows.write(row)
         if self._logger is not None:
-            self._logger.write(row)
+            self._logger.write(self._branch_if_rolled_back(row) | row)
         self.screen.write(row)
+
+    def _branch_if_rolled_back(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what tells the logger to go on as a new run, or nothing."""
+        if self._rollback is None or not self._rollback.departs(row):
+            return {}
+        with names.writing_to(self._folder):
+            old, self.wandb_id = self.wandb_id, self._rollback.new_identity()
+        self.screen.say(
+            f"note     step {row['step']} differs from the last attempt's, so wandb goes on as "
+            f"run {self.wandb_id}, and {old} is tagged abandoned"
+        )
+        return {NEW_RUN_ID: self.wandb_id}
 
     def flush_to_disk(self) -> None:
         """Before a checkpoint: the rows up to it will not be written again."""

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.parallel.mesh import Meshes
-from trainer.stages import Stages
 
 
 class Transfer(NamedTuple):
@@ -25,11 +24,14 @@ class Transfer(NamedTuple):
 class Links:
     """Peers are named by their place on the pipeline axis."""
 
-    def __init__(self, stages: Stages, meshes: Meshes) -> None:
-        self._group = meshes["pipeline"].group
+    def __init__(self, meshes: Meshes) -> None:
+        axis = meshes["pipeline"]
+        self._meshes, self._place, self._ranks = meshes, axis.rank, axis.members
 
     def send(self, tensor: Tensor, target: int) -> Transfer:
-        return Transfer(tensor, dist.isend(tensor, group=self._group, group_dst=target))
+        group = self._meshes.link(self._place, target)
+        return Transfer(tensor, dist.isend(tensor, self._ranks[target], group))
 
     def receive(self, tensor: Tensor, source: int) -> Transfer:
-        return Transfer(tensor, dist.irecv(tensor, group=self._group, group_src=source))
+        group = self._meshes.link(source, self._place)
+        return Transfer(tensor, dist.irecv(tensor, self._ranks[source], group))

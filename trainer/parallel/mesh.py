@@ -35,6 +35,26 @@ class Axis:
         return dist.get_process_group_ranks(self.group)
 
 
+def link_lane(source: int, target: int, ranks: int) -> tuple[int, bool]:
+    """Colour the directed links of a ring of pipeline ranks, so that no rank has two of a colour.
+
+    NCCL runs a group's transfers in order on one stream, so a receive that waits for its data would
+    hold up the sends behind it. Each colour gets a group. Those span the world, as making one for
+    each pair of ranks would take minutes on a large cluster.
+    """
+    forward = target == (source + 1) % ranks
+    edge = source if forward else target
+    closes_an_odd_ring = ranks % 2 == 1 and edge == ranks - 1
+    return 2 if closes_an_odd_ring else edge % 2, forward
+
+
+def link_lanes(ranks: int) -> list[tuple[int, bool]]:
+    links = ((rank, (rank + step) % ranks) for rank in range(ranks) for step in (1, -1))
+    return sorted(
+        {link_lane(source, target, ranks) for source, target in links if source != target}
+    )
+
+
 class Meshes:
     """Has an `Axis` for each of `Layout.lines`. Building it is a collective, and reading never."""
 
@@ -56,12 +76,21 @@ class Meshes:
                 members = [line.members(first) for first in firsts]
                 groups[key], _ = dist.new_subgroups_by_enumeration(members)
             self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
+        # gloo's transfers never wait for each other, so on a CPU the pipeline's group serves.
+        lanes = [] if device.type == "cpu" else link_lanes(layout.pipeline)
+        self._links = {lane: dist.new_group() for lane in lanes}
         if timeout_seconds is not None:
-            for group in groups.values():
+            for group in (*groups.values(), *self._links.values()):
                 compat.set_timeout(group, timedelta(seconds=timeout_seconds))
 
     def __getitem__(self, axis: str) -> Axis:
         return self._axes[axis]
+
+    def link(self, source: int, target: int) -> dist.ProcessGroup:
+        """The group for transfers from one pipeline rank to a neighbour."""
+        if not self._links:
+            return self["pipeline"].group
+        return self._links[link_lane(source, target, self.layout.pipeline)]
 
     def for_fsdp(self, replicate: str, shard: str) -> DeviceMesh:
         """With no replicas, their axis is left out: it would cost an all-reduce of one rank."""

@@ -97,7 +97,6 @@ class Pipeline:
     def __init__(
         self, stages: Sequence[Stage], job: Job, meshes: Meshes, selection: Selection
     ) -> None:
-        """A collective."""
         self._stages, self._plan, self._place = stages, job.stages, meshes["pipeline"].rank
         self._device, self._hidden = meshes.device, job.config.model.hidden_size
         self._dtype = stream_dtype(job, selection)
@@ -105,7 +104,7 @@ class Pipeline:
         self._batch = job.micro_batch_size
         self._length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
         self._program = program(job.stages, job.micro_batches, self._place)
-        self._links = Links(job.stages, meshes)
+        self._links = Links(meshes)
 
     def _stream(self, batch: int, length: int, device: torch.device | str) -> Tensor:
         shape = batch, length // self._parts, self._hidden

@@ -76,11 +76,12 @@ def joined(
         torch.set_num_threads(threads)
     device = torch.device(device_type)
     if device_type != "cpu":
-        # A pipeline's few lone sends have their group to themselves.
+        # Each of a pipeline's links has a group to itself, so none is serialised.
         os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
         shown = torch.get_device_module(device_type).device_count()  # SLURM may show only some
         device = torch.device(device_type, rank.local_index % shown)
         torch.get_device_module(device_type).set_device(device)
+        compat.use_expandable_segments()
     timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
     store, backend = store or _store(rank, timeout), dist.get_default_backend_for_device(device)
     host = store_address() if rank.address is None and rank.world_size > 1 else None

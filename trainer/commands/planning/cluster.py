@@ -24,7 +24,8 @@ from trainer.metrics.mfu import peak_of
 from trainer.planner.machine import USUAL, Calibration, Link, Machine, Peaks, Speeds
 from trainer.planner.space import asks_for_a_pipeline
 
-_RESERVED = 0.05  # of the memory: for all that is no tensor, and for the estimate's own error
+_RESERVED = 0.05  # of the memory: for fragmentation, and for the estimate's own error
+_OUTSIDE_THE_ALLOCATOR = 3 << 30  # on a GPU: the CUDA context, NCCL's buffers and the kernels' code
 _GPUS_A_NODE = 8
 
 
@@ -184,6 +185,8 @@ def machine_for(
     reserved = cluster.reserved_bytes
     if reserved == "auto":
         reserved = round(memory * _RESERVED)
+        if devices.device_type != "cpu":
+            reserved += min(_OUTSIDE_THE_ALLOCATOR, memory // 10)
     elif reserved >= memory:
         raise UserError(
             f"cluster.reserved_bytes={reserved} leaves nothing of a device's {memory}. Lower it."

@@ -7,6 +7,7 @@ false. Any other answer than `READY` is the reason why the logger has given up.
 from typing import Any, NamedTuple, Protocol
 
 READY = "ready"
+NEW_RUN_ID = "new_run_id"  # in a row: after a rollback, wandb starts over under this id
 
 
 class Start(NamedTuple):

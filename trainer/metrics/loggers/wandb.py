@@ -1,5 +1,6 @@
 """One Weights & Biases run."""
 
+import json
 import os
 import ssl
 import sys
@@ -11,7 +12,8 @@ from typing import Any
 import wandb
 from PIL import Image
 
-from trainer.metrics.loggers.protocol import Start
+from trainer.metrics.folder import METRICS
+from trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
 from trainer.metrics.picture import CAPTION, picture
 
 _SECONDS_TO_REACH, _SECONDS_TO_INIT = 5.0, 20.0
@@ -31,11 +33,15 @@ def _require_server(url: str) -> None:
 
 class Writer:
     def __init__(self, start: Start) -> None:
-        logger, sys.argv = start.config["logger"], start.argv
+        self._start, sys.argv = start, start.argv
         if start.offline:
             os.environ["WANDB_MODE"] = "offline"
         if (settings := wandb.setup().settings).mode not in ("offline", "dryrun", "disabled"):
             _require_server(settings.base_url)
+        self._open(start)
+
+    def _open(self, start: Start) -> None:
+        logger = start.config["logger"]
         self._run = wandb.init(
             id=start.run_id,
             resume=None if start.new else "allow",
@@ -56,7 +62,20 @@ class Writer:
         )
         self._next_step = self._run.step
 
+    def _start_over(self, run_id: str, step: int) -> None:
+        """Leave the abandoned curve to the old run, and give the new one the rows before `step`."""
+        self._run.tags = (*(self._run.tags or ()), "abandoned")
+        self._run.finish()
+        self._open(self._start._replace(run_id=run_id, new=True))
+        with Path(self._start.folder, METRICS).open("rb") as lines:
+            for row in map(json.loads, lines):
+                if row["step"] >= step:
+                    break
+                self.write({key: value for key, value in row.items() if value is not None})
+
     def write(self, row: dict[str, Any]) -> None:
+        if NEW_RUN_ID in row:
+            self._start_over(row.pop(NEW_RUN_ID), row["step"])
         if row["step"] < self._next_step:  # it has this one from before a crash, and would warn
             return
         if "expert_load" in row:

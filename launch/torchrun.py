@@ -1,0 +1,84 @@
+"""Ties a rank's life to torchrun's, except that a save which torchrun has asked for may finish.
+
+When torchrun is signalled it passes the signal on, and after `--shutdown-timeout` it kills its
+children's process groups. A large model's step and save take longer than that. So torchrun's child
+only stands in for the rank, which is a session of its own.
+"""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import psutil
+
+from launch import stop
+from launch.launcher import under_torchrun
+
+_POLL_SECONDS = 0.2
+_SECONDS_FOR_TORCHRUN_TO_LEAVE = 10.0
+
+
+@functools.cache
+def _agent() -> psutil.Process:
+    return psutil.Process(os.getppid())
+
+
+def fork_the_rank() -> None:
+    """Return in a new process, if under torchrun. Call it before any thread or GPU is in use."""
+    if not under_torchrun():
+        return
+    _agent()
+    with stop.held_back():
+        if (rank := os.fork()) == 0:
+            os.setsid()
+            leave_with_torchrun()
+            return
+        for number in (*stop.SIGNALS, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, lambda number, _: os.killpg(rank, number))
+    _stand_in_for(rank)
+
+
+def _stand_in_for(rank: int) -> NoReturn:
+    """End as the rank ends, or when torchrun does."""
+    _when_orphaned(lambda: os._exit(1))
+    status = os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1])
+    os._exit(status if status >= 0 else 128 - status)
+
+
+@functools.cache
+def leave_with_torchrun() -> None:
+    """Without this a rank would go on alone, and keep its GPU and the run's lock."""
+    if under_torchrun():
+        _when_orphaned(functools.partial(_leave_unless_saving, _agent()))
+
+
+def _leave_unless_saving(agent: psutil.Process) -> None:
+    """A torchrun that stays has killed its child to restart it, and then this rank must go."""
+    deadline = time.monotonic() + _SECONDS_FOR_TORCHRUN_TO_LEAVE
+    while stop.is_requested() and time.monotonic() < deadline:
+        if not _is_running(agent):
+            return  # the watchdog still ends a save that hangs
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _when_orphaned(then: Callable[[], None]) -> None:
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        then()
+
+    threading.Thread(target=watch, daemon=True).start()
