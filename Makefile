@@ -10,7 +10,7 @@ MEGABLOCKS_VENV ?= .venv-megablocks
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-launch test-megablocks test-triton test-slurm test-browser bench gpu-check gpu-wheels lint docs bytecode
+.PHONY: train test test-launch test-megablocks test-triton test-pretend test-slurm test-browser bench gpu-check gpu-wheels lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -31,6 +31,11 @@ test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 test-triton: $(VENV)/.installed-test bytecode
 	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal \
 		$(wildcard tests/triton/test_*.py) $(ARGS)
+
+# The CUDA path, on pretended GPUs. It needs g++ and a CPU build of torch.
+test-pretend: $(VENV)/.installed-test bytecode
+	$(BIN)/python -m tests.pretend --gpus 8 -m pytest $(wildcard tests/pretend/test_*.py) \
+		--numprocesses=$(WORKERS) --dist=loadfile $(ARGS)
 
 # Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/.installed-test bytecode

@@ -64,6 +64,9 @@ elif FAULT == "dies at steps 4 and 6, once each":
         return evaluate(run, step)
 
     train_rank._evaluate_if_due = dying
+elif FAULT == "slow save":
+    save = train_rank._save
+    train_rank._save = lambda *args: time.sleep(4) or save(*args)
 elif FAULT == "late rank":
     joined = train_rank.joined
     train_rank.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)

@@ -3,7 +3,7 @@
 defaults:
   - override /model: qwen3_30b_a3b
   - override /data: tokens
-  - override /parallel: ep8_fsdp
+  - override /parallel: fsdp # ep8_fsdp keeps a bf16 copy of the experts, which leaves no headroom
   - override /recompute_plan: full
   - override /cluster: h100
 
@@ -18,7 +18,7 @@ train:
   steps: 1000
   seq_length: 4096
   global_batch_size: 64
-  micro_batch_size: 2
+  micro_batch_size: 8
 optimizer:
   lr: 1.0e-5
   weight_decay: 0.0

@@ -1,11 +1,13 @@
 """Signals, kills, hangs and second runs, from the command line."""
 
+import _thread
 import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 from benchmarks.soak import learnt, rank_processes
+from launch import watchdog
 from launch.watchdog import Answer, laggards, verdict
 from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
 from tests.launch.test_launch import PIPES, assert_all_leave, free_port, on_two_nodes
@@ -174,6 +177,41 @@ def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
         finally:
             agent.kill()
         assert_all_leave(family)
+
+
+def test_a_save_outlives_torchruns_shutdown_timeout():
+    module, env = planted("slow save")
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
+    command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
+    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"
+    with subprocess.Popen([*command, *SMALL, *ENDLESS, EP2], env=env, **PIPES) as agent:
+        try:
+            assert any(line.startswith("step ") for line in agent.stdout), agent.stderr.read()
+            family = psutil.Process(agent.pid).children(recursive=True)
+            agent.terminate()
+            printed, errors = agent.communicate(timeout=60)  # until the ranks close their output
+        finally:
+            agent.kill()
+    assert "forcefully exiting" in errors
+    assert f"stopped  after step {assert_saved_at_its_last_step()}." in printed
+    assert_all_leave(family)
+
+
+def test_a_hang_in_autograds_thread_is_seen():
+    """On a GPU that is a thread which Python did not start."""
+    entered, over = threading.Event(), threading.Event()
+
+    def stuck_in_backward():
+        entered.set()
+        over.wait()
+
+    before = len(watchdog._position())
+    _thread.start_new_thread(stuck_in_backward, ())
+    entered.wait()
+    stacks, after = watchdog._stacks(), len(watchdog._position())
+    over.set()
+    assert "in stuck_in_backward" in stacks.rpartition("and its autograd thread:")[2]
+    assert after > before
 
 
 def test_a_rank_that_is_at_work_is_not_said_to_hang():

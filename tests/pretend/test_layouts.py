@@ -83,7 +83,7 @@ CASES = {
     "tuned-pipeline-alltoall-selective": (
         "bf16",
         f"{TUNED} {schedule('zero_bubble')} {EP}=2 recompute_plan=selective",
-        "model.moe.capacity_factor=8",
+        "model.qk_norm=all_heads",
     ),
 }
 

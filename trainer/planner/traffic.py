@@ -93,7 +93,7 @@ def _round_a_cut_module(setting: Setting, ins: int, outs: int, backwards: int) -
 
 
 def _of_experts(setting: Setting, forwards: int, backwards: int) -> Iterator[Flow]:
-    """A second forward pass stops at the last tensor that it has to save."""
+    """A second forward pass stops at the last tensor that it saves, and sends no counts."""
     moe, layout, dispatcher = setting.model.moe, setting.layout, setting.choice.dispatcher
     again, passes, shared = forwards - backwards, forwards + backwards, bool(moe.num_shared_experts)
     choices, stream = 8 * moe.top_k, setting.tokens * setting.row
@@ -111,14 +111,16 @@ def _of_experts(setting: Setting, forwards: int, backwards: int) -> Iterator[Flo
     if dispatcher == "allgather":
         yield from _there_and_back("expert", passes, returns, rows * setting.row)
         yield from _there_and_back("expert", forwards, backwards, rows * choices)
-        yield Flow("expert", "all_gather", forwards, 8 * layout.expert * (layout.expert + 1))
+        yield Flow("expert", "all_gather", backwards, 8 * layout.expert * (layout.expert + 1))
     else:
         returns = chunks * returns + (again - to_the_end) * (chunks - 1)
         beside: Beside = "experts" if chunks > 1 else "nothing"
         yield Flow("expert", "all_to_all", chunks * passes + returns, rows * setting.row, beside)
         yield Flow("expert", "all_to_all", chunks * passes, rows * choices, beside)
-        yield Flow("expert", "all_to_all", forwards, 16 * chunks * layout.expert)
-    yield Flow("sequence", "all_reduce", forwards, 8 * moe.num_experts * setting.choice.micro_batch)
+        yield Flow("expert", "all_to_all", backwards, 16 * chunks * layout.expert)
+    yield Flow(
+        "sequence", "all_reduce", backwards, 8 * moe.num_experts * setting.choice.micro_batch
+    )
 
 
 def _layer_flows(setting: Setting, layer: Layer) -> list[Flow]:

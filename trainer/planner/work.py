@@ -60,12 +60,16 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     forward = Work(products + routed, core, moved + weights, operations).seconds(setting)
     inputs = Work(products + routed, 2.5 * core, 1.5 * moved + weights, operations).seconds(setting)
     by_weights = Work(products + routed, 0, 2 * weights, operations / 3).seconds(setting)
-    again = costs.again * forward * (layer.recompute == "full")
+    again, rerouted = 0.0, 0.0
+    if layer.recompute == "full":  # without the experts' down-projection
+        rerouted = routed * (2 / 3 if model.moe.gated else 1 / 2)
+        repeated = Work(products + rerouted, core, moved + weights, operations)
+        again = costs.again * repeated.seconds(setting)
     if layer.recompute == "selective":
         spared = sum(saved) - sum(activations.saved(setting, layer))
         again = Work(0, 0, 2 * costs.saved * spared, operations / 2).seconds(setting)
     speeds, twice = shapes.machine.speeds, layer.recompute == "full"
-    beside = core * (3.5 + twice) / speeds.attention, routed * (3 + twice) / speeds.matmul
+    beside = core * (3.5 + twice) / speeds.attention, (3 * routed + rerouted) / speeds.matmul
     return Passes(forward, inputs, by_weights, again, *beside)
 
 

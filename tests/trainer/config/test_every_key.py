@@ -199,6 +199,10 @@ SEEN_BY = {
     "ep_plan.dispatcher": "test_each_dispatcher_uses_its_own_collectives",
     "ep_plan.num_chunks": "test_each_dispatcher_uses_its_own_collectives",
     "ep_plan.backend": "test_what_a_rank_holds",
+    **{
+        f"kernels.{name}": "test_each_kernel_key_launches_its_kernels"
+        for name in ("norm", "rope", "router", "permute", "loss")
+    },
     "recompute_plan.apply_modules": "test_recompute_reruns_the_chosen_modules_and_gathers_no_more",
     "recompute_plan.use_reentrant": "test_only_reentrant_recompute_first_runs_without_a_graph",
     "recompute_plan.kind": "test_selective_keeps_less_and_repeats_no_product_or_collective",

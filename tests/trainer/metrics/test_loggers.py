@@ -2,7 +2,9 @@
 
 import contextlib
 import http.server
+import json
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -13,6 +15,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import column, read_metrics, small_run
+from tests.trainer.commands.test_train import wandb_records
 from trainer.metrics.loggers import relay
 from trainer.metrics.loggers.protocol import Start
 
@@ -27,6 +30,34 @@ def test_tensorboard_shows_each_step_once_after_a_resume():
     losses = [event.value for event in events.Scalars("loss")]
     assert losses == pytest.approx(column(read_metrics("run"), "loss"))
     assert events.Images("expert_load")[-1].width == 12 * 32
+
+
+def wandb_losses(run_id):
+    """By step, as the server has them: it keeps the first value of each. And the run's tags."""
+    losses, tags = {}, set()
+    for file in sorted(Path("run/wandb").glob(f"offline-run-*/run-{run_id}.wandb")):
+        for record in wandb_records(file):
+            tags |= {*record.run.tags}
+            row = {
+                "/".join(one.nested_key) or one.key: one.value_json for one in record.history.item
+            }
+            if row:
+                losses.setdefault(int(row["step"]), float(row["loss"]))
+    return [losses[step] for step in sorted(losses)], tags
+
+
+def test_wandb_keeps_its_run_after_a_crash_and_starts_another_after_a_rollback():
+    def from_step_two(*changes):
+        shutil.rmtree("run/checkpoints/step-000004", ignore_errors=True)
+        rows = small_run("logger=wandb run_dir=run checkpoint.every=2 train.steps=4", *changes)
+        return json.loads(Path("run/run.json").read_text())["wandb_id"], column(rows, "loss")
+
+    first, abandoned = from_step_two()
+    second, losses = from_step_two("optimizer.lr=0.1")
+    assert from_step_two("optimizer.lr=0.1") == (second, losses)
+    assert second != first and losses != abandoned
+    assert wandb_losses(first) == (pytest.approx(abandoned), {"abandoned"})
+    assert wandb_losses(second) == (pytest.approx(losses), set())
 
 
 def test_a_logger_that_cannot_start_is_a_warning(capsys):

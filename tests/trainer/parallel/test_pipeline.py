@@ -1,7 +1,9 @@
 """A pipeline's transfers: what they hold, and that no schedule can deadlock."""
 
+import graphlib
 import weakref
-from collections import deque
+from collections import Counter, defaultdict, deque
+from functools import partial
 from typing import get_args
 from unittest import mock
 
@@ -10,10 +12,12 @@ import pytest
 from tests.helpers import CPU, small_job
 from trainer.build import build
 from trainer.parallel.links import Links, Transfer
+from trainer.parallel.mesh import link_lane, link_lanes
 from trainer.schedules import most_waiting, next_stage, program
 from trainer.stages import ScheduleName, Stages
 
 SCHEDULES = get_args(ScheduleName)
+TRANSFER = 0.2  # of a forward pass
 OWN = {"gpipe": [1], "1f1b": [1], "zbv": [2], "dualpipev": [2]}
 
 
@@ -71,6 +75,55 @@ def test_few_receives_wait_and_each_is_posted_before_its_pass(schedule):
                 most = max(most, len(waiting))
             assert not waiting
         assert most <= most_waiting(plan, count) <= most + plan.ranks + 1, (plan, count)
+
+
+def makespan(plan, count, stream_of):
+    """Play NCCL's rule: a transfer starts once both ranks have reached it, and once the transfers
+    before it on its stream are over. `stream_of` takes the two ranks, and None is no limit."""
+    waits_for, cost = defaultdict(list), {}
+    for rank in range(plan.ranks):
+        latest, streams, seen = [], {}, Counter()
+        for one in program(plan, count, rank):
+            name = (*one, seen[one])
+            seen[one] += 1
+            target, transfer = next_stage(plan, one.kind, one.stage), None
+            if one.receive:
+                transfer, ranks = name, (source_of(plan, one), rank)
+            else:
+                cost[name] = 2 if one.kind == "B" and not plan.splits_backward else 1
+                waits_for[name] += [*latest, (one.kind, one.stage, True, name[-1])]
+                latest = [name]
+                if target is not None and plan.home(target) != rank:
+                    transfer, ranks = (one.kind, target, True, name[-1]), (rank, plan.home(target))
+            if transfer:
+                stream = stream_of(*ranks) or transfer
+                waits_for[transfer] += [*latest, *streams.get(stream, [])]
+                cost[transfer], streams[stream] = TRANSFER, [transfer]
+    ends = {}
+    for name in graphlib.TopologicalSorter(waits_for).static_order():
+        ends[name] = max((ends[one] for one in waits_for[name]), default=0) + cost.get(name, 0)
+    return max(ends.values())
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_no_transfer_waits_for_another_links_on_a_gpu(schedule):
+    slower = []
+    for plan, count in plans(schedule):
+        if plan.ranks <= 8:
+            ideal = makespan(plan, count, lambda *_: None)
+            lanes = partial(link_lane, ranks=plan.ranks)
+            assert makespan(plan, count, lanes) <= 1.02 * ideal, (plan, count)
+            slower.append(makespan(plan, count, lambda *_: "one stream") / ideal)
+    assert max(slower) > 1.02
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 5, 8])
+def test_a_ranks_links_each_have_a_group(size):
+    for rank in range(size):
+        peers = {(rank + 1) % size, (rank - 1) % size}
+        links = [link for peer in peers for link in ((rank, peer), (peer, rank))]
+        lanes = {link_lane(*link, size) for link in links}
+        assert len(lanes) == len(links) and lanes <= {*link_lanes(size)}
 
 
 def most_buffers(job):

@@ -6,13 +6,18 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.recompute import kept_bytes
+from models.moe.backends import fused
+from models.moe.experts import Experts
 from tests.helpers import CPU, column, small_job, small_run
 from tests.models.test_kernels import Operations
 from tests.trainer.parallel.trace import only, trace_step
 from trainer.build import build
 from trainer.parallel import offload
+from trainer.parallel.dispatch.allgather import AllGather
+from trainer.parallel.dispatch.alltoall import AllToAll
 
 ACTIVATION = 24 * 16 * 32 * 4  # the bytes of one [B, S, H]
 
@@ -62,6 +67,44 @@ def test_selective_keeps_less_and_repeats_no_product_or_collective(ranks, kept):
     for name in ("mm", "alltoall_base_", "_scaled_dot_product_flash_attention_for_cpu"):
         assert 0 < none[name] == selective[name] < full[name], name
     assert selective["rsqrt_"] > none["rsqrt_"]
+
+
+def down_projections_and_count_exchanges(job):
+    run, calls = build(job, CPU), Counter()
+
+    def counting(name, function):
+        return lambda *args: calls.update([name]) or function(*args)
+
+    def backend(tokens, routing, matrices):
+        with FlopCounterMode(display=False) as counter:
+            out = fused(tokens, routing, matrices)
+        projections = counter.get_total_flops() / (2 * matrices.w_out[0].numel())
+        calls["down"] += round(projections / routing.count_pairs()) - 2  # but the gate and the up
+        return out
+
+    for module in run.stepper.model.stages[0].module.modules():
+        if isinstance(module, Experts):
+            module.backend = backend
+    with (
+        mock.patch.object(AllToAll, "_read", counting("counts", AllToAll._read)),
+        mock.patch.object(AllGather, "_read", counting("counts", AllGather._read)),
+    ):
+        run.stepper.backward(run.batches(1)[:1])
+    return calls["down"], calls["counts"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "down_projections"),
+    [
+        ("ep_plan=alltoall", 2),
+        ("ep_plan=allgather recompute_plan.use_reentrant=true", 2),
+        ("ep_plan=mc2 model.moe.num_shared_experts=1", 4),  # two chunks
+        ("recompute_plan.num_layers=2", 3),  # the group's second layer needs the first's output
+    ],
+)
+def test_full_repeats_neither_the_down_projection_nor_the_counts(ranks, settings, down_projections):
+    job = small_job("parallel=ep2_fsdp recompute_plan=full", settings)
+    assert ranks(2, down_projections_and_count_exchanges, job) == [(down_projections, 2)] * 2
 
 
 def test_offload_moves_attentions_activations_and_no_weight(kept):

@@ -41,7 +41,7 @@ def test_the_largest_plan_needs_no_torch_and_little_time():
     assert shlex.join(entries[0]["overrides"]) in done.stdout
     for entry in entries:
         assert sum(entry["memory_parts"].values()) == pytest.approx(entry["peak_memory_bytes"])
-        assert entry["peak_memory_bytes"] <= 0.95 * 80 * 2**30
+        assert entry["peak_memory_bytes"] <= (0.95 * 79.11 - 3) * 2**30
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,8 @@ def test_the_largest_plan_needs_no_torch_and_little_time():
     [
         ("experiment=olmoe_pretrain", 32),
         ("experiment=qwen3_30b_sft", 8),
-        (f"{QWEN} {PUBLISHED} train.micro_batch_size=4", 8),
+        # It has run elsewhere, with less headroom than a plan leaves by default.
+        (f"{QWEN} {PUBLISHED} train.micro_batch_size=4 cluster.reserved_bytes={3 << 30}", 8),
         (
             f"{DEEPSEEK} {PUBLISHED} cluster.nodes=32 train.global_batch_size=512 "
             "train.micro_batch_size=1 parallel.expert_parallel_size=64 "
@@ -62,6 +63,14 @@ def test_the_largest_plan_needs_no_torch_and_little_time():
 def test_the_recipes_and_the_published_runs_fit(settings, ranks, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert values(plan(settings)[0])["parallel.world_size"] == str(ranks)
+
+
+@pytest.mark.parametrize("recipe", ["olmoe_pretrain", "qwen3_30b_sft"])
+def test_a_recipe_leaves_a_tenth_of_an_h100_free(recipe, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    best = search(f"experiment={recipe}").ranked()[0]
+    assert best.setting.shapes.machine.memory == int(79.11 * 2**30)
+    assert best.memory.peak <= 0.9 * 79.11 * 2**30
 
 
 def test_where_nothing_fits_it_names_the_fewest_nodes():
