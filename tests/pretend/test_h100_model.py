@@ -1,0 +1,44 @@
+"""The modelled step: its counts may fall, and may not rise."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.h100_model import costs
+from benchmarks.h100_model.triton_costs import TritonCosts
+from models.kernels.triton.experts import triton_experts
+from tests.helpers import shell
+from tests.pretend import launches
+
+MODEL = [sys.executable, "-m", "benchmarks.h100_model", "--json", "model.json"]
+
+
+def test_the_counts_do_not_rise():
+    done = shell(*MODEL)
+    assert done.returncode == 0 and "modelled:" in done.stdout, done.stderr
+    figures = json.loads(Path("model.json").read_text())
+    assert figures["tflops"] >= 304 and figures["bytes"] <= 7.6e9
+    assert figures["launches"] <= 116 and figures["host_syncs"] <= 768
+
+
+def test_the_tuned_experts_are_charged_their_textbook_flops(monkeypatch):
+    tokens, hidden, width, experts, top_k = 24, 32, 16, 4, 2
+    charged, of_triton = [], TritonCosts(tokens * top_k)
+    observer = lambda kernel, _, arguments: charged.append(of_triton.launch(kernel, arguments))  # noqa: E731
+    monkeypatch.setattr(launches, "observers", [observer])
+    shapes = (
+        (tokens, hidden),
+        (tokens, top_k),
+        (experts, 2, width, hidden),
+        (experts, hidden, width),
+    )
+    x, weights, *matrices = (torch.ones(s, device="cuda", requires_grad=True) for s in shapes)
+    ids = torch.arange(tokens * top_k, device="cuda").view(tokens, top_k) % experts
+    triton_experts(x, ids, weights, None, *matrices, "silu").sum().backward()
+    assert sum(one.flops for one in charged) == 6 * tokens * top_k * 3 * hidden * width
+    # Each combine reads a row for each pair, and writes one for each token.
+    moved = sum(one.bytes for one in charged if one.kind == costs.MEMORY_BOUND)
+    assert moved == pytest.approx(2 * 4 * hidden * tokens * (top_k + 1), rel=0.25)
