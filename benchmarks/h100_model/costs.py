@@ -56,9 +56,9 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 def operator_launches(
-    op: Any, args: Any, kwargs: dict[str, Any], result: Any, ranks: int
+    op: Any, args: Any, kwargs: dict[str, Any], result: Any, ranks: int, *, in_dispatcher: bool
 ) -> list[Launch]:
-    """Of one torch operator. A collective is over `ranks` GPUs."""
+    """Of one torch operator. A collective is over `ranks` GPUs, and a dispatcher's is exposed."""
     name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or _NO_KERNEL.match(name):
         return []
@@ -66,7 +66,7 @@ def operator_launches(
     inputs, outputs = _tensors((args, given)), _tensors(result)
     if op.namespace == "c10d":
         sent = max(bytes_of([x]) for x in inputs) * (ranks - 1) / ranks
-        kind = "all-to-all" if "alltoall" in name else HIDDEN
+        kind = "dispatch and combine" if in_dispatcher else HIDDEN
         return [Launch(kind, sent / LINK_BANDWIDTH + LINK_LATENCY)]
     if name in _MATMULS:
         left, right = inputs[-2:]

@@ -62,8 +62,9 @@ def _recording(job: Job) -> Iterator[Table]:
         table[launch.kind, name] += Cost(1, launch.seconds, launch.bytes, launch.flops)
 
     def on_operator(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        for launch in costs.operator_launches(op, args, kwargs, result, job.layout.world_size):
-            where = syncs.product_stack()[0].rpartition("/")[2]
+        folder, _, where = syncs.product_stack()[0].rpartition("/")
+        call = op, args, kwargs, result, job.layout.world_size
+        for launch in costs.operator_launches(*call, in_dispatcher=folder.endswith("dispatch")):
             add(f"{op.overloadpacket.__name__} in {where}", launch)
 
     def on_triton(kernel: Any, grid: Any, arguments: Any) -> None:
