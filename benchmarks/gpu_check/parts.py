@@ -16,6 +16,7 @@ _SMALL_MODEL = (
     *("train.global_batch_size=2", "train.seq_length=32"),
 )
 _TEST_SECONDS = 120  # for one test, so that a hang leaves time for the others
+_USES_A_DEVICE = "from tests.triton.helpers import"  # whose fixture has a `gpu` parameter
 _OWN_ENVIRONMENT = "pretend", "megablocks"  # folders of tests/ that need a make target
 
 
@@ -25,7 +26,10 @@ def gpu_test_files() -> list[str]:
         str(path.relative_to(ROOT))
         for path in sorted((ROOT / "tests").rglob("test_*.py"))
         if path.relative_to(ROOT / "tests").parts[0] not in _OWN_ENVIRONMENT
-        and "pytest.mark.gpu" in path.read_text(encoding="utf-8")
+        and (
+            "pytest.mark.gpu" in (text := path.read_text(encoding="utf-8"))
+            or _USES_A_DEVICE in text
+        )
     ]
 
 
