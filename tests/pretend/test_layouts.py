@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from launch.rank import Rank
+from models.attention_kernels import usable_kernels
+from models.kernels.triton.common import gpu_of
 from tests.helpers import CPU, small_job
 from tests.pretend.machine import machine
 from tests.trainer.parallel.test_axes import ETP, PP, RING, TP, ULYSSES
@@ -12,6 +14,7 @@ from tests.trainer.parallel.test_layouts import EP, RICH_LAYER
 from trainer.build import build
 from trainer.evaluate import evaluate
 from trainer.loop import train
+from trainer.parallel.mesh import Meshes
 from trainer.parallel.world import joined
 from trainer.sample import continue_tokens
 
@@ -19,7 +22,10 @@ TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
 )
 TORCH = TUNED.replace("backend=triton", "backend=fused").replace("triton", "torch")
-FEW = "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1"
+FEW = (
+    "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1 "
+    "eval.every=2 eval.batches=1"
+)
 # Relative, of a loss and of a gradient norm. In 16 bits a few tokens choose another expert.
 BOUNDS = {"fp32": (2e-6, 1e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
 
@@ -27,6 +33,8 @@ BOUNDS = {"fp32": (2e-6, 1e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
 def learn(job, device=None, arch="sm90"):
     """Return the losses and the gradient norms, after all that a run does between its saves."""
     machine().arch = arch
+    for remembered in (gpu_of, usable_kernels):
+        remembered.cache_clear()
     run = build(job, device or torch.device("cuda", torch.cuda.current_device()))
     outcomes, model = [result.outcome for result in train(run)], run.stepper.model
     held_out = evaluate(model, run.loader, run.corpus, 1)["eval_loss"]
@@ -96,3 +104,19 @@ def test_a_layout_learns_what_the_cpu_learns(gpus, case):
 @pytest.mark.parametrize("layout", ["parallel=ddp", f"{RING}=2 {ULYSSES}=2"])
 def test_document_masks(gpus, data, layout):  # noqa: F811
     check(gpus, 4, "bf16", f"{TORCH} {layout}", data)
+
+
+@pytest.mark.parametrize(("precision", "arch"), [("fp16", "sm90"), ("bf16", "sm80")])
+def test_the_tuned_kernels_need_no_host_sync_where_grouped_mm_would_loop(gpus, precision, arch):
+    check(gpus, 4, precision, f"{TUNED} {EP}=2", "model.num_layers=1", arch)
+
+
+def settings_of_a_rank(job):
+    meshes = Meshes(job.layout, torch.device("cuda"), 60)
+    links = {meshes.link(0, 1), meshes.link(1, 0), meshes["pipeline"].group}
+    return len(links), torch._C._accelerator_getAllocatorSettings()
+
+
+def test_a_gpu_has_a_group_for_each_link_and_expandable_segments(gpus):
+    job = small_job(FEW, "device=cuda parallel.world_size=4", TORCH, schedule("1f1b"))
+    assert gpus(4, settings_of_a_rank, job) == [(3, "expandable_segments:True")] * 4

@@ -17,6 +17,7 @@ from trainer.config.fields import DeviceType, Precision
 from trainer.doctor.board import Board, Place
 
 JOIN, LINKS = "collective/join", "collective/links"
+_SECONDS_TO_COMPILE = 90.0
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Settings:
 
     @property
     def patience(self) -> float:
-        """For a rank to post its next result. Its worker may have to start first."""
-        return self.seconds + SECONDS_TO_START + 10
+        """For a rank to post its next result. Its worker may have to start and compile first."""
+        return self.seconds + SECONDS_TO_START + _SECONDS_TO_COMPILE + 10
 
 
 def joint_tasks(rank: Rank, place: Place, settings: Settings, node_size: int) -> dict[str, Task]:
@@ -68,7 +69,9 @@ def examine(rank: Rank, place: Place, own: Settings) -> None:
         for name in names:
             result = Result("failed", message="rank 0's node can run this kernel, and this cannot")
             if name in checks:
-                result = worker.run(checks[name], settings.seconds)
+                compiles = checks[name].kernel.startswith(("compiled", "triton"))
+                seconds = settings.seconds + (_SECONDS_TO_COMPILE if compiles else 0)
+                result = worker.run(checks[name], seconds)
             board.post(f"result/{name}", rank.index, asdict(result))
         longest = settings.patience * len(checks)
         for name, task in joint_tasks(rank, place, settings, orders["node_size"]).items():

@@ -20,6 +20,7 @@ FLAGS = "doctor", "device=cpu", "--json", "doctor.json"
 def run(*command, faults="", **variables):
     """Return the process, and the file with its checks by name."""
     env = os.environ | {"PYTHONPATH": str(ROOT), "FAULTS": faults, "TRITON_INTERPRET": "0"}
+    env["CXX"] = "absent"  # which spares torch.compile's checks
     result = shell(sys.executable, *command, env=env | variables, timeout=280)
     assert Path("doctor.json").exists(), result.stderr
     report = json.loads(Path("doctor.json").read_text())
@@ -33,12 +34,13 @@ def failures(report):
 def test_a_sound_machine_passes_under_torchrun():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    result, report = run(*torchrun, *meeting, "-m", "trainer", *FLAGS, "precision=bf16")
+    result, report = run(*torchrun, *meeting, "-m", "trainer", *FLAGS, "precision=bf16", CXX="g++")
     assert result.returncode == 0, result.stdout + result.stderr
     assert report["passed"] and report["precision"] == "bf16"
     assert result.stdout.count("doctor: 2 ranks") == result.stdout.count("passed  all") == 1
     checks = report["checks"]
-    for name in ("experts/fused/uneven, some empty", "attention/torch/MLA", "ring/documents"):
+    kernels = "experts/fused/uneven, some empty", "attention/torch/MLA", "rope/compiled/QK norm"
+    for name in (*kernels, "norm/compiled/residual", "router/torch/groups", "ring/documents"):
         assert 1e-4 < checks[name]["error"] < checks[name]["bound"] and checks[name]["seconds"] > 0
     for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"):
         assert checks[f"collective/{kind}"]["rate"].endswith("GB/s")
