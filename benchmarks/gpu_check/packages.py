@@ -22,10 +22,10 @@ TRAINER = (
     *("torch", "numpy", "annotated-types", "hydra-core", "msgspec", "omegaconf", "packaging"),
     *("psutil", "pydantic", "pyyaml", "rich", "safetensors"),
 )
-TESTS = "pytest", "pytest-timeout"
+TESTS = "pytest", "pytest-timeout", "pytest-xdist"
 _ALL = *TRAINER, *TESTS, "transformers", "triton"
 _WITH_THE_MACHINE = "torch", "triton"  # they must match its driver, and each other
-_MODULES = {"hydra-core": "hydra", "pyyaml": "yaml"}
+_MODULES = {"hydra-core": "hydra", "pyyaml": "yaml", "pytest-xdist": "xdist"}
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """The parts of the check, their order, and their shares of the time."""
 
+import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,8 +17,10 @@ _SMALL_MODEL = (
     *("model.moe.num_experts=4", "model.moe.top_k=2", "model.moe.ffn_hidden_size=32"),
     *("train.global_batch_size=2", "train.seq_length=32"),
 )
+_MOST_TEST_WORKERS = 8
 _TEST_SECONDS = 120  # for one test, so that a hang leaves time for the others
-_USES_A_DEVICE = "from tests.triton.helpers import"  # whose fixture has a `gpu` parameter
+# The Triton tests get their mark from a fixture.
+_HAS_A_GPU_TEST = re.compile(r"pytest\.mark\.gpu|from tests\.triton\.helpers import")
 _OWN_ENVIRONMENT = "pretend", "megablocks"  # folders of tests/ that need a make target
 
 
@@ -26,10 +30,7 @@ def gpu_test_files() -> list[str]:
         str(path.relative_to(ROOT))
         for path in sorted((ROOT / "tests").rglob("test_*.py"))
         if path.relative_to(ROOT / "tests").parts[0] not in _OWN_ENVIRONMENT
-        and (
-            "pytest.mark.gpu" in (text := path.read_text(encoding="utf-8"))
-            or _USES_A_DEVICE in text
-        )
+        and _HAS_A_GPU_TEST.search(path.read_text(encoding="utf-8"))
     ]
 
 
@@ -42,6 +43,7 @@ def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) 
     model = _SMALL_MODEL if small else ()
     pytest = (
         *("-m", "gpu", "-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"),
+        f"--numprocesses={min(_MOST_TEST_WORKERS, (os.cpu_count() or 1) // 2)}",  # most time is compiling
         *(f"--timeout={_TEST_SECONDS}", "--continue-on-collection-errors", *gpu_test_files()),
     )
     checks = [

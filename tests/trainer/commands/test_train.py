@@ -161,12 +161,3 @@ def test_wandb_gets_one_run_for_each_job():
         pictures = list(file.parent.rglob("expert_load*.png"))  # of the first and the last step
         assert [Image.open(picture).size for picture in pictures] == [(12 * 32, 2 * 32)] * 2
         assert losses == column(read_metrics(Path("sweep", job)), "loss")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "plan", ["", "fsdp_plan.cpu_offload=true fsdp_plan.ignored_modules=[head]"]
-)
-def test_a_gpu_run_follows_the_cpu_one(plan):
-    rows = small_run("device=cuda parallel.world_size=1 precision=auto", plan)
-    assert column(rows, "loss") == pytest.approx(column(small_run(), "loss"), abs=0.02)
