@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from benchmarks.runs import ROOT, read_metrics
+from models.config import KernelsConfig
 from trainer.commands.compose.app import App
 from trainer.commands.compose.overrides import normalise
 from trainer.commands.preflight import prepare_job
@@ -35,6 +36,10 @@ SMALL = [
     "schedule.warmup_steps=1",
     "eval.every=0",
 ]
+# On a GPU, each `auto` would cost a trial.
+NO_TRIAL = "ep_plan.backend=fused " + " ".join(
+    f"kernels.{key}=torch" for key in vars(KernelsConfig())
+)
 
 
 def words(*overrides):

@@ -41,9 +41,10 @@ def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) 
         return Part(name, ("-m", module, *arguments), (*TRAINER, *needs))
 
     model = _SMALL_MODEL if small else ()
+    workers = min(_MOST_TEST_WORKERS, (os.cpu_count() or 1) // 2)
     pytest = (
         *("-m", "gpu", "-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"),
-        f"--numprocesses={min(_MOST_TEST_WORKERS, (os.cpu_count() or 1) // 2)}",  # most time is compiling
+        f"--numprocesses={workers}",
         *(f"--timeout={_TEST_SECONDS}", "--continue-on-collection-errors", *gpu_test_files()),
     )
     checks = [

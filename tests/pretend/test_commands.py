@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import SMALL, TRAIN, column, read_metrics, shell, words
-from tests.pretend.test_layouts import BOUNDS, TORCH, TUNED
+from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, words
+from tests.pretend.test_layouts import BOUNDS, TUNED
 from trainer.checks.candidates import KERNELS
 
 MESHMOE = [sys.executable, "-m", "trainer"]
@@ -63,10 +63,12 @@ def test_auto_is_tried_once_and_a_run_resumes_here_and_on_a_cpu():
     assert_same_losses(train("moved", *settings, "device=cpu precision=fp32")[1], rows, "bf16")
 
 
-@pytest.mark.parametrize("kernels", [TUNED, TORCH], ids=["tuned", "torch"])
+@pytest.mark.parametrize(
+    "kernels", [f"{TUNED} kernels.attention=flash", NO_TRIAL], ids=["tuned", "torch"]
+)
 def test_verify_runs_the_kernels_in_bf16(kernels):
     tiny = "train.global_batch_size=4 train.steps=1 model.num_layers=1 model.moe.num_experts=4"
-    layout = "parallel=ep2_fsdp parallel.world_size=2 recompute_plan=full kernels.attention=flash"
+    layout = "parallel=ep2_fsdp parallel.world_size=2 recompute_plan=full"
     printed = succeed(*MESHMOE, "verify", *words(*SMALL[2:], tiny, layout, kernels))
     assert "2 ranks on cuda" in printed and printed.endswith("in fp32 and in bf16.\n")
 

@@ -6,7 +6,7 @@ import torch
 from launch.rank import Rank
 from models.attention_kernels import usable_kernels
 from models.kernels.triton.common import gpu_of
-from tests.helpers import CPU, small_job
+from tests.helpers import CPU, NO_TRIAL, small_job
 from tests.pretend.machine import machine
 from tests.trainer.parallel.test_axes import ETP, PP, RING, TP, ULYSSES
 from tests.trainer.parallel.test_documents import LATENT, data  # noqa: F401
@@ -21,7 +21,6 @@ from trainer.sample import continue_tokens
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
 )
-TORCH = TUNED.replace("backend=triton", "backend=fused").replace("triton", "torch")
 FEW = (
     "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1 "
     "eval.every=2 eval.batches=1"
@@ -44,7 +43,7 @@ def learn(job, device=None, arch="sm90"):
 
 def on_the_cpu(*overrides):
     with joined(Rank(), "cpu", 60):
-        return learn(small_job(*overrides, TORCH), CPU)
+        return learn(small_job(*overrides, NO_TRIAL), CPU)
 
 
 def assert_close(actual, expected, precision):
@@ -65,17 +64,17 @@ def schedule(name):
 CASES = {
     "torch-hsdp-allgather-offload": (
         "bf16",
-        f"{TORCH} parallel=hsdp {EP}=2 ep_plan=allgather recompute_plan=offload",
+        f"{NO_TRIAL} parallel=hsdp {EP}=2 ep_plan=allgather recompute_plan=offload",
         "optimizer=muon",
     ),
     "torch-tensor-ring-alltoall-selective": (
         "bf16",
-        f"{TORCH} {TP}=2 {RING}=2 {EP}=4 recompute_plan=selective",
+        f"{NO_TRIAL} {TP}=2 {RING}=2 {EP}=4 recompute_plan=selective",
         RICH_LAYER,
     ),
     "torch-pipeline-ulysses-mc2-full": (
         "bf16",
-        f"{TORCH} {schedule('1f1b')} {ULYSSES}=2 {EP}=2 ep_plan=mc2 recompute_plan=full",
+        f"{NO_TRIAL} {schedule('1f1b')} {ULYSSES}=2 {EP}=2 ep_plan=mc2 recompute_plan=full",
         f"{LATENT} model.tie_embeddings=true",
     ),
     "tuned-tensor-expert_tensor-mc2": (
@@ -103,7 +102,7 @@ def test_a_layout_learns_what_the_cpu_learns(gpus, case):
 
 @pytest.mark.parametrize("layout", ["parallel=ddp", f"{RING}=2 {ULYSSES}=2"])
 def test_document_masks(gpus, data, layout):  # noqa: F811
-    check(gpus, 4, "bf16", f"{TORCH} {layout}", data)
+    check(gpus, 4, "bf16", f"{NO_TRIAL} {layout}", data)
 
 
 @pytest.mark.parametrize(("precision", "arch"), [("fp16", "sm90"), ("bf16", "sm80")])
@@ -118,5 +117,5 @@ def settings_of_a_rank(job):
 
 
 def test_a_gpu_has_a_group_for_each_link_and_expandable_segments(gpus):
-    job = small_job(FEW, "device=cuda parallel.world_size=4", TORCH, schedule("1f1b"))
+    job = small_job(FEW, "device=cuda parallel.world_size=4", NO_TRIAL, schedule("1f1b"))
     assert gpus(4, settings_of_a_rank, job) == [(3, "expandable_segments:True")] * 4

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import record_function
 
 from models.flops import flops_per_token
-from tests.helpers import small_job, small_run
+from tests.helpers import NO_TRIAL, small_job, small_run
 from trainer.metrics.mfu import peak_of
 from trainer.metrics.profile import STEP, shares
 
@@ -81,7 +81,9 @@ def test_each_setting_changes_the_trace(settings, expected):
 
 @pytest.mark.gpu
 def test_without_the_host_a_trace_has_only_kernels():
-    assert signs("device=cuda parallel.world_size=1 profile.with_cpu=false") == {"kernels"}
+    assert signs(f"device=cuda parallel.world_size=1 profile.with_cpu=false {NO_TRIAL}") == {
+        "kernels"
+    }
 
 
 def test_mfu_is_logged_where_the_peak_is_known():

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.recompute import kept_bytes
 from models.moe.backends import fused
 from models.moe.experts import Experts
-from tests.helpers import CPU, column, small_job, small_run
+from tests.helpers import CPU, NO_TRIAL, column, small_job, small_run
 from tests.models.test_kernels import Operations
 from tests.trainer.parallel.trace import only, trace_step
 from trainer.build import build
@@ -139,6 +139,7 @@ def test_offload_fetches_one_module_ahead_and_keeps_nothing(ranks):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_no_plan_changes_a_bf16_run(device):
     run = f"device={device} precision=bf16 train.steps=2 model.moe.num_shared_experts=1"
+    run += f" parallel.world_size=1 {NO_TRIAL}"
     expected = column(small_run(run), "grad_norm")
     for plan in ("selective", "offload", "full recompute_plan.num_layers=2"):
         norms = column(small_run(run, f"recompute_plan={plan}"), "grad_norm")

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from tests.helpers import CPU, SMALL, planted, shell, small_job
+from tests.helpers import CPU, NO_TRIAL, SMALL, planted, shell, small_job
 from trainer.build import build
 from trainer.commands import verify
 from trainer.errors import UserError
@@ -81,7 +81,6 @@ def test_a_model_too_large_is_shrunk_and_keeps_its_layout(ranks):
 
 @pytest.mark.gpu
 def test_verify_on_every_visible_gpu():
-    result = shell(
-        *VERIFY, "device=cuda", "parallel=ep2_fsdp" if GPUS % 2 == 0 else "parallel=fsdp"
-    )
+    layout = "parallel=ep2_fsdp" if GPUS % 2 == 0 else "parallel=fsdp"
+    result = shell(*VERIFY, "device=cuda", layout, *NO_TRIAL.split())
     assert result.returncode == 0, result.stdout + result.stderr
