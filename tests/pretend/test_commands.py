@@ -29,8 +29,8 @@ def succeed(*command):
     return done.stdout
 
 
-def train(folder, *overrides):
-    printed = succeed(*TRAIN, *words(*overrides), f"run_dir={folder}")
+def train(folder, *overrides, program=TRAIN):
+    printed = succeed(*program, *words(*overrides), f"run_dir={folder}")
     return printed, read_metrics(folder)
 
 
@@ -45,11 +45,14 @@ def test_the_headline_gives_the_cpus_losses_through_the_tuned_kernels():
     assert_same_losses(rows, train("cpu", SHORT, "device=cpu precision=fp32")[1], "bf16")
 
 
-def test_auto_is_tried_once_and_a_run_resumes_here_and_on_a_cpu():
+def test_auto_survives_a_crash_is_tried_once_and_a_run_resumes_here_and_on_a_cpu(monkeypatch):
+    monkeypatch.setenv("FAULTS", "crashing triton")
+    planted = sys.executable, "-m", "tests.trainer.checks.planted", "train"
     settings = *SMALL[2:], "train.steps=4 checkpoint.every=2 checkpoint.background=true"
     layout = "parallel=ep2_fsdp parallel.world_size=2"
-    printed, rows = train("run", *settings, layout)
-    assert "tried now" in printed and "ruled out" not in printed
+    printed, rows = train("run", *settings, layout, program=planted)
+    assert "tried now" in printed and printed.count("ruled out") == 1
+    assert "triton is ruled out (crashed): killed by SIGSEGV" in printed
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     chosen = {f"kernels.{name}": kernel for name, kernel in config["kernels"].items()}
     for key, kernel in (chosen | {"ep_plan.backend": config["ep_plan"]["backend"]}).items():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 
-from tests.helpers import CPU, SMALL, column, compose, read_metrics, small_job, small_run
+from tests.helpers import CPU, NO_TRIAL, SMALL, column, compose, read_metrics, small_job, small_run
 from tests.trainer.checkpoint.helpers import (
     SIX,
     assert_same_tensors,
@@ -45,7 +45,7 @@ FIXTURE = Path(__file__).parent / "format_1"
         "precision=fp16 model.moe.z_loss_weight=30 optimizer=sgd optimizer.momentum=0.9",
         "precision=bf16 parallel=ep2_fsdp optimizer=muon train.micro_batch_size=6",
         EP4,
-        pytest.param("device=cuda parallel.world_size=1", marks=pytest.mark.gpu),
+        pytest.param(f"device=cuda parallel.world_size=1 {NO_TRIAL}", marks=pytest.mark.gpu),
     ],
 )
 def test_the_same_layout_resumes_to_the_bit(unbroken, settings):
