@@ -16,13 +16,15 @@ _HINT = b"\nSaving after this step. Ctrl-C again leaves at once.\n"
 @dataclass
 class StopRequest:
     number: int = 0  # of the first signal
+    agreed: bool = False  # all ranks have voted to stop, and are saving
 
 
 _requests: list[StopRequest] = []
 
 
-def is_requested() -> bool:
-    return any(request.number for request in _requests)
+def current() -> StopRequest:
+    """Return what the innermost `listening` has heard."""
+    return next(reversed(_requests), StopRequest())
 
 
 @contextlib.contextmanager

@@ -18,9 +18,10 @@ import psutil
 
 from launch import stop
 from launch.launcher import under_torchrun
+from launch.watchdog import activity
 
 _POLL_SECONDS = 0.2
-_SECONDS_FOR_TORCHRUN_TO_LEAVE = 10.0
+_SECONDS_OF_PATIENCE = 15.0
 
 
 @functools.cache
@@ -58,11 +59,21 @@ def leave_with_torchrun() -> None:
 
 
 def _leave_unless_saving(agent: psutil.Process) -> None:
-    """A torchrun that stays has killed its child to restart it, and then this rank must go."""
-    deadline = time.monotonic() + _SECONDS_FOR_TORCHRUN_TO_LEAVE
-    while stop.is_requested() and time.monotonic() < deadline:
-        if not _is_running(agent):
-            return  # the watchdog still ends a save that hangs
+    """Go on only after a signal, once torchrun has left, and until the rank stands still.
+
+    torchrun also signals the ranks when one has died. Then it stays to restart them, or they wait
+    for the dead one and never agree to stop. From that agreement on, the watchdog ends a hang.
+    """
+    request, orphaned = stop.current(), time.monotonic()
+    latest, moved = activity(), orphaned
+    while request.number:
+        now, torchrun_stays = time.monotonic(), _is_running(agent)
+        if request.agreed and not torchrun_stays:
+            return
+        if (seen := activity()) != latest:
+            latest, moved = seen, now
+        if now - (orphaned if torchrun_stays else moved) > _SECONDS_OF_PATIENCE:
+            break
         time.sleep(_POLL_SECONDS)
     os._exit(1)
 

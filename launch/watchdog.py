@@ -68,6 +68,11 @@ def _position() -> list[tuple[object, int]]:
     return [(frame.f_code, frame.f_lasti) for stack in stacks for frame, _ in stack]
 
 
+def activity() -> object:
+    """Return a value that stays equal only while this rank stands still."""
+    return _progress, _position()
+
+
 def _is_waiting() -> bool:
     if not (frames := _working_frames()):
         return False

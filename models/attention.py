@@ -8,6 +8,7 @@ from models.attention_core import AttentionCore, causal_attention
 from models.basic import Linear, RMSNorm, project_together
 from models.config import KernelsConfig, ModelConfig
 from models.context import PassContext
+from models.hooks import is_hooked
 from models.kernels.norms import rms_norm
 from models.kernels.rope import apply_rope, norm_rope, qk_norm_rope
 
@@ -40,7 +41,8 @@ class HeadNorm(RMSNorm):
     def fuses(self, head_size: int) -> bool:
         """Whether `qk_norm_rope` may take its weight in place of a call."""
         per_head = len(self.weight) == head_size and self.over_all_heads is None
-        return per_head and not self.alone and self.kernels.rope in ("triton", "compiled")
+        fusable = type(self) is HeadNorm and self.kernels.rope in ("triton", "compiled")
+        return fusable and per_head and not (self.alone or is_hooked(self))
 
 
 class Attention(nn.Module):
@@ -88,7 +90,7 @@ class GroupedAttention(Attention):
         rope = *context.rotation, self.kernels.rope
         if q_norm is None or k_norm is None:
             return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)
-        if q_norm.fuses(self.head_size) and k_norm.fuses(self.head_size):
+        if all(isinstance(one, HeadNorm) and one.fuses(self.head_size) for one in (q_norm, k_norm)):
             q_weight, k_weight = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
             return qk_norm_rope(qkv, self.heads, q_weight, k_weight, q_norm.eps, *rope)
         q, k, v = qkv.split(self.heads, dim=2)

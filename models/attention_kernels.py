@@ -63,13 +63,19 @@ def usable_kernels(
     usable = [kernel for kernel in order if _torch_accepts(kernel, device, dtype, sizes)]
     # torch's test knows cuDNN's forward pass. Its backward pass takes fewer sizes.
     has_backward = max(sizes) <= 128 or major == 9 or (major == 10 and sizes == _MLA_SIZES)
-    if "cudnn" in usable and not (
-        has_backward and (torch.backends.cudnn.version() or 0) > _LAST_FAULTY_CUDNN
-    ):
+    if "cudnn" in usable and not (has_backward and cudnn_version() > _LAST_FAULTY_CUDNN):
         usable.remove("cudnn")
     if "flash" in usable and major == 9 and _has_flash3():
         usable.append("flash3")  # last, so that it runs only where it is named
     return tuple(usable)
+
+
+def cudnn_version() -> int:
+    """Return 0 if cuDNN cannot be used, as when an older one is on LD_LIBRARY_PATH."""
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError:
+        return 0
 
 
 def _has_flash3() -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.config import KernelsConfig
+from models.hooks import is_hooked
 from models.kernels.lookup import lookup
 from models.kernels.loss import VocabularyShare, summed_cross_entropy
 from models.kernels.norms import add_rms_norm, rms_norm
@@ -80,8 +81,8 @@ class RMSNorm(Pointwise):
 
 def add_and_norm(x: Tensor, update: Tensor, norm: RMSNorm) -> tuple[Tensor, Tensor]:
     """Return x + update and its norm, from one kernel if `norm` has one and need not be called."""
-    plain = type(norm) is RMSNorm and not norm.alone and x.dtype == update.dtype
-    if plain and norm.kernels.norm in ("triton", "compiled"):
+    fusable = type(norm) is RMSNorm and norm.kernels.norm in ("triton", "compiled")
+    if fusable and x.dtype == update.dtype and not (norm.alone or is_hooked(norm)):
         return add_rms_norm(x, update, norm.weight.to(x.dtype), norm.eps, norm.kernels.norm)
     x = x + update
     return x, norm(x)

@@ -53,7 +53,8 @@ def use_expandable_segments() -> None:
 
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """A mesh's groups wait 30 minutes, whatever the world's timeout."""
-    dist.distributed_c10d._set_pg_timeout(timeout, group)
+    public = getattr(dist, "set_timeout", None)  # newer torch warns about the private one
+    (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
 def collectives_begun() -> dict[str, int]:

@@ -197,6 +197,25 @@ def test_a_save_outlives_torchruns_shutdown_timeout():
     assert_all_leave(family)
 
 
+def test_a_rank_that_stands_still_does_not_outlive_torchrun_for_long():
+    """As under NCCL, where the others wait for a rank that has died."""
+    module, env = planted("hang")
+    torchrun = "-m torch.distributed.run --nproc-per-node 1 --master-addr 127.0.0.1"
+    command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
+    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"
+    with subprocess.Popen([*command, *SMALL, *ENDLESS], env=env, **PIPES) as agent:
+        try:
+            assert any(line.startswith("step ") for line in agent.stdout), agent.stderr.read()
+            family = psutil.Process(agent.pid).children(recursive=True)
+            time.sleep(1)
+            agent.terminate()
+            agent.communicate(timeout=60)
+        finally:
+            agent.kill()
+    assert_all_leave(family)
+    assert not Path("run/checkpoints").exists()
+
+
 def test_a_hang_in_autograds_thread_is_seen():
     """On a GPU that is a thread which Python did not start."""
     entered, over = threading.Event(), threading.Event()

@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 pytest.importorskip("triton")
 
+from models.build import use_kernels, whole_model
+from models.config import KernelsConfig, ModelConfig, MoEConfig
 from models.kernels import loss
 from models.kernels.norms import add_rms_norm, rms_norm
 from models.kernels.rope import apply_rope, qk_norm_rope
@@ -145,3 +147,13 @@ def test_cross_entropy_over_vocabulary_shards_with_padding(device):
         return total
 
     check_against(reference, sharded, inputs)
+
+
+@pytest.mark.parametrize("name", ["ffn_norm", "attention.q_norm"])
+def test_a_fused_kernel_does_not_go_round_a_users_hook(device, name):
+    config = ModelConfig(vocab_size=32, hidden_size=32, num_layers=1, moe=MoEConfig(num_experts=0))
+    model, calls = whole_model(config, torch.device(device), 0), []
+    use_kernels(model, KernelsConfig(norm="triton", rope="triton"))
+    model.layers["0"].get_submodule(name).register_forward_hook(lambda *_: calls.append(name))
+    model.logits(torch.zeros(1, 4, dtype=torch.long, device=device))
+    assert calls == [name]

@@ -20,8 +20,8 @@ _SOURCES = (
     *("models/**/*.py", "trainer/checks/**/*.py", "trainer/compat.py"),
     *(f"trainer/parallel/{name}.py" for name in ("blocks", "context", "ring", "dispatch/*")),
 )
-# An exception or a lack of memory may be the machine's doing, so those are tried again.
-_LASTING = "passed", "wrong", "crashed", "hung", "skipped"
+# An exception, a hang or a lack of memory may be the machine's doing, so those are tried again.
+_LASTING = "passed", "wrong", "crashed", "skipped"
 
 
 def folder() -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from launch.rank import Rank
+from models.attention_kernels import cudnn_version
 
 _ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS_A_ROUND = 5, 0.02, 50
 
@@ -38,7 +39,7 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     if torch.version.cuda:
-        found |= {"CUDA": torch.version.cuda, "cuDNN": str(torch.backends.cudnn.version())}
+        found |= {"CUDA": torch.version.cuda, "cuDNN": str(cudnn_version() or "unusable")}
     with contextlib.suppress(OSError):
         found["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
     return found

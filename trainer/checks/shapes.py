@@ -8,9 +8,9 @@ from models.config import ModelConfig
 from models.kernels.sizes import loss_chunk
 from trainer.checks.candidates import BACKEND
 from trainer.checks.case import Case
-from trainer.checks.cases.attention import AttentionCase
+from trainer.checks.cases.attention import AttentionCase, RingTileCase
 from trainer.checks.cases.dense import LossCase
-from trainer.checks.cases.experts import ExpertsCase
+from trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
 from trainer.checks.cases.norms import NormCase, RopeCase
 from trainer.checks.cases.routing import PermuteCase, RouterCase
 from trainer.config.job import Job
@@ -63,7 +63,7 @@ def _experts(job: Job) -> Workload:
         gated=model.moe.gated,
         activation=model.moe.activation,
     )
-    return [(even, 1), (replace(even, load="uneven"), 0)]
+    return [(even, 1), (ExpertsStepCase(**vars(replace(even, load="uneven"))), 0)]
 
 
 def _permute(job: Job) -> Workload:
@@ -114,8 +114,12 @@ def _attention(job: Job) -> Workload:
     case = AttentionCase(*sizes, documents=job.separates_documents, ring=layout.ring > 1)
     while case.batch * case.heads * case.length**2 > _MOST_SCORES and (half := case.halved()):
         case = half
-    windows = Counter(model.window(layer) for layer in range(model.num_layers))
-    return [
+    given = (model.window(layer) for layer in range(model.num_layers))
+    windows = Counter(one if one and one < job.config.train.seq_length else None for one in given)
+    workload: Workload = [
         (replace(case, window=window, may_fall_back=number > 0), windows[window])
         for number, window in enumerate(sorted(windows, key=bool))
     ]
+    if case.ring:  # each other rank's block makes one such tile
+        workload.append((RingTileCase(**vars(case)), windows[None] * (layout.ring - 1)))
+    return workload

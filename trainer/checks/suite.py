@@ -7,9 +7,9 @@ from typing import NamedTuple
 from models.config import RouterConfig
 from trainer.checks.candidates import BACKEND, KERNELS, obstacle
 from trainer.checks.case import Case
-from trainer.checks.cases.attention import AttentionCase
+from trainer.checks.cases.attention import AttentionCase, RingTileCase
 from trainer.checks.cases.dense import LossCase, MatmulCase
-from trainer.checks.cases.experts import ExpertsCase
+from trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
 from trainer.checks.cases.norms import NormCase, RopeCase
 from trainer.checks.cases.optimizer import MuonCase, UpdateCase
 from trainer.checks.cases.routing import PermuteCase, RouterCase
@@ -66,12 +66,14 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
         {
             "even": even,
             "uneven, some empty": replace(even, load="uneven", ranks=2),
+            "a step": ExpertsStepCase(**vars(replace(even, load="uneven"))),
             "all empty": replace(even, load="none"),
             "GELU, no gate": replace(even, load="uneven", gated=False, activation="gelu"),
         },
     )
     attention = _attention_cases(sizes, sizes.length)
     ring = {f"ring, {name}": replace(attention[name], ring=True) for name in ("GQA", "window")}
+    ring["ring, other rank"] = RingTileCase(**vars(ring["ring, GQA"]))
     yield "attention", "kernels.attention", {**attention, **ring}
     norm = NormCase(tokens, hidden)
     yield "norm", "kernels.norm", {"": norm, "residual": replace(norm, residual=True)}

@@ -153,6 +153,7 @@ def _train(
     with saver, contextlib.closing(profiler):
         profiler.after(run.start.step)
         for result in train(run, vote):
+            stop.current().agreed = bool(result.stop_signal)
             losses = _evaluate_if_due(run, result.step)
             if log is not None:
                 _log_step(log, run, result, losses)

@@ -27,7 +27,7 @@ from trainer.parallel.offload import offload
 from trainer.parallel.pipeline import Pipeline
 from trainer.parallel.placement import Placement, place_all
 from trainer.parallel.plans import Selection, select_modules
-from trainer.parallel.recompute import recompute, recompute_in_groups
+from trainer.parallel.recompute import LastExperts, last_experts, recompute, recompute_in_groups
 from trainer.parallel.resident import ResidentWeights, working_dtype
 from trainer.parallel.selective import recompute_selectively
 from trainer.parallel.shards import ParameterShard, local
@@ -82,7 +82,7 @@ def _plan_stage(
     config, layout = job.config, job.layout
     # On meta, so that no rank ever holds more than its share.
     model = skeleton(config.model, span)
-    selection = selection.within(model)
+    selection, last = selection.within(model), last_experts(model)
     placements = place_all(model, job, selection)
     # The expert and tensor axes first: FSDP then cuts only what they leave this rank.
     for name, placement in placements.items():
@@ -105,7 +105,7 @@ def _plan_stage(
     if layout.tensor > 1:
         connect_tensor_ranks(model, selection.tensor, meshes["tensor"])
     # Recompute inside FSDP: the backward pass's own gather then serves the second forward too.
-    _apply_recompute_plan(model, config.recompute_plan, selection.recomputed, meshes.device)
+    _apply_recompute_plan(model, config.recompute_plan, selection.recomputed, last, meshes.device)
     units = Units(model, job, meshes, selection)
 
     # Memory last, when each parameter has its final local shape.
@@ -180,7 +180,11 @@ def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
 
 
 def _apply_recompute_plan(
-    model: Decoder, plan: RecomputePlanConfig, names: list[str], device: torch.device
+    model: Decoder,
+    plan: RecomputePlanConfig,
+    names: list[str],
+    last: LastExperts,
+    device: torch.device,
 ) -> None:
     modules = [model.get_submodule(name) for name in names]
     if plan.kind == "selective":
@@ -188,7 +192,7 @@ def _apply_recompute_plan(
     elif plan.kind == "offload":
         offload(model, modules, device)
     elif plan.group_size > 1:
-        recompute_in_groups(model, modules, plan.group_size, use_reentrant=plan.use_reentrant)
+        recompute_in_groups(model, modules, plan.group_size, last, use_reentrant=plan.use_reentrant)
     else:
         for module in modules:
-            recompute(module, use_reentrant=plan.use_reentrant)
+            recompute(module, last, use_reentrant=plan.use_reentrant)

@@ -14,21 +14,31 @@ from torch.utils.checkpoint import checkpoint
 
 from models.context import PassContext
 from models.decoder import Block, Decoder, in_turn
+from models.hooks import is_hooked
 from models.moe.experts import Experts
 from models.moe.layer import MoE
 from models.recomputation import Recomputation
 
+LastExperts = dict[nn.Module, nn.Module]
 
-def _last_experts(module: nn.Module | None) -> nn.Module | None:
-    """Return the experts whose output reaches that of `module` through sums alone, if any do.
 
-    A user's class may do anything with that output, so only our own classes count.
+def last_experts(model: nn.Module) -> LastExperts:
+    """Map each module to the experts whose output reaches its own through sums alone, if any do.
+
+    A user's class or hook may do anything with that output, so only our own plain modules count.
+    Call it before the plans add their hooks, which keep no activation.
     """
-    forward = getattr(type(module), "forward", None)
-    for ours, inner in ((Block, "moe"), (MoE, "experts")):
-        if forward is ours.forward:
-            return _last_experts(getattr(module, inner))
-    return module if forward is Experts.forward else None
+
+    def inside(module: nn.Module | None) -> nn.Module | None:
+        if module is None or is_hooked(module):
+            return None
+        forward = type(module).forward
+        for ours, inner in ((Block, "moe"), (MoE, "experts")):
+            if forward is ours.forward:
+                return inside(getattr(module, inner))
+        return module if forward is Experts.forward else None
+
+    return {module: last for module in model.modules() if (last := inside(module)) is not None}
 
 
 def _recomputed(
@@ -48,13 +58,18 @@ def _recomputed(
     return checkpoint(run, needs_grad, *args, use_reentrant=use_reentrant, preserve_rng_state=False)
 
 
-def recompute(module: nn.Module, *, use_reentrant: bool) -> None:
+def recompute(module: nn.Module, last: LastExperts, *, use_reentrant: bool) -> None:
     """Wraps the method, not the module, so no name changes and FSDP's hooks stay outside."""
-    module.forward = partial(_recomputed, module.forward, _last_experts(module), use_reentrant)
+    module.forward = partial(_recomputed, module.forward, last.get(module), use_reentrant)
 
 
 def recompute_in_groups(
-    model: Decoder, layers: Sequence[nn.Module], size: int, *, use_reentrant: bool
+    model: Decoder,
+    layers: Sequence[nn.Module],
+    size: int,
+    last: LastExperts,
+    *,
+    use_reentrant: bool,
 ) -> None:
     """Each `size` consecutive ones of `layers` keep one input between them."""
 
@@ -65,7 +80,7 @@ def recompute_in_groups(
                 group = run[first : first + size]
                 forward = partial(in_turn, group)
                 if chosen:
-                    forward = partial(_recomputed, forward, _last_experts(group[-1]), use_reentrant)
+                    forward = partial(_recomputed, forward, last.get(group[-1]), use_reentrant)
                 x = forward(x, context)
         return x
 

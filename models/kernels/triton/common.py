@@ -10,6 +10,8 @@ from torch import Tensor
 
 # Fused multiply-adds, which Triton 3.10 no longer makes unasked.
 FUSE = {"enable_fp_fusion": True}
+# With no stated limit on registers, ptxas may spill to fit one more program. For up to 8 warps.
+NO_SPILLS = {"maxnreg": 255}
 
 
 class Gpu(NamedTuple):

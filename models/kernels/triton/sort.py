@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.common import FUSE, row_tile
+from models.kernels.triton.common import FUSE, NO_SPILLS, row_tile
 
 _MOST_CHUNKS = 128
 _TILE_ELEMENTS = 2048
+_OPTIONS = {"num_warps": 8} | NO_SPILLS | FUSE
 
 
 @triton.jit
@@ -137,14 +138,14 @@ class CountingSort:
         self._sizes = num_tokens, chunk, top_k, experts_per_bucket, buckets, block_t, block_b
         # By chunk and bucket: the rows, and the (token, expert) pairs.
         self.counts = ids.new_empty(*self._grid, buckets, 2, dtype=torch.int32)
-        _count_kernel[self._grid](self._ids, self.counts, *self._sizes, num_warps=8, **FUSE)
+        _count_kernel[self._grid](self._ids, self.counts, *self._sizes, **_OPTIONS)
 
     def assign(self, tables: tuple[Tensor, Tensor, Tensor] | None = None, align: int = 1) -> Tensor:
         """Return each slot's row [T, K], or -1. `tables` are those of `ExpertRows`, to fill."""
         row_of_slot = torch.empty_like(self._ids, dtype=torch.int32)
         outputs = (None, None, None, 0) if tables is None else (*tables, len(tables[-1]))
         _assign_kernel[self._grid](
-            self._ids, self.counts, row_of_slot, *outputs, align, *self._sizes, num_warps=8, **FUSE
+            self._ids, self.counts, row_of_slot, *outputs, align, *self._sizes, **_OPTIONS
         )
         return row_of_slot
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from models.kernels.triton.common import FUSE, gpu_of, inside
+from models.kernels.triton.common import FUSE, NO_SPILLS, gpu_of, inside
 
 _TMA_ALIGNMENT = 16  # bytes, of an address and of a stride
 _LARGE_SHARED_MEMORY = (9, 10, 11)  # 227 KB. The other GPUs' tiles fit 99 KB.
@@ -30,9 +30,7 @@ class Tile(NamedTuple):
 
     def options(self) -> dict[str, int]:
         blocks = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
-        # With no stated limit on registers, ptxas may spill to fit a second program.
-        limits = {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": 255}
-        return blocks | limits | FUSE
+        return blocks | {"num_warps": self.warps, "num_stages": self.stages} | NO_SPILLS | FUSE
 
 
 class Tiles(NamedTuple):

@@ -86,7 +86,7 @@ def test_a_faster_kernel_that_fails_only_with_uneven_experts_is_ruled_out(node, 
     assert chosen.config.ep_plan.backend == "fused"
     assert f"    triton is ruled out ({outcome}): why" in chosen.kernel_lines
     node.choice(job)  # what may have been the machine's doing is tried again
-    assert set(node.asked) == ({"triton"} if outcome in ("failed", "untried") else set())
+    assert set(node.asked) == ({"triton"} if outcome in ("hung", "failed", "untried") else set())
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def test_a_dense_model_has_no_load(capsys):
 
 
 def test_a_run_that_collapses_is_warned_once(capsys):
-    small_run("model.moe.balance_loss_weight=0 optimizer.lr=0.3 train.steps=120")
+    unbalanced = "model.moe.top_k=1 model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0"
+    small_run(unbalanced, "optimizer.lr=0.3 schedule=constant train.steps=80")
     assert capsys.readouterr().out.count("routing has collapsed") == 1
 
 

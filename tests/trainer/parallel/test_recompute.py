@@ -9,6 +9,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.recompute import kept_bytes
+from models.decoder import Decoder
 from models.moe.backends import fused
 from models.moe.experts import Experts
 from tests.helpers import CPU, NO_TRIAL, column, small_job, small_run
@@ -105,6 +106,22 @@ def down_projections_and_count_exchanges(job):
 def test_full_repeats_neither_the_down_projection_nor_the_counts(ranks, settings, down_projections):
     job = small_job("parallel=ep2_fsdp recompute_plan=full", settings)
     assert ranks(2, down_projections_and_count_exchanges, job) == [(down_projections, 2)] * 2
+
+
+class Hooked(Decoder):
+    """The backward pass of tanh reads the output that recompute would otherwise leave unwritten."""
+
+    def __init__(self, config, span=None, *, where):
+        super().__init__(config, span)
+        for block in self.layers.values():
+            block.get_submodule(where).register_forward_hook(lambda _, args, out: out.tanh())
+
+
+@pytest.mark.parametrize(("where", "layers"), [("moe", 1), ("moe.experts", 1), ("''", 2)])
+def test_a_users_hook_on_the_experts_output_sees_it_in_recompute_too(where, layers):
+    model = f"model._target_={__name__}.Hooked +model.where={where} train.steps=1"
+    plan = f"recompute_plan=full recompute_plan.num_layers={layers}"
+    assert column(small_run(model, plan), "grad_norm") == column(small_run(model), "grad_norm")
 
 
 def test_offload_moves_attentions_activations_and_no_weight(kept):

@@ -134,7 +134,7 @@ def test_each_figure_of_a_cluster_counts():
     for key in ("flops", "memory_bandwidth", "node_bandwidth", "network_bandwidth"):
         assert best(f"cluster.{key}=1e8")[0] < usual[0] / 2
     assert best("precision=fp32 cluster.fp32_flops=1e9")[0] < 1
-    assert best("cluster.reserved_bytes=45e9")[1] != usual[1]
+    assert best("cluster.reserved_bytes=40e9")[1] != usual[1]
 
 
 def test_this_machine_is_measured_once(capsys, monkeypatch):

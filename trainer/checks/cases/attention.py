@@ -7,10 +7,12 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from models.attention_kernels import choose_kernel
+from models.attention_kernels import choose_kernel, pad_heads
 from models.documents import Documents
 from trainer.checks.case import Case, Draw, Stored, Tensors
+from trainer.parallel.blocks import Mask, attend, attend_backward
 from trainer.parallel.context import local_attention
 from trainer.parallel.mesh import Axis
 from trainer.parallel.ring import ring_attention, ring_kernel
@@ -95,3 +97,43 @@ class AttentionCase(Case):
             kv_heads = self.kv_heads // 2
             return replace(self, heads=self.heads // self.kv_heads * kv_heads, kv_heads=kv_heads)
         return replace(self, length=self.length // 4 * 2) if self.length > 3 else None
+
+
+@dataclass(frozen=True)
+class RingTileCase(AttentionCase):
+    """What a ring of one rank never meets: the later half of the queries sees all of another
+    rank's keys, with no mask, in slices of the block that arrived."""
+
+    def inputs(self, draw: Draw) -> Tensors:
+        x = {name: tensor.detach() for name, tensor in super().inputs(draw).items()}
+        return x | {"grad": draw.normal(self.batch, self.length, self.heads, self.value_size)}
+
+    def _later(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2)[:, :, self.length // 2 :]
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        def call(x: Tensors) -> Tensors:
+            q, k, v = pad_heads(kernel, *(x[name].transpose(1, 2) for name in "qkv"))
+            q, grad = q[:, :, self.length // 2 :], self._later(x["grad"])
+            grad = F.pad(grad, (0, v.shape[3] - self.value_size))
+            block = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3).transpose(1, 2)
+            k, v = block.split([k.shape[3], v.shape[3]], 3)
+            out, lse = attend(q, k, v, Mask(), kernel)
+            _, grad_k, grad_v = attend_backward([grad, q, out, lse], k, v, Mask(), kernel)
+            return {
+                "out": out[..., : self.value_size],
+                "lse": lse,
+                "grad_k": grad_k[..., : self.head_size],
+                "grad_v": grad_v[..., : self.value_size],
+            }
+
+        return call
+
+    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+        leaves = [x[name].transpose(1, 2).detach().requires_grad_() for name in "kv"]
+        k, v = (stored(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in leaves)
+        scores = stored(self._later(x["q"]) @ k.mT * self.head_size**-0.5)
+        out = stored(stored(scores.softmax(-1)) @ v)
+        grad_k, grad_v = torch.autograd.grad(out, leaves, self._later(x["grad"]))
+        lse = scores.detach().logsumexp(-1)
+        return {"out": out.detach(), "lse": lse, "grad_k": grad_k, "grad_v": grad_v}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from models.config import ModelConfig, MoEConfig
 from models.config.fields import ActivationName
-from models.moe.backends import BACKENDS, Matrices, Routing
+from models.kernels.gradient_sum import GradientSum
+from models.moe.backends import BACKENDS, Backend, Matrices, Routing
 from trainer.checks.case import Case, Draw, Stored, Tensors
 from trainer.parallel.dispatch.megablocks import megablocks_backend
 
@@ -20,6 +21,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "relu": F.relu,
 }
+_LEAVES = "tokens", "weights", "w_in", "w_out"
 
 
 def _on_a_grid(x: Tensor, std: float) -> Tensor:
@@ -83,13 +85,7 @@ class ExpertsCase(Case):
         }
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
-        if kernel == "megablocks":
-            moe = MoEConfig(
-                ffn_hidden_size=self.width, gated=self.gated, activation=self.activation
-            )
-            backend = megablocks_backend(model_around(moe, self.hidden), self.local_experts)
-        else:
-            backend = BACKENDS[kernel]
+        backend = self._backend(kernel)
 
         def call(x: Tensors) -> Tensors:
             routing = Routing(x["ids"], x["weights"], int(x["pairs"]))
@@ -97,6 +93,12 @@ class ExpertsCase(Case):
             return {"out": backend(x["tokens"], routing, matrices)}
 
         return call
+
+    def _backend(self, kernel: str) -> Backend:
+        if kernel != "megablocks":
+            return BACKENDS[kernel]
+        moe = MoEConfig(ffn_hidden_size=self.width, gated=self.gated, activation=self.activation)
+        return megablocks_backend(model_around(moe, self.hidden), self.local_experts)
 
     def reference(self, x: Tensors, stored: Stored) -> Tensors:
         ids, top_k = x["ids"].flatten(), x["ids"].shape[1]
@@ -119,3 +121,41 @@ class ExpertsCase(Case):
             return None
         experts = max(self.local_experts // 2, -(-self.top_k // self.ranks))
         return replace(self, tokens=self.tokens // 2, local_experts=experts)
+
+
+@dataclass(frozen=True)
+class ExpertsStepCase(ExpertsCase):
+    """The variants of a kernel that only a whole step meets: evaluation with no graph, and two
+    micro-batches, the second recomputed, whose wgrads add up in fp32 sums."""
+
+    def inputs(self, draw: Draw) -> Tensors:
+        x = {name: tensor.detach() for name, tensor in super().inputs(draw).items()}
+        return x | {"grad": draw.normal(*x["tokens"].shape)}
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        backend = self._backend(kernel)
+
+        def call(x: Tensors) -> Tensors:
+            leaves = {name: x[name].detach().requires_grad_() for name in _LEAVES}
+            sums = {name: torch.empty_like(x[name], dtype=torch.float32) for name in _LEAVES[2:]}
+            for name, total in sums.items():
+                GradientSum(total).attach(leaves[name])
+            inputs = leaves["tokens"], Routing(x["ids"], leaves["weights"], int(x["pairs"]))
+            matrices = Matrices(leaves["w_in"], leaves["w_out"], self.activation)
+            for needs_output in (True, False):
+                backend(*inputs, matrices._replace(needs_output=needs_output)).backward(x["grad"])
+            grads = {name: sums.get(name, leaves[name].grad) for name in _LEAVES}
+            with torch.no_grad():
+                return {"out": backend(*inputs, matrices)} | _named_as_sums(grads)
+
+        return call
+
+    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+        leaves = {name: x[name].detach().requires_grad_() for name in _LEAVES}
+        out = super().reference(x | leaves, stored)["out"]
+        grads = torch.autograd.grad(out, [*leaves.values()], 2 * x["grad"])
+        return {"out": out.detach()} | _named_as_sums(dict(zip(leaves, grads, strict=True)))
+
+
+def _named_as_sums(grads: dict[str, Any]) -> Tensors:
+    return {f"summed grad_{name}": grad for name, grad in grads.items()}
