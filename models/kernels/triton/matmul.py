@@ -106,10 +106,12 @@ def _wgrad_kernel(
         quarters = halves(left) + halves(right)
         for part in tl.static_range(4):
             column = n + part * (BLOCK_N // 4)
-            pointers, mask = tile_pointers(out, expert, m, column, M, N, BLOCK_M, BLOCK_N // 4)
-            mask &= column < N
-            so_far = tl.load(pointers, mask=mask & (accumulate != 0), other=0.0)
-            tl.store(pointers, quarters[part] + so_far.to(tl.float32), mask=mask)
+            if column < N:
+                pointers, mask = tile_pointers(out, expert, m, column, M, N, BLOCK_M, BLOCK_N // 4)
+                value = quarters[part]
+                if accumulate:
+                    value += tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+                tl.store(pointers, value, mask=mask)
 
 
 def grouped_wgrad(

@@ -99,9 +99,9 @@ def _assign_kernel(
     starts = tl.cumsum(padded, 0) - padded
 
     if tiles is not None:
-        mask = (buckets < BUCKETS) & (program == 0)
-        tl.store(bounds + 2 * buckets, starts, mask=mask)
-        tl.store(bounds + 2 * buckets + 1, starts + sizes, mask=mask)
+        if program == 0:
+            tl.store(bounds + 2 * buckets, starts, mask=buckets < BUCKETS)
+            tl.store(bounds + 2 * buckets + 1, starts + sizes, mask=buckets < BUCKETS)
         for first in range(program * BLOCK_T, num_tiles, programs * BLOCK_T):
             tile = first + tl.arange(0, BLOCK_T)
             offset = tile[:, None] * ALIGN - starts
