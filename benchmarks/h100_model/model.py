@@ -38,7 +38,7 @@ def modelled_job(overrides: Sequence[str]) -> Job:
     job = prepare_job(App("train", [*defaults, *overrides]).config())
     config, layout = job.config, job.layout
     uncovered = {
-        "torch.compile": config.train.compile or "compiled" in vars(config.kernels).values(),
+        "train.compile": config.train.compile,
         "tensor, context or pipeline parallelism": layout.size("data") < layout.world_size,
         "a model with dense layers": len(config.model.moe_layers) < config.model.num_layers,
         "a precision other than bf16": job.precision != "bf16",

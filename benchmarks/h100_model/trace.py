@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 
-from benchmarks.h100_model import costs
+from benchmarks.h100_model import costs, inductor
 from benchmarks.h100_model.triton_costs import TritonCosts
+from models.kernels.compiled import compiled
 from models.moe.experts import Experts
 from tests.pretend import launches, syncs, tensors
 from trainer import compat
@@ -77,7 +79,9 @@ def _recording(job: Job) -> Iterator[Table]:
     for module, observer in watched:
         module.observers.append(observer)
     try:
-        yield table
+        compiled.cache_clear()
+        with mock.patch("torch.compile", lambda function, **_: inductor.charged(function, add)):
+            yield table
     finally:
         for module, observer in watched:
             module.observers.remove(observer)

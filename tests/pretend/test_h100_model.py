@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.h100_model import costs
+from benchmarks.h100_model import costs, inductor
 from benchmarks.h100_model.triton_costs import TritonCosts
+from models.kernels.norms import add_rms_norm
 from models.kernels.triton.experts import triton_experts
 from tests.helpers import shell
 from tests.pretend import launches
@@ -22,6 +23,16 @@ def test_the_counts_do_not_rise():
     figures = json.loads(Path("model.json").read_text())
     assert figures["tflops"] >= 304 and figures["bytes"] <= 7.6e9
     assert figures["launches"] <= 116 and figures["host_syncs"] <= 768
+
+
+def test_a_compiled_norm_is_charged_as_one_fused_launch():
+    launched, rows = [], torch.ones(512, 256, device="cuda", requires_grad=True)
+    norm = inductor.charged(add_rms_norm, lambda _, launch: launched.append(launch))
+    outputs = norm(rows, rows + 1, torch.ones(256, device="cuda", requires_grad=True), 1e-6)
+    (forward,) = launched  # it reads two tensors, and writes their sum and its norm
+    assert forward.bytes == pytest.approx(4 * rows.nbytes, rel=0.01)
+    torch.autograd.backward(outputs, outputs)
+    assert sum(one.bytes for one in launched[1:]) >= 4 * rows.nbytes
 
 
 def test_the_tuned_experts_are_charged_their_textbook_flops(monkeypatch):
