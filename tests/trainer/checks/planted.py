@@ -60,8 +60,9 @@ def plant(rank):
         dist.all_reduce = delayed(dist.all_reduce, 1000)
 
 
+worker.PROGRAM = ["-m", __spec__.name]  # in a spawned rank too, which imports this again
+
 if __name__ == "__main__":
-    worker.PROGRAM = ["-m", __spec__.name]
     if sys.argv[1].isdecimal():  # a worker's pipe
         settle = worker.share_cores
         worker.share_cores = lambda rank: plant(rank) or settle(rank)
