@@ -1,4 +1,4 @@
-"""Tells a module that someone else observes, so that no fast path goes round it."""
+"""Detects hooks on a module, which a fused kernel or recompute must not bypass."""
 
 from torch import nn
 

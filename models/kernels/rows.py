@@ -4,6 +4,7 @@ Each is the other's gradient. The sum is a gather too, not a scatter-add, so it 
 and gives the same bits on every run.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,35 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+class Permutation(ABC):
+    """A differentiable map between T tokens and R rows."""
+
+    @abstractmethod
+    def move(self, values: Tensor, *, inverse: bool) -> Tensor:
+        """Permute, or if `inverse` unpermute, outside autograd."""
+
+    def permute(self, tokens: Tensor) -> Tensor:
+        """[T, H] -> [R, H]"""
+        return _Permute.apply(tokens, self, False)
+
+    def unpermute(self, rows: Tensor) -> Tensor:
+        """[R, H] -> [T, H], each token's rows summed."""
+        return _Permute.apply(rows, self, True)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, permutation: Permutation, inverse: bool) -> Tensor:
+        ctx.permutation, ctx.inverse = permutation, inverse
+        return permutation.move(values, inverse=inverse)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Permute.apply(grad, ctx.permutation, not ctx.inverse), None, None
+
+
 @dataclass(frozen=True)
-class RowMap:
+class RowMap(Permutation):
     """Which token each of R rows copies. A token may have any number of rows, or none."""
 
     token_of_row: Tensor  # [R]
@@ -28,26 +56,10 @@ class RowMap:
         per_token = used.sum(1)
         return cls(token_of_row, rows_by_token, per_token.cumsum(0) - per_token)
 
-    def permute(self, tokens: Tensor) -> Tensor:
-        """[T, H] -> [R, H]"""
-        return _Move.apply(tokens, self, True)
-
-    def unpermute(self, rows: Tensor) -> Tensor:
-        """[R, H] -> [T, H]"""
-        return _Move.apply(rows, self, False)
-
-
-class _Move(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, row_map: RowMap, permute: bool) -> Tensor:
-        ctx.row_map, ctx.permute = row_map, permute
-        if permute:
-            return values.index_select(0, row_map.token_of_row)
-        if len(row_map.rows_by_token) == 0:
-            return values.new_zeros(len(row_map.token_starts), values.shape[1])
+    def move(self, values: Tensor, *, inverse: bool) -> Tensor:
+        if not inverse:
+            return values.index_select(0, self.token_of_row)
+        if len(self.rows_by_token) == 0:
+            return values.new_zeros(len(self.token_starts), values.shape[1])
         rows = values.detach().contiguous()
-        return F.embedding_bag(row_map.rows_by_token, rows, row_map.token_starts, mode="sum")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Move.apply(grad, ctx.row_map, not ctx.permute), None, None
+        return F.embedding_bag(self.rows_by_token, rows, self.token_starts, mode="sum")

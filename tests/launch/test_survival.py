@@ -179,40 +179,34 @@ def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
         assert_all_leave(family)
 
 
-def test_a_save_outlives_torchruns_shutdown_timeout():
-    module, env = planted("slow save")
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1"
+def terminate_torchrun(fault, ranks, *overrides, pause=0):
+    """After the first step, with a shutdown timeout of 1 s. Returns what the run printed."""
+    module, env = planted(fault)
+    torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
     command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"
-    with subprocess.Popen([*command, *SMALL, *ENDLESS, EP2], env=env, **PIPES) as agent:
+    with subprocess.Popen([*command, *SMALL, *ENDLESS, *overrides], env=env, **PIPES) as agent:
         try:
             assert any(line.startswith("step ") for line in agent.stdout), agent.stderr.read()
             family = psutil.Process(agent.pid).children(recursive=True)
+            time.sleep(pause)
             agent.terminate()
-            printed, errors = agent.communicate(timeout=60)  # until the ranks close their output
+            printed = agent.communicate(timeout=60)  # until the ranks close their output
         finally:
             agent.kill()
+    assert_all_leave(family)
+    return printed
+
+
+def test_a_save_outlives_torchruns_shutdown_timeout():
+    printed, errors = terminate_torchrun("slow save", 2, EP2)
     assert "forcefully exiting" in errors
     assert f"stopped  after step {assert_saved_at_its_last_step()}." in printed
-    assert_all_leave(family)
 
 
 def test_a_rank_that_stands_still_does_not_outlive_torchrun_for_long():
     """As under NCCL, where the others wait for a rank that has died."""
-    module, env = planted("hang")
-    torchrun = "-m torch.distributed.run --nproc-per-node 1 --master-addr 127.0.0.1"
-    command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
-    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"
-    with subprocess.Popen([*command, *SMALL, *ENDLESS], env=env, **PIPES) as agent:
-        try:
-            assert any(line.startswith("step ") for line in agent.stdout), agent.stderr.read()
-            family = psutil.Process(agent.pid).children(recursive=True)
-            time.sleep(1)
-            agent.terminate()
-            agent.communicate(timeout=60)
-        finally:
-            agent.kill()
-    assert_all_leave(family)
+    terminate_torchrun("hang", 1, pause=1)
     assert not Path("run/checkpoints").exists()
 
 

@@ -35,7 +35,7 @@ class Axis:
         return dist.get_process_group_ranks(self.group)
 
 
-def link_lane(source: int, target: int, ranks: int) -> tuple[int, bool]:
+def link_colour(source: int, target: int, ranks: int) -> tuple[int, bool]:
     """Colour the directed links of a ring of pipeline ranks, so that no rank has two of a colour.
 
     NCCL runs a group's transfers in order on one stream, so a receive that waits for its data would
@@ -48,10 +48,10 @@ def link_lane(source: int, target: int, ranks: int) -> tuple[int, bool]:
     return 2 if closes_an_odd_ring else edge % 2, forward
 
 
-def link_lanes(ranks: int) -> list[tuple[int, bool]]:
+def link_colours(ranks: int) -> list[tuple[int, bool]]:
     links = ((rank, (rank + step) % ranks) for rank in range(ranks) for step in (1, -1))
     return sorted(
-        {link_lane(source, target, ranks) for source, target in links if source != target}
+        {link_colour(source, target, ranks) for source, target in links if source != target}
     )
 
 
@@ -77,8 +77,8 @@ class Meshes:
                 groups[key], _ = dist.new_subgroups_by_enumeration(members)
             self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
         # gloo's transfers never wait for each other, so on a CPU the pipeline's group serves.
-        lanes = [] if device.type == "cpu" else link_lanes(layout.pipeline)
-        self._links = {lane: dist.new_group() for lane in lanes}
+        colours = [] if device.type == "cpu" else link_colours(layout.pipeline)
+        self._links = {colour: dist.new_group() for colour in colours}
         if timeout_seconds is not None:
             for group in (*groups.values(), *self._links.values()):
                 compat.set_timeout(group, timedelta(seconds=timeout_seconds))
@@ -90,7 +90,7 @@ class Meshes:
         """The group for transfers from one pipeline rank to a neighbour."""
         if not self._links:
             return self["pipeline"].group
-        return self._links[link_lane(source, target, self.layout.pipeline)]
+        return self._links[link_colour(source, target, self.layout.pipeline)]
 
     def for_fsdp(self, replicate: str, shard: str) -> DeviceMesh:
         """With no replicas, their axis is left out: it would cost an all-reduce of one rank."""

@@ -6,11 +6,11 @@ Each is the other's gradient. Both go token by token, so a token is read or writ
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from models.kernels.rows import Permutation
 from models.kernels.triton.common import FUSE, row_tile
 
 _TILE_ELEMENTS, _MOST_COLUMNS = 2048, 512
@@ -74,29 +74,13 @@ def unpermute(rows: Tensor, row_of_slot: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class SlotMap:
-    """A differentiable permutation of T tokens into R rows: `RowMap`, in Triton."""
+class SlotMap(Permutation):
+    """`RowMap`, in Triton."""
 
     row_of_slot: Tensor  # [T, K], -1 where a slot has no row
     num_rows: int
 
-    def permute(self, tokens: Tensor) -> Tensor:
-        """[T, H] -> [R, H]"""
-        return _Permute.apply(tokens, self, False)
-
-    def unpermute(self, rows: Tensor) -> Tensor:
-        """[R, H] -> [T, H]"""
-        return _Permute.apply(rows, self, True)
-
-
-class _Permute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, slot_map: SlotMap, inverse: bool) -> Tensor:
-        ctx.slot_map, ctx.inverse = slot_map, inverse
+    def move(self, values: Tensor, *, inverse: bool) -> Tensor:
         if inverse:
-            return unpermute(values, slot_map.row_of_slot)
-        return _launch(_permute_kernel, values, slot_map.row_of_slot, slot_map.num_rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Permute.apply(grad, ctx.slot_map, not ctx.inverse), None, None
+            return unpermute(values, self.row_of_slot)
+        return _launch(_permute_kernel, values, self.row_of_slot, self.num_rows)

@@ -12,7 +12,7 @@ import pytest
 from tests.helpers import CPU, small_job
 from trainer.build import build
 from trainer.parallel.links import Links, Transfer
-from trainer.parallel.mesh import link_lane, link_lanes
+from trainer.parallel.mesh import link_colour, link_colours
 from trainer.schedules import most_waiting, next_stage, program
 from trainer.stages import ScheduleName, Stages
 
@@ -111,8 +111,8 @@ def test_no_transfer_waits_for_another_links_on_a_gpu(schedule):
     for plan, count in plans(schedule):
         if plan.ranks <= 4:
             ideal = makespan(plan, count, lambda *_: None)
-            lanes = partial(link_lane, ranks=plan.ranks)
-            assert makespan(plan, count, lanes) <= 1.02 * ideal, (plan, count)
+            colours = partial(link_colour, ranks=plan.ranks)
+            assert makespan(plan, count, colours) <= 1.02 * ideal, (plan, count)
             slower.append(makespan(plan, count, lambda *_: "one stream") / ideal)
     assert max(slower) > 1.02
 
@@ -122,8 +122,8 @@ def test_a_ranks_links_each_have_a_group(size):
     for rank in range(size):
         peers = {(rank + 1) % size, (rank - 1) % size}
         links = [link for peer in peers for link in ((rank, peer), (peer, rank))]
-        lanes = {link_lane(*link, size) for link in links}
-        assert len(lanes) == len(links) and lanes <= {*link_lanes(size)}
+        colours = {link_colour(*link, size) for link in links}
+        assert len(colours) == len(links) and colours <= {*link_colours(size)}
 
 
 def most_buffers(job):

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
+from models.kernels.rows import Permutation
 from models.moe.backends import Backend, Matrices, Routing
 from models.moe.experts import Shared
 from models.recomputation import once
-from trainer.parallel.dispatch.permute import Permutation, PermutationPlan, plan_permutation
+from trainer.parallel.dispatch.permute import PermutationPlan, plan_permutation
 from trainer.parallel.dispatch.routes import Unpacker, pack
 from trainer.parallel.dispatch.transfer import Transfer
 from trainer.parallel.mesh import Axis

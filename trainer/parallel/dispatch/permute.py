@@ -5,16 +5,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from models.kernels.rows import RowMap
+from models.kernels.rows import Permutation, RowMap
 from trainer.parallel.dispatch.routes import pairs_by_rank
-
-
-class Permutation(Protocol):
-    def permute(self, tokens: Tensor) -> Tensor:
-        """[T, H] -> [R, H], sorted by rank and then by token."""
-
-    def unpermute(self, rows: Tensor) -> Tensor:
-        """[R, H] -> [T, H], each token's rows summed."""
 
 
 class PermutationPlan(Protocol):
@@ -23,7 +15,7 @@ class PermutationPlan(Protocol):
         """[ranks, 2], int64: the rows for each rank, and the (token, expert) pairs in them."""
 
     def row_map(self, num_rows: int) -> Permutation:
-        """`num_rows` is the sum of the rows in `counts`, which the host has read."""
+        """Sort the rows by rank and then by token. `num_rows` is their sum in `counts`."""
 
 
 class _TorchPlan:
