@@ -9,6 +9,7 @@ ffn_hidden_size: 18432
 vocab_size: 129280
 max_position_embeddings: 4096
 init_std: 0.006
+base_lr: 2.2e-4
 latent:
   kv_rank: 512
   q_rank: 1536

@@ -9,6 +9,7 @@ max_position_embeddings: 32768
 norm_eps: 1e-5
 rope:
   theta: 1e6
+base_lr: 2e-4
 moe:
   num_experts: 8
   top_k: 2

@@ -7,6 +7,7 @@ qk_norm: all_heads
 vocab_size: 50304
 max_position_embeddings: 4096
 norm_eps: 1e-5
+base_lr: 4e-4
 moe:
   num_experts: 64
   top_k: 8

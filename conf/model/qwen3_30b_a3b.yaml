@@ -8,6 +8,7 @@ vocab_size: 151936
 max_position_embeddings: 40960
 rope:
   theta: 1e6
+base_lr: 3e-4
 moe:
   num_experts: 128
   top_k: 8

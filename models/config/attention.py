@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge
 
-from models.config.fields import Count, NonNegative, Positive, refuse_idle
+from models.config.fields import Count, NonNegative, Positive, Width, refuse_idle
 
 _ORIGINAL = "original_max_position_embeddings"
 SCALING_KEYS = {
@@ -59,9 +59,10 @@ class RopeScaling:
     def __post_init__(self) -> None:
         idle = [key for key in vars(self) if key not in ("kind", *SCALING_KEYS[self.kind])]
         refuse_idle(self, "model.rope.scaling", idle, f"with model.rope.scaling.kind={self.kind}")
-        for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
-            if getattr(self, low) >= getattr(self, high):
-                raise ValueError(f"model.rope.scaling.{low} must be below {high}.")
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("model.rope.scaling.low_freq_factor must be below high_freq_factor.")
+        if self.beta_slow > self.beta_fast:
+            raise ValueError("model.rope.scaling.beta_slow cannot be above beta_fast.")
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,13 @@ class RopeConfig:
 class LatentConfig:
     """Latent attention (DeepSeek): each head's keys and values come from one narrow vector."""
 
-    kv_rank: Count | None = None
+    kv_rank: Width | None = None
     """The size of that vector. null: ordinary attention."""
-    q_rank: Count | None = None
+    q_rank: Width | None = None
     """The same for the queries. null: they come from the stream itself."""
     rope_dim: Count | None = None
     """The part of `head_dim` that is rotated. All heads share that of the key. null: half."""
-    value_dim: Count | None = None
+    value_dim: Width | None = None
     """Size of a value head. null: `head_dim`."""
     interleaved: bool = True
     """Rotate neighbouring elements as pairs, and not the two halves."""

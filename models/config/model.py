@@ -1,10 +1,22 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
-from annotated_types import MinLen
+from annotated_types import Gt, Le, MinLen
 
 from models.config.attention import LatentConfig, RopeConfig
-from models.config.fields import Count, PathText, Positive, Whole, refuse_idle, sizes_that_divide
+from models.config.fields import (
+    Count,
+    Layers,
+    NoEffect,
+    PathText,
+    Positive,
+    Size,
+    Whole,
+    Width,
+    free,
+    refuse_idle,
+    sizes_that_divide,
+)
 from models.config.moe import MoEConfig
 
 
@@ -24,19 +36,19 @@ class ModelConfig:
     """A Hugging Face name or folder. Its config sets every key that you do not."""
     revision: Annotated[str, MinLen(1)] | None = None
     """A branch, tag or commit of that name. null: `main`. The run records the commit."""
-    ignore_settings: list[str] = field(default_factory=list)
+    ignore_settings: list[str] = free([])
     """Keys of that config to pass over, where meshmoe would refuse them."""
     upcycle: bool = False
     """Start the experts as copies of a dense model's feed-forward layers."""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """Width of the residual stream."""
-    num_layers: Count = 2
+    num_layers: Layers = 2
     """Decoder layers."""
-    num_attention_heads: Count = 4
+    num_attention_heads: Width = 4
     """Query heads."""
-    num_query_groups: Count | None = 2
+    num_query_groups: Width | None = 2
     """Key-value heads. null: one for each query head."""
-    head_dim: Count | None = None
+    head_dim: Width | None = None
     """Size of a head. null: `hidden_size / num_attention_heads`."""
     qk_norm: Literal["head", "all_heads", "none"] = "head"
     """An RMSNorm on queries and keys: over each head (Qwen3), or over all together (OLMoE)."""
@@ -48,13 +60,13 @@ class ModelConfig:
     """The layers that have that window, counting from 0. null: all."""
     max_position_embeddings: Count | None = None
     """The context that an export declares, if that is longer than `train.seq_length`."""
-    ffn_hidden_size: Count | None = None
+    ffn_hidden_size: Width | None = None
     """Width of dense layers, and of experts that give none. null: see `expansion_ratio`."""
-    expansion_ratio: Positive | None = None
+    expansion_ratio: Annotated[float, Gt(0), Le(1024)] | None = None
     """The same, over `hidden_size`. With neither, a dense layer is as wide as a token's experts."""
-    vocab_size: Count | None = None
+    vocab_size: Size | None = None
     """Rows of the embedding. null: the data's vocabulary."""
-    make_vocab_size_divisible_by: Count = 64
+    make_vocab_size_divisible_by: Width = free(64)
     """A tensor rank's rows are padded to a multiple of this. It changes nothing that is learnt."""
     tie_embeddings: bool = False
     """Use the embedding as the output layer."""
@@ -62,6 +74,8 @@ class ModelConfig:
     """Looking this token up gives its embedding no gradient, as in transformers."""
     init_std: Positive = 0.02
     """Standard deviation of every matrix at the start."""
+    base_lr: Positive | None = free(None)
+    """The `optimizer.lr` that suits this shape from scratch, for a run that gives none."""
     norm_eps: Positive = 1e-6
     """Epsilon of every RMSNorm."""
     _target_: str | None = None
@@ -223,7 +237,8 @@ class ModelConfig:
         idle = self._given_width and moe.ffn_hidden_size and len(self.moe_layers) == layers
         if idle and not self.upcycle:
             key = "ffn_hidden_size" if self.ffn_hidden_size else "expansion_ratio"
-            raise ValueError(
-                f"model.{key} has no effect: no layer is dense, and the experts have a width of "
-                "their own. Add model.moe.ffn_hidden_size=null to make it theirs."
+            raise NoEffect(
+                f"model.{key}",
+                "where no layer is dense, and the experts have a width of their own. Add "
+                "model.moe.ffn_hidden_size=null to make it theirs",
             )

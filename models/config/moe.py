@@ -5,10 +5,12 @@ from models.config.fields import (
     ActivationName,
     Auto,
     Count,
+    Experts,
     Fraction,
     NonNegative,
     Positive,
     Whole,
+    Width,
     refuse_idle,
     sizes_that_divide,
 )
@@ -58,8 +60,8 @@ class RouterConfig:
                 f"{key}.top_groups={self.top_groups} limits nothing with {key}.num_groups="
                 f"{groups}. Choose from 1 to {groups - 1}, or set both to 1."
             )
-        if groups == 1 and (self.top_groups > 1 or self.group_score != "top2"):
-            raise ValueError(f"{key}.top_groups and group_score need {key}.num_groups above 1.")
+        if groups == 1:
+            refuse_idle(self, key, ["top_groups", "group_score"], f"with {key}.num_groups=1")
         if self.force_balance and (groups > 1 or self.has_bias):
             raise ValueError(
                 f"{key}.force_balance=true makes the choice itself, so groups and a bias would "
@@ -71,19 +73,19 @@ class RouterConfig:
 class MoEConfig:
     """The feed-forward layers. See [the MoE layer](moe.md)."""
 
-    num_experts: Whole = 24
+    num_experts: Experts = 24
     """Routed experts in each MoE layer. 0: a wholly dense model."""
     top_k: Count = 2
     """Experts that each token visits."""
-    ffn_hidden_size: Count | None = None
+    ffn_hidden_size: Width | None = None
     """Width of one expert. null: the model's width if it gives one, else half `hidden_size`."""
     gated: bool = True
     """Gated (GLU) or plain, for experts and dense layers alike."""
     activation: ActivationName = "silu"
     """For experts and dense layers alike."""
-    num_shared_experts: Whole = 0
+    num_shared_experts: Experts = 0
     """Experts that every token visits, held as one layer of their summed width."""
-    shared_ffn_hidden_size: Count | None = None
+    shared_ffn_hidden_size: Width | None = None
     """Width of one shared expert. null: that of a routed one."""
     shared_expert_gate: bool = False
     """Multiply the shared experts' output by a learnt sigmoid gate (Qwen2-MoE)."""
@@ -133,10 +135,9 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         experts, groups = self.num_experts, self.router.num_groups
-        if self.shared_expert_gate and not self.num_shared_experts:
-            raise ValueError("model.moe.shared_expert_gate needs model.moe.num_shared_experts.")
         if not self.num_shared_experts:
-            refuse_idle(self, "model.moe", ["shared_ffn_hidden_size"], "with no shared experts")
+            shared = "shared_expert_gate", "shared_ffn_hidden_size"
+            refuse_idle(self, "model.moe", shared, "with model.moe.num_shared_experts=0")
         if not experts:
             refuse_idle(self.router, "model.moe.router", ["_target_"], "with no experts")
             return

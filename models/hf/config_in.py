@@ -83,7 +83,8 @@ def _not_implemented(key: str, value: Any, instead: str = "") -> Unsupported:
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
-    classes, family = config.get("architectures"), FAMILIES.get(str(config.get("model_type")))
+    classes, model_type = config.get("architectures"), str(config.get("model_type"))
+    family = FAMILIES.get(known.ALIASES.get(model_type, model_type))
     if family is None or classes not in (None, [], [family.architecture]):
         raise Unsupported(
             f"has the model_type {json.dumps(config.get('model_type'))} and the architectures "
@@ -150,6 +151,8 @@ def _positions(settings: _Settings, family: Family) -> Keys:
 
 def _attention(settings: _Settings, family: Family) -> Keys:
     yield "qk_norm", family.qk_norm
+    if family.qk_norm != "none":
+        settings.get("use_qk_norm")  # some repeat what the family has anyway
     yield "num_query_groups", settings.get("num_key_value_heads")
     if family in (known.QWEN2, known.QWEN2_MOE):
         settings.get("attention_bias")  # some repeat what the family has anyway
@@ -202,6 +205,9 @@ def _feed_forward(settings: _Settings, family: Family) -> Keys:
         and (layer + 1) % keys.get("moe_every", 1) == 0
         and layer not in keys.get("dense_layers", [])
     ]
+    if routed:
+        keys["balance_loss_weight"] = _balance_weight(settings, family, len(routed))
+    settings.get("router_aux_loss_coef", "aux_loss_alpha")
     settings.get("intermediate_size")
     if len(routed) < len(layers):
         yield "ffn_hidden_size", settings["intermediate_size"]
@@ -210,13 +216,24 @@ def _feed_forward(settings: _Settings, family: Family) -> Keys:
     )
 
 
+def _balance_weight(settings: _Settings, family: Family, moe_layers: int) -> float:
+    """Return the weight for each layer at which our auxiliary loss is as large as transformers'.
+
+    Theirs is a mean over layers, and is `top_k` at an even load. They add it only with
+    `output_router_logits`, and never for DeepSeek-V3.
+    """
+    if family is known.DEEPSEEK_V3 or not settings.get("output_router_logits"):
+        return 0.0
+    coefficient = settings.get("router_aux_loss_coef") or 0.0
+    return coefficient * settings["num_experts_per_tok"] / moe_layers
+
+
 def _experts(settings: _Settings, family: Family) -> Keys:
     assert family.experts_key is not None
     if (count := settings.get(family.experts_key, "num_experts", "num_local_experts")) is None:
         count = settings[family.experts_key]
     yield "num_experts", count
     yield "top_k", settings["num_experts_per_tok"]
-    yield "balance_loss_weight", settings.get("router_aux_loss_coef", "aux_loss_alpha") or 0.0
     yield "z_loss_weight", 0.0
     yield "router.renormalize", family is known.MIXTRAL or bool(settings.get("norm_topk_prob"))
     if family in (known.MIXTRAL, known.OLMOE):

@@ -110,7 +110,7 @@ def _experts(model: ModelConfig, family: Family) -> dict[str, Any]:
             "topk_method": "noaux_tc",
             "num_nextn_predict_layers": 0,
         }
-    keys["router_aux_loss_coef"] = moe.balance_weight
+    keys["router_aux_loss_coef"] = moe.balance_weight * len(routed) / moe.top_k
     if family in (known.MIXTRAL, known.OLMOE):
         return keys | {"intermediate_size": model.expert_width}
     if family is known.QWEN2_MOE:

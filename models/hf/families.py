@@ -101,3 +101,5 @@ FAMILIES = {
     family.model_type: family
     for family in (LLAMA, QWEN2, QWEN3, MIXTRAL, QWEN3_MOE, QWEN2_MOE, OLMOE, DEEPSEEK_V3)
 }
+# A `model_type` whose own code is that of another family.
+ALIASES = {"kimi_k2": DEEPSEEK_V3.model_type}

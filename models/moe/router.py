@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from models.config import KernelsConfig, ModelConfig
 from models.context import PassContext, RouterReport
@@ -14,7 +15,6 @@ from models.moe import balance, choice
 from models.parameters import SpecModule
 from models.targets import instantiate
 
-_TINY = 1e-20  # sigmoid scores can all be zero
 OWN_LOSS = "loss"
 
 
@@ -92,17 +92,21 @@ class Router(SpecModule):
         # A user's model may put a subclass here without naming it in the config.
         if eager_kernel(self.kernels.router) == "triton" and self._is_plain():
             return self._route_fused(logits, forced, context)
+        # Normalising is a softmax of the log-scores, so it holds where the scores underflow.
         scores = probabilities = self._scores(logits)
+        log_scores = logits
         if moe.router.score == "sigmoid":
-            probabilities = scores / (scores.sum(-1, keepdim=True) + _TINY)
+            log_scores = logsigmoid(logits)
+            probabilities = log_scores.softmax(-1)
         choices, gap = self._choose(scores.detach(), forced, context)
-        weights = chosen = scores.gather(-1, choices)
         if moe.renormalizes:
-            weights = weights / (weights.sum(-1, keepdim=True) + _TINY)
+            weights = log_scores.gather(-1, choices).softmax(-1)
+        else:
+            weights = scores.gather(-1, choices)
 
         expert_ids, dropped = choices, choices.new_zeros(())
         if moe.capacity_factor is not None and context.training:
-            kept = choice.within_capacity(choices, chosen.detach(), real, moe)
+            kept = choice.within_capacity(choices, scores.detach().gather(-1, choices), real, moe)
             expert_ids, dropped = choices.where(kept, -1), (~kept & real[..., None]).sum()
 
         counts = balance.count_choices(choices, real, moe.num_experts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainer.checkpoint import history
 from trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
-from trainer.commands.arguments import Parser, at_least, size
+from trainer.commands.arguments import Parser, at_least, local, size
 from trainer.display import human, human_bytes
 from trainer.errors import listed
 
@@ -26,12 +26,12 @@ def main(argv: Sequence[str]) -> int:
     ):
         own = actions.add_parser(action.__name__.lstrip("_"), help=does, description=does)
         own.set_defaults(action=action)
-        own.add_argument("path", metavar="PATH", help=path)
+        own.add_argument("path", type=local, metavar="PATH", help=path)
         if action is not _inspect:
-            own.add_argument("out", metavar="OUT", help="a new folder")
+            own.add_argument("out", type=local, metavar="OUT", help="a new folder")
         if action is _export:
             kinds = {"choices": [*_DTYPES, *_DTYPES.values()], "metavar": "{bf16,fp16,fp32}"}
-            own.add_argument("--dtype", help="default: the loaded model's, else bf16", **kinds)  # type: ignore[arg-type]
+            own.add_argument("--dtype", help="default: the run's precision", **kinds)  # type: ignore[arg-type]
             own.add_argument(
                 "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
             )
@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> int:
         if action is _split:
             for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
                 own.add_argument(
-                    flag, type=at_least(1), default=1, metavar="N", help=f"{kind} ranks"
+                    flag, type=at_least(1, 4096), default=1, metavar="N", help=f"{kind} ranks"
                 )
     args = parser.parse_args(list(argv))
     args.action(args)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from launch.launcher import rank_from_environment
 from launch.rank import LaunchError, Rank
 from launch.torchrun import leave_with_torchrun
-from trainer.commands.arguments import Parser, at_least
+from trainer.commands.arguments import Parser, at_least, local_path
 from trainer.commands.compose.app import App
 from trainer.commands.requirements import hardware
 from trainer.config.run import RunConfig
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> int:
     )
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value", help=f"any of {', '.join(_KEYS)}*")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add("--json", type=local_path, metavar="FILE", help="also write the results here")
     add(
         "--timeout",
         type=at_least(1.0),

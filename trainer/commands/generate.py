@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from trainer import hub
 from trainer.checkpoint import history
-from trainer.commands.arguments import Parser, at_least
+from trainer.commands.arguments import Parser, at_least, local
 from trainer.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(prog="meshmoe generate", description="Continue a prompt, in one process.")
     add = parser.add_argument
-    add("path", metavar="PATH", help="a checkpoint, or a run's folder for its newest")
+    add("path", type=local, metavar="PATH", help="a checkpoint, or a run's folder for its newest")
     add("--prompt", required=True, metavar="TEXT", help="or token ids, where there is no tokenizer")
     add("--max-new-tokens", type=at_least(1), default=64, metavar="N", help="default: 64")
     add(

@@ -8,11 +8,10 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import get_args
 
 from launch.local import usable_cores
-from trainer.commands.arguments import Parser, at_least, size
+from trainer.commands.arguments import Parser, at_least, local, local_path, size
 from trainer.display import human, printable
 from trainer.errors import UserError, listed
 from trainer.prepare.options import Format, Options, Split
@@ -21,22 +20,33 @@ from trainer.prepare.options import Format, Options, Split
 def _parser() -> Parser:
     parser = Parser(prog="meshmoe prepare", description="Tokenises a corpus, for data=tokens.")
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
-    add("--tokenizer", required=True, metavar="NAME", help="a Hugging Face name, a folder or bytes")
-    add("--out", type=Path, metavar="DIR", help="a new folder, or an unfinished one to go on with")
+    add("inputs", nargs="+", type=local, metavar="INPUT", help="files, folders or globs")
+    add(
+        "--tokenizer",
+        type=local,
+        required=True,
+        metavar="NAME",
+        help="a Hugging Face name, a folder or bytes",
+    )
+    add(
+        "--out",
+        type=local_path,
+        metavar="DIR",
+        help="a new folder, or an unfinished one to go on with",
+    )
     add("--field", metavar="NAME", help="holds the text; or PROMPT,COMPLETION")
     add("--format", choices=get_args(Format), help="default: by each file's name")
     add("--split", choices=get_args(Split), default="file", help="a text file's documents")
     add("--plain-quotes", action="store_true", help="in CSV and TSV, a quote is just text")
     add("--end-token", metavar="TEXT", help="ends each document; default: the tokenizer's")
-    add("--chat-template", type=Path, metavar="FILE", help="Jinja; default: the tokenizer's")
+    add("--chat-template", type=local_path, metavar="FILE", help="Jinja; default: the tokenizer's")
     add("--seq-length", type=at_least(1), metavar="N", help="report the packing at this length")
     add("--show", type=at_least(1), metavar="N", help="print the first N, with their labels marked")
     add("--skip-bad", action="store_true", help="count broken rows, and go on")
     for flag, what in (("--max-document-size", "characters"), ("--shard-tokens", "tokens")):
         default = getattr(Options, flag[2:].replace("-", "_"))
         add(flag, type=size, default=default, metavar="N", help=f"default: {human(default)} {what}")
-    add("--workers", type=at_least(1), metavar="N", help="default: one for each core")
+    add("--workers", type=at_least(1, 1024), metavar="N", help="default: one for each core")
     return parser
 
 

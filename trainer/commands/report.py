@@ -5,15 +5,19 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.commands.arguments import Parser
+from trainer.commands.arguments import Parser, local
 from trainer.errors import UserError
 from trainer.metrics.folder import replace_file, writing_to
 
 
 def main(argv: Sequence[str]) -> int:
     parser = Parser(prog="meshmoe report", description="Draw runs on one page that works offline.")
-    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", help="a run's folder, or a sweep's")
-    parser.add_argument("--out", default="report.html", metavar="FILE.html", help="(%(default)s)")
+    parser.add_argument(
+        "runs", nargs="+", type=local, metavar="RUN_DIR", help="a run's folder, or a sweep's"
+    )
+    parser.add_argument(
+        "--out", type=local, default="report.html", metavar="FILE.html", help="(%(default)s)"
+    )
     args = parser.parse_intermixed_args(list(argv))
     out = Path(os.path.expanduser(args.out)).absolute()  # noqa: PTH111
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):

@@ -1,23 +1,30 @@
 from dataclasses import dataclass
 
-from trainer.config.fields import Auto, Count, PathText, Whole
+from models.config.fields import (
+    Auto,
+    Count,
+    PathText,
+    Whole,
+    fixed,
+    free,
+)
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
     """Saving and resuming. See [checkpoints](checkpoints.md)."""
 
-    every: Whole = 100
+    every: Whole = free(100)
     """Steps between saves. 0: only the last step and a stop, which are always saved."""
-    keep: Count | None = 3
+    keep: Count | None = free(3)
     """How many of the newest checkpoints stay. null: all."""
-    keep_every: Count | None = None
+    keep_every: Count | None = free(None)
     """Multiples of this step are milestones: saved, and never deleted."""
-    background: bool | Auto = "auto"
+    background: bool | Auto = free("auto")
     """Write a copy in host memory while training goes on. auto: where there is room for one."""
-    resume_from: PathText | None = None
+    resume_from: PathText | None = fixed(None)
     """A checkpoint or a run, whose whole state this run continues until it has its own."""
-    init_from: PathText | None = None
+    init_from: PathText | None = fixed(None)
     """The same, for the weights and the routers' bias only. The run starts at step 1."""
 
     def due_at(self, step: int) -> bool:

@@ -1,6 +1,13 @@
 from dataclasses import dataclass
 
-from trainer.config.fields import Auto, Count, PathText, Positive, Whole
+from models.config.fields import (
+    Auto,
+    Count,
+    PathText,
+    Positive,
+    Whole,
+)
+from trainer.config.fields import Ranks
 
 
 @dataclass(frozen=True)
@@ -9,9 +16,9 @@ class ClusterConfig:
 
     gpu: str | None = None
     """The GPUs' name. null: this machine's devices, or those of `calibration`."""
-    nodes: Count | Auto = "auto"
+    nodes: Ranks | Auto = "auto"
     """auto: the launcher's, else the fewest that `parallel.world_size` or the pins need."""
-    devices_per_node: Count | Auto = "auto"
+    devices_per_node: Ranks | Auto = "auto"
     """Ranks on a node. auto: every visible GPU, else the fewest CPU ranks that the pins need."""
     memory_bytes: Count | Auto = "auto"
     """One device's memory. auto: a GPU's own, or a rank's share of the host's."""

@@ -1,8 +1,19 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from trainer.config.fields import Count, Fraction, NonNegative, PathText, Whole, refuse_idle
+from models.config.fields import (
+    Count,
+    Fraction,
+    NoEffect,
+    NonNegative,
+    PathText,
+    Whole,
+    fixed,
+    free,
+    refuse_idle,
+    reported,
+)
 
 
 @dataclass(frozen=True)
@@ -13,31 +24,33 @@ class SourceConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """The training data. See [data](data.md)."""
+    """The training data, which a resume knows by its tokens. See [data](data.md)."""
 
-    kind: Literal["stdlib", "text", "tokens", "mixture"] = "stdlib"
+    kind: Literal["stdlib", "text", "tokens", "mixture"] = free("stdlib")
     """Set by the preset."""
-    path: PathText | None = None
+    path: PathText | None = free(None)
     """A file or folder for `text`; for `tokens`, a prepared folder, or `.npy` or `.bin` files."""
-    sources: dict[str, SourceConfig] = field(default_factory=dict)
+    sources: dict[str, SourceConfig] = reported({})
     """For `mixture`. A path is text or tokens, and a weight is a share of the samples."""
-    tokenizer: PathText | None = "bytes"
+    tokenizer: PathText | None = free("bytes")
     """`bytes`, or a Hugging Face name or folder. A loaded model brings its own. null, for `tokens`
     and `mixture`: the one that prepared the data, or else the largest id sets the vocabulary."""
-    mask_documents: bool = False
+    mask_documents: bool = fixed(False)
     """Attention and positions stop at document borders. For conversations they always do."""
-    end_token: Whole | None = None
+    end_token: Whole | None = fixed(None)
     """The id that ends a document, in files that do not mark them. null: the tokenizer's."""
-    shuffle: bool = True
+    shuffle: bool = fixed(True)
     """Visit each epoch's samples in an order drawn from the seed."""
-    eval_fraction: Fraction = 0.05
+    eval_fraction: Fraction = fixed(0.05)
     """The share at the end of the data that is held out, whether or not the run evaluates."""
-    skip_steps: list[tuple[Count, Count]] = field(default_factory=list)
+    too_long: Literal["drop", "truncate"] | None = fixed(None)
+    """For conversations longer than `train.seq_length`. null: drop, and refuse to drop over 1%."""
+    skip_steps: list[tuple[Count, Count]] = reported([])
     """For each [a, b], step a passes over the batches that steps a to b would have read."""
 
     def __post_init__(self) -> None:
         if self.kind != "mixture" and self.sources:
-            raise ValueError(f"data.sources does nothing with data={self.kind}. Add data=mixture.")
+            raise NoEffect("data.sources", f"with data={self.kind}. Add data=mixture")
         if not self.mask_documents:
             refuse_idle(self, "data", ["end_token"], "without data.mask_documents=true")
         if self.kind == "mixture":

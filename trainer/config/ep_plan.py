@@ -1,9 +1,9 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from annotated_types import Ge
+from annotated_types import Ge, Le
 
-from trainer.config.fields import refuse_idle
+from models.config.fields import refuse_idle
 
 EVERY_EXPERT = "layers.{*}.moe.experts"
 
@@ -18,7 +18,7 @@ class EpPlanConfig:
     """Of those, the ones that are also sharded over the expert_fsdp axis, and not replicated."""
     dispatcher: Literal["alltoall", "allgather", "mc2", "megablocks"] = "alltoall"
     """How tokens travel. See [dispatchers](moe.md#dispatchers)."""
-    num_chunks: Annotated[int, Ge(2)] = 2
+    num_chunks: Annotated[int, Ge(2), Le(1024)] = 2
     """Pieces into which `mc2` cuts a micro-batch's tokens."""
     backend: Literal["auto", "fused", "reference", "megablocks", "triton", "triton_no_tma"] = "auto"
     """The experts' [backend](moe.md#backends). auto: [by trial](gpu.md#kernel-selection)."""

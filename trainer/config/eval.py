@@ -1,6 +1,10 @@
 from dataclasses import dataclass, field
 
-from trainer.config.fields import Count, PathText, Whole
+from models.config.fields import (
+    Count,
+    PathText,
+    Whole,
+)
 
 
 @dataclass(frozen=True)

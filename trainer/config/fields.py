@@ -1,33 +1,10 @@
-"""Field types and checks that the groups share."""
+"""Field types that only the trainer's groups use. The model's are in `models.config.fields`."""
 
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from models.config.fields import (
-    Auto,
-    Count,
-    Fraction,
-    IsPath,
-    NonNegative,
-    PathText,
-    Positive,
-    Whole,
-    refuse_idle,
-)
-
-__all__ = [
-    "Auto",
-    "Count",
-    "Fraction",
-    "IsPath",
-    "NonNegative",
-    "PathText",
-    "Positive",
-    "Whole",
-    "refuse_idle",
-]
-
 Ratio = Annotated[float, Ge(0), Le(1)]
+Ranks = Annotated[int, Ge(1), Le(1 << 17)]
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp16", "fp32"]

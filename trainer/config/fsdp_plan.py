@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 
-from trainer.config.fields import Auto, Precision, Whole
+from models.config.fields import Auto, Whole
+from trainer.config.fields import Precision
 
 
 @dataclass(frozen=True)

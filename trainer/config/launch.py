@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from trainer.config.fields import Whole
+from models.config.fields import Whole
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.config.fields import refuse_idle
+from models.config.fields import refuse_idle
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainer.config.fields import Fraction, NonNegative, Positive, refuse_idle
+from models.config.fields import (
+    Fraction,
+    NonNegative,
+    Positive,
+    refuse_idle,
+)
 
 MUON_ELEMENTS = 1 << 26  # orthogonalised at once, which bounds the temporaries
 

@@ -3,7 +3,8 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from trainer.config.fields import Auto, Count, Whole
+from models.config.fields import Auto, Count, Layers, Whole
+from trainer.config.fields import Ranks
 from trainer.layout import KEYS, Sizes
 from trainer.stages import ScheduleName, Stages, plan_stages
 
@@ -26,31 +27,31 @@ Searched = Literal[
 class ParallelConfig:
     """The ranks and their meshes. See [layouts](layouts.md) and [the axes](axes.md)."""
 
-    world_size: Count | Auto = "auto"
+    world_size: Ranks | Auto = "auto"
     """Ranks. auto: the launcher's, else every visible GPU, else the fewest that the sizes need."""
-    data_parallel_size: Count | Auto = "auto"
+    data_parallel_size: Ranks | Auto = "auto"
     """Ranks that read different sequences. Derived, and checked if given."""
-    fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
+    fully_shard_parallel_size: Ranks | Literal["auto", "node"] = "auto"
     """Ranks that share one copy of the dense weights. auto: all of them; node: those of a node."""
-    expert_parallel_size: Count = 1
+    expert_parallel_size: Ranks = 1
     """Ranks over which a layer's experts are spread."""
-    expert_fully_shard_parallel_size: Count | Literal["auto", "node"] = "auto"
+    expert_fully_shard_parallel_size: Ranks | Literal["auto", "node"] = "auto"
     """Ranks that share one copy of an expert's weights. auto: all that remain."""
-    expert_tensor_parallel_size: Count = 1
+    expert_tensor_parallel_size: Ranks = 1
     """Ranks over which each expert's width is cut."""
-    tensor_parallel_size: Count = 1
+    tensor_parallel_size: Ranks = 1
     """Ranks over which heads, dense layers' width and the vocabulary are cut. See `tp_plan`."""
     sequence_parallel: bool = True
     """Between layers, a tensor rank holds only its share of the sequence."""
-    ulysses_parallel_size: Count = 1
+    ulysses_parallel_size: Ranks = 1
     """Ranks that share a sequence, and trade positions for heads in attention."""
-    ring_attention_size: Count = 1
+    ring_attention_size: Ranks = 1
     """Ranks that share a sequence, and pass its keys and values round."""
-    pipeline_parallel_size: Count = 1
+    pipeline_parallel_size: Layers = 1
     """Ranks over which the layers are cut."""
     pipeline_schedule: ScheduleName | Auto = "auto"
     """See [schedules](axes.md#pipeline). auto: 1f1b, or with virtual stages interleaved_1f1b."""
-    virtual_pipeline_size: Count | None = None
+    virtual_pipeline_size: Layers | None = None
     """Stages on each pipeline rank. null: as the next two keys or the schedule have it."""
     layers_per_virtual_stage: Count | None = None
     """Layers in each stage. null: an even share."""

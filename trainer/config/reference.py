@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.run import RunConfig
-from trainer.config.schema import describe, field_types
+from trainer.config.schema import describe, field_types, resume_rules
 from trainer.config.slurm import PREFIX, SlurmConfig
 
 # Found by place, not by import: the working folder may have a conf/ of its own.
@@ -22,7 +22,8 @@ _HEADER = """\
 <!-- Generated from the dataclasses by `make docs`. Edit those, not this page. -->
 
 `group=preset` chooses a preset and `section.key=value` sets a key.
-[Configuring a run](configuring.md) covers your own files, and patterns."""
+[Configuring a run](configuring.md) covers your own files, and patterns.
+[A resumed run](checkpoints.md#resuming) may change the keys that are free or reported."""
 
 
 def _field_docs(cls: type) -> dict[str, str]:
@@ -49,7 +50,7 @@ def _section(config: Any, name: str) -> Iterator[str]:
     cls, prefix = type(config), f"{name}." if name else ""
     yield from ("", f"## {name or 'Top level'}", "", inspect.getdoc(cls) or "", "")
     yield from _presets(name.rpartition(".")[2] or "experiment")
-    yield from ("| key | default | takes | meaning |", "|---|---|---|---|")
+    yield from ("| key | default | takes | on resume | meaning |", "|---|---|---|---|---|")
     docs, nested = _field_docs(cls), []
     for key, hint in field_types(cls).items():
         value = getattr(config, key)
@@ -57,7 +58,8 @@ def _section(config: Any, name: str) -> Iterator[str]:
             nested.append(_section(value, prefix + key))
         else:
             default = value if isinstance(value, str) else json.dumps(value)
-            yield f"| `{prefix}{key}` | `{default}` | {describe(hint)} | {docs[key]} |"
+            rule = resume_rules().get(prefix + key, "free")  # the launcher's are not the run's
+            yield f"| `{prefix}{key}` | `{default}` | {describe(hint)} | {rule} | {docs[key]} |"
     yield from itertools.chain(*nested)
 
 

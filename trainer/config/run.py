@@ -1,12 +1,20 @@
 from dataclasses import dataclass, field
 
 from models.config import KernelsConfig, ModelConfig
+from models.config.fields import (
+    Auto,
+    PathText,
+    Whole,
+    fixed,
+    free,
+    reported,
+)
 from trainer.config.checkpoint import CheckpointConfig
 from trainer.config.cluster import ClusterConfig
 from trainer.config.data import DataConfig
 from trainer.config.ep_plan import EpPlanConfig
 from trainer.config.eval import EvalConfig
-from trainer.config.fields import Auto, DeviceType, PathText, Precision, Whole
+from trainer.config.fields import DeviceType, Precision
 from trainer.config.fsdp_plan import FsdpPlanConfig
 from trainer.config.launch import LaunchConfig
 from trainer.config.logger import LoggerConfig
@@ -24,31 +32,31 @@ from trainer.layout import KEYS, require_divides
 class RunConfig:
     """The run as a whole."""
 
-    run_dir: PathText | None = None
+    run_dir: PathText | None = free(None)
     """The run's folder. One that holds a run resumes it. null: a new one under `runs/`."""
-    seed: Whole = 0
+    seed: Whole = fixed(0)
     """Decides the starting weights and the order of the data."""
-    device: DeviceType | Auto = "auto"
+    device: DeviceType | Auto = free("auto")
     """auto: CUDA where there is a GPU."""
-    precision: Precision | Auto = "auto"
+    precision: Precision | Auto = reported("auto")
     """Precision of the computation. auto: bf16 where the hardware does it natively, else fp32."""
     train: TrainConfig = field(default_factory=TrainConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    fsdp_plan: FsdpPlanConfig = field(default_factory=FsdpPlanConfig)
-    ep_plan: EpPlanConfig = field(default_factory=EpPlanConfig)
-    kernels: KernelsConfig = field(default_factory=KernelsConfig)
-    tp_plan: TpPlanConfig = field(default_factory=TpPlanConfig)
-    recompute_plan: RecomputePlanConfig = field(default_factory=RecomputePlanConfig)
+    model: ModelConfig = fixed(ModelConfig())
+    parallel: ParallelConfig = free(ParallelConfig())
+    fsdp_plan: FsdpPlanConfig = free(FsdpPlanConfig())
+    ep_plan: EpPlanConfig = free(EpPlanConfig())
+    kernels: KernelsConfig = free(KernelsConfig())
+    tp_plan: TpPlanConfig = free(TpPlanConfig())
+    recompute_plan: RecomputePlanConfig = free(RecomputePlanConfig())
     data: DataConfig = field(default_factory=DataConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    eval: EvalConfig = field(default_factory=EvalConfig)
+    optimizer: OptimizerConfig = fixed(OptimizerConfig())
+    schedule: ScheduleConfig = fixed(ScheduleConfig())
+    eval: EvalConfig = free(EvalConfig())
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-    launch: LaunchConfig = field(default_factory=LaunchConfig)
-    logger: LoggerConfig = field(default_factory=LoggerConfig)
-    profile: ProfileConfig = field(default_factory=ProfileConfig)
-    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    launch: LaunchConfig = free(LaunchConfig())
+    logger: LoggerConfig = free(LoggerConfig())
+    profile: ProfileConfig = free(ProfileConfig())
+    cluster: ClusterConfig = free(ClusterConfig())
 
     def __post_init__(self) -> None:
         if both := sorted(self.data.sources.keys() & self.eval.sets.keys()):

@@ -1,7 +1,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainer.config.fields import Count, Ratio, Whole, refuse_idle
+from models.config.fields import (
+    Count,
+    Whole,
+    refuse_idle,
+)
+from trainer.config.fields import Ratio
 
 
 @dataclass(frozen=True)

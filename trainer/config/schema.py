@@ -3,23 +3,32 @@
 OmegaConf's own typing has no `Literal` and no unions, and refuses `1e4` for a count.
 """
 
+import contextlib
 import dataclasses
 import functools
 import json
+import operator
 import os
+import re
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import pydantic
+import yaml
 from annotated_types import Ge, Gt, Le, Lt
 
 from models.config import RopeConfig
-from trainer.config.fields import IsPath
+from models.config.fields import (
+    ON_RESUME,
+    IsPath,
+    NoEffect,
+    OnResume,
+)
 from trainer.config.run import RunConfig
 from trainer.config.slurm import PREFIX, SlurmConfig
-from trainer.errors import UserError, listed, nearest
+from trainer.errors import IdleKey, UserError, listed, nearest, require_local
 
 T = TypeVar("T")
 
@@ -48,6 +57,24 @@ def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
     return keys
 
 
+@functools.cache
+def resume_rules(
+    cls: type = RunConfig, prefix: str = "", inherited: OnResume | None = None
+) -> dict[str, OnResume]:
+    """Every dotted key, with whether a resumed run may change it. A key must have a rule."""
+    rules: dict[str, OnResume] = {}
+    hints = field_types(cls)
+    for field in dataclasses.fields(cls):
+        key, rule = prefix + field.name, field.metadata.get(ON_RESUME, inherited)
+        if dataclasses.is_dataclass(hints[field.name]):
+            rules |= resume_rules(hints[field.name], f"{key}.", rule)
+        elif rule is None:
+            raise TypeError(f"Declare {key} with free(), reported() or fixed().")
+        else:
+            rules[key] = rule
+    return rules
+
+
 def entry_type(hint: Any) -> Any:
     """For a key that holds sections under names of the user's, their dataclass."""
     named = get_origin(hint) is dict and dataclasses.is_dataclass(get_args(hint)[1])
@@ -57,6 +84,39 @@ def entry_type(hint: Any) -> Any:
 def to_plain(config: Any) -> dict[str, Any]:
     """Only what JSON and YAML can hold."""
     return json.loads(json.dumps(dataclasses.asdict(config)))
+
+
+def by_key(plain: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """The values of those dotted keys that nested dicts hold."""
+    found = {}
+    for key in keys:
+        with contextlib.suppress(KeyError, TypeError):
+            found[key] = functools.reduce(operator.getitem, key.split("."), plain)
+    return found
+
+
+def set_keys(plain: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Put dotted keys into nested dicts."""
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        with contextlib.suppress(AttributeError, TypeError):  # no section: parsing will say so
+            place = plain
+            for inner in sections:
+                place = place.setdefault(inner, {})
+            place[name] = value
+
+
+def escaped(value: Any) -> Any:
+    """Return plain data in which Hydra finds no interpolation: it reads every text back as is."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, dict):
+        return {key: escaped(inner) for key, inner in value.items()}
+    return list(map(escaped, value)) if isinstance(value, list) else value
+
+
+def to_yaml(plain: Any) -> str:
+    return yaml.safe_dump(escaped(plain), sort_keys=False, allow_unicode=True)
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -97,6 +157,8 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
             fields[name] = _value(key, hints[name], value)
     try:
         return cls(**fields)
+    except NoEffect as error:
+        raise IdleKey(str(error), error.key) from None
     except ValueError as error:
         raise UserError(str(error)) from None
 
@@ -170,12 +232,15 @@ def _value(key: str, hint: Any, value: Any) -> Any:
     except ValueError:
         shown = json.dumps(value, ensure_ascii=False, default=str)
         raise UserError(f"{key} cannot be {shown}. It takes {describe(hint)}.") from None
-    return _expand_home(hint, value)
+    return _with_paths(key, hint, value)
 
 
-def _expand_home(hint: Any, value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _expand_home(get_args(hint)[1], item) for name, item in value.items()}
+def _with_paths(key: str, hint: Any, value: Any) -> Any:
+    """Expand `~` in each path, and refuse a URL."""
+    if isinstance(value, dict) and get_origin(hint) is dict:
+        inner = get_args(hint)[1]
+        return {name: _with_paths(f"{key}.{name}", inner, one) for name, one in value.items()}
     if isinstance(value, str) and any(IsPath in notes for _, notes in alternatives(hint)):
+        require_local(key, value)
         return os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
     return value

@@ -1,6 +1,13 @@
+import re
 from dataclasses import dataclass, field
 
-from trainer.config.fields import Auto, Count, Positive, Whole
+from models.config.fields import (
+    Auto,
+    Count,
+    Positive,
+    Whole,
+)
+from trainer.config.fields import Ranks
 
 PREFIX = "hydra.launcher."
 
@@ -23,7 +30,7 @@ _OURS = {
 class SlurmConfig:
     """With `hydra/launcher=slurm`. See [clusters](clusters.md)."""
 
-    nodes: Count = 1
+    nodes: Ranks = 1
     """Nodes for each job. Its ranks are spread evenly over them."""
     gpus_per_node: Whole | Auto = "auto"
     """A number also sets the ranks a node, unless `parallel.world_size` does.
@@ -60,6 +67,7 @@ class SlurmConfig:
     """Check the jobs and print the batch script, but submit nothing."""
 
     def __post_init__(self) -> None:
+        self._check_lines()
         if self.signal_delay_s >= min(60 * self.timeout_min, 65_536):  # SLURM keeps 16 bits
             raise ValueError(
                 f"{PREFIX}signal_delay_s={self.signal_delay_s} leaves no time to train in "
@@ -68,6 +76,17 @@ class SlurmConfig:
         for flag in set(map(_spelt, self.additional_parameters)) & _OURS.keys():
             instead = f" Use {PREFIX}{_OURS[flag]}." if _OURS[flag] else ""
             raise ValueError(f"{PREFIX}additional_parameters cannot set --{flag}.{instead}")
+
+    def _check_lines(self) -> None:
+        """Each of these goes on one #SBATCH line, after which the script would be shell."""
+        texts = {key: value for key, value in vars(self).items() if isinstance(value, str)}
+        for flag, value in self.additional_parameters.items():
+            if not re.fullmatch(r"[\w-]+", flag):
+                raise ValueError(f"{PREFIX}additional_parameters: {flag!r} is no flag's name.")
+            texts[f"additional_parameters.{flag}"] = str(value)
+        for key, text in texts.items():
+            if not text.isprintable():
+                raise ValueError(f"{PREFIX}{key} must be one line of text, and is {text!r}.")
 
     @property
     def flags(self) -> dict[str, bool | int | str]:

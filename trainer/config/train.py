@@ -1,6 +1,6 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from trainer.config.fields import Count, Positive
+from models.config.fields import Count, Positive, Size, fixed, free
 
 DEFAULT_STEPS = 150
 
@@ -9,30 +9,30 @@ DEFAULT_STEPS = 150
 class TrainConfig:
     """The run's length and batch. Give one of `steps`, `tokens` and `epochs`."""
 
-    steps: Count | None = None
+    steps: Count | None = free(None)
     """Optimizer steps. With none of the three given, 150."""
-    tokens: Count | None = None
+    tokens: Count | None = free(None)
     """Train for the whole steps that fit in this many tokens."""
-    epochs: Positive | None = None
+    epochs: Positive | None = free(None)
     """Train for the whole steps that fit in this many passes over the training data."""
-    seq_length: Count = 128
+    seq_length: Size = fixed(128)
     """Tokens in a sequence."""
-    global_batch_size: Count = 24
+    global_batch_size: Size = fixed(24)
     """Sequences in a step, over all ranks."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Count | None = free(None)
     """Sequences in one forward pass of one rank. null: the rank's whole share of the step, or under
     a pipeline the most that makes 4 micro-batches for each of its ranks."""
-    max_grad_norm: Positive | None = 1.0
+    max_grad_norm: Positive | None = fixed(1.0)
     """Clip the whole model's gradient to this norm. null: off."""
-    freeze: list[str] = field(default_factory=list)
+    freeze: list[str] = fixed([])
     """Patterns of the modules or parameters that stay fixed. One that starts with `!` exempts."""
-    max_skipped_steps: Count = 5
+    max_skipped_steps: Count = free(5)
     """Stop when this many updates in a row are skipped for a non-finite loss or gradient."""
-    log_every: Count = 10
+    log_every: Count = free(10)
     """Steps between log lines. The first, the last, evaluated and skipped steps are logged too."""
-    compile: bool = False
+    compile: bool = free(False)
     """Compile each block's attention, router and dense layers with `torch.compile`."""
-    peak_flops: Positive | None = None
+    peak_flops: Positive | None = free(None)
     """One rank's peak FLOP/s, for `mfu`. null: the data sheet's, for the GPUs that are known."""
 
     def __post_init__(self) -> None:

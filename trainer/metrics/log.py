@@ -7,11 +7,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import yaml
-
 from models.flops import flops_per_token
 from trainer.config.job import Job
-from trainer.config.schema import to_plain
+from trainer.config.schema import to_plain, to_yaml
 from trainer.metrics import folder as names
 from trainer.metrics.console import Screen
 from trainer.metrics.load import CollapseWatch
@@ -30,7 +28,7 @@ class RunLog:
         """For a run that goes on after `step` and `tokens`, under the id that it had, if any."""
         self._job, self._folder = job, folder
         config = to_plain(job.resolved_config())
-        text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+        text = to_yaml(config)
         with names.writing_to(folder):
             self.wandb_id, new = names.identity(folder, wandb_id)
             names.replace_file(folder / names.CONFIG, text.encode())

@@ -17,7 +17,6 @@ from models.config import MoEConfig
 from models.kernels.triton.common import FUSE, row_tile, sum_partials
 
 _TILE_ELEMENTS = 2048
-_TINY = tl.constexpr(1e-20)  # sigmoid scores can all be zero
 
 
 @triton.jit
@@ -39,18 +38,29 @@ def _load_tile(
 
 
 @triton.jit
-def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tuple:
-    """Return the scores, the probabilities that the balance loss takes, and the log-sum-exp."""
-    largest = tl.max(logits, 1, keep_dims=True)
-    exponentials = tl.exp(logits - largest)
+def _softmax(values: tl.tensor) -> tuple:
+    """Return each row's softmax and log-sum-exp."""
+    largest = tl.max(values, 1, keep_dims=True)
+    exponentials = tl.exp(values - largest)
     total = tl.sum(exponentials, 1, keep_dims=True)
+    return exponentials / total, largest + tl.log(total)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tuple:
+    """Return the scores, their logs up to a constant, the probabilities and the log-sum-exp.
+
+    Normalising is a softmax of the log-scores, so it holds where the scores underflow.
+    """
+    probabilities, lse = _softmax(logits)
     if SIGMOID:
         scores = tl.sigmoid(logits)
-        probabilities = scores / (tl.sum(scores, 1, keep_dims=True) + _TINY)
+        log_scores = tl.minimum(logits, 0.0) - tl.log(1 + tl.exp(-tl.abs(logits)))
+        probabilities = _softmax(log_scores)[0]
     else:
-        scores = exponentials / total
-        probabilities = scores
-    return scores, probabilities, largest + tl.log(total)
+        scores = probabilities
+        log_scores = logits
+    return scores, log_scores, probabilities, lse
 
 
 @triton.jit
@@ -111,7 +121,7 @@ def _route_kernel(
 ) -> None:
     tokens, exists, counted, tile = _load_tile(logits, real, length, E, BLOCK_T, BLOCK_E)
     experts, slots = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)[None, :]
-    scores, probabilities, lse = _scores(tile, SIGMOID)
+    scores, log_scores, probabilities, lse = _scores(tile, SIGMOID)
 
     preference = scores
     if bias is not None:
@@ -122,6 +132,7 @@ def _route_kernel(
     if GROUPS > 1 and forced is None:
         allowed = _in_top_groups(preference, allowed, E // GROUPS, GROUPS, TOP_GROUPS, TOP2)
 
+    weighed = log_scores if RENORMALIZE else scores
     ids = tl.zeros((BLOCK_T, BLOCK_K), tl.int32)
     chosen = tl.zeros((BLOCK_T, BLOCK_K), tl.float32)
     taken = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
@@ -130,11 +141,11 @@ def _route_kernel(
             expert = _best(preference, allowed & (taken == 0))[1]
         else:
             expert = tl.load(forced + tokens * K + k, mask=exists, other=0).to(tl.int32)
-        score = tl.sum(tl.where(experts == expert, scores, 0.0), 1, keep_dims=True)
+        score = tl.sum(tl.where(experts == expert, weighed, 0.0), 1, keep_dims=True)
         taken += (experts == expert).to(tl.float32)
         ids, chosen = tl.where(slots == k, expert, ids), tl.where(slots == k, score, chosen)
     if RENORMALIZE:
-        chosen /= tl.sum(chosen, 1, keep_dims=True) + _TINY
+        chosen = _softmax(tl.where(slots < K, chosen, -float("inf")))[0]
     tl.store(choices + tokens * K + slots, ids, mask=exists & (slots < K))
     tl.store(weights + tokens * K + slots, chosen * scale, mask=exists & (slots < K))
 
@@ -202,7 +213,7 @@ def _route_backward_kernel(
 ) -> None:
     tokens, exists, counted, tile = _load_tile(logits, real, length, E, BLOCK_T, BLOCK_E)
     experts = tl.arange(0, BLOCK_E)[None, :]
-    scores, probabilities, lse = _scores(tile, SIGMOID)
+    scores, log_scores, probabilities, lse = _scores(tile, SIGMOID)
 
     grad_scores = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
     taken = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
@@ -212,20 +223,20 @@ def _route_backward_kernel(
         grad_scores += tl.where(here, grad * scale, 0.0)
         taken += here.to(tl.float32)
     if RENORMALIZE:
-        total = tl.sum(taken * scores, 1, keep_dims=True) + _TINY
-        mean = tl.sum(grad_scores * scores, 1, keep_dims=True) / total
-        grad_scores = (grad_scores - taken * mean) / total
+        weights = _softmax(tl.where(taken > 0, log_scores, -float("inf")))[0]
+        grad_log = weights * (grad_scores - tl.sum(grad_scores * weights, 1, keep_dims=True))
+    else:
+        grad_log = grad_scores * scores
+        if not SIGMOID:
+            grad_log -= scores * tl.sum(grad_log, 1, keep_dims=True)
 
     per_token = tl.where(counted, tl.load(loss_scale).to(tl.float32), 0.0)
     fraction = tl.load(fractions + tl.program_id(1) * E + experts, mask=experts < E, other=0.0)
     grad_probabilities = fraction * per_token * balance_weight * E
+    mean = tl.sum(grad_probabilities * probabilities, 1, keep_dims=True)
+    result = grad_log + probabilities * (grad_probabilities - mean)
     if SIGMOID:
-        mean = tl.sum(grad_probabilities * probabilities, 1, keep_dims=True)
-        grad_scores += (grad_probabilities - mean) / (tl.sum(scores, 1, keep_dims=True) + _TINY)
-        result = grad_scores * scores * (1 - scores)
-    else:
-        grad_scores += grad_probabilities
-        result = scores * (grad_scores - tl.sum(grad_scores * scores, 1, keep_dims=True))
+        result *= 1 - scores
     result += 2 * lse * per_token * z_weight * tl.exp(tile - lse)
     tl.store(grad_logits + tokens * E + experts, result, mask=exists & (experts < E))
 

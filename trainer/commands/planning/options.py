@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from trainer.errors import UserError, nearest
+from trainer.errors import UserError, nearest, require_local
 
 HELP = """options:
   +json=FILE       write the layouts that fit as a list, best first
@@ -23,6 +23,7 @@ class Options(NamedTuple):
 
 
 def _file(key: str, text: str) -> Path:
+    require_local(f"+{key}", text)
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
     try:
         existing = next(folder for folder in path.parents if folder.exists())
