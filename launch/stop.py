@@ -7,7 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a run goes on
+    SIGNALS.append(signal.SIGHUP)
 
 _SECONDS_TO_UNWIND = 1.0  # after a second Ctrl-C, to give the terminal its cursor back
 _HINT = b"\nSaving after this step. Ctrl-C again leaves at once.\n"
@@ -44,6 +46,8 @@ def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Ite
             leave_within(_SECONDS_TO_UNWIND, 128 + number)
             raise KeyboardInterrupt
         request.number = request.number or number
+        if number == signal.SIGHUP:
+            drop_dead_output()
         if number == signal.SIGINT:
             interrupted = True
             if speak:
@@ -64,6 +68,15 @@ def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Ite
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def drop_dead_output() -> None:
+    """Send what would go to a closed terminal nowhere, as printing to one raises an error."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ def fork_the_rank() -> None:
             os.setsid()
             leave_with_torchrun()
             return
-        for number in (*stop.SIGNALS, signal.SIGHUP, signal.SIGQUIT):
+        for number in (*stop.SIGNALS, signal.SIGQUIT):
             signal.signal(number, lambda number, _: os.killpg(rank, number))
     _stand_in_for(rank)
 

@@ -4,6 +4,7 @@ A collective's own timeout names only the rank that waited, and NCCL's aborts th
 rank watches its main thread. The first to lose patience calls the roll through the store. All
 answer with their stacks and how many collectives they have begun, and those behind have hung.
 The sends and receives of a pipeline or a ring are not counted, so there the stack decides.
+While any rank waits for its disk, none loses patience.
 """
 
 import contextlib
@@ -38,6 +39,22 @@ def note_step() -> None:
     global _steps
     _steps += 1
     note_progress()
+
+
+class _DiskWaits(contextlib.ContextDecorator):
+    """Marks a call to the file system. A slow disk is no hang, for this rank or for its peers."""
+
+    def __init__(self) -> None:
+        self.under_way: list[None] = []  # appending and popping are atomic
+
+    def __enter__(self) -> None:
+        self.under_way.append(None)
+
+    def __exit__(self, *error: object) -> None:
+        self.under_way.pop()
+
+
+waiting_for_disk = _DiskWaits()
 
 
 class Answer(NamedTuple):
@@ -145,6 +162,7 @@ class Watchdog:
         self._connect, self._collectives = connect, collectives
         self._over, self._suspicious = threading.Event(), threading.Event()
         self._idle = 0.0
+        self._disk_beats = 0  # the store's count, which rises while any rank waits for its disk
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -158,13 +176,20 @@ class Watchdog:
     def _watch(self) -> None:
         """It counts its own ticks, so time in which the whole job was suspended is not counted."""
         tick, answerer = min(1.0, self._seconds / 20), None
-        now, no_step, still = (-1, -1, _position()), 0.0, 0.0
+        now, no_step, still, on_disk = (-1, -1, 0, _position()), 0.0, 0.0, 0.0
         while not self._over.wait(tick):
-            before, now = now, (_steps, _progress, _position())
+            before, now = now, (_steps, _progress, self._disk_beats, _position())
             no_step = no_step + tick if now[0] == before[0] else 0.0
             self._idle = self._idle + tick if now[1] == before[1] else 0.0
             still = still + tick if now == before else 0.0
-            if no_step < self._seconds / 2 or self._rank.world_size == 1:
+            if waiting_for_disk.under_way:
+                still, on_disk = 0.0, on_disk + tick if self._idle else 0.0
+            if on_disk >= self._seconds:
+                on_disk = 0.0
+                slow = f"rank {self._rank.index} has waited {self._idle:.0f} s for the disk"
+                with contextlib.suppress(OSError):
+                    print(f"warning: {slow}, and goes on waiting.", file=sys.stderr, flush=True)
+            if no_step < self._seconds / 4 or self._rank.world_size == 1:
                 self._suspicious.clear()  # so a run that advances never calls on the store
             elif answerer is None or not answerer.is_alive():
                 self._suspicious.set()
@@ -179,7 +204,9 @@ class Watchdog:
 
     def _answer_when_called(self) -> None:
         store = self._connect()
-        while self._suspicious.is_set() and not self._over.wait(_POLL_SECONDS):
+        pause = min(_POLL_SECONDS, self._seconds / 10)
+        while self._suspicious.is_set() and not self._over.wait(pause):
+            self._disk_beats = store.add("hang/disk", len(waiting_for_disk.under_way))
             if store.check(["hang/callers"]):
                 store.set(f"hang/{self._rank.index}", json.dumps(self._own_answer()))
                 return

@@ -1,8 +1,10 @@
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainer.checkpoint import history
 from trainer.commands.compose.app import App
+from trainer.commands.compose.loaded import pretrained_config
 from trainer.commands.train import train
 from trainer.commands.verify import verify
 from trainer.config.run import RunConfig
@@ -18,8 +20,11 @@ def compose(*arguments: str) -> RunConfig:
     return App("train", arguments).config()
 
 
-def load_model(path: str | Path, device: str = "cpu") -> "Decoder":
-    """A checkpoint, a run's newest, or a Hugging Face name or folder: whole, and in fp32."""
+def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] = ()) -> "Decoder":
+    """A checkpoint, a run's newest, or a Hugging Face name or folder: whole, and in fp32.
+
+    `trust` names the classes of your own that a checkpoint may import, as `module.Class`.
+    """
     import torch
 
     from models.build import whole_model
@@ -29,8 +34,10 @@ def load_model(path: str | Path, device: str = "cpu") -> "Decoder":
 
     folder = Path(path).expanduser()
     if history.is_checkpoint(folder) or history.saved_steps(folder):
-        return saved_model(history.newest_checked(folder), torch.device(device))
-    config = compose(f"model.path={path}").model
+        names = [trust] if isinstance(trust, str) else trust
+        checkpoint = history.newest_checked(folder)
+        return saved_model(checkpoint, torch.device(device), names, "in the argument `trust`")
+    config = pretrained_config(str(folder) if folder.is_dir() else str(path))
     source, model = Pretrained(config), whole_model(config, torch.device(device), seed=None)
     fill_whole(model, source)
     return model

@@ -21,10 +21,6 @@ from trainer.weights.source import Source
 from trainer.weights.start import FirstWeights, first_weights
 
 
-def collective_timeout(job: Job) -> float:
-    return job.config.parallel.timeout_seconds + SECONDS_TO_REPORT
-
-
 def _require_attention_kernel(job: Job, device: torch.device) -> None:
     config, wish = job.config, job.config.kernels.attention
     case = config.train.seq_length, job.separates_documents
@@ -61,14 +57,22 @@ def build_stepper(job: Job, model: ShardedModel) -> Stepper:
 
 
 def build(
-    job: Job, device: torch.device, corpus: Corpus | None = None, first: FirstWeights | None = None
+    job: Job,
+    device: torch.device,
+    corpus: Corpus | None = None,
+    first: FirstWeights | None = None,
+    timeout: float | None = None,
 ) -> Run:
-    """A collective: the process group must be up. By default it starts from `model.path`."""
+    """A collective: the process group must be up. By default it starts from `model.path`.
+
+    `timeout` is that of the model's collectives, in seconds.
+    """
     config = job.config
     assert config.model.vocab_size is not None
     _require_attention_kernel(job, device)
     corpus = corpus or open_corpus(config)
-    meshes = Meshes(job.layout, device, collective_timeout(job), job.balance_ranks)
+    timeout = timeout or config.parallel.timeout_seconds + SECONDS_TO_REPORT
+    meshes = Meshes(job.layout, device, timeout, job.balance_ranks)
     source = (first or first_weights(config)).source
     model = shard_model(job, meshes, given=source.shapes if source else ())
     if source is not None:

@@ -15,12 +15,15 @@ from trainer.errors import UserError
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+TEMPLATE, TEMPLATE_JSON = "chat_template.jinja", "chat_template.json"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
     *(TOKENIZER, TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", TEMPLATE, TEMPLATE_JSON),
 )
 
-_SMALL_FILES = CONFIG, GENERATION, INDEX, *TOKENIZER_FILES
+_SMALL_FILES = CONFIG, GENERATION, INDEX, NAMED_TEMPLATES, *TOKENIZER_FILES
+_LARGEST_FILE = 1 << 28  # of those, in bytes
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SECONDS_FRESH = 60
@@ -85,9 +88,15 @@ def weight_files(key: str, name: str, revision: str | None = None) -> list[Path]
     return [folder / one for one in names]
 
 
+def _read_small(key: str, path: Path) -> bytes:
+    if (size := path.stat().st_size) > _LARGEST_FILE:
+        raise UserError(f"{key}: {path} has {size:,} bytes, and the limit is {_LARGEST_FILE:,}.")
+    return path.read_bytes()
+
+
 def read_json(key: str, path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(_read_small(key, path))
     except OSError as error:
         raise UserError(f"{key}: cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -100,7 +109,7 @@ def read_json(key: str, path: Path) -> dict[str, Any]:
 def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]:
     """Those of them that are there."""
     try:
-        return {name: (folder / name).read_bytes() for name in names if (folder / name).exists()}
+        return {n: _read_small(key, folder / n) for n in names if (folder / n).exists()}
     except OSError as error:
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
 

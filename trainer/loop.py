@@ -2,13 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from torch.profiler import record_function
 
-from launch.watchdog import note_step
+from launch.watchdog import note_progress, note_step
 from trainer.config.job import Job
+from trainer.data.arrays import DamagedData
 from trainer.data.corpus import Corpus
 from trainer.data.loader import Batch, Loader
 from trainer.data.position import Position
@@ -18,6 +20,11 @@ from trainer.metrics.profile import STEP
 from trainer.optim.schedule import lr_factor
 from trainer.parallel.vote import StopVote
 from trainer.step import Outcome, PendingOutcome, Stepper
+
+AFTER_DIVERGING = (
+    "Try a wider precision, or in a new run_dir a lower optimizer.lr or a longer "
+    "schedule.warmup_steps. checkpoint.resume_from starts that from an earlier checkpoint."
+)
 
 
 @dataclass
@@ -29,12 +36,19 @@ class Run:
     loader: Loader
     stepper: Stepper
     start: Position
+    stop_tokens: frozenset[int] = frozenset()  # that it, or a run before it, has taught the model
 
     def batches(self, step: int) -> list[Batch]:
         config = self.job.config
         first = self.start.first_sample(step, config.train.global_batch_size)
         seed = config.seed if config.data.shuffle else None
         return self.loader.training(self.corpus.train.led_by(self.start.leads), first, seed)
+
+    def check_evaluation(self, step: int) -> None:
+        """Read what this step will evaluate on: damage found then could not be saved from."""
+        for samples in self.corpus.evaluation.values() if self.job.evaluates_at(step) else []:
+            for _ in self.loader.evaluation_rows(samples, self.job.config.eval.batches):
+                note_progress()
 
     def lr(self, step: int) -> float:
         config = self.job.config
@@ -50,6 +64,11 @@ class StepResult:
     stop_signal: int = 0  # if not 0, the ranks have agreed that this step is the last
     fatal: bool = False  # the run fails after this step
 
+    @property
+    def diverged(self) -> bool:
+        """Whether the loss or the gradient was not finite, and no lower loss scale would cure it."""
+        return self.outcome.skipped and not self.outcome.overflowed
+
 
 def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None, None]:
     """Every step's result, in order.
@@ -64,9 +83,16 @@ def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None,
         if failures >= limit:
             raise UserError(
                 f"Stopped at step {result.step}: the loss or the gradient norm was not finite for "
-                f"{limit} steps in a row (train.max_skipped_steps). Try a lower optimizer.lr, a "
-                "longer schedule.warmup_steps, or a wider precision."
+                f"{limit} steps in a row (train.max_skipped_steps). {AFTER_DIVERGING}"
             )
+
+
+def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
+    """Vote on stopping after this step, which a rank must do if its next reads meet damage."""
+    for read in reads:
+        if isinstance(error := read.exception(), DamagedData):
+            vote.report(str(error))
+    return vote.cast()
 
 
 def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
@@ -74,11 +100,13 @@ def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
     pending: dict[int, PendingOutcome] = {}
     started = time.perf_counter()
-    with contextlib.closing(fetched_ahead(run.batches, steps, run.loader.device)) as batches:
+    ahead = fetched_ahead(run.batches, steps, run.loader.device, run.check_evaluation)
+    with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):
-                tally = stepper.backward(next(batches))
-                count = vote.cast() if vote else None
+                batches, meanwhile = next(ahead)
+                tally = stepper.backward(batches)
+                count = _cast(vote, meanwhile) if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))
                 stop = count() if count else 0
             note_step()

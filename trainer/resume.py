@@ -1,8 +1,9 @@
 """Decides where a run starts: at its own checkpoint, at another's, or from nothing."""
 
 import contextlib
+import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,16 +11,18 @@ import torch.distributed as dist
 
 from models.build import skeleton
 from trainer.checkpoint import history
-from trainer.checkpoint.changes import Changes
+from trainer.checkpoint.changes import ORIGINS, Changes
 from trainer.checkpoint.format import DATA_SOURCE, ROUTER_BIAS, TRAINING_DATA, RunState
 from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
 from trainer.config.job import Job
 from trainer.data.corpus import Corpus
 from trainer.data.position import Position, skips_ahead
 from trainer.data.sources import ONLY
+from trainer.data.tokens import Tokens
 from trainer.errors import UserError
 from trainer.metrics.folder import require_usable
 from trainer.parallel.world import from_first_rank
+from trainer.weights.grow import before_growth
 from trainer.weights.source import shapes_of
 from trainer.weights.start import is_dense
 from trainer.weights.upcycle import dense_form
@@ -74,6 +77,10 @@ def find_start(job: Job, corpus: Corpus, check: Check) -> Start:
         return start
     start.checkpoint, start.warnings = found.checkpoint, found.warnings()
     changes = Changes(found.checkpoint.state.config, job.resolved_config())
+    if start.origin == "checkpoint.resume_from":
+        _require_same_source(found.checkpoint, changes)
+    elif own and changes.of(*ORIGINS):  # that is the cause of whatever else differs
+        _require_same_run(job, changes.of_fixed_keys())
     if start.state is not None:
         _require_same_tokenizer(corpus, found.checkpoint)
     _require_same_shape(job, start.origin, found.checkpoint, changes)
@@ -86,8 +93,48 @@ def find_start(job: Job, corpus: Corpus, check: Check) -> Start:
             f"{job.steps}. Raise train.steps, or use checkpoint.init_from to start at step 1."
         )
     start.position, unread = _position(job, corpus, state, changes)
-    start.warnings += _consequences(job, state, changes, unread)
+    if own:
+        _require_same_run(job, changes.of_fixed_keys() + _replaced_data(corpus, state, unread))
+    _require_skips_ahead(job, state, changes)
+    start.warnings += _consequences(job, changes, start.position, unread)
     return start
+
+
+def _require_same_run(job: Job, differences: list[str]) -> None:
+    if differences:
+        folder = job.config.run_dir
+        (lines,) = _listed(f"{folder} holds a run with other settings", differences)
+        raise UserError(
+            f"{lines}\nGo back to what it had, or choose another run_dir. To branch from this "
+            f"run there, add checkpoint.resume_from={shlex.quote(str(folder))}"
+        )
+
+
+def _require_same_source(checkpoint: Checkpoint, changes: Changes) -> None:
+    if lines := changes.of("model.path", "model.revision"):
+        raise UserError(
+            f"checkpoint.resume_from goes on with the weights of {checkpoint.folder}, and would "
+            f"not load another model's ({lines[0]}). Drop one of the two."
+        )
+
+
+def _replaced_data(corpus: Corpus, state: RunState, unread: list[str]) -> list[str]:
+    """A mixture may gain sources. One that keeps its name must keep its tokens."""
+    return [
+        f"{corpus.train.sources[name].tokens.source} is not the data that the run has read"
+        for name in unread
+        if name == ONLY or DATA_SOURCE + name in state.data
+    ]
+
+
+def _require_skips_ahead(job: Job, state: RunState, changes: Changes) -> None:
+    applied = {first for first, _ in changes.saved["data.skip_steps"]}
+    for first, last in job.config.data.skip_steps:
+        if first <= state.step and first not in applied:
+            raise UserError(
+                f"data.skip_steps: steps {first} to {min(last, state.step)} are learnt already. To "
+                "skip them, branch from an earlier checkpoint with checkpoint.resume_from."
+            )
 
 
 def _own_newest(paths: list[Path], check: Check) -> history.Found:
@@ -104,6 +151,8 @@ def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, change
     model = job.config.model
     if origin == "checkpoint.init_from" and model.upcycle and is_dense(checkpoint):
         model = dense_form(model)
+    if origin == "checkpoint.init_from":  # its vocabulary may grow
+        model = before_growth(model, checkpoint.state.config["model"]["vocab_size"])
     ours, theirs = (
         {name: shape for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS)}
         for shapes in (shapes_of(skeleton(model)), checkpoint.model_shapes)
@@ -144,29 +193,45 @@ def _position(
     }
     leads, unread, ours = {}, [], set()
     for name, dealt in corpus.train.counts(samples).items():
-        ours.add(known := corpus.train.sources[name].tokens.fingerprint)
-        unread += [name] * (known not in former)
+        tokens = corpus.train.sources[name].tokens
+        ours.add(known := tokens.fingerprint)
+        if known not in former or _is_rewritten(tokens, state):
+            unread.append(name)
+            leads[name] = -dealt
+            continue
         same_name = saved.get(DATA_SOURCE + name) == known  # two sources may hold the same
-        leads[name] = (counts[DATA_SOURCE + name] if same_name else former.get(known, 0)) - dealt
+        leads[name] = (counts[DATA_SOURCE + name] if same_name else former[known]) - dealt
     former = {known: count for known, count in former.items() if known not in ours}
     skips = skips_ahead(job.config.data.skip_steps, state.step, changes.saved["data.skip_steps"])
-    return Position(state.step, samples, skips, leads, former), unread
+    position = Position(state.step, samples, skips, leads, former)
+    if len(unread) < len(leads):
+        unseen = min(state.unseen_fraction, changes.saved["data.eval_fraction"])
+        position = replace(position, unseen_fraction=unseen)
+    return position, unread
 
 
-def _consequences(job: Job, state: RunState, changes: Changes, unread: list[str]) -> list[str]:
+def _is_rewritten(tokens: Tokens, state: RunState) -> bool:
+    """Return whether ids have changed between the places that the fingerprint probes."""
+    if (ours := tokens.checksum) is None:
+        return False
+    saved = (one.checksum for one in state.data.values() if one.fingerprint == tokens.fingerprint)
+    comparable = {one for one in saved if one and one.partition(":")[0] == ours.partition(":")[0]}
+    return bool(comparable) and ours not in comparable
+
+
+def _consequences(job: Job, changes: Changes, position: Position, unread: list[str]) -> list[str]:
     config, saved = job.config, changes.saved
-    learnt = changes.of_learning(same_data=not unread)
+    learnt = changes.of_learning()
     for name in unread:
         what = "the data" if name == ONLY else f"data.sources.{name}"
         learnt.append(f"{what} is not what the checkpoint read, so it is read from its start")
     if saved["optimizer.kind"] != config.optimizer.kind:
         learnt.append("the optimizer's state starts anew")
-    for first, last in config.data.skip_steps:
-        if first <= state.step and [first, last] not in saved["data.skip_steps"]:
-            learnt.append(
-                f"steps {first} to {min(last, state.step)} are learnt already: to skip them, "
-                "branch from an earlier checkpoint with checkpoint.resume_from"
-            )
+    if changes.of("seed", "data.shuffle", "data.eval_fraction", "train.seq_length"):
+        learnt.append("the samples have another order, so this epoch repeats some and omits others")
+    if changes.of("data.eval_fraction") and position.unseen_fraction < config.data.eval_fraction:
+        unseen = position.unseen_fraction
+        learnt.append(f"only the last {unseen:g} of the data is evaluated: the rest is not unseen")
     warnings = _listed("these changes since the checkpoint change what is learnt", learnt)
     if settings := config.model.moe.layout_dependent_settings():
         heading = f"with {' and '.join(settings)}, another layout changes what is learnt"

@@ -1,5 +1,6 @@
 """A live run as a checkpoint sees it: named pieces of whole tensors, and a little JSON."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -66,10 +67,13 @@ def describe_state(
             "name": config.data.tokenizer,
             "vocab_size": config.model.vocab_size,
             "fingerprint": run.corpus.tokenizer_fingerprint,
+            "stop_tokens": sorted(run.stop_tokens),
         },
         wandb_id=wandb_id,
         layout=job.layout.shown_views,
         config=to_plain(config),
+        unseen_fraction=run.start.unseen_fraction,
+        diverged=result.diverged or not math.isfinite(eval_loss or 0),
     )
 
 
@@ -77,7 +81,8 @@ def _data_counts(run: Run, samples: int) -> dict[str, DataCount]:
     mixture = run.corpus.train.led_by(run.start.leads)
     counts = {TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)}
     for name, count in mixture.counts(samples).items():
-        counts[DATA_SOURCE + name] = DataCount(count, mixture.sources[name].tokens.fingerprint)
+        tokens = mixture.sources[name].tokens
+        counts[DATA_SOURCE + name] = DataCount(count, tokens.fingerprint, tokens.checksum)
     former = run.start.former.items()
     return counts | {FORMER_SOURCE + known: DataCount(count, known) for known, count in former}
 

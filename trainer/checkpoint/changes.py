@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from models.config.fields import OnResume
 from trainer.config.run import RunConfig
-from trainer.config.schema import flatten, to_plain
+from trainer.config.schema import flatten, resume_rules, to_plain
 from trainer.layout import KEYS
+
+ORIGINS = "model.path", "checkpoint.init_from", "checkpoint.resume_from"  # of the first weights
 
 _SHAPE = (
     *(f"model.{key}" for key in ("hidden_size", "num_layers", "head_dim", "vocab_size")),
@@ -18,15 +22,28 @@ _SHAPE = (
     *(f"model.moe.{key}" for key in ("dense_layers", "shared_ffn_hidden_size", "router._target_")),
     *(f"model.{key}" for key in ("qk_norm", "attention_bias", "latent.", "_target_")),
 )
-_LEARNT = (
-    *("seed", "precision", "model.", "data.", "optimizer.", "schedule."),
-    *("train.seq_length", "train.global_batch_size", "train.max_grad_norm", "train.freeze"),
-)
-_PADDING = "model.make_vocab_size_divisible_by"
 _BATCH_CUT = (
     *("parallel.world_size", "train.micro_batch_size"),
     *(key for axis, key in KEYS.items() if axis not in ("data", "fsdp", "expert_fsdp")),
 )
+
+
+def _rule(key: str) -> OnResume:
+    """A name in a mapping has the mapping's rule. A key that is gone decides nothing any more."""
+    rules = resume_rules()
+    while key and key not in rules:
+        key = key.rpartition(".")[0]
+    return rules.get(key, "free")
+
+
+def _means_the_same(key: str, saved: Any, now: Any) -> bool:
+    if key in ORIGINS:  # a run with checkpoints needs no origin, and a path has many spellings
+        return now is None or (saved is not None and Path(saved).resolve() == Path(now).resolve())
+    if key == "model.revision":  # unknown on either side, so no change can be told
+        return None in (saved, now) or saved == now
+    if key == "data.too_long":
+        return (saved or "drop") == (now or "drop")
+    return bool(saved == now)
 
 
 class Changes:
@@ -35,31 +52,34 @@ class Changes:
     def __init__(self, saved: Mapping[str, Any], config: RunConfig) -> None:
         # A key that came after the checkpoint was written had, in effect, its default.
         self.saved = dict(flatten(to_plain(RunConfig()))) | dict(flatten(saved))
-        if self.saved["model.revision"] is None:  # unknown, so no change can be told
-            self.saved["model.revision"] = config.model.revision
-        dropped = dict.fromkeys(key for key in self.saved if key.startswith("data.sources."))
+        now = dict(flatten(to_plain(config)))
         self._lines = {
-            key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(value)}"
-            for key, value in (dropped | dict(flatten(to_plain(config)))).items()
-            if self.saved.get(key) != value
+            key: f"{key}: {json.dumps(self.saved.get(key))} -> {json.dumps(now.get(key))}"
+            for key in now | self.saved
+            if not _means_the_same(key, self.saved.get(key), now.get(key))
         }
 
-    def _of(self, prefixes: tuple[str, ...], but: tuple[str, ...] = ()) -> list[str]:
-        lines = self._lines.items()
-        return [line for key, line in lines if key.startswith(prefixes) and key not in but]
+    def of(self, *prefixes: str) -> list[str]:
+        return [line for key, line in self._lines.items() if key.startswith(prefixes)]
+
+    def _ruled(self, *rules: OnResume) -> dict[str, str]:
+        return {key: line for key, line in self._lines.items() if _rule(key) in rules}
+
+    def of_fixed_keys(self) -> list[str]:
+        return list(self._ruled("fixed").values())
 
     def of_shape(self) -> list[str]:
         """A dense layer's width may follow from other keys, such as `top_k`."""
-        return self._of(_SHAPE) or self._of(("model.",))
+        return self.of(*_SHAPE) or self.of_model()
 
     def of_model(self) -> list[str]:
-        return self._of(("model.",), but=("model.init_std", "model.upcycle", _PADDING))
+        lines, but = self._ruled("fixed").items(), ("model.init_std", "model.upcycle")
+        return [line for key, line in lines if key.startswith("model.") and key not in but]
 
-    def of_learning(self, *, same_data: bool) -> list[str]:
-        paths = (key for key in self._lines if key.startswith("data.") and key.endswith(".path"))
-        return self._of(
-            _LEARNT, but=(_PADDING, *("data.kind", "data.tokenizer", *paths) * same_data)
-        )
+    def of_learning(self) -> list[str]:
+        """Without the data's paths: data is known by its tokens."""
+        lines = self._ruled("fixed", "reported").items()
+        return [line for key, line in lines if key not in ORIGINS and not key.endswith(".path")]
 
     def of_batch_cut(self) -> list[str]:
-        return self._of(_BATCH_CUT)
+        return self.of(*_BATCH_CUT)

@@ -59,6 +59,7 @@ class TensorRecord:
 class DataCount:
     samples: int  # read or passed over so far
     fingerprint: str
+    checksum: str | None = None  # of all its ids, where that is known
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class RunState:
     layout: dict[str, dict[str, int]]
     config: dict[str, Any]
     format: int = FORMAT
+    unseen_fraction: float = 1.0  # of the data's end: no run before this one has trained on it
+    diverged: bool = False  # this step's loss, gradient or evaluation was not finite
 
 
 def to_json(value: Any, indent: int | None = 1) -> bytes:

@@ -1,16 +1,17 @@
 """A run's checkpoints as a series: which is the newest good one, and which may go."""
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.checkpoint.format import MANIFEST, STATE
-from trainer.checkpoint.reading import Checkpoint, Damaged
+from trainer.checkpoint.format import MANIFEST, STATE, RunState
+from trainer.checkpoint.reading import Checkpoint, Damaged, read_json
 from trainer.checkpoint.writing import UNFINISHED, aside_in
 from trainer.errors import UserError
 
@@ -82,6 +83,14 @@ def newest_good(paths: list[Path], check: Callable[[Checkpoint], None]) -> Found
     raise Damaged("\n".join(passed_over.values()))
 
 
+def newest_state(path: str | Path | None) -> RunState | None:
+    """Return that of a checkpoint, or of a run's newest. What is wrong with it is said later."""
+    with contextlib.suppress(UserError):
+        if path is not None:
+            return newest_good(candidates("", path), lambda _: None).checkpoint.state
+    return None
+
+
 def newest_checked(path: str | Path) -> Checkpoint:
     """For a command's PATH, with a warning of each newer one that is damaged."""
     found = newest_good(candidates("PATH", path), Checkpoint.require_checksums)
@@ -112,7 +121,22 @@ def clear_unfinished(run: Path) -> None:
         _delete(path)
 
 
-def prune(run: Path, keep: int | None, keep_every: int | None) -> None:
+def kept_for_good(run: Path) -> set[int]:
+    """Return the steps that the run's earlier settings promised never to delete."""
+    steps, kept = saved_steps(run), set[int]()
+    rules = set[tuple[bool, int | None]]()  # of this checkpoint and of later ones
+    for step, path in steps.items():
+        try:
+            config = read_json(path, STATE, RunState).config["checkpoint"]
+            rules.add((config["keep"] is None, config["keep_every"]))
+        except UserError:  # nothing says that it may go
+            kept.add(step)
+        if any(keeps_all or (every and step % every == 0) for keeps_all, every in rules):
+            kept.add(step)
+    return kept
+
+
+def prune(run: Path, keep: int | None, keep_every: int | None, kept: Container[int] = ()) -> None:
     for step, path in list(saved_steps(run).items())[keep:] if keep else []:
-        if not keep_every or step % keep_every:
+        if step not in kept and (not keep_every or step % keep_every):
             _delete(path.rename(aside_in(path.parent)))  # half of one must not be left by its name

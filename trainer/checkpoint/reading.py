@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from launch.watchdog import note_progress
+from launch.watchdog import note_progress, waiting_for_disk
 from trainer.checkpoint.format import (
     FORMAT,
     MANIFEST,
@@ -50,6 +50,7 @@ def _unreadable(path: Path, error: OSError) -> str:
     ) from None
 
 
+@waiting_for_disk
 def _fault(path: Path, record: FileRecord, *, checksum: bool) -> str | None:
     try:
         if (size := path.stat().st_size) != record.bytes:
@@ -66,6 +67,7 @@ def _fault(path: Path, record: FileRecord, *, checksum: bool) -> str | None:
     return None if digest.hexdigest() == record.sha256 else f"{path.name} fails its checksum"
 
 
+@waiting_for_disk
 def read_json(folder: Path, name: str, kind: Any) -> Any:
     try:
         return TypeAdapter(kind).validate_python(json.loads((folder / name).read_bytes()))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from launch.watchdog import waiting_for_disk
 from trainer.checkpoint import history
 from trainer.checkpoint.format import RunState
 from trainer.checkpoint.planners import Piece
@@ -62,6 +63,7 @@ class Saver:
         self._copies: dict[str, Tensor] | None = None
         self._task: _Task | None = None
         self._under_way: _Save | None = None
+        self._kept = history.kept_for_good(self.run_dir) if self.group.rank() == 0 else set()
 
     @property
     def bytes_of_copies(self) -> int:
@@ -147,7 +149,10 @@ class Saver:
             ) from None
         if first and prune:
             try:
-                history.prune(self.run_dir, self.config.keep, self.config.keep_every)
+                with waiting_for_disk:
+                    history.prune(
+                        self.run_dir, self.config.keep, self.config.keep_every, self._kept
+                    )
             except OSError as error:
                 self.say(f"warning: cannot delete {error.filename}: {error.strerror}")
 

@@ -21,7 +21,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from launch.watchdog import note_progress
+from launch.watchdog import note_progress, waiting_for_disk
 from trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
 from trainer.checkpoint.planners import FP32, LoadPieces, Piece, SavePieces
 from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
@@ -131,7 +131,7 @@ class _Reader(_AsPlanned, dcp.StorageReader):
             by_file.setdefault(self._tensors[where.fqn].chunks[where.index].file, []).append(item)
             self.elements[where.fqn] += math.prod(item.lengths)
         for name, items in by_file.items():
-            with opened(self._folder / name) as file:
+            with waiting_for_disk, opened(self._folder / name) as file:
                 for item in items:
                     box = zip(item.storage_offsets, item.lengths, strict=True)
                     part = tuple(slice(start, start + size) for start, size in box)

@@ -2,16 +2,18 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import json
 import math
 import os
 import secrets
 import shutil
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from launch.watchdog import note_progress
+from launch.watchdog import note_progress, waiting_for_disk
 from trainer.checkpoint.format import (
     FORMAT,
     MANIFEST,
@@ -31,6 +33,7 @@ _BLOCK_BYTES = 1 << 22
 _STORED_AS = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
 
 
+@waiting_for_disk
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
     try:
@@ -45,11 +48,13 @@ def _flush(path: Path) -> None:
 class ChecksummedFile:
     """Open only while it is written to, so that thousands can be filled side by side."""
 
+    @waiting_for_disk
     def __init__(self, path: Path, start: bytes) -> None:
         self.path, self._size, self._digest = path, 0, hashlib.sha256()
         path.touch(exist_ok=False)
         self.append(memoryview(start))
 
+    @waiting_for_disk
     def append(self, data: memoryview) -> None:
         with self.path.open("ab") as file:
             for start in range(0, len(data), _BLOCK_BYTES):
@@ -97,6 +102,7 @@ def seal(
     _flush(folder)
 
 
+@waiting_for_disk
 def publish(aside: Path, target: Path) -> None:
     aside.rename(target)
     for folder in (target.parent, target.parent.parent):  # the first may be new as well
@@ -109,16 +115,46 @@ def aside_in(parent: Path, token: str | None = None) -> Path:
 
 
 @contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Yield whether this process got the folder's lock. The kernel frees a dead one's."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(descriptor)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+
+
+@contextlib.contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """For one process. Yields the folder to fill, which then becomes `target`."""
+    """For one process. Yields the folder to fill, which then becomes `target`.
+
+    It first deletes what killed commands have left beside it. A lock may not reach another host,
+    so of those it takes only the ones for the same target.
+    """
     target = target.resolve()
-    aside = aside_in(target.parent)
+    host, name = _digest(socket.gethostname()), _digest(target.name)
+    aside = aside_in(target.parent, f"{host}.{name}.{secrets.token_hex(4)}")
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} already exists. Choose another, or delete it.")
+        for pattern in (f"{host}.*.*", f"*.{name}.*"):
+            for left in target.parent.glob(UNFINISHED + pattern):
+                with contextlib.suppress(OSError), _locked(left) as is_dead:
+                    if is_dead and any(left.iterdir()):  # an empty one may be about to be locked
+                        shutil.rmtree(left)
         aside.mkdir(parents=True)
-        yield aside
-        publish(aside, target)
+        with _locked(aside):
+            yield aside
+            publish(aside, target)
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror or error}.") from None
     finally:

@@ -8,10 +8,9 @@ from trainer.checkpoint import history
 from trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
 from trainer.checkpoint.reading import Checkpoint, require_whole
 from trainer.commands.arguments import Parser, at_least, local, size
+from trainer.config.fields import DTYPE_NAMES
 from trainer.display import human, human_bytes
 from trainer.errors import listed
-
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -30,7 +29,10 @@ def main(argv: Sequence[str]) -> int:
         if action is not _inspect:
             own.add_argument("out", type=local, metavar="OUT", help="a new folder")
         if action is _export:
-            kinds = {"choices": [*_DTYPES, *_DTYPES.values()], "metavar": "{bf16,fp16,fp32}"}
+            kinds = {
+                "choices": [*DTYPE_NAMES, *DTYPE_NAMES.values()],
+                "metavar": "{bf16,fp16,fp32}",
+            }
             own.add_argument("--dtype", help="default: the run's precision", **kinds)  # type: ignore[arg-type]
             own.add_argument(
                 "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
@@ -85,7 +87,7 @@ def _export(args: argparse.Namespace) -> None:
     from trainer.weights.export import export
 
     out = Path(args.out).expanduser()
-    dtype, for_vllm = _DTYPES.get(args.dtype, args.dtype), not args.transformers_only
+    dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     done = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm)
     print(
         f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "

@@ -25,7 +25,9 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     _prefer_our_packages()
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+    from launch.stop import SIGNALS
+
+    for number in set(SIGNALS) - {signal.SIGINT}:
         signal.signal(number, _terminated)
     return exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
 

@@ -1,9 +1,7 @@
 """`meshmoe generate`"""
 
-import json
 from collections.abc import Sequence
 
-from trainer import hub
 from trainer.checkpoint import history
 from trainer.commands.arguments import Parser, at_least, local
 from trainer.errors import UserError
@@ -20,18 +18,20 @@ def main(argv: Sequence[str]) -> int:
     )
     add("--seed", type=at_least(0), default=0, metavar="N")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
+    own = "import this class of your own, as module.Class, if the checkpoint needs it"
+    add("--trust", action="append", default=[], metavar="CLASS", help=own)
     args = parser.parse_args(list(argv))
     if any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise UserError("--prompt is not valid UTF-8.")
 
     import torch
 
-    from trainer.checkpoint.format import MODEL, SOURCE
+    from trainer.checkpoint.format import MODEL
     from trainer.data.tokenizer import Tokenizer
     from trainer.display import human_bytes, printable
     from trainer.memory import rank_memory
     from trainer.sample import continue_alone
-    from trainer.weights.saved import model_config, saved_model, saved_tokenizer_files
+    from trainer.weights.saved import model_config, saved_model, saved_tokenizer_files, stop_tokens
 
     checkpoint = history.newest_checked(args.path)
     files, config = saved_tokenizer_files(checkpoint), model_config(checkpoint)
@@ -47,10 +47,8 @@ def main(argv: Sequence[str]) -> int:
             f"The model is {human_bytes(size)} in fp32, and the {device.type} has "
             f"{human_bytes(memory)}. Run `meshmoe checkpoint export`, and serve that."
         )
-    source = json.loads(checkpoint.files.get(SOURCE, b"{}")).get("config", {})
-    ends = (json.loads(checkpoint.files.get(hub.GENERATION, b"{}")) or source).get("eos_token_id")
     tokens = continue_alone(
-        saved_model(checkpoint, device),
+        saved_model(checkpoint, device, args.trust, "with --trust CLASS"),
         prompt,
         count=args.max_new_tokens,
         window=max(
@@ -59,7 +57,7 @@ def main(argv: Sequence[str]) -> int:
         vocabulary=vocabulary,
         temperature=args.temperature,
         seed=args.seed,
-        ends=ends if isinstance(ends, list) else [ends],
+        ends=stop_tokens(checkpoint),
     )
     print(
         printable(tokenizer.decode(prompt + tokens))

@@ -12,8 +12,9 @@ from trainer.commands.planning import trials
 from trainer.commands.planning.cluster import machine_for, measure_anew
 from trainer.commands.planning.options import HELP, Options, split_options
 from trainer.commands.planning.ranking import NothingFits, fitting
-from trainer.commands.preflight import count_steps, with_vocabulary
+from trainer.commands.preflight import with_vocabulary
 from trainer.config.run import RunConfig
+from trainer.config.train import count_steps
 from trainer.data.corpus import Corpus, open_corpus
 from trainer.display import human_bytes
 from trainer.errors import UserError

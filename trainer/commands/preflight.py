@@ -14,7 +14,7 @@ from trainer.commands.requirements import check_patterns, hardware, require_tool
 from trainer.config.fields import DeviceType, Precision
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
-from trainer.config.train import DEFAULT_STEPS, TrainConfig
+from trainer.config.train import count_steps
 from trainer.data.corpus import Corpus, open_corpus
 from trainer.data.vocabulary import resolve_vocabulary
 from trainer.errors import UserError
@@ -123,22 +123,6 @@ def _settle_gathering(job: Job) -> Job:
 def least_world_size(config: RunConfig) -> int:
     wish = config.parallel.world_size
     return fewest_ranks(config.parallel.sizes) if wish == "auto" else wish
-
-
-def count_steps(train: TrainConfig, samples: int) -> int:
-    step_tokens = train.global_batch_size * train.seq_length
-    if train.tokens is not None:
-        key, tokens = f"train.tokens={train.tokens}", train.tokens
-    elif train.epochs is not None:
-        key, tokens = (
-            f"train.epochs={train.epochs}",
-            round(train.epochs * samples * train.seq_length),
-        )
-    else:
-        return train.steps or DEFAULT_STEPS
-    if tokens < step_tokens:
-        raise UserError(f"{key} is less than one step, which is {step_tokens:,} tokens. Raise it.")
-    return tokens // step_tokens
 
 
 def _layout(config: RunConfig, devices: int | None) -> Layout:

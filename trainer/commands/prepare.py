@@ -16,6 +16,8 @@ from trainer.display import human, printable
 from trainer.errors import UserError, listed
 from trainer.prepare.options import Format, Options, Split
 
+_LARGEST_TEMPLATE = 1_000_000
+
 
 def _parser() -> Parser:
     parser = Parser(prog="meshmoe prepare", description="Tokenises a corpus, for data=tokens.")
@@ -56,23 +58,22 @@ def main(argv: Sequence[str]) -> int:
         raise UserError("Give --out DIR to write the corpus, or --show N to look at it first.")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # processes share out the cores better
 
-    from trainer.data.tokenizer import tokenizer_files
+    from trainer.data.tokenizer import tokenizer_files, with_chat_templates
     from trainer.prepare import report
     from trainer.prepare.encode import Encoder
-    from trainer.prepare.inputs import find_files, held_out_among, named_format
+    from trainer.prepare.inputs import find_files, named_format
     from trainer.prepare.run import prepare
-    from trainer.prepare.template import TEMPLATE_FILE
 
     options, out = _options(args), args.out and args.out.expanduser()
-    files, passed_over = find_files(args.inputs, out)
+    files, passed_over, held_out = find_files(args.inputs, out)
     _refuse_idle_flags(options, {options.format or named_format(file) for file in files})
     if passed_over:
         print(f"note     not read as data: {listed(passed_over[:5])}")
-    if apart := held_out_among(files):
-        print(f"warning: {listed(apart[:3])} will be trained on. Prepare what is held out apart.")
+    if held_out:
+        print(f"note     not read, as they are named for evaluation: {listed(held_out[:5])}")
     kept = tokenizer_files(options.tokenizer, "--tokenizer")
     if options.chat_template is not None:  # so that it reaches the checkpoints and the export
-        kept = kept | {TEMPLATE_FILE: options.chat_template.encode()}
+        kept = with_chat_templates(kept, {"default": options.chat_template})
     encoder = Encoder(kept, options)
     for sample in itertools.islice(report.samples(files, encoder), args.show or 0):
         print(printable(sample).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
@@ -96,16 +97,17 @@ def _refuse_idle_flags(options: Options, formats: set[Format | None]) -> None:
 def _options(args: argparse.Namespace) -> Options:
     from trainer.data.files import read_text
 
+    args.template_file = args.chat_template and str(args.chat_template)
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
     options["tokenizer"] = os.path.expanduser(args.tokenizer)  # noqa: PTH111 (it may be no path)
     if (path := args.chat_template) is not None:
-        if path.is_dir():
-            raise UserError(f"--chat-template: {path} is a folder. Give a Jinja file.")
+        if not path.is_file() or path.stat().st_size > _LARGEST_TEMPLATE:
+            raise UserError(f"--chat-template: {path} is no file of up to 1 MB. Give a Jinja file.")
         try:
-            options["chat_template"] = read_text("--chat-template", path)[0].tobytes().decode()
+            options["chat_template"] = b"".join(read_text("--chat-template", path)).decode()
         except UnicodeError:
             raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # as a model's folder holds it
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
             options["chat_template"] = json.loads(options["chat_template"])["chat_template"]
         if not isinstance(options["chat_template"], str):
             raise UserError(f"--chat-template: {path} holds no one template. Give a Jinja file.")

@@ -1,6 +1,7 @@
 """What each rank does for `meshmoe train`. Rank 0 alone logs and prints."""
 
 import contextlib
+import math
 import secrets
 import time
 from dataclasses import replace
@@ -12,25 +13,26 @@ import torch.distributed as dist
 from launch import stop
 from launch.allocator import keep_freed_memory
 from launch.rank import Rank
-from trainer.build import build, collective_timeout
+from trainer.build import build
 from trainer.checkpoint import history
 from trainer.checkpoint.saver import Saver
 from trainer.checks.selection import choose_kernels
 from trainer.checks.trials import try_kernels
 from trainer.commands.sample_text import sample_text
 from trainer.config.job import Job
-from trainer.data.corpus import Corpus, open_corpus
+from trainer.data.corpus import Corpus, split_corpus
+from trainer.data.sources import open_sources
 from trainer.data.summary import data_notes, describe_data
 from trainer.errors import UserError
 from trainer.evaluate import evaluate
-from trainer.loop import Run, StepResult, train
+from trainer.loop import AFTER_DIVERGING, Run, StepResult, train
 from trainer.memory import explained_out_of_memory, free_host_memory
 from trainer.metrics import folder as run_folder
 from trainer.metrics.log import RunLog
 from trainer.metrics.profile import Profiler
 from trainer.metrics.summary import describe_run, notes
-from trainer.parallel.vote import StopVote
-from trainer.parallel.world import from_first_rank, host_group, joined, watchdog
+from trainer.parallel.vote import FAULT, StopVote
+from trainer.parallel.world import WATCHED_TIMEOUT, from_first_rank, host_group, joined, watchdog
 from trainer.resume import Start, agree_on_start, require_run_dir
 from trainer.state import describe_state, pieces_to_write, restore
 from trainer.weights.start import first_weights
@@ -57,20 +59,23 @@ def train_rank(job: Job, rank: Rank) -> Ending:
         device = stack.enter_context(joined(rank, job.device_type, timeout))
         job = choose_kernels(job, trials)
         with watchdog(rank, max(timeout, _LEAST_PATIENCE_AT_START)):
-            vote = StopVote(request, host_group(collective_timeout(job)))
-            save_group = host_group(collective_timeout(job))
+            vote = StopVote(request, host_group(WATCHED_TIMEOUT))
+            save_group = host_group(WATCHED_TIMEOUT)
             # Nodes may differ in what `auto` means on them; the first one decides.
             job, locked = from_first_rank(
                 _take_folder(job, stack) if rank.index == 0 else (job, False)
             )
-            corpus = open_corpus(job.config)
+            corpus = split_corpus(job.config, sources := open_sources(job.config))
             _require_same_data(corpus, rank)
             start = agree_on_start(job, corpus)
             if start.state is not None and start.state.step >= job.steps:
                 return _finished(job, start, rank)
+            if (unseen := start.position.unseen_fraction) < job.config.data.eval_fraction:
+                corpus = split_corpus(job.config, sources, unseen)
             stack.enter_context(explained_out_of_memory(job, device))
-            first = first_weights(job.config, start.checkpoint)
-            run = replace(build(job, device, corpus, first), start=start.position)
+            first = first_weights(job.config, start.checkpoint, resumes=start.state is not None)
+            run = build(job, device, corpus, first, WATCHED_TIMEOUT)
+            run = replace(run, start=start.position, stop_tokens=_stop_tokens(corpus, start))
             if start.checkpoint is not None and first.source is None:
                 restore(run, start.checkpoint, start.state)
             log = None
@@ -88,9 +93,24 @@ def _take_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool]:
     return job.in_folder(str(folder)), stack.enter_context(run_folder.locked(folder))
 
 
+def _stop_tokens(corpus: Corpus, start: Start) -> frozenset[int]:
+    earlier = start.checkpoint.state.tokenizer.get("stop_tokens", []) if start.checkpoint else []
+    taught = (samples.tokens.stop_tokens() for samples in corpus.train.sources.values())
+    return frozenset(earlier).union(*taught)
+
+
+def _diverged(step: int) -> UserError:
+    return UserError(
+        f"The run ended at step {step} with a loss or a gradient that is not finite. "
+        + AFTER_DIVERGING
+    )
+
+
 def _finished(job: Job, start: Start, rank: Rank) -> Ending:
     assert start.state is not None
     state = start.state
+    if state.diverged or state.loss is None:
+        raise _diverged(state.step)
     if rank.index == 0:
         done = f"The run in {job.config.run_dir} is finished, at step {state.step}."
         lines = [f"warning: {warning}" for warning in start.warnings]
@@ -154,9 +174,10 @@ def _train(
         profiler.after(run.start.step)
         for result in train(run, vote):
             stop.current().agreed = bool(result.stop_signal)
-            losses = _evaluate_if_due(run, result.step)
+            losses = {} if result.stop_signal == FAULT else _evaluate_if_due(run, result.step)
             if log is not None:
                 _log_step(log, run, result, losses)
+                vote.report(log.loss_of_folder())
             if report := profiler.after(result.step):
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
@@ -167,6 +188,13 @@ def _train(
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
     if log is not None:
         log.screen.end_progress()
+        vote.report(log.loss_of_folder())
+    if fault := vote.first_fault():
+        raise UserError(f"{fault}\nStep {result.step} is saved in {folder}, to go on from.")
+    if result.step == job.steps and (
+        result.diverged or not all(map(math.isfinite, losses.values()))
+    ):
+        raise _diverged(result.step)
     unfinished_at = result.step if result.step < job.steps else None
     if unfinished_at:
         say(f"\nstopped  after step {result.step}. To go on, run the same command with")
@@ -200,18 +228,19 @@ def _save(
     )
     # A run whose loss is not finite may be past saving, and must not push out the checkpoints
     # from before that.
-    healthy = not result.outcome.skipped or result.outcome.overflowed
-    saver.save(state, last=bool(result.stop_signal) or result.step == run.job.steps, prune=healthy)
+    last = bool(result.stop_signal) or result.step == run.job.steps
+    saver.save(state, last=last, prune=not state.diverged)
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
+    """This also reads, while the data is still as it was, all that checkpoints record of it."""
     sets = [samples.tokens for samples in corpus.all_samples()]
-    sizes = list(map(len, sets))
-    for tokens, own, first in zip(sets, sizes, from_first_rank(sizes), strict=True):
+    marks = [(len(tokens), tokens.fingerprint, tokens.checksum) for tokens in sets]
+    for tokens, own, first in zip(sets, marks, from_first_rank(marks), strict=True):
         if own != first:
             raise UserError(
-                f"{tokens.source} gives rank {rank.index} {own:,} tokens and rank 0 {first:,}. "
-                "Every node needs the same data."
+                f"{tokens.source} gives rank {rank.index} {own[0]:,} tokens and rank 0 "
+                f"{first[0]:,}, and they differ. Every node needs the same data."
             )
 
 

@@ -8,3 +8,4 @@ Ratio = Annotated[float, Ge(0), Le(1)]
 Ranks = Annotated[int, Ge(1), Le(1 << 17)]
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp16", "fp32"]
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

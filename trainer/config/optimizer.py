@@ -18,7 +18,8 @@ class OptimizerConfig:
     kind: Literal["adamw", "sgd", "muon"] = "adamw"
     """Set by the preset."""
     lr: NonNegative = 0.003
-    """Peak learning rate."""
+    """Peak learning rate. `model.base_lr` and [trained weights](pretrained.md#defaults) bring
+    their own default."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's decay rates."""
     eps: Positive = 1e-8

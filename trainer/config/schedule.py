@@ -16,7 +16,8 @@ class ScheduleConfig:
     kind: Literal["cosine", "wsd", "constant"] = "cosine"
     """Set by the preset."""
     warmup_steps: Whole = 10
-    """Steps over which the rate rises in a line to its peak."""
+    """Steps over which the rate rises in a line to its peak. For trained weights, a tenth of the
+    run, up to 100."""
     decay_steps: Count | None = None
     """Length of the decay. null: all after the warm-up for `cosine`, the last fifth for `wsd`."""
     decay_shape: Literal["cosine", "linear", "sqrt"] | None = None

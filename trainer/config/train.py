@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 from models.config.fields import Count, Positive, Size, fixed, free
+from trainer.errors import UserError
 
 DEFAULT_STEPS = 150
 
@@ -16,9 +17,10 @@ class TrainConfig:
     epochs: Positive | None = free(None)
     """Train for the whole steps that fit in this many passes over the training data."""
     seq_length: Size = fixed(128)
-    """Tokens in a sequence."""
+    """Tokens in a sequence. [Trained weights](pretrained.md#defaults) and
+    [conversations](data.md#conversations) bring a longer default."""
     global_batch_size: Size = fixed(24)
-    """Sequences in a step, over all ranks."""
+    """Sequences in a step, over all ranks. Beside such a longer default, 8."""
     micro_batch_size: Count | None = free(None)
     """Sequences in one forward pass of one rank. null: the rank's whole share of the step, or under
     a pipeline the most that makes 4 micro-batches for each of its ranks."""
@@ -42,3 +44,19 @@ class TrainConfig:
                 f"train.{given[0]} and train.{given[1]} both say how long the run is. "
                 f"Keep one: add train.{given[1]}=null or train.{given[0]}=null."
             )
+
+
+def count_steps(train: TrainConfig, samples: int) -> int:
+    step_tokens = train.global_batch_size * train.seq_length
+    if train.tokens is not None:
+        key, tokens = f"train.tokens={train.tokens}", train.tokens
+    elif train.epochs is not None:
+        key, tokens = (
+            f"train.epochs={train.epochs}",
+            round(train.epochs * samples * train.seq_length),
+        )
+    else:
+        return train.steps or DEFAULT_STEPS
+    if tokens < step_tokens:
+        raise UserError(f"{key} is less than one step, which is {step_tokens:,} tokens. Raise it.")
+    return tokens // step_tokens

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from trainer.data.sources import ONLY, Opened, open_sources
 from trainer.data.tokens import Tokens
 from trainer.errors import UserError
 
+MOST_DROPPED = 0.01  # of a source's conversations, without `data.too_long`
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -19,6 +22,7 @@ class Corpus:
     evaluation: dict[str, Samples]  # each source's held-out end under its name, and `eval.sets`
     tokenizer: str | None  # a value for data.tokenizer
     tokenizer_fingerprint: str | None
+    passed_over: list[Path]  # files in a training folder that are named for evaluation
 
     @property
     def held_out(self) -> dict[str, float]:
@@ -41,7 +45,12 @@ class Corpus:
 
 
 def open_corpus(config: RunConfig) -> Corpus:
-    data, opened = config.data, open_sources(config)
+    return split_corpus(config, open_sources(config))
+
+
+def split_corpus(config: RunConfig, opened: Opened, unseen: float = 1.0) -> Corpus:
+    """Cut the sources into samples. Only the last `unseen` of each may be evaluated on."""
+    data, evaluated = config.data, min(config.data.eval_fraction, unseen)
     weights = {name: source.weight for name, source in data.sources.items()} or {ONLY: 1.0}
     train, evaluation = {}, {}
     for name, tokens in opened.sets.items():
@@ -50,7 +59,9 @@ def open_corpus(config: RunConfig) -> Corpus:
     for name, tokens in opened.sources.items():
         train[name], held_out = _split(config, opened, tokens, data.eval_fraction)
         _require_enough(train[name], config.train.global_batch_size if name == ONLY else 1)
-        if data.eval_fraction and config.eval.every:
+        if evaluated < data.eval_fraction:
+            _, held_out = _split(config, opened, tokens, evaluated)
+        if evaluated and config.eval.every:
             holds = f"data.eval_fraction={data.eval_fraction} holds out"
             _require_a_sample(held_out, holds, "Raise the fraction, or set eval.every=0.")
             evaluation[name] = held_out
@@ -60,7 +71,13 @@ def open_corpus(config: RunConfig) -> Corpus:
             "say where its documents end. Set data.end_token to the id that ends them, or use "
             "`meshmoe prepare`."
         )
-    return Corpus(Mixture(train, weights), evaluation, opened.tokenizer, opened.fingerprint)
+    return Corpus(
+        Mixture(train, weights),
+        evaluation,
+        opened.tokenizer,
+        opened.fingerprint,
+        opened.passed_over,
+    )
 
 
 def _split(
@@ -69,16 +86,35 @@ def _split(
     """All but the last `fraction`, and that."""
     length, size = config.train.seq_length, len(tokens)
     if tokens.is_chat:
-        edges = np.append(tokens.starts(0, size), size)
-        count = len(edges) - 1
+        edges, too_long = conversation_edges(tokens), config.data.too_long
+        count, truncate = len(edges) - 1, too_long == "truncate"
+        if too_long is None:
+            _require_room(tokens.source, np.diff(edges), length)
         cut = count - max(round(count * fraction), fraction > 0)
-        return Packs(tokens, edges[: cut + 1], length), Packs(tokens, edges[cut:], length)
+        return (
+            Packs(tokens, edges[: cut + 1], length, truncate),
+            Packs(tokens, edges[cut:], length, truncate),
+        )
     masked, cut = config.data.mask_documents, size - round(size * fraction)
     end_token = opened.end_token_of(tokens) if masked else None
     return (
         Windows(tokens, range(cut), length, masked, end_token),
         Windows(tokens, range(cut, size), length, masked, end_token),
     )
+
+
+def conversation_edges(tokens: Tokens) -> np.ndarray:
+    """Return where each conversation starts, and where the last one ends."""
+    return np.append(tokens.starts(0, len(tokens)), len(tokens))
+
+
+def _require_room(source: str, lengths: np.ndarray, seq_length: int) -> None:
+    if (dropped := int((lengths > seq_length).sum())) > MOST_DROPPED * len(lengths):
+        raise UserError(
+            f"{source}: {dropped:,} of {len(lengths):,} conversations are longer than "
+            f"train.seq_length={seq_length}, and the longest has {lengths.max():,} tokens. Raise "
+            "the length, or add data.too_long=drop or data.too_long=truncate."
+        )
 
 
 def _require_enough(samples: Samples, count: int) -> None:

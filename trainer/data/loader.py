@@ -42,6 +42,12 @@ class Loader:
         return self._micro_batches(samples.drawn(positions, seed, self.vocabulary), positions)
 
     def evaluation(self, samples: Samples, batches: int | None) -> Iterator[Batch]:
+        for rows, positions in self.evaluation_rows(samples, batches):
+            yield from self._micro_batches(rows, positions)
+
+    def evaluation_rows(
+        self, samples: Samples, batches: int | None
+    ) -> Iterator[tuple[Rows, np.ndarray]]:
         """The same samples in any layout. Padding fills the last batch, so all ranks run alike."""
         count = min(len(samples), batches * self.global_batch_size) if batches else len(samples)
         for first in range(0, count, self.global_batch_size):
@@ -49,7 +55,7 @@ class Loader:
             indices = np.minimum(positions, count - 1) * len(samples) // count
             rows = samples.read(indices, self.vocabulary)
             rows.real[positions >= count] = rows.labelled[positions >= count] = False
-            yield from self._micro_batches(rows, positions)
+            yield rows, positions
 
     def _own_rows(self) -> np.ndarray:
         share = self.global_batch_size // self.ranks

@@ -12,9 +12,8 @@ class Position:
     samples: int = 0  # that had been read or passed over by its end
     skips: Ranges = ()  # those still ahead
     leads: Mapping[str, int] = field(default_factory=dict)  # see `Mixture`
-    former: Mapping[str, int] = field(
-        default_factory=dict
-    )  # counts of dropped data, by fingerprint
+    former: Mapping[str, int] = field(default_factory=dict)  # of dropped data, by fingerprint
+    unseen_fraction: float = 1.0  # of each source's end, which a branch's parents held out too
 
     def first_sample(self, step: int, batch_size: int) -> int:
         passed_over = sum(last - first + 1 for first, last in self.skips if first <= step)

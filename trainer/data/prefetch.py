@@ -1,7 +1,7 @@
 """Reads each step's batches while the step before it runs."""
 
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -15,12 +15,17 @@ def _use(device: torch.device) -> None:
 
 
 def fetched_ahead(
-    read: Callable[[int], T], steps: range, device: torch.device
-) -> Generator[T, None, None]:
-    """`read(step)` for each step. An error is raised only when its own step is reached."""
+    read: Callable[[int], T], steps: range, device: torch.device, check: Callable[[int], None]
+) -> Generator[tuple[T, list[Future]], None, None]:
+    """Yield `read(step)` for each step, and what runs meanwhile: `check(step)`, and the next read.
+
+    An error in a read is raised only when its own step is reached.
+    """
     with ThreadPoolExecutor(1, "prefetch", _use, (device,)) as pool:
-        coming = None
+        current = pool.submit(read, steps.start) if steps else Future()
         for step in steps:
-            current = coming or pool.submit(read, step)
-            coming = pool.submit(read, step + 1) if step + 1 in steps else None
-            yield current.result()
+            batches, meanwhile = current.result(), [pool.submit(check, step)]
+            if step + 1 in steps:
+                current = pool.submit(read, step + 1)
+                meanwhile.append(current)  # type: ignore[arg-type]
+            yield batches, meanwhile

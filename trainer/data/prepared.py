@@ -11,14 +11,15 @@ from typing import Annotated, Literal
 from annotated_types import Ge
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
+from trainer.data.arrays import CHECKSUM_TYPE, OnDisk, count_blocks
 from trainer.data.tokenizer import BYTES
-from trainer.data.tokens import Maker, OnDisk, Part, Tokens
+from trainer.data.tokens import Maker, Part, Tokens
 from trainer.errors import UserError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "corpus.json"  # written last
 UNFINISHED = "unfinished.json"  # there until then
-IDS, OFFSETS, LABELS = ".tokens", ".offsets", ".labels"
+IDS, OFFSETS, LABELS, CHECKSUMS = ".tokens", ".offsets", ".labels", ".checksums"
 OFFSET_TYPE = "<i8"
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 
@@ -50,6 +51,9 @@ class Manifest:
     shards: list[Shard]
     counts: dict[str, int]
     recipe: str  # a digest of the inputs and the settings
+    # From format 2 on.
+    crc32: Whole | None = None  # of all shards' ids, in order
+    stop_tokens: list[Whole] | None = None  # the ids that end the learnt turns of conversations
 
 
 def is_prepared(folder: Path) -> bool:
@@ -80,14 +84,19 @@ def read_manifest(key: str, folder: Path) -> Manifest:
         raise UserError(f"{key}: {path} is damaged. Restore it, or prepare again.") from None
 
 
-def file_sizes(shard: Shard, kind: Kind, dtype: str) -> dict[str, int]:
+def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, int]:
+    """By suffix, in the order in which the checksums of the others lie in the last."""
     sizes = {IDS: shard.tokens * int(ID_TYPES[dtype][-1]), OFFSETS: 8 * (shard.documents + 1)}
-    sizes |= {LABELS: shard.tokens} if kind == "chat" else {}
-    return {shard.name + suffix: size for suffix, size in sizes.items()}
+    if kind == "chat":
+        sizes[LABELS] = shard.tokens
+    if version > 1:
+        sizes[CHECKSUMS] = 4 * sum(map(count_blocks, sizes.values()))
+    return sizes
 
 
-def find_fault(folder: Path, shard: Shard, kind: Kind, dtype: str) -> str | None:
-    for name, written in file_sizes(shard, kind, dtype).items():
+def find_fault(folder: Path, shard: Shard, sizes: dict[str, int]) -> str | None:
+    for suffix, written in sizes.items():
+        name = shard.name + suffix
         try:
             if (size := (folder / name).stat().st_size) != written:
                 return f"{name} has {size:,} bytes, and {written:,} were written"
@@ -96,20 +105,37 @@ def find_fault(folder: Path, shard: Shard, kind: Kind, dtype: str) -> str | None
     return None
 
 
+def _open_shard(folder: Path, shard: Shard, dtype: str, sizes: dict[str, int]) -> Part:
+    shapes = {IDS: (ID_TYPES[dtype], shard.tokens), OFFSETS: (OFFSET_TYPE, shard.documents)}
+    if LABELS in sizes:
+        shapes[LABELS] = "?", shard.tokens
+    arrays, offset, remedy = [], 0, "Restore the corpus, or prepare it again"
+    for suffix, shape in shapes.items():
+        path, blocks = folder / (shard.name + suffix), count_blocks(sizes[suffix])
+        if CHECKSUMS in sizes:
+            checksums = OnDisk(path.with_suffix(CHECKSUMS), CHECKSUM_TYPE, blocks, offset)
+            arrays.append(OnDisk(path, *shape, checksums=checksums, remedy=remedy))
+            offset += 4 * blocks
+        else:
+            arrays.append(OnDisk.unchanging(path, *shape))
+    return Part(*arrays)
+
+
 def open_prepared(key: str, folder: Path) -> Tokens:
     manifest, parts, home = read_manifest(key, folder), [], folder.absolute()
     for shard in manifest.shards:
-        if fault := find_fault(folder, shard, manifest.kind, manifest.dtype):
+        sizes = file_sizes(shard, manifest.kind, manifest.dtype, manifest.format)
+        if fault := find_fault(folder, shard, sizes):
             raise UserError(f"{key}: {folder} is damaged: {fault}. Restore it, or prepare again.")
-        ids, starts, labels = (home / (shard.name + end) for end in (IDS, OFFSETS, LABELS))
-        parts.append(
-            Part(
-                OnDisk(ids, ID_TYPES[manifest.dtype], shard.tokens),
-                OnDisk(starts, OFFSET_TYPE, shard.documents),
-                OnDisk(labels, "?", shard.tokens) if manifest.kind == "chat" else None,
-            )
-        )
+        parts.append(_open_shard(home, shard, manifest.dtype, sizes))
     record = manifest.tokenizer
-    kept_in = BYTES if record.name == BYTES and manifest.kind == "text" else str(folder)
-    maker = Maker(record.name, record.fingerprint, record.vocab_size, kept_in)
+    stops = manifest.stop_tokens if record.end_token is None else [record.end_token]
+    maker = Maker(
+        record.name,
+        record.fingerprint,
+        record.vocab_size,
+        kept_in=BYTES if record.name == BYTES and manifest.kind == "text" else str(folder),
+        stop_tokens=None if stops is None else tuple(stops),
+        checksum=None if manifest.crc32 is None else f"{manifest.dtype}:{manifest.crc32}",
+    )
     return Tokens(f"{key}: {folder}", parts, maker)

@@ -83,10 +83,15 @@ class Packs(Samples):
 
     separates_documents = True
 
-    def __init__(self, tokens: Tokens, edges: np.ndarray, seq_length: int) -> None:
+    def __init__(
+        self, tokens: Tokens, edges: np.ndarray, seq_length: int, truncate: bool = False
+    ) -> None:
         """`edges` are where these conversations start, and where the last one ends."""
         super().__init__(tokens, range(edges[0], edges[-1]), seq_length)
         self._edges, lengths = edges, np.diff(edges)
+        self.truncated = int((lengths > seq_length).sum()) if truncate else 0
+        if truncate:
+            lengths = np.minimum(lengths, seq_length)
         self._by_length = np.argsort(lengths, kind="stable")
         sizes, counts = np.unique(lengths, return_counts=True)
         self.packing = Packing(dict(zip(sizes.tolist(), counts.tolist(), strict=True)), seq_length)
@@ -98,6 +103,7 @@ class Packs(Samples):
         place = 0
         for conversation in self._by_length[self.packing.members(index)]:
             start, stop = self._edges[conversation : conversation + 2].tolist()
+            stop = min(stop, start + self.seq_length)
             own = slice(place, place + stop - start)
             row.ids[own] = self.tokens.ids(start, stop)
             row.labelled[own] = self.tokens.labelled(start, stop)

@@ -1,17 +1,18 @@
 """Opens the paths that a config names, and sees to it that one tokenizer is behind them all."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from trainer.config.run import RunConfig
-from trainer.data.files import read_stdlib, read_text, visible_files
+from trainer.data.files import stdlib_files, text_files
+from trainer.data.splits import training_files
+from trainer.data.text import Text
 from trainer.data.token_files import holds_tokens, open_token_files, token_files
-from trainer.data.tokenizer import BYTES, open_tokenizer
-from trainer.data.tokens import Part, Tokens
-from trainer.errors import UserError
+from trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
+from trainer.data.tokens import Maker, Tokens
+from trainer.errors import IdleKey, UserError
 
 ONLY = ""  # the name of a source that is not in a mixture
 
@@ -23,6 +24,7 @@ class Opened:
     tokenizer: str | None
     fingerprint: str | None  # the tokenizer's
     end_token: int | None
+    passed_over: list[Path]  # in a training folder, and named for evaluation
 
     def end_token_of(self, tokens: Tokens) -> int | None:
         return None if tokens.has_documents else self.end_token
@@ -42,7 +44,6 @@ def open_sources(config: RunConfig) -> Opened:
         for key, path in paths.items()
         if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path)))
     }
-    of_ids = set(ready)
     revision_of = config.model.revision_of
     tokenizer, fingerprint = _one_tokenizer(
         data.tokenizer, revision_of(data.tokenizer), list(ready.values())
@@ -52,13 +53,20 @@ def open_sources(config: RunConfig) -> Opened:
         tokenizer = BYTES
     # Text has no such token, and a prepared corpus needs none.
     raw_ids = any(not tokens.has_documents for tokens in ready.values())
+    files = {key: token_files(Path(path)) for key, path in paths.items() if path and key in ready}
+    passed_over: list[Path] = []
     for key, path in paths.items():
         if key not in ready:
-            ready[key] = _open_text(key, path, tokenizer, revision)
+            files[key] = stdlib_files() if path is None else text_files(key, Path(path))
+            if path is not None and key in keys.values() and Path(path).is_dir():
+                files[key], apart = training_files(key, files[key], Path(path))
+                passed_over += apart
+            ready[key] = _open_text(key, path, files[key], tokenizer, revision)
     if config.eval.sets:
-        files = {key: _files(Path(path), key in of_ids) for key, path in paths.items() if path}
+        resolved = {key: {file.resolve() for file in own} for key, own in files.items()}
         for name in config.eval.sets:
-            _require_held_out(f"eval.sets.{name}", files, keys.values())
+            _require_held_out(f"eval.sets.{name}", resolved, keys.values())
+    _require_one_template(ready[key] for key in keys.values())
     end_token = data.end_token
     if tokenizer not in (None, BYTES):
         assert tokenizer is not None
@@ -66,20 +74,15 @@ def open_sources(config: RunConfig) -> Opened:
         if data.mask_documents and end_token is None and raw_ids:
             end_token = open_tokenizer(tokenizer, revision=revision).end_token
     if data.end_token is not None and all(tokens.has_documents for tokens in ready.values()):
-        raise UserError("data.end_token would do nothing: the data marks its own documents.")
+        idle = "data.end_token would do nothing: the data marks its own documents."
+        raise IdleKey(idle, "data.end_token")
     sets = {name: ready[f"eval.sets.{name}"] for name in config.eval.sets}
     sources = {name: ready[key] for name, key in keys.items()}
-    return Opened(sources, sets, tokenizer, fingerprint, end_token)
-
-
-def _files(path: Path, of_ids: bool) -> set[Path]:
-    return {
-        file.resolve() for file in (token_files(path) if of_ids else visible_files(path, set()))
-    }
+    return Opened(sources, sets, tokenizer, fingerprint, end_token, passed_over)
 
 
 def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[str]) -> None:
-    """A set that is a whole source is so by choice, and only gets a note."""
+    """A set that is a whole source is so by choice: it measures the training loss."""
     for source in sources:
         theirs = files.get(source, set())
         if (both := files[key] & theirs) and files[key] != theirs:
@@ -89,39 +92,57 @@ def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[s
 def _one_tokenizer(
     wanted: str | None, revision: str | None, opened: list[Tokens]
 ) -> tuple[str | None, str | None]:
-    """Its name, and its fingerprint if the data gives one."""
+    """Return its name, and its fingerprint if the data gives one.
+
+    Where one has added tokens to the others, it is that one.
+    """
     # A chat corpus first: its copy of the tokenizer has the template that it was made with.
     made = [(one, one.maker) for one in sorted(opened, key=lambda t: not t.is_chat) if one.maker]
     if not made:
         return wanted, None
-    first, its_maker = made[0]
-    fingerprint = (open_tokenizer(wanted, revision=revision) if wanted else its_maker).fingerprint
+    first, largest = made[0] if made[0][0].is_chat else max(made, key=lambda p: p[1].vocabulary)
+    name, fingerprint = largest.kept_in, largest.fingerprint
+    if wanted:
+        theirs = open_tokenizer(wanted, revision=revision)
+        same = theirs.fingerprint == fingerprint
+        if not first.is_chat and (same or theirs.extends(open_tokenizer(name))):
+            name, fingerprint = wanted, theirs.fingerprint
+        elif not (same or open_tokenizer(name).extends(theirs)):
+            raise _other_ids(first, largest, f"the model's is {wanted}", wanted)
     for tokens, maker in made:
-        if maker.fingerprint != fingerprint:
-            other = (
-                f"the model's is {wanted}" if wanted else f"{first.source} with {its_maker.name}"
-            )
+        if maker.fingerprint not in (fingerprint, largest.fingerprint):
+            if open_tokenizer(largest.kept_in).extends(open_tokenizer(maker.kept_in)):
+                continue
+            raise _other_ids(tokens, maker, f"{first.source} with {largest.name}", largest.name)
+    return name, fingerprint
+
+
+def _other_ids(tokens: Tokens, maker: Maker, other: str, wanted: str) -> UserError:
+    return UserError(
+        f"{tokens.source} was made with the tokenizer {maker.name}, and {other}. Their ids "
+        f"differ. Prepare it again with --tokenizer {wanted}."
+    )
+
+
+def _require_one_template(sources: Iterable[Tokens]) -> None:
+    """An export holds one chat template, so the model must learn no other."""
+    chats = [(one.source, one.maker.kept_in) for one in sources if one.is_chat and one.maker]
+    for (one, its_folder), (other, theirs) in itertools.pairwise(chats):
+        if chat_templates(tokenizer_files(its_folder)) != chat_templates(tokenizer_files(theirs)):
             raise UserError(
-                f"{tokens.source} was made with the tokenizer {maker.name}, and {other}. Their ids "
-                f"differ. Prepare it again with --tokenizer {wanted or its_maker.name}."
+                f"{one} and {other} were made with different chat templates, and a model has one. "
+                "Prepare them with the same."
             )
-    return wanted if wanted and not first.is_chat else its_maker.kept_in, fingerprint
 
 
-def _open_text(key: str, path: str | None, tokenizer: str | None, revision: str | None) -> Tokens:
-    """Each file is a document."""
+def _open_text(
+    key: str, path: str | None, files: list[Path], tokenizer: str | None, revision: str | None
+) -> Tokens:
     source = "data=stdlib" if path is None else f"{key}: {path}"
-    texts = read_stdlib() if path is None else read_text(key, Path(path))
     if tokenizer is None:
         raise UserError(f"{source} is text, but data.tokenizer is null. Set it, or give tokens.")
-    if tokenizer != BYTES:
-        try:
-            texts = open_tokenizer(tokenizer, revision=revision).encode_files(texts)
-        except UnicodeDecodeError:
-            raise UserError(
-                f"{source} is not UTF-8 text, as a tokenizer needs. Convert it."
-            ) from None
-    if len(texts) == 1:
-        return Tokens(source, [Part(texts[0])])
-    starts = np.cumsum([0, *map(len, texts[:-1])])
-    return Tokens(source, [Part(np.concatenate(texts), starts)])
+    encoder = None if tokenizer == BYTES else open_tokenizer(tokenizer, revision=revision)
+    tokens = Tokens(source, [Text(key, files, encoder, ended=len(files) > 1).open()], text=True)
+    if not len(tokens):
+        raise UserError(f"{source} is empty. Point it at some text.")
+    return tokens

@@ -8,6 +8,7 @@ from trainer.data.position import Position
 from trainer.data.samples import Packs, Windows
 from trainer.data.sources import ONLY
 from trainer.display import human
+from trainer.errors import listed
 
 _INDENT = " " * 11
 
@@ -29,11 +30,17 @@ def describe_data(job: Job, corpus: Corpus, start: Position) -> Iterator[str]:
             share = f"{float(mixture.shares[name]):6.1%}"
             yield f"{_INDENT}{name:<{width}} {share}  {data.sources[name].path}: {facts}"
         if packing:
-            yield f"{_INDENT}{'' if name == ONLY else ' ' * (width + 9)}{packing}"
+            indent = _INDENT + ("" if name == ONLY else " " * (width + 9))
+            count = samples.truncated if isinstance(samples, Packs) else 0
+            yield f"{indent}{packing}{f'; {count:,} truncated' if count else ''}"
 
 
 def data_notes(job: Job, corpus: Corpus) -> Iterator[str]:
     config = job.config
+    if corpus.passed_over:
+        yield f"not trained on, as they are named for evaluation: {listed(corpus.passed_over[:5])}"
+    if config.data.too_long and not any(one.tokens.is_chat for one in corpus.all_samples()):
+        yield "data.too_long does nothing here: the data has no conversations"
     for first, last in config.data.skip_steps:
         if first > job.steps:
             yield f"data.skip_steps: [{first},{last}] is after the last step, and skips nothing"

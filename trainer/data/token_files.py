@@ -1,7 +1,6 @@
 """Opens ids that are on disk: a prepared corpus, `.npy`, Megatron's pairs and flat `.bin` files."""
 
 import glob
-import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from trainer.data.arrays import OnDisk
 from trainer.data.prepared import MANIFEST, is_prepared, open_prepared
-from trainer.data.tokens import OnDisk, Part, Tokens
+from trainer.data.splits import glob_root, held_out
+from trainer.data.tokens import Part, Tokens
 from trainer.errors import UserError, listed
 
 _SUFFIXES = ".npy", ".bin", ".idx"
@@ -18,7 +19,6 @@ _REMEDY = (
     "data=tokens reads a folder from `meshmoe prepare`, a 1-D integer .npy, or .bin files; for "
     "text, use data=text."
 )
-FOR_EVALUATION = re.compile(r"(?<![a-z])(val|valid|validation|test|eval|dev)(?![a-z])", re.I)
 
 # Megatron's index: a mark, a version, a type, and the counts of sequences and of document entries.
 _INDEX_HEAD = struct.Struct("<9sQBQQ")
@@ -62,8 +62,8 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
             raise UserError(f"{key}: cannot read {path}: it holds no token files. {_REMEDY}")
         if not files:
             raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
-        apart = [file.name for file in files if FOR_EVALUATION.search(file.stem)]
-        if for_training and 0 < len(apart) < len(files):
+        root = glob_root(path) if for_training else None
+        if apart := [file.name for file in held_out(files, root)] if root else []:
             raise UserError(
                 f"{key}: {path} takes in {listed(apart[:3])}, which is not for training. Give the "
                 "training file, or a glob such as '*train*.bin', and the other as eval.sets.val."
@@ -93,7 +93,7 @@ def _npy(key: str, path: Path) -> Part:
         raise UserError(f"{key}: {path} is not a whole .npy file. {_REMEDY}") from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise UserError(f"{key}: {path} holds {ids.dtype} of shape {ids.shape}. {_REMEDY}")
-    return Part(OnDisk(path.absolute(), ids.dtype.str, len(ids), ids.offset))
+    return Part(OnDisk.unchanging(path.absolute(), ids.dtype.str, len(ids), ids.offset))
 
 
 def _flat(key: str, path: Path) -> Part:
@@ -103,9 +103,14 @@ def _flat(key: str, path: Path) -> Part:
     mark, _, count = struct.unpack("<III", head[:12].ljust(12))
     if dtype := _HEADED_TYPES.get(mark):
         _require_size(key, path, _HEAD_BYTES + count * np.dtype(dtype).itemsize, "its header")
-        return Part(OnDisk(path, dtype, count, _HEAD_BYTES))
+        return Part(OnDisk.unchanging(path, dtype, count, _HEAD_BYTES))
     if head.startswith((b"PK\x03\x04", b"\x93NUMPY")):
         raise UserError(f"{key}: {path} was saved by torch or numpy.save, and is not flat ids.")
+    if _are_single_bytes(head):
+        raise UserError(
+            f"{key}: {path} seems to hold 8-bit ids or text, and a flat file's ids have 16 bits or "
+            'more. Save it with its type: np.save("ids.npy", np.fromfile(FILE, DTYPE)).'
+        )
     # Read as 16 bits, ids of 32 would have a tiny number in every second place, and only there.
     low, high = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2).T
     wide = low.any() and (not high.any() or high.max() < 16 <= np.median(low))
@@ -115,7 +120,22 @@ def _flat(key: str, path: Path) -> Part:
     count, rest = divmod(size, np.dtype(dtype).itemsize)
     if rest:
         raise UserError(f"{key}: {path} is cut short: {size:,} bytes are no whole number of ids.")
-    return Part(OnDisk(path, dtype, count))
+    return Part(OnDisk.unchanging(path, dtype, count))
+
+
+def _are_single_bytes(head: bytes) -> bool:
+    """Return whether even and odd bytes follow one distribution, and that is not uniform.
+
+    The low and the high byte of wider ids differ in theirs, unless both are uniform.
+    """
+    pairs = np.frombuffer(head[: len(head) // 2 * 2], np.uint8).reshape(-1, 2)
+    if (count := len(pairs)) < 128 or np.mean(pairs == 0) >= 0.4:
+        return False
+    even, odd = (np.bincount(side, minlength=256) for side in pairs.T)
+    # The chances that two bytes are equal: from the same side, and from different sides.
+    within = (even @ (even - 1) + odd @ (odd - 1)) / (2 * count * (count - 1))
+    across = even @ odd / count**2
+    return bool(across > 0.9 * within and across > 1.2 / 256)
 
 
 @dataclass(frozen=True)
@@ -143,13 +163,13 @@ def _megatron(key: str, index: Path, data: Path) -> Part:
     width, first = np.dtype(dtype).itemsize, _INDEX_HEAD.size
     if index.stat().st_size < first + 12 * sequences + 8 * entries:
         raise UserError(f"{key}: {index} is cut short. Restore it.")
-    lengths = OnDisk(index, "<i4", sequences, first)
-    pointers = OnDisk(index, "<i8", sequences, first + 4 * sequences)
+    lengths = OnDisk.unchanging(index, "<i4", sequences, first)
+    pointers = OnDisk.unchanging(index, "<i8", sequences, first + 4 * sequences)
     count = int(pointers[-1]) // width + int(lengths[-1]) if sequences else 0
     _require_size(key, data, count * width, index.name)
-    documents = OnDisk(index, "<i8", max(0, entries - 1), first + 12 * sequences)
+    documents = OnDisk.unchanging(index, "<i8", max(0, entries - 1), first + 12 * sequences)
     starts = _DocumentStarts(documents, pointers, width) if len(documents) else None
-    return Part(OnDisk(data, dtype, count), starts)
+    return Part(OnDisk.unchanging(data, dtype, count), starts)
 
 
 def _require_size(key: str, path: Path, size: int, witness: str) -> None:

@@ -5,10 +5,10 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from shlex import quote
 from typing import Any
-
-import numpy as np
 
 from trainer import hub
 from trainer.errors import UserError
@@ -17,9 +17,6 @@ BYTES, BYTE_VOCABULARY = "bytes", 256
 BYTE_END = 255  # UTF-8 never has this byte, so it can end a document
 
 _KEY = "data.tokenizer"
-_PIECE_BYTES, _PIECES_AT_ONCE = 1 << 18, 32
-# Between two lines of text, where a tokenizer's own splitting cuts too.
-_SEAM = re.compile(rb"[!-~]\n(?=\w)")
 _USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
@@ -30,8 +27,7 @@ class Tokenizer:
 
         if hub.TOKENIZER not in files:
             raise UserError(
-                f"{key}: {source} has no {hub.TOKENIZER}. transformers' "
-                "AutoTokenizer.save_pretrained writes one."
+                f"{key}: {source} has no {hub.TOKENIZER}. {_missing_file(files, source)}"
             )
         try:
             self._inner = tokenizers.Tokenizer.from_str(files[hub.TOKENIZER].decode("utf-8-sig"))
@@ -64,12 +60,15 @@ class Tokenizer:
         table = sorted((number, token) for token, number in self._table.items())
         return hashlib.sha256(json.dumps(table).encode()).hexdigest()[:32]
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Return whether each id of the other's means the same here."""
+        return other._table.items() <= self._table.items()
+
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         for name in ("special_tokens_map.json", hub.TOKENIZER_CONFIG):
-            with contextlib.suppress(KeyError, ValueError, AttributeError):
-                merged |= {k: v for k, v in json.loads(self.files[name]).items() if v is not None}
+            merged |= {k: v for k, v in _json(self.files, name).items() if v is not None}
         return merged
 
     @property
@@ -83,6 +82,12 @@ class Tokenizer:
     def special_ids(self) -> dict[str, int]:
         added = self._inner.get_added_tokens_decoder().items()
         return {token.content: number for number, token in added if token.special}
+
+    @functools.cached_property
+    def added_ids(self) -> dict[str, int]:
+        """The tokens that are matched whole, special or not."""
+        added = self._inner.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.content.strip()}
 
     @property
     def end_token(self) -> int | None:
@@ -123,17 +128,6 @@ class Tokenizer:
         encoded = self._inner.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
 
-    def encode_files(self, texts: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each one's UTF-8 bytes -> its ids."""
-        pieces = [(n, piece) for n, text in enumerate(texts) for piece in _pieces(text.data)]
-        found: list[list[np.ndarray]] = [[] for _ in texts]
-        for first in range(0, len(pieces), _PIECES_AT_ONCE):
-            batch = pieces[first : first + _PIECES_AT_ONCE]
-            encoded = self.encode_texts([str(piece, "utf-8") for _, piece in batch])
-            for (n, _), ids in zip(batch, encoded, strict=True):
-                found[n].append(np.array(ids, np.int32))
-        return [np.concatenate(parts) for parts in found]
-
     def encode_prompt(self, text: str) -> list[int]:
         self._inner.encode_special_tokens = False
         return self._inner.encode(text).ids
@@ -145,24 +139,87 @@ class Tokenizer:
         return self._inner.token_to_id(token)
 
 
-def _pieces(text: memoryview) -> Iterator[memoryview]:
-    start = 0
-    while start < len(text):
-        seam = _SEAM.search(text, start + _PIECE_BYTES)
-        yield text[start : (start := seam.end() if seam else len(text))]
+def _missing_file(files: Mapping[str, bytes], source: str) -> str:
+    """Say how to make the `tokenizer.json` that a folder lacks."""
+    by_tiktoken = b"tiktoken" in files.get(hub.TOKENIZER_CONFIG, b"").lower()
+    if not (by_tiktoken or any(Path(source).glob("*tiktoken*"))):
+        return "transformers' AutoTokenizer.save_pretrained writes one."
+    folder = source if Path(source).is_dir() else Path(source).name
+    code = (
+        "import sys, transformers; "
+        "from transformers.integrations.tiktoken import convert_tiktoken_to_fast as convert; "
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], "
+        "trust_remote_code=True); "
+        "convert(getattr(tokenizer, 'model', None) or tokenizer.tokenizer, sys.argv[1])"
+    )
+    steps = ["pip install transformers tiktoken blobfile", f'python -c "{code}" {quote(folder)}']
+    if folder != source:
+        steps.insert(
+            1, f"hf download {quote(source)} --exclude '*.safetensors' --local-dir {folder}"
+        )
+    return "\n  ".join(
+        [f"It is a tiktoken tokenizer. This runs its own code, and writes one to {folder}:", *steps]
+    )
 
 
 def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> dict[str, bytes]:
+    """Read a tokenizer's files. Named chat templates move into its settings, which hold a list."""
     if name == BYTES:
         return _byte_files()
-    return hub.read_files(key, hub.small_files(key, name, revision), hub.TOKENIZER_FILES)
+    folder = hub.small_files(key, name, revision)
+    files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
+    paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
+    if named := hub.read_files(key, folder, paths):
+        templates = chat_templates(files) | {Path(n).stem: _text(one) for n, one in named.items()}
+        return with_chat_templates(files, templates)
+    return files
+
+
+def _text(template: bytes) -> str:
+    try:
+        return template.decode("utf-8-sig")
+    except UnicodeError:
+        raise UserError("A chat template of the tokenizer's is not UTF-8 text.") from None
+
+
+def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):
+        return dict(json.loads(files[name]))
+    return {}
+
+
+def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the templates that transformers would use, by name: `default`, `tool_use` and more."""
+    if hub.TEMPLATE in files:
+        return {"default": _text(files[hub.TEMPLATE])}
+    places = (_json(files, name) for name in (hub.TEMPLATE_JSON, hub.TOKENIZER_CONFIG))
+    found = next(filter(None, (place.get("chat_template") for place in places)), None)
+    if isinstance(found, list):
+        return {one["name"]: one["template"] for one in found}
+    return {"default": found} if found else {}
+
+
+def with_chat_templates(files: Mapping[str, bytes], templates: dict[str, str]) -> dict[str, bytes]:
+    """Return a tokenizer's files with these templates in one place, and no others."""
+    kept = {
+        name: one for name, one in files.items() if name not in (hub.TEMPLATE, hub.TEMPLATE_JSON)
+    }
+    settings = _json(files, hub.TOKENIZER_CONFIG)
+    others = {key: value for key, value in settings.items() if key != "chat_template"}
+    if set(templates) == {"default"}:
+        kept[hub.TEMPLATE] = templates["default"].encode()
+    else:
+        others["chat_template"] = [{"name": n, "template": one} for n, one in templates.items()]
+    if others != settings:
+        kept[hub.TOKENIZER_CONFIG] = json.dumps(others, indent=2).encode()
+    return kept
 
 
 def open_tokenizer(name: str, key: str = _KEY, revision: str | None = None) -> Tokenizer:
     return _loaded(tuple(tokenizer_files(name, key, revision).items()), name, key)
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(2)
 def _loaded(files: tuple[tuple[str, bytes], ...], name: str, key: str) -> Tokenizer:
     return Tokenizer(dict(files), name, key)
 

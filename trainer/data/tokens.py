@@ -4,50 +4,19 @@ import bisect
 import functools
 import hashlib
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.arrays import Array
 from trainer.errors import UserError
 
+# A file with more tokens is never read through at start-up, unless the vocabulary depends on it.
+LARGEST_SCAN = 1 << 28
 _PROBES, _PROBE_TOKENS = 64, 4096
-_MOST_MAPS = 96  # each holds a file descriptor
-
-
-class Array(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, key: Any, /) -> Any: ...
-
-
-@dataclass(frozen=True, eq=False)
-class OnDisk:
-    """A 1-D array in a file, which is mapped while it is in use."""
-
-    path: Path
-    dtype: str
-    length: int
-    offset: int = 0
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, key: Any) -> Any:
-        return _mapped(self)[key]
-
-
-@functools.lru_cache(_MOST_MAPS)
-def _mapped(array: OnDisk) -> np.ndarray:
-    if not array.length:
-        return np.empty(0, array.dtype)
-    try:
-        return np.asarray(np.memmap(array.path, array.dtype, "r", array.offset, array.length))
-    except OSError as error:
-        raise UserError(f"Cannot read {array.path}: {error.strerror}.") from None
-    except ValueError:
-        raise UserError(f"{array.path} has been cut short. Restore it.") from None
+_TOKENS_AT_ONCE = 1 << 20
 
 
 class Part(NamedTuple):
@@ -63,12 +32,16 @@ class Maker(NamedTuple):
     fingerprint: str
     vocabulary: int
     kept_in: str  # a value for data.tokenizer
+    stop_tokens: tuple[int, ...] | None  # that end its documents or turns. None: not recorded
+    checksum: str | None  # of all its ids, as `Tokens.checksum` is
 
 
 class Tokens:
-    def __init__(self, source: str, parts: Sequence[Part], maker: Maker | None = None) -> None:
-        """`source` is for messages."""
-        self.source, self.maker = source, maker
+    def __init__(
+        self, source: str, parts: Sequence[Part], maker: Maker | None = None, *, text: bool = False
+    ) -> None:
+        """`source` is for messages. With `text`, the ids were made from text for this run."""
+        self.source, self.maker, self.is_text = source, maker, text
         self.parts = [part for part in parts if len(part.ids)]
         self._edges = [0, *itertools.accumulate(len(part.ids) for part in self.parts)]
         self.has_documents = all(part.starts is not None for part in self.parts)
@@ -101,9 +74,14 @@ class Tokens:
             found.append(starts[low:high].astype(np.int64) + first)
         return np.concatenate(found)
 
+    def _chunks(self) -> Iterator[np.ndarray]:
+        for part in self.parts:
+            for start in range(0, len(part.ids), _TOKENS_AT_ONCE):
+                yield part.ids[start : start + _TOKENS_AT_ONCE]
+
     def extremes(self) -> tuple[int, int]:
         """The lowest id and the highest. It reads everything."""
-        pairs = [(int(part.ids[:].min()), int(part.ids[:].max())) for part in self.parts]
+        pairs = [(int(ids.min()), int(ids.max())) for ids in self._chunks()]
         return min(low for low, _ in pairs), max(high for _, high in pairs)
 
     @functools.cached_property
@@ -114,6 +92,32 @@ class Tokens:
             start = probe * len(self) // _PROBES
             digest.update(self.ids(start, start + _PROBE_TOKENS).astype("<i8").tobytes())
         return f"{len(self)}-{digest.hexdigest()[:16]}"
+
+    @functools.cached_property
+    def checksum(self) -> str | None:
+        """Return `DTYPE:CRC` of every id as stored, which sees what the fingerprint's probes miss.
+
+        None where that would take a pass over a large corpus.
+        """
+        if self.maker is not None:
+            return self.maker.checksum
+        if len(self) > LARGEST_SCAN and not self.is_text:
+            return None
+        crc = functools.reduce(lambda so_far, ids: zlib.crc32(ids.data, so_far), self._chunks(), 0)
+        return f"{self.parts[0].ids[:0].dtype.name}:{crc}"
+
+    def stop_tokens(self) -> set[int]:
+        """Return the ids with which this corpus teaches a model to stop."""
+        if self.maker is None:
+            return set()
+        if self.maker.stop_tokens is not None:
+            return set(self.maker.stop_tokens)
+        # Conversations of format 1: the last label of each, among the first few.
+        starts = self.parts[0].starts
+        assert starts is not None
+        edges = [*starts[: _PROBES + 1].tolist(), len(self.parts[0].ids)][: _PROBES + 1]
+        spans = itertools.pairwise(edges)
+        return {int(self.ids(*span)[self.labelled(*span)][-1]) for span in spans}
 
 
 def require_known_ids(source: str, lowest: int, highest: int, vocabulary: int) -> None:

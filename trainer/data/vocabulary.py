@@ -3,19 +3,17 @@
 from trainer.data.corpus import Corpus
 from trainer.data.samples import Windows
 from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
-from trainer.data.tokens import Tokens, require_known_ids
+from trainer.data.tokens import LARGEST_SCAN, Tokens, require_known_ids
 from trainer.errors import UserError
 
 _LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
-# Larger files are checked a batch at a time, so that a run need not read them through to start.
-_LARGEST_SCAN = 1 << 28
 _LARGEST_SEARCH = 1 << 34  # for the largest id
 
 
 def resolve_vocabulary(wanted: int | None, corpus: Corpus, revision: str | None = None) -> int:
     """Checked against the data's ids. `revision` is that of the corpus's tokenizer."""
     every = list(dict.fromkeys(samples.tokens for samples in corpus.all_samples()))
-    size = wanted or next((tokens.maker.vocabulary for tokens in every if tokens.maker), None)
+    size = wanted
     if size is None and (tokenizer := corpus.tokenizer) is not None:
         as_bytes = tokenizer == BYTES
         size = BYTE_VOCABULARY if as_bytes else open_tokenizer(tokenizer, revision=revision).size
@@ -35,7 +33,7 @@ def resolve_vocabulary(wanted: int | None, corpus: Corpus, revision: str | None 
                 f"{tokens.maker.vocabulary} ids, and the model has {size} (model.vocab_size). "
                 "Prepare it with the model's tokenizer, or set that to null."
             )
-        if not tokens.maker and len(tokens) <= _LARGEST_SCAN:
+        if not tokens.maker and len(tokens) <= LARGEST_SCAN:  # else each batch is checked
             require_known_ids(tokens.source, *tokens.extremes(), size)
     return size
 

@@ -1,17 +1,20 @@
 """What the user sees, and `train.log`: a progress bar on a terminal, plain lines anywhere else."""
 
 import contextlib
+import errno
 import os
 import signal
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from launch.stop import drop_dead_output
 
 
 class _Console(Console):
@@ -20,6 +23,17 @@ class _Console(Console):
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _surviving_a_hangup() -> Iterator[None]:
+    """A terminal may close before its SIGHUP comes, or send none. `train.log` has every line."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        drop_dead_output()
 
 
 class Screen:
@@ -36,7 +50,8 @@ class Screen:
 
     def say(self, text: str) -> None:
         encoding = self._console.encoding
-        self._console.print(text.encode(encoding, "replace").decode(encoding))
+        with _surviving_a_hangup():
+            self._console.print(text.encode(encoding, "replace").decode(encoding))
         self.record(text)
 
     def record(self, text: str) -> None:
@@ -48,7 +63,8 @@ class Screen:
         if self._first_step is None:  # it is slower than the rest, so the clock starts after it
             self._first_step = step, time.monotonic()
             if self._live:
-                self._bar.start()
+                with _surviving_a_hangup():
+                    self._bar.start()
         else:
             first, since = self._first_step
             seconds = (time.monotonic() - since) / (step - first) * (self._steps - step)
@@ -76,7 +92,8 @@ class Screen:
 
     def end_progress(self) -> None:
         if self._live:
-            self._bar.stop()
+            with _surviving_a_hangup():
+                self._bar.stop()
 
     def close(self) -> None:
         self.end_progress()

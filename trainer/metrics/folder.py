@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from launch.watchdog import waiting_for_disk
 from trainer.errors import UserError
 
 CONFIG, LOG, METRICS, IDENTITY = "config.yaml", "train.log", "metrics.jsonl", "run.json"
@@ -91,6 +92,7 @@ def locked(folder: Path, key: str = "run_dir", user: str = "a run") -> Iterator[
         yield held
 
 
+@waiting_for_disk
 def replace_file(path: Path, content: bytes) -> None:
     """A crash leaves the old content or the new."""
     aside = path.with_name(f".{path.name}.new")

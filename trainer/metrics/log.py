@@ -91,6 +91,12 @@ class RunLog:
         )
         return {NEW_RUN_ID: self.wandb_id}
 
+    def loss_of_folder(self) -> str | None:
+        """Return a message if the run's folder, or its metrics, are no longer where they were."""
+        if not self._rows.is_gone():
+            return None
+        return f"{self._folder / names.METRICS} was deleted or moved while the run was going."
+
     def flush_to_disk(self) -> None:
         """Before a checkpoint: the rows up to it will not be written again."""
         with names.writing_to(self._folder):

@@ -22,6 +22,8 @@ from trainer import compat
 
 T = TypeVar("T")
 
+# Of collectives under a watchdog, in seconds. They may have to wait for a rank's slow disk.
+WATCHED_TIMEOUT = 7 * 86400.0
 
 _opening = threading.Lock()
 
@@ -101,11 +103,16 @@ def joined(
             if rank.world_size == 1:
                 dist.destroy_process_group()
             raise
+        assert dist.group.WORLD is not None
+        compat.set_timeout(dist.group.WORLD, timeout)  # no watchdog runs from here on
         dist.barrier()  # rank 0 may host the store, and must not leave first
         dist.destroy_process_group()
 
 
 def watchdog(rank: Rank, seconds: float) -> Watchdog:
+    """Return the judge of what is a hang. The world's collectives leave that to it from now on."""
+    assert dist.group.WORLD is not None
+    compat.set_timeout(dist.group.WORLD, timedelta(seconds=WATCHED_TIMEOUT))
     connect = partial(_client, rank, timedelta(seconds=seconds))
     return Watchdog(rank, seconds, connect, compat.collectives_begun)
 

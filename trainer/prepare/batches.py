@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer.prepare import readers
-from trainer.prepare.fields import BESIDE_A_CHAT, Fields, choose_fields, parse_json
+from trainer.prepare.fields import Fields, choose_fields, parse_json
 from trainer.prepare.inputs import as_text, reading, settle_format
 from trainer.prepare.options import BadRow, Options
 from trainer.prepare.readers import Row
@@ -38,8 +38,7 @@ def read_batches(path: Path, options: Options) -> Iterator[Batch]:
         if form != "text":
             fields = choose_fields(path, sample, options.field)
         if form == "parquet":  # again, without the columns that are not needed
-            names = *fields.names, *BESIDE_A_CHAT * fields.chat
-            rows = readers.parquet_rows(path, raw, [*names, *(n.split(".")[0] for n in names)])
+            rows = readers.parquet_rows(path, raw, fields.read, with_texts=fields.guessed)
         else:
             rows = itertools.chain(first, rows)
         size, unit = min(_BATCH_SIZE, options.shard_tokens), "row" if form == "parquet" else "line"

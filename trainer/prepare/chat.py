@@ -1,29 +1,47 @@
 """A conversation's tokens, and which of them are labels."""
 
-import contextlib
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.tokenizer import Tokenizer
+from trainer.data.tokenizer import Tokenizer, chat_templates
+from trainer.errors import UserError
 from trainer.prepare.conversations import Conversation
-from trainer.prepare.options import BadRow
+from trainer.prepare.options import Options
 from trainer.prepare.template import Template
+from trainer.prepare.turns import Document, Turns
 
-SPELLS_A_TOKEN, DROPPED_CALLS = "spelling a special token", "with dropped tool calls"
+SPELLS_A_TOKEN, SPLIT = "spelling a special token", "split"
 _DISGUISE = 0x100000  # a private plane
 
 
+class Labelled(NamedTuple):
+    ids: list[int]
+    labelled: np.ndarray
+    stop_tokens: set[int]
+
+
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, sources: dict[str, str]) -> None:
-        self._tokenizer = tokenizer
-        self._templates = {name: Template(source, tokenizer) for name, source in sources.items()}
-        self._default = self._templates.get("default") or next(iter(self._templates.values()))
+    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        self._tokenizer, sources = tokenizer, chat_templates(tokenizer.files)
+        if not sources:
+            raise UserError(
+                f"These rows are conversations, and the tokenizer {options.tokenizer} has no chat "
+                "template. Give one with --chat-template FILE, or use the tokenizer of the model's "
+                "instruct version."
+            )
+        name = f"the chat template of {options.template_file or options.tokenizer}"
+        plain = Template(sources.get("default") or next(iter(sources.values())), tokenizer.marks)
+        self._plain = self._with_tools = Turns(plain, tokenizer, name)
+        if "tool_use" in sources:
+            self._with_tools = Turns(
+                Template(sources["tool_use"], tokenizer.marks), tokenizer, name
+            )
         # A message that spells a special token must not become one, so it passes through the
         # template and the tokenizer in a disguise of the same length.
-        texts = set(tokenizer.special_ids) - set(self._default.looks_for())
+        texts = set(tokenizer.special_ids) - plain.tags
         self._disguises = {
             text: chr(_DISGUISE + ord(text[0]) % 0xFFFE) + text[1:] for text in texts
         }
@@ -40,29 +58,27 @@ class ChatEncoder:
             return {self._in_disguise(k): self._in_disguise(inner) for k, inner in value.items()}
         return list(map(self._in_disguise, value)) if isinstance(value, list) else value
 
-    def encode(self, given: Conversation, counts: Counter[str]) -> tuple[list[int], np.ndarray]:
+    def encode(self, given: Conversation, counts: Counter[str]) -> list[Labelled]:
+        """Return one document, or more where the template rewrites earlier turns."""
         conversation = Conversation(*map(self._in_disguise, given))
-        template = self._templates.get("tool_use" if given.tools else "", self._default)
-        text, spans = template.render(conversation)
-        text.encode()  # a lone surrogate fails here, and not in the tokenizer
-        ids, places = self._tokenizer.encode_marked(text)
-        if conversation != given:
-            counts[SPELLS_A_TOKEN] += 1
-            ids, places = self._unmasked(text, ids, places)
-        if any(message.get("tool_calls") for message in given.messages):
-            bare = [
-                {k: v for k, v in m.items() if k != "tool_calls"} for m in conversation.messages
-            ]
-            with contextlib.suppress(BadRow):
-                if template.render(conversation._replace(messages=bare))[0] == text:
-                    counts[DROPPED_CALLS] += 1
+        turns = self._with_tools if given.variables.get("tools") else self._plain
+        disguised = conversation != given
+        documents = [self._labelled(one, disguised) for one in turns.documents(conversation)]
+        counts.update({SPELLS_A_TOKEN: disguised, SPLIT: len(documents) > 1})
+        return documents[::-1]
+
+    def _labelled(self, document: Document, disguised: bool) -> Labelled:
+        document.text.encode()  # a lone surrogate fails here, and not in the tokenizer
+        ids, places = self._tokenizer.encode_marked(document.text)
+        if disguised:
+            ids, places = self._unmasked(document.text, ids, places)
         starts, stops = np.array(places).reshape(-1, 2).T
-        labelled = np.zeros(len(ids), bool)
-        for start, stop in spans:
-            labelled |= (stops > start) & (starts < stop)
-        if not labelled.any():
-            raise BadRow("has no token of the assistant's in what the chat template writes")
-        return ids, labelled
+        labelled, stop_tokens = np.zeros(len(ids), bool), set()
+        for start, stop in document.spans:
+            first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
+            labelled[first:end] = True
+            stop_tokens.add(ids[end - 1])
+        return Labelled(ids, labelled, stop_tokens)
 
     def _unmasked(
         self, text: str, ids: list[int], places: list[tuple[int, int]]

@@ -13,7 +13,7 @@ from trainer.data.tokenizer import BYTES, Tokenizer
 from trainer.errors import UserError
 from trainer.prepare.batches import Batch, size_of
 from trainer.prepare.conversations import read_conversation
-from trainer.prepare.fields import parse_json, values
+from trainer.prepare.fields import parse_json, unread_prose, values
 from trainer.prepare.options import BadRow, Options, too_large
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class Encoded:
     labelled: np.ndarray | None  # for conversations
     counts: Counter[str]
     faults: list[str]
+    stop_tokens: set[int]  # that end the labelled turns
 
 
 class Encoder:
@@ -48,19 +49,19 @@ class Encoder:
     @functools.cached_property
     def _chat(self) -> "ChatEncoder":
         from trainer.prepare.chat import ChatEncoder
-        from trainer.prepare.template import find_template
 
-        return ChatEncoder(self.tokenizer, find_template(self.tokenizer, self.options.tokenizer))
+        return ChatEncoder(self.tokenizer, self.options)
 
     def __call__(self, batch: Batch) -> Encoded:
         counts, faults, documents, chat = Counter[str](), [], [], batch.fields.chat
         for number, row in batch.rows:
             try:
-                if (document := self._document(batch, row, counts)) is not None:
-                    documents.append(document)
+                documents += self._documents(batch, number, row, counts)
                 continue
             except BadRow as error:
                 fault = str(error)
+            except RecursionError:
+                fault = "is nested too deeply"
             except UnicodeEncodeError as error:
                 # In a whole file, the place in the document tells the line.
                 whole = not (batch.is_json or batch.fields.names)
@@ -72,17 +73,18 @@ class Encoder:
                 break
         labelled = None
         if chat:
-            labelled = np.concatenate([np.zeros(0, bool), *(own for _, own in documents)])
+            labelled = np.concatenate([np.zeros(0, bool), *(one.labelled for one in documents)])
             counts["labelled"] = int(labelled.sum())
-        pieces = [(ids,) for ids, _ in documents] if chat else self._texts(documents)
+        pieces = [(one.ids,) for one in documents] if chat else self._texts(documents)
         lengths = np.array([sum(map(len, parts)) for parts in pieces], np.int64)
         every = itertools.chain.from_iterable(itertools.chain.from_iterable(pieces))
         ids = np.fromiter(every, ID_TYPES[self.dtype], lengths.sum())
         counts.update(documents=len(lengths), tokens=len(ids))
-        return Encoded(ids, lengths, labelled, counts, faults)
+        stop_tokens = {n for one in documents for n in one.stop_tokens} if chat else set()
+        return Encoded(ids, lengths, labelled, counts, faults, stop_tokens)
 
-    def _document(self, batch: Batch, row: Any, counts: Counter[str]) -> Any:
-        """Text, or a conversation's ids and labels. None: it is empty."""
+    def _documents(self, batch: Batch, number: int, row: Any, counts: Counter[str]) -> list[Any]:
+        """Return a row's text, or a conversation's ids and labels."""
         if isinstance(row, BadRow):
             raise row
         if batch.is_json:
@@ -90,14 +92,21 @@ class Encoder:
         found = values(row, batch.fields)
         if batch.unit == "row" and size_of(found) > self.options.max_document_size:
             raise too_large(self.options)
+        if batch.fields.guessed and (other := unread_prose(row, batch.fields)):
+            read = ",".join(batch.fields.names)
+            raise UserError(
+                f"{batch.path}, {batch.unit} {number} has prose in '{other}', and only {read} "
+                f"would be read. To read just that, add --field {read}. For a prompt and its "
+                "answer, add --field NAME,NAME."
+            )
         if all(one in (None, []) or (isinstance(one, str) and not one.strip()) for one in found):
             counts[EMPTY] += 1
-            return None
+            return []
         if batch.fields.chat:
             return self._chat.encode(read_conversation(row, batch.fields), counts)
         if type(text := found[0]) is int or isinstance(text, str):
             (text := str(text)).encode()
-            return text
+            return [text]
         kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text))
         raise BadRow(f"has {kind} where its text should be")
 

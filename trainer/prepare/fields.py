@@ -1,7 +1,8 @@
 """Which of a row's fields hold the text or the conversation."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,27 @@ from trainer.prepare.options import BadRow
 
 # In the order of preference. A pair is a prompt and its completion.
 _CHATS = ("messages",), ("conversations",), ("conversation",)
-_PAIRS = ("prompt", "completion"), ("prompt", "response")
-_TWO_TEXTS = ("instruction", "output"), ("question", "answer")  # of which neither is the whole
+_PAIRS = (
+    *(("prompt", "completion"), ("prompt", "response")),
+    *(("instruction", "output"), ("instruction", "response")),
+)
 _TEXTS = "text", "content", "document", "body"
-BESIDE_A_CHAT = "tools", "system"
+# Beside one of these, no other field is the row's whole text, however short their values are.
+_ANSWERS = "output", "response", "answer", "answers", "completion", "solution", "target"
+CONTEXTS = "input", "context"  # they follow an instruction
+BESIDE_A_CHAT = (
+    *("tools", "functions", "system", "system_prompt", "history"),
+    *("chat_template_kwargs", "documents", "reasoning_effort"),
+)
+
+_WORD = r"[^\W\d_][\w'\u2019-]*"
+# Four words, two that end a sentence, or a run of a script that has no spaces.
+_PROSE = re.compile(
+    rf"(?:(?<!\S){_WORD}[,;:]?\s+(?:\S+\s+){{0,2}}?){{3}}{_WORD}"
+    rf"|(?<!\S){_WORD},? {_WORD}[.!?](?!\S)"
+    r"|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{10}"
+)
+_PROSE_SEARCHED = 2000  # characters of a value
 
 
 class Number(str):
@@ -32,6 +50,21 @@ class Decimal(float):
 class Fields(NamedTuple):
     names: tuple[str, ...]  # none: the row itself is the value
     chat: bool
+    guessed: bool = False  # so each row must hold no prose elsewhere
+
+    @property
+    def is_instruction(self) -> bool:
+        return len(self.names) == 2 and _plain(self.names[0]) == "instruction"
+
+    @property
+    def read(self) -> list[str]:
+        """The names of all top-level fields that are read, in lower case."""
+        names = [*self.names, *(name.partition(".")[0] for name in self.names)]
+        if self.chat:
+            names += BESIDE_A_CHAT
+        if self.is_instruction:
+            names += CONTEXTS
+        return list(map(_plain, names))
 
 
 def parse_json(text: str, *, chat: bool) -> Any:
@@ -109,23 +142,77 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
         if missing := [name for name in names if not column(name)]:
             raise UserError(f"{path} has no field '{missing[0]}', only {listed(every)}.")
         return Fields(names, len(names) > 1 or any(map(_is_chat, column(names[0]))))
+    _refuse_preferences(path, column)
     for names in (*_CHATS, *_PAIRS):
         if all(map(column, names)) and (len(names) > 1 or any(map(_is_chat, column(names[0])))):
-            return Fields(names, chat=True)
+            return Fields(names, chat=True, guessed=True)
     strings = {name: [v for v in column(name) if _is_words(v)] for name in every}
     prose = [n for n, found in strings.items() if 2 * sum(" " in v for v in found) > len(rows)]
     usual = [name for name in _TEXTS if column(name)]
-    if any(all(map(column, pair)) for pair in _TWO_TEXTS):
-        prose = every
+    answers = [name for name in _ANSWERS if any(one not in (None, "") for one in column(name))]
+    if (
+        "text" not in usual
+        and any(strings[name] for name in every if _plain(name) not in answers[:1])
+        and answers
+    ):
+        usual, prose = [], every
     for fitting in (usual[:1] * ("text" in usual), usual, prose, [n for n in every if strings[n]]):
         if len(fitting) == 1:
-            return Fields((fitting[0],), chat=False)
+            return Fields((fitting[0],), chat=False, guessed=True)
         if fitting:
             break
     raise UserError(
         f"{path} has the fields {listed(every)}, and it is not clear which is the text. Name it "
         "with --field NAME, or a prompt and its answer with --field NAME,NAME."
     )
+
+
+def _refuse_preferences(path: Path, column: Callable[[str], list[Any]]) -> None:
+    for good, bad in (("chosen", "rejected"), ("chosen_response", "rejected_response")):
+        if column(good) and column(bad):
+            prompts = (name for name in ("prompt", "instruction", "question") if column(name))
+            field = ",".join([*list(prompts)[:1], good])
+            raise UserError(
+                f"{path} holds preference rows ('{good}' and '{bad}'), and meshmoe has no "
+                f"preference training yet. To learn the chosen answers alone, add --field {field}."
+            )
+    if column("completion") and any(str(one).lower() == "false" for one in column("label")):
+        raise UserError(
+            f"{path} holds preference rows: 'label' marks some completions as bad, and meshmoe has "
+            "no preference training yet. Take those rows out."
+        )
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(inner)
+
+
+def unread_prose(row: Mapping[str, Any], fields: Fields) -> str | None:
+    """Return a field whose prose would be lost. One that repeats what is read loses nothing."""
+    read = fields.read
+    for name, value in row.items():
+        if _plain(name) in read:
+            continue
+        for text in texts_in(value):
+            if _PROSE.search(text, 0, _PROSE_SEARCHED):
+                kept = [*texts_in([one for key, one in row.items() if _plain(key) in read])]
+                if not any(text.strip() in one for one in kept) and not (
+                    _plain(name) == "text" and fields.chat and _is_formatted(text, row, fields)
+                ):
+                    return name
+    return None
+
+
+def _is_formatted(text: str, row: Mapping[str, Any], fields: Fields) -> bool:
+    """Return whether `text` is the same conversation in some template, as Alpaca's is."""
+    said = values(row, fields)
+    if isinstance(said[0], list):
+        said = [one.get("content", one.get("value")) for one in said[0] if isinstance(one, dict)]
+    return all(one.strip() in text for one in texts_in(said))
 
 
 def _holder_of_rows(row: Mapping[str, Any], field: str | None) -> str | None:

@@ -6,11 +6,11 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from trainer.data.files import marked_encoding, visible_files
 from trainer.data.prepared import is_prepared
-from trainer.data.token_files import FOR_EVALUATION
+from trainer.data.splits import glob_root, training_files
 from trainer.errors import UserError
 from trainer.prepare.options import Format
 
@@ -29,10 +29,16 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_\w+",
 _HEAD_BYTES = 4096
 
 
-def find_files(patterns: Sequence[str], out: Path | None) -> tuple[list[Path], list[Path]]:
-    """In the order given, and by path within each. Also those that are passed over."""
+class Found(NamedTuple):
+    files: list[Path]
+    not_data: list[Path]
+    held_out: list[Path]  # named for evaluation, and found by a folder or a glob alone
+
+
+def find_files(patterns: Sequence[str], out: Path | None) -> Found:
+    """In the order given, and by path within each."""
     files: dict[Path, Path] = {}
-    passed_over = []
+    passed_over, held_out = [], []
     for pattern in patterns:
         path = Path(pattern).expanduser()
         found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -41,21 +47,18 @@ def find_files(patterns: Sequence[str], out: Path | None) -> tuple[list[Path], l
         inside = [file for one in found for file in _files_of(one, out)]
         data = [file for file in inside if not _NOT_DATA.fullmatch(file.name)]
         has_rows = any(named_format(file) not in (None, "text") for file in data)
+        if has_rows:
+            passed_over += [file for file in inside if _NOT_DATA.fullmatch(file.name)]
+            inside = data
+        if not path.is_file() and (root := path if path.is_dir() else glob_root(path)):
+            inside, apart = training_files("INPUT", inside, root)
+            held_out += apart
         for file in inside:
-            if has_rows and _NOT_DATA.fullmatch(file.name):
-                passed_over.append(file)
-            else:
-                files.setdefault(file.resolve(), file)
+            files.setdefault(file.resolve(), file)
     if not files:
         raise UserError(f"{patterns[0]} holds no files to read.")
-    return list(files.values()), passed_over
-
-
-def held_out_among(files: Sequence[Path]) -> list[Path]:
-    """Those that are named for evaluation, beside some that are named for training."""
-    names = {file: f"{file.parent.name}/{file.name}".lower() for file in files}
-    others = [file for file, name in names.items() if "train" not in name]
-    return [f for f in others if FOR_EVALUATION.search(names[f])] * (len(others) < len(files))
+    held_out = [file for file in held_out if file.resolve() not in files]
+    return Found(list(files.values()), passed_over, held_out)
 
 
 def _files_of(path: Path, out: Path | None) -> list[Path]:
@@ -80,6 +83,8 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise UserError(f"{path} is not valid text: {error}. Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply.") from None
     except OSError as error:
         cause = error.strerror or f"{str(error).rstrip('.')}. It may be damaged or cut short"
         raise UserError(f"Cannot read {error.filename or path}: {cause}.") from None

@@ -16,6 +16,7 @@ class Options:
     plain_quotes: bool = False
     end_token: str | None = None
     chat_template: str | None = None  # its text
+    template_file: str | None = None  # for messages
     shard_tokens: int = 100_000_000
     max_document_size: int = 16_000_000  # characters
     skip_bad: bool = False

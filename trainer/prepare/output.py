@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,6 +18,7 @@ from pydantic import TypeAdapter
 
 from trainer import hub
 from trainer.data import prepared
+from trainer.data.arrays import BlockChecksums
 from trainer.data.prepared import Kind, Manifest, Shard, TokenizerRecord
 from trainer.errors import UserError
 from trainer.metrics.folder import LOCK, replace_file
@@ -25,7 +27,8 @@ from trainer.prepare.options import Options
 
 Place = tuple[int, int]  # a file's number, and how many of its batches are done
 
-_SHARD_FILE = re.compile(rf"\d+(\{prepared.IDS}|\{prepared.OFFSETS}|\{prepared.LABELS})")
+_SUFFIXES = prepared.IDS, prepared.OFFSETS, prepared.LABELS, prepared.CHECKSUMS
+_SHARD_FILE = re.compile(rf"\d+({'|'.join(map(re.escape, _SUFFIXES))})")
 
 
 def _digest(*values: Any) -> str:
@@ -38,7 +41,8 @@ class Recipe:
     def __init__(self, files: Sequence[Path], options: Options, kept: Mapping[str, bytes]) -> None:
         # Neither limit changes a shard for which no row was skipped.
         loose = replace(options, skip_bad=False, max_document_size=0)
-        self.command = _digest(asdict(loose), sorted(kept.items()), [f.resolve() for f in files])
+        settings = {key: value for key, value in asdict(loose).items() if key != "template_file"}
+        self.command = _digest(settings, sorted(kept.items()), [f.resolve() for f in files])
         self._limits = options.skip_bad, options.max_document_size
         stamps = ((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
         self._up_to = list(itertools.accumulate(stamps, _digest, initial=self.command))[1:]
@@ -53,8 +57,11 @@ class _Done:
     shard: Shard
     kind: Kind
     place: Place
-    counts: dict[str, int]  # from the first shard on
     recipe: str
+    # From the first shard on.
+    counts: dict[str, int]
+    crc32: int
+    stop_tokens: list[int]
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,9 @@ class Writer:
         self.place: Place = last.place if last else (0, 0)
         self.kind: Kind | None = last.kind if last else None
         self.counts = Counter(last.counts if last else {})
+        self._crc32, self._stop_tokens = (last.crc32, {*last.stop_tokens}) if last else (0, set())
         self._open: dict[str, IO[bytes]] = {}
+        self._checksums: dict[str, BlockChecksums] = {}
         self._documents = self._tokens = 0
         self._note_progress()
         kept = {one.shard.name for one in self.done}
@@ -113,7 +122,8 @@ class Writer:
             )
 
         def holds(one: _Done) -> bool:
-            whole = not prepared.find_fault(self._folder, one.shard, one.kind, self._dtype)
+            sizes = prepared.file_sizes(one.shard, one.kind, self._dtype, prepared.FORMAT)
+            whole = not prepared.find_fault(self._folder, one.shard, sizes)
             return whole and one.recipe == self._recipe.of(one.place[0], one.counts)
 
         return list(itertools.takewhile(holds, earlier.done))
@@ -129,6 +139,8 @@ class Writer:
             return
         ends = self._tokens + encoded.lengths.cumsum()
         self._write(prepared.IDS, encoded.ids)
+        self._crc32 = zlib.crc32(encoded.ids.data, self._crc32)
+        self._stop_tokens |= encoded.stop_tokens
         offsets = ends if self._documents else np.append(0, ends)
         self._write(prepared.OFFSETS, offsets.astype(prepared.OFFSET_TYPE))
         if encoded.labelled is not None:
@@ -140,17 +152,22 @@ class Writer:
     def _write(self, suffix: str, array: np.ndarray) -> None:
         if suffix not in self._open:
             self._open[suffix] = (self._folder / f"{len(self.done):05d}{suffix}").open("wb")
+            self._checksums[suffix] = BlockChecksums()
         self._open[suffix].write(array.data)
+        self._checksums[suffix].add(array.data)
 
     def _end_shard(self) -> None:
         assert self.kind is not None
+        checksums = [self._checksums[suffix].array() for suffix in self._open]
+        self._write(prepared.CHECKSUMS, np.concatenate(checksums))
         for file in self._open.values():
             file.flush()
             os.fsync(file.fileno())
         self.close()
         shard = Shard(f"{len(self.done):05d}", self._documents, self._tokens)
         recipe = self._recipe.of(self.place[0], self.counts)
-        self.done.append(_Done(shard, self.kind, self.place, dict(self.counts), recipe))
+        totals = dict(self.counts), self._crc32, sorted(self._stop_tokens)
+        self.done.append(_Done(shard, self.kind, self.place, recipe, *totals))
         self._documents = self._tokens = 0
         self._note_progress()
 
@@ -159,9 +176,18 @@ class Writer:
             self._end_shard()
         for name, content in kept.items():
             replace_file(self._folder / name, content)
-        shards, recipe = [one.shard for one in self.done], self._recipe.of(-1, self.counts)
-        facts: Any = self.kind, self._dtype, tokenizer, shards, dict(sorted(self.counts.items()))
-        manifest = Manifest(prepared.FORMAT, *facts, recipe=recipe)  # type: ignore[misc]
+        last = self.done[-1]
+        manifest = Manifest(
+            prepared.FORMAT,
+            last.kind,
+            self._dtype,  # type: ignore[arg-type]
+            tokenizer,
+            shards=[one.shard for one in self.done],
+            counts=dict(sorted(self.counts.items())),
+            recipe=self._recipe.of(-1, self.counts),
+            crc32=last.crc32,
+            stop_tokens=last.stop_tokens if last.kind == "chat" else None,
+        )
         text = json.dumps(asdict(manifest), indent=1) + "\n"
         replace_file(self._folder / prepared.MANIFEST, text.encode())
         for name in (prepared.UNFINISHED, LOCK):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -127,30 +127,37 @@ def json_values(path: Path, text: IO[str], options: Options) -> Iterator[Row]:
         held, at, ended = held[at:] + more, 0, not more
 
 
-def parquet_rows(path: Path, raw: IO[bytes], columns: Sequence[str] | None) -> Iterator[Row]:
-    """With `columns`, only those. Letter case is no matter."""
+def parquet_rows(
+    path: Path, raw: IO[bytes], columns: Sequence[str] | None, *, with_texts: bool = False
+) -> Iterator[Row]:
+    """With `columns`, only those, in any letter case. `with_texts` adds all that hold strings."""
     import pyarrow.parquet
 
     try:
         file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        wanted = {name.casefold() for name in columns or file.schema_arrow.names}
-        names = [name for name in file.schema_arrow.names if name.casefold() in wanted]
+        wanted = {name.strip().casefold() for name in columns or file.schema_arrow.names}
+        names = [
+            column.name
+            for column in file.schema_arrow
+            if column.name.strip().casefold() in wanted
+            or (with_texts and "string" in str(column.type) and "binary" not in str(column.type))
+        ]
         batches = file.iter_batches(_PARQUET_ROWS, columns=names, use_threads=False)
-        rows = (row for one in batches for row in _plain_rows(path, one, needed=bool(columns)))
+        rows = (row for one in batches for row in _plain_rows(path, one, wanted if columns else ()))
         for number, row in enumerate(rows, 1):
             yield number, {name: _as_in_json(value) for name, value in row.items()}
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def _plain_rows(path: Path, batch: Any, *, needed: bool) -> Iterator[dict[str, Any]]:
+def _plain_rows(path: Path, batch: Any, needed: Collection[str]) -> Iterator[dict[str, Any]]:
     """Python has no value for some, such as a time in nanoseconds."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         try:
             columns[name] = column.to_pylist()
         except (ValueError, OverflowError):
-            if needed:
+            if name.strip().casefold() in needed:
                 raise UserError(
                     f"{path} has {column.type} in '{name}', which is no text."
                 ) from None

@@ -13,7 +13,7 @@ from trainer.data import prepared
 from trainer.data.packing import Packing
 from trainer.data.prepared import Manifest
 from trainer.errors import UserError
-from trainer.prepare.chat import DROPPED_CALLS, SPELLS_A_TOKEN
+from trainer.prepare.chat import SPELLS_A_TOKEN, SPLIT
 from trainer.prepare.encode import BAD, EMPTY, Encoder
 from trainer.prepare.run import batches_from, require_good_rows
 
@@ -27,8 +27,6 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
     opening, closing = "⟦⟧" if sys.stdout.encoding.lower().startswith("utf") else ("[[", "]]")
     for _, batch in batches_from(files, encoder.options):
         require_good_rows(encoded := encoder(batch), encoder.options)
-        if not number and encoded.counts[DROPPED_CALLS]:
-            print("warning: this template leaves tool_calls out", file=sys.stderr)
         for start, stop in itertools.pairwise([0, *encoded.lengths.cumsum()]):
             ids, rest = encoded.ids[start:stop].tolist(), ""
             if encoded.labelled is None:
@@ -57,8 +55,13 @@ def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iter
     yield f"skipped  {empty + bad:,} rows: {empty:,} empty, {bad:,} bad"
     if count := counts[SPELLS_A_TOKEN]:
         yield f"note     {count:,} conversations spell a special token, which stays text"
-    if count := counts[DROPPED_CALLS]:
-        yield f"warning: {count:,} conversations have tool_calls, which this template leaves out"
+    if count := counts[SPLIT]:
+        yield (
+            f"note     {count:,} conversations became several documents, as the template writes "
+            "an earlier turn otherwise than the model would"
+        )
+    if manifest.format < prepared.FORMAT:
+        yield f"note     this is format {manifest.format}. Prepare into a new folder for checksums"
     if seq_length and not chat:
         yield "note     --seq-length does nothing here: text fills rows of any length"
     if chat:
@@ -68,6 +71,6 @@ def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iter
             lengths.update(np.diff(edges).tolist())
         enough = sum(room < max(lengths) for room in _USUAL_LENGTHS)
         for room in [seq_length] if seq_length else _USUAL_LENGTHS[: enough + 1][-3:]:
-            yield f"packs    {Packing(lengths, seq_length := room)}"
-    length = f" train.seq_length={seq_length}" * chat
+            yield f"packs    {Packing(lengths, room)}"
+    length = f" train.seq_length={seq_length}" if chat and seq_length else ""
     yield f"next     meshmoe train data=tokens {shlex.quote(f'data.path={out}')}{length}"

@@ -17,6 +17,12 @@ _LINES_LOOKED_AT = 200
 _MOST_TITLE_ROWS = 20
 _NO_DELIMITER = "\x1f"  # for a single column, in which a comma is text
 _NAME = re.compile(r"|[^\W\d][^.!?\n]{0,40}")
+_USUAL_NAME = re.compile(
+    r"(\w+_)?(id|index|label|class|category|sentiment|rating|score|date|url|source|author|name|title"
+    r"|text|review|comment|sentence|paragraph|article|abstract|summary|description|message|tweet"
+    r"|story|question|answer|input|context|chosen|rejected)s?\d?",
+    re.IGNORECASE,
+)
 
 
 class _Header(NamedTuple):
@@ -132,15 +138,21 @@ def _find_header(path: Path, head: list[Row], options: Options, delimiters: str)
 
 
 def _may_be_no_header(header: _Header) -> bool:
+    """A row is lost if it is taken for the header, so something must show that it is one."""
     names, rows = header.names, [row for row in header.below if row != header.names]
-    if len(names) == 1 and " " in names[0]:
-        return True
     if any(name and name == cell for row in rows for name, cell in zip(names, row, strict=True)):
         return True
     # The next row is all names, above a column that has none.
     columns = zip(*rows[1:], strict=True)
     nameless = any(not any(_could_be_names([cell]) for cell in column) for column in columns)
-    return len(rows) > 2 and all(rows[0]) and _could_be_names(rows[0]) and nameless
+    if len(rows) > 2 and all(rows[0]) and _could_be_names(rows[0]) and nameless:
+        return True
+    over_numbers = any(
+        name and all(re.fullmatch(r"[-+]?\d[\d.,:/ TZ+-]*", cell) for cell in cells)
+        for name, cells in zip(names, zip(*rows, strict=True), strict=False)
+    )
+    usual = sum(bool(_USUAL_NAME.fullmatch(name)) for name in names)
+    return not (over_numbers or 2 * usual > len(list(filter(None, names))) or usual > 1)
 
 
 def _could_be_names(cells: list[str]) -> bool:

@@ -1,17 +1,22 @@
-"""Renders a chat template as transformers does, and finds the assistant's turns in the result.
+"""Renders a chat template as transformers does, and traces what it wrote for each message.
 
-Rendering ever longer prefixes does not find them: a template may write a turn differently once
-others follow it. So the template's own loop over the messages is made to mark what it writes for
-each, in the one rendering of the whole conversation.
+Rendering ever longer prefixes does not show that: a template may write a turn differently once
+others follow it. So one rendering is made with two kinds of marker. The template's own loop marks
+the region of each message, and each text that a message holds is marked at both ends. With the
+markers taken out, that rendering must be the plain one.
 """
 
+import bisect
 import contextlib
-import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -19,34 +24,60 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from trainer.data.tokenizer import Tokenizer
 from trainer.errors import UserError
-from trainer.prepare.conversations import Conversation, Message
+from trainer.prepare.conversations import REASONING, Message
 from trainer.prepare.options import BadRow
 
-TEMPLATE_FILE = "chat_template.jinja"
 Span = tuple[int, int]
 
-# Unicode keeps these for a program's own use.
-_MARK = re.compile("\ufdd0([<>])(\\d*)\ufdd1")
-_PROBE = "Zq7"
+# In ASCII and without letters, so that they pass through `tojson`, `upper` and their like.
+_NONCE = "~70419"
+_MARKER = re.compile(rf"{_NONCE}([1-6])(\d*)~")
+_REGION, _GENERATION, _PIECE = 1, 3, 5  # each opens a span, and the next number closes it
+_MOST_SECONDS, _MOST_REPEATED = 3.0, 1 << 20  # of one rendering, and of one `*` in it
+
+# Messages with which a template is asked how it writes things.
+PROBE = "Zq7"
+ASKS: Message = {"role": "user", "content": "?"}
+ANSWERS: Message = {"role": "assistant", "content": PROBE}
+_CALL = {"name": "probe", "arguments": {"key": PROBE}}
+CALLS: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "call00000", "type": "function", "function": _CALL}],
+}
+REPLIES: Message = {"role": "tool", "name": "probe", "tool_call_id": "call00000", "content": "!"}
 
 
-def find_template(tokenizer: Tokenizer, name: str) -> dict[str, str]:
-    """By name: `default`, and for some `tool_use`."""
-    found = tokenizer.settings.get("chat_template")
-    with contextlib.suppress(KeyError, ValueError, TypeError):
-        found = json.loads(tokenizer.files["chat_template.json"])["chat_template"]
-    if TEMPLATE_FILE in tokenizer.files:
-        found = tokenizer.files[TEMPLATE_FILE].decode("utf-8-sig")
-    if isinstance(found, list):
-        return {one["name"]: one["template"] for one in found}
-    if not found:
-        raise UserError(
-            f"These rows are conversations, and the tokenizer {name} has no chat template. Give "
-            "one with --chat-template FILE, or use the tokenizer of the model's instruct version."
-        )
-    return {"default": found}
+class Piece(NamedTuple):
+    """A run of text in a message."""
+
+    part: str  # content, reasoning or tool calls
+    span: Span | None  # where the template first wrote it, if anywhere
+
+
+@dataclass
+class Trace:
+    text: str
+    regions: dict[int, list[Span]] = field(default_factory=dict)  # by message
+    generated: list[Span] = field(default_factory=list)  # inside `{% generation %}` tags
+    pieces: dict[int, list[Piece]] = field(default_factory=dict)  # by message
+    copies: list[tuple[int, int]] = field(default_factory=list)  # each piece's starts and message
+    dropped: list[int] = field(default_factory=list)  # messages, not the assistant's, left out
+
+    def other_within(self, span: Span, turn: int) -> int | None:
+        """Return a message other than `turn` that has text in the span."""
+        low, high = (bisect.bisect_left(self.copies, (edge, 0)) for edge in span)
+        return next((message for _, message in self.copies[low:high] if message != turn), None)
+
+
+def _marker(kind: int, number: int | str = "") -> str:
+    return f"{_NONCE}{kind}{number}~"
+
+
+def _marking(kind: int, subject: nodes.Expr) -> nodes.Output:
+    call = nodes.Call(nodes.Name("_mark", "load"), [nodes.Const(kind), subject], [], None, None)
+    return nodes.Output([call])
 
 
 class _Generation(Extension):
@@ -57,12 +88,8 @@ class _Generation(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return [_marking("<", nodes.Const(None)), *body, _marking(">", nodes.Const(None))]
-
-
-def _marking(side: str, subject: nodes.Expr) -> nodes.Output:
-    call = nodes.Call(nodes.Name("_mark", "load"), [nodes.Const(side), subject], [], None, None)
-    return nodes.Output([call])
+        opening, closing = (_marking(_GENERATION + side, nodes.Const(None)) for side in (0, 1))
+        return [opening, *body, closing]
 
 
 def _mark_loops(tree: nodes.Template) -> None:
@@ -74,13 +101,36 @@ def _mark_loops(tree: nodes.Template) -> None:
             lookups = (one for one in loop.find_all(nodes.Getitem) if one.arg == subject)
             if (lookup := next(lookups, None)) is not None and isinstance(lookup.node, nodes.Name):
                 subject = nodes.Getitem(nodes.Name(lookup.node.name, "load"), subject, "load")
-        loop.body = [_marking("<", subject), *loop.body, _marking(">", subject)]
+        loop.body = [_marking(_REGION, subject), *loop.body, _marking(_REGION + 1, subject)]
 
 
-def _alike(one: str, other: str) -> int:
-    """How many characters the two start with."""
-    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))
+def _searched_for(tree: nodes.Template) -> set[str]:
+    """Return the tags that the template looks for inside messages, such as `</think>`."""
+    operands = [one.expr for one in tree.find_all(nodes.Operand)]
+    operands += (one.expr for one in tree.find_all(nodes.Compare))
+    for call in tree.find_all(nodes.Call):
+        operands += call.args if isinstance(call.node, nodes.Getattr) else []
+    for applied in tree.find_all(nodes.Filter):
+        operands += applied.args[:1] if applied.name == "replace" else []
+    named = {
+        one.target.name: one.node
+        for one in tree.find_all(nodes.Assign)
+        if isinstance(one.target, nodes.Name)
+    }
+    found = (named.get(one.name) if isinstance(one, nodes.Name) else one for one in operands)
+    texts = (one.value for one in found if isinstance(one, nodes.Const))
+    return {one.strip() for one in texts if isinstance(one, str) and re.search(r"[^\w\s]\S", one)}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["*", "**"])
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        sizes = [abs(one) if isinstance(one, int | float) else len(one) for one in (left, right)]
+        repeats = isinstance(left, str | list) or isinstance(right, str | list)
+        if (repeats and sizes[0] * sizes[1] > _MOST_REPEATED) or (operator == "**" and right > 64):
+            _refuse(f"its `{operator}` makes a value that is too large")
+        return super().call_binop(context, operator, left, right)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -91,131 +141,178 @@ def _to_json(value: Any, ensure_ascii: bool = False, **style: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **style)
 
 
+def _out_of_time(number: int, frame: object) -> NoReturn:
+    raise UserError(f"The chat template takes over {_MOST_SECONDS:g} s for one conversation.")
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGPROF, _out_of_time)
+    signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_texts(inner, change) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(inner, change) for inner in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
 class Template:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
+    def __init__(self, source: str, words: dict[str, str]) -> None:
+        """`words` are the tokenizer's `eos_token` and its like."""
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
-        self.source, self._words = source, tokenizer.marks
-        self._specials = sorted(tokenizer.special_ids, key=len, reverse=True)
-        self._says_itself = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
-        # Beside tool calls, some need a null content, and others would write it as "None".
-        self._takes_null = bool(re.search(r"content\W{0,2}\s+is\s+(not\s+)?none", source))
         try:
             tree = environment.parse(source)
-            if not self._says_itself:
-                _mark_loops(tree)
+            self.tags = _searched_for(tree)
+            _mark_loops(tree)
             self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid, at line {error.lineno}: {error.message}"
             ) from None
-        probe = [{"role": role, "content": _PROBE + role} for role in ("user", "assistant")]
-        with contextlib.suppress(BadRow):
-            if probe[1]["content"] not in self._render(probe, None):
-                raise UserError(
-                    "The chat template does not write what the assistant says. It must take each "
-                    "of `messages` by its `role` and `content`."
-                )
+        except (RecursionError, SyntaxError):
+            raise UserError("The chat template is nested too deeply.") from None
+        self._words = words
+        by_length = sorted(self.tags, key=len, reverse=True)
+        self._tag = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+        self._reasoning = [key for key in REASONING if re.search(rf"""[.'"]{key}\b""", source)]
+        # Beside tool calls, some need a null content, and others would write it as "None".
+        self._takes_null = bool(re.search(r"content\W{0,2}\s+is\s+(not\s+)?none", source))
+        self._needs_null = self._takes_json = False
+        self._probe_calls()
 
-    def _render(
-        self, messages: list[Message], tools: Any, marked: Sequence[int] = (), prompt: bool = False
+    def _probe_calls(self) -> None:
+        """Find the form in which the template takes a call: some paste its arguments as text."""
+        for form in itertools.product((False, True), repeat=2):
+            self._needs_null, self._takes_json = form
+            with contextlib.suppress(BadRow):
+                text = self.render([ASKS, CALLS], {})
+                if PROBE in text and "{'key'" not in text:  # that is Python's repr, and no JSON
+                    return
+        self._needs_null = self._takes_json = False
+
+    def _as_it_takes(self, message: Message) -> Message:
+        message = dict(message)
+        if not message["content"] and "tool_calls" in message:
+            is_null = self._needs_null or (self._takes_null and message["content"] is None)
+            message["content"] = None if is_null else ""
+        if reasoning := reasoning_of(message):
+            message |= dict.fromkeys(self._reasoning, reasoning)
+        return _with_arguments(message, _to_json) if self._takes_json else message
+
+    def render(
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        *,
+        prompt: bool = False,
+        marked: bool = False,
     ) -> str:
-        numbers = {id(messages[index]): str(index) for index in marked}
+        messages = list(map(self._as_it_takes, messages))
+        numbers = {id(message): index for index, message in enumerate(messages)}
 
-        def mark(side: str, subject: Any) -> str:
-            number = "" if self._says_itself and marked else numbers.get(id(subject))
-            return "" if number is None else f"\ufdd0{side}{number}\ufdd1"
+        def mark(kind: int, subject: Any) -> str:
+            number = "" if kind >= _GENERATION else numbers.get(id(subject))
+            return _marker(kind, number) if marked and number is not None else ""
 
-        known = {"tools": tools, "documents": None, "add_generation_prompt": prompt, "_mark": mark}
+        ours = {"messages": messages, "add_generation_prompt": prompt, "_mark": mark}
         try:
-            return self._template.render(messages=messages, **known, **self._words)
+            with _time_limit():
+                return self._template.render(
+                    {"tools": None, "documents": None} | self._words | variables | ours
+                )
+        except UserError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
-            raise BadRow(f"is refused by the chat template: {str(error).rstrip('.')}") from None
+            cause = str(error).rstrip(".") or type(error).__name__
+            raise BadRow(f"is refused by the chat template: {cause}") from None
 
-    def _turns(self, conversation: Conversation) -> tuple[str, dict[str, list[Span]]]:
-        """The text, and by message what the template wrote for it."""
-        messages, learnt, tools = conversation
-        text, turns, opened, at = "", dict[str, list[Span]](), dict[str, list[int]](), 0
-        marked = self._render(messages, tools, learnt)
-        for mark in _MARK.finditer(marked):
-            text, at = text + marked[at : mark.start()], mark.end()
-            if mark[1] == "<":
-                opened.setdefault(mark[2], []).append(len(text))
-            elif opened.get(mark[2]) and text[(start := opened[mark[2]].pop()) :].strip():
-                turns.setdefault(mark[2], []).append((start, len(text)))
-        # A template that trims what it has gathered is stopped by a mark, but only at an end.
-        text, plain = text + marked[at:], self._render(messages, tools)
-        return plain, turns if text.rstrip() == plain.rstrip() else {}
+    def trace(self, messages: list[Message], variables: dict[str, Any]) -> Trace:
+        trace, owners = Trace(self.render(messages, variables)), list[tuple[int, str]]()
+        marked = [self._marked(message, index, owners) for index, message in enumerate(messages)]
+        # Markers in its loop stop a template that trims what it has gathered, so try without too.
+        for loops in (True, False):
+            text, spans = _read_markers(self.render(marked, variables, marked=loops))
+            if text.rstrip() == trace.text.rstrip():
+                break
+        else:
+            raise BadRow("is rewritten by the chat template, so that its labels cannot be checked")
+        first: dict[int, Span] = {}
+        for kind, number, span in spans:
+            if kind == _PIECE:
+                first.setdefault(number, span)
+                trace.copies.append((span[0], owners[number][0]))
+            elif text[slice(*span)].strip():
+                own = (
+                    trace.generated if kind == _GENERATION else trace.regions.setdefault(number, [])
+                )
+                own.append((span[0], min(span[1], len(trace.text))))
+        for number, (message, part) in enumerate(owners):
+            trace.pieces.setdefault(message, []).append(Piece(part, first.get(number)))
+        trace.dropped = [
+            message
+            for message, pieces in trace.pieces.items()
+            if messages[message]["role"] != "assistant" and not any(one.span for one in pieces)
+        ]
+        return trace
 
-    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The text, and the characters of it that are to be learnt."""
-        if not self._takes_null:
-            worded = [one | {"content": one["content"] or ""} for one in conversation.messages]
-            conversation = conversation._replace(messages=worded)
-        text, turns = self._turns(conversation)
-        if self._says_itself and turns:
-            said = [n for n, one in enumerate(conversation.messages) if one["role"] == "assistant"]
-            if len(said) != len(turns[""]):
-                return text, turns[""]
-            return text, [
-                s for n, s in zip(said, turns[""], strict=True) if n in conversation.learnt
-            ]
-        filled = (n for n in conversation.learnt if conversation.messages[n]["content"])
-        if not turns or any(str(number) not in turns for number in filled):
-            return text, [self._by_prefixes(text, conversation, n) for n in conversation.learnt]
-        return text, [self._answer(text, *spans[-1]) for spans in turns.values()]
+    def _marked(self, message: Message, index: int, owners: list[tuple[int, str]]) -> Message:
+        """Mark each run of text between the template's tags, and add it to `owners`."""
 
-    def _by_prefixes(self, text: str, conversation: Conversation, turn: int) -> Span:
-        """For a template that loops over copies of the messages, and never rewrites a turn."""
-        messages, _, tools = conversation
-        with contextlib.suppress(BadRow):
-            before = self._render(messages[:turn], tools, prompt=True)
-            after = self._render(messages[: turn + 1], tools)
-            if text.startswith(after) and after.startswith(before) and after != before:
-                ended = after.rstrip().endswith(tuple(self._specials))
-                return len(before), len(after.rstrip() if ended else after)
-        raise BadRow(
-            "has a turn of the assistant's that cannot be found in what the chat template "
-            "writes. Put {% generation %} and {% endgeneration %} round it in the template"
-        )
+        def marker(part: str) -> Callable[[str], str]:
+            def mark(text: str) -> str:
+                runs = self._tag.split(text)
+                for place, run in list(enumerate(runs))[::2]:
+                    if words := run.strip():
+                        ends = [_marker(_PIECE + side, len(owners)) for side in (0, 1)]
+                        runs[place] = run.replace(words, words.join(ends), 1)
+                        owners.append((index, part))
+                return "".join(runs)
 
-    @functools.cached_property
-    def _frame(self) -> tuple[str, str | None]:
-        """What is written before the assistant speaks, and the token that ends its turn."""
-        roles = ["user", "assistant"] * 2
-        messages = [{"role": role, "content": _PROBE + role} for role in roles]
-        text, turns = self._turns(Conversation(messages, [1], None))
-        start, stop = turns.get("1", [(0, 0)])[-1]
-        before, _, after = text[start:stop].partition(messages[1]["content"])
-        asked, bare = (self._render(messages[:1], None, prompt=ask) for ask in (True, False))
-        prompt = asked[_alike(asked, bare) :]
-        ends = sorted((after.index(one), n) for n, one in enumerate(self._specials) if one in after)
-        header = prompt if prompt.strip() and before.lstrip().startswith(prompt.strip()) else before
-        return header, self._specials[ends[0][1]] if ends else None
+            return mark
 
-    def _answer(self, text: str, start: int, stop: int) -> Span:
-        """A turn without its header, up to and with its end token."""
-        (header, end), turn = self._frame, text[start:stop]
-        spaces = len(turn) - len(turn.lstrip()) if header.strip() else 0
-        first = spaces + _alike(turn[spaces:], header.lstrip())
-        if end is not None and end in turn[first:]:
-            stop = start + turn.rindex(end) + len(end)
-            if (rest := text[stop : start + len(turn)].rstrip()) in self._specials:
-                stop += len(rest)  # some end a turn with two
-        elif turn.rstrip().endswith(tuple(self._specials)):
-            stop = start + len(turn.rstrip())
-        elif (eos := self._words.get("eos_token")) and text[stop:].strip() == eos:
-            stop = text.rindex(eos) + len(eos)
-        else:  # a token that the next turn writes may be all that ends this one
-            stop += len(next((one for one in self._specials if text.startswith(one, stop)), ""))
-        return start + first, stop
+        message = message | {"content": _map_texts(message["content"], marker("content"))}
+        if reasoning := reasoning_of(message):
+            keys = message.keys() & REASONING
+            message |= dict.fromkeys(keys, marker("reasoning")(reasoning))
+        return _with_arguments(message, lambda one: _map_texts(one, marker("tool calls")))
 
-    def looks_for(self) -> Iterator[str]:
-        """The special tokens that it expects within a message, as some do `</think>`."""
-        for token in self._specials:
-            quoted = f"""['"]{re.escape(token)}['"]"""
-            if re.search(rf"{quoted}\s+(not\s+)?in\b|split\({quoted}", self.source):
-                yield token
+
+def reasoning_of(message: Message) -> str:
+    return next((one for key in REASONING if isinstance(one := message.get(key), str) and one), "")
+
+
+def _read_markers(marked: str) -> tuple[str, list[tuple[int, int, Span]]]:
+    """Return the text without its markers, and each span's kind, number and place."""
+    parts, length, at = [], 0, 0
+    opened: dict[tuple[int, str], list[int]] = {}
+    spans = []
+    for marker in _MARKER.finditer(marked):
+        parts.append(marked[at : marker.start()])
+        length, at, kind = length + len(parts[-1]), marker.end(), int(marker[1])
+        if kind % 2:
+            opened.setdefault((kind, marker[2]), []).append(length)
+        elif starts := opened.get((kind - 1, marker[2])):
+            spans.append((kind - 1, int(marker[2] or 0), (starts.pop(), length)))
+    return "".join([*parts, marked[at:]]), spans

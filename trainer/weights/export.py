@@ -1,6 +1,5 @@
 """A checkpoint to a folder that transformers and servers load. It holds a few rows at a time."""
 
-import contextlib
 import json
 import math
 from collections.abc import Iterator, Mapping
@@ -21,9 +20,10 @@ from trainer import hub
 from trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from trainer.checkpoint.reading import Checkpoint
 from trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header
-from trainer.data.tokenizer import Tokenizer
+from trainer.config.fields import DTYPE_NAMES
+from trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from trainer.errors import UserError
-from trainer.weights.saved import model_config, saved_tokenizer_files
+from trainer.weights.saved import model_config, saved_tokenizer_files, stop_tokens
 from trainer.weights.source import Saved, Shape
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -53,7 +53,7 @@ class Exported(NamedTuple):
 def export(
     checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, *, for_vllm: bool = True
 ) -> Exported:
-    """With no `dtype`, each tensor gets that which it was loaded in, or else bf16."""
+    """With no `dtype`, a tensor has the run's precision, or fp32 if it was loaded in that."""
     model, source = model_config(checkpoint), json.loads(checkpoint.files.get(SOURCE, b"{}"))
     try:
         source_type = source.get("config", {}).get("model_type")
@@ -62,14 +62,15 @@ def export(
         raise UserError(str(error)) from None
     served = vllm.converted(model, family) if for_vllm else model
     row_orders = _interleaving(model) if served.latent != model.latent else {}
-    usual = dtype or source.get("dtype", "bfloat16")
+    precision = checkpoint.state.config["precision"]
+    usual = dtype or ("float32" if source.get("dtype") == "float32" else DTYPE_NAMES[precision])
     entries = {
         name: _Entry(shape, getattr(torch, usual)) for name, shape in blanks(family, model).items()
     }
     for name, shape in checkpoint.model_shapes.items():
         # Rounding the routers' bias would change which experts are chosen.
-        own = "float32" if name.endswith(ROUTER_BIAS) and (dtype or not source) else usual
-        own = own if dtype else source.get("other_dtypes", {}).get(name, own)
+        was_fp32 = dtype is None and source.get("other_dtypes", {}).get(name) == "float32"
+        own = "float32" if was_fp32 or name.endswith(ROUTER_BIAS) else usual
         order = row_orders.get(name.partition(".attention.")[2], (0,))
         untied = name == "embed.weight" and model.tie_embeddings and not served.tie_embeddings
         head = parts(family, "head.weight", shape) if untied else []
@@ -79,6 +80,8 @@ def export(
             )
 
     files = saved_tokenizer_files(checkpoint)
+    if hub.TEMPLATE in files:  # tools differ in which place they read first
+        files = with_chat_templates(files, chat_templates(files))
     config = write_config(served, family, checkpoint.state.config["train"]["seq_length"])
     notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
     if for_vllm:
@@ -88,21 +91,27 @@ def export(
             notes.append(f"It declares a context of {longest}, where vLLM's YaRN positions end.")
         if setting := vllm.refuses(model, family):
             notes.append(f"vLLM does not load this family with {setting}.")
-    marks = _special_ids(source.get("config", {}), files)
-    config |= marks | {"torch_dtype": usual, "dtype": usual}
+    marks = {"bos_token_id": _bos_id(source.get("config", {}), files)}
+    generation = marks | {"pad_token_id": model.pad_token_id}
+    generation = json.loads(checkpoint.files.get(hub.GENERATION, b"{}")) or generation
+    # Left out, either would take the family's default.
+    stops = stop_tokens(checkpoint)
+    marks["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
+    if generation.get("eos_token_id") != stops:
+        generation["eos_token_id"] = marks["eos_token_id"]
+    config |= marks | _aux_loss_keys(source.get("config", {}), model, config)
+    config |= {"torch_dtype": usual, "dtype": usual}
     shards = list(_in_shards(entries, shard_bytes))
     names = [f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
     total = sum(entry.bytes for entry in entries.values())
-    texts = {hub.CONFIG: config, hub.GENERATION: marks | {"pad_token_id": model.pad_token_id}}
+    texts = {hub.CONFIG: config, hub.GENERATION: generation}
     if len(shards) > 1:
         places = {tensor: file for file, own in zip(names, shards, strict=True) for tensor in own}
         texts[hub.INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
     written = {
         name: json.dumps(text, indent=2, sort_keys=True).encode() for name, text in texts.items()
     }
-    written |= files | {
-        name: checkpoint.files[name] for name in {hub.GENERATION} & {*checkpoint.files}
-    }
+    written |= files
 
     with new_folder(out) as folder:
         for name, content in written.items():
@@ -135,19 +144,24 @@ def _interleaving(model: ModelConfig) -> dict[str, Shape]:
     return {"q_proj.weight": query, "q_b_proj.weight": query, "kv_a_proj.weight": key}
 
 
-def _special_ids(source: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
-    """The source's, or else the tokenizer's. Left out, they would take the family's defaults."""
-    ids = {key: source.get(key) for key in ("bos_token_id", "eos_token_id")}
-    if not source and hub.TOKENIZER in files:
-        with contextlib.suppress(ValueError):
-            settings = json.loads(files.get(hub.TOKENIZER_CONFIG, b"{}"))
-            tokenizer = Tokenizer(files, "the checkpoint")
-            for key in ids:
-                if token := settings.get(key.removesuffix("_id")):
-                    ids[key] = tokenizer.id_of(
-                        token if isinstance(token, str) else token["content"]
-                    )
-    return ids
+def _bos_id(source: Mapping[str, Any], files: Mapping[str, bytes]) -> Any:
+    if source or hub.TOKENIZER not in files:
+        return source.get("bos_token_id")
+    tokenizer = Tokenizer(files, "the checkpoint")
+    return tokenizer.id_of(tokenizer.marks.get("bos_token", ""))
+
+
+def _aux_loss_keys(
+    source: Mapping[str, Any], model: ModelConfig, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the source's own keys of the auxiliary loss, where they still say what was trained."""
+    if "router_aux_loss_coef" not in source.keys() & config.keys():
+        return {}
+    if source.get("output_router_logits"):
+        return {"output_router_logits": True}
+    return (
+        {} if model.moe.balance_weight else {"router_aux_loss_coef": source["router_aux_loss_coef"]}
+    )
 
 
 def _in_shards(entries: Mapping[str, _Entry], most: int) -> Iterator[dict[str, _Entry]]:

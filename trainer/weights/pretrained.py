@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from launch.watchdog import note_progress
+from launch.watchdog import note_progress, waiting_for_disk
 from models.build import skeleton
 from models.config import ModelConfig
 from models.hf.config_in import family_of
@@ -113,6 +113,7 @@ class Pretrained:
                 return False
         return True
 
+    @waiting_for_disk
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
         for part in self._parts[name] if target.numel() else []:
             depth = len(part.our_index)

@@ -1,5 +1,8 @@
 """A checkpoint as a model to use: its settings, its tokenizer, and all of it in one process."""
 
+import json
+from collections.abc import Collection
+
 import torch
 
 from models.build import whole_model
@@ -7,9 +10,10 @@ from models.config import ModelConfig
 from models.decoder import Decoder
 from models.targets import TargetError
 from trainer import hub
+from trainer.checkpoint.format import SOURCE
 from trainer.checkpoint.reading import Checkpoint
 from trainer.config.schema import parse
-from trainer.data.tokenizer import BYTES, tokenizer_files
+from trainer.data.tokenizer import BYTES, Tokenizer, tokenizer_files
 from trainer.errors import UserError
 from trainer.weights.source import Saved, fill_whole
 
@@ -24,9 +28,33 @@ def saved_tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     return {name: one for name, one in checkpoint.files.items() if name in hub.TOKENIZER_FILES}
 
 
-def saved_model(checkpoint: Checkpoint, device: torch.device) -> Decoder:
+def stop_tokens(checkpoint: Checkpoint) -> list[int]:
+    """Return the ids that end generation: the loaded model's, and those that the run has taught."""
+    files, ids = checkpoint.files, list[int]()
+    source = json.loads(files.get(SOURCE, b"{}")).get("config", {})
+    for settings in (source, json.loads(files.get(hub.GENERATION, b"{}"))):
+        given = settings.get("eos_token_id")
+        ids += given if isinstance(given, list) else [] if given is None else [given]
+    if not ids and hub.TOKENIZER in (files := saved_tokenizer_files(checkpoint)):
+        tokenizer = Tokenizer(files, str(checkpoint.folder))
+        if (eos := tokenizer.id_of(tokenizer.marks.get("eos_token", ""))) is not None:
+            ids.append(eos)
+    return list(dict.fromkeys([*ids, *checkpoint.state.tokenizer.get("stop_tokens", [])]))
+
+
+def saved_model(
+    checkpoint: Checkpoint, device: torch.device, trusted: Collection[str], how_to_trust: str
+) -> Decoder:
+    """It imports a class of a user's own only if that is `trusted`: a checkpoint runs no code."""
+    config = model_config(checkpoint)
+    for target in (config._target_, config.moe.router._target_):
+        if target is not None and target not in trusted:
+            raise UserError(
+                f"{checkpoint.folder} needs the class {target!r}, and importing that runs its code. "
+                f"If you trust it, name it {how_to_trust}."
+            )
     try:
-        model = whole_model(model_config(checkpoint), device, seed=None)
+        model = whole_model(config, device, seed=None)
     except TargetError as error:
         raise UserError(str(error)) from None
     fill_whole(model, Saved(checkpoint))

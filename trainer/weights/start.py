@@ -8,11 +8,11 @@ from models.config import ModelConfig
 from trainer import hub
 from trainer.checkpoint.format import ROUTER_BIAS
 from trainer.checkpoint.reading import Checkpoint
-from trainer.config.optimizer import OptimizerConfig
 from trainer.config.run import RunConfig
 from trainer.data.tokenizer import BYTES, tokenizer_files
 from trainer.errors import UserError, listed
 from trainer.patterns import summarise
+from trainer.weights.grow import Grown, added_tokens, before_growth
 from trainer.weights.pretrained import KEY, Pretrained
 from trainer.weights.source import Saved, Source, shapes_of
 from trainer.weights.upcycle import Upcycled, dense_form, upcycling_notes
@@ -30,33 +30,52 @@ def is_dense(checkpoint: Checkpoint) -> bool:
 
 
 def first_weights(
-    config: RunConfig, checkpoint: Checkpoint | None = None, *, compare_tied_head: bool = False
+    config: RunConfig,
+    checkpoint: Checkpoint | None = None,
+    *,
+    resumes: bool = False,
+    compare_tied_head: bool = False,
 ) -> FirstWeights:
-    """`checkpoint` is the one that the run starts from, which beats `model.path`."""
+    """`checkpoint` is the one that the run starts from, which beats `model.path`.
+
+    A run that `resumes` it takes all of its state as it is.
+    """
     model, notes = config.model, list[str]()
-    source: Source | None = None
     files = dict(checkpoint.files) if checkpoint else {}
-    if checkpoint is not None and model.upcycle and is_dense(checkpoint):
-        source = Upcycled(Saved(checkpoint), model, config.seed)
-    elif checkpoint is None and model.path is not None:
-        stored = dense_form(model) if model.upcycle else model
-        pretrained = Pretrained(stored, compare_tied_head=compare_tied_head)
-        source = Upcycled(pretrained, model, config.seed) if model.upcycle else pretrained
-        files, notes = pretrained.files_to_keep(), list(pretrained.notes)
-        if config.optimizer.lr == OptimizerConfig.lr and config.optimizer.kind != "sgd":
-            notes.append("the default optimizer.lr is for training from scratch: try 2e-5")
-        if config.data.tokenizer == BYTES:
-            notes.append(
-                "text is read as bytes, and not with a tokenizer of the pretrained model's"
-            )
-    if source is not None:
-        notes += [*(upcycling_notes(model) if model.upcycle else ()), *_own_tensors(model, source)]
+    old_tokenizer = files
     if (name := config.data.tokenizer) is not None:
-        files = {
-            file: content for file, content in files.items() if file not in hub.TOKENIZER_FILES
-        }
+        files = {file: one for file, one in files.items() if file not in hub.TOKENIZER_FILES}
         files |= {} if name == BYTES else tokenizer_files(name, revision=model.revision_of(name))
-    return FirstWeights(source, files, notes)
+    if checkpoint is not None and resumes:
+        return FirstWeights(None, files, notes)
+    source: Source
+    if checkpoint is not None:
+        source, upcycles = Saved(checkpoint), model.upcycle and is_dense(checkpoint)
+    elif model.path is not None:
+        source = pretrained = _pretrained(model, compare_tied_head)
+        upcycles, notes = model.upcycle, pretrained.notes
+        files |= pretrained.files_to_keep()
+        old_tokenizer = tokenizer_files(model.path, KEY, model.revision)
+    else:
+        return FirstWeights(None, files, notes)
+    assert model.vocab_size is not None
+    grown = Grown(source, model.vocab_size, added_tokens(old_tokenizer, files))
+    if grown.new_rows:
+        source = grown
+        notes.append(f"{grown.new_rows:,} new tokens start at the mean of the others' rows")
+    if upcycles:
+        source = Upcycled(source, model, config.seed)
+        notes += upcycling_notes(model)
+    if isinstance(source, Saved):
+        return FirstWeights(None, files, notes)
+    return FirstWeights(source, files, [*notes, *_own_tensors(model, source)])
+
+
+def _pretrained(model: ModelConfig, compare_tied_head: bool) -> Pretrained:
+    assert model.path is not None
+    config = hub.read_json(KEY, hub.small_files(KEY, model.path, model.revision) / hub.CONFIG)
+    stored = before_growth(dense_form(model) if model.upcycle else model, config["vocab_size"])
+    return Pretrained(stored, compare_tied_head=compare_tied_head)
 
 
 def _own_tensors(model: ModelConfig, source: Source) -> Iterator[str]:

@@ -7,11 +7,10 @@ It drives Hydra's `Hydra` object, as `hydra.main` does. That decorator prints it
 import argparse
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
@@ -25,12 +24,20 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trainer.commands.arguments import Parser
-from trainer.commands.compose import conflicts, launchers, loaded, pins, user_files
+from trainer.commands.arguments import Parser, local
+from trainer.commands.compose import (
+    conflicts,
+    defaults,
+    launchers,
+    limits,
+    loaded,
+    pins,
+    user_files,
+)
 from trainer.commands.compose.overrides import normalise
 from trainer.config.reference import PRESETS
 from trainer.config.run import RunConfig
-from trainer.config.schema import flatten, parse, to_plain
+from trainer.config.schema import by_key, flatten, parse, set_keys, to_plain, to_yaml
 from trainer.config.slurm import SlurmConfig
 from trainer.errors import UserError, listed
 
@@ -51,7 +58,13 @@ def _parser(command: str, trains: bool) -> Parser:
     add("--cfg", "-c", choices=["job", "hydra", "all"], help="show the config, and do not run")
     add("--package", "-p", metavar="SECTION", help="with --cfg, show only this section")
     add("--resolve", action="store_true", help="with --cfg hydra or all, fill in interpolations")
-    add("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and recipes")
+    add(
+        "--config-dir",
+        "-cd",
+        type=local,
+        metavar="DIR",
+        help="a folder with your own presets and recipes",
+    )
     add("--config-name", "-cn", metavar="NAME", default="config", help="a recipe in that folder")
     add(
         "--info",
@@ -72,7 +85,7 @@ class App:
     def __init__(self, command: str, argv: Sequence[str], *, trains: bool = False) -> None:
         self._parser, self._plans = _parser(command, trains), command == "plan"
         self.args = args = self._parser.parse_intermixed_args(list(argv))
-        self._name = re.sub(r"\.ya?ml$", "", args.config_name)
+        self._name = user_files.without_suffix(args.config_name)
         self._folder = self._user_folder()
         self._hydra = self._start_hydra(command)
         self._loader = self._hydra.config_loader
@@ -113,16 +126,13 @@ class App:
             print("  hydra/launcher=basic, slurm (its keys: hydra/launcher=slurm --cfg hydra)")
             print("\nkeys, with their values for this command line:\n")
         if args.help or args.cfg == "job":
-            shown = OmegaConf.select(
-                OmegaConf.create(to_plain(self.config())), args.package or "", default=...
-            )
-            if shown is ...:
+            shown = to_plain(self.config())
+            if (
+                args.package
+                and (shown := by_key(shown, [args.package]).get(args.package, ...)) is ...
+            ):
                 raise UserError(f"--package: the config has nothing at '{args.package}'.")
-            plain = OmegaConf.to_container(shown) if OmegaConf.is_config(shown) else shown
-            print(
-                yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).removesuffix("...\n"),
-                end="",
-            )
+            print(to_yaml(shown).removesuffix("...\n"), end="")
         elif args.cfg or args.info:
             with self.translated():
                 if args.cfg:
@@ -138,6 +148,8 @@ class App:
             mode = RunMode.MULTIRUN if self.args.multirun else RunMode.RUN
             with self.translated():
                 self._composed = self._hydra.compose_config(self._name, self.overrides, mode)
+                unresolved: Any = OmegaConf.to_container(self._composed)
+                limits.require_few_interpolations(unresolved)
         return self._composed
 
     def config(self) -> RunConfig:
@@ -151,9 +163,13 @@ class App:
             overrides = [*self.overrides, *more, "hydra.mode=MULTIRUN"]
             self._hydra.multirun(self._name, task, overrides, with_log_configuration=False)
 
-    def typed(self, composed: DictConfig, job_dir: str | None = None) -> RunConfig:
+    def typed(
+        self, composed: DictConfig, job_dir: str | None = None, idle: Collection[str] = ()
+    ) -> RunConfig:
+        """Return one job's config. In a sweep, it has a `job_dir`, and the `idle` keys are reset."""
         overrides = OmegaConf.to_container(composed.hydra.overrides.task)
         assert isinstance(overrides, list)
+        layers: list[conflicts.Layer] = []
         with self.translated():
             HydraConfig.instance().set_config(composed)
             typed = {k.lstrip("+"): value for k, _, value in (o.partition("=") for o in overrides)}
@@ -161,30 +177,36 @@ class App:
             foreign = self._folder or composed.hydra.searchpath or self._name != "config"
             own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
             plain: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+            set_keys(plain, by_key(to_plain(RunConfig()), idle))
             loads = loaded.loads_settings(plain)
             searches = self._plans or pins.searches(plain)
-            if foreign or loads or searches or typed.keys() & {"experiment", "model"}:
+            settles = loads or job_dir or defaults.may_apply(plain)
+            if foreign or settles or searches or typed.keys() & {"experiment", "model"}:
                 layers = list(self._layers(overrides))
                 if self._folder is not None:
                     user_files.refuse_hidden(self._folder, [layer.name for layer in layers])
                 conflicts.refuse_overridden(layers, typed)
+        runs = not (self._plans or self.args.help or self.args.cfg)
         if loads:
-            shows = self._plans or self.args.help or self.args.cfg
-            loaded.fill_in(plain, layers, typed, runs=not shows, job_dir=job_dir)
+            loaded.fill_in(plain, layers, typed, runs=runs, job_dir=job_dir)
         if searches:
             pins.leave_out(plain, layers, typed, everything=self._plans)
-        config = parse(RunConfig, plain)
-        if composed.hydra.runtime.choices.get("model") == "pretrained" and not config.model.path:
+        if composed.hydra.runtime.choices.get("model") == "pretrained" and not any(
+            by_key(plain, ["model.path"]).values()
+        ):
             raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")
-        return config
+        if not settles:
+            return parse(RunConfig, plain)
+        given = loaded.given_keys(conflicts.chosen(layers, typed), typed)
+        return defaults.settle(plain, given, runs=runs, job_dir=job_dir)
 
     def slurm(self, composed: DictConfig) -> SlurmConfig | None:
         with self.translated():
             return launchers.slurm_settings(composed, self.overrides)
 
     def _layers(self, overrides: list[str]) -> Iterator[conflicts.Layer]:
-        defaults = self._loader.compute_defaults_list(self._name, overrides, RunMode.RUN).defaults
-        for default in defaults:
+        composition = self._loader.compute_defaults_list(self._name, overrides, RunMode.RUN)
+        for default in composition.defaults:
             name = default.config_path or ""
             if not name.startswith("hydra/"):
                 source = next(s for s in self._loader.get_sources() if s.is_config(name))
@@ -213,6 +235,8 @@ class App:
                 ) from None
             options = listed(self._loader.get_group_options(group))
             raise UserError(f"Unknown preset {group}={name}. Choose from: {options}.") from None
+        except RecursionError:
+            raise UserError("The config's files or interpolations are nested too deeply.") from None
         except OverrideParseException as error:
             raise UserError(
                 f"Cannot read the override {error.override.lstrip('+')}: check its brackets, "

@@ -7,6 +7,11 @@ from typing import Any
 from trainer.errors import UserError
 from trainer.patterns import is_within
 
+_DEFAULT_PRESETS = {
+    "model": "tiny", "data": "stdlib", "optimizer": "adamw", "schedule": "cosine",
+    "parallel": "fsdp", "ep_plan": "alltoall", "recompute_plan": "none",
+}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -40,3 +45,9 @@ def refuse_overridden(layers: Sequence[Layer], typed: Mapping[str, str]) -> None
                     f"{winner.name}.yaml then sets it to {winner.values[key]}.\n"
                     f"Add {key}=VALUE to say which you mean, or take the key out of that file."
                 )
+
+
+def chosen(layers: Sequence[Layer], typed: Mapping[str, str]) -> list[Layer]:
+    """Return the layers that the user has asked for, without the schema and the default presets."""
+    unasked = {f"{group}/{name}" for group, name in _DEFAULT_PRESETS.items() if group not in typed}
+    return [layer for layer in layers if layer.name not in {"schema", *unasked}]

@@ -1,6 +1,5 @@
 """Puts a pretrained model's settings, or those of `checkpoint.init_from`, under the user's own."""
 
-import contextlib
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,14 +11,14 @@ from models.config import ModelConfig, RopeScaling
 from models.hf.config_in import Unsupported, read_config
 from trainer import hub
 from trainer.checkpoint import history
-from trainer.commands.compose.conflicts import Layer
-from trainer.config.schema import flatten, key_value, parse, to_plain
+from trainer.commands.compose.conflicts import Layer, chosen
+from trainer.config.schema import flatten, key_types, key_value, parse, set_keys, to_plain
 from trainer.data.tokenizer import BYTES
 from trainer.errors import UserError
 from trainer.patterns import is_within
 
 _KEY, _TOKENIZER, _SCALING = "model.path", "data.tokenizer", "model.rope.scaling"
-_DEFAULT_MODEL, _LENGTH = "model/tiny", "model.max_position_embeddings"
+_LENGTH = "model.max_position_embeddings"
 _REVISION = "model.revision"
 
 
@@ -43,10 +42,9 @@ def fill_in(
     Unless the config `runs`, a preset's shape stands in for a model that cannot be reached.
     `job_dir` is the folder of a sweep's job, which stands for `run_dir`.
     """
-    unasked = "schema", *[_DEFAULT_MODEL] * ("model" not in typed)
-    chosen = [layer for layer in layers if layer.name not in unasked]
-    given = given_keys(chosen, typed)
-    preset = any(layer.name.startswith("model/") for layer in chosen)
+    layers = chosen(layers, typed)
+    given = given_keys(layers, typed)
+    preset = any(layer.name.startswith("model/") for layer in layers)
     values = dict(flatten(plain))
     keys = _KEY, _REVISION, "checkpoint.init_from", "checkpoint.resume_from", "run_dir"
     path, revision, start, branch, run_dir = (key_value(key, values.get(key)) for key in keys)
@@ -73,31 +71,41 @@ def fill_in(
         loaded = {key: value for key, value in loaded.items() if key == _TOKENIZER}
     else:
         loaded = dict(flatten(to_plain(ModelConfig()), "model")) | loaded
-        for section in ("model", "model.moe.router"):  # arguments are for the class they came with
-            if f"{section}._target_" in given:
-                loaded = {
-                    k: v for k, v in loaded.items() if not k.startswith(f"{section}.arguments")
-                }
+        _require_named_classes(loaded, values, given)
         _give_way(loaded, values, given)
     if values.get(_TOKENIZER) is None and _TOKENIZER not in typed:  # as data=tokens leaves it
         given = {*given} - {_TOKENIZER}
     given = {*given} - {_REVISION}  # a branch or tag gives way to its commit
     if path is None and _KEY in given:
         loaded.pop(_REVISION, None)
-    for key, value in loaded.items():
-        if not is_within(key, given):
-            *sections, name = key.split(".")
-            with contextlib.suppress(AttributeError, TypeError):  # no section: parsing will say so
-                place = plain
-                for inner in sections:
-                    place = place.setdefault(inner, {})
-                place[name] = value
+    set_keys(plain, {key: value for key, value in loaded.items() if not is_within(key, given)})
+
+
+def pretrained_config(name: str) -> ModelConfig:
+    """Return the settings of a Hugging Face model, with no run around it."""
+    plain: dict[str, Any] = {}
+    set_keys(plain, _of_a_pretrained_model(key_value(_KEY, name), None, []) | {_KEY: name})
+    return parse(ModelConfig, plain["model"], "model.")
+
+
+def _require_named_classes(loaded: dict[str, Any], values: dict[str, Any], given: set[str]) -> None:
+    """Refuse a class that only a checkpoint names. Its arguments are for that class alone."""
+    for section in ("model", "model.moe.router"):
+        key = f"{section}._target_"
+        if key not in given and loaded[key] is not None:
+            raise UserError(
+                f"The checkpoint needs the class {loaded[key]!r}, and importing that runs its "
+                f"code. If you trust it, name it as {key}."
+            )
+        if values.get(key) != loaded[key]:
+            for argument in [one for one in loaded if one.startswith(f"{section}.arguments")]:
+                del loaded[argument]
 
 
 def given_keys(layers: Sequence[Layer], typed: Mapping[str, str]) -> set[str]:
     given = {key for layer in layers for key in layer.values}
     for key, text in typed.items():
-        if "." in key:
+        if "." in key or key in key_types():
             given |= {name for name, _ in flatten(_mapping(text), key)}
     return given
 
@@ -129,11 +137,9 @@ def _give_way(loaded: dict[str, Any], values: dict[str, Any], given: Collection[
 
 def _recorded_commit(name: str, starts: Sequence[str | None]) -> str | None:
     """Return the commit of `name` in the first of `starts` that is a checkpoint, or has one."""
-    for start in filter(None, starts):
-        with contextlib.suppress(UserError):  # none yet, or a fault that the resume will name
-            found = history.newest_good(history.candidates("", start), lambda _: None)
-            model = found.checkpoint.state.config["model"]
-            return model.get("revision") if model.get("path") == name else None
+    for state in filter(None, map(history.newest_state, starts)):
+        model = state.config["model"]
+        return model.get("revision") if model.get("path") == name else None
     return None
 
 

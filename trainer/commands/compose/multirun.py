@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +12,10 @@ from hydra.core.override_parser.types import Override, QuotedString
 from omegaconf import DictConfig
 
 from trainer.commands.compose.app import App
+from trainer.commands.compose.limits import require_few_jobs
 from trainer.commands.compose.overrides import quote
 from trainer.config.run import RunConfig
+from trainer.config.schema import key_value
 from trainer.config.slurm import SlurmConfig
 from trainer.errors import UserError
 from trainer.metrics.folder import SWEPT
@@ -25,8 +26,8 @@ class Point:
     """One job as the sweeper proposes it."""
 
     swept: dict[str, str]
-    # Takes the job's folder, once that is known. Raises the job's refusal.
-    settings: Callable[[str | None], tuple[RunConfig, SlurmConfig | None]]
+    # Takes the job's folder once that is known, and the keys to reset. Raises the job's refusal.
+    settings: Callable[[str | None, Collection[str]], tuple[RunConfig, SlurmConfig | None]]
 
 
 def _parsed(overrides: Sequence[str]) -> dict[str, Override]:
@@ -52,8 +53,9 @@ class Multirun:
             self.swept = sorted(key for key, one in overrides.items() if one.is_sweep_override())
             # A search proposes jobs from earlier results. A grid knows them all from the start.
             self.searches = not sweeper._target_.endswith(".BasicSweeper")
+            require_few_jobs(overrides.values(), sweeper.get("n_trials"))
             folder = composed.run_dir or composed.hydra.sweep.dir
-        self.folder = os.path.expanduser(folder) if folder else None  # noqa: PTH111
+        self.folder = key_value("run_dir", folder or None)
         self._naming = set(self.swept)
         if self.folder is not None and app.args.multirun:
             # A sweep that is narrowed to one value of a key must find that job's folder again.
@@ -88,4 +90,4 @@ class Multirun:
         keys = sorted(overrides.keys() - typed if self.searches else self._naming)
         swept = {key: _as_text(overrides[key]) for key in keys}
         app = self._app
-        return Point(swept, lambda job_dir: (app.typed(composed, job_dir), app.slurm(composed)))
+        return Point(swept, lambda *job: (app.typed(composed, *job), app.slurm(composed)))

@@ -6,6 +6,8 @@ from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from trainer.commands.compose.limits import require_shallow
+from trainer.commands.compose.user_files import without_suffix
 from trainer.config.schema import alternatives, entry_type, field_types, key_types, unknown_key
 from trainer.config.slurm import PREFIX, SlurmConfig
 from trainer.errors import UserError
@@ -15,6 +17,7 @@ _FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|str)\(.*\)
 
 
 def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
+    require_shallow(override)
     key, equals, value = override.partition("=")
     bare = key.lstrip("+")
     if key.startswith("~"):
@@ -22,7 +25,7 @@ def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
     if not equals:
         raise UserError(f"'{override}' is not an override. Write key=value, with no spaces.")
     if bare in groups:  # all of them are in the defaults already, so + would be refused
-        return f"{bare}={re.sub(r'[.]ya?ml(?=,|$)', '', value)}"
+        return f"{bare}={without_suffix(value)}"
     if bare.startswith(("hydra.", "hydra/")) and not bare.startswith(PREFIX):
         return override
 

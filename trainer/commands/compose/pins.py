@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from trainer.commands.compose.conflicts import Layer
+from trainer.commands.compose.conflicts import Layer, chosen
 from trainer.commands.compose.loaded import given_keys
 from trainer.config.parallel import Searched
 from trainer.config.schema import flatten, key_value
@@ -12,7 +12,6 @@ from trainer.patterns import is_within
 from trainer.planner.choice import PINS
 
 _KEY, _MICRO_BATCH = "parallel.search", "train.micro_batch_size"
-_DEFAULTS = {"parallel": "fsdp", "ep_plan": "alltoall", "recompute_plan": "none"}
 
 
 def searches(plain: dict[str, Any]) -> bool:
@@ -37,8 +36,7 @@ def leave_out(
     """With `everything`, a config that searches nothing searches all that it has not set."""
     if not isinstance(plain.get("parallel"), dict):  # parsing will say so
         return
-    unasked = {f"{group}/{name}" for group, name in _DEFAULTS.items() if group not in typed}
-    given = given_keys([one for one in layers if one.name not in {"schema", *unasked}], typed)
+    given = given_keys(chosen(layers, typed), typed)
     names = key_value(_KEY, plain["parallel"].get("search", []))
     if everything and not names and _KEY not in typed:
         names = get_args(Searched)

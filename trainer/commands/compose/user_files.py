@@ -11,6 +11,7 @@ from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
+from trainer.commands.compose import limits
 from trainer.config.reference import PRESETS
 from trainer.errors import UserError
 
@@ -19,9 +20,16 @@ SCHEME = "user"
 _SECTIONS = {"experiment": "_global_", "router": "model.moe.router"}
 
 
+_SUFFIXES = ".yaml", ".yml", ".YAML", ".YML", ".Yaml", ".Yml"
+
+
+def without_suffix(names: str) -> str:
+    """Strip the suffix from a file's name, or from each of several between commas."""
+    return re.sub(r"\.ya?ml(?=,|$)", "", names, flags=re.IGNORECASE)
+
+
 def find(folder: str | Path, name: str) -> Path | None:
-    stem = name.removesuffix(".yaml").removesuffix(".yml")
-    files = (Path(folder, stem + suffix) for suffix in (".yaml", ".yml"))
+    files = (Path(folder, without_suffix(name) + suffix) for suffix in _SUFFIXES)
     return next((file for file in files if file.is_file()), None)
 
 
@@ -38,7 +46,7 @@ class UserSource(FileConfigSource):
         return find(self.path, config_path) is not None
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return [name.removesuffix(".yml") for name in super().list(config_path, results_filter)]
+        return list(map(without_suffix, super().list(config_path, results_filter)))
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = find(self.path, config_path)
@@ -74,12 +82,15 @@ def _over_our_defaults(defaults: Iterable[Any]) -> list[Any]:
 
 
 def _read(file: Path) -> tuple[str, DictConfig]:
+    if file.stat().st_size > limits.MOST_FILE_BYTES:
+        raise UserError(f"{file} is past the limit of {limits.MOST_FILE_BYTES:,} bytes.")
     raw = file.read_bytes()
     try:
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
         raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     try:
+        limits.require_small_yaml(file, text)
         if not isinstance(yaml.safe_load(text), dict | None):
             raise UserError(f"{file} must hold `key: value` lines.")
         config: Any = OmegaConf.create(_with_times_as_text(text))

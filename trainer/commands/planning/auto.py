@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from pathlib import Path
 
 from launch.launcher import rank_from_environment
 from trainer.checkpoint import history
@@ -19,14 +18,10 @@ from trainer.planner.search import Search
 
 def _saved_config(config: RunConfig) -> RunConfig | None:
     """That of the checkpoint from which the run goes on. What is wrong with one is said later."""
+    places = config.run_dir, config.checkpoint.resume_from
     with contextlib.suppress(UserError):
-        own = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
-        paths = list(own.values())
-        if not own and config.checkpoint.resume_from:
-            paths = history.candidates("checkpoint.resume_from", config.checkpoint.resume_from)
-        if paths:
-            saved = history.newest_good(paths, lambda _: None).checkpoint.state.config
-            return parse(RunConfig, saved)
+        for state in filter(None, map(history.newest_state, places)):
+            return parse(RunConfig, state.config)
     return None
 
 

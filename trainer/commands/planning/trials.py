@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from launch.launcher import rank_from_environment
 from launch.rank import RankFailure
 from trainer.commands.preflight import prepare_job
 from trainer.commands.requirements import check_patterns, hardware
 from trainer.config.job import Job
 from trainer.config.run import RunConfig
-from trainer.config.schema import to_plain
+from trainer.config.schema import to_plain, to_yaml
 from trainer.display import human, human_bytes
 from trainer.errors import UserError
 from trainer.metrics import folder as run_folder
@@ -121,9 +119,7 @@ def _measured_in(folder: Path, estimate: Estimate) -> "Measured | str":
     except (RankFailure, UserError) as error:
         result = str(error)
     with run_folder.writing_to(folder):
-        config = yaml.safe_dump(
-            to_plain(replace(job.resolved_config(), run_dir=None)), sort_keys=False
-        )
+        config = to_yaml(to_plain(replace(job.resolved_config(), run_dir=None)))
         (folder / run_folder.CONFIG).write_text(config)
         if isinstance(result, str):
             (folder / "error.txt").write_text(f"{result}\n")

@@ -23,6 +23,7 @@ class Entry:
     tokens_per_second: float | None = None
     error: str = ""
     warnings: list[str] = field(default_factory=list)
+    idle: dict[str, str] = field(default_factory=dict)  # keys that do nothing in it, and why
 
     @property
     def folder(self) -> Path:
@@ -43,7 +44,8 @@ class Entry:
                     self.state, self.evaluated = "finished", saved.eval_loss is not None
                     self.loss = saved.eval_loss if self.evaluated else saved.loss
                     self.tokens_per_second = read_curves(self.folder).usual_speed()
-                    if self.loss is None:
+                    if saved.diverged or None in (self.loss, saved.loss):
+                        self.loss = None
                         self.fail("its last loss is not finite.")
                     return True
         return False

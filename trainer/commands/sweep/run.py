@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from launch.launcher import rank_from_environment
+from trainer.checkpoint import history
 from trainer.commands.compose.app import App
 from trainer.commands.compose.multirun import Multirun, Point
 from trainer.commands.ranks import expect_ranks
@@ -15,7 +16,7 @@ from trainer.commands.sweep.local import Local
 from trainer.commands.sweep.names import label, placed
 from trainer.commands.sweep.slurm import Slurm
 from trainer.commands.sweep.table import table
-from trainer.errors import UserError, listed
+from trainer.errors import IdleKey, UserError, listed
 from trainer.metrics import folder as run_folder
 
 _ALIKE = 4
@@ -75,6 +76,8 @@ class _Sweep:
                     entry.fail(str(error))
         if refusals and not self._searches:
             raise UserError(_refusal(refusals, len(entries)))
+        if not self._searches and (idle := _idle_everywhere(list(entries.values()))):
+            raise UserError(idle[0])
         if here and submitted:
             raise UserError("Some of the jobs choose hydra/launcher=slurm and some do not.")
         if self._searches and self._slurm and not self._slurm.waits and not self._slurm.dry_run:
@@ -96,11 +99,22 @@ class _Sweep:
                 (self._folder / run_folder.SWEPT).write_text("\n".join([*point.swept, ""]))
 
     def _check(self, entry: Entry, point: Point) -> bool:
-        """Returns whether the job is for SLURM."""
-        config, settings = point.settings(None)
+        """Return whether the job is for SLURM. A key that does nothing in it takes its default."""
+        while True:
+            try:
+                return self._check_as_it_is(entry, point)
+            except IdleKey as error:
+                if not point.swept or error.key in entry.idle:
+                    raise
+                entry.idle[error.key] = str(error)
+
+    def _check_as_it_is(self, entry: Entry, point: Point) -> bool:
+        config, settings = point.settings(None, entry.idle)
         config = placed(config, point.swept, self._folder)
-        if config.model.revision:  # the job's own checkpoints may have recorded another
-            config = placed(point.settings(config.run_dir)[0], point.swept, self._folder)
+        if point.swept and history.saved_steps(Path(str(config.run_dir))):  # they have a say too
+            config = placed(
+                point.settings(config.run_dir, entry.idle)[0], point.swept, self._folder
+            )
         if settings is None:
             if config.device == "cpu":
                 expect_ranks(2)
@@ -129,6 +143,11 @@ class _Sweep:
         if "finished" in states:
             lines.append(f"curves   meshmoe report {folder} --out report.html")
         print(*lines, sep="\n", flush=True)
+
+
+def _idle_everywhere(entries: list[Entry]) -> list[str]:
+    """Return why, for each key that does nothing in any job."""
+    return [why for key, why in entries[0].idle.items() if all(key in one.idle for one in entries)]
 
 
 def _skipped(entry: Entry) -> bool:
