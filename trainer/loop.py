@@ -66,7 +66,7 @@ class StepResult:
 
     @property
     def diverged(self) -> bool:
-        """Whether the loss or the gradient was not finite, and no lower loss scale would cure it."""
+        """Whether the loss or the gradient was not finite, other than by an fp16 overflow."""
         return self.outcome.skipped and not self.outcome.overflowed
 
 

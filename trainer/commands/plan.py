@@ -80,7 +80,9 @@ def _plan(config: RunConfig, options: Options) -> None:
     search = Search(config, machine_for(config), apart)
     try:
         fit = fitting(search)
-    except NothingFits:
+    except NothingFits as error:
+        if options.rehearse and _fits_when_traced(error.smallest, steps, options):
+            return
         _save(options, [])
         raise
     print(*report.heading(search, len(fit)), sep="\n", flush=True)
@@ -102,6 +104,19 @@ def _plan(config: RunConfig, options: Options) -> None:
         entry["rehearsed"] = trials.rehearsed(best)
         print("", *trials.rehearsal_lines(best, entry["rehearsed"]), sep="\n")
     _save(options, [entry for _, entry in ranked])
+
+
+def _fits_when_traced(smallest: Estimate, steps: int | None, options: Options) -> bool:
+    """Trace a layout that the estimate rules out. If it fits after all, print and save it."""
+    entry = _entry(smallest, steps) | {"rehearsed": trials.rehearsed(smallest)}
+    print(*trials.rehearsal_lines(smallest, entry["rehearsed"]), sep="\n")
+    peak = entry["rehearsed"]["peak_memory_bytes"] + smallest.memory.parts.margin
+    if peak > smallest.setting.shapes.machine.usable:
+        return False
+    print(f"\nAs traced, {report.layout_words(smallest.setting)} fits.")
+    print(f"Add {shlex.join(entry['overrides'])}")
+    _save(options, [entry | {"peak_memory_bytes": round(peak)}])
+    return True
 
 
 def _save(options: Options, entries: list[Entry]) -> None:

@@ -8,12 +8,11 @@ from trainer.display import human, human_bytes
 from trainer.errors import listed
 from trainer.planner.limits import unmodelled
 from trainer.planner.machine import Machine
-from trainer.planner.memory.parts import Bytes
 from trainer.planner.search import Estimate, Search
 from trainer.planner.shapes import Setting
 from trainer.planner.timing import on_a_node
 
-_PARTS = {
+PARTS = {
     "gathered": "gathered units",
     "activations": "saved activations",
     "dispatch": "dispatch buffers",
@@ -115,7 +114,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]
 def memory_lines(estimate: Estimate) -> Iterator[str]:
     parts, uneven = estimate.memory
     more = f": {uneven:.0%} more rows than the mean" if uneven else ", between a rank's experts"
-    names = _PARTS | {"margin": f"margin for uneven routing{more}"}
+    names = PARTS | {"margin": f"margin for uneven routing{more}"}
     for name, size in parts._asdict().items():
         if size >= 1 or name not in ("pipeline", "margin"):
             yield f"{human_bytes(max(0, size)):>16}  {names.get(name, name)}"
@@ -160,36 +159,3 @@ def why(search: Search, fit: Sequence[Estimate]) -> Iterator[str]:
     )
     for note in notes(search):
         yield from labelled("note", note)
-
-
-def _overrides_for(nodes: int, setting: Setting, *, submitted: bool) -> list[str]:
-    """All that must change in the same command, for so many nodes like these."""
-    config, per_node = setting.shapes.config, setting.shapes.machine.per_node
-    cluster, parallel = config.cluster, config.parallel
-    keys = [f"hydra.launcher.nodes={nodes}"] * submitted
-    keys += [f"cluster.nodes={nodes}"] * (not submitted or cluster.nodes != "auto")
-    keys += [f"cluster.devices_per_node={per_node}"] * (
-        not submitted and cluster.devices_per_node != per_node
-    )
-    keys += [f"parallel.world_size={nodes * per_node}"] * (parallel.world_size != "auto")
-    return keys + ["parallel.data_parallel_size=auto"] * (parallel.data_parallel_size != "auto")
-
-
-def nothing_fits(smallest: Estimate, fewest: tuple[int, bool] | None, *, submitted: bool) -> str:
-    machine, parts = smallest.setting.shapes.machine, smallest.memory.parts
-    largest = max(Bytes._fields, key=lambda name: getattr(parts, name))
-    if fewest is None:
-        advice = "More nodes would not help. Free some pins, or lower train.seq_length."
-    else:
-        nodes, exact = fewest
-        advice = (
-            f"The fewest nodes that would do are {nodes}" if exact else f"{nodes} nodes would do"
-        )
-        advice += f". Add {' '.join(_overrides_for(nodes, smallest.setting, submitted=submitted))}"
-    lines = [
-        f"Nothing fits on {describe_machine(machine)}.",
-        f"The smallest layout ({layout_words(smallest.setting)}) needs "
-        f"{human_bytes(smallest.memory.peak)} a rank, "
-        f"most of all for {_PARTS.get(largest, largest)}:",
-    ]
-    return "\n".join([*lines, *memory_lines(smallest), advice])

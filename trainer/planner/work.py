@@ -7,6 +7,8 @@ from trainer.planner.memory import activations
 from trainer.planner.shapes import Layer, Part, Setting, Weights
 
 _END_OPERATIONS = 40
+# With `cpu_offload`, in bytes a second for a rank: over PCIe, and in host memory. Both are assumed.
+_HOST_LINK, _HOST_MEMORY = 4e10, 2.5e10
 
 
 class Work(NamedTuple):
@@ -102,7 +104,9 @@ def sharding(setting: Setting, weights: Weights, *, experts: bool, root: bool) -
         count * (shapes.gathered + 2 * shapes.reduced) * weights.whole + passes * 16 * weights.shard
     )
     calls = (count + gathers + passes) * (2 + weights.tensors) * bool(weights.tensors)
-    return Work(0, 0, moved, calls * shapes.costs.tensor / 3).seconds(setting)
+    offloaded = 0 if shapes.holds_state else (gathers + passes) * 4 * weights.shard
+    seconds = Work(0, 0, moved, calls * shapes.costs.tensor / 3).seconds(setting)
+    return seconds + offloaded / _HOST_LINK
 
 
 def update(setting: Setting, weights: Weights, *, experts: bool, root: bool) -> float:
@@ -114,4 +118,5 @@ def update(setting: Setting, weights: Weights, *, experts: bool, root: bool) -> 
         copies = setting.layout.expert_tensor if experts else setting.layout.tensor
         flops = 25 * side * weights.shard * copies
     moved = 4 * weights.shard * (4 + 2 * shapes.states(root))
-    return Work(flops, 0, moved, shapes.costs.tensor * weights.tensors).seconds(setting)
+    seconds = Work(flops, 0, moved, shapes.costs.tensor * weights.tensors).seconds(setting)
+    return seconds if shapes.holds_state else seconds + moved / _HOST_MEMORY

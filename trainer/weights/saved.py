@@ -50,8 +50,8 @@ def saved_model(
     for target in (config._target_, config.moe.router._target_):
         if target is not None and target not in trusted:
             raise UserError(
-                f"{checkpoint.folder} needs the class {target!r}, and importing that runs its code. "
-                f"If you trust it, name it {how_to_trust}."
+                f"{checkpoint.folder} needs the class {target!r}, and importing that runs its "
+                f"code. If you trust it, name it {how_to_trust}."
             )
     try:
         model = whole_model(config, device, seed=None)

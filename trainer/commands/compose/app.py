@@ -166,7 +166,7 @@ class App:
     def typed(
         self, composed: DictConfig, job_dir: str | None = None, idle: Collection[str] = ()
     ) -> RunConfig:
-        """Return one job's config. In a sweep, it has a `job_dir`, and the `idle` keys are reset."""
+        """Return one job's config. A sweep gives its `job_dir`, and `idle` keys to reset."""
         overrides = OmegaConf.to_container(composed.hydra.overrides.task)
         assert isinstance(overrides, list)
         layers: list[conflicts.Layer] = []

@@ -8,8 +8,13 @@ from trainer.errors import UserError
 from trainer.patterns import is_within
 
 _DEFAULT_PRESETS = {
-    "model": "tiny", "data": "stdlib", "optimizer": "adamw", "schedule": "cosine",
-    "parallel": "fsdp", "ep_plan": "alltoall", "recompute_plan": "none",
+    "model": "tiny",
+    "data": "stdlib",
+    "optimizer": "adamw",
+    "schedule": "cosine",
+    "parallel": "fsdp",
+    "ep_plan": "alltoall",
+    "recompute_plan": "none",
 }
 
 

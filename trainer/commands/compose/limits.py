@@ -89,5 +89,5 @@ def require_few_jobs(overrides: Iterable[Override], trials: int | None) -> None:
 
 def _count(value: Any) -> int:
     if isinstance(value, RangeSweep):
-        return max(1, math.ceil((value.stop - value.start) / (value.step or 1)))
+        return max(1, math.ceil(((value.stop or 0) - (value.start or 0)) / (value.step or 1)))
     return len(value.list) if isinstance(value, ChoiceSweep) else 1

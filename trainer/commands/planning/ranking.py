@@ -5,14 +5,14 @@ import functools
 from trainer.commands.requirements import check_patterns
 from trainer.config.run import RunConfig
 from trainer.errors import UserError
+from trainer.planner.advice import nothing_fits
 from trainer.planner.choice import Choice
 from trainer.planner.limits import unmodelled
-from trainer.planner.report import nothing_fits
 from trainer.planner.search import Estimate, Search
 
 
 class NothingFits(UserError):
-    pass
+    smallest: Estimate
 
 
 def _starting(config: RunConfig, ranks: int, estimates: list[Estimate]) -> list[Estimate]:
@@ -42,5 +42,7 @@ def fitting(search: Search, *, submitted: bool = False) -> list[Estimate]:
     config, estimates = search.config, search.ranked()
     fit = [one for one in estimates if not one.excess]
     if not fit:
-        raise NothingFits(nothing_fits(estimates[0], search.fewest_nodes(), submitted=submitted))
+        error = NothingFits(nothing_fits(search, estimates[0], submitted=submitted))
+        error.smallest = estimates[0]
+        raise error
     return _starting(config, search.machine.world_size, fit) if unmodelled(config) else fit
