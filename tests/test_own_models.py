@@ -10,7 +10,13 @@ import torch
 import meshmoe
 from launch.slurm.snapshot import Snapshot
 from tests.helpers import CPU, ROOT, SMALL, column, read_metrics, shell, small_job, small_run
-from tests.trainer.checkpoint.helpers import killed_before_the_last_save, run, step_folder, tensors
+from tests.trainer.checkpoint.helpers import (
+    killed_before_the_last_save,
+    run,
+    state,
+    step_folder,
+    tensors,
+)
 from tests.trainer.parallel.test_layouts import ACCUMULATE, EP, check
 from tests.trainer.weights.helpers import save, trained
 from trainer.errors import UserError
@@ -50,7 +56,9 @@ def test_a_routers_parameter_state_loss_and_metric_are_trained_saved_and_logged(
     assert 1 / 12 < logged["router/confidence"] < 1 and 0 < logged["router/loss"] < 0.025
     heavier = small_run(*settings, "model.moe.router.entropy_weight=5")
     assert heavier[0]["grad_norm"] != small_run(*settings)[0]["grad_norm"]
-    assert torch.equal(meshmoe.load_model("whole").layers["1"].moe.router.load, load)
+    config = state(step_folder("whole", 6))["config"]["model"]
+    trust = config["_target_"], config["moe"]["router"]["_target_"]
+    assert torch.equal(meshmoe.load_model("whole", trust=trust).layers["1"].moe.router.load, load)
 
 
 def test_a_users_router_takes_a_pretrained_models_weights_and_what_is_new_is_said():

@@ -72,7 +72,7 @@ def describe_state(
         wandb_id=wandb_id,
         layout=job.layout.shown_views,
         config=to_plain(config),
-        unseen_fraction=run.start.unseen_fraction,
+        unseen_fraction=min(run.start.unseen_fraction, config.data.eval_fraction),
         diverged=result.diverged or not math.isfinite(eval_loss or 0),
     )
 

@@ -85,7 +85,7 @@ class RunState:
     layout: dict[str, dict[str, int]]
     config: dict[str, Any]
     format: int = FORMAT
-    unseen_fraction: float = 1.0  # of the data's end: no run before this one has trained on it
+    unseen_fraction: float = 1.0  # of the data's end, on which no step so far has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
 
 

@@ -53,7 +53,6 @@ class Exported(NamedTuple):
 def export(
     checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, *, for_vllm: bool = True
 ) -> Exported:
-    """With no `dtype`, a tensor has the run's precision, or fp32 if it was loaded in that."""
     model, source = model_config(checkpoint), json.loads(checkpoint.files.get(SOURCE, b"{}"))
     try:
         source_type = source.get("config", {}).get("model_type")
@@ -62,22 +61,16 @@ def export(
         raise UserError(str(error)) from None
     served = vllm.converted(model, family) if for_vllm else model
     row_orders = _interleaving(model) if served.latent != model.latent else {}
-    precision = checkpoint.state.config["precision"]
-    usual = dtype or ("float32" if source.get("dtype") == "float32" else DTYPE_NAMES[precision])
+    dtypes, usual = _dtypes(checkpoint, source, dtype)
     entries = {
         name: _Entry(shape, getattr(torch, usual)) for name, shape in blanks(family, model).items()
     }
     for name, shape in checkpoint.model_shapes.items():
-        # Rounding the routers' bias would change which experts are chosen.
-        was_fp32 = dtype is None and source.get("other_dtypes", {}).get(name) == "float32"
-        own = "float32" if was_fp32 or name.endswith(ROUTER_BIAS) else usual
         order = row_orders.get(name.partition(".attention.")[2], (0,))
         untied = name == "embed.weight" and model.tie_embeddings and not served.tie_embeddings
         head = parts(family, "head.weight", shape) if untied else []
         for part in (*parts(family, name, shape), *head):
-            entries[part.name] = _Entry(
-                part.shape, getattr(torch, own), name, part.our_index, order
-            )
+            entries[part.name] = _Entry(part.shape, dtypes[name], name, part.our_index, order)
 
     files = saved_tokenizer_files(checkpoint)
     if hub.TEMPLATE in files:  # tools differ in which place they read first
@@ -127,6 +120,36 @@ def export(
     if family is QWEN2_MOE and len(set(config.get("layer_types", []))) > 1:
         notes.append("Only some layers have a window, which needs transformers 5 in this family.")
     return Exported(family, usual, len(shards), total, notes)
+
+
+def _dtypes(
+    checkpoint: Checkpoint, source: Mapping[str, Any], wanted: str | None
+) -> tuple[dict[str, torch.dtype], str]:
+    """Return each tensor's dtype, and the usual one.
+
+    Unasked, they are the loaded model's if those hold every value exactly. Otherwise that is the
+    run's precision: an fp32 run's updates may be too small for bf16. What came as fp32 stays so.
+    """
+    shapes, saved = checkpoint.model_shapes, Saved(checkpoint)
+    loaded: dict[str, torch.dtype] = {}
+    if source and wanted is None:
+        names = dict.fromkeys(shapes, source["dtype"]) | source["other_dtypes"]
+        loaded = {name: getattr(torch, names[name]) for name in shapes}
+        narrow = (name for name in shapes if loaded[name] != torch.float32)
+        if all(
+            torch.equal(rows, rows.to(loaded[name]).float())
+            for name in narrow
+            for rows in _runs_of_rows(_Entry(shapes[name], loaded[name], name), saved)
+        ):
+            return loaded, source["dtype"]
+    usual = wanted or DTYPE_NAMES[checkpoint.state.config["precision"]]
+    if loaded and source["dtype"] == "float32":
+        usual = "float32"
+    # Rounding the routers' bias would change which experts are chosen.
+    wide = {n for n in shapes if n.endswith(ROUTER_BIAS) or loaded.get(n) == torch.float32}
+    return {
+        name: torch.float32 if name in wide else getattr(torch, usual) for name in shapes
+    }, usual
 
 
 def _interleaving(model: ModelConfig) -> dict[str, Shape]:

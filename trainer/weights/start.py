@@ -56,6 +56,8 @@ def first_weights(
         upcycles, notes = model.upcycle, pretrained.notes
         files |= pretrained.files_to_keep()
         old_tokenizer = tokenizer_files(model.path, KEY, model.revision)
+        if name == BYTES:
+            notes.append("text is read as bytes, and not with a tokenizer of the model's")
     else:
         return FirstWeights(None, files, notes)
     assert model.vocab_size is not None

@@ -171,7 +171,8 @@ def numbered(monkeypatch):
 def test_no_sample_is_skipped_or_repeated_at_another_data_size(ranks, numbered, tmp_path):
     data, seen = numbered
     small_run(data, "run_dir=run train.steps=4")
-    later = f"run_dir={tmp_path}/run parallel.world_size=4 train.global_batch_size=36 train.steps=8"
+    later = f"checkpoint.resume_from={tmp_path}/run parallel.world_size=4 train.steps=8"
+    later += " train.global_batch_size=36"
     rest = [token for own in ranks(4, first_tokens, small_job(data, later)) for token in own]
     assert sorted(seen + rest) == list(range(240))
 
@@ -197,14 +198,17 @@ def test_a_range_that_is_widened_skips_what_a_run_planned_so_does(step):
     assert resumed.first_sample(12, 1) == Position(skips=[(3, 8)]).first_sample(12, 1) == 17
 
 
-def test_other_data_is_read_from_its_start_and_moved_data_is_not(numbered, capsys):
+def test_moved_data_is_the_same_and_a_branch_reads_other_data_from_its_start(numbered, capsys):
     data, seen = numbered
     small_run(data, "run_dir=run data.shuffle=false train.steps=1")
     Path("ids.npy").rename("moved.npy")
     small_run(data, "run_dir=run data.shuffle=false train.steps=2 data.path=moved.npy")
     assert "warning" not in capsys.readouterr().out
     np.save("moved.npy", np.load("moved.npy")[16:])
-    small_run(data, "run_dir=run data.shuffle=false train.steps=3 data.path=moved.npy")
+    other = data, "data.shuffle=false train.steps=3 data.path=moved.npy"
+    with pytest.raises(UserError, match=r"moved\.npy is not the data that the run has read"):
+        small_run(*other, "run_dir=run")
+    small_run(*other, "checkpoint.resume_from=run")
     assert "the data is not what the checkpoint read" in capsys.readouterr().out
     assert seen[::24] == [0, 24, 1]
 
@@ -213,14 +217,16 @@ def test_a_branched_decay_is_the_run_that_was_planned_so(unbroken, capsys):
     trunk, _ = unbroken("schedule=constant")
     decay = "schedule=wsd schedule.decay_steps=4 train.steps=7"
     planned = run("planned", decay)
-    branch = run("branch", decay, f"checkpoint.resume_from={step_folder(trunk, 3)}")
+    shutil.copytree(step_folder(trunk, 3), "source")
+    branch = run("branch", decay, "checkpoint.resume_from=source")
     assert branch == planned[3:]
     assert_same_tensors(step_folder("branch", 7), step_folder("planned", 7))
     assert 'schedule.kind: "constant" -> "wsd"' in capsys.readouterr().out
     assert state(step_folder("branch", 7))["wandb_id"] != state(step_folder(trunk, 3))["wandb_id"]
     # Once it has a checkpoint of its own, the source may be gone.
     shutil.rmtree(step_folder("branch", 7))
-    assert run("branch", decay, "checkpoint.resume_from=gone") == branch
+    shutil.rmtree("source")
+    assert run("branch", decay, "checkpoint.resume_from=source") == branch
     assert "resume_from is passed over" in capsys.readouterr().out
     with pytest.raises(UserError, match="is at step 6, and the run ends at step 6"):
         run("late", f"checkpoint.resume_from={trunk}")
@@ -252,22 +258,22 @@ def test_another_shape_is_refused_with_the_keys_that_differ(unbroken, key):
     assert len(read_metrics("run")) == 6 and not Path("new").exists()
 
 
-def test_other_changes_are_listed_and_the_run_goes_on(unbroken, capsys):
+def test_a_branchs_changes_are_listed(unbroken, capsys):
     killed_before_the_last_save(unbroken()[0], "run")
     changes = (
         "optimizer=muon model.moe.top_k=1 model.moe.capacity_factor=2 train.micro_batch_size=12"
     )
-    assert len(run("run", changes, "data.skip_steps=[[2,2]]")) == 6
+    assert len(run("new", changes, "checkpoint.resume_from=run seed=1")) == 3
     shown = capsys.readouterr().out
     for line in (
         'optimizer.kind: "adamw" -> "muon"',
         "model.moe.top_k: 2 -> 1",
         "the optimizer's state starts anew",
-        "steps 2 to 2 are learnt already",
+        "this epoch repeats some",
         "another layout changes what is learnt:\n  train.micro_batch_size: 24 -> 12",
     ):
         assert line in shown
-    assert state(step_folder("run", 6))["optimizer_updates"] == 3
+    assert state(step_folder("new", 6))["optimizer_updates"] == 3
 
 
 def test_a_finished_run_says_so_and_more_steps_extend_it(unbroken, capsys):

@@ -216,6 +216,8 @@ SEEN_BY = {
     "profile.with_stack": "test_each_setting_changes_the_trace",
     "profile.with_memory": "test_each_setting_changes_the_trace",
     "profile.record_shapes": "test_each_setting_changes_the_trace",
+    "data.too_long": "test_a_length_must_fit_the_conversations_unless_too_long_says",
+    "model.base_lr": "test_each_public_preset_has_a_rate_that_gives_way_to_any_other",
     "checkpoint.every": "test_keep_and_keep_every",
     "checkpoint.keep": "test_keep_and_keep_every",
     "checkpoint.keep_every": "test_keep_and_keep_every",

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from models.kernels.loss import IGNORED_LABEL
-from tests.helpers import CPU, small_job
+from tests.helpers import CPU, small_config, small_job
 from trainer.data.corpus import open_corpus
-from trainer.data.files import read_text
 from trainer.data.loader import Loader
 from trainer.data.order import sample_order
 from trainer.data.samples import Windows
-from trainer.data.sources import ONLY
+from trainer.data.sources import ONLY, open_sources
 from trainer.data.tokens import Part, Tokens
 from trainer.errors import UserError
 
@@ -75,11 +74,16 @@ def test_a_batch_is_checked_where_the_file_was_too_large_to_scan():
         NUMBERED.read(np.array([1]), vocabulary=8)
 
 
+def text_of(path):
+    (tokens,) = open_sources(small_config(f"data=text data.path={path}")).sources.values()
+    return bytes(tokens.ids(0, len(tokens)).tolist())
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_is_the_same_however_it_was_saved(encoding, newline):
     Path("a.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert read_text("key", Path("a.txt"))[0].tobytes() == TEXT.encode()
+    assert text_of("a.txt") == TEXT.encode()
 
 
 def test_a_folder_is_its_visible_files_in_order():
@@ -96,7 +100,7 @@ def test_a_folder_is_its_visible_files_in_order():
     Path("elsewhere/linked.txt").write_text("4")
     Path("in/link").symlink_to("../elsewhere")
     Path("in/loop").symlink_to(".")
-    assert b"".join(read_text("key", Path("in"))) == b"one\ntwo\n3\n4\n"
+    assert text_of("in") == b"one\ntwo\n3\n4\n"
     Path("in/f.gz").write_bytes(gzip.compress(b"four"))
     with pytest.raises(UserError, match=r"f\.gz is a gzip file"):
-        read_text("key", Path("in"))
+        text_of("in")

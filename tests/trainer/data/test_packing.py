@@ -1,12 +1,13 @@
 import random
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.helpers import small_config, small_job
-from tests.trainer.prepare.helpers import chat, make_tokenizer, prepare, write_rows
+from tests.helpers import compose, small_config, small_job
+from tests.trainer.prepare.helpers import CHATML, chat, make_tokenizer, prepare, write_rows
 from trainer.data.corpus import open_corpus
 from trainer.data.packing import Packing
 from trainer.data.sources import ONLY
@@ -43,7 +44,7 @@ def test_conversations_are_whole_and_either_trained_on_or_held_out():
     make_tokenizer("bpe")
     rows = [{"messages": chat(f"{n}?", "ab " * (n % 23))} for n in range(200)]
     made = prepare(write_rows("in.jsonl", rows), "--shard-tokens=2000", tokenizer="bpe")
-    settings = "data=tokens data.path=out train.seq_length=50 eval.every=1"
+    settings = "data=tokens data.path=out train.seq_length=50 eval.every=1 data.too_long=drop"
     corpus = open_corpus(small_config(settings))
     for samples, own in ((corpus.train, made[:190]), (corpus.evaluation[ONLY], made[190:])):
         packs, found = samples.drawn(np.arange(len(samples)), 1, 402), []
@@ -53,3 +54,31 @@ def test_conversations_are_whole_and_either_trained_on_or_held_out():
         assert not (packs.labelled & ~packs.real).any()
     with pytest.raises(UserError, match=r"0 packs of 8.*190 too long.*Raise the length"):
         small_job(settings, "train.seq_length=8")
+
+
+def chats_of(lengths):
+    make_tokenizer("bpe")
+    rows = [{"messages": chat("?", "ü" * (length // 2))} for length in lengths]
+    return prepare(write_rows("in.jsonl", rows), tokenizer="bpe")
+
+
+def test_a_length_must_fit_the_conversations_unless_too_long_says():
+    made, data = chats_of([20] * 150 + [500] * 48 + [900, 20_000]), "data=tokens data.path=out"
+    config = compose(data)
+    assert (config.train.seq_length, config.train.global_batch_size) == (1024, 8)
+    assert open_corpus(config).evaluation[ONLY].packing.too_long == 1
+    assert open_corpus(compose(data, "train.seq_length=600 train.global_batch_size=2"))
+    with pytest.raises(UserError, match=r"50 of 200 .* has 20,0\d\d tokens.*data\.too_long=drop"):
+        open_corpus(compose(data, "train.seq_length=128"))
+    corpus = open_corpus(compose(data, "train.seq_length=128 data.too_long=truncate"))
+    rows = corpus.train.drawn(np.arange(len(corpus.train)), None, 402)
+    assert rows.real.sum() == sum(min(128, len(ids)) for ids in made[:190])
+    assert rows.ids[0, :128].tolist() == made[150][:128]
+
+
+def test_corpora_of_two_chat_templates_do_not_mix():
+    chats_of([20] * 50)
+    Path("other.jinja").write_text(CHATML.replace("m.role", "m.role | upper"))
+    prepare("in.jsonl", "--chat-template=other.jinja", tokenizer="bpe", out="other")
+    with pytest.raises(UserError, match="different chat templates"):
+        small_job("data=mixture data.sources.a.path=out data.sources.b.path=other")

@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -114,8 +115,13 @@ def hundred_billion_prepared():
     manifest, size = json.loads(Path("huge/corpus.json").read_text()), 10**8
     manifest["shards"] = [{"name": f"{n:05}", "documents": 2, "tokens": size} for n in range(1000)]
     Path("huge/corpus.json").write_text(json.dumps(manifest))
+    offsets = np.array([0, size // 2, size], "<i8")
+    blocks = [zlib.crc32(bytes(8192))] * (2 * size // 8192) + [zlib.crc32(bytes(2 * size % 8192))]
+    np.array([*blocks, zlib.crc32(offsets)], "<u4").tofile("checksums")
     for shard in manifest["shards"]:
-        np.array([0, size // 2, size], "<i8").tofile(f"huge/{shard['name']}.offsets")
+        offsets.tofile(f"huge/{shard['name']}.offsets")
+        Path(f"huge/{shard['name']}.checksums").unlink(missing_ok=True)
+        Path(f"huge/{shard['name']}.checksums").hardlink_to("checksums")
         with Path(f"huge/{shard['name']}.tokens").open("wb") as file:
             file.truncate(2 * size)
     return "data.path=huge data.mask_documents=true"

@@ -57,25 +57,29 @@ def check(name, messages, expected, tools=None, theirs=None):
     assert labelled_runs(theirs) == expected
 
 
-def test_a_template_that_drops_earlier_reasoning():
-    make_tokenizer("bpe", FORGETFUL)
+def test_a_turn_whose_reasoning_the_template_drops_is_learnt_where_it_is_the_last():
+    tokenizer = make_tokenizer("bpe", FORGETFUL)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained("bpe").apply_chat_template
+    ours = prepare(write_rows("in.jsonl", [{"messages": TURNS, "tools": TOOLS}]), tokenizer="bpe")
+    assert ours == [theirs(one, tools=TOOLS, return_dict=False) for one in (TURNS[:3], TURNS)]
     call = f"<call>{json.dumps(CALL['function'], ensure_ascii=False)}</call>"
-    answers = ["Hello", call, TURNS[-1]["content"]]
-    check("bpe", TURNS, [f"{answer}<|im_end|>" for answer in answers], TOOLS)
+    answers = [TURNS[2]["content"], call, TURNS[-1]["content"]]
+    assert labelled_runs(tokenizer) == [f"{answer}<|im_end|>" for answer in answers]
 
 
 @pytest.mark.hub
-def test_smollm2s_template(capsys):
+def test_smollm2s_template():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         hub.small_files("test", name)
     except UserError as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     turns = [dict(turn) for turn in TURNS[1:]]
-    turns[3]["content"] = '<tool_call>[{"name": "weather", "arguments": {"n": 2}}]</tool_call>'
+    with pytest.raises(UserError, match=f"{name} does not write all of the tool calls"):
+        prepare(write_rows("in.jsonl", [{"messages": turns}]), tokenizer=name, out="refused")
+    turns[3] = {"role": "assistant", "content": '<tool_call>[{"name": "weather"}]</tool_call>'}
     expected = [f"{turn['content']}<|im_end|>" for turn in turns if turn["role"] == "assistant"]
     check(name, turns, expected, TOOLS, transformers.AutoTokenizer.from_pretrained(name))
-    assert "have tool_calls, which this template leaves out" in capsys.readouterr().out
 
 
 LOOP = "{% for m in messages %}"
@@ -84,10 +88,6 @@ TEMPLATES = {
         LOOP + "{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
         "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}",
         [" the Work<|endoftext|>", " You<|endoftext|>"],
-    ),
-    "plain words, and no prompt": (
-        LOOP + "{{ m.role }}: {{ m.content + '\\n\\n' }}{% endfor %}{{ eos_token }}",
-        [" the Work\n\n", " You\n\n<|endoftext|>"],
     ),
     "a loop over indices": (
         CHATML.replace(LOOP, "{% for i in range(messages | length) %}{% set m = messages[i] %}"),
@@ -107,7 +107,7 @@ TEMPLATES = {
     "its own tags": (
         LOOP + "<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|im_end|>{% endfor %}",
-        ["the Work", "You"],
+        ["the Work<|im_end|>", "You<|im_end|>"],
     ),
 }
 
@@ -119,15 +119,27 @@ def test_other_kinds_of_template(kind):
     check("bpe", chat("the Work", "the Work", "assistant", "You"), expected)
 
 
+@pytest.mark.parametrize("end", ["", "{{ eos_token }}"])
+def test_under_a_template_of_plain_words_each_turn_still_teaches_a_stop(end):
+    tokenizer = make_tokenizer("bpe", LOOP + "{{ m.role }}: {{ m.content }};{% endfor %}" + end)
+    prepare(write_rows("in.jsonl", [{"messages": chat("a", "b", "c", "d")}]), tokenizer="bpe")
+    assert labelled_runs(tokenizer) == [" b;<|endoftext|>", " d;<|endoftext|>"]
+
+
 @pytest.mark.parametrize(
     ("words", "expected"),
     [("{{ m.content }}", ""), ("{{ 'calls' if m.content is none else m.content }}", "calls")],
 )
 def test_a_null_content_is_null_only_to_a_template_that_asks(words, expected):
-    tokenizer = make_tokenizer("bpe", LOOP + words + "<|im_end|>{% endfor %}")
+    tokenizer = make_tokenizer(
+        "bpe",
+        LOOP + words + "{{ (m.tool_calls or '') and m.tool_calls | tojson }}<|im_end|>{% endfor %}",
+    )
     messages = [*chat("Hi"), {"role": "assistant", "content": None, "tool_calls": [CALL]}]
     prepare(write_rows("in.jsonl", [{"messages": messages}]), tokenizer="bpe")
-    assert labelled_runs(tokenizer) == [f"{expected}<|im_end|>"]
+    assert labelled_runs(tokenizer) == [
+        f"{expected}{json.dumps([CALL], ensure_ascii=False)}<|im_end|>"
+    ]
 
 
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "Yes?"}]
@@ -209,7 +221,7 @@ def test_show_marks_the_labels_and_the_end_reports_the_packs(capsys):
             [],
             "line 1 is refused by the chat template: Too few",
         ),
-        ("{{ messages[1].content }}", [], "line 1 .* cannot be found .* generation"),
+        ("{{ messages[1].content }}", [], "line 1 .* template of bpe does not write the user's"),
         (CHATML.replace("m.content", "m.value | default('')"), [], "does not write what the"),
         ("{% for %}", [], "not valid, at line 1"),
         (None, [], "no chat template. Give one with --chat-template"),

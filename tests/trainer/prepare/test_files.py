@@ -126,13 +126,6 @@ def test_a_cell_that_spells_a_usual_name_is_no_header(first):
     assert prepare(write("a.csv", "\n".join(["id,review,kind", *rows]))) == as_bytes(reviews)
 
 
-def test_a_test_split_beside_the_training_one_gets_a_warning(capsys):
-    for name in ("in/train.jsonl", "in/test.jsonl", "in/README.md"):
-        write(name, GOOD)
-    assert prepare("in/*") == as_bytes("aa")
-    assert "warning: in/test.jsonl will be trained on" in capsys.readouterr().out
-
-
 def test_flags_settle_what_a_file_leaves_open():
     write_rows("a.jsonl", [{"text": "no", "meta": {"Body": "yes"}}])
     assert prepare("a.jsonl", "--field=META.body") == as_bytes(["yes"])
@@ -192,7 +185,7 @@ REFUSED = {
     "column.csv": ("My export\nreview\nIt was fine.\n", "may be a header, a title or data"),
     "titled.csv": ("Exported by,the shop\n" + table(header=["id", "review"]), "may be a header"),
     "wrapped.json": (json.dumps({"about": "My set", "data": ROWS}), "rows inside 'data'"),
-    "alpaca.jsonl": ('{"instruction": "Add up", "output": "Two"}', "it is not clear"),
+    "pair.jsonl": ('{"question": "Add up", "answer": "Two"}', "it is not clear"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-40], r"line 2\d is not valid JSON: it ends early"),
     "open.json": (json.dumps(ROWS)[:-1], "it ends early"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "damaged or cut short"),

@@ -135,7 +135,7 @@ def test_a_mistake_is_named_and_nothing_is_lost(flags, message, capsys):
         (lambda: os.truncate("out/00000.tokens", 10), r"00000\.tokens has 10 bytes"),
         (lambda: Path("out/00000.offsets").unlink(), r"00000\.offsets cannot be read"),
         (lambda: Path("out/corpus.json").write_text("{"), "is damaged"),
-        (lambda: Path("out/corpus.json").write_text('{"format": 2}'), "format 2.*Upgrade"),
+        (lambda: Path("out/corpus.json").write_text('{"format": 3}'), "format 3.*Upgrade"),
     ],
 )
 def test_a_damaged_corpus_is_refused(damage, message):
@@ -185,6 +185,17 @@ def test_format_1_opens_whole():
     assert (job.config.model.vocab_size, len(open_corpus(job.config).train)) == (256, 5)
     assert small_job(f"data=tokens data.path={FIXTURE}/text data.tokenizer=bytes", TINY)
     assert json.loads((FIXTURE / "text/corpus.json").read_text())["format"] == 1
+
+
+def test_format_2_opens_whole():
+    """Never write these files again either."""
+    folder = FIXTURE.with_name("format_2")
+    assert documents(folder / "text") == as_bytes(["Où est la plume?", "ab " * 2000] * 3)
+    tokens = open_prepared("test", folder / "chat")
+    ids, labelled = tokens.ids(0, len(tokens)), tokens.labelled(0, len(tokens))
+    assert bytes(ids.tolist()) == b"user: Hi\xffassistant: Yes?\xffuser: 1+1\xffassistant: 2\xff"
+    assert bytes(ids[labelled].tolist()) == b" Yes?\xff 2\xff"
+    assert tokens.stop_tokens() == open_prepared("test", FIXTURE / "chat").stop_tokens() == {255}
 
 
 TINY = "train.global_batch_size=2 train.seq_length=8"

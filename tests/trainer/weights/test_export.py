@@ -46,9 +46,11 @@ def test_a_model_from_scratch_exports_as_the_family_that_fits(family, overrides)
     same_logits("out", "out")
 
 
-def test_the_default_dtype_is_bf16_and_bytes_get_a_tokenizer(capsys):
+def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     trained("run", "train.steps=20 optimizer.lr=0.01")
-    assert {tensor.dtype for tensor in stored(exported("run")).values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in stored(exported("run")).values()} == {torch.float32}
+    trained("narrow", "precision=bf16")
+    assert {one.dtype for one in stored(exported("narrow", "half")).values()} == {torch.bfloat16}
     assert "model.layers.1.mlp.experts.23.up_proj.weight" in stored("out")
     tokenizer, text = transformers.AutoTokenizer.from_pretrained("out"), "def é\t世(x):\n"
     assert (

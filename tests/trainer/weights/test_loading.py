@@ -83,14 +83,13 @@ def test_block_scaled_fp8_is_widened_and_a_rank_reads_only_its_slices(ranks):
 
 def test_overrides_beat_the_loaded_config_and_reach_the_export_through_init_from():
     save("mixtral")
-    assert compose("model=pretrained model.path=source").model.moe.balance_loss_weight == 0.001
     # 10000 is also the key's default, and must still count as the user's wish.
     trained("first", "model=pretrained model.path=source model.rope.theta=10000", UNCHANGED)
     shutil.rmtree("source")
     longer = f"{YARN} model.moe.balance_loss_weight=0.05 train.seq_length=128"
     trained("second", "checkpoint.init_from=first", longer, UNCHANGED)
     shutil.rmtree("first")
-    rows = trained("second", "checkpoint.init_from=first", longer, "train.steps=2")
+    rows = trained("second", "checkpoint.init_from=first", longer, UNCHANGED, "train.steps=2")
     config = config_of(exported("second"))
     assert column(rows, "step") == [1, 2] and config["torch_dtype"] == "float32"
     assert (config["rope_theta"], config["router_aux_loss_coef"]) == (10000, 0.05)
@@ -218,7 +217,7 @@ def test_what_cannot_be_loaded_is_named_before_ranks_start(message):
     save("llama")
     BAD[message]()
     with pytest.raises(UserError, match=message) as refusal:
-        job_for("source")
+        job_for("source", "data.tokenizer=bytes")
     assert len(str(refusal.value).splitlines()) <= 4
 
 

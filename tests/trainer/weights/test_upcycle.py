@@ -74,8 +74,9 @@ def test_what_cannot_be_upcycled_is_refused(case, overrides, message):
 def test_frozen_weights_stay_get_no_optimizer_state_and_can_thaw():
     settings = *SMALL, "router=sigmoid_bias checkpoint.every=1 checkpoint.keep=null"
     trained("run", *settings, "train.freeze=[*,!layers.1.moe.experts]")
-    trained("run", *settings, "train.steps=4")
-    first, frozen, thawed = (tensors(step_folder("run", step)) for step in (1, 3, 4))
+    trained("thawed", *settings, "train.steps=4 checkpoint.resume_from=run")
+    first, frozen = (tensors(step_folder("run", step)) for step in (1, 3))
+    thawed = tensors(step_folder("thawed", 4))
     moved = [name for name in first if not torch.equal(first[name], frozen[name])]
     assert all("layers.1.moe.experts" in name for name in moved) and len(moved) == 2 * 3
     assert len([name for name in frozen if name.startswith("optimizer/")]) == 2 * 2

@@ -128,7 +128,8 @@ def _require_tokenizer(config: RunConfig) -> None:
     ):
         raise UserError(
             f"model.path: {model.path} has no tokenizer, and bytes would mean nothing to its "
-            f"{model.vocab_size:,} ids. Set data.tokenizer to the one that it was trained with."
+            f"{model.vocab_size:,} ids. Set data.tokenizer to the one that it was trained with, or "
+            "to bytes if you mean that."
         )
 
 
