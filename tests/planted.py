@@ -67,6 +67,17 @@ elif FAULT == "dies at steps 4 and 6, once each":
 elif FAULT == "slow save":
     save = train_rank._save
     train_rank._save = lambda *args: time.sleep(4) or save(*args)
+elif FAULT == "slow disk":
+    fsync, calls = os.fsync, itertools.count(1)
+
+    def slow_once(descriptor):
+        if dist.get_rank() == 1 and next(calls) == 1:
+            time.sleep(8)
+        fsync(descriptor)
+
+    os.fsync = slow_once
+elif FAULT == "killed in an export":
+    os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 elif FAULT == "late rank":
     joined = train_rank.joined
     train_rank.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.helpers import assert_within_bounds
@@ -50,3 +51,16 @@ def test_scores_are_fp32_and_counts_exact_under_bf16():
     choices, weights = router.bfloat16()(x, context)
     assert weights.dtype == torch.float32
     assert torch.equal(context.reports[0].counts, choices.flatten().bincount())
+
+
+@pytest.mark.parametrize("level", [-60.0, -200.0, 0.0])
+def test_normalised_sigmoid_scores_sum_to_1_at_any_scale(level):
+    router = small_model({"top_k": 2}, {"score": "sigmoid"}).layers["0"].moe.router
+    logits = torch.tensor([0.0, 0.5, -30, -30, -30, -30]) + level
+    router.weight.data.copy_(logits[:, None].expand(-1, 32) / 32)
+    context = context_for(x := torch.ones(1, 10, 32))
+    context.forced_choices = {0: torch.tensor([0, 1]).expand(1, 10, 2)}
+    _, weights = router(x, context)
+    scores = logits.double().sigmoid()[:2]
+    torch.testing.assert_close(weights[0, 0], (scores / scores.sum()).float(), rtol=1e-4, atol=0)
+    assert context.reports[0].balance_loss.item() == pytest.approx(10 * 3)

@@ -27,7 +27,7 @@ CASES = {
 }
 
 
-def routed(device, kernel, moe, router, forced=None, poison=False):
+def routed(device, kernel, moe, router, forced=None, poison=False, level=0):
     torch.manual_seed(0)
     module = Router(small_config(STRONG | moe, router), layer=0).to(device)
     module.kernels = KernelsConfig(router=kernel)
@@ -35,6 +35,8 @@ def routed(device, kernel, moe, router, forced=None, poison=False):
     if module.bias is not None:
         module.bias.copy_(torch.randn(module.bias.shape) / 4)
     x = torch.randn(3, 19, 32).to(device)
+    if level:  # all logits move by it
+        x[..., 0], module.weight.data[:, 0] = 1, level
     if poison:
         x[0, 0] = torch.nan
     real = torch.arange(19, device=device) < torch.tensor([[19], [11], [0]], device=device)
@@ -79,3 +81,10 @@ def test_nan_gives_valid_distinct_experts_and_a_loss_that_shows_it(device, case)
     first = ids[0, 0].tolist()
     assert len(set(first)) == len(first) and 0 <= min(first) <= max(first) < len(report.counts)
     assert report.z_loss.isnan()
+
+
+def test_sigmoid_scores_are_normalised_where_they_all_but_vanish(device):
+    case = {"z_loss_weight": 0.0}, {"score": "sigmoid"}
+    actual, expected = (routed(device, one, *case, level=-60)[2] for one in ("triton", "torch"))
+    assert_close(actual, expected, torch.float32)
+    torch.testing.assert_close(actual["weights"].sum(-1).cpu(), torch.ones(3, 19))

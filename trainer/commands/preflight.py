@@ -26,6 +26,8 @@ from trainer.layout import (
     resolve_micro_batch,
 )
 
+_MOST_LOCAL_RANKS = 512
+
 
 class Allocation(NamedTuple):
     """Ranks that will be started on other machines."""
@@ -49,6 +51,12 @@ def prepare_job(
     config: RunConfig, corpus: Corpus | None = None, allocation: Allocation | None = None
 ) -> Job:
     """With an `allocation` the job is only for checking: its ranks settle the rest themselves."""
+    ranks = least_world_size(config)
+    if ranks > _MOST_LOCAL_RANKS and allocation is None and rank_from_environment() is None:
+        raise UserError(
+            f"This layout has {ranks:,} ranks, and the limit on one machine is "
+            f"{_MOST_LOCAL_RANKS}. Use a launcher, or trace it with `meshmoe plan +rehearse=true`."
+        )
     corpus = corpus or open_corpus(config)
     config = with_vocabulary(config, corpus)
     steps = count_steps(config.train, len(corpus.train))

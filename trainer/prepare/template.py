@@ -201,6 +201,10 @@ class Template:
         self._takes_null = bool(re.search(r"content\W{0,2}\s+is\s+(not\s+)?none", source))
         self._needs_null = self._takes_json = False
         self._probe_calls()
+        try:
+            self.render([ASKS, CALLS | {"content": None}], {})
+        except BadRow:
+            self._takes_null = False
 
     def _probe_calls(self) -> None:
         """Find the form in which the template takes a call: some paste its arguments as text."""

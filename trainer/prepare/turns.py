@@ -54,8 +54,7 @@ class Turns:
         self._call_stop: str | None = None
         with contextlib.suppress(BadRow):  # it will refuse the rows too, and say why
             self._probe()
-        with contextlib.suppress(BadRow):
-            self._probe_calls()
+        self._probe_calls()
 
     def _probe(self) -> None:
         template, messages = self._template, [ASKS, ANSWERS, ASKS, ANSWERS]
@@ -84,15 +83,21 @@ class Turns:
         self._header = prompt if is_header else before
 
     def _probe_calls(self) -> None:
-        for messages in ([ASKS, CALLS], [ASKS, CALLS, REPLIES]):
+        twice = CALLS | {"tool_calls": CALLS["tool_calls"] * 2}
+        written = [self._around_the_call([ASKS, one])[0] for one in (CALLS, twice)]
+        tokens = [self._special.findall(text.partition(PROBE)[2]) for text in written]
+        # DeepSeek-R1's ends only several calls with its stop token.
+        is_plain = any(self._stop in own for own in tokens)
+        self._call_stop = self._stop if is_plain else next(reversed(tokens[0]), None)
+        self._next[True] = self._opening(self._around_the_call([ASKS, CALLS, REPLIES])[1])
+
+    def _around_the_call(self, messages: list[Message]) -> tuple[str, str]:
+        """Return what is written for the second message, and after it. Both may be empty."""
+        with contextlib.suppress(BadRow, _Unfit):
             trace = self._template.trace(messages, {})
-            with contextlib.suppress(_Unfit):
-                start, stop = self._region(trace, messages, 1, {})
-                if len(messages) == 2:
-                    tokens = self._special.findall(trace.text[start:stop].partition(PROBE)[2])
-                    self._call_stop = self._stop if self._stop in tokens else [None, *tokens][-1]
-                else:
-                    self._next[True] = self._opening(trace.text[stop:])
+            start, stop = self._region(trace, messages, 1, {})
+            return trace.text[start:stop], trace.text[stop:]
+        return "", ""
 
     def _ending(self, after: str) -> list[str]:
         """Return the first run of special tokens in what follows an answer."""

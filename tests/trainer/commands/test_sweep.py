@@ -116,3 +116,11 @@ def test_a_killed_job_costs_only_itself_and_a_signal_ends_the_sweep():
         out = parent.stdout.read()
     assert parent.returncode == 128 + signal.SIGTERM
     assert [row[1] for row in table(out)] == ["FAILED:", "stopped", "not"]
+
+
+def test_a_key_may_have_no_effect_on_some_jobs_but_not_on_all(sweep):
+    assert sweep("run_dir=sweep optimizer=adamw,sgd optimizer.momentum=0.5")[0] == 0
+    configs = (Path(f"sweep/optimizer={kind}/config.yaml").read_text() for kind in ("adamw", "sgd"))
+    assert [yaml.safe_load(text)["optimizer"]["momentum"] for text in configs] == [0, 0.5]
+    status, _, errors = sweep("seed=1,2 optimizer.momentum=0.5")
+    assert status == 1 and "optimizer.momentum has no effect" in errors

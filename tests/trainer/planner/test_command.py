@@ -230,3 +230,31 @@ def test_a_users_plans_are_checked_and_named(capsys):
     assert "do not follow fsdp_plan.apply_modules" in capsys.readouterr().out
     with pytest.raises(UserError, match="nowhere"):
         plan(LITTLE, "cluster=h100 cluster.devices_per_node=2 fsdp_plan.apply_modules=[nowhere]")
+
+
+def planned(*overrides):
+    assert command.main(words(*overrides, "+json=out.json")) == 0
+    return json.loads(Path("out.json").read_text())[0]
+
+
+def test_where_pins_are_the_cause_it_names_them_and_asks_for_no_nodes():
+    settings = QWEN, "cluster.nodes=1 parallel=fsdp train.micro_batch_size=8 recompute_plan=none"
+    with pytest.raises(UserError, match=r"The cause is .* pins: recompute_plan\.") as refusal:
+        planned(*settings)
+    assert "nodes=" not in str(refusal.value)
+    assert (
+        planned(*settings, str(refusal.value).rpartition("\nAdd ")[2])["peak_memory_bytes"] < 78e9
+    )
+
+
+def test_where_frozen_weights_are_the_cause_a_rehearsal_shows_that_it_fits():
+    settings = "model=bench cluster=h100 cluster.devices_per_node=1 cluster.memory_bytes=7e8"
+    frozen = settings, "train.freeze=[*.experts] train.seq_length=16"
+    with pytest.raises(UserError, match=r"leaves out what train\.freeze saves.*\+rehearse=true"):
+        planned(*frozen)
+    assert planned(*frozen, "+rehearse=true")["peak_memory_bytes"] < 7e8
+
+
+def test_offloading_is_slower_where_all_fits_without():
+    offloaded = planned(QWEN, "cluster.nodes=1 fsdp_plan.cpu_offload=true")
+    assert offloaded["tokens_per_second"] < planned(QWEN, "cluster.nodes=1")["tokens_per_second"]

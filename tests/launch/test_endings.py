@@ -1,0 +1,105 @@
+"""A run that cannot go on saves, waits or fails loudly, and leaves nothing half done."""
+
+import contextlib
+import os
+import pty
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import SMALL, TRAIN, planted, read_metrics, shell, small_run
+from tests.launch.test_survival import ENDLESS, EP2, assert_saved_at_its_last_step, training
+from tests.trainer.checkpoint.helpers import saved
+from trainer.errors import UserError
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def steps_logged():
+    metrics = Path("run/metrics.jsonl")
+    return metrics.read_text().count("\n") if metrics.exists() else 0
+
+
+@contextlib.contextmanager
+def on_a_terminal(*command):
+    """Yields the process, and a function that closes its terminal."""
+    ours, theirs = pty.openpty()
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(
+        command, preexec_fn=lambda: os.login_tty(0), env=environment, **pipes
+    ) as process:
+        os.close(theirs)
+        try:
+            wait_for(lambda: steps_logged() > 1)
+            yield process, lambda: os.close(ours)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("layout", ["parallel=fsdp", EP2])
+def test_a_closed_terminal_saves(layout):
+    with on_a_terminal(*TRAIN, *SMALL, *ENDLESS, layout) as (process, close):
+        close()
+        assert process.wait(30) == 128 + signal.SIGHUP
+    assert_saved_at_its_last_step()
+
+
+def test_under_nohup_the_run_goes_on():
+    with on_a_terminal("nohup", *TRAIN, *SMALL, *ENDLESS, EP2) as (process, close):
+        close()
+        os.killpg(process.pid, signal.SIGHUP)
+        steps = steps_logged()
+        wait_for(lambda: steps_logged() > steps + 20)
+        assert not Path("run/checkpoints").exists()
+
+
+@pytest.mark.parametrize("background", ["true", "false"])
+def test_a_slow_disk_is_waited_for(background):
+    module, env = planted("slow disk")
+    settings = EP2, "run_dir=run", "parallel.timeout_seconds=2", "checkpoint.every=2"
+    command = "train", *SMALL, *settings, f"checkpoint.background={background}"
+    result = shell(sys.executable, *module, *command, env=env)
+    assert result.returncode == 0, result.stderr
+    assert "for the disk, and goes on waiting" in result.stderr
+    assert saved("run") == ["step-000002", "step-000003"]
+
+
+def test_a_deleted_run_dir_saves_and_fails():
+    with training(*ENDLESS, EP2) as parent:
+        shutil.rmtree("run")
+        _, errors = parent.communicate(timeout=30)
+    assert parent.returncode == 1 and "metrics.jsonl was deleted or moved" in errors
+    assert len(saved("run")) == 1
+
+
+@pytest.mark.parametrize("settings", ["train.steps=3", "train.steps=1 eval.every=1"])
+def test_a_run_that_ends_in_nan_fails_each_time(settings):
+    for _ in range(2):
+        with pytest.raises(UserError, match="not finite"):
+            small_run("run_dir=run optimizer=sgd optimizer.lr=1e38", settings)
+    assert read_metrics("run")[0]["loss"] > 0
+
+
+def test_the_next_export_clears_what_a_killed_one_left():
+    small_run("run_dir=run")
+    module, env = planted("killed in an export")
+    assert (
+        shell(sys.executable, *module, "checkpoint", "export", "run", "a", env=env).returncode == -9
+    )
+    assert len(list(Path().glob(".unfinished*"))) == 1
+    assert (
+        shell(sys.executable, "-m", "trainer", "checkpoint", "export", "run", "b").returncode == 0
+    )
+    assert not list(Path().glob(".*")) and Path("b/model.safetensors").exists()
