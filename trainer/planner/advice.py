@@ -38,21 +38,22 @@ def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
 
 def _remedies(search: Search, smallest: Estimate, submitted: bool) -> Iterator[str]:
     config = search.config
-    if unpinned := _without_pins(search):
-        yield from unpinned
-    elif savings := _unmodelled_savings(config):
+    unpinned = _without_pins(search)
+    yield from unpinned
+    if savings := _unmodelled_savings(config):
         yield (
             f"That leaves out what {listed(savings)} saves, so it may fit as it is. `meshmoe plan` "
             "with +rehearse=true traces the real step."
         )
-    elif (fewest := search.fewest_nodes()) is None:
-        yield "More nodes would not help. Lower train.seq_length, or free some pins as well."
-    else:
+    elif fewest := search.fewest_nodes():
         nodes, exact = fewest
         enough = (
             f"The fewest nodes that would do are {nodes}" if exact else f"{nodes} nodes would do"
         )
-        yield f"{enough}. Add {' '.join(_overrides_for(nodes, smallest.setting, submitted))}"
+        overrides = " ".join(_overrides_for(nodes, smallest.setting, submitted))
+        yield f"{'Or keep the pins. ' if unpinned else ''}{enough}. Add {overrides}"
+    elif not unpinned:
+        yield "More nodes would not help. Lower train.seq_length, or free some pins as well."
 
 
 def _unmodelled_savings(config: RunConfig) -> list[str]:

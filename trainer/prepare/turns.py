@@ -166,11 +166,12 @@ class Turns:
             return trace.regions[turn][-1]
         # It loops over copies of the messages, so compare the renderings before and after.
         with contextlib.suppress(BadRow):
-            before, after = (
-                self._template.render(messages[:n], variables) for n in (turn, turn + 1)
-            )
+            render = self._template.render
+            after, before = render(messages[: turn + 1], variables), messages[:turn]
             if trace.text.startswith(after):
-                return _common_prefix(before, after), len(after)
+                prompt = _common_prefix(render(before, variables, prompt=True), after)
+                ended = _common_prefix(render(before, variables), after)
+                return max(ended, prompt - len(self._header)), len(after)
         raise _Unfit(f"does not show where message {turn + 1} lies")
 
     def _start(

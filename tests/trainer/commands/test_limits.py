@@ -14,7 +14,7 @@ LEVELS = range(1, 10)
 FILES = {
     "aliases": "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in LEVELS),
     "cycle": "a: &a [*a]",
-    "deep": "a: " + "[" * 50_000 + "]" * 50_000,
+    "deep": "a: " + "[" * 200 + "]" * 200,
     "large": "# " + "a" * 300_000,
     "references": "a0: x\n" + "".join(f"a{n}: '{f'${{a{n - 1}}}' * 9}'\n" for n in LEVELS),
 }

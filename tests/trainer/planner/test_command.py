@@ -237,14 +237,12 @@ def planned(*overrides):
     return json.loads(Path("out.json").read_text())[0]
 
 
-def test_where_pins_are_the_cause_it_names_them_and_asks_for_no_nodes():
-    settings = QWEN, "cluster.nodes=1 parallel=fsdp train.micro_batch_size=8 recompute_plan=none"
-    with pytest.raises(UserError, match=r"The cause is .* pins: recompute_plan\.") as refusal:
-        planned(*settings)
-    assert "nodes=" not in str(refusal.value)
-    assert (
-        planned(*settings, str(refusal.value).rpartition("\nAdd ")[2])["peak_memory_bytes"] < 78e9
-    )
+def test_where_a_recipes_pins_are_the_cause_it_names_them():
+    settings = "experiment=olmoe_pretrain cluster.nodes=1 train.seq_length=32768"
+    with pytest.raises(UserError, match=r"The cause is what .* pins: ") as refusal:
+        planned(settings)
+    (overrides,) = re.findall(r"(?m)^Add (.*)", str(refusal.value))
+    assert planned(settings, overrides)["peak_memory_bytes"] < 78e9
 
 
 def test_where_frozen_weights_are_the_cause_a_rehearsal_shows_that_it_fits():

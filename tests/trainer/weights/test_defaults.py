@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import torch
 import transformers
 
 import meshmoe
-from tests.helpers import column, compose
+from tests.helpers import column, compose, shell
 from tests.trainer.checkpoint.helpers import step_folder, tensors
 from tests.trainer.prepare.helpers import CHATML, chat, make_tokenizer, prepare, write_rows
 from tests.trainer.weights.helpers import (
@@ -212,5 +211,6 @@ def test_a_tiktoken_folder_is_refused_with_a_command_that_converts_it(monkeypatc
     with pytest.raises(UserError, match="It is a tiktoken tokenizer") as refusal:
         prepare("in.jsonl", tokenizer="my kimi")
     (command,) = re.findall(r"python (-c .*)", str(refusal.value))
-    subprocess.run(f"{sys.executable} {command}", shell=True, check=True, capture_output=True)
+    result = shell("sh", "-c", f"{sys.executable} {command}")
+    assert result.returncode == 0, result.stderr[-900:]
     assert prepare("in.jsonl", tokenizer="my kimi") == [[257, 258, *" 世".encode(), 259]]
