@@ -103,3 +103,7 @@ def test_the_next_export_clears_what_a_killed_one_left():
         shell(sys.executable, "-m", "trainer", "checkpoint", "export", "run", "b").returncode == 0
     )
     assert not list(Path().glob(".*")) and Path("b/model.safetensors").exists()
+
+
+def test_a_dense_model_that_evaluates_has_not_diverged():
+    assert small_run("model.moe.num_experts=0 eval.every=3")[-1]["eval_loss"] > 0

@@ -191,9 +191,8 @@ def _train(
         vote.report(log.loss_of_folder())
     if fault := vote.first_fault():
         raise UserError(f"{fault}\nStep {result.step} is saved in {folder}, to go on from.")
-    if result.step == job.steps and (
-        result.diverged or not all(map(math.isfinite, losses.values()))
-    ):
+    final = losses.get("eval_loss", loss)
+    if result.step == job.steps and (result.diverged or not math.isfinite(final)):
         raise _diverged(result.step)
     unfinished_at = result.step if result.step < job.steps else None
     if unfinished_at:
@@ -205,7 +204,7 @@ def _train(
             say(f"\nsample   {sample}\n")
         say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
         say(f"folder   {folder}")
-    return Ending(losses.get("eval_loss", loss), result.stop_signal, unfinished_at)
+    return Ending(final, result.stop_signal, unfinished_at)
 
 
 def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:

@@ -47,6 +47,7 @@ class Turns:
         self._special, self._added = _one_of(tokenizer.special_ids), _one_of(tokenizer.added_ids)
         end = tokenizer.end_token
         self._eos = None if end is None else tokenizer.decode([end])
+        self._prompt = ""  # what `add_generation_prompt` adds
         self._header = ""  # what is written before the assistant speaks
         self._stop: str | None = None  # the token with which the template ends its last turn
         # For a template that writes none: the token that opens what follows a text, and a call.
@@ -63,7 +64,8 @@ class Turns:
                 "The chat template does not write what the assistant says. It must take each of "
                 "`messages` by its `role` and `content`."
             )
-        around = []
+        asked, bare = (template.render([ASKS], {}, prompt=ask) for ask in (True, False))
+        self._prompt, around = asked[_common_prefix(asked, bare) :], []
         for count in (2, 4):  # as the last turn, and as an earlier one
             trace = template.trace(messages[:count], {})
             with contextlib.suppress(_Unfit):
@@ -77,8 +79,7 @@ class Turns:
         self._stop = self._eos if self._eos in both else next(reversed(both or last), None)
         before, _, rest = around[-1]
         self._next[False] = self._opening(rest) if len(around) > 1 else None
-        asked, bare = (template.render([ASKS], {}, prompt=ask) for ask in (True, False))
-        prompt = asked[_common_prefix(asked, bare) :]
+        prompt = self._prompt
         is_header = prompt.strip() and before.lstrip().startswith(prompt.strip())
         self._header = prompt if is_header else before
 
@@ -171,6 +172,10 @@ class Turns:
             if trace.text.startswith(after):
                 prompt = _common_prefix(render(before, variables, prompt=True), after)
                 ended = _common_prefix(render(before, variables), after)
+                # If it has rewritten an earlier turn, look for its prompt after all other text.
+                others = (start for start, n in trace.copies if n != turn and start < len(after))
+                if self._prompt and (at := after.find(self._prompt, max(others, default=0))) >= 0:
+                    prompt = max(prompt, at + len(self._prompt))
                 return max(ended, prompt - len(self._header)), len(after)
         raise _Unfit(f"does not show where message {turn + 1} lies")
 

@@ -238,11 +238,13 @@ def planned(*overrides):
 
 
 def test_where_a_recipes_pins_are_the_cause_it_names_them():
-    settings = "experiment=olmoe_pretrain cluster.nodes=1 train.seq_length=32768"
+    settings = (
+        "experiment=olmoe_pretrain cluster.nodes=1 train.seq_length=32768 cluster.memory_bytes=40e9"
+    )
     with pytest.raises(UserError, match=r"The cause is what .* pins: ") as refusal:
         planned(settings)
     (overrides,) = re.findall(r"(?m)^Add (.*)", str(refusal.value))
-    assert planned(settings, overrides)["peak_memory_bytes"] < 78e9
+    assert planned(settings, overrides)["peak_memory_bytes"] < 40e9
 
 
 def test_where_frozen_weights_are_the_cause_a_rehearsal_shows_that_it_fits():
