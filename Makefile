@@ -10,7 +10,7 @@ MEGABLOCKS_VENV ?= .venv-megablocks
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-launch test-megablocks test-triton test-pretend test-slurm test-browser bench gpu-check gpu-wheels lint docs bytecode
+.PHONY: train test test-launch test-megablocks test-triton test-pretend test-slurm test-browser test-docs bench gpu-check gpu-wheels lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -44,6 +44,10 @@ test-slurm: $(VENV)/.installed-test bytecode
 # The report, in the chromium that is on the path.
 test-browser: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/browser/test_report.py $(ARGS)
+
+# The commands of the README and the manual, with fewer steps.
+test-docs: $(VENV)/.installed-test bytecode
+	$(BIN)/python -m pytest tests/docs/test_commands.py --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

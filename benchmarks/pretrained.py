@@ -13,8 +13,12 @@ from pathlib import Path
 
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
 
 from benchmarks.runs import read_metrics
+from trainer.commands.compose.app import App
+from trainer.data.corpus import open_corpus
+from trainer.data.loader import Loader
 
 _BATCH, _LENGTH = 4, 128
 _UPCYCLED = "model.upcycle=true model.moe.num_experts"
@@ -29,6 +33,25 @@ def _python(*arguments: str) -> int:
     )
     command = [sys.executable, "-c", measure, sys.executable, *arguments]
     return 1024 * int(subprocess.check_output(command))
+
+
+def _with_the_defaults(name: str, text: Path) -> None:
+    """Print the held-out loss around 12 steps with no other key, as transformers scores it."""
+    overrides = f"model.path={name}", "data=text", f"data.path={text}", "precision=fp32"
+    _python("-m", "trainer", "train", *overrides, "train.steps=12", "run_dir=tuned")
+    _python("-m", "trainer", "checkpoint", "export", "tuned", "tuned-out")
+    config = App("train", overrides).config()
+    size, (samples,) = config.train.global_batch_size, open_corpus(config).evaluation.values()
+    loader = Loader(sys.maxsize, size, size, 0, 1, torch.device("cpu"))
+    for label, path in (("before", name), ("of the export", "tuned-out")):
+        model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        with torch.no_grad():
+            losses = [
+                cross_entropy(model(one.tokens).logits.flatten(0, 1), one.labels.flatten()).item()
+                for one in loader.evaluation(samples, config.eval.batches)
+            ]
+        print(f"== held-out loss {label}, in transformers: {sum(losses) / len(losses):.6f}")
+    print(f"== after 12 steps, in meshmoe: {read_metrics('tuned')[-1]['eval_loss']:.6f}")
 
 
 def main() -> None:
@@ -50,6 +73,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
+        _with_the_defaults(args.model, text)
         dense = train("dense", "train.steps=1 optimizer=sgd optimizer.lr=0")[0]
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(args.model)
         ids = torch.tensor(tokenizer.encode(text.read_text()[:100_000])[: _BATCH * _LENGTH + 1])
@@ -58,7 +82,8 @@ def main() -> None:
         print(f"== loss {dense['loss']:.7f}; transformers {peer(ids, labels=ids).loss.item():.7f}")
 
         rows = train(
-            "moe", f"{_UPCYCLED}=4 parallel=ep2_fsdp optimizer.lr=5e-5 train.steps={args.steps}"
+            "moe",
+            f"{_UPCYCLED}=4 schedule.warmup_steps=10 parallel=ep2_fsdp optimizer.lr=5e-5 train.steps={args.steps}",
         )
         print(f"== upcycled: first loss {rows[0]['loss']:.7f}, last {rows[-1]['loss']:.4f}")
         print(f"== held out: dense {dense['eval_loss']:.4f}, upcycled {rows[-1]['eval_loss']:.4f}")
@@ -70,7 +95,14 @@ def main() -> None:
         train("large", f"{_UPCYCLED}=13 train.steps=1 eval.every=0 train.freeze=[*,!norm]")
         idle, started = _python("-c", "import trainer.weights.export"), time.monotonic()
         peak = _python(
-            "-m", "trainer", "checkpoint", "export", "large", "out", "--max-shard-size=500MB"
+            "-m",
+            "trainer",
+            "checkpoint",
+            "export",
+            "large",
+            "out",
+            "--dtype=bf16",
+            "--max-shard-size=500MB",
         )
         size = sum(file.stat().st_size for file in Path("out").glob("*.safetensors"))
         print(

@@ -1,3 +1,3 @@
-# Token ids, memory-mapped: a folder from `meshmoe prepare`, `.npy`, or Megatron's or nanoGPT's `.bin`.
+# Token ids: a folder from `meshmoe prepare`, `.npy`, or Megatron's or nanoGPT's `.bin`.
 kind: tokens
 tokenizer: null
