@@ -63,7 +63,8 @@ def main() -> None:
     text = args.text.absolute()
     settings = (
         f"model=pretrained data=text data.shuffle=false precision=fp32 train.seq_length={_LENGTH} "
-        f"train.global_batch_size={_BATCH} train.log_every=1 eval.batches=4 checkpoint.every=0"
+        f"train.global_batch_size={_BATCH} train.log_every=1 eval.batches=4 checkpoint.every=0 "
+        "schedule.warmup_steps=10"
     )
 
     def train(folder: str, more: str) -> list[dict[str, float]]:
@@ -83,7 +84,7 @@ def main() -> None:
 
         rows = train(
             "moe",
-            f"{_UPCYCLED}=4 schedule.warmup_steps=10 parallel=ep2_fsdp optimizer.lr=5e-5 train.steps={args.steps}",
+            f"{_UPCYCLED}=4 parallel=ep2_fsdp optimizer.lr=5e-5 train.steps={args.steps}",
         )
         print(f"== upcycled: first loss {rows[0]['loss']:.7f}, last {rows[-1]['loss']:.4f}")
         print(f"== held out: dense {dense['eval_loss']:.4f}, upcycled {rows[-1]['eval_loss']:.4f}")

@@ -19,7 +19,7 @@ from trainer.data.corpus import Corpus
 from trainer.data.position import Position, skips_ahead
 from trainer.data.sources import ONLY
 from trainer.data.tokens import Tokens
-from trainer.errors import UserError
+from trainer.errors import UserError, listed
 from trainer.metrics.folder import require_usable
 from trainer.parallel.world import from_first_rank
 from trainer.weights.grow import before_growth
@@ -38,6 +38,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     damaged: list[Path] = field(default_factory=list)  # the run's own, and newer
     warnings: list[str] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)  # since the checkpoint, to what is learnt
 
     @property
     def state(self) -> RunState | None:
@@ -96,7 +97,13 @@ def find_start(job: Job, corpus: Corpus, check: Check) -> Start:
     if own:
         _require_same_run(job, changes.of_fixed_keys() + _replaced_data(corpus, state, unread))
     _require_skips_ahead(job, state, changes)
-    start.warnings += _consequences(job, changes, start.position, unread)
+    start.changes = _consequences(job, changes, start.position, unread)
+    start.warnings += _listed(
+        "these changes since the checkpoint change what is learnt", start.changes
+    )
+    if settings := config.model.moe.layout_dependent_settings():
+        heading = f"with {' and '.join(settings)}, another layout changes what is learnt"
+        start.warnings += _listed(heading, changes.of_batch_cut())
     return start
 
 
@@ -104,9 +111,10 @@ def _require_same_run(job: Job, differences: list[str]) -> None:
     if differences:
         folder = job.config.run_dir
         (lines,) = _listed(f"{folder} holds a run with other settings", differences)
+        drop = "checkpoint.init_from=null " if job.config.checkpoint.init_from else ""
         raise UserError(
             f"{lines}\nGo back to what it had, or choose another run_dir. To branch from this "
-            f"run there, add checkpoint.resume_from={shlex.quote(str(folder))}"
+            f"run there, add {drop}checkpoint.resume_from={shlex.quote(str(folder))}"
         )
 
 
@@ -120,8 +128,10 @@ def _require_same_source(checkpoint: Checkpoint, changes: Changes) -> None:
 
 def _replaced_data(corpus: Corpus, state: RunState, unread: list[str]) -> list[str]:
     """A mixture may gain sources. One that keeps its name must keep its tokens."""
+    files = listed(corpus.passed_over[:3])
+    hint = f". If it has trained on {files}, rename those: they count as held out" if files else ""
     return [
-        f"{corpus.train.sources[name].tokens.source} is not the data that the run has read"
+        f"{corpus.train.sources[name].tokens.source} is not the data that the run has read{hint}"
         for name in unread
         if name == ONLY or DATA_SOURCE + name in state.data
     ]
@@ -232,11 +242,7 @@ def _consequences(job: Job, changes: Changes, position: Position, unread: list[s
     if changes.of("data.eval_fraction") and position.unseen_fraction < config.data.eval_fraction:
         unseen = position.unseen_fraction
         learnt.append(f"only the last {unseen:g} of the data is evaluated: the rest is not unseen")
-    warnings = _listed("these changes since the checkpoint change what is learnt", learnt)
-    if settings := config.model.moe.layout_dependent_settings():
-        heading = f"with {' and '.join(settings)}, another layout changes what is learnt"
-        warnings += _listed(heading, changes.of_batch_cut())
-    return warnings
+    return learnt
 
 
 def agree_on_start(job: Job, corpus: Corpus) -> Start:

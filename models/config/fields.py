@@ -9,8 +9,10 @@ from annotated_types import Ge, Gt, Le, Lt, MinLen
 
 T = TypeVar("T")
 
+MOST_LAYERS = 1024
+
 Count = Annotated[int, Ge(1)]
-Layers = Annotated[int, Ge(1), Le(1024)]
+Layers = Annotated[int, Ge(1), Le(MOST_LAYERS)]
 Width = Annotated[int, Ge(1), Le(1 << 20)]
 Experts = Annotated[int, Ge(0), Le(1 << 16)]
 Size = Annotated[int, Ge(1), Le(1 << 24)]

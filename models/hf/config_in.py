@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, get_args
 
 from models.config.attention import SCALING_KEYS
-from models.config.fields import ActivationName
+from models.config.fields import MOST_LAYERS, ActivationName
 from models.hf import families as known
 from models.hf.families import FAMILIES, Family
 
@@ -117,6 +117,8 @@ def _without(values: Mapping[str, Any], ignored: Collection[str], prefix: str = 
 
 
 def _whole(settings: _Settings, family: Family) -> Keys:
+    if (layers := settings["num_hidden_layers"]) > MOST_LAYERS:
+        raise Unsupported(f"has {layers:,} layers, and the limit is {MOST_LAYERS:,}.")
     yield from ((ours, settings[theirs]) for theirs, ours in _SAME.items())
     yield "init_std", settings.get("initializer_range") or 0.02
     if (padding := settings.get("pad_token_id")) is not None:

@@ -1,4 +1,7 @@
 from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Ge, Le
 
 from models.config.fields import Count, Positive, Size, fixed, free
 from trainer.errors import UserError
@@ -19,7 +22,7 @@ class TrainConfig:
     seq_length: Size = fixed(128)
     """Tokens in a sequence. [Trained weights](pretrained.md#defaults) and
     [conversations](data.md#conversations) bring a longer default."""
-    global_batch_size: Size = fixed(24)
+    global_batch_size: Annotated[int, Ge(1), Le(1 << 18)] = fixed(24)
     """Sequences in a step, over all ranks. Beside such a longer default, 8."""
     micro_batch_size: Count | None = free(None)
     """Sequences in one forward pass of one rank. null: the rank's whole share of the step, or under

@@ -65,9 +65,12 @@ def split_corpus(config: RunConfig, opened: Opened, unseen: float = 1.0) -> Corp
             holds = f"data.eval_fraction={data.eval_fraction} holds out"
             _require_a_sample(held_out, holds, "Raise the fraction, or set eval.every=0.")
             evaluation[name] = held_out
-    if data.mask_documents and not any(map(opened.has_borders, opened.sources.values())):
+    unmarked = [one for one in opened.sources.values() if not opened.has_borders(one)]
+    if len(unmarked) < len(opened.sources):  # beside others, a text file may be one document
+        unmarked = [one for one in unmarked if not one.is_text]
+    if data.mask_documents and unmarked:
         raise UserError(
-            f"data.mask_documents=true, but {next(iter(opened.sources.values())).source} does not "
+            f"data.mask_documents=true, but {unmarked[0].source} does not "
             "say where its documents end. Set data.end_token to the id that ends them, or use "
             "`meshmoe prepare`."
         )

@@ -63,7 +63,7 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
         if not files:
             raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
         root = glob_root(path) if for_training else None
-        if apart := [file.name for file in held_out(files, root)] if root else []:
+        if apart := [file.name for file in held_out(key, files, root)] if root else []:
             raise UserError(
                 f"{key}: {path} takes in {listed(apart[:3])}, which is not for training. Give the "
                 "training file, or a glob such as '*train*.bin', and the other as eval.sets.val."
@@ -129,7 +129,8 @@ def _are_single_bytes(head: bytes) -> bool:
     The low and the high byte of wider ids differ in theirs, unless both are uniform.
     """
     pairs = np.frombuffer(head[: len(head) // 2 * 2], np.uint8).reshape(-1, 2)
-    if (count := len(pairs)) < 128 or np.mean(pairs == 0) >= 0.4:
+    pairs = pairs[pairs.any(1)]  # not padding, nor the upper half of a wide id
+    if (count := len(pairs)) < 128:
         return False
     even, odd = (np.bincount(side, minlength=256) for side in pairs.T)
     # The chances that two bytes are equal: from the same side, and from different sides.

@@ -35,8 +35,9 @@ class Conversation(NamedTuple):
 
 def read_conversation(row: Any, fields: Fields) -> Conversation:
     *prompt, last = values(row, fields)
-    if fields.is_instruction:
-        parts = (_text(one) for one in (prompt[0], *(_optional(row, n) for n in CONTEXTS)))
+    contexts = [_optional(row, name) for name in CONTEXTS] if fields.takes_context else []
+    if any(one is not None for one in contexts):
+        parts = map(_text, [prompt[0], *contexts])
         prompt = ["\n\n".join(part for part in parts if part.strip())]
     given = _messages(prompt[0], "user") if prompt else []
     said = _messages(last, "assistant" if prompt else None)
@@ -140,6 +141,7 @@ def _message(given: Message) -> Message:
     if content is None and not calls and _ROLES[speaker] == "assistant":
         raise BadRow("has a message of the assistant's with no content")
     kept = {k: v for k, v in message.items() if v is not None and k != "function_call"}
+    kept |= {key: _text(kept[key]) for key in REASONING if isinstance(kept.get(key), list)}
     kept |= {
         "role": _ROLES[speaker],
         "content": None if calls and content is None else _text(content),

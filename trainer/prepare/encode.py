@@ -13,7 +13,7 @@ from trainer.data.tokenizer import BYTES, Tokenizer
 from trainer.errors import UserError
 from trainer.prepare.batches import Batch, size_of
 from trainer.prepare.conversations import read_conversation
-from trainer.prepare.fields import parse_json, unread_prose, values
+from trainer.prepare.fields import is_marked_bad, parse_json, unread_prose, values
 from trainer.prepare.options import BadRow, Options, too_large
 
 if TYPE_CHECKING:
@@ -92,6 +92,12 @@ class Encoder:
         found = values(row, batch.fields)
         if batch.unit == "row" and size_of(found) > self.options.max_document_size:
             raise too_large(self.options)
+        if batch.fields.guessed and batch.fields.chat and is_marked_bad(row):
+            raise UserError(
+                f"{batch.path} holds preference rows: the 'label' of {batch.unit} {number} marks "
+                "its answer as bad, and meshmoe has no preference training yet. Take such rows "
+                f"out. If it means something else, add --field {','.join(batch.fields.names)}."
+            )
         if batch.fields.guessed and (other := unread_prose(row, batch.fields)):
             read = ",".join(batch.fields.names)
             raise UserError(

@@ -19,17 +19,23 @@ _TEXTS = "text", "content", "document", "body"
 # Beside one of these, no other field is the row's whole text, however short their values are.
 _ANSWERS = "output", "response", "answer", "answers", "completion", "solution", "target"
 CONTEXTS = "input", "context"  # they follow an instruction
+_PROMPTS = "prompt", "instruction", "question", "input", "messages", "conversations", "conversation"
+# Whatever these hold is a part of the row, prose or not.
+_PARTS = re.compile(
+    rf"({'|'.join([*_ANSWERS, *CONTEXTS, *_PROMPTS[:3]])}|reasoning|rationale|explanation|code)s?"
+)
+_LABEL = "label"  # false for an answer that is not to be learnt
 BESIDE_A_CHAT = (
     *("tools", "functions", "system", "system_prompt", "history"),
     *("chat_template_kwargs", "documents", "reasoning_effort"),
 )
 
 _WORD = r"[^\W\d_][\w'\u2019-]*"
-# Four words, two that end a sentence, or a run of a script that has no spaces.
+# Four words, two that end a sentence, two lines, or a run of a script that has no spaces.
 _PROSE = re.compile(
     rf"(?:(?<!\S){_WORD}[,;:]?\s+(?:\S+\s+){{0,2}}?){{3}}{_WORD}"
     rf"|(?<!\S){_WORD},? {_WORD}[.!?](?!\S)"
-    r"|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{10}"
+    r"|\S\S[ \t]*\n\s*\S\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{10}"
 )
 _PROSE_SEARCHED = 2000  # characters of a value
 
@@ -53,16 +59,17 @@ class Fields(NamedTuple):
     guessed: bool = False  # so each row must hold no prose elsewhere
 
     @property
-    def is_instruction(self) -> bool:
-        return len(self.names) == 2 and _plain(self.names[0]) == "instruction"
+    def takes_context(self) -> bool:
+        """Whether an `input` or a `context` belongs to the prompt."""
+        return len(self.names) == 2 and (self.guessed or _plain(self.names[0]) == "instruction")
 
     @property
     def read(self) -> list[str]:
         """The names of all top-level fields that are read, in lower case."""
         names = [*self.names, *(name.partition(".")[0] for name in self.names)]
         if self.chat:
-            names += BESIDE_A_CHAT
-        if self.is_instruction:
+            names += *BESIDE_A_CHAT, _LABEL
+        if self.takes_context:
             names += CONTEXTS
         return list(map(_plain, names))
 
@@ -170,17 +177,12 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
 def _refuse_preferences(path: Path, column: Callable[[str], list[Any]]) -> None:
     for good, bad in (("chosen", "rejected"), ("chosen_response", "rejected_response")):
         if column(good) and column(bad):
-            prompts = (name for name in ("prompt", "instruction", "question") if column(name))
+            prompts = (name for name in _PROMPTS if column(name))
             field = ",".join([*list(prompts)[:1], good])
             raise UserError(
                 f"{path} holds preference rows ('{good}' and '{bad}'), and meshmoe has no "
                 f"preference training yet. To learn the chosen answers alone, add --field {field}."
             )
-    if column("completion") and any(str(one).lower() == "false" for one in column("label")):
-        raise UserError(
-            f"{path} holds preference rows: 'label' marks some completions as bad, and meshmoe has "
-            "no preference training yet. Take those rows out."
-        )
 
 
 def texts_in(value: Any) -> Iterator[str]:
@@ -191,6 +193,15 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(inner)
 
 
+def is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text, 0, _PROSE_SEARCHED))
+
+
+def is_marked_bad(row: Mapping[str, Any]) -> bool:
+    labels = (value for name, value in row.items() if _plain(name) == _LABEL)
+    return any(str(value).lower() in ("false", "0") for value in labels)
+
+
 def unread_prose(row: Mapping[str, Any], fields: Fields) -> str | None:
     """Return a field whose prose would be lost. One that repeats what is read loses nothing."""
     read = fields.read
@@ -198,7 +209,7 @@ def unread_prose(row: Mapping[str, Any], fields: Fields) -> str | None:
         if _plain(name) in read:
             continue
         for text in texts_in(value):
-            if _PROSE.search(text, 0, _PROSE_SEARCHED):
+            if is_prose(text) or (text.strip() and _PARTS.fullmatch(_plain(name))):
                 kept = [*texts_in([one for key, one in row.items() if _plain(key) in read])]
                 if not any(text.strip() in one for one in kept) and not (
                     _plain(name) == "text" and fields.chat and _is_formatted(text, row, fields)

@@ -17,6 +17,7 @@ _LINES_LOOKED_AT = 200
 _MOST_TITLE_ROWS = 20
 _NO_DELIMITER = "\x1f"  # for a single column, in which a comma is text
 _NAME = re.compile(r"|[^\W\d][^.!?\n]{0,40}")
+_MISSING = re.compile(r"|n/?a|nan|nil|null|none|unknown|missing|tbd", re.IGNORECASE)
 _USUAL_NAME = re.compile(
     r"(\w+_)?(id|index|label|class|category|sentiment|rating|score|date|url|source|author|name|title"
     r"|text|review|comment|sentence|paragraph|article|abstract|summary|description|message|tweet"
@@ -131,8 +132,8 @@ def _find_header(path: Path, head: list[Row], options: Options, delimiters: str)
     known = options.field or any(is_wanted(name, None) for name in header.names)
     if not known and _may_be_no_header(header):
         raise UserError(
-            f"{path}, line {header.line} may be a header, a title or data. Name the text's column "
-            "with --field NAME, or add a first line that names the columns."
+            f"{path}, line {header.line} may be a header, a title or data. If it is the header, "
+            "name the text's column with --field NAME. If not, add a line that names the columns."
         )
     return header
 
@@ -148,7 +149,8 @@ def _may_be_no_header(header: _Header) -> bool:
     if len(rows) > 2 and all(rows[0]) and _could_be_names(rows[0]) and nameless:
         return True
     over_numbers = any(
-        name and all(re.fullmatch(r"[-+]?\d[\d.,:/ TZ+-]*", cell) for cell in cells)
+        not _MISSING.fullmatch(name)
+        and all(re.fullmatch(r"[-+]?\d[\d.,:/ TZ+-]*", cell) for cell in cells)
         for name, cells in zip(names, zip(*rows, strict=True), strict=False)
     )
     usual = sum(bool(_USUAL_NAME.fullmatch(name)) for name in names)

@@ -26,6 +26,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trainer.errors import UserError
 from trainer.prepare.conversations import REASONING, Message
+from trainer.prepare.fields import is_prose, texts_in
 from trainer.prepare.options import BadRow
 
 Span = tuple[int, int]
@@ -281,7 +282,7 @@ class Template:
         ]
         return trace
 
-    def _marked(self, message: Message, index: int, owners: list[tuple[int, str]]) -> Message:
+    def _marked(self, given: Message, index: int, owners: list[tuple[int, str]]) -> Message:
         """Mark each run of text between the template's tags, and add it to `owners`."""
 
         def marker(part: str) -> Callable[[str], str]:
@@ -296,10 +297,15 @@ class Template:
 
             return mark
 
-        message = message | {"content": _map_texts(message["content"], marker("content"))}
+        message = given | {"content": _map_texts(given["content"], marker("content"))}
         if reasoning := reasoning_of(message):
             keys = message.keys() & REASONING
             message |= dict.fromkeys(keys, marker("reasoning")(reasoning))
+        if message["role"] == "assistant":  # whatever else it says, under a name that we lack
+            known = "".join([reasoning, *texts_in(given["content"])])
+            for key in message.keys() - {"content", "tool_calls", *REASONING}:
+                if any(is_prose(text) and text not in known for text in texts_in(message[key])):
+                    message[key] = _map_texts(message[key], marker(f"'{key}'"))
         return _with_arguments(message, lambda one: _map_texts(one, marker("tool calls")))
 
 

@@ -118,6 +118,12 @@ class Turns:
             conversation.learnt,
             conversation.variables,
         )
+        if variables.get("documents"):
+            choices = variables, variables | {"documents": None}
+            if len({self._template.render(messages, one) for one in choices}) == 1:
+                raise BadRow(
+                    f"cannot be learnt: {self._name} does not write `documents`. {_REMEDY}"
+                )
         while left:
             trace, spans, unfit = self._template.trace(messages, variables), [], []
             for turn in left:

@@ -96,11 +96,33 @@ def test_steps_that_are_learnt_cannot_be_skipped():
 def test_a_sweep_at_another_rate_is_refused_and_ranks_nothing(capfd):
     sweep = ["train", "-m", *SMALL, "run_dir=sweep", "seed=1,2"]
     assert main([*sweep, "optimizer.lr=0.01"]) == 0
-    for rate in (["optimizer.lr=0.02"], []):
+    for settings, line in {
+        "optimizer.lr=0.02": "optimizer.lr: 0.01 -> 0.02",
+        "": "optimizer.lr: 0.01 -> 0.003",
+        "optimizer.lr=0.01 train.steps=2": "train.steps: 3 -> 2",
+        "optimizer.lr=0.01 precision=bf16": 'precision: "fp32" -> "bf16"',
+    }.items():
         capfd.readouterr()
-        assert main([*sweep, *rate]) == 1
+        assert main([*sweep, *settings.split()]) == 1
         out, errors = capfd.readouterr()
-        assert "optimizer.lr: 0.01 ->" in errors and "resume_from" in errors and not out
+        assert line in errors and "resume_from" in errors and not out
+
+
+def test_a_branch_has_its_parents_model_and_seed_and_a_rate_for_its_own_optimizer():
+    small_run("run_dir=run seed=3 model.rope.theta=50 optimizer=sgd optimizer.lr=0.5")
+    config = compose("checkpoint.resume_from=run")
+    assert (config.seed, config.model.rope.theta, config.optimizer.lr) == (3, 50, 0.003)
+    assert compose("checkpoint.resume_from=run optimizer=sgd").optimizer.lr == 0.5
+
+
+def test_the_way_to_branch_works_as_typed_beside_init_from():
+    small_run("run_dir=first")
+    command = "checkpoint.init_from=first run_dir=second"
+    small_run(command)
+    with pytest.raises(UserError) as refusal:
+        small_run(command, "seed=1 train.steps=4")
+    advice = str(refusal.value).rpartition(" add ")[2]
+    assert column(small_run(command, "seed=1 train.steps=4 run_dir=third", advice), "step") == [4]
 
 
 def test_a_key_that_the_command_leaves_out_keeps_the_runs_value(capsys):
@@ -137,6 +159,9 @@ def test_a_fine_tune_of_the_last_release_resumes_with_the_defaults_that_it_had()
     for row, wanted in zip(read_metrics("run"), expected["rows"], strict=True):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=1e-5)
     assert "warning" not in Path("run/train.log").read_text()
+    other = Path(__file__).parents[1] / "prepare/format_2/chat"
+    branch = f"run_dir=new checkpoint.resume_from={RELEASED}/run data.path={other}"
+    assert compose(expected["overrides"], branch).data.too_long is None
     fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
     then = by_key(state(step_folder("run", 2))["config"], fixed)
     assert by_key(to_plain(config), then) == then

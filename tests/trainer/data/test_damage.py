@@ -116,7 +116,7 @@ def test_a_text_with_a_zeroed_stretch_is_refused():
 @pytest.mark.parametrize("size", [600, 9001])
 def test_8_bit_ids_are_not_read_as_16_bit_ones(size):
     letters = np.frombuffer(LICENSE.encode(), np.uint8)[200 : 200 + size]
-    for ids in (letters, np.unique(letters, return_inverse=True)[1]):
+    for ids in (letters, np.unique(letters, return_inverse=True)[1], letters % 4 * (letters % 2)):
         ids.astype(np.uint8).tofile("ids.bin")
         with pytest.raises(UserError, match="8-bit ids"):
             small_job("data=tokens data.path=ids.bin")

@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import CPU, column, compose, small_config, small_job, small_run
+from tests.helpers import CPU, ROOT, column, compose, small_config, small_job, small_run
 from trainer.build import build
 from trainer.data.corpus import open_corpus
 from trainer.errors import UserError
 from trainer.resume import agree_on_start
 
 SIZES = {"a": 400, "b": 30, "c": 200}
+MASKED = f"data.sources.b.path={ROOT}/conf data.tokenizer=bytes data.mask_documents=true"
 FIRSTS = {"a": 0, "b": 400, "c": 500}
 
 
@@ -114,6 +115,7 @@ def test_sources_as_people_type_them():
         ("data.sources.a.path=gone", "gone does not exist"),
         ("data.sources.a.path=x eval.sets.a=y", "would both log eval_loss/a"),
         ("data.sources.a.path=a.npy data.sources.b.path=a.txt", "is text, but data.tokenizer"),
+        (f"data.sources.a.path=a.npy {MASKED}", r"a\.npy does not say where its documents end"),
         ("data.sources.a.path=a.jsonl", "Run `meshmoe prepare`"),
     ],
 )

@@ -30,6 +30,7 @@ INSTRUCTIONS = {
         "response": "fig pear",
         "n": "x",
     },
+    "a prompt": {"prompt": "Sort these.", "input": "pear fig", "completion": "fig pear"},
     "no input": {"Instruction": ASKED, "Input": "", "Output": "fig pear"},
     "with its text": {
         "instruction": ASKED,
@@ -55,14 +56,21 @@ PREFERENCE = {"prompt": "Hi", "chosen": chat("Hi", "Yes?"), "rejected": chat("Hi
 LOSSY = {
     "preference rows": [PREFERENCE],
     r"preference rows \('chosen'": [{"chosen": PROSE, "rejected": "No"}],
-    "preference rows: 'label'": [{"prompt": "Hi", "completion": "No", "label": False}],
+    "preference rows: the 'label'": [{"prompt": "Hi", "completion": "No", "label": False}],
     "line 1 has prose in 'summary'": [{"text": PROSE, "summary": "A wet day indeed."}],
     "line 41 has prose in 'note'": [{"text": "a", "note": ""}] * 40
     + [{"text": "a", "note": PROSE}],
     "prose in 'meta'": [
         {"text": PROSE, "meta": {"abstract": "今日は一日中谷間で雨が降っていました"}}
     ],
-    "prose in 'context'": [{"prompt": "Why?", "completion": "So.", "context": PROSE}],
+    "prose in 'answer'": [{"text": "Capital of France?", "answer": "Paris"}],
+    "prose in 'snippet'": [{"prompt": "Why?", "completion": "So.", "snippet": "x=3\ny=4"}],
+    "'label' of line 41": [{"messages": chat("a", "b"), "label": n} for n in [1] * 40 + [0]],
+    "--field input,chosen": [{"input": "Hi", "chosen": "Yes?", "rejected": "No"}],
+    "all of the 'thought'": [
+        {"messages": [{"role": "assistant", "content": "a", "thought": PROSE}]}
+    ],
+    "does not write `documents`": [{"messages": chat("a", "b"), "documents": [{"text": PROSE}]}],
     "it is not clear": [{"problem": PROSE, "answer": 4}],
     "two different system prompts": [
         {"system": "a", "messages": [{"role": "system", "content": "b"}]}
@@ -97,6 +105,7 @@ def test_named_fields_are_read_alone_and_metadata_is_no_prose():
     [
         "good movie,positive\nit was too long for me,negative\nwho made this one,neutral\n",
         "Hello\nWhere are you going\nTo the old mill\n",
+        "Alice,NA,Hello there\nBob,31,How are you\nEve,22,Not too bad\n",
         "great\tfive\nnot my kind of thing\ttwo\n",
     ],
 )
@@ -118,6 +127,9 @@ FOLDERS = [
     (["wiki.train.raw"], ["wiki.valid.raw", "wiki.test.raw"]),
     (["train/a.txt", "train/b.txt"], ["dev/a.txt", "Test/a.txt"]),
     (["corpus.txt", "contest.txt", "driving test.txt"], ["test-00000-of-00001.txt"]),
+    (["myTrain.md", "Training Day.txt", "Dev Patel.txt"], ["myTest.md", "test/train_times.txt"]),
+    (["corpus.txt"], ["val2017.txt", "corpus.dev", "corpus_held-out.txt"]),
+    (["blood-test.txt", *(f"{n}.txt" for n in range(20))], []),
     (["train.py", "test_io.py", "eval.py", "tests/notes.txt"], []),
 ]
 
@@ -144,12 +156,18 @@ def test_they_are_read_when_named():
     with pytest.raises(UserError, match="only files that are named for evaluation"):
         prepare("in")
     assert prepare("in/val.txt", "in/test-*") == as_bytes(["val\n", "test-1\n", "test-2\n"])
+    Path("in/web-dev.txt").write_text("a")
+    with pytest.raises(UserError, match=r"web-dev\.txt may be a split for evaluation, or a doc"):
+        prepare("in", out="unclear")
 
 
 BURN = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 TOO_MUCH = {
     "limit is 4,096": (CHATML, json.dumps({"messages": chat(*"ab" * 3000)})),
-    "too deep": (CHATML, '{"prompt": 1, "completion": 2, "tools": ' + "[" * 900 + "]" * 900 + "}"),
+    "too deep": (
+        CHATML,
+        '{"prompt": 1, "completion": 2, "tools": ' + "[" * 9000 + "]" * 9000 + "}",
+    ),
     "takes over 3 s": (BURN + CHATML, json.dumps({"messages": chat("a", "b")})),
     "too large": ("{{ 'a' * 10**10 }}" + CHATML, json.dumps({"messages": chat("a", "b")})),
 }

@@ -17,7 +17,7 @@ from trainer.checkpoint import history
 from trainer.checkpoint.format import RunState
 from trainer.config.optimizer import OptimizerConfig
 from trainer.config.run import RunConfig
-from trainer.config.schema import by_key, parse, resume_rules, set_keys
+from trainer.config.schema import by_key, parse, resume_rules, set_keys, to_plain
 from trainer.config.train import TrainConfig, count_steps
 from trainer.data.corpus import MOST_DROPPED, conversation_edges, split_corpus
 from trainer.data.sources import Opened, open_sources
@@ -65,7 +65,15 @@ def settle(
         if runs and "data.tokenizer" not in given:
             _require_tokenizer(config)
         return with_values(_for_a_new_run(config, given))
-    kept = _saved_values(saved, config, is_own=own is not None, in_sweep=job_dir is not None)
+    if own is None:
+        kept = _for_a_branch(saved, config)
+    elif job_dir is None:
+        fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
+        kept = _saved(saved, [*fixed, *_KEEPING, "train.steps", "data.skip_steps"])
+    else:
+        kept = _for_a_job(saved, config, given)
+    if _TOO_LONG not in by_key(saved.config, [_TOO_LONG]) and _has_read_the_chats(saved, config):
+        kept[_TOO_LONG] = "drop"  # before that key, any number could be dropped
     if any(key in given for key in _DURATION):
         kept.pop("train.steps", None)
     try:
@@ -84,25 +92,38 @@ def settle(
     return resumed
 
 
-def _saved_values(
-    saved: RunState, config: RunConfig, *, is_own: bool, in_sweep: bool
-) -> dict[str, Any]:
-    """Return the checkpoint's values that stand where the command gives none."""
-    keys = list(_DERIVED)
-    if is_own:
-        keys += _KEEPING
-    if is_own and not in_sweep:  # a sweep's table must rank what its command says
-        fixed = (key for key, rule in resume_rules().items() if rule == "fixed")
-        keys += ["train.steps", "data.skip_steps"]
-        keys += (key for key in fixed if not key.endswith(("._target_", ".arguments")))
-    values = by_key(saved.config, keys)
-    if is_own and in_sweep and values[_LR] != OptimizerConfig().lr:
+def _saved(saved: RunState, keys: list[str]) -> dict[str, Any]:
+    """Return a checkpoint's values of these keys, but no class: only the user names code."""
+    return by_key(saved.config, (k for k in keys if not k.endswith(("._target_", ".arguments"))))
+
+
+def _for_a_branch(saved: RunState, config: RunConfig) -> dict[str, Any]:
+    """Return the parent's model, order of samples and sizes, and any rate that carries over."""
+    model = [key for key in resume_rules() if key.startswith("model.")]
+    values = _saved(saved, [*model, "seed", "data.shuffle", "data.eval_fraction", *_DERIVED])
+    if (saved.config["optimizer"]["kind"] == "sgd") != (config.optimizer.kind == "sgd"):
         values[_LR] = _rate(config) or OptimizerConfig().lr
-    if _TOO_LONG not in values:  # before that key, any number could be dropped
-        with contextlib.suppress(UserError):
-            if len(_conversation_lengths(open_sources(config))):
-                values[_TOO_LONG] = "drop"
     return values
+
+
+def _for_a_job(saved: RunState, config: RunConfig, given: Collection[str]) -> dict[str, Any]:
+    """Return a new job's defaults, or else the ones that this job of a sweep has had.
+
+    The sweep's table must rank what its command says, so no value that was typed is kept.
+    """
+    values = _saved(saved, [*_DERIVED, *_KEEPING])
+    plain = by_key(to_plain(RunConfig()), [_LR, _WARMUP, _LENGTH, _BATCH])
+    fresh = plain | _for_a_new_run(config, given)
+    if config.model.path or config.checkpoint.init_from:
+        del plain[_WARMUP]  # it has followed the run's length, which may change
+    return values | {key: fresh[key] for key in plain if values[key] != plain[key]}
+
+
+def _has_read_the_chats(saved: RunState, config: RunConfig) -> bool:
+    with contextlib.suppress(UserError):
+        chats = {one.fingerprint for one in open_sources(config).sources.values() if one.is_chat}
+        return bool(chats) and chats <= {one.fingerprint for one in saved.data.values()}
+    return False
 
 
 def _rate(config: RunConfig) -> float | None:

@@ -4,13 +4,16 @@ import contextlib
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from trainer.checkpoint import history
 from trainer.checkpoint.reading import Checkpoint
 from trainer.config.job import Job
 from trainer.errors import UserError
 from trainer.metrics.curves import read_curves
+
+if TYPE_CHECKING:  # it imports torch
+    from trainer.resume import Start
 
 
 @dataclass
@@ -34,6 +37,24 @@ class Entry:
         self.state, self.error = "failed", error
         sys.stdout.flush()
         print(f"error: job {self.name} failed: {error}", file=sys.stderr, flush=True)
+
+    def expect(self, start: "Start", *, sets_precision: bool) -> None:
+        """Take note of where the job would start. Refuse a result that another command made."""
+        assert self.job is not None
+        self.warnings = start.warnings
+        if start.state is None or start.origin != "run_dir" or start.state.step < self.job.steps:
+            return
+        changes = [
+            one for one in start.changes if sets_precision or not one.startswith("precision")
+        ]
+        if start.state.step > self.job.steps:
+            changes.append(f"train.steps: {start.state.step} -> {self.job.steps}")
+        if changes:
+            raise UserError(
+                "\n  ".join([f"{self.folder} has finished with other settings:", *changes])
+                + "\nGo back to what it had, or choose another run_dir, with "
+                "checkpoint.resume_from to branch."
+            )
 
     def collect(self) -> bool:
         """Take the results from the folder, if the run there has reached its last step."""

@@ -17,7 +17,7 @@ class Local:
         corpus = open_corpus(config)
         entry.job = job = prepare_job(config, corpus)
         require_room(job, job.layout.world_size)
-        entry.warnings = check_folder(job, corpus).warnings
+        entry.expect(check_folder(job, corpus), sets_precision=config.precision != "auto")
 
     def run(self, entries: Sequence[Entry]) -> None:
         for number, entry in enumerate(entries, 1):

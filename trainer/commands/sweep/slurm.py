@@ -5,6 +5,7 @@ import functools
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,9 @@ class Slurm:
         self._settings.append(settings)
         asked, corpus = request(config, settings, self._sweep.name), open_corpus(config)
         entry.job = job = prepare_job(asked.config, corpus, asked.allocation)
+        # Once the job has a checkpoint, the same command comes with these filled in.
+        train = replace(config.train, steps=job.steps, tokens=None, epochs=None)
+        asked = asked._replace(config=replace(asked.config, model=job.config.model, train=train))
         self._requests[entry.folder] = asked
         if config.model.has_own_code:
             self._snapshot.add_users_modules()
@@ -65,7 +69,7 @@ class Slurm:
                 )
             entry.state, self._submitted[entry.folder] = "queued", earlier
         else:
-            entry.warnings = check_folder(job, corpus).warnings
+            entry.expect(check_folder(job, corpus), sets_precision=config.precision != "auto")
 
     @functools.cached_property
     def _queue(self) -> dict[str, queue.Status]:
