@@ -44,14 +44,18 @@ def shortened(command):
     command = command.replace("--rdzv-endpoint HOST", f"--rdzv-endpoint 127.0.0.1:{free_port()}")
     command = re.sub(r"--nproc-per-node 8(.*doctor)", r"--nproc-per-node 2\1", command)
     if "hydra/launcher=" in command:
-        return f"{command} hydra.launcher.dry_run=true"
+        device = "" if "doctor" in command else " device=cuda"  # or it would ask a real SLURM
+        return f"{command} hydra.launcher.dry_run=true{device}"
+    if command.startswith("meshmoe plan model=") and "cluster=" not in command:
+        return f"{command} cluster=h100"
     if re.search("optuna|lr_search", command):
         command += " hydra.sweeper.n_trials=2"
     # Later commands need those runs' checkpoints, and a profile its steps.
-    keeps_its_length = re.search(r"runs/a\b|resume_from|profile\.", command)
-    if re.search(r"train\.py |meshmoe train ", command) and not keeps_its_length:
-        command += " train.steps=2 train.tokens=null train.epochs=null"
-    return command
+    if not re.search(r"train\.py |meshmoe train ", command) or "profile." in command:
+        return command
+    if re.search(r"runs/a\b|resume_from", command):
+        return f"{command} train.seq_length=8"
+    return f"{command} train.steps=2 train.tokens=null train.epochs=null eval.batches=1"
 
 
 @pytest.fixture

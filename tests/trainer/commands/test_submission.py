@@ -8,8 +8,11 @@ from launch import launcher
 from launch.local import share_cores
 from launch.rank import Rank
 from launch.slurm import step
-from tests.helpers import SMALL, words
+from tests.helpers import SMALL, compose, words
 from trainer.commands.cli import main
+from trainer.commands.sweep.entry import Entry
+from trainer.commands.sweep.slurm import Slurm
+from trainer.commands.train import train
 from trainer.config.schema import key_types
 from trainer.config.slurm import SlurmConfig
 
@@ -144,3 +147,15 @@ def test_jobs_and_steps_meet_on_ports_of_their_own(srun):
 def test_a_lone_task_starts_its_own_ranks(srun):
     srun(STEP_NUM_TASKS=1)
     assert launcher.rank_from_environment() is None
+
+
+def test_the_same_command_asks_for_the_same_once_the_job_has_a_checkpoint():
+    def digest():
+        slurm, entry = Slurm(Path("run").absolute()), Entry("run")
+        config = compose("device=cpu precision=fp32 train.seq_length=8 run_dir=run")
+        slurm.check(entry, config, SlurmConfig(dry_run=True))
+        return slurm._requests[entry.folder].digest
+
+    before = digest()
+    train(compose("device=cpu precision=fp32 train.seq_length=8 run_dir=run"))
+    assert digest() == before
