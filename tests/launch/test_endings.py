@@ -30,15 +30,18 @@ def steps_logged():
     return metrics.read_text().count("\n") if metrics.exists() else 0
 
 
+def log_in():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup themselves
+    os.login_tty(0)
+
+
 @contextlib.contextmanager
 def on_a_terminal(*command):
     """Yields the process, and a function that closes its terminal."""
     ours, theirs = pty.openpty()
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     environment = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen(
-        command, preexec_fn=lambda: os.login_tty(0), env=environment, **pipes
-    ) as process:
+    with subprocess.Popen(command, preexec_fn=log_in, env=environment, **pipes) as process:
         os.close(theirs)
         try:
             wait_for(lambda: steps_logged() > 1)
