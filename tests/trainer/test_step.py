@@ -133,8 +133,8 @@ def test_the_next_step_is_read_meanwhile_and_its_error_waits_its_turn():
             raise OSError("unreadable")
         return step
 
-    steps = fetched_ahead(read, range(1, 4), CPU)
-    assert next(steps) == 1
+    steps = fetched_ahead(read, range(1, 4), CPU, check=lambda step: None)
+    assert next(steps)[0] == 1
     assert reached.wait(10)
     with pytest.raises(OSError, match="unreadable"):
         next(steps)

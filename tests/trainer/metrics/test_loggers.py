@@ -24,7 +24,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume():
     settings = "logger=tensorboard run_dir=run checkpoint.every=2 train.steps=4"
     small_run(settings)
     Path("run/checkpoints/step-000004").rename("lost")
-    small_run(settings, "optimizer.lr=0.1")
+    small_run(settings, "train.steps=5")
     events = EventAccumulator("run/tensorboard").Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4]
     losses = [event.value for event in events.Scalars("loss")]
@@ -48,13 +48,14 @@ def wandb_losses(run_id):
 
 def test_wandb_keeps_its_run_after_a_crash_and_starts_another_after_a_rollback():
     def from_step_two(*changes):
-        shutil.rmtree("run/checkpoints/step-000004", ignore_errors=True)
+        for later in Path("run/checkpoints").glob("step-00000[45]"):
+            shutil.rmtree(later)
         rows = small_run("logger=wandb run_dir=run checkpoint.every=2 train.steps=4", *changes)
         return json.loads(Path("run/run.json").read_text())["wandb_id"], column(rows, "loss")
 
     first, abandoned = from_step_two()
-    second, losses = from_step_two("optimizer.lr=0.1")
-    assert from_step_two("optimizer.lr=0.1") == (second, losses)
+    second, losses = from_step_two("train.steps=5")
+    assert from_step_two("train.steps=5") == (second, losses)
     assert second != first and losses != abandoned
     assert wandb_losses(first) == (pytest.approx(abandoned), {"abandoned"})
     assert wandb_losses(second) == (pytest.approx(losses), set())

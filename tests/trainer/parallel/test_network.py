@@ -101,7 +101,7 @@ def test_a_node_that_cannot_be_reached_is_named(monkeypatch):
 
 
 def test_the_gloo_groups_are_made_before_the_data_is_opened(monkeypatch):
-    events, new_group, open_corpus = [], train_rank.host_group, train_rank.open_corpus
+    events, new_group, open_sources = [], train_rank.host_group, train_rank.open_sources
 
     def noted_group(seconds):
         events.append(os.environ["GLOO_SOCKET_IFNAME"])
@@ -109,7 +109,7 @@ def test_the_gloo_groups_are_made_before_the_data_is_opened(monkeypatch):
 
     monkeypatch.setattr(train_rank, "host_group", noted_group)
     monkeypatch.setattr(
-        train_rank, "open_corpus", lambda c: events.append("data") or open_corpus(c)
+        train_rank, "open_sources", lambda c: events.append("data") or open_sources(c)
     )
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     small_run("train.steps=1")

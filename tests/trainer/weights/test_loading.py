@@ -217,7 +217,7 @@ def test_what_cannot_be_loaded_is_named_before_ranks_start(message):
     save("llama")
     BAD[message]()
     with pytest.raises(UserError, match=message) as refusal:
-        job_for("source", "data.tokenizer=bytes")
+        job_for("source", "" if "tokenizer" in message else "data.tokenizer=bytes")
     assert len(str(refusal.value).splitlines()) <= 4
 
 
