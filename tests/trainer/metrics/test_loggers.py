@@ -24,7 +24,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume():
     settings = "logger=tensorboard run_dir=run checkpoint.every=2 train.steps=4"
     small_run(settings)
     Path("run/checkpoints/step-000004").rename("lost")
-    small_run(settings, "train.steps=5")
+    small_run(settings, "data.skip_steps=[[3,3]]")
     events = EventAccumulator("run/tensorboard").Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4]
     losses = [event.value for event in events.Scalars("loss")]
