@@ -4,7 +4,7 @@ A collective's own timeout names only the rank that waited, and NCCL's aborts th
 rank watches its main thread. The first to lose patience calls the roll through the store. All
 answer with their stacks and how many collectives they have begun, and those behind have hung.
 The sends and receives of a pipeline or a ring are not counted, so there the stack decides.
-While any rank waits for its disk, none loses patience.
+While any rank is in disk I/O, no rank times out.
 """
 
 import contextlib
@@ -162,7 +162,7 @@ class Watchdog:
         self._connect, self._collectives = connect, collectives
         self._over, self._suspicious = threading.Event(), threading.Event()
         self._idle = 0.0
-        self._disk_beats = 0  # the store's count, which rises while any rank waits for its disk
+        self._disk_heartbeat = 0  # in the store. It rises while any rank is in disk I/O.
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -178,7 +178,7 @@ class Watchdog:
         tick, answerer = min(1.0, self._seconds / 20), None
         now, no_step, still, on_disk = (-1, -1, 0, _position()), 0.0, 0.0, 0.0
         while not self._over.wait(tick):
-            before, now = now, (_steps, _progress, self._disk_beats, _position())
+            before, now = now, (_steps, _progress, self._disk_heartbeat, _position())
             no_step = no_step + tick if now[0] == before[0] else 0.0
             self._idle = self._idle + tick if now[1] == before[1] else 0.0
             still = still + tick if now == before else 0.0
@@ -206,7 +206,7 @@ class Watchdog:
         store = self._connect()
         pause = min(_POLL_SECONDS, self._seconds / 10)
         while self._suspicious.is_set() and not self._over.wait(pause):
-            self._disk_beats = store.add("hang/disk", len(waiting_for_disk.under_way))
+            self._disk_heartbeat = store.add("hang/disk", len(waiting_for_disk.under_way))
             if store.check(["hang/callers"]):
                 store.set(f"hang/{self._rank.index}", json.dumps(self._own_answer()))
                 return

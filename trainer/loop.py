@@ -45,7 +45,7 @@ class Run:
         return self.loader.training(self.corpus.train.led_by(self.start.leads), first, seed)
 
     def check_evaluation(self, step: int) -> None:
-        """Read what this step will evaluate on: damage found then could not be saved from."""
+        """Verify this step's evaluation data early, while the ranks can still agree to save."""
         for samples in self.corpus.evaluation.values() if self.job.evaluates_at(step) else []:
             for _ in self.loader.evaluation_rows(samples, self.job.config.eval.batches):
                 note_progress()

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from launch.slurm.snapshot import HOME
+from trainer.cache import cache_folder
 from trainer.checks.devices import versions
 from trainer.checks.result import Result
 
@@ -25,7 +26,7 @@ _LASTING = "passed", "wrong", "crashed", "skipped"
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshmoe", "kernels")
+    return cache_folder() / "kernels"
 
 
 @functools.cache

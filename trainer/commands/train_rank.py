@@ -177,7 +177,7 @@ def _train(
             losses = {} if result.stop_signal == FAULT else _evaluate_if_due(run, result.step)
             if log is not None:
                 _log_step(log, run, result, losses)
-                vote.report(log.loss_of_folder())
+                vote.report(log.check_folder())
             if report := profiler.after(result.step):
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
@@ -188,7 +188,7 @@ def _train(
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
     if log is not None:
         log.screen.end_progress()
-        vote.report(log.loss_of_folder())
+        vote.report(log.check_folder())
     if fault := vote.first_fault():
         raise UserError(f"{fault}\nStep {result.step} is saved in {folder}, to go on from.")
     final = losses.get("eval_loss", loss)
@@ -232,7 +232,10 @@ def _save(
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
-    """This also reads, while the data is still as it was, all that checkpoints record of it."""
+    """Refuse data that differs between ranks.
+
+    This also caches each fingerprint and checksum, so that a save never reads a damaged file.
+    """
     sets = [samples.tokens for samples in corpus.all_samples()]
     marks = [(len(tokens), tokens.fingerprint, tokens.checksum) for tokens in sets]
     for tokens, own, first in zip(sets, marks, from_first_rank(marks), strict=True):

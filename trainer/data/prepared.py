@@ -85,7 +85,7 @@ def read_manifest(key: str, folder: Path) -> Manifest:
 
 
 def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, int]:
-    """By suffix, in the order in which the checksums of the others lie in the last."""
+    """Return each file's size by suffix, in the order that the checksum file covers them."""
     sizes = {IDS: shard.tokens * int(ID_TYPES[dtype][-1]), OFFSETS: 8 * (shard.documents + 1)}
     if kind == "chat":
         sizes[LABELS] = shard.tokens

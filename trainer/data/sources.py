@@ -92,9 +92,9 @@ def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[s
 def _one_tokenizer(
     wanted: str | None, revision: str | None, opened: list[Tokens]
 ) -> tuple[str | None, str | None]:
-    """Return its name, and its fingerprint if the data gives one.
+    """Return the name of the run's tokenizer, and its fingerprint if the data gives one.
 
-    Where one has added tokens to the others, it is that one.
+    If one source's tokenizer extends the others with added tokens, the run uses that one.
     """
     # A chat corpus first: its copy of the tokenizer has the template that it was made with.
     made = [(one, one.maker) for one in sorted(opened, key=lambda t: not t.is_chat) if one.maker]

@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from launch.watchdog import note_progress, waiting_for_disk
 from trainer import hub
+from trainer.cache import cache_folder
 from trainer.data.arrays import BlockChecksums, OnDisk
 from trainer.data.files import read_text
 from trainer.data.tokenizer import Tokenizer
@@ -166,7 +167,7 @@ def _pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _cache() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "meshmoe", "text")
+    folder = cache_folder() / "text"
     with contextlib.suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
     return folder.absolute() if os.access(folder, os.W_OK) else Path(_scratch().name)

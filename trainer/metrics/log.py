@@ -91,7 +91,7 @@ class RunLog:
         )
         return {NEW_RUN_ID: self.wandb_id}
 
-    def loss_of_folder(self) -> str | None:
+    def check_folder(self) -> str | None:
         """Return a message if the run's folder, or its metrics, are no longer where they were."""
         if not self._rows.is_gone():
             return None

@@ -1,6 +1,5 @@
 """A conversation's tokens, and which of them are labels."""
 
-import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from trainer.data.tokenizer import Tokenizer, chat_templates
 from trainer.errors import UserError
 from trainer.prepare.conversations import Conversation
+from trainer.prepare.fields import one_of
 from trainer.prepare.options import Options
 from trainer.prepare.template import Template
 from trainer.prepare.turns import Document, Turns
@@ -46,10 +46,7 @@ class ChatEncoder:
             text: chr(_DISGUISE + ord(text[0]) % 0xFFFE) + text[1:] for text in texts
         }
         self._faces = {disguise: text for text, disguise in self._disguises.items()}
-        self._spelt, self._disguised = (
-            re.compile("|".join(map(re.escape, sorted(found, key=len, reverse=True))) or "(?!)")
-            for found in (self._disguises, self._faces)
-        )
+        self._spelt, self._disguised = one_of(self._disguises), one_of(self._faces)
 
     def _in_disguise(self, value: Any) -> Any:
         if isinstance(value, str):

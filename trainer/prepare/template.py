@@ -26,7 +26,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from trainer.errors import UserError
 from trainer.prepare.conversations import REASONING, Message
-from trainer.prepare.fields import is_prose, texts_in
+from trainer.prepare.fields import is_prose, one_of, texts_in
 from trainer.prepare.options import BadRow
 
 Span = tuple[int, int]
@@ -195,8 +195,7 @@ class Template:
         except (RecursionError, SyntaxError):
             raise UserError("The chat template is nested too deeply.") from None
         self._words = words
-        by_length = sorted(self.tags, key=len, reverse=True)
-        self._tag = re.compile(f"({'|'.join(map(re.escape, by_length)) or '(?!)'})")
+        self._tag = re.compile(f"({one_of(self.tags).pattern})")
         self._reasoning = [key for key in REASONING if re.search(rf"""[.'"]{key}\b""", source)]
         # Beside tool calls, some need a null content, and others would write it as "None".
         self._takes_null = bool(re.search(r"content\W{0,2}\s+is\s+(not\s+)?none", source))

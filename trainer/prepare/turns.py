@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from trainer.data.tokenizer import Tokenizer
 from trainer.errors import UserError
 from trainer.prepare.conversations import Conversation, Message
+from trainer.prepare.fields import one_of
 from trainer.prepare.options import BadRow
 from trainer.prepare.template import ANSWERS, ASKS, CALLS, PROBE, REPLIES, Span, Template, Trace
 
@@ -36,15 +37,11 @@ def _common_prefix(one: str, other: str) -> int:
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071 (these are no paths)
 
 
-def _one_of(texts: Any) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
 class Turns:
     def __init__(self, template: Template, tokenizer: Tokenizer, name: str) -> None:
         """`name` says which template it is, for messages."""
         self._template, self._name = template, name
-        self._special, self._added = _one_of(tokenizer.special_ids), _one_of(tokenizer.added_ids)
+        self._special, self._added = one_of(tokenizer.special_ids), one_of(tokenizer.added_ids)
         end = tokenizer.end_token
         self._eos = None if end is None else tokenizer.decode([end])
         self._prompt = ""  # what `add_generation_prompt` adds
@@ -87,7 +84,7 @@ class Turns:
         twice = CALLS | {"tool_calls": CALLS["tool_calls"] * 2}
         written = [self._around_the_call([ASKS, one])[0] for one in (CALLS, twice)]
         tokens = [self._special.findall(text.partition(PROBE)[2]) for text in written]
-        # DeepSeek-R1's ends only several calls with its stop token.
+        # DeepSeek-R1's template writes its stop token only after two or more tool calls.
         is_plain = any(self._stop in own for own in tokens)
         self._call_stop = self._stop if is_plain else next(reversed(tokens[0]), None)
         self._next[True] = self._opening(self._around_the_call([ASKS, CALLS, REPLIES])[1])

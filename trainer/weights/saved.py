@@ -45,7 +45,7 @@ def stop_tokens(checkpoint: Checkpoint) -> list[int]:
 def saved_model(
     checkpoint: Checkpoint, device: torch.device, trusted: Collection[str], how_to_trust: str
 ) -> Decoder:
-    """It imports a class of a user's own only if that is `trusted`: a checkpoint runs no code."""
+    """Load a checkpoint's model. A class of a user's own is imported only if it is `trusted`."""
     config = model_config(checkpoint)
     for target in (config._target_, config.moe.router._target_):
         if target is not None and target not in trusted:

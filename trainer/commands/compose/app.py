@@ -127,11 +127,10 @@ class App:
             print("\nkeys, with their values for this command line:\n")
         if args.help or args.cfg == "job":
             shown = to_plain(self.config())
-            if (
-                args.package
-                and (shown := by_key(shown, [args.package]).get(args.package, ...)) is ...
-            ):
-                raise UserError(f"--package: the config has nothing at '{args.package}'.")
+            if args.package:
+                if not (found := by_key(shown, [args.package])):
+                    raise UserError(f"--package: the config has nothing at '{args.package}'.")
+                shown = found[args.package]
             print(to_yaml(shown).removesuffix("...\n"), end="")
         elif args.cfg or args.info:
             with self.translated():

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from launch.launcher import rank_from_environment
 from launch.local import usable_cores
+from trainer.cache import cache_folder
 from trainer.commands.ranks import run_on_some_ranks
 from trainer.commands.requirements import hardware
 from trainer.config.cluster import ClusterConfig
@@ -103,8 +104,7 @@ def _cache_file(devices: Devices, ranks: int) -> Path:
 
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // ranks))
     key = repr((devices[:3], ranks, threads * (devices.device_type == "cpu"), torch.__version__))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "meshmoe" / f"calibration-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return cache_folder() / f"calibration-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def _calibrated(devices: Devices, ranks: int) -> Calibration:
