@@ -69,7 +69,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed
-	$(BIN)/python -m trainer.config.reference > docs/config.md
+	$(BIN)/python -m meshmoe.trainer.config.reference > docs/config.md
 
 # With PYTHONDONTWRITEBYTECODE set, each process that a test starts would compile all this again.
 bytecode: | $(BIN)/python

@@ -2,7 +2,7 @@
 
 import sys
 
-from trainer.commands.cli import main
+from meshmoe.trainer.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.recompute import NewMemory
-from launch.rank import Rank
-from trainer.build import build
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.commands.ranks import run_on_ranks
-from trainer.config.job import Job
-from trainer.loop import train
-from trainer.parallel.shards import local
-from trainer.parallel.world import joined
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.parallel.shards import local
+from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.run.preflight import prepare_job
 
 Measure = Callable[[Job, torch.device], int]
 

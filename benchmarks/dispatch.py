@@ -16,14 +16,14 @@ import torch
 from torch.profiler import profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from launch.rank import Rank
-from trainer.build import build
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.commands.ranks import run_on_ranks
-from trainer.config.job import Job
-from trainer.parallel.world import joined
-from trainer.step import make_context
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.run.preflight import prepare_job
 
 PASSES = 10
 RECIPE = [

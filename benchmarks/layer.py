@@ -17,16 +17,16 @@ from torch import Tensor, nn
 from benchmarks.machine import clock
 from benchmarks.peer_megablocks import dropless_copy
 from benchmarks.rows import make_job, megablocks_obstacle, missing
-from launch.rank import Rank
-from models.build import use_kernels
-from models.context import PassContext
-from models.moe.backends import BACKENDS
-from models.moe.layer import MoE
-from models.parameters import initialise
-from trainer.checks.selection import choose_kernels
-from trainer.checks.trials import try_kernels
-from trainer.config.job import Job
-from trainer.parallel.fsdp import DTYPES
+from meshmoe.launch.rank import Rank
+from meshmoe.models.build import use_kernels
+from meshmoe.models.context import PassContext
+from meshmoe.models.layers.parameters import initialise
+from meshmoe.models.moe.backends import BACKENDS
+from meshmoe.models.moe.layer import MoE
+from meshmoe.trainer.checks.selection import choose_kernels
+from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 _WARM_UP, _PASSES_A_ROUND = 3, {"cpu": 5, "cuda": 20}
 

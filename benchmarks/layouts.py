@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
-from models.config import divisors
-from trainer.commands.cli import main as meshmoe
-from trainer.layout import KEYS
-from trainer.stages import ScheduleName, Stages
+from meshmoe.models.config import divisors
+from meshmoe.trainer.cli.main import main as meshmoe
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.config.stages import ScheduleName, Stages
 
 MOST_RANKS = 8
 # Sizes that 2, 3, 4, 6 and 8 divide, so that a drawn layout is valid without being tried.

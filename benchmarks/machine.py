@@ -11,9 +11,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from trainer.checks.devices import clock, device_name
-from trainer.compat import has_native_bf16
-from trainer.parallel.fsdp import DTYPES
+from meshmoe.trainer.checks.devices import clock, device_name
+from meshmoe.trainer.compat import has_native_bf16
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 _PACKAGES = ("torch", "transformers", "accelerate", "triton", "megablocks")
 _SIZES = {"cpu": (512, 1024, 2048), "cuda": (2048, 4096, 8192)}

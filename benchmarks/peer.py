@@ -24,17 +24,17 @@ from benchmarks import peer_megablocks
 from benchmarks.machine import clock
 from benchmarks.rows import make_job
 from benchmarks.runs import Rows
-from launch.allocator import keep_freed_memory
-from launch.rank import Rank, RankFailure
-from models.config import ModelConfig
-from trainer.commands.ranks import run_on_ranks
-from trainer.config.job import Job
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Batch, Loader
-from trainer.metrics.tally import peak_memory_bytes
-from trainer.optim.schedule import lr_factor
-from trainer.parallel.fsdp import DTYPES
-from trainer.parallel.world import joined
+from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.rank import Rank, RankFailure
+from meshmoe.models.config import ModelConfig
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Batch, Loader
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.metrics.tally import peak_memory_bytes
+from meshmoe.trainer.optim.schedule import lr_factor
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
+from meshmoe.trainer.parallel.world import joined
 
 KINDS = {
     "autocast": "under autocast, which does not reach grouped_mm: the experts compute in fp32",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.config import ModelConfig
+from meshmoe.models.config import ModelConfig
 
 
 def dropless_copy(block: Any, config: ModelConfig, *, balances: bool) -> Any:

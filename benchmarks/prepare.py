@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from launch.local import usable_cores
-from trainer.data.prepared import open_prepared
+from meshmoe.launch.local import usable_cores
+from meshmoe.trainer.data.prepared import open_prepared
 
 _DOCUMENT_CHARACTERS = 4000
 
@@ -96,7 +96,7 @@ def main() -> None:
 
 def _compare(folder: Path, tokenizer: str, megabytes: float, rounds: int) -> None:
     def ours(source: Path, out: Path) -> tuple[float, int]:
-        return _measure("-m", "trainer", "prepare", source, "--tokenizer", tokenizer, "--out", out)
+        return _measure("-m", "meshmoe", "prepare", source, "--tokenizer", tokenizer, "--out", out)
 
     _write_input(whole := folder / "whole.jsonl", megabytes * 1e6)
     _write_input(tenth := folder / "tenth.jsonl", megabytes * 1e5)

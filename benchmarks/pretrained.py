@@ -16,9 +16,9 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from benchmarks.runs import read_metrics
-from trainer.commands.compose.app import App
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
 
 _BATCH, _LENGTH = 4, 128
 _UPCYCLED = "model.upcycle=true model.moe.num_experts"
@@ -38,8 +38,8 @@ def _python(*arguments: str) -> int:
 def _with_the_defaults(name: str, text: Path) -> None:
     """Print the held-out loss around 12 steps with no other key, as transformers scores it."""
     overrides = f"model.path={name}", "data=text", f"data.path={text}", "precision=fp32"
-    _python("-m", "trainer", "train", *overrides, "train.steps=12", "run_dir=tuned")
-    _python("-m", "trainer", "checkpoint", "export", "tuned", "tuned-out")
+    _python("-m", "meshmoe", "train", *overrides, "train.steps=12", "run_dir=tuned")
+    _python("-m", "meshmoe", "checkpoint", "export", "tuned", "tuned-out")
     config = App("train", overrides).config()
     size, (samples,) = config.train.global_batch_size, open_corpus(config).evaluation.values()
     loader = Loader(sys.maxsize, size, size, 0, 1, torch.device("cpu"))
@@ -69,7 +69,7 @@ def main() -> None:
 
     def train(folder: str, more: str) -> list[dict[str, float]]:
         paths = f"model.path={args.model}", f"data.path={text}", f"run_dir={folder}"
-        _python("-m", "trainer", "train", *paths, *f"{settings} {more}".split())
+        _python("-m", "meshmoe", "train", *paths, *f"{settings} {more}".split())
         return read_metrics(folder)
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -88,16 +88,16 @@ def main() -> None:
         )
         print(f"== upcycled: first loss {rows[0]['loss']:.7f}, last {rows[-1]['loss']:.4f}")
         print(f"== held out: dense {dense['eval_loss']:.4f}, upcycled {rows[-1]['eval_loss']:.4f}")
-        _python("-m", "trainer", "checkpoint", "export", "moe", "served")
+        _python("-m", "meshmoe", "checkpoint", "export", "moe", "served")
         write = transformers.pipeline("text-generation", "served", dtype=torch.float32)
         print(f"== the export's loss on the first batch: {write.model(ids, labels=ids).loss:.4f}")
         print(f"== it writes: {write('ROMEO:', max_new_tokens=24, do_sample=False)}")
 
         train("large", f"{_UPCYCLED}=13 train.steps=1 eval.every=0 train.freeze=[*,!norm]")
-        idle, started = _python("-c", "import trainer.weights.export"), time.monotonic()
+        idle, started = _python("-c", "import meshmoe.trainer.pretrained.export"), time.monotonic()
         peak = _python(
             "-m",
-            "trainer",
+            "meshmoe",
             "checkpoint",
             "export",
             "large",

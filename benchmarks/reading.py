@@ -17,17 +17,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.runs import read_metrics
-from trainer.data.arrays import OnDisk
-from trainer.data.prepared import open_prepared
-from trainer.data.samples import Windows
-from trainer.data.tokens import Tokens
+from meshmoe.trainer.data.arrays import OnDisk
+from meshmoe.trainer.data.prepared import open_prepared
+from meshmoe.trainer.data.samples import Windows
+from meshmoe.trainer.data.tokens import Tokens
 
 _BATCH, _LENGTH, _STEPS = 24, 128, 500  # the default run's batch
 
 
 def _meshmoe(*arguments: str) -> int:
     """Run a command, and return its peak resident bytes."""
-    command = [sys.executable, "-m", "trainer", *arguments]
+    command = [sys.executable, "-m", "meshmoe", *arguments]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit(f"{arguments} failed")

@@ -16,13 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.runs import run_ours
-from launch.rank import Rank
-from trainer.build import build
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.config.job import Job
-from trainer.parallel import offload
-from trainer.parallel.world import joined
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.parallel.recompute import offload
+from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.run.preflight import prepare_job
 
 RECIPE = (
     "model=bench model.num_layers=16 parallel.world_size=1 train.global_batch_size=8 "

@@ -45,7 +45,7 @@ def main() -> None:
         write_runs(sweep := Path(work, "sweep"), Path(work, "model"), args.runs, args.steps)
         read = sum(file.stat().st_size for file in sweep.glob("*/metrics.jsonl"))
         started = time.monotonic()
-        python("-m", "trainer", "report", str(sweep), "--out", str(out))
+        python("-m", "meshmoe", "report", str(sweep), "--out", str(out))
         seconds = time.monotonic() - started
     print(f"{read / 1e9:.2f} GB of rows: {seconds:.1f} s, {out.stat().st_size / 1e6:.1f} MB, {out}")
 

@@ -7,12 +7,12 @@ from typing import Literal
 
 import torch
 
-from models.config import RouterConfig
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.config.job import Job
-from trainer.config.run import RunConfig
-from trainer.errors import UserError, listed
+from meshmoe.models.config import RouterConfig
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.run.preflight import prepare_job
 
 NAMES = ("bench", "ep2", "wide", "fp32", "many", "accumulate", "layer")
 

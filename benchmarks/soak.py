@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.runs import ROOT, Rows, read_metrics
-from trainer.checkpoint.history import CHECKPOINTS, saved_steps
-from trainer.checkpoint.writing import UNFINISHED
+from meshmoe.trainer.checkpoint.history import CHECKPOINTS, saved_steps
+from meshmoe.trainer.checkpoint.writing import UNFINISHED
 
 RECIPE = (
     "parallel=ep2_fsdp router=sigmoid_bias model.moe.router.jitter=0.01 train.log_every=1 "

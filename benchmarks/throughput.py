@@ -16,9 +16,9 @@ from benchmarks import report
 from benchmarks.machine import Machine
 from benchmarks.rows import NAMES, Plan, Row, Side, make_job
 from benchmarks.runs import RunFailed, run_module, run_ours
-from models.flops import flops_per_token, moe_layer_flops
-from trainer.config.job import Job
-from trainer.errors import UserError, listed
+from meshmoe.models.flops import flops_per_token, moe_layer_flops
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.errors import UserError, listed
 
 
 def _step_tokens(job: Job) -> int:

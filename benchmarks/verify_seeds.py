@@ -10,16 +10,16 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from launch.rank import Rank
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.commands.ranks import run_on_ranks
-from trainer.config.job import Job
-from trainer.parallel.world import joined
-from trainer.verification.compare import compare
-from trainer.verification.low_precision import compare_in_low_precision
-from trainer.verification.precision import in_fp32
-from trainer.verification.report import Report
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.run.preflight import prepare_job
+from meshmoe.trainer.verify.compare import compare
+from meshmoe.trainer.verify.low_precision import compare_in_low_precision
+from meshmoe.trainer.verify.precision import in_fp32
+from meshmoe.trainer.verify.report import Report
 
 LAYOUTS = [
     "parallel=ddp parallel.world_size=2",

@@ -1,4 +1,4 @@
-"""A rank that `launch.local` has started, from its first moment to its last."""
+"""A rank that `meshmoe.launch.local` has started, from its first moment to its last."""
 
 import faulthandler
 import os
@@ -11,8 +11,8 @@ from multiprocessing import parent_process
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from launch import stop
-from launch.rank import Expected, Failure, Rank, describe_failure
+from meshmoe.launch import stop
+from meshmoe.launch.rank import Expected, Failure, Rank, describe_failure
 
 GRACE_SECONDS = 4.0  # for a rank that is told to leave to close its logs
 # From the parent. The usual signals are taken: they ask for a checkpoint first.

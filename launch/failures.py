@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from launch.launcher import (
+from meshmoe.launch.launcher import (
     Connect,
     hosted_by_first_rank,
     key_prefix,
     store_address,
     store_outlives_ranks,
 )
-from launch.rank import LaunchError, Rank
+from meshmoe.launch.rank import LaunchError, Rank
 
 _POLL_SECONDS = 2.0
 _SECONDS_TO_REACH, _SECONDS_FOR_RANK_0_TO_START, _SECONDS_TO_TELL_ALL = 5, 60, 10.0

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from launch.rank import LaunchError, Rank
-from launch.slurm import step
+from meshmoe.launch.rank import LaunchError, Rank
+from meshmoe.launch.slurm import step
 
 # Takes a host, a port and a timeout, and returns a client of the store that is there.
 Connect = Callable[[str, int, timedelta], Any]

@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
-from launch import child, stop
-from launch.rank import Expected, Failure, Rank, RankFailure
-from launch.slurm.step import task_cores
+from meshmoe.launch import child, stop
+from meshmoe.launch.rank import Expected, Failure, Rank, RankFailure
+from meshmoe.launch.slurm.step import task_cores
 
 T = TypeVar("T")
 

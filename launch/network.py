@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from launch.rank import LaunchError, Rank
+from meshmoe.launch.rank import LaunchError, Rank
 
 GLOO_INTERFACE, _NCCL_INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"

@@ -16,9 +16,9 @@ from typing import NoReturn
 
 import psutil
 
-from launch import stop
-from launch.launcher import under_torchrun
-from launch.watchdog import activity
+from meshmoe.launch import stop
+from meshmoe.launch.launcher import under_torchrun
+from meshmoe.launch.watchdog import activity
 
 _POLL_SECONDS = 0.2
 _SECONDS_OF_PATIENCE = 15.0

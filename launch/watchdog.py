@@ -17,8 +17,8 @@ from collections.abc import Callable, Mapping
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple, Self
 
-from launch.rank import Failure, Rank
-from launch.stop import leave_within
+from meshmoe.launch.rank import Failure, Rank
+from meshmoe.launch.stop import leave_within
 
 # The collectives' own timeouts must be this much longer, or they would speak first.
 SECONDS_TO_REPORT = 20.0

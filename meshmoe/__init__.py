@@ -1,20 +1,21 @@
 """meshmoe's Python API: docs/own-models.md. Each name is imported when it is first used."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from meshmoe._imports import import_ours
+from meshmoe import _logging
 
 if TYPE_CHECKING:
     from meshmoe._api import compose, load_model, train, verify
-    from models.basic import RMSNorm
-    from models.config import ModelConfig, Span
-    from models.context import PassContext
-    from models.decoder import Block, Decoder, make_attention
-    from models.feed_forward import FeedForward
-    from models.moe.layer import MoE
-    from models.moe.router import Router
-    from trainer.config.run import RunConfig
-    from trainer.errors import UserError
+    from meshmoe.models.basic import RMSNorm
+    from meshmoe.models.config import ModelConfig, Span
+    from meshmoe.models.context import PassContext
+    from meshmoe.models.decoder import Block, Decoder, make_attention
+    from meshmoe.models.layers.feed_forward import FeedForward
+    from meshmoe.models.moe.layer import MoE
+    from meshmoe.models.moe.router import Router
+    from meshmoe.trainer.config.run import RunConfig
+    from meshmoe.trainer.errors import UserError
 
 __all__ = [
     "Block",
@@ -36,19 +37,25 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Block", "Decoder", "make_attention"), "models.decoder"),
-    **dict.fromkeys(("ModelConfig", "Span"), "models.config"),
-    "FeedForward": "models.feed_forward",
-    "MoE": "models.moe.layer",
-    "PassContext": "models.context",
-    "RMSNorm": "models.basic",
-    "Router": "models.moe.router",
-    "RunConfig": "trainer.config.run",
-    "UserError": "trainer.errors",
+    **dict.fromkeys(("Block", "Decoder", "make_attention"), "meshmoe.models.decoder"),
+    **dict.fromkeys(("ModelConfig", "Span"), "meshmoe.models.config"),
+    "FeedForward": "meshmoe.models.layers.feed_forward",
+    "MoE": "meshmoe.models.moe.layer",
+    "PassContext": "meshmoe.models.context",
+    "RMSNorm": "meshmoe.models.basic",
+    "Router": "meshmoe.models.moe.router",
+    "RunConfig": "meshmoe.trainer.config.run",
+    "UserError": "meshmoe.trainer.errors",
 }
+
+_logging.install_console_handler()
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'meshmoe' has no attribute '{name}'")
-    return getattr(import_ours(_HOMES.get(name, "meshmoe._api")), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "meshmoe._api")), name)

@@ -2,15 +2,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainer.checkpoint import history
-from trainer.commands.compose.app import App
-from trainer.commands.compose.loaded import pretrained_config
-from trainer.commands.train import train
-from trainer.commands.verify import verify
-from trainer.config.run import RunConfig
+from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.cli.verify import verify
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.compose.loaded import pretrained_config
+from meshmoe.trainer.config.run import RunConfig
 
 if TYPE_CHECKING:
-    from models.decoder import Decoder
+    from meshmoe.models.decoder import Decoder
 
 __all__ = ["compose", "load_model", "train", "verify"]
 
@@ -27,10 +27,10 @@ def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] 
     """
     import torch
 
-    from models.build import whole_model
-    from trainer.weights.pretrained import Pretrained
-    from trainer.weights.saved import saved_model
-    from trainer.weights.source import fill_whole
+    from meshmoe.models.build import whole_model
+    from meshmoe.trainer.pretrained.huggingface import Pretrained
+    from meshmoe.trainer.pretrained.saved import saved_model
+    from meshmoe.trainer.pretrained.source import fill_whole
 
     folder = Path(path).expanduser()
     if history.is_checkpoint(folder) or history.saved_steps(folder):

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.config import KernelsConfig
-from models.hooks import is_hooked
-from models.kernels.lookup import lookup
-from models.kernels.loss import VocabularyShare, summed_cross_entropy
-from models.kernels.norms import add_rms_norm, rms_norm
-from models.kernels.postponed import Postponed
-from models.kernels.products import joint_linear
-from models.parameters import SpecModule
+from meshmoe.models.config import KernelsConfig
+from meshmoe.models.hooks import is_hooked
+from meshmoe.models.kernels.lookup import lookup
+from meshmoe.models.kernels.loss import VocabularyShare, summed_cross_entropy
+from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
+from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.kernels.products import joint_linear
+from meshmoe.models.layers.parameters import SpecModule
 
 
 class Linear(SpecModule):

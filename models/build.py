@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from models.config import KernelsConfig, ModelConfig, Span
-from models.decoder import Decoder
-from models.kernels.counter_rng import key_for
-from models.moe.router import Router
-from models.parameters import initialise, parameter_specs, saved_buffers
-from models.targets import TargetError, instantiate
+from meshmoe.models.config import KernelsConfig, ModelConfig, Span
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.kernels.counter_rng import key_for
+from meshmoe.models.layers.parameters import initialise, parameter_specs, saved_buffers
+from meshmoe.models.moe.router import Router
+from meshmoe.models.targets import TargetError, instantiate
 
 
 def skeleton(config: ModelConfig, span: Span | None = None) -> Decoder:
@@ -81,7 +81,7 @@ def require_protocol(model: Decoder) -> None:
     faults += [
         f"{prefix}.{name} is a plain tensor, which is not moved or saved. Use register_buffer"
         for prefix, module in model.named_modules()
-        if not type(module).__module__.startswith(("models.", "torch."))
+        if not type(module).__module__.startswith(("meshmoe.", "torch."))
         for name, value in vars(module).items()
         if isinstance(value, Tensor) and value.is_meta
     ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.documents import Documents
+from meshmoe.models.attention.documents import Documents
 
 
 class RouterReport(NamedTuple):

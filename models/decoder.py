@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from models.attention import Attention, GroupedAttention
-from models.basic import Embedding, Head, RMSNorm, add_and_norm
-from models.config import ModelConfig, Span
-from models.context import PassContext
-from models.feed_forward import FeedForward
-from models.latent import LatentAttention
-from models.moe.layer import MoE
-from models.moe.router import Router
-from models.parameters import parameter_specs
-from models.rotary import rotation
+from meshmoe.models.attention.gqa import Attention, GroupedAttention
+from meshmoe.models.attention.mla import LatentAttention
+from meshmoe.models.attention.rope import rotation
+from meshmoe.models.basic import Embedding, Head, RMSNorm, add_and_norm
+from meshmoe.models.config import ModelConfig, Span
+from meshmoe.models.context import PassContext
+from meshmoe.models.layers.feed_forward import FeedForward
+from meshmoe.models.layers.parameters import parameter_specs
+from meshmoe.models.moe.layer import MoE
+from meshmoe.models.moe.router import Router
 
 
 def make_attention(config: ModelConfig, layer: int) -> Attention:
@@ -53,7 +53,7 @@ def in_turn(blocks: Sequence[nn.Module], x: Tensor, context: PassContext) -> Ten
 
 
 class Decoder(nn.Module):
-    """Parameters are left unfilled: see `models.parameters`."""
+    """Parameters are left unfilled: see `meshmoe.models.layers.parameters`."""
 
     def __init__(self, config: ModelConfig, span: Span | None = None) -> None:
         """With a `span`, only that part of it, under the names that it has in the whole."""

@@ -1,6 +1,6 @@
 """The arithmetic that training needs, which is what MFU counts. Recompute is not part of it."""
 
-from models.config import ModelConfig
+from meshmoe.models.config import ModelConfig
 
 # A multiply and an add, once in the forward pass and twice in the backward pass.
 _FLOPS_A_WEIGHT = 6

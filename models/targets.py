@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
-from models.config import ModelConfig, RouterConfig
+from meshmoe.models.config import ModelConfig, RouterConfig
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import os
 import pytest
 import torch
 
-from launch.local import share_cores, usable_cores
-from launch.rank import Rank
+from meshmoe.launch.local import share_cores, usable_cores
+from meshmoe.launch.rank import Rank
 from tests.ranks import Ranks
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")

@@ -11,13 +11,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from benchmarks.runs import ROOT, read_metrics
-from models.config import KernelsConfig
-from trainer.commands.compose.app import App
-from trainer.commands.compose.overrides import normalise
-from trainer.commands.preflight import prepare_job
-from trainer.commands.train import train
-from trainer.config.run import RunConfig
-from trainer.config.schema import key_types, parse
+from meshmoe.models.config import KernelsConfig
+from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.compose.overrides import normalise
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import key_types, parse
+from meshmoe.trainer.run.preflight import prepare_job
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 CPU = torch.device("cpu")

@@ -13,12 +13,12 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from models.attention import Attention
-from models.moe.experts import Experts
-from trainer import loop
-from trainer.commands import train_rank
-from trainer.commands.cli import main
-from trainer.step import Stepper
+from meshmoe.models.attention.gqa import Attention
+from meshmoe.models.moe.experts import Experts
+from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.engine import loop
+from meshmoe.trainer.engine.step import Stepper
+from meshmoe.trainer.run import driver
 
 FAULT = os.environ["FAULT"]
 
@@ -55,7 +55,7 @@ elif FAULT == "hang in a layer":
 
     Attention.forward = asleep_in_a_layer
 elif FAULT == "dies at steps 4 and 6, once each":
-    evaluate = train_rank._evaluate_if_due
+    evaluate = driver._evaluate_if_due
 
     def dying(run, step):
         if step in (4, 6) and dist.get_rank() == 1 and not Path(f"died at {step}").exists():
@@ -63,10 +63,10 @@ elif FAULT == "dies at steps 4 and 6, once each":
             os.kill(os.getpid(), signal.SIGKILL)
         return evaluate(run, step)
 
-    train_rank._evaluate_if_due = dying
+    driver._evaluate_if_due = dying
 elif FAULT == "slow save":
-    save = train_rank._save
-    train_rank._save = lambda *args: time.sleep(4) or save(*args)
+    save = driver._save
+    driver._save = lambda *args: time.sleep(4) or save(*args)
 elif FAULT == "slow disk":
     fsync, calls = os.fsync, itertools.count(1)
 
@@ -79,8 +79,8 @@ elif FAULT == "slow disk":
 elif FAULT == "killed in an export":
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 elif FAULT == "late rank":
-    joined = train_rank.joined
-    train_rank.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)
+    joined = driver.joined
+    driver.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,10 +12,10 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from launch.local import LocalRanks
-from launch.rank import RankFailure
-from trainer.commands.ranks import expect_ranks
-from trainer.parallel.world import joined
+from meshmoe.launch.local import LocalRanks
+from meshmoe.launch.rank import RankFailure
+from meshmoe.trainer.engine.ranks import expect_ranks
+from meshmoe.trainer.parallel.world import joined
 
 
 def _serve(pipes, device_type, rank):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import meshmoe
-from launch.slurm.snapshot import Snapshot
+from meshmoe.launch.slurm.snapshot import Snapshot
+from meshmoe.trainer.errors import UserError
 from tests.helpers import CPU, ROOT, SMALL, column, read_metrics, shell, small_job, small_run
 from tests.trainer.checkpoint.helpers import (
     killed_before_the_last_save,
@@ -18,8 +19,7 @@ from tests.trainer.checkpoint.helpers import (
     tensors,
 )
 from tests.trainer.parallel.test_layouts import ACCUMULATE, EP, check
-from tests.trainer.weights.helpers import save, trained
-from trainer.errors import UserError
+from tests.trainer.pretrained.helpers import save, trained
 
 ROUTER = "model.moe.router._target_=examples.cosine_router.CosineRouter"
 MODEL = "model._target_=examples.parallel_model.ParallelModel"

@@ -13,7 +13,7 @@ from packaging.version import Version
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.errors import UserError
+from meshmoe.trainer.errors import UserError
 
 _OLDEST_TORCH = (2, 11)
 _aten = torch.ops.aten

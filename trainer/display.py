@@ -1,4 +1,14 @@
-"""Numbers and text, fit to be shown."""
+"""Formats numbers, text and tables for the console."""
+
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+
+def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
+    """Lay out rows as lines of aligned columns. `align` has an "l" or an "r" for each column."""
+    sides = [{"l": "left", "r": "right"}[side] for side in align]
+    return tabulate(rows, tablefmt="plain", colalign=sides, disable_numparse=True).splitlines()
 
 
 def human(count: float) -> str:

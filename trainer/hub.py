@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from launch.launcher import rank_from_environment
-from trainer.errors import UserError
+from meshmoe.launch.launcher import rank_from_environment
+from meshmoe.trainer.errors import UserError
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"

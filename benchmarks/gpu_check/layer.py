@@ -16,10 +16,10 @@ import torch
 from benchmarks.layer import OurLayer, both_passes
 from benchmarks.report import flop_rate
 from benchmarks.rows import make_job
-from models.flops import moe_layer_flops
-from models.moe.backends import BACKENDS, reference
-from trainer.config.job import Job
-from trainer.parallel.fsdp import DTYPES
+from meshmoe.models.flops import moe_layer_flops
+from meshmoe.models.moe.backends import BACKENDS, reference
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 Rates = tuple[float, float]  # TFLOP/s, forward and backward
 

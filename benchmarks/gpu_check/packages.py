@@ -77,7 +77,7 @@ def survey() -> Survey:
     if "torch" in found.versions:
         found.gpu = _describe_gpu()
     if not found.missing.keys() & {*TRAINER}:
-        from models.moe.backends import BACKENDS
+        from meshmoe.models.moe.backends import BACKENDS
 
         found.backends = [name for name in BACKENDS if name != "reference"]
     return found

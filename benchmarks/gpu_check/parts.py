@@ -48,7 +48,7 @@ def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) 
         *(f"--timeout={_TEST_SECONDS}", "--continue-on-collection-errors", *gpu_test_files()),
     )
     checks = [
-        ours("doctor", "trainer", "doctor", "--json", str(out / "doctor.json")),
+        ours("doctor", "meshmoe", "doctor", "--json", str(out / "doctor.json")),
         ours("tests", "pytest", *pytest, needs=TESTS),
         ours("training", "benchmarks.gpu_check.training", *model),
     ]

@@ -9,8 +9,8 @@ import os
 import sys
 from pathlib import Path
 
+from meshmoe.trainer.errors import UserError
 from tests.pretend.machine import VARIABLE, Machine, machine
-from trainer.errors import UserError
 
 H100S = Machine(gpus=8, arch="sm90", multiprocessors=132, backing="meta", any_sync=True)
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from benchmarks.h100_model import costs
 from benchmarks.h100_model.trace import HOST_SYNC, Cost, Parts, Table
-from models.flops import flops_per_token
-from trainer.commands.compose.app import App
-from trainer.commands.preflight import prepare_job
-from trainer.config.job import Job
-from trainer.errors import UserError
+from meshmoe.models.flops import flops_per_token
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.preflight import prepare_job
 
 RUN = [
     "model=qwen3_30b_a3b",

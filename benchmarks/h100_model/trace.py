@@ -15,17 +15,17 @@ import torch
 
 from benchmarks.h100_model import costs, inductor
 from benchmarks.h100_model.triton_costs import TritonCosts
-from models.kernels.compiled import compiled
-from models.moe.experts import Experts
+from meshmoe.models.kernels.compiled import compiled
+from meshmoe.models.moe.experts import Experts
+from meshmoe.trainer import compat
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.build import build_stepper
+from meshmoe.trainer.parallel.apply import planned_model
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
+from meshmoe.trainer.planner.probe.rehearse import _even, _ranks_reached
 from tests.pretend import launches, syncs, tensors
-from trainer import compat
-from trainer.build import build_stepper
-from trainer.commands.planning.rehearse import _even, _ranks_reached
-from trainer.config.job import Job
-from trainer.data.loader import Batch
-from trainer.parallel.apply import planned_model
-from trainer.parallel.mesh import Meshes
-from trainer.parallel.pipeline import Pipeline
 
 HOST_SYNC = "host sync"
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from benchmarks.planner.models import MODELS
 from benchmarks.planner.trials import measure_in_turn, search_for
-from trainer.planner.choice import Choice
-from trainer.planner.report import layout_words
-from trainer.planner.search import Estimate
+from meshmoe.trainer.planner.report import layout_words
+from meshmoe.trainer.planner.search.choice import Choice
+from meshmoe.trainer.planner.search.search import Estimate
 
 BOUND = 0.1
 _BATCH = "train.global_batch_size=8 train.seq_length=256"

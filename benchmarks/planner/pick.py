@@ -10,8 +10,8 @@ import sys
 
 from benchmarks.planner.models import MODELS
 from benchmarks.planner.trials import measure_beside, measure_in_turn, search_for
-from trainer.planner.report import layout_words
-from trainer.planner.search import Estimate
+from meshmoe.trainer.planner.report import layout_words
+from meshmoe.trainer.planner.search.search import Estimate
 
 BOUND = 0.9
 _RANKS = "parallel.world_size=2 train.global_batch_size=4"

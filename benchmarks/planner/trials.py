@@ -4,16 +4,16 @@ import gc
 from collections.abc import Sequence
 from functools import partial
 
-from launch.allocator import keep_freed_memory
-from launch.rank import Rank
-from trainer.commands.compose.app import App
-from trainer.commands.planning.cluster import machine_for
-from trainer.commands.planning.measure import Measured, Trial
-from trainer.commands.planning.trials import job_of
-from trainer.commands.ranks import run_on_ranks
-from trainer.config.job import Job
-from trainer.parallel.world import joined
-from trainer.planner.search import Estimate, Search
+from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.planner.probe.cluster import machine_for
+from meshmoe.trainer.planner.probe.measure import Measured, Trial
+from meshmoe.trainer.planner.probe.trials import job_of
+from meshmoe.trainer.planner.search.search import Estimate, Search
 
 _AT_ONCE = 24
 

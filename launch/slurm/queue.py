@@ -5,7 +5,7 @@ import re
 import subprocess
 from typing import NamedTuple
 
-from launch.rank import LaunchError
+from meshmoe.launch.rank import LaunchError
 
 _SECONDS_TO_ANSWER = 60
 _OVER = {

@@ -5,8 +5,8 @@ import re
 import signal
 import time
 
-from launch.rank import LaunchError
-from launch.slurm import queue
+from meshmoe.launch.rank import LaunchError
+from meshmoe.launch.slurm import queue
 
 # What `--signal` asks SLURM to send before the time limit. A pre-emption sends SIGTERM.
 WARNING = signal.SIGUSR2

@@ -6,15 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-HOME = Path(__file__).resolve().parents[2]
-_PACKAGES = "conf", "launch", "meshmoe", "models", "trainer"
+HOME = Path(__file__).absolute().parents[3]
 
 
 class Snapshot:
     """Read at once, and named by its content, so that submissions of the same code share one."""
 
     def __init__(self, parent: Path) -> None:
-        found = (file for package in _PACKAGES for file in (HOME / package).rglob("[!.]*"))
+        # In a checkout the subpackages are symlinks, which `rglob` does not enter.
+        tops = list((HOME / "meshmoe").glob("[!.]*"))
+        found = [*tops, *(file for top in tops if top.is_dir() for file in top.rglob("[!.]*"))]
         kept = sorted(f for f in found if f.is_file() and "__pycache__" not in f.parts)
         self._files = {str(file.relative_to(HOME)): file.read_bytes() for file in kept}
         self._parent = parent

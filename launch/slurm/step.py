@@ -6,8 +6,8 @@ import os
 import re
 import socket
 
-from launch.rank import Rank
-from launch.slurm.queue import node_address
+from meshmoe.launch.rank import Rank
+from meshmoe.launch.slurm.queue import node_address
 
 # Below the ports that Linux hands out by itself.
 _FIRST_PORT, _PORTS, _PORTS_BETWEEN_STEPS = 20_000, 12_000, 1_009

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import submitit
 
-from launch.rank import LaunchError
-from launch.slurm import queue
+from meshmoe.launch.rank import LaunchError
+from meshmoe.launch.slurm import queue
 
 
 class Submitted(NamedTuple):

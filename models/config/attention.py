@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge
 
-from models.config.fields import Count, NonNegative, Positive, Width, refuse_idle
+from meshmoe.models.config.fields import Count, NonNegative, Positive, Width, refuse_idle
 
 _ORIGINAL = "original_max_position_embeddings"
 SCALING_KEYS = {

@@ -3,8 +3,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from annotated_types import Gt, Le, MinLen
 
-from models.config.attention import LatentConfig, RopeConfig
-from models.config.fields import (
+from meshmoe.models.config.attention import LatentConfig, RopeConfig
+from meshmoe.models.config.fields import (
     Count,
     Layers,
     NoEffect,
@@ -17,7 +17,7 @@ from models.config.fields import (
     refuse_idle,
     sizes_that_divide,
 )
-from models.config.moe import MoEConfig
+from meshmoe.models.config.moe import MoEConfig
 
 
 class Span(NamedTuple):

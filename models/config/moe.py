@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     ActivationName,
     Auto,
     Count,

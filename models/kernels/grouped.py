@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.profiler import record_function
 
-from models.kernels import groups as grouping
-from models.kernels.activations import Unit
-from models.kernels.gradient_sum import GradientSum
-from models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.kernels import groups as grouping
+from meshmoe.models.kernels.activations import Unit
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.postponed import Postponed, WeightGradients
 
 # grouped_mm wants strides of 16 bytes.
 _STRIDE_BYTES = 16

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from models.kernels import rehearsal
-from models.kernels.gradient_sum import GradientSum, write_product
-from models.kernels.rows import RowMap
-from models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
-from models.kernels.threads import for_each
+from meshmoe.models.kernels import rehearsal
+from meshmoe.models.kernels.cpu.threads import for_each
+from meshmoe.models.kernels.gradient_sum import GradientSum, write_product
+from meshmoe.models.kernels.rows import RowMap
+from meshmoe.models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
 
 
 class Whole:

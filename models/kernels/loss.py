@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from models.kernels.gradient_sum import write_product
-from models.kernels.rehearsal import as_on_a_cpu
-from models.kernels.sizes import loss_chunk
+from meshmoe.models.kernels.gradient_sum import write_product
+from meshmoe.models.kernels.rehearsal import as_on_a_cpu
+from meshmoe.models.kernels.sizes import loss_chunk
 
 IGNORED_LABEL = -100
 
@@ -42,7 +42,7 @@ def _fused_chunk(
     scale: Tensor | None,
 ) -> Tensor:
     """Return a chunk's summed loss. If `gradients`, overwrite the logits with theirs."""
-    from models.kernels.triton import loss
+    from meshmoe.models.kernels.triton import loss
 
     first, rows, join = share or (0, logits.shape[1], None)
     lse, label_logits = loss.logsumexp(logits, labels, first, rows)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.kernels.compiled import compiled, eager_kernel
+from meshmoe.models.kernels.compiled import compiled, eager_kernel
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -37,7 +37,7 @@ class _RMSNorm(torch.autograd.Function):
 def rms_norm(x: Tensor, weight: Tensor, eps: float, kernel: str = "torch") -> Tensor:
     kernel = eager_kernel(kernel)
     if kernel == "triton":
-        from models.kernels.triton import norm
+        from meshmoe.models.kernels.triton import norm
 
         return norm.rms_norm(x, weight, eps)
     if kernel == "compiled":
@@ -53,7 +53,7 @@ def add_rms_norm(
     """Return x + update, and its norm."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
-        from models.kernels.triton import norm
+        from meshmoe.models.kernels.triton import norm
 
         return norm.add_rms_norm(x, update, weight, eps)
     if kernel == "compiled":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.kernels.postponed import Postponed, WeightGradients
 
 
 class _Joint(torch.autograd.Function):

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from models.kernels.compiled import compiled, eager_kernel
-from models.kernels.norms import rms_norm
+from meshmoe.models.kernels.compiled import compiled, eager_kernel
+from meshmoe.models.kernels.norms import rms_norm
 
 
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def norm_rope(
     """Apply RoPE to [B, S, heads, D], after an RMSNorm of each head if there is a `weight` [D]."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
-        from models.kernels.triton import rope
+        from meshmoe.models.kernels.triton import rope
 
         return rope.norm_rope(x, [x.shape[2]], [weight], eps, cos, sin)[0]
     if kernel == "compiled":
@@ -72,7 +72,7 @@ def qk_norm_rope(
     """Split the fused projection [B, S, heads, D] into q, k and v, with `norm_rope` on q and k."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
-        from models.kernels.triton import rope
+        from meshmoe.models.kernels.triton import rope
 
         q, k, v = rope.norm_rope(qkv, heads, [q_weight, k_weight], eps, cos, sin)
         return q, k, v

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.kernels.activations import ACTIVATIONS
-from models.kernels.gradient_sum import GradientSum
-from models.kernels.grouped import grouped_experts, padding
-from models.kernels.postponed import Postponed, WeightGradients
-from models.recomputation import once
+from meshmoe.models.kernels.activations import ACTIVATIONS
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.grouped import grouped_experts, padding
+from meshmoe.models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.recomputation import once
 
 
 class Routing(NamedTuple):
@@ -96,7 +96,7 @@ def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
 
 def triton(tokens: Tensor, routing: Routing, matrices: Matrices, *, tma: bool = True) -> Tensor:
     """Our own kernels. Triton is not installed everywhere, so it is imported on first use."""
-    from models.kernels.triton.experts import triton_experts
+    from meshmoe.models.kernels.triton.experts import triton_experts
 
     if not len(tokens) or routing.num_pairs == 0:
         return idle(tokens, routing, matrices)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from models.config import MoEConfig
+from meshmoe.models.config import MoEConfig
 
 TIE = 1e-5  # scores this close may be ranked either way by two correct runs
 

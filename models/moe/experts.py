@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from models.config import ModelConfig
-from models.kernels.postponed import Postponed
-from models.moe.backends import Backend, Matrices, Routing, fused
-from models.parameters import SpecModule
-from models.recomputation import needs_output, once
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.layers.parameters import SpecModule
+from meshmoe.models.moe.backends import Backend, Matrices, Routing, fused
+from meshmoe.models.recomputation import needs_output, once
 
 # The shared experts, [T, H] -> [T, H]: work that needs no other rank, to do while tokens travel.
 Shared = Callable[[Tensor], Tensor] | None

@@ -3,11 +3,11 @@
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from models.config import ModelConfig
-from models.context import PassContext
-from models.feed_forward import FeedForward
-from models.moe.experts import Experts
-from models.moe.router import make_router
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.context import PassContext
+from meshmoe.models.layers.feed_forward import FeedForward
+from meshmoe.models.moe.experts import Experts
+from meshmoe.models.moe.router import make_router
 
 
 class MoE(nn.Module):

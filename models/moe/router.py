@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from models.config import KernelsConfig, ModelConfig
-from models.context import PassContext, RouterReport
-from models.kernels.compiled import eager_kernel
-from models.kernels.counter_rng import key_for, random_bits, uniform
-from models.kernels.products import fp32_linear
-from models.moe import balance, choice
-from models.parameters import SpecModule
-from models.targets import instantiate
+from meshmoe.models.config import KernelsConfig, ModelConfig
+from meshmoe.models.context import PassContext, RouterReport
+from meshmoe.models.kernels.compiled import eager_kernel
+from meshmoe.models.kernels.counter_rng import key_for, random_bits, uniform
+from meshmoe.models.kernels.products import fp32_linear
+from meshmoe.models.layers.parameters import SpecModule
+from meshmoe.models.moe import balance, choice
+from meshmoe.models.targets import instantiate
 
 OWN_LOSS = "loss"
 
@@ -137,7 +137,7 @@ class Router(SpecModule):
     def _route_fused(
         self, logits: Tensor, forced: Tensor | None, context: PassContext
     ) -> tuple[Tensor, Tensor, RouterReport]:
-        from models.kernels.triton.router import route
+        from meshmoe.models.kernels.triton.router import route
 
         gap = None
         if self.moe.router.force_balance:

@@ -64,7 +64,7 @@ def test_wheels_for_another_python_and_broken_ones_are_left_out():
 
 def test_every_file_with_a_gpu_test_is_run():
     files = parts.gpu_test_files()
-    assert {"tests/triton/test_experts.py", "tests/trainer/test_step.py"} < set(files)
+    assert {"tests/triton/test_experts.py", "tests/trainer/engine/test_step.py"} < set(files)
 
 
 def test_a_profile_ranks_the_kernels_by_their_time():

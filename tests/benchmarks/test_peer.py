@@ -5,9 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.layer import time_layers
 from benchmarks.peer import train_peer
 from benchmarks.report import layer_lines
-from launch.rank import Rank
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.parallel.world import joined
 from tests.helpers import CPU, column, small_job
-from trainer.parallel.world import joined
 
 FEW = "model.num_layers=1 train.global_batch_size=2"
 

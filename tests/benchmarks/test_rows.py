@@ -6,9 +6,9 @@ import torch
 from benchmarks import rows
 from benchmarks.peer import qwen3_moe
 from benchmarks.rows import Plan, Target
-from models.decoder import Decoder
+from meshmoe.models.decoder import Decoder
+from meshmoe.trainer.errors import UserError
 from tests.helpers import compose
-from trainer.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from benchmarks.report_size import SPIKE, SPIKE_STEP, write_runs
+from meshmoe.trainer.cli.main import main
 from tests.helpers import SMALL, column, read_metrics, shell, small_run
-from trainer.commands.cli import main
 
 HOSTILE = "<img src=x onerror=alert(1)><b>b &amp; %{x} <a href='x'>a $x$"
 QUIET = "--disable-background-networking", "--disable-component-update", "--disable-quic"
@@ -88,7 +88,7 @@ def test_twenty_long_runs_are_quick_and_small_and_keep_their_spikes(opened):
     small_run("run_dir=model")
     write_runs(Path("sweep"), Path("model"), 20, 100_000)
     started = time.monotonic()
-    result = shell(sys.executable, "-m", "trainer", "report", "sweep", "--out", "page.html")
+    result = shell(sys.executable, "-m", "meshmoe", "report", "sweep", "--out", "page.html")
     seconds = time.monotonic() - started
     shutil.rmtree("sweep")
     assert result.stderr == "warning: seed=19: metrics.jsonl has 1 line cut off or unreadable\n"

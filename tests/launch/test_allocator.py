@@ -8,7 +8,7 @@ from tests.helpers import ROOT, shell
 
 FAULTS = """
 import resource
-from launch.allocator import keep_freed_memory
+from meshmoe.launch.allocator import keep_freed_memory
 keep_freed_memory()
 bytes([1]) * 100_000_000
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from meshmoe.trainer.errors import UserError
 from tests.helpers import SMALL, TRAIN, planted, read_metrics, shell, small_run
 from tests.launch.test_survival import ENDLESS, EP2, assert_saved_at_its_last_step, training
 from tests.trainer.checkpoint.helpers import saved
-from trainer.errors import UserError
 
 
 def wait_for(condition, seconds=60):
@@ -103,7 +103,7 @@ def test_the_next_export_clears_what_a_killed_one_left():
     )
     assert len(list(Path().glob(".unfinished*"))) == 1
     assert (
-        shell(sys.executable, "-m", "trainer", "checkpoint", "export", "run", "b").returncode == 0
+        shell(sys.executable, "-m", "meshmoe", "checkpoint", "export", "run", "b").returncode == 0
     )
     assert not list(Path().glob(".*")) and Path("b/model.safetensors").exists()
 

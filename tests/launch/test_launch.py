@@ -10,10 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from launch.local import share_cores
-from launch.rank import Rank
+from meshmoe.launch.local import share_cores
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.metrics import folder
 from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
-from trainer.metrics import folder
 
 EP2 = [*SMALL, "parallel=ep2_fsdp"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -102,19 +102,19 @@ def test_the_working_folders_own_packages_do_not_shadow_ours():
     for package in ("models", "conf", "launch"):
         Path(package).mkdir()
         Path(package, "__init__.py").write_text("raise SystemExit('the wrong package')")
-    result = shell(sys.executable, "-m", "trainer", "train", *EP2)
+    result = shell(sys.executable, "-m", "meshmoe", "train", *EP2)
     assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_ranks_can_be_spawned_as_for_gpus_and_on_macos():
-    script = "import sys, launch.local; launch.local._FORK_SERVER = False\n"
-    script += "from trainer.commands.cli import main; sys.exit(main())"
+    script = "import sys, meshmoe.launch.local; meshmoe.launch.local._FORK_SERVER = False\n"
+    script += "from meshmoe.trainer.cli.main import main; sys.exit(main())"
     result = shell(sys.executable, "-c", script, "train", *EP2)
     assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_threads_are_shared_out(monkeypatch):
-    monkeypatch.setattr("launch.local.usable_cores", lambda: 16)
+    monkeypatch.setattr("meshmoe.launch.local.usable_cores", lambda: 16)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert share_cores(Rank(0, 6, 0, 3)) == 5
     monkeypatch.setenv("OMP_NUM_THREADS", "2")

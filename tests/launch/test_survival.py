@@ -15,14 +15,14 @@ import psutil
 import pytest
 
 from benchmarks.soak import learnt, rank_processes
-from launch import watchdog
-from launch.watchdog import Answer, laggards, verdict
+from meshmoe.launch import watchdog
+from meshmoe.launch.watchdog import Answer, laggards, verdict
+from meshmoe.trainer.checkpoint.reading import Checkpoint
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics import folder
 from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
 from tests.launch.test_launch import PIPES, assert_all_leave, free_port, on_two_nodes
 from tests.trainer.checkpoint.helpers import saved, step_folder
-from trainer.checkpoint.reading import Checkpoint
-from trainer.errors import UserError
-from trainer.metrics import folder
 
 EP2 = "parallel=ep2_fsdp"
 ENDLESS = "train.steps=1e6", "schedule=constant", "checkpoint.every=0", "run_dir=run"

@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from models.moe.backends import reference
+from meshmoe.models.moe.backends import reference
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.parallel.expert.apply import build_dispatcher
+from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend, require_megablocks
+from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, SMALL, TRAIN, column, read_metrics, shell, small_job, small_run
 from tests.trainer.parallel.test_dispatch import EXPERTS, inputs, run, world_axis
-from trainer.errors import UserError
-from trainer.parallel.dispatch.megablocks import megablocks_backend, require_megablocks
-from trainer.parallel.expert import build_dispatcher
-from trainer.verification.compare import compare
 
 # The interpreter runs one Python program for each token.
 FEW_TOKENS = "train.global_batch_size=4 train.seq_length=4"

@@ -1,9 +1,9 @@
 import torch
 
-from models.config import ModelConfig, MoEConfig, RouterConfig
-from models.context import PassContext
-from models.decoder import Decoder
-from models.parameters import initialise
+from meshmoe.models.config import ModelConfig, MoEConfig, RouterConfig
+from meshmoe.models.context import PassContext
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.layers.parameters import initialise
 
 
 def small_config(moe=None, router=None, **settings):

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from models.kernels import groups, threads
-from models.kernels.activations import ACTIVATIONS
-from models.kernels.gradient_sum import GradientSum
-from models.moe.backends import Matrices, Routing, fused, reference
+from meshmoe.models.kernels import groups
+from meshmoe.models.kernels.activations import ACTIVATIONS
+from meshmoe.models.kernels.cpu import threads
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 
 ROUTINGS = {

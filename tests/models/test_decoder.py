@@ -6,10 +6,10 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.peer import qwen3_moe
-from models.config import RopeConfig, Span
-from models.decoder import Decoder
-from models.kernels.loss import IGNORED_LABEL, summed_cross_entropy
-from models.moe.backends import BACKENDS
+from meshmoe.models.config import RopeConfig, Span
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.kernels.loss import IGNORED_LABEL, summed_cross_entropy
+from meshmoe.models.moe.backends import BACKENDS
 from tests.helpers import ROOT, assert_within_bounds
 from tests.models.helpers import context_for, random_tokens, small_model
 

@@ -6,13 +6,13 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from models.flops import attention_core_flops, flops_per_token
-from models.kernels.activations import ACTIVATIONS, Unit, activate
-from models.kernels.loss import summed_cross_entropy
-from models.kernels.norms import rms_norm
-from models.kernels.products import fp32_linear, joint_linear
-from models.kernels.rope import apply_rope, plain_rotate
-from models.moe.backends import Matrices, Routing, fused, reference
+from meshmoe.models.flops import attention_core_flops, flops_per_token
+from meshmoe.models.kernels.activations import ACTIVATIONS, Unit, activate
+from meshmoe.models.kernels.loss import summed_cross_entropy
+from meshmoe.models.kernels.norms import rms_norm
+from meshmoe.models.kernels.products import fp32_linear, joint_linear
+from meshmoe.models.kernels.rope import apply_rope, plain_rotate
+from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 from tests.models.helpers import context_for, random_tokens, small_model
 

@@ -7,8 +7,8 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
-from models.moe.backends import BACKENDS
-from models.moe.layer import MoE
+from meshmoe.models.moe.backends import BACKENDS
+from meshmoe.models.moe.layer import MoE
 from tests.helpers import SMALL, compose
 from tests.models.helpers import context_for
 

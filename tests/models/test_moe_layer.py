@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from models.moe import choice
+from meshmoe.models.moe import choice
 from tests.helpers import compose
 from tests.models.helpers import context_for, small_config, small_model
 

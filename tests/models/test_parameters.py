@@ -1,7 +1,7 @@
 import torch
 
-from models.kernels.counter_rng import normal, random_bits
-from models.parameters import ParameterSpec, fill_slice, parameter_specs
+from meshmoe.models.kernels.counter_rng import normal, random_bits
+from meshmoe.models.layers.parameters import ParameterSpec, fill_slice, parameter_specs
 from tests.models.helpers import small_model
 
 

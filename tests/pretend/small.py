@@ -2,8 +2,8 @@
 
 import sys
 
-from trainer.checks import collectives, suite, worker
-from trainer.commands.cli import main
+from meshmoe.trainer.checks import collectives, suite, worker
+from meshmoe.trainer.cli.main import main
 
 suite._GPU = suite._CPU
 suite.matmul_case = lambda _, case=suite.matmul_case: case("cpu")

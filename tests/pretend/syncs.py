@@ -11,17 +11,17 @@ from tests.pretend.machine import ROOT, machine
 # Patterns of "file:function" for the product's innermost frame. Only the first is inside a step.
 ALLOWED = {
     "trainer/parallel/dispatch/*._read": "NCCL takes an all_to_all's split sizes from the host",
-    "trainer/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
+    "trainer/engine/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
     "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
-    "trainer/evaluate.py:evaluate": "an evaluation's result is read at its end",
-    "trainer/sample.py:*": "sampling draws each token on the host",
+    "trainer/engine/evaluate.py:evaluate": "an evaluation's result is read at its end",
+    "trainer/engine/generate.py:*": "sampling draws each token on the host",
     "trainer/parallel/world.py:*": "ranks agree on the job at the start, and meet at the end",
 }
 # Patterns for any frame: work that is no part of a training step, with all that it calls.
 ALLOWED_BELOW = {
-    "trainer/build.py:build*": "the first weights come from the host",
-    "trainer/resume.py:*": "ranks agree on the checkpoint to start from",
-    "trainer/state.py:*": "a checkpoint's state goes to and from the host",
+    "trainer/engine/build.py:build*": "the first weights come from the host",
+    "trainer/run/resume.py:*": "ranks agree on the checkpoint to start from",
+    "trainer/run/state.py:*": "a checkpoint's state goes to and from the host",
     "trainer/checkpoint/*": "and so do its tensors",
     "trainer/checks/*": "a kernel's check reads its results and times it",
     "trainer/doctor/*": "and so does a collective's",

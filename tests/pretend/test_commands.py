@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from meshmoe.trainer.checks.candidates import KERNELS
 from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, words
 from tests.pretend.test_layouts import BOUNDS, TUNED
-from trainer.checks.candidates import KERNELS
 
-MESHMOE = [sys.executable, "-m", "trainer"]
+MESHMOE = [sys.executable, "-m", "meshmoe"]
 SHORT = "train.steps=2 train.log_every=1 schedule.warmup_steps=1 eval.every=0"
 
 pytestmark = pytest.mark.timeout(900)

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from meshmoe.trainer import compat
 from tests.pretend import tensors
-from trainer import compat
 
 BF16 = torch.bfloat16
 

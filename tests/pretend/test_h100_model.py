@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.h100_model import costs, inductor
 from benchmarks.h100_model.triton_costs import TritonCosts
-from models.kernels.norms import add_rms_norm
-from models.kernels.triton.experts import triton_experts
+from meshmoe.models.kernels.norms import add_rms_norm
+from meshmoe.models.kernels.triton.experts import triton_experts
 from tests.helpers import shell
 from tests.pretend import launches
 

@@ -3,20 +3,20 @@
 import pytest
 import torch
 
-from launch.rank import Rank
-from models.attention_kernels import usable_kernels
-from models.kernels.triton.common import gpu_of
+from meshmoe.launch.rank import Rank
+from meshmoe.models.attention.kernels import usable_kernels
+from meshmoe.models.kernels.triton.common import gpu_of
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.evaluate import evaluate
+from meshmoe.trainer.engine.generate import continue_tokens
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.world import joined
 from tests.helpers import CPU, NO_TRIAL, small_job
 from tests.pretend.machine import machine
 from tests.trainer.parallel.test_axes import ETP, PP, RING, TP, ULYSSES
 from tests.trainer.parallel.test_documents import LATENT, data  # noqa: F401
 from tests.trainer.parallel.test_layouts import EP, RICH_LAYER
-from trainer.build import build
-from trainer.evaluate import evaluate
-from trainer.loop import train
-from trainer.parallel.mesh import Meshes
-from trainer.parallel.world import joined
-from trainer.sample import continue_tokens
 
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from launch.rank import Rank
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.parallel.world import host_group, joined
 from tests.pretend import syncs
 from tests.pretend.machine import machine
 from tests.pretend.test_interpreter import N, copy
-from trainer.parallel.world import host_group, joined
 
 
 def gpu(*shape, dtype=torch.float32, device="cuda"):

@@ -11,7 +11,7 @@ from tests.helpers import ROOT, SMALL, shell, words
 TWO_BY_TWO = "parallel=ep4_fsdp hydra.launcher.nodes=2"
 LEAVE = "hydra.launcher.wait=false"
 
-# Added to a copy's trainer/loop.py. Each rank runs `plant` at the start of every step.
+# Added to a copy's trainer/engine/loop.py. Each rank runs `plant` at the start of every step.
 HOOK = """
 import os, signal, sys
 from pathlib import Path
@@ -54,10 +54,10 @@ def ended(job, seconds=150):
 
 def checkout(fault="pass"):
     """A copy of the code as the working folder, as a user's checkout is. Returns its command."""
-    for name in ("conf", "hydra_plugins", "launch", "models", "trainer"):
+    for name in ("hydra_plugins", "meshmoe"):
         shutil.copytree(ROOT / name, name, dirs_exist_ok=True)
     shutil.copy(ROOT / "train.py", ".")
-    with Path("trainer/loop.py").open("a") as file:
+    with Path("meshmoe/trainer/engine/loop.py").open("a") as file:
         file.write(HOOK.format(fault=fault))
     return [sys.executable, "train.py", *SMALL]
 

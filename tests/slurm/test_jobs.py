@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from launch.slurm import queue, step
+from meshmoe.launch.slurm import queue, step
 from tests.helpers import column, read_metrics, shell, small_run, words
 from tests.slurm.helpers import (
     LEAVE,
@@ -52,7 +52,7 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     assert "in queue" in submit(train, *settings).stdout and jobs() == [job]
     assert f"scancel {job}" in submit(train, *settings, "seed=1").stderr
 
-    for edited in ("trainer/loop.py", "trainer/commands/slurm_task.py", "conf/config.yaml"):
+    for edited in ("trainer/engine/loop.py", "trainer/run/slurm_task.py", "conf/config.yaml"):
         Path(edited).write_text("raise SystemExit('a later edit')")
     slurm("scontrol", "release", job)
     assert ended(job) == ("COMPLETED", 0)
@@ -144,7 +144,7 @@ def test_under_a_users_srun_a_mistake_is_shown_once():
 
 
 def test_a_shell_in_a_job_is_no_rank_but_the_tasks_of_its_srun_are():
-    show = "from launch.launcher import rank_from_environment as r; "
+    show = "from meshmoe.launch.launcher import rank_from_environment as r; "
     show += "print('is', r() and r().world_size)"
     python = shlex.join([sys.executable, "-c", show])
     ours, theirs = pty.openpty()
@@ -171,7 +171,7 @@ def test_a_node_whose_name_is_no_hosts_is_found_by_its_address(monkeypatch):
 def test_the_doctor_examines_two_nodes():
     checkout()
     launcher = "hydra/launcher=slurm", "hydra.launcher.nodes=2"
-    doctor = sys.executable, "-m", "trainer", "doctor", "--json", "doctor.json"
+    doctor = sys.executable, "-m", "meshmoe", "doctor", "--json", "doctor.json"
     result = shell(*doctor, *launcher, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(Path("doctor.json").read_text())

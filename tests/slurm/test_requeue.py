@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak import learnt
+from meshmoe.trainer.run import slurm_task
 from tests.helpers import read_metrics, small_run, words
 from tests.slurm.helpers import (
     LEAVE,
@@ -24,7 +25,6 @@ from tests.slurm.helpers import (
     wandb_files,
 )
 from tests.slurm.test_jobs import own_script
-from trainer.commands import slurm_task
 
 pytestmark = pytest.mark.timeout(400)
 

@@ -17,16 +17,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from models.config import MoEConfig, RouterConfig
-from models.kernels.triton import common
-from models.kernels.triton import loss as loss_kernels
-from models.kernels.triton.experts import triton_experts
-from models.kernels.triton.matmul import grouped_wgrad
-from models.kernels.triton.norm import add_rms_norm, rms_norm
-from models.kernels.triton.permute import SlotMap
-from models.kernels.triton.rope import norm_rope
-from models.kernels.triton.router import route
-from models.kernels.triton.sort import CountingSort
+from meshmoe.models.config import MoEConfig, RouterConfig
+from meshmoe.models.kernels.triton import common
+from meshmoe.models.kernels.triton import loss as loss_kernels
+from meshmoe.models.kernels.triton.experts import triton_experts
+from meshmoe.models.kernels.triton.matmul import grouped_wgrad
+from meshmoe.models.kernels.triton.norm import add_rms_norm, rms_norm
+from meshmoe.models.kernels.triton.permute import SlotMap
+from meshmoe.models.kernels.triton.rope import norm_rope
+from meshmoe.models.kernels.triton.router import route
+from meshmoe.models.kernels.triton.sort import CountingSort
 
 TOKENS, TOP_K = 4096, 8
 
@@ -53,7 +53,7 @@ def experts(dtype, parts, activation, hidden, width, allow_tma=True):
         for target in (out, out.float()):
             grouped_wgrad(target, *operands, **options)
 
-    with mock.patch("models.kernels.triton.experts.grouped_wgrad", also_into_fp32):
+    with mock.patch("meshmoe.models.kernels.triton.experts.grouped_wgrad", also_into_fp32):
         backward(triton_experts(*arguments, allow_tma=allow_tma))
     triton_experts(*arguments, needs_output=False, allow_tma=allow_tma)  # recompute
     with torch.no_grad():

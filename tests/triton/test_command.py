@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
+from meshmoe.trainer.engine.build import build
 from tests.helpers import CPU, SMALL, shell, small_job
 from tests.triton.helpers import INTERPRETED, ON_CPU
-from trainer.build import build
 
 pytest.importorskip("triton")
 
@@ -20,7 +20,7 @@ LAUNCHES = {
     "kernels.permute": {"_permute_kernel"},
     "kernels.loss": {"_logsumexp_kernel", "_grad_logits_kernel"},
 }
-VERIFY = [sys.executable, "-m", "trainer", "verify", *SMALL, *(f"{k}=triton" for k in LAUNCHES)]
+VERIFY = [sys.executable, "-m", "meshmoe", "verify", *SMALL, *(f"{k}=triton" for k in LAUNCHES)]
 TINY = "train.global_batch_size=2 model.num_layers=1 model.moe.num_experts=4"
 DEEPSEEK = (
     "router=deepseek_v3 model.moe.num_experts=16 model.moe.num_shared_experts=1 model.qk_norm=none "

@@ -7,13 +7,13 @@ import torch
 
 pytest.importorskip("triton")
 
-from models.kernels.gradient_sum import GradientSum
-from models.kernels.postponed import Postponed
-from models.kernels.triton import tiles
-from models.kernels.triton.common import Gpu
-from models.kernels.triton.experts import triton_experts
-from models.kernels.triton.sort import sort_by_expert
-from models.moe.backends import Matrices, Routing, reference
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.kernels.triton import tiles
+from meshmoe.models.kernels.triton.common import Gpu
+from meshmoe.models.kernels.triton.experts import triton_experts
+from meshmoe.models.kernels.triton.sort import sort_by_expert
+from meshmoe.models.moe.backends import Matrices, Routing, reference
 from tests.triton.helpers import DTYPES, ON_GPU, assert_close
 
 LEAVES = ("tokens", "weights", "w_in", "w_out")

@@ -6,13 +6,13 @@ from torch.nn import functional as F
 
 pytest.importorskip("triton")
 
-from models.build import use_kernels, whole_model
-from models.config import KernelsConfig, ModelConfig, MoEConfig
-from models.kernels import loss
-from models.kernels.norms import add_rms_norm, rms_norm
-from models.kernels.rope import apply_rope, qk_norm_rope
+from meshmoe.models.build import use_kernels, whole_model
+from meshmoe.models.config import KernelsConfig, ModelConfig, MoEConfig
+from meshmoe.models.kernels import loss
+from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
+from meshmoe.models.kernels.rope import apply_rope, qk_norm_rope
+from meshmoe.trainer.parallel.expert.permute import plan_permutation
 from tests.triton.helpers import DTYPES, check_against
-from trainer.parallel.dispatch.permute import plan_permutation
 
 EPS = 0.01
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -5,9 +5,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from models.config import KernelsConfig
-from models.context import PassContext
-from models.moe.router import Router
+from meshmoe.models.config import KernelsConfig
+from meshmoe.models.context import PassContext
+from meshmoe.models.moe.router import Router
 from tests.models.helpers import small_config
 from tests.triton.helpers import assert_close
 

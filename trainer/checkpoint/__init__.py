@@ -1,1 +1,1 @@
-"""Checkpoints. `trainer.checkpoint.shards` is public; the other modules are internal."""
+"""Checkpoints. `meshmoe.shards` is public; the other modules are internal."""

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from models.config.fields import OnResume
-from trainer.config.run import RunConfig
-from trainer.config.schema import flatten, resume_rules, to_plain
-from trainer.layout import KEYS
+from meshmoe.models.config.fields import OnResume
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import flatten, resume_rules, to_plain
 
 ORIGINS = "model.path", "checkpoint.init_from", "checkpoint.resume_from"  # of the first weights
 

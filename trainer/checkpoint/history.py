@@ -10,10 +10,10 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.checkpoint.format import MANIFEST, STATE, RunState
-from trainer.checkpoint.reading import Checkpoint, Damaged, read_json
-from trainer.checkpoint.writing import UNFINISHED, aside_in
-from trainer.errors import UserError
+from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, RunState
+from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
+from meshmoe.trainer.checkpoint.writing import UNFINISHED, aside_in
+from meshmoe.trainer.errors import UserError
 
 CHECKPOINTS = "checkpoints"
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from launch.watchdog import note_progress, waiting_for_disk
-from trainer.checkpoint.format import (
+from meshmoe.launch.watchdog import note_progress, waiting_for_disk
+from meshmoe.trainer.checkpoint.format import (
     FORMAT,
     MANIFEST,
     MODEL,
@@ -23,7 +23,7 @@ from trainer.checkpoint.format import (
     RunState,
     TensorRecord,
 )
-from trainer.errors import UserError
+from meshmoe.trainer.errors import UserError
 
 _BLOCK_BYTES = 1 << 22
 _MOST_FAULTS_SHOWN = 5

@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launch.watchdog import waiting_for_disk
-from trainer.checkpoint import history
-from trainer.checkpoint.format import RunState
-from trainer.checkpoint.planners import Piece
-from trainer.checkpoint.storage import write_together
-from trainer.checkpoint.writing import aside_in, publish
-from trainer.config.checkpoint import CheckpointConfig
-from trainer.errors import UserError
+from meshmoe.launch.watchdog import waiting_for_disk
+from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.format import RunState
+from meshmoe.trainer.checkpoint.planners import Piece
+from meshmoe.trainer.checkpoint.storage import write_together
+from meshmoe.trainer.checkpoint.writing import aside_in, publish
+from meshmoe.trainer.config.checkpoint import CheckpointConfig
+from meshmoe.trainer.errors import UserError
 
 
 class _Task(threading.Thread):

@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.format import MANIFEST, STATE, TENSORS, RunState, TensorRecord
-from trainer.checkpoint.reading import Checkpoint, read_json
-from trainer.checkpoint.shards import (
+from meshmoe.shards import (
     Place,
     Shard,
     ShardError,
@@ -21,9 +19,11 @@ from trainer.checkpoint.shards import (
     merge_param,
     unmerge_param,
 )
-from trainer.checkpoint.storage import as_bytes, opened, read_whole, write_alone
-from trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header, seal
-from trainer.errors import UserError
+from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, TENSORS, RunState, TensorRecord
+from meshmoe.trainer.checkpoint.reading import Checkpoint, read_json
+from meshmoe.trainer.checkpoint.storage import as_bytes, opened, read_whole, write_alone
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header, seal
+from meshmoe.trainer.errors import UserError
 
 _PLACES = "places"
 _TENSOR_AXES = "heads", "width", "vocabulary"

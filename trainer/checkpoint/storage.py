@@ -21,12 +21,12 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from launch.watchdog import note_progress, waiting_for_disk
-from trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
-from trainer.checkpoint.planners import FP32, LoadPieces, Piece, SavePieces
-from trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
-from trainer.checkpoint.writing import ChecksummedFile, safetensors_header, seal
-from trainer.errors import UserError
+from meshmoe.launch.watchdog import note_progress, waiting_for_disk
+from meshmoe.trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
+from meshmoe.trainer.checkpoint.planners import FP32, LoadPieces, Piece, SavePieces
+from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header, seal
+from meshmoe.trainer.errors import UserError
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

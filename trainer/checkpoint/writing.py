@@ -13,8 +13,8 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from launch.watchdog import note_progress, waiting_for_disk
-from trainer.checkpoint.format import (
+from meshmoe.launch.watchdog import note_progress, waiting_for_disk
+from meshmoe.trainer.checkpoint.format import (
     FORMAT,
     MANIFEST,
     STATE,
@@ -26,7 +26,7 @@ from trainer.checkpoint.format import (
     TensorRecord,
     to_json,
 )
-from trainer.errors import UserError
+from meshmoe.trainer.errors import UserError
 
 UNFINISHED = ".unfinished-"
 _BLOCK_BYTES = 1 << 22

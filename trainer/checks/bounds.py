@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.checks.case import Tensors
-from trainer.checks.result import Result, combined
+from meshmoe.trainer.checks.case import Tensors
+from meshmoe.trainer.checks.result import Result, combined
 
 # A kernel rounds at other points than the reference does, so its error is another sample of about
 # the same size. FlashAttention's tests allow 2 to 3 times the plain implementation's error too.

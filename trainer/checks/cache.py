@@ -11,10 +11,10 @@ from pathlib import Path
 
 import torch
 
-from launch.slurm.snapshot import HOME
-from trainer.cache import cache_folder
-from trainer.checks.devices import versions
-from trainer.checks.result import Result
+from meshmoe.launch.slurm.snapshot import HOME
+from meshmoe.trainer.cache import cache_folder
+from meshmoe.trainer.checks.devices import versions
+from meshmoe.trainer.checks.result import Result
 
 # All that a kernel, its launch or its check is made of.
 _SOURCES = (
@@ -31,7 +31,7 @@ def folder() -> Path:
 
 @functools.cache
 def _source_digest() -> str:
-    files = sorted(file for pattern in _SOURCES for file in HOME.glob(pattern))
+    files = sorted(file for pattern in _SOURCES for file in (HOME / "meshmoe").glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

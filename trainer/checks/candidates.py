@@ -7,9 +7,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import get_args, get_type_hints
 
-from models.config import KernelsConfig
-from trainer.config.ep_plan import EpPlanConfig
-from trainer.config.run import RunConfig
+from meshmoe.models.config import KernelsConfig
+from meshmoe.trainer.config.ep_plan import EpPlanConfig
+from meshmoe.trainer.config.run import RunConfig
 
 BACKEND = "ep_plan.backend"
 
@@ -65,7 +65,7 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
     if on_cpu and not interpreted:
         return "needs a GPU. To rehearse, set TRITON_INTERPRET=1"
     if interpreted and kernel != "compiled" and "bf16" in precisions:
-        from trainer.checks.interpreter import multiplies_bf16
+        from meshmoe.trainer.checks.interpreter import multiplies_bf16
 
         if not multiplies_bf16():
             return "cannot run: Triton's interpreter multiplies bf16 wrongly. Add precision=fp32"

@@ -7,12 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from trainer.checks import bounds
-from trainer.checks.case import Case, Draw, Tensors
-from trainer.checks.devices import best_seconds
-from trainer.checks.result import Result, combined
-from trainer.config.fields import Precision
-from trainer.parallel.fsdp import DTYPES
+from meshmoe.trainer.checks import bounds
+from meshmoe.trainer.checks.case import Case, Draw, Tensors
+from meshmoe.trainer.checks.devices import best_seconds
+from meshmoe.trainer.checks.result import Result, combined
+from meshmoe.trainer.config.fields import Precision
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 
 class Problem:

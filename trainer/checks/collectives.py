@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from launch.rank import Rank
-from trainer import compat
-from trainer.checks import bounds
-from trainer.checks.case import Tensors
-from trainer.checks.cases.attention import AttentionCase
-from trainer.checks.check import Problem
-from trainer.checks.devices import seconds_of
-from trainer.checks.result import Result, combined
-from trainer.config.fields import Precision
-from trainer.parallel.fsdp import DTYPES
-from trainer.parallel.mesh import Axis
-from trainer.parallel.ring import ring_attention, ring_positions
-from trainer.parallel.world import host_group, joined
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer import compat
+from meshmoe.trainer.checks import bounds
+from meshmoe.trainer.checks.case import Tensors
+from meshmoe.trainer.checks.cases.attention import AttentionCase
+from meshmoe.trainer.checks.check import Problem
+from meshmoe.trainer.checks.devices import seconds_of
+from meshmoe.trainer.checks.result import Result, combined
+from meshmoe.trainer.config.fields import Precision
+from meshmoe.trainer.parallel.context.ring import ring_attention, ring_positions
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
+from meshmoe.trainer.parallel.mesh import Axis
+from meshmoe.trainer.parallel.world import host_group, joined
 
 BEGUN = "begun"
 

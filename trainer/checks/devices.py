@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from launch.rank import Rank
-from models.attention_kernels import cudnn_version
+from meshmoe.launch.rank import Rank
+from meshmoe.models.attention.kernels import cudnn_version
 
 _ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS_A_ROUND = 5, 0.02, 50
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from trainer.checks import cache, candidates
-from trainer.checks.result import Result, combined, milliseconds
-from trainer.checks.trials import Trials, open_workloads
-from trainer.config.job import Job
-from trainer.errors import UserError
+from meshmoe.trainer.checks import cache, candidates
+from meshmoe.trainer.checks.result import Result, combined, milliseconds
+from meshmoe.trainer.checks.trials import Trials, open_workloads
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.errors import UserError
 
 _NOT_EVERYWHERE = Result("untried", message="another node cannot run it")
 

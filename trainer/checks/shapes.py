@@ -4,16 +4,16 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from models.config import ModelConfig
-from models.kernels.sizes import loss_chunk
-from trainer.checks.candidates import BACKEND
-from trainer.checks.case import Case
-from trainer.checks.cases.attention import AttentionCase, RingTileCase
-from trainer.checks.cases.dense import LossCase
-from trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
-from trainer.checks.cases.norms import NormCase, RopeCase
-from trainer.checks.cases.routing import PermuteCase, RouterCase
-from trainer.config.job import Job
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.kernels.sizes import loss_chunk
+from meshmoe.trainer.checks.candidates import BACKEND
+from meshmoe.trainer.checks.case import Case
+from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
+from meshmoe.trainer.checks.cases.dense import LossCase
+from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
+from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
+from meshmoe.trainer.config.job import Job
 
 # Each case, with how often its time counts. 0: it is only checked.
 Workload = list[tuple[Case, int]]

@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from models.config import RouterConfig
-from trainer.checks.candidates import BACKEND, KERNELS, obstacle
-from trainer.checks.case import Case
-from trainer.checks.cases.attention import AttentionCase, RingTileCase
-from trainer.checks.cases.dense import LossCase, MatmulCase
-from trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
-from trainer.checks.cases.norms import NormCase, RopeCase
-from trainer.checks.cases.optimizer import MuonCase, UpdateCase
-from trainer.checks.cases.routing import PermuteCase, RouterCase
-from trainer.checks.check import KernelCheck
-from trainer.checks.collectives import RingCheck, ring_size
-from trainer.config.fields import Precision
+from meshmoe.models.config import RouterConfig
+from meshmoe.trainer.checks.candidates import BACKEND, KERNELS, obstacle
+from meshmoe.trainer.checks.case import Case
+from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
+from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
+from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
+from meshmoe.trainer.checks.cases.optimizer import MuonCase, UpdateCase
+from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
+from meshmoe.trainer.checks.check import KernelCheck
+from meshmoe.trainer.checks.collectives import RingCheck, ring_size
+from meshmoe.trainer.config.fields import Precision
 
 MATMUL = "matmul"
 

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import torch
 
-from launch.launcher import LEAST_TIME_TO_MEET
-from launch.rank import Rank
-from trainer.checks import cache, candidates
-from trainer.checks.check import KernelCheck
-from trainer.checks.devices import device_of
-from trainer.checks.result import Result, combined
-from trainer.checks.shapes import Workload, workloads
-from trainer.checks.worker import Worker
-from trainer.config.job import Job
+from meshmoe.launch.launcher import LEAST_TIME_TO_MEET
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks import cache, candidates
+from meshmoe.trainer.checks.check import KernelCheck
+from meshmoe.trainer.checks.devices import device_of
+from meshmoe.trainer.checks.result import Result, combined
+from meshmoe.trainer.checks.shapes import Workload, workloads
+from meshmoe.trainer.checks.worker import Worker
+from meshmoe.trainer.config.job import Job
 
 _SECONDS_A_CHECK = 120.0  # with its compilation
 # Ranks that remember their results wait for those that do not.

@@ -18,15 +18,15 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from launch import stop
-from launch.local import share_cores
-from launch.rank import Rank
-from trainer.checks.devices import device_of
-from trainer.checks.result import Result
+from meshmoe.launch import stop
+from meshmoe.launch.local import share_cores
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks.devices import device_of
+from meshmoe.trainer.checks.result import Result
 
 Task = Callable[[torch.device], Any]
 
-PROGRAM = ["-m", "trainer.checks.worker"]
+PROGRAM = ["-m", "meshmoe.trainer.checks.worker"]
 SECONDS_TO_START, _SECONDS_TO_DIE = 120.0, 5.0
 _MOST_LETTERS = 300
 _TRUE_FP32 = {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}  # NVIDIA's containers set it to 1

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Auto,
     Count,
     PathText,

@@ -1,13 +1,13 @@
 from dataclasses import dataclass
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Auto,
     Count,
     PathText,
     Positive,
     Whole,
 )
-from trainer.config.fields import Ranks
+from meshmoe.trainer.config.fields import Ranks
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """What the axes that share a sequence must divide in a model."""
 
-from models.config import ModelConfig, divisors
-from trainer.errors import UserError, listed
-from trainer.layout import KEYS, Sizes, require_multiple
+from meshmoe.models.config import ModelConfig, divisors
+from meshmoe.trainer.config.layout import KEYS, Sizes, require_multiple
+from meshmoe.trainer.errors import UserError, listed
 
 
 def require_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:

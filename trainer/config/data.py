@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Count,
     Fraction,
     NoEffect,

@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from models.config.fields import refuse_idle
+from meshmoe.models.config.fields import refuse_idle
 
 EVERY_EXPERT = "layers.{*}.moe.experts"
 

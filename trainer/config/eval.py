@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Count,
     PathText,
     Whole,

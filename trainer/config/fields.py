@@ -1,4 +1,4 @@
-"""Field types that only the trainer's groups use. The model's are in `models.config.fields`."""
+"""Field types that only the trainer's config groups use."""
 
 from typing import Annotated, Literal
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
-from models.config.fields import Auto, Whole
-from trainer.config.fields import Precision
+from meshmoe.models.config.fields import Auto, Whole
+from meshmoe.trainer.config.fields import Precision
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from trainer.config.fields import DeviceType, Precision
-from trainer.config.run import RunConfig
-from trainer.layout import Layout
-from trainer.stages import Stages
+from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.stages import Stages
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from models.config.fields import Whole
+from meshmoe.models.config.fields import Whole
 
 
 @dataclass(frozen=True)

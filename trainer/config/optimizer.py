@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Fraction,
     NonNegative,
     Positive,

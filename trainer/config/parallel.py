@@ -3,10 +3,10 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from models.config.fields import Auto, Count, Layers, Whole
-from trainer.config.fields import Ranks
-from trainer.layout import KEYS, Sizes
-from trainer.stages import ScheduleName, Stages, plan_stages
+from meshmoe.models.config.fields import Auto, Count, Layers, Whole
+from meshmoe.trainer.config.fields import Ranks
+from meshmoe.trainer.config.layout import KEYS, Sizes
+from meshmoe.trainer.config.stages import ScheduleName, Stages, plan_stages
 
 Searched = Literal[
     "pipeline",

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from annotated_types import Ge, Le
 
-from models.config.fields import Count, refuse_idle
+from meshmoe.models.config.fields import Count, refuse_idle
 
 
 @dataclass(frozen=True)

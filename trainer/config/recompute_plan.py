@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from models.config.fields import Count, refuse_idle
+from meshmoe.models.config.fields import Count, refuse_idle
 
 
 @dataclass(frozen=True)

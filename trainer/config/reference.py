@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from trainer.config.run import RunConfig
-from trainer.config.schema import describe, field_types, resume_rules
-from trainer.config.slurm import PREFIX, SlurmConfig
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import describe, field_types, resume_rules
+from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
 
 # Found by place, not by import: the working folder may have a conf/ of its own.
 PRESETS = Path(__file__).resolve().parents[2] / "conf"

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
-from models.config import KernelsConfig, ModelConfig
-from models.config.fields import (
+from meshmoe.models.config import KernelsConfig, ModelConfig
+from meshmoe.models.config.fields import (
     Auto,
     PathText,
     Whole,
@@ -9,23 +9,23 @@ from models.config.fields import (
     free,
     reported,
 )
-from trainer.config.checkpoint import CheckpointConfig
-from trainer.config.cluster import ClusterConfig
-from trainer.config.data import DataConfig
-from trainer.config.ep_plan import EpPlanConfig
-from trainer.config.eval import EvalConfig
-from trainer.config.fields import DeviceType, Precision
-from trainer.config.fsdp_plan import FsdpPlanConfig
-from trainer.config.launch import LaunchConfig
-from trainer.config.logger import LoggerConfig
-from trainer.config.optimizer import OptimizerConfig
-from trainer.config.parallel import ParallelConfig
-from trainer.config.profile import ProfileConfig
-from trainer.config.recompute_plan import RecomputePlanConfig
-from trainer.config.schedule import ScheduleConfig
-from trainer.config.tp_plan import TpPlanConfig
-from trainer.config.train import TrainConfig
-from trainer.layout import KEYS, require_divides
+from meshmoe.trainer.config.checkpoint import CheckpointConfig
+from meshmoe.trainer.config.cluster import ClusterConfig
+from meshmoe.trainer.config.data import DataConfig
+from meshmoe.trainer.config.ep_plan import EpPlanConfig
+from meshmoe.trainer.config.eval import EvalConfig
+from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
+from meshmoe.trainer.config.launch import LaunchConfig
+from meshmoe.trainer.config.layout import KEYS, require_divides
+from meshmoe.trainer.config.logger import LoggerConfig
+from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.config.parallel import ParallelConfig
+from meshmoe.trainer.config.profile import ProfileConfig
+from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.schedule import ScheduleConfig
+from meshmoe.trainer.config.tp_plan import TpPlanConfig
+from meshmoe.trainer.config.train import TrainConfig
 
 
 @dataclass(frozen=True)

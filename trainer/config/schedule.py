@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Count,
     Whole,
     refuse_idle,
 )
-from trainer.config.fields import Ratio
+from meshmoe.trainer.config.fields import Ratio
 
 
 @dataclass(frozen=True)

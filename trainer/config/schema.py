@@ -19,16 +19,16 @@ import pydantic
 import yaml
 from annotated_types import Ge, Gt, Le, Lt
 
-from models.config import RopeConfig
-from models.config.fields import (
+from meshmoe.models.config import RopeConfig
+from meshmoe.models.config.fields import (
     ON_RESUME,
     IsPath,
     NoEffect,
     OnResume,
 )
-from trainer.config.run import RunConfig
-from trainer.config.slurm import PREFIX, SlurmConfig
-from trainer.errors import IdleKey, UserError, listed, nearest, require_local
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
+from meshmoe.trainer.errors import IdleKey, UserError, listed, nearest, require_local
 
 T = TypeVar("T")
 

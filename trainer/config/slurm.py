@@ -1,13 +1,13 @@
 import re
 from dataclasses import dataclass, field
 
-from models.config.fields import (
+from meshmoe.models.config.fields import (
     Auto,
     Count,
     Positive,
     Whole,
 )
-from trainer.config.fields import Ranks
+from meshmoe.trainer.config.fields import Ranks
 
 PREFIX = "hydra.launcher."
 

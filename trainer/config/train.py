@@ -3,8 +3,8 @@ from typing import Annotated
 
 from annotated_types import Ge, Le
 
-from models.config.fields import Count, Positive, Size, fixed, free
-from trainer.errors import UserError
+from meshmoe.models.config.fields import Count, Positive, Size, fixed, free
+from meshmoe.trainer.errors import UserError
 
 DEFAULT_STEPS = 150
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from launch.watchdog import waiting_for_disk
-from trainer.errors import UserError
+from meshmoe.launch.watchdog import waiting_for_disk
+from meshmoe.trainer.errors import UserError
 
 BLOCK_BYTES = 8192  # that one checksum covers
 CHECKSUM_TYPE = "<u4"

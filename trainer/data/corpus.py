@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.config.run import RunConfig
-from trainer.data.mixture import Mixture
-from trainer.data.samples import Packs, Samples, Windows
-from trainer.data.sources import ONLY, Opened, open_sources
-from trainer.data.tokens import Tokens
-from trainer.errors import UserError
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.mixture import Mixture
+from meshmoe.trainer.data.samples import Packs, Samples, Windows
+from meshmoe.trainer.data.sources import ONLY, Opened, open_sources
+from meshmoe.trainer.data.tokens import Tokens
+from meshmoe.trainer.errors import UserError
 
 MOST_DROPPED = 0.01  # of a source's conversations, without `data.too_long`
 

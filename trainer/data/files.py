@@ -6,8 +6,8 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.data.prepared import is_prepared
-from trainer.errors import UserError
+from meshmoe.trainer.data.prepared import is_prepared
+from meshmoe.trainer.errors import UserError
 
 # UTF-32's marks start with UTF-16's, so they come first.
 _MARKS = {

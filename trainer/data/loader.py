@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.documents import Documents
-from models.kernels.loss import IGNORED_LABEL
-from trainer.data.mixture import Mixture
-from trainer.data.samples import Rows, Samples
+from meshmoe.models.attention.documents import Documents
+from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.trainer.data.mixture import Mixture
+from meshmoe.trainer.data.samples import Rows, Samples
 
 
 class Batch(NamedTuple):

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from trainer.data.samples import Rows, Samples
+from meshmoe.trainer.data.samples import Rows, Samples
 
 
 def dealt(total: int, weights: Sequence[Fraction]) -> list[int]:

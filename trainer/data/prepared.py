@@ -11,10 +11,10 @@ from typing import Annotated, Literal
 from annotated_types import Ge
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
-from trainer.data.arrays import CHECKSUM_TYPE, OnDisk, count_blocks
-from trainer.data.tokenizer import BYTES
-from trainer.data.tokens import Maker, Part, Tokens
-from trainer.errors import UserError
+from meshmoe.trainer.data.arrays import CHECKSUM_TYPE, OnDisk, count_blocks
+from meshmoe.trainer.data.tokenizer import BYTES
+from meshmoe.trainer.data.tokens import Maker, Part, Tokens
+from meshmoe.trainer.errors import UserError
 
 FORMAT = 2
 MANIFEST = "corpus.json"  # written last

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data.order import sample_order
-from trainer.data.packing import Packing
-from trainer.data.tokens import Tokens, require_known_ids
+from meshmoe.trainer.data.order import sample_order
+from meshmoe.trainer.data.packing import Packing
+from meshmoe.trainer.data.tokens import Tokens, require_known_ids
 
 
 class Rows(NamedTuple):

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainer.config.run import RunConfig
-from trainer.data.files import stdlib_files, text_files
-from trainer.data.splits import training_files
-from trainer.data.text import Text
-from trainer.data.token_files import holds_tokens, open_token_files, token_files
-from trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
-from trainer.data.tokens import Maker, Tokens
-from trainer.errors import IdleKey, UserError
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.files import stdlib_files, text_files
+from meshmoe.trainer.data.splits import training_files
+from meshmoe.trainer.data.text import Text
+from meshmoe.trainer.data.token_files import holds_tokens, open_token_files, token_files
+from meshmoe.trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
+from meshmoe.trainer.data.tokens import Maker, Tokens
+from meshmoe.trainer.errors import IdleKey, UserError
 
 ONLY = ""  # the name of a source that is not in a mixture
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.errors import UserError, listed
+from meshmoe.trainer.errors import UserError, listed
 
 _HELD_OUT = re.compile(
     r"(val|valid|validation|test|testing|eval|evaluation|dev|heldout)(set|data)?s?"

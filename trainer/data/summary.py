@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from trainer.config.job import Job
-from trainer.data.corpus import Corpus
-from trainer.data.position import Position
-from trainer.data.samples import Packs, Windows
-from trainer.data.sources import ONLY
-from trainer.display import human
-from trainer.errors import listed
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.corpus import Corpus
+from meshmoe.trainer.data.position import Position
+from meshmoe.trainer.data.samples import Packs, Windows
+from meshmoe.trainer.data.sources import ONLY
+from meshmoe.trainer.display import human
+from meshmoe.trainer.errors import listed
 
 _INDENT = " " * 11
 

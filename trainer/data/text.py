@@ -18,14 +18,14 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from launch.watchdog import note_progress, waiting_for_disk
-from trainer import hub
-from trainer.cache import cache_folder
-from trainer.data.arrays import BlockChecksums, OnDisk
-from trainer.data.files import read_text
-from trainer.data.tokenizer import Tokenizer
-from trainer.data.tokens import Part
-from trainer.errors import UserError
+from meshmoe.launch.watchdog import note_progress, waiting_for_disk
+from meshmoe.trainer import hub
+from meshmoe.trainer.cache import cache_folder
+from meshmoe.trainer.data.arrays import BlockChecksums, OnDisk
+from meshmoe.trainer.data.files import read_text
+from meshmoe.trainer.data.tokenizer import Tokenizer
+from meshmoe.trainer.data.tokens import Part
+from meshmoe.trainer.errors import UserError
 
 _LARGEST_IN_MEMORY = 1 << 20  # bytes of text
 _PIECE_BYTES, _BATCH_BYTES = 1 << 18, 1 << 20  # a tokenizer takes over 100 bytes for each

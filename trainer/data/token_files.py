@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.arrays import OnDisk
-from trainer.data.prepared import MANIFEST, is_prepared, open_prepared
-from trainer.data.splits import glob_root, held_out
-from trainer.data.tokens import Part, Tokens
-from trainer.errors import UserError, listed
+from meshmoe.trainer.data.arrays import OnDisk
+from meshmoe.trainer.data.prepared import MANIFEST, is_prepared, open_prepared
+from meshmoe.trainer.data.splits import glob_root, held_out
+from meshmoe.trainer.data.tokens import Part, Tokens
+from meshmoe.trainer.errors import UserError, listed
 
 _SUFFIXES = ".npy", ".bin", ".idx"
 _REMEDY = (

@@ -10,8 +10,8 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-from trainer import hub
-from trainer.errors import UserError
+from meshmoe.trainer import hub
+from meshmoe.trainer.errors import UserError
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
 BYTE_END = 255  # UTF-8 never has this byte, so it can end a document

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.data.arrays import Array
-from trainer.errors import UserError
+from meshmoe.trainer.data.arrays import Array
+from meshmoe.trainer.errors import UserError
 
 # A file with more tokens is never read through at start-up, unless the vocabulary depends on it.
 LARGEST_SCAN = 1 << 28

@@ -1,10 +1,10 @@
 """The model's vocabulary, from the data where the config leaves it open."""
 
-from trainer.data.corpus import Corpus
-from trainer.data.samples import Windows
-from trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
-from trainer.data.tokens import LARGEST_SCAN, Tokens, require_known_ids
-from trainer.errors import UserError
+from meshmoe.trainer.data.corpus import Corpus
+from meshmoe.trainer.data.samples import Windows
+from meshmoe.trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
+from meshmoe.trainer.data.tokens import LARGEST_SCAN, Tokens, require_known_ids
+from meshmoe.trainer.errors import UserError
 
 _LARGEST_VOCABULARY = 1 << 22  # that is taken from the data unasked
 _LARGEST_SEARCH = 1 << 34  # for the largest id

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from launch import launcher
-from launch.rank import Rank
-from launch.slurm import step
-from trainer.parallel.world import connect_store
+from meshmoe.launch import launcher
+from meshmoe.launch.rank import Rank
+from meshmoe.launch.slurm import step
+from meshmoe.trainer.parallel.world import connect_store
 
 _POLL_SECONDS = 0.05
 

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 
-from launch.rank import Rank
-from trainer.checks import collectives, suite
-from trainer.checks.devices import versions
-from trainer.checks.result import Result, combined
-from trainer.doctor import slow
-from trainer.doctor.board import Board, Place
-from trainer.doctor.examine import LINKS, Settings, joint_tasks
-from trainer.doctor.report import Report
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks import collectives, suite
+from meshmoe.trainer.checks.devices import versions
+from meshmoe.trainer.checks.result import Result, combined
+from meshmoe.trainer.doctor import slow
+from meshmoe.trainer.doctor.board import Board, Place
+from meshmoe.trainer.doctor.examine import LINKS, Settings, joint_tasks
+from meshmoe.trainer.doctor.report import Report
 
 _SECONDS_TO_LEAVE = 10.0
 # A rank that dies makes its peers fail, and one that fails makes them hang.

@@ -8,13 +8,13 @@ import socket
 from dataclasses import asdict, dataclass
 from functools import partial
 
-from launch.rank import LaunchError, Rank
-from trainer.checks import collectives, suite
-from trainer.checks.devices import device_name, device_of
-from trainer.checks.result import Result
-from trainer.checks.worker import SECONDS_TO_START, Task, Worker
-from trainer.config.fields import DeviceType, Precision
-from trainer.doctor.board import Board, Place
+from meshmoe.launch.rank import LaunchError, Rank
+from meshmoe.trainer.checks import collectives, suite
+from meshmoe.trainer.checks.devices import device_name, device_of
+from meshmoe.trainer.checks.result import Result
+from meshmoe.trainer.checks.worker import SECONDS_TO_START, Task, Worker
+from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.trainer.doctor.board import Board, Place
 
 JOIN, LINKS = "collective/join", "collective/links"
 _SECONDS_TO_COMPILE = 90.0

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainer.checks.result import Result, milliseconds
-from trainer.errors import UserError
+from meshmoe.trainer.checks.result import Result, milliseconds
+from meshmoe.trainer.errors import UserError
 
 _MOST_NAMED = 8
 

@@ -14,7 +14,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from launch.stop import drop_dead_output
+from meshmoe.launch.stop import drop_dead_output
 
 
 class _Console(Console):

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from trainer.errors import UserError
-from trainer.metrics.folder import METRICS
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics.folder import METRICS
 
 KEYS = "loss", "eval_loss", "grad_norm", "tokens_per_second"
 _PIECE_BYTES = 1 << 22

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from launch.watchdog import waiting_for_disk
-from trainer.errors import UserError
+from meshmoe.launch.watchdog import waiting_for_disk
+from meshmoe.trainer.errors import UserError
 
 CONFIG, LOG, METRICS, IDENTITY = "config.yaml", "train.log", "metrics.jsonl", "run.json"
 UNDONE, LOCK = "metrics.undone.jsonl", ".lock"

@@ -7,18 +7,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from models.flops import flops_per_token
-from trainer.config.job import Job
-from trainer.config.schema import to_plain, to_yaml
-from trainer.metrics import folder as names
-from trainer.metrics.console import Screen
-from trainer.metrics.load import CollapseWatch
-from trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
-from trainer.metrics.loggers.relay import Relay
-from trainer.metrics.mfu import peak_flops
-from trainer.metrics.rollback import RollbackWatch
-from trainer.metrics.rows import JsonLines
-from trainer.metrics.tally import StepTotals
+from meshmoe.models.flops import flops_per_token
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.schema import to_plain, to_yaml
+from meshmoe.trainer.metrics import folder as names
+from meshmoe.trainer.metrics.console import Screen
+from meshmoe.trainer.metrics.load import CollapseWatch
+from meshmoe.trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
+from meshmoe.trainer.metrics.loggers.relay import Relay
+from meshmoe.trainer.metrics.mfu import peak_flops
+from meshmoe.trainer.metrics.rollback import RollbackWatch
+from meshmoe.trainer.metrics.rows import JsonLines
+from meshmoe.trainer.metrics.tally import StepTotals
 
 
 class RunLog:

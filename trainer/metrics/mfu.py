@@ -1,6 +1,6 @@
 """A device's peak, against which MFU is reckoned."""
 
-from trainer.config.job import Job
+from meshmoe.trainer.config.job import Job
 
 # TFLOP/s without sparsity, from NVIDIA's data sheets: in 16 bits, and in fp32 (not TF32). The first
 # entry whose words are all in the device's name counts.

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
-from trainer.config.profile import ProfileConfig
+from meshmoe.trainer.config.profile import ProfileConfig
 
 STEP = "step"
 RANGES = (

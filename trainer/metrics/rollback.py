@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.metrics.folder import IDENTITY, UNDONE, replace_file
-from trainer.metrics.rows import finite
+from meshmoe.trainer.metrics.folder import IDENTITY, UNDONE, replace_file
+from meshmoe.trainer.metrics.rows import finite
 
 _LOSS_TOLERANCE = 0.01  # relative: a GPU or another layout repeats a step only up to rounding
 

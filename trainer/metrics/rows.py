@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from launch.watchdog import waiting_for_disk
+from meshmoe.launch.watchdog import waiting_for_disk
 
 
 def finite(value: Any) -> Any:

@@ -3,16 +3,16 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from models.config import MoEConfig
-from trainer.config.cluster import ClusterConfig
-from trainer.config.job import Job
-from trainer.config.parallel import ParallelConfig
-from trainer.config.run import RunConfig
-from trainer.config.tp_plan import TpPlanConfig
-from trainer.display import human
-from trainer.errors import listed
-from trainer.layout import Layout
-from trainer.patterns import summarise
+from meshmoe.models.config import MoEConfig
+from meshmoe.trainer.config.cluster import ClusterConfig
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.parallel import ParallelConfig
+from meshmoe.trainer.config.patterns import summarise
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.tp_plan import TpPlanConfig
+from meshmoe.trainer.display import human
+from meshmoe.trainer.errors import listed
 
 _MOST_ROWS, _MOST_COLUMNS = 8, 16
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from models.config import ModelConfig
-from models.context import RouterReport
-from trainer.metrics.load import Load
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.context import RouterReport
+from meshmoe.trainer.metrics.load import Load
 
 _USUAL = 4  # sums that every router reports
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from trainer import compat
+from meshmoe.trainer import compat
 
 
 def _leaves(value: Any) -> Iterator[Tensor]:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from trainer import compat
-from trainer.parallel.shards import ParameterShard
+from meshmoe.trainer import compat
+from meshmoe.trainer.parallel.shards import ParameterShard
 
 
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:

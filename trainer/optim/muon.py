@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.config.optimizer import MUON_ELEMENTS
-from trainer.optim.rules import Rule
-from trainer.parallel import collectives
-from trainer.parallel.mesh import Axis, Meshes
-from trainer.parallel.placement import Placement
+from meshmoe.trainer.config.optimizer import MUON_ELEMENTS
+from meshmoe.trainer.optim.rules import Rule
+from meshmoe.trainer.parallel import collectives
+from meshmoe.trainer.parallel.mesh import Axis, Meshes
+from meshmoe.trainer.parallel.placement import Placement
 
 # Newton-Schulz steps, and the quintic that each applies to the singular values (Jordan et al.).
 STEPS, COEFFICIENTS, LEAST_NORM = 5, (3.4445, -4.7750, 2.0315), 1e-7

@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from models.parameters import ParameterSpec
-from trainer.config.optimizer import OptimizerConfig
-from trainer.optim.muon import Muon
-from trainer.optim.rules import AdamW, Rule, Sgd
-from trainer.parallel.mesh import Meshes
-from trainer.parallel.shards import ParameterShard
-from trainer.patterns import is_within, select
+from meshmoe.models.layers.parameters import ParameterSpec
+from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.config.patterns import is_within, select
+from meshmoe.trainer.optim.muon import Muon
+from meshmoe.trainer.optim.rules import AdamW, Rule, Sgd
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.shards import ParameterShard
 
 Kind = Literal["adamw", "sgd", "muon"]
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trainer import compat
-from trainer.config.optimizer import OptimizerConfig
-from trainer.parallel.shards import ParameterShard
+from meshmoe.trainer import compat
+from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.parallel.shards import ParameterShard
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from trainer.config.schedule import ScheduleConfig
+from meshmoe.trainer.config.schedule import ScheduleConfig
 
 # From 1 to 0 as the decay's progress goes from 0 to 1.
 _SHAPES: dict[str, Callable[[float], float]] = {

@@ -7,34 +7,39 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from models.attention import Attention, GroupedAttention
-from models.basic import Linear, RMSNorm
-from models.build import constructed, skeleton, use_kernels
-from models.config import Span
-from models.decoder import Decoder
-from models.kernels.postponed import Postponed
-from models.moe.experts import Experts
-from models.parameters import fill_slice, parameter_specs
-from trainer.config.job import Job
-from trainer.config.recompute_plan import RecomputePlanConfig
-from trainer.parallel.compile import compile_blocks
-from trainer.parallel.context import attention_core
-from trainer.parallel.expert import connect_experts, count_pool
-from trainer.parallel.fsdp import DTYPES, Units, share_buffers
-from trainer.parallel.mesh import Meshes
-from trainer.parallel.model import ShardedModel
-from trainer.parallel.offload import offload
-from trainer.parallel.pipeline import Pipeline
-from trainer.parallel.placement import Placement, place_all
-from trainer.parallel.plans import Selection, select_modules
-from trainer.parallel.recompute import LastExperts, last_experts, recompute, recompute_in_groups
-from trainer.parallel.resident import ResidentWeights, working_dtype
-from trainer.parallel.selective import recompute_selectively
-from trainer.parallel.shards import ParameterShard, local
-from trainer.parallel.stage import Stage
-from trainer.parallel.tensor import connect_tensor_ranks, share_vocabulary
-from trainer.parallel.tied import TiedEmbedding
-from trainer.patterns import is_within
+from meshmoe.models.attention.gqa import Attention, GroupedAttention
+from meshmoe.models.basic import Linear, RMSNorm
+from meshmoe.models.build import constructed, skeleton, use_kernels
+from meshmoe.models.config import Span
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.layers.parameters import fill_slice, parameter_specs
+from meshmoe.models.moe.experts import Experts
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.parallel.compile import compile_blocks
+from meshmoe.trainer.parallel.context.attention import attention_core
+from meshmoe.trainer.parallel.expert.apply import connect_experts, count_pool
+from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
+from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.model import ShardedModel
+from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
+from meshmoe.trainer.parallel.pipeline.stage import Stage
+from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
+from meshmoe.trainer.parallel.placement import Placement, place_all
+from meshmoe.trainer.parallel.plans import Selection, select_modules
+from meshmoe.trainer.parallel.recompute.checkpointing import (
+    LastExperts,
+    last_experts,
+    recompute,
+    recompute_in_groups,
+)
+from meshmoe.trainer.parallel.recompute.offload import offload
+from meshmoe.trainer.parallel.recompute.selective import recompute_selectively
+from meshmoe.trainer.parallel.shards import ParameterShard, local
+from meshmoe.trainer.parallel.tensor.apply import connect_tensor_ranks, share_vocabulary
 
 MakePipeline = Callable[[list[Stage], Job, Meshes, Selection], Pipeline]
 

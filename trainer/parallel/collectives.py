@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer import compat
-from trainer.parallel.mesh import Axis
+from meshmoe.trainer import compat
+from meshmoe.trainer.parallel.mesh import Axis
 
 _Map = Callable[[Tensor, Axis, int], Tensor]
 

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from models.attention import Attention
-from models.decoder import Block
-from models.feed_forward import FeedForward
-from models.moe.router import Router
-from trainer.config.job import Job
-from trainer.patterns import is_within
+from meshmoe.models.attention.gqa import Attention
+from meshmoe.models.decoder import Block
+from meshmoe.models.layers.feed_forward import FeedForward
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.patterns import is_within
 
 
 def _compile(module: nn.Module, method: str, *, whole: bool = True) -> None:

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from trainer import compat
-from trainer.layout import Layout, Line
+from meshmoe.trainer import compat
+from meshmoe.trainer.config.layout import Layout, Line
 
 # These share no group with the axes that carry tokens: on one, a prefetch would hold tokens up.
 _FOR_WEIGHTS = (

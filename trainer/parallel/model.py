@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from models.decoder import Decoder
-from models.moe.router import Router
-from models.parameters import saved_buffers
-from trainer.parallel.mesh import Meshes
-from trainer.parallel.pipeline import Pipeline
-from trainer.parallel.plans import Selection
-from trainer.parallel.shards import ParameterShard
-from trainer.parallel.stage import Pass, Stage, StepWork
-from trainer.parallel.tied import TiedEmbedding
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.layers.parameters import saved_buffers
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
+from meshmoe.trainer.parallel.pipeline.stage import Pass, Stage, StepWork
+from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
+from meshmoe.trainer.parallel.plans import Selection
+from meshmoe.trainer.parallel.shards import ParameterShard
 
 
 @dataclass(frozen=True)

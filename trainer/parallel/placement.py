@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from models.parameters import ParameterSpec, parameter_specs
-from trainer.config.job import Job
-from trainer.layout import Layout
-from trainer.parallel.plans import Selection
-from trainer.patterns import is_within
+from meshmoe.models.layers.parameters import ParameterSpec, parameter_specs
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.parallel.plans import Selection
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from models.basic import Pointwise
-from models.decoder import Decoder
-from models.moe.experts import Experts
-from trainer.config.ep_plan import EVERY_EXPERT
-from trainer.config.recompute_plan import RecomputePlanConfig
-from trainer.config.run import RunConfig
-from trainer.errors import UserError
-from trainer.layout import KEYS
-from trainer.parallel.tensor_plan import TensorSelection, select_tensor_modules
-from trainer.patterns import is_within, select, summarise
+from meshmoe.models.basic import Pointwise
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.moe.experts import Experts
+from meshmoe.trainer.config.ep_plan import EVERY_EXPERT
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.config.patterns import is_within, select, summarise
+from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.parallel.tensor.plan import TensorSelection, select_tensor_modules
 
 _CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from models.parameters import ParameterSpec
-from trainer.errors import unused_parameter
-from trainer.parallel.placement import Placement
+from meshmoe.models.layers.parameters import ParameterSpec
+from meshmoe.trainer.errors import unused_parameter
+from meshmoe.trainer.parallel.placement import Placement
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from launch import launcher
-from launch.launcher import LEAST_TIME_TO_MEET, key_prefix, store_address
-from launch.local import share_cores
-from launch.network import gloo_interface
-from launch.rank import Rank
-from launch.watchdog import SECONDS_TO_REPORT, Watchdog
-from trainer import compat
+from meshmoe.launch import launcher
+from meshmoe.launch.launcher import LEAST_TIME_TO_MEET, key_prefix, store_address
+from meshmoe.launch.local import share_cores
+from meshmoe.launch.network import gloo_interface
+from meshmoe.launch.rank import Rank
+from meshmoe.launch.watchdog import SECONDS_TO_REPORT, Watchdog
+from meshmoe.trainer import compat
 
 T = TypeVar("T")
 

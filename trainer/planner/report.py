@@ -3,14 +3,14 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from models.flops import flops_per_token
-from trainer.display import human, human_bytes
-from trainer.errors import listed
-from trainer.planner.limits import unmodelled
-from trainer.planner.machine import Machine
-from trainer.planner.search import Estimate, Search
-from trainer.planner.shapes import Setting
-from trainer.planner.timing import on_a_node
+from meshmoe.models.flops import flops_per_token
+from meshmoe.trainer.display import human, human_bytes
+from meshmoe.trainer.errors import listed
+from meshmoe.trainer.planner.cost.limits import unmodelled
+from meshmoe.trainer.planner.cost.machine import Machine
+from meshmoe.trainer.planner.cost.shapes import Setting
+from meshmoe.trainer.planner.cost.timing import on_a_node
+from meshmoe.trainer.planner.search.search import Estimate, Search
 
 PARTS = {
     "gathered": "gathered units",

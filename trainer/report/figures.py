@@ -8,9 +8,9 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from trainer.metrics.picture import COLOURS, relative_load
-from trainer.report.runs import Run
-from trainer.report.thinning import thinned
+from meshmoe.trainer.metrics.picture import COLOURS, relative_load
+from meshmoe.trainer.report.runs import Run
+from meshmoe.trainer.report.thinning import thinned
 
 TITLES = {
     "loss": "Training loss",

@@ -8,9 +8,9 @@ import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from trainer.metrics.summary import rank_tables
-from trainer.report import figures
-from trainer.report.runs import Run
+from meshmoe.trainer.metrics.summary import rank_tables
+from meshmoe.trainer.report import figures
+from meshmoe.trainer.report.runs import Run
 
 
 def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:

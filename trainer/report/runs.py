@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from trainer.checkpoint.history import existing_folder
-from trainer.config.parallel import ParallelConfig
-from trainer.config.schema import flatten, parse
-from trainer.errors import UserError, listed
-from trainer.layout import Layout, resolve_layout
-from trainer.metrics.curves import Curves, read_curves
-from trainer.metrics.folder import CONFIG, METRICS
+from meshmoe.trainer.checkpoint.history import existing_folder
+from meshmoe.trainer.config.layout import Layout, resolve_layout
+from meshmoe.trainer.config.parallel import ParallelConfig
+from meshmoe.trainer.config.schema import flatten, parse
+from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.metrics.curves import Curves, read_curves
+from meshmoe.trainer.metrics.folder import CONFIG, METRICS
 
 _DEEPEST = 3  # a folder of sweeps, a sweep, a job
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
-from models.kernels.gradient_sum import GradientSum
-from models.kernels.postponed import Postponed, WeightGradients
-from models.kernels.triton.glu import glu, glu_backward
-from models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
-from models.kernels.triton.permute import unpermute
-from models.kernels.triton.sort import ExpertRows, sort_by_expert
-from models.kernels.triton.tiles import Schedule
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.kernels.triton.glu import glu, glu_backward
+from meshmoe.models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
+from meshmoe.models.kernels.triton.permute import unpermute
+from meshmoe.models.kernels.triton.sort import ExpertRows, sort_by_expert
+from meshmoe.models.kernels.triton.tiles import Schedule
 
 
 class _Call(NamedTuple):

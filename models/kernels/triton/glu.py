@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.common import FUSE, inside
-from models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
-from models.kernels.triton.tiles import Schedule, gather_tile, halves, load_tile, place_tile
+from meshmoe.models.kernels.triton.common import FUSE, inside
+from meshmoe.models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
+from meshmoe.models.kernels.triton.tiles import Schedule, gather_tile, halves, load_tile, place_tile
 
 _SLOTS_PER_PROGRAM = 1024
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.common import FUSE, row_tile
+from meshmoe.models.kernels.triton.common import FUSE, row_tile
 
 _TILE_ELEMENTS = 4096
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
-from models.kernels.triton.tiles import (
+from meshmoe.models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
+from meshmoe.models.kernels.triton.tiles import (
     Schedule,
     gather_tile,
     halves,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
+from meshmoe.models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
 
 _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 512

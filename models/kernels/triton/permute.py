@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.rows import Permutation
-from models.kernels.triton.common import FUSE, row_tile
+from meshmoe.models.kernels.rows import Permutation
+from meshmoe.models.kernels.triton.common import FUSE, row_tile
 
 _TILE_ELEMENTS, _MOST_COLUMNS = 2048, 512
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
+from meshmoe.models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
 
 _TILE_ELEMENTS = 2048  # of each half of the heads
 _PROGRAMS_PER_MULTIPROCESSOR = 4  # in the backward pass, where each keeps a partial wgrad

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from models.config import MoEConfig
-from models.kernels.triton.common import FUSE, row_tile, sum_partials
+from meshmoe.models.config import MoEConfig
+from meshmoe.models.kernels.triton.common import FUSE, row_tile, sum_partials
 
 _TILE_ELEMENTS = 2048
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.kernels.triton.common import FUSE, NO_SPILLS, row_tile
+from meshmoe.models.kernels.triton.common import FUSE, NO_SPILLS, row_tile
 
 _MOST_CHUNKS = 128
 _TILE_ELEMENTS = 2048

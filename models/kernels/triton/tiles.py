@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from models.kernels.triton.common import FUSE, NO_SPILLS, gpu_of, inside
+from meshmoe.models.kernels.triton.common import FUSE, NO_SPILLS, gpu_of, inside
 
 _TMA_ALIGNMENT = 16  # bytes, of an address and of a stride
 _LARGE_SHARED_MEMORY = (9, 10, 11)  # 227 KB. The other GPUs' tiles fit 99 KB.

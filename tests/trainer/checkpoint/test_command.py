@@ -9,6 +9,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from meshmoe.trainer.cli.checkpoint import main
+from meshmoe.trainer.errors import UserError
 from tests.helpers import column, words
 from tests.trainer.checkpoint.helpers import (
     assert_same_tensors,
@@ -17,8 +19,6 @@ from tests.trainer.checkpoint.helpers import (
     step_folder,
     tensors,
 )
-from trainer.commands.checkpoint import main
-from trainer.errors import UserError
 
 EP4 = "parallel=ep4_fsdp"
 

@@ -11,6 +11,12 @@ from unittest import mock
 
 import pytest
 
+from meshmoe.trainer.checkpoint import history, saver
+from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics.rows import JsonLines
+from meshmoe.trainer.run import driver
 from tests.helpers import column, read_metrics
 from tests.trainer.checkpoint.helpers import (
     assert_same_tensors,
@@ -21,12 +27,6 @@ from tests.trainer.checkpoint.helpers import (
     saved,
     step_folder,
 )
-from trainer.checkpoint import history, saver
-from trainer.checkpoint.reading import Checkpoint, Damaged
-from trainer.checkpoint.writing import ChecksummedFile
-from trainer.commands import train_rank
-from trainer.errors import UserError
-from trainer.metrics.rows import JsonLines
 
 DATA = "rank-00000.safetensors"
 DAMAGE = {
@@ -201,7 +201,7 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(
     source, _ = unbroken()
     write, log, threads, moved_on = (
         saver.write_together,
-        train_rank._log_step,
+        driver._log_step,
         [],
         threading.Event(),
     )
@@ -213,9 +213,9 @@ def test_a_background_save_holds_its_own_step_while_training_goes_on(
 
     monkeypatch.setattr(saver, "write_together", held_up)
     monkeypatch.setattr(
-        train_rank, "_log_step", lambda *a: log(*a) or (a[2].step == 5 and moved_on.set())
+        driver, "_log_step", lambda *a: log(*a) or (a[2].step == 5 and moved_on.set())
     )
-    monkeypatch.setattr(train_rank, "free_host_memory", lambda: free)
+    monkeypatch.setattr(driver, "free_host_memory", lambda: free)
     run("run", f"checkpoint.background={setting}")
     assert threads == ["checkpoint" if behind else "MainThread", "MainThread"]
     assert_same_tensors(step_folder("run", 3), step_folder(source, 3))

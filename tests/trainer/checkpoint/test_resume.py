@@ -11,6 +11,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 
+from meshmoe.trainer.checkpoint.reading import Checkpoint
+from meshmoe.trainer.checkpoint.storage import write_together
+from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.data.position import Position, skips_ahead
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train as steps_of
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.resume import agree_on_start
+from meshmoe.trainer.run.state import describe_state, pieces_to_write, restore
 from tests.helpers import CPU, NO_TRIAL, SMALL, column, compose, read_metrics, small_job, small_run
 from tests.trainer.checkpoint.helpers import (
     SIX,
@@ -22,16 +32,6 @@ from tests.trainer.checkpoint.helpers import (
     step_folder,
     tensors,
 )
-from trainer.build import build
-from trainer.checkpoint.reading import Checkpoint
-from trainer.checkpoint.storage import write_together
-from trainer.commands.train import train
-from trainer.data.loader import Loader
-from trainer.data.position import Position, skips_ahead
-from trainer.errors import UserError
-from trainer.loop import train as steps_of
-from trainer.resume import agree_on_start
-from trainer.state import describe_state, pieces_to_write, restore
 
 EP4 = "parallel=ep4_fsdp"
 FIXTURE = Path(__file__).parent / "format_1"

@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import meshmoe
-from models.config.fields import free
+from meshmoe.models.config.fields import free
+from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.config.schema import by_key, key_types, resume_rules, to_plain
+from meshmoe.trainer.errors import UserError
 from tests.helpers import SMALL, column, compose, read_metrics, small_run, words
 from tests.trainer.checkpoint.helpers import rewrite, saved, state, step_folder
-from tests.trainer.weights.helpers import save, trained
-from trainer.commands.cli import main
-from trainer.commands.compose.app import App
-from trainer.commands.train import train
-from trainer.config.schema import by_key, key_types, resume_rules, to_plain
-from trainer.errors import UserError
+from tests.trainer.pretrained.helpers import save, trained
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -159,7 +159,7 @@ def test_a_fine_tune_of_the_last_release_resumes_with_the_defaults_that_it_had()
     for row, wanted in zip(read_metrics("run"), expected["rows"], strict=True):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=1e-5)
     assert "warning" not in Path("run/train.log").read_text()
-    other = Path(__file__).parents[1] / "prepare/format_2/chat"
+    other = Path(__file__).parents[1] / "data/prepare/format_2/chat"
     branch = f"run_dir=new checkpoint.resume_from={RELEASED}/run data.path={other}"
     assert compose(expected["overrides"], branch).data.too_long is None
     fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]

@@ -12,10 +12,10 @@ import time
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from models.moe.backends import BACKENDS, fused, reference
-from trainer.checks import worker
-from trainer.checks.cases import dense
-from trainer.commands.cli import main
+from meshmoe.models.moe.backends import BACKENDS, fused, reference
+from meshmoe.trainer.checks import worker
+from meshmoe.trainer.checks.cases import dense
+from meshmoe.trainer.cli.main import main
 
 FAULTS = os.environ["FAULTS"].split(",")
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from launch.rank import Rank
-from models.moe.backends import BACKENDS, fused
+from meshmoe.launch.rank import Rank
+from meshmoe.models.moe.backends import BACKENDS, fused
+from meshmoe.trainer.checks import suite
+from meshmoe.trainer.checks.cases.experts import ExpertsCase
+from meshmoe.trainer.checks.check import KernelCheck
+from meshmoe.trainer.checks.worker import Worker
 from tests.helpers import CPU
 from tests.trainer.checks.tasks import hang
-from trainer.checks import suite
-from trainer.checks.cases.experts import ExpertsCase
-from trainer.checks.check import KernelCheck
-from trainer.checks.worker import Worker
 
 EXPERTS = ExpertsCase(tokens=2048, hidden=32, width=16, local_experts=6, top_k=2, load="uneven")
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from meshmoe.trainer.cli import doctor
+from meshmoe.trainer.doctor.slow import slow_devices, slow_links
+from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, shell
-from trainer.commands import doctor
-from trainer.doctor.slow import slow_devices, slow_links
-from trainer.errors import UserError
 
 PLANTED = "-m", "tests.trainer.checks.planted"
 FLAGS = "doctor", "device=cpu", "--json", "doctor.json"
@@ -34,7 +34,7 @@ def failures(report):
 def test_a_sound_machine_passes_under_torchrun():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    result, report = run(*torchrun, *meeting, "-m", "trainer", *FLAGS, "precision=bf16", CXX="g++")
+    result, report = run(*torchrun, *meeting, "-m", "meshmoe", *FLAGS, "precision=bf16", CXX="g++")
     assert result.returncode == 0, result.stdout + result.stderr
     assert report["passed"] and report["precision"] == "bf16"
     assert result.stdout.count("doctor: 2 ranks") == result.stdout.count("passed  all") == 1
@@ -76,7 +76,7 @@ def test_an_absent_rank_is_named_and_the_others_check_their_kernels():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     place = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    result, report = run("-m", "trainer", *FLAGS, "--timeout=6", **place)
+    result, report = run("-m", "meshmoe", *FLAGS, "--timeout=6", **place)
     assert result.returncode == 1
     assert "rank 1: absent after 6 s" in result.stdout
     assert list(failures(report)) == ["ranks/present"]

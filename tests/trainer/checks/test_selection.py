@@ -10,16 +10,16 @@ import pytest
 import torch
 import yaml
 
-from launch.rank import Rank
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks import cache, candidates, trials
+from meshmoe.trainer.checks.candidates import BACKEND
+from meshmoe.trainer.checks.result import Result
+from meshmoe.trainer.checks.selection import resolved
+from meshmoe.trainer.checks.shapes import workloads
+from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.planner.cost.limits import unmodelled
 from tests.helpers import small_config, small_job, small_run
-from trainer.checks import cache, candidates, trials
-from trainer.checks.candidates import BACKEND
-from trainer.checks.result import Result
-from trainer.checks.selection import resolved
-from trainer.checks.shapes import workloads
-from trainer.checks.trials import try_kernels
-from trainer.errors import UserError
-from trainer.planner.limits import unmodelled
 
 CARDS = {"H100": 9, "A100": 8, "B200": 10}
 WRONG = Result("wrong", 0.5, 0.01, message="out is off")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from meshmoe.trainer.config.schema import key_types
+from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, small_run
-from trainer.config.schema import key_types
-from trainer.errors import UserError
 
 BASE = "eval.every=2 eval.batches=1 train.steps=5"
 FREE_LENGTH = "train.steps=null train.seq_length=512 train.global_batch_size=1"

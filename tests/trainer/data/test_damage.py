@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshmoe.trainer.data import arrays, text
+from meshmoe.trainer.data.arrays import DamagedData
+from meshmoe.trainer.data.prepared import open_prepared
+from meshmoe.trainer.data.tokenizer import open_tokenizer
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run import driver
 from tests.helpers import ROOT, SMALL, TRAIN, column, read_metrics, shell, small_job, small_run
 from tests.trainer.checkpoint.helpers import saved
-from tests.trainer.prepare.helpers import documents, make_tokenizer, prepare, write_rows
-from trainer.commands import train_rank
-from trainer.data import arrays, text
-from trainer.data.arrays import DamagedData
-from trainer.data.prepared import open_prepared
-from trainer.data.tokenizer import open_tokenizer
-from trainer.errors import UserError
+from tests.trainer.data.prepare.helpers import documents, make_tokenizer, prepare, write_rows
 
 LICENSE = (ROOT / "LICENSE").read_text()
 IN_ORDER = "data=tokens data.path=out data.shuffle=false train.seq_length=64 run_dir=run"
@@ -79,7 +79,7 @@ def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monke
         "npy": ("data=tokens data.path=in.npy", "in.npy"),
         "prepared": ("data=tokens data.path=out", "out/00000.tokens"),
     }[kind]
-    evaluate = train_rank._evaluate_if_due
+    evaluate = driver._evaluate_if_due
 
     def damaging(run, step):
         if step == 2 and damage == "cut":
@@ -88,7 +88,7 @@ def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monke
             overwrite(path, 200, b"\1" * (Path(path).stat().st_size - 200))
         return evaluate(run, step)
 
-    monkeypatch.setattr(train_rank, "_evaluate_if_due", damaging)
+    monkeypatch.setattr(driver, "_evaluate_if_due", damaging)
     with pytest.raises(UserError, match=rf"(?s){path}.*Step 3 is saved"):
         small_run(data, "run_dir=run train.steps=9")
     assert saved("run") == ["step-000003"] and len(read_metrics("run")) == 3
@@ -141,8 +141,8 @@ def test_text_that_is_tokenised_in_pieces_has_the_ids_of_the_whole(line, monkeyp
 def test_text_takes_the_same_memory_at_ten_times_the_size():
     make_tokenizer("bpe")
     script = (
-        "from pathlib import Path; from trainer.data.text import Text; "
-        "from trainer.data.tokenizer import open_tokenizer; "
+        "from pathlib import Path; from meshmoe.trainer.data.text import Text; "
+        "from meshmoe.trainer.data.tokenizer import open_tokenizer; "
         "Text('', [Path('in.txt')], open_tokenizer('bpe'), ended=False).open(); "
         "print(*[l.split()[1] for l in open('/proc/self/status') if 'VmHWM' in l])"
     )

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.data.order import sample_order
+from meshmoe.trainer.data.samples import Windows
+from meshmoe.trainer.data.sources import ONLY, open_sources
+from meshmoe.trainer.data.tokens import Part, Tokens
+from meshmoe.trainer.errors import UserError
 from tests.helpers import CPU, small_config, small_job
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
-from trainer.data.order import sample_order
-from trainer.data.samples import Windows
-from trainer.data.sources import ONLY, open_sources
-from trainer.data.tokens import Part, Tokens
-from trainer.errors import UserError
 
 TEXT = "Où est\nla plume?\n"
 NUMBERED = Windows(

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.resume import agree_on_start
 from tests.helpers import CPU, ROOT, column, compose, small_config, small_job, small_run
-from trainer.build import build
-from trainer.data.corpus import open_corpus
-from trainer.errors import UserError
-from trainer.resume import agree_on_start
 
 SIZES = {"a": 400, "b": 30, "c": 200}
 MASKED = f"data.sources.b.path={ROOT}/conf data.tokenizer=bytes data.mask_documents=true"

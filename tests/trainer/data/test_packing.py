@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.packing import Packing
+from meshmoe.trainer.data.sources import ONLY
+from meshmoe.trainer.errors import UserError
 from tests.helpers import compose, small_config, small_job
-from tests.trainer.prepare.helpers import CHATML, chat, make_tokenizer, prepare, write_rows
-from trainer.data.corpus import open_corpus
-from trainer.data.packing import Packing
-from trainer.data.sources import ONLY
-from trainer.errors import UserError
+from tests.trainer.data.prepare.helpers import CHATML, chat, make_tokenizer, prepare, write_rows
 
 
 def first_fit_decreasing(lengths, room):

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.data.token_files import open_token_files
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.preflight import prepare_job
 from tests.helpers import CPU, small_config, small_job
-from tests.trainer.prepare.helpers import prepare, write_rows
-from trainer.commands.preflight import prepare_job
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
-from trainer.data.token_files import open_token_files
-from trainer.errors import UserError
+from tests.trainer.data.prepare.helpers import prepare, write_rows
 
 IDS = np.random.default_rng(0).integers(1, 50_000, 1000)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from trainer.commands.cli import main
-from trainer.metrics.curves import read_curves
-from trainer.report.runs import find_runs, read_runs
-from trainer.report.thinning import thinned
+from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.metrics.curves import read_curves
+from meshmoe.trainer.report.runs import find_runs, read_runs
+from meshmoe.trainer.report.thinning import thinned
 
 ROWS = "".join(json.dumps({"step": step, "loss": 5 - step}) + "\n" for step in (1, 2, 3))
 

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
+from meshmoe.trainer.metrics.load import CollapseWatch, Load
+from meshmoe.trainer.metrics.picture import picture
 from tests.helpers import column, small_run
-from trainer.metrics.load import CollapseWatch, Load
-from trainer.metrics.picture import picture
 
 EVEN, COLLAPSED = [100] * 4, [200, 199, 1, 0]
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from meshmoe.trainer.metrics.loggers import relay
+from meshmoe.trainer.metrics.loggers.protocol import Start
 from tests.helpers import column, read_metrics, small_run
-from tests.trainer.commands.test_train import wandb_records
-from trainer.metrics.loggers import relay
-from trainer.metrics.loggers.protocol import Start
+from tests.trainer.cli.test_train import wandb_records
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume():

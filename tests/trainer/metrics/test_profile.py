@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.profiler import record_function
 
-from models.flops import flops_per_token
+from meshmoe.models.flops import flops_per_token
+from meshmoe.trainer.metrics.mfu import peak_of
+from meshmoe.trainer.metrics.profile import STEP, shares
 from tests.helpers import NO_TRIAL, small_job, small_run
-from trainer.metrics.mfu import peak_of
-from trainer.metrics.profile import STEP, shares
 
 NAMED = ["attention", "router", "dispatch", "experts", "combine", "optimizer"]
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.optim.clip import squared_norm
+from meshmoe.trainer.optim.loss_scale import LossScale
+from meshmoe.trainer.optim.schedule import lr_factor
 from tests.helpers import CPU, compose, small_job
-from trainer.build import build
-from trainer.optim.clip import squared_norm
-from trainer.optim.loss_scale import LossScale
-from trainer.optim.schedule import lr_factor
 
 
 @pytest.mark.parametrize(

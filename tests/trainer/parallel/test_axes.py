@@ -6,6 +6,11 @@ from typing import get_args
 import pytest
 
 from benchmarks.layouts import drawn
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.config.stages import ScheduleName
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.run.preflight import prepare_job
+from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, compose, small_job
 from tests.trainer.parallel.test_layouts import (
     ACCUMULATE,
@@ -16,11 +21,6 @@ from tests.trainer.parallel.test_layouts import (
     compare_ragged,
     train_and_report,
 )
-from trainer.build import build
-from trainer.commands.preflight import prepare_job
-from trainer.layout import KEYS
-from trainer.stages import ScheduleName
-from trainer.verification.compare import compare
 
 TP, ETP, PP, RING, ULYSSES = (
     KEYS[axis] for axis in ("tensor", "expert_tensor", "pipeline", "ring", "ulysses")

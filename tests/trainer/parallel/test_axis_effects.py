@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.axes import held_bytes, saved_bytes
-from models.kernels.postponed import Postponed
+from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.parallel.context import ring
 from tests.helpers import CPU, small_job
 from tests.trainer.parallel.test_axes import EP, ETP, PP, RING, TP, ULYSSES
 from tests.trainer.parallel.trace import halves, only, trace_step
-from trainer.build import build
-from trainer.parallel import ring
 
 
 @pytest.mark.parametrize("axis", [RING, ULYSSES])

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from models.moe.router import Router
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
-from trainer.build import build
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
-from trainer.loop import train
-from trainer.step import make_context
-from trainer.verification.reference import Reference
 
 # 6 ranks, each with 2 micro-batches of 2 sequences.
 LAYOUT = "parallel.world_size=6 parallel.expert_parallel_size=2 train.micro_batch_size=2"

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from models.documents import Documents
-from trainer import compat
-from trainer.parallel import blocks, ring
+from meshmoe.models.attention.documents import Documents
+from meshmoe.trainer import compat
+from meshmoe.trainer.parallel.context import blocks, ring
 
 FORMS = {
     "plain": (blocks.plain, blocks.plain_backward),

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.evaluate import evaluate
+from meshmoe.trainer.verify.compare import compare, compare_run
 from tests.helpers import CPU, small_job
-from trainer.build import build
-from trainer.evaluate import evaluate
-from trainer.verification.compare import compare, compare_run
 
 LAYERS = (
     "train.compile=true model.num_layers=4 model.moe.first_dense_layers=1 "
@@ -52,8 +52,8 @@ def test_a_frozen_first_layer_compiles(ranks):
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
 def test_compiled_kernels_learn_what_plain_ones_do():
-    from launch.rank import Rank
-    from trainer.parallel.world import joined
+    from meshmoe.launch.rank import Rank
+    from meshmoe.trainer.parallel.world import joined
 
     with joined(Rank(), "cuda", 60) as device:
         report = compare(small_job(LAYERS, "device=cuda parallel.world_size=1"), device)

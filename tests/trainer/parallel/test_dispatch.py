@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.dispatch import RECIPE, measure
-from models.kernels import groups
-from models.moe.backends import Matrices, Routing, fused, reference
+from meshmoe.models.kernels import groups
+from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
+from meshmoe.trainer.parallel.expert import transfer
+from meshmoe.trainer.parallel.expert.apply import build_dispatcher
+from meshmoe.trainer.parallel.mesh import Axis
 from tests.helpers import CPU, assert_within_bounds, small_job
 from tests.trainer.parallel.trace import only, trace_step
-from trainer.parallel.dispatch import transfer
-from trainer.parallel.expert import build_dispatcher
-from trainer.parallel.mesh import Axis
 
 PLANS = ["ep_plan=alltoall", "ep_plan=allgather", "ep_plan=mc2 ep_plan.num_chunks=3"]
 EXPERTS = 6

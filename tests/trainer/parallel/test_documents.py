@@ -7,19 +7,19 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from models.attention_core import causal_attention
-from models.build import whole_model
-from models.documents import Documents
+from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.sdpa import causal_attention
+from meshmoe.models.build import whole_model
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.parallel.context.attention import varlen_attention
+from meshmoe.trainer.verify.compare import compare
+from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
+from tests.trainer.data.prepare.helpers import chat, make_tokenizer, prepare, write_rows
 from tests.trainer.parallel.test_axes import PP, RING, TP, ULYSSES
 from tests.trainer.parallel.test_compile import graphs_and_report
-from tests.trainer.prepare.helpers import chat, make_tokenizer, prepare, write_rows
-from trainer.build import build
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
-from trainer.parallel.context import varlen_attention
-from trainer.verification.compare import compare
-from trainer.verification.reference import Reference
 
 # The balance loss is a row's by design, so a document alone would have another.
 PLAIN = "model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0 model.init_std=0.1"

@@ -4,16 +4,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from models.kernels.loss import IGNORED_LABEL
-from models.moe.router import Router
+from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.evaluate import evaluate
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.verify.compare import compare, compare_run
+from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
-from trainer.build import build
-from trainer.data.corpus import open_corpus
-from trainer.data.loader import Loader
-from trainer.evaluate import evaluate
-from trainer.loop import train
-from trainer.verification.compare import compare, compare_run
-from trainer.verification.reference import Reference
 
 EP = "parallel.expert_parallel_size"
 EFSDP = "parallel.expert_fully_shard_parallel_size"

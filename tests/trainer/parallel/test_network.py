@@ -9,11 +9,11 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from launch import network
-from launch.network import LOOPBACK, Interface
-from launch.rank import LaunchError, Rank
+from meshmoe.launch import network
+from meshmoe.launch.network import LOOPBACK, Interface
+from meshmoe.launch.rank import LaunchError, Rank
+from meshmoe.trainer.run import driver
 from tests.helpers import small_run
-from trainer.commands import train_rank
 
 NODE = [
     Interface(LOOPBACK, "127.0.0.1"),
@@ -101,16 +101,14 @@ def test_a_node_that_cannot_be_reached_is_named(monkeypatch):
 
 
 def test_the_gloo_groups_are_made_before_the_data_is_opened(monkeypatch):
-    events, new_group, open_sources = [], train_rank.host_group, train_rank.open_sources
+    events, new_group, open_sources = [], driver.host_group, driver.open_sources
 
     def noted_group(seconds):
         events.append(os.environ["GLOO_SOCKET_IFNAME"])
         return new_group(seconds)
 
-    monkeypatch.setattr(train_rank, "host_group", noted_group)
-    monkeypatch.setattr(
-        train_rank, "open_sources", lambda c: events.append("data") or open_sources(c)
-    )
+    monkeypatch.setattr(driver, "host_group", noted_group)
+    monkeypatch.setattr(driver, "open_sources", lambda c: events.append("data") or open_sources(c))
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     small_run("train.steps=1")
     assert events == [LOOPBACK, LOOPBACK, "data"]

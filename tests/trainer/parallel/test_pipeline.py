@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 
+from meshmoe.trainer.config.stages import ScheduleName, Stages
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.parallel.mesh import link_colour, link_colours
+from meshmoe.trainer.parallel.pipeline.p2p import Links, Transfer
+from meshmoe.trainer.parallel.pipeline.schedules import most_waiting, next_stage, program
 from tests.helpers import CPU, small_job
-from trainer.build import build
-from trainer.parallel.links import Links, Transfer
-from trainer.parallel.mesh import link_colour, link_colours
-from trainer.schedules import most_waiting, next_stage, program
-from trainer.stages import ScheduleName, Stages
 
 SCHEDULES = get_args(ScheduleName)
 TRANSFER = 0.2  # of a forward pass

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy
 
+from meshmoe.trainer.engine.build import build
 from tests.helpers import CPU, small_job
 from tests.trainer.parallel.trace import before, halves, only, trace_step
-from trainer.build import build
 
 UNITS = ["", "layers.0", "layers.0.moe.experts", "layers.1", "layers.1.moe.experts"]
 
@@ -159,7 +159,7 @@ def test_what_a_rank_holds(ranks):
 
 
 def wait_for_a_late_rank(job):
-    with mock.patch("trainer.build.SECONDS_TO_REPORT", 0):
+    with mock.patch("meshmoe.trainer.engine.build.SECONDS_TO_REPORT", 0):
         meshes = build(job, CPU).stepper.model.meshes
     members = dist.get_process_group_ranks(meshes["expert"].group)
     assert members == job.layout.members("expert", dist.get_rank())

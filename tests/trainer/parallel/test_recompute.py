@@ -9,16 +9,16 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.recompute import kept_bytes
-from models.decoder import Decoder
-from models.moe.backends import fused
-from models.moe.experts import Experts
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.moe.backends import fused
+from meshmoe.models.moe.experts import Experts
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.parallel.expert.allgather import AllGather
+from meshmoe.trainer.parallel.expert.alltoall import AllToAll
+from meshmoe.trainer.parallel.recompute import offload
 from tests.helpers import CPU, NO_TRIAL, column, small_job, small_run
 from tests.models.test_kernels import Operations
 from tests.trainer.parallel.trace import only, trace_step
-from trainer.build import build
-from trainer.parallel import offload
-from trainer.parallel.dispatch.allgather import AllGather
-from trainer.parallel.dispatch.alltoall import AllToAll
 
 ACTIVATION = 24 * 16 * 32 * 4  # the bytes of one [B, S, H]
 

@@ -7,10 +7,10 @@ import torch
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshmoe.trainer import compat
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train
 from tests.helpers import CPU
-from trainer import compat
-from trainer.build import build
-from trainer.loop import train
 
 
 class Collectives(TorchDispatchMode):

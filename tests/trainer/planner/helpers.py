@@ -1,11 +1,11 @@
 import json
 from pathlib import Path
 
+from meshmoe.trainer.cli import plan as command
+from meshmoe.trainer.compose.app import App
+from meshmoe.trainer.planner.probe.cluster import machine_for
+from meshmoe.trainer.planner.search.search import Search
 from tests.helpers import SMALL, words
-from trainer.commands import plan as command
-from trainer.commands.compose.app import App
-from trainer.commands.planning.cluster import machine_for
-from trainer.planner.search import Search
 
 QWEN = "model=qwen3_30b_a3b cluster=h100 train.seq_length=4096 train.global_batch_size=512"
 DEEPSEEK = "model=deepseek_v3 cluster=h100 train.seq_length=4096"

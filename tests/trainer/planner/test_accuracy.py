@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.metrics.tracing import Trace
+from meshmoe.trainer.planner.cost.traffic import sent_bytes
+from meshmoe.trainer.planner.probe.measure import take_steps
+from meshmoe.trainer.planner.probe.trials import job_of, rehearsed
 from tests.helpers import CPU
 from tests.trainer.planner.helpers import DEEPSEEK, QWEN, plan, search
-from trainer.commands.planning.measure import take_steps
-from trainer.commands.planning.trials import job_of, rehearsed
-from trainer.layout import KEYS
-from trainer.metrics.tracing import Trace
-from trainer.planner.traffic import sent_bytes
 
 MODEL = (
     "device=cpu precision=fp32 eval.every=0 router=balanced model.vocab_size=512 "

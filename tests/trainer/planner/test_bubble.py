@@ -2,8 +2,8 @@
 
 import pytest
 
-from trainer.planner.bubble import Seconds, played, when_even
-from trainer.stages import Stages
+from meshmoe.trainer.config.stages import Stages
+from meshmoe.trainer.planner.cost.bubble import Seconds, played, when_even
 
 OWN = {"gpipe": 1, "1f1b": 1, "interleaved_1f1b": 3, "zero_bubble": 2, "zbv": 2, "dualpipev": 2}
 

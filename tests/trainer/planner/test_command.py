@@ -8,14 +8,14 @@ import pytest
 import yaml
 
 from benchmarks.runs import read_metrics
-from launch.local import usable_cores
-from launch.rank import RankFailure
+from meshmoe.launch.local import usable_cores
+from meshmoe.launch.rank import RankFailure
+from meshmoe.trainer.cli import plan as command
+from meshmoe.trainer.cli import train
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.planner.probe import cluster, measure
 from tests.helpers import shell, words
 from tests.trainer.planner.helpers import DEEPSEEK, LITTLE, QWEN, plan, search, values
-from trainer.commands import plan as command
-from trainer.commands import train
-from trainer.commands.planning import cluster, measure
-from trainer.errors import UserError
 
 PINNED = "parallel=ep8_fsdp cluster.nodes=2 train.micro_batch_size=1 recompute_plan=full"
 PUBLISHED = "train.max_grad_norm=null parallel=ep8_fsdp"
@@ -27,7 +27,7 @@ def one_cache(tmp_path_factory, monkeypatch):
 
 
 def test_the_largest_plan_needs_no_torch_and_little_time():
-    script = "import sys, time; from trainer.commands.cli import main; main()"
+    script = "import sys, time; from meshmoe.trainer.cli.main import main; main()"
     script += "; assert 'torch' not in sys.modules; print(time.process_time())"
     settings = words(DEEPSEEK, "cluster.nodes=256 train.global_batch_size=15360 +json=out.json")
     done = shell(sys.executable, "-c", script, "plan", *settings)

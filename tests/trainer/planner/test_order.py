@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed import pipelining
 
-from trainer.planner.order import fullest_moments, moments
-from trainer.schedules import actions
-from trainer.stages import Stages
+from meshmoe.trainer.config.stages import Stages
+from meshmoe.trainer.parallel.pipeline.schedules import actions
+from meshmoe.trainer.planner.cost.order import fullest_moments, moments
 
 OWN = {"interleaved_1f1b": (2, 3), "zero_bubble": (1, 2), "zbv": (2,), "dualpipev": (2,)}
 TORCHS = {

@@ -1,10 +1,10 @@
 import pytest
 
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.planner.search.choice import Choice
+from meshmoe.trainer.run.preflight import Allocation, prepare_job
 from tests.helpers import compose
 from tests.trainer.planner.helpers import DEEPSEEK, LITTLE, QWEN, search
-from trainer.commands.preflight import Allocation, prepare_job
-from trainer.data.corpus import open_corpus
-from trainer.planner.choice import Choice
 
 
 def test_every_proposal_starts_and_every_axis_is_among_them():

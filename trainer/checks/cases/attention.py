@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.attention_kernels import choose_kernel, pad_heads
-from models.documents import Documents
-from trainer.checks.case import Case, Draw, Stored, Tensors
-from trainer.parallel.blocks import Mask, attend, attend_backward
-from trainer.parallel.context import local_attention
-from trainer.parallel.mesh import Axis
-from trainer.parallel.ring import ring_attention, ring_kernel
+from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.kernels import choose_kernel, pad_heads
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.parallel.context.attention import local_attention
+from meshmoe.trainer.parallel.context.blocks import Mask, attend, attend_backward
+from meshmoe.trainer.parallel.context.ring import ring_attention, ring_kernel
+from meshmoe.trainer.parallel.mesh import Axis
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.kernels.loss import IGNORED_LABEL, VocabularyShare, summed_cross_entropy
-from trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.models.kernels.loss import IGNORED_LABEL, VocabularyShare, summed_cross_entropy
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
 
 _PADDING_ROWS, _IGNORED_SHARE = 5, 0.1
 _OTHER_SHARDS = 8.0  # the log-sum-exp that stands for the rest of a sharded vocabulary

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.config import ModelConfig, MoEConfig
-from models.config.fields import ActivationName
-from models.kernels.gradient_sum import GradientSum
-from models.moe.backends import BACKENDS, Backend, Matrices, Routing
-from trainer.checks.case import Case, Draw, Stored, Tensors
-from trainer.parallel.dispatch.megablocks import megablocks_backend
+from meshmoe.models.config import ModelConfig, MoEConfig
+from meshmoe.models.config.fields import ActivationName
+from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.moe.backends import BACKENDS, Backend, Matrices, Routing
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

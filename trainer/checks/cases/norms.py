@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from models.kernels.norms import add_rms_norm, rms_norm
-from models.kernels.rope import qk_norm_rope
-from trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
+from meshmoe.models.kernels.rope import qk_norm_rope
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
 
 _EPS = 1e-6
 

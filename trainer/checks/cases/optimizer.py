@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import torch
 
-from trainer.checks.case import Case, Draw, Stored, Tensors
-from trainer.config.optimizer import OptimizerConfig
-from trainer.optim import muon
-from trainer.optim.rules import AdamW, Sgd
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.optim import muon
+from meshmoe.trainer.optim.rules import AdamW, Sgd
 
 # A rate so large that an error in the update is not lost in the rounding of the weight.
 _LR, _DECAY, _DIVISOR = 0.5, 0.1, 4.0

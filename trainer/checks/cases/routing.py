@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.config import KernelsConfig, MoEConfig, RouterConfig
-from models.context import PassContext
-from models.moe.balance import attach_loss
-from models.moe.router import Router
-from trainer.checks.case import Case, Draw, Stored, Tensors
-from trainer.checks.cases.experts import choose_experts, model_around
-from trainer.parallel.dispatch.permute import plan_permutation
+from meshmoe.models.config import KernelsConfig, MoEConfig, RouterConfig
+from meshmoe.models.context import PassContext
+from meshmoe.models.moe.balance import attach_loss
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.checks.cases.experts import choose_experts, model_around
+from meshmoe.trainer.parallel.expert.permute import plan_permutation
 
 # Far above a run's, so that the auxiliary losses' gradients are as large as the weights'.
 _BALANCE_WEIGHT, _Z_WEIGHT = 0.5, 0.05

@@ -9,15 +9,17 @@ import threading
 import time
 from collections.abc import Callable
 
-from launch import stop
-from trainer.metrics.loggers.protocol import READY, Start, Writer
+from meshmoe.launch import stop
+from meshmoe.trainer.metrics.loggers.protocol import READY, Start, Writer
 
 _SECONDS_AS_AN_ORPHAN = 5.0  # to write what it holds, after the run has been killed
 
 
 def _serve(answer: Callable[[str], None]) -> None:
     start = Start(*json.loads(sys.stdin.readline()))
-    module = importlib.import_module(f"trainer.metrics.loggers.{start.config['logger']['kind']}")
+    module = importlib.import_module(
+        f"meshmoe.trainer.metrics.loggers.{start.config['logger']['kind']}"
+    )
     writer: Writer = module.Writer(start)
     answer(READY)
     failed = True

@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from launch import stop
-from trainer.metrics.loggers.protocol import READY, Start
+from meshmoe.launch import stop
+from meshmoe.trainer.metrics.loggers.protocol import READY, Start
 
 _SECONDS_TO_START = 120.0  # imports from a cluster's file system can take a minute
 _SECONDS_TO_FINISH = 45.0  # and a third of that where an error is waiting to be shown
@@ -65,7 +65,7 @@ class Relay:
         # In a session of its own it has no terminal at which to ask for a key.
         with stop.held_back():
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trainer.metrics.loggers", str(os.getpid())],
+                [sys.executable, "-P", "-m", "meshmoe.trainer.metrics.loggers", str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "PYTHONPATH": path},

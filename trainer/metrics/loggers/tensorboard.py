@@ -11,8 +11,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from trainer.metrics.loggers.protocol import Start
-from trainer.metrics.picture import picture
+from meshmoe.trainer.metrics.loggers.protocol import Start
+from meshmoe.trainer.metrics.picture import picture
 
 
 class Writer:

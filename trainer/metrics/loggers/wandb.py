@@ -12,9 +12,9 @@ from typing import Any
 import wandb
 from PIL import Image
 
-from trainer.metrics.folder import METRICS
-from trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
-from trainer.metrics.picture import CAPTION, picture
+from meshmoe.trainer.metrics.folder import METRICS
+from meshmoe.trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
+from meshmoe.trainer.metrics.picture import CAPTION, picture
 
 _SECONDS_TO_REACH, _SECONDS_TO_INIT = 5.0, 20.0
 

@@ -1,0 +1,65 @@
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from meshmoe.trainer.engine import memory
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.optim.optimizer import Optimizer
+from tests.helpers import CPU, small_job, small_run
+
+
+def really_held(job):
+    run = build(job, CPU)
+    run.stepper.backward(run.batches(1))
+    shards, state = run.stepper.model.shards, run.stepper.optimizer.state
+    return {
+        "weights": sum(shard.weight.nbytes for shard in shards),
+        "gradients": sum(shard.grad.nbytes for shard in shards),
+        "optimizer state": sum(t.nbytes for own in state.values() for t in own.values()),
+    }
+
+
+@pytest.mark.parametrize("settings", ["parallel=ep2_fsdp", "parallel=hsdp optimizer=muon"])
+def test_what_is_said_to_be_held_is_held(ranks, settings):
+    job = small_job("parallel.world_size=4 fsdp_plan.ignored_modules=[embed]", settings)
+    assert memory.held_bytes(job) == ranks(4, really_held, job)[0]
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "settings", "kept"),
+    [(100, "", True), (2, "", False), (100, "fsdp_plan.reshard_after_forward=true", False)],
+)
+def test_weights_stay_gathered_where_memory_allows(megabytes, settings, kept):
+    with mock.patch.object(memory, "host_memory", lambda: megabytes * 10**6):
+        job = small_job("parallel.world_size=2 train.micro_batch_size=4", settings)
+    assert job.config.parallel.keep_weights_gathered is kept
+
+
+def test_a_model_that_cannot_fit_is_refused_with_its_parts():
+    with pytest.raises(UserError, match=r"(?s)Out of memory.*GB  optimizer state.*smaller model"):
+        small_run("model.hidden_size=65536 model.moe.ffn_hidden_size=65536")
+
+
+def test_a_refused_allocation_says_where_what_was_held_and_what_helps():
+    attention = "torch.nn.functional.scaled_dot_product_attention"
+    with (
+        mock.patch(attention, lambda *args, **kwargs: torch.empty(2**60, dtype=torch.uint8)),
+        pytest.raises(UserError) as caught,
+    ):
+        small_run("")
+    words = "in the forward pass.*weights.*gradients.*optimizer state.*activations"
+    assert re.search(f"(?s){words}.*micro_batch_size=12.*recompute_plan=full", str(caught.value))
+
+
+def test_a_gpus_error_in_the_optimizer_gets_no_advice_on_activations():
+    error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+    with (
+        mock.patch.object(Optimizer, "step", side_effect=error),
+        pytest.raises(UserError) as caught,
+    ):
+        small_run("")
+    assert re.search(r"(?s)in the optimizer step.*to shard over.*2\.00 GiB", str(caught.value))
+    assert "recompute" not in str(caught.value)

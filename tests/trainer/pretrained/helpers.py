@@ -1,0 +1,146 @@
+"""Small random models, made and judged by transformers."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.cli.train import train
+from tests.helpers import compose, read_metrics, words
+
+RUN = (
+    "device=cpu precision=fp32 train.seq_length=16 train.global_batch_size=4 train.steps=3 "
+    "train.log_every=1 eval.every=0 schedule=constant schedule.warmup_steps=0"
+)
+NO_ROUTER_LOSS = "model.moe.balance_loss_weight=0"
+UNCHANGED = "train.steps=1 optimizer.lr=0"
+
+_SHAPE = {
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "bos_token_id": 257,
+    "eos_token_id": 258,
+}
+_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "kv_lora_rank": 12,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 4,
+}
+# Between them, all that the families' configs use.
+CASES = {
+    "llama": {
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "pad_token_id": 32,  # a space, of which the data has many
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "low_freq_factor": 0.5,
+            "high_freq_factor": 2.0,
+            **_STRETCH,
+        },
+    },
+    "qwen2": {**_WINDOW, "max_window_layers": 1, "num_key_value_heads": 1},
+    "qwen3": {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", **_STRETCH}},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 7},
+    "qwen2_moe": {**_MOE, **_WINDOW, "shared_expert_intermediate_size": 20, "mlp_only_layers": [0]},
+    "qwen3_moe": {
+        **_MOE,
+        "head_dim": 12,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 2,
+        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0},
+    },
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 1},
+    "deepseek_v3": {
+        **_DEEPSEEK,
+        "q_lora_rank": 20,
+        "v_head_dim": 6,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 1,
+        "rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_STRETCH},
+    },
+    "deepseek_v3 plain": {
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "v_head_dim": 16,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "rope_interleave": False,
+        "attention_bias": True,
+    },
+}
+
+
+def random_model(case, **changes):
+    """No norm is all ones, and no bias all zeros."""
+    config = transformers.AutoConfig.for_model(case.split()[0], **_SHAPE | CASES[case] | changes)
+    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator()
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(float("norm" in name), 0.1, generator=generator)
+    return model.eval()
+
+
+def save(case, folder="source", **changes):
+    random_model(case, **changes).save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+def load(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def stored(folder):
+    files = Path(folder).glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def store(folder, tensors):
+    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def edit_config(folder, **changes):
+    Path(folder, "config.json").write_text(json.dumps(config_of(folder) | changes))
+
+
+def some_tokens(length=24):
+    return torch.randint(256, (2, length), generator=torch.Generator().manual_seed(0))
+
+
+def trained(folder, *overrides):
+    train(compose(RUN, f"run_dir={folder}", *overrides))
+    return read_metrics(folder)
+
+
+def meshmoe(*arguments):
+    return main(words(*map(str, arguments)))
+
+
+def exported(run, out="out", *flags):
+    assert meshmoe("checkpoint export", run, out, *flags) == 0
+    return Path(out)

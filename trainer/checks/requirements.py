@@ -1,0 +1,72 @@
+"""Refuses settings that need what this machine or the model lacks. Nothing falls back."""
+
+from meshmoe.trainer.checks.candidates import missing_compiler, obstacle, settings
+from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.errors import UserError
+
+
+def hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
+    """The device type, how many of them this machine shows (None: CPU), and the precision."""
+    import torch
+
+    from meshmoe.trainer import compat
+
+    compat.require_supported_torch()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if config.device == "cuda" and not gpus:
+        cause = "no GPU is visible" if torch.version.cuda else "it is a build without CUDA"
+        raise UserError(
+            f"device=cuda, but torch {torch.__version__} has no GPU: {cause}. "
+            "Use device=cpu or device=auto."
+        )
+    device_type: DeviceType = "cuda" if gpus and config.device != "cpu" else "cpu"
+    precision = config.precision
+    if precision == "auto":
+        precision = "bf16" if compat.has_native_bf16(device_type) else "fp32"
+    return device_type, None if device_type == "cpu" else gpus, precision
+
+
+def check_patterns(config: RunConfig) -> None:
+    from meshmoe.models.build import require_protocol, skeleton
+    from meshmoe.models.targets import TargetError
+    from meshmoe.trainer.optim.optimizer import select_undecayed
+    from meshmoe.trainer.parallel.plans import select_modules
+
+    try:
+        model = skeleton(config.model)
+        if config.model.has_own_code:
+            require_protocol(model)
+    except TargetError as error:
+        raise UserError(str(error)) from None
+    select_modules(model, config)
+    select_undecayed(model, config.optimizer)
+
+
+def require_tools(job: Job, *, launched: bool) -> None:
+    config = job.config
+    if config.ep_plan.backend == "megablocks":
+        from meshmoe.trainer.parallel.expert.megablocks import require_megablocks
+
+        require_megablocks(job.device_type, job.precisions)
+    _require_kernels(job)
+    if config.train.compile and job.device_type == "cpu" and (missing := missing_compiler()):
+        raise UserError(
+            f"train.compile=true needs a C++ compiler on a CPU, and {missing} is not on the path. "
+            "Install one, name it in CXX, or leave train.compile off."
+        )
+    if config.launch.max_restarts and launched:
+        raise UserError(
+            "launch.max_restarts is for ranks that meshmoe starts, and a launcher starts these. "
+            "Use torchrun's --max-restarts, with a run_dir. Under SLURM, submit again."
+        )
+    if not config.profile.with_cpu and job.device_type == "cpu":
+        raise UserError("profile.with_cpu=false leaves nothing to trace in a run on the CPU.")
+
+
+def _require_kernels(job: Job) -> None:
+    """Refuse a kernel that is named and cannot run. `auto` only passes over it."""
+    for key, kernel in settings(job.config).items():
+        if kernel != "megablocks" and (reason := obstacle(kernel, job.device_type, job.precisions)):
+            raise UserError(f"{key}={kernel} {reason}, or use {key}=auto.")

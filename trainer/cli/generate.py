@@ -1,0 +1,78 @@
+"""`meshmoe generate`"""
+
+from collections.abc import Sequence
+
+from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.cli.arguments import Parser, at_least, local
+from meshmoe.trainer.errors import UserError
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = Parser(prog="meshmoe generate", description="Continue a prompt, in one process.")
+    add = parser.add_argument
+    add("path", type=local, metavar="PATH", help="a checkpoint, or a run's folder for its newest")
+    add("--prompt", required=True, metavar="TEXT", help="or token ids, where there is no tokenizer")
+    add("--max-new-tokens", type=at_least(1), default=64, metavar="N", help="default: 64")
+    add(
+        "--temperature", type=at_least(0.0), default=0.7, metavar="T", help="0: the likeliest token"
+    )
+    add("--seed", type=at_least(0), default=0, metavar="N")
+    add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
+    own = "import this class of your own, as module.Class, if the checkpoint needs it"
+    add("--trust", action="append", default=[], metavar="CLASS", help=own)
+    args = parser.parse_args(list(argv))
+    if any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
+        raise UserError("--prompt is not valid UTF-8.")
+
+    import torch
+
+    from meshmoe.trainer.checkpoint.format import MODEL
+    from meshmoe.trainer.data.tokenizer import Tokenizer
+    from meshmoe.trainer.display import human_bytes, printable
+    from meshmoe.trainer.engine.generate import continue_alone
+    from meshmoe.trainer.engine.memory import rank_memory
+    from meshmoe.trainer.pretrained.saved import (
+        model_config,
+        saved_model,
+        saved_tokenizer_files,
+        stop_tokens,
+    )
+
+    checkpoint = history.newest_checked(args.path)
+    files, config = saved_tokenizer_files(checkpoint), model_config(checkpoint)
+    tokenizer = Tokenizer(files, str(checkpoint.folder)) if files else None
+    vocabulary = min(config.vocab_size or 0, tokenizer.size if tokenizer else 1 << 62)
+    prompt = tokenizer.encode_prompt(args.prompt) if tokenizer else _ids(args.prompt)
+    if not prompt or max(prompt) >= vocabulary:
+        raise UserError(f"--prompt needs at least one token, and only ids below {vocabulary}.")
+    device = torch.device("cuda" if args.device == "auto" and torch.cuda.is_available() else "cpu")
+    size = sum(one.bytes for name, one in checkpoint.tensors.items() if name.startswith(MODEL))
+    if size > (memory := rank_memory(device.type, 1)):
+        raise UserError(
+            f"The model is {human_bytes(size)} in fp32, and the {device.type} has "
+            f"{human_bytes(memory)}. Run `meshmoe checkpoint export`, and serve that."
+        )
+    tokens = continue_alone(
+        saved_model(checkpoint, device, args.trust, "with --trust CLASS"),
+        prompt,
+        count=args.max_new_tokens,
+        window=max(
+            checkpoint.state.config["train"]["seq_length"], config.max_position_embeddings or 0
+        ),
+        vocabulary=vocabulary,
+        temperature=args.temperature,
+        seed=args.seed,
+        ends=stop_tokens(checkpoint),
+    )
+    print(
+        printable(tokenizer.decode(prompt + tokens))
+        if tokenizer
+        else " ".join(map(str, prompt + tokens))
+    )
+    return 0
+
+
+def _ids(text: str) -> list[int]:
+    if not all(word.isdecimal() for word in text.split()):
+        raise UserError("This run had no tokenizer, so --prompt takes token ids, as in '5 17 3'.")
+    return [int(word) for word in text.split()]

@@ -1,0 +1,114 @@
+"""`meshmoe prepare`"""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import get_args
+
+from meshmoe.launch.local import usable_cores
+from meshmoe.trainer.cli.arguments import Parser, at_least, local, local_path, size
+from meshmoe.trainer.data.prepare.options import Format, Options, Split
+from meshmoe.trainer.display import human, printable
+from meshmoe.trainer.errors import UserError, listed
+
+_LARGEST_TEMPLATE = 1_000_000
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="meshmoe prepare", description="Tokenises a corpus, for data=tokens.")
+    add = parser.add_argument
+    add("inputs", nargs="+", type=local, metavar="INPUT", help="files, folders or globs")
+    add(
+        "--tokenizer",
+        type=local,
+        required=True,
+        metavar="NAME",
+        help="a Hugging Face name, a folder or bytes",
+    )
+    add(
+        "--out",
+        type=local_path,
+        metavar="DIR",
+        help="a new folder, or an unfinished one to go on with",
+    )
+    add("--field", metavar="NAME", help="holds the text; or PROMPT,COMPLETION")
+    add("--format", choices=get_args(Format), help="default: by each file's name")
+    add("--split", choices=get_args(Split), default="file", help="a text file's documents")
+    add("--plain-quotes", action="store_true", help="in CSV and TSV, a quote is just text")
+    add("--end-token", metavar="TEXT", help="ends each document; default: the tokenizer's")
+    add("--chat-template", type=local_path, metavar="FILE", help="Jinja; default: the tokenizer's")
+    add("--seq-length", type=at_least(1), metavar="N", help="report the packing at this length")
+    add("--show", type=at_least(1), metavar="N", help="print the first N, with their labels marked")
+    add("--skip-bad", action="store_true", help="count broken rows, and go on")
+    for flag, what in (("--max-document-size", "characters"), ("--shard-tokens", "tokens")):
+        default = getattr(Options, flag[2:].replace("-", "_"))
+        add(flag, type=size, default=default, metavar="N", help=f"default: {human(default)} {what}")
+    add("--workers", type=at_least(1, 1024), metavar="N", help="default: one for each core")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = _parser().parse_intermixed_args(list(argv))
+    if args.out is None and not args.show:
+        raise UserError("Give --out DIR to write the corpus, or --show N to look at it first.")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # processes share out the cores better
+
+    from meshmoe.trainer.data.prepare import report
+    from meshmoe.trainer.data.prepare.encode import Encoder
+    from meshmoe.trainer.data.prepare.inputs import find_files, named_format
+    from meshmoe.trainer.data.prepare.run import prepare
+    from meshmoe.trainer.data.tokenizer import tokenizer_files, with_chat_templates
+
+    options, out = _options(args), args.out and args.out.expanduser()
+    files, passed_over, held_out = find_files(args.inputs, out)
+    _refuse_idle_flags(options, {options.format or named_format(file) for file in files})
+    if passed_over:
+        print(f"note     not read as data: {listed(passed_over[:5])}")
+    if held_out:
+        print(f"note     not read, as they are named for evaluation: {listed(held_out[:5])}")
+    kept = tokenizer_files(options.tokenizer, "--tokenizer")
+    if options.chat_template is not None:  # so that it reaches the checkpoints and the export
+        kept = with_chat_templates(kept, {"default": options.chat_template})
+    encoder = Encoder(kept, options)
+    for sample in itertools.islice(report.samples(files, encoder), args.show or 0):
+        print(printable(sample).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+    if out is not None:
+        manifest = prepare(files, encoder, out, args.workers or usable_cores())
+        print(*report.closing_lines(manifest, out, args.seq_length), sep="\n")
+    return 0
+
+
+def _refuse_idle_flags(options: Options, formats: set[Format | None]) -> None:
+    """A format of None shows only when its file is read."""
+    for flag, given, kind, used in (
+        ("--field", options.field, "rows", formats - {"text"}),
+        ("--split", options.split != "file", "text", formats & {"text", None}),
+        ("--plain-quotes", options.plain_quotes, "CSV or TSV", formats & {"csv", "tsv"}),
+    ):
+        if given and not used:
+            raise UserError(f"{flag} would do nothing: no input is {kind} by its name or --format.")
+
+
+def _options(args: argparse.Namespace) -> Options:
+    from meshmoe.trainer.data.files import read_text
+
+    args.template_file = args.chat_template and str(args.chat_template)
+    options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    options["tokenizer"] = os.path.expanduser(args.tokenizer)  # noqa: PTH111 (it may be no path)
+    if (path := args.chat_template) is not None:
+        if not path.is_file() or path.stat().st_size > _LARGEST_TEMPLATE:
+            raise UserError(f"--chat-template: {path} is no file of up to 1 MB. Give a Jinja file.")
+        try:
+            options["chat_template"] = b"".join(read_text("--chat-template", path)).decode()
+        except UnicodeError:
+            raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
+        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+            options["chat_template"] = json.loads(options["chat_template"])["chat_template"]
+        if not isinstance(options["chat_template"], str):
+            raise UserError(f"--chat-template: {path} holds no one template. Give a Jinja file.")
+    return Options(**options)

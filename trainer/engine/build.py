@@ -1,0 +1,91 @@
+"""From a job to one rank's live objects."""
+
+import torch
+
+from meshmoe.launch.watchdog import SECONDS_TO_REPORT
+from meshmoe.models.attention.kernels import attention_candidates
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.corpus import Corpus, open_corpus
+from meshmoe.trainer.data.loader import Loader
+from meshmoe.trainer.data.position import Position
+from meshmoe.trainer.engine.loop import Run
+from meshmoe.trainer.engine.step import Stepper
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.optim.loss_scale import LossScale
+from meshmoe.trainer.optim.optimizer import Optimizer, weight_decays
+from meshmoe.trainer.parallel.apply import shard_model
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.model import ShardedModel
+from meshmoe.trainer.pretrained.source import Source
+from meshmoe.trainer.pretrained.start import FirstWeights, first_weights
+
+
+def _require_attention_kernel(job: Job, device: torch.device) -> None:
+    config, wish = job.config, job.config.kernels.attention
+    case = config.train.seq_length, job.separates_documents
+    able = ["auto"]
+    for precision in sorted(job.precisions) if wish != "auto" else []:
+        able += attention_candidates(config.model, device, DTYPES[precision], *case)
+    if wish not in able:
+        masks = ", with document masks" if job.separates_documents else ""
+        install = " It needs sm90 and the flash_attn_3 package." if wish == "flash3" else ""
+        raise UserError(
+            f"kernels.attention={wish} can run no layer of this model on this {device.type} device "
+            f"in {job.precision}{masks}.{install} Use one of {', '.join(dict.fromkeys(able))}."
+        )
+
+
+def _load(model: ShardedModel, source: Source) -> None:
+    boxes = {shard.name: (shard.weight, shard.offsets) for shard in model.shards}
+    boxes |= {name: (one, (0,) * one.ndim) for name, one in model.buffers().items()}
+    for name in source.shapes:
+        if name in boxes and boxes[name][0].numel():
+            source.read(name, *boxes[name])
+
+
+def build_stepper(job: Job, model: ShardedModel) -> Stepper:
+    config, meshes = job.config, model.meshes
+    decays = weight_decays(model.whole, config.optimizer)
+    return Stepper(
+        model,
+        Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype),
+        LossScale(meshes.device, dynamic=job.scales_loss),
+        config.train.max_grad_norm,
+        config.seed,
+    )
+
+
+def build(
+    job: Job,
+    device: torch.device,
+    corpus: Corpus | None = None,
+    first: FirstWeights | None = None,
+    timeout: float | None = None,
+) -> Run:
+    """A collective: the process group must be up. By default it starts from `model.path`.
+
+    `timeout` is that of the model's collectives, in seconds.
+    """
+    config = job.config
+    assert config.model.vocab_size is not None
+    _require_attention_kernel(job, device)
+    corpus = corpus or open_corpus(config)
+    timeout = timeout or config.parallel.timeout_seconds + SECONDS_TO_REPORT
+    meshes = Meshes(job.layout, device, timeout, job.balance_ranks)
+    source = (first or first_weights(config)).source
+    model = shard_model(job, meshes, given=source.shapes if source else ())
+    if source is not None:
+        _load(model, source)
+    loader = Loader(
+        vocabulary=config.model.vocab_size,
+        global_batch_size=config.train.global_batch_size,
+        micro_batch_size=job.micro_batch_size,
+        rank=meshes["data"].rank,
+        ranks=meshes["data"].size,
+        device=device,
+        separates_documents=job.separates_documents,
+    )
+    return Run(
+        job, corpus, loader, build_stepper(job, model), Position(skips=config.data.skip_steps)
+    )

@@ -1,0 +1,122 @@
+"""The training loop: a generator of step results, for the caller to log and evaluate between."""
+
+import contextlib
+import time
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from torch.profiler import record_function
+
+from meshmoe.launch.watchdog import note_progress, note_step
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.arrays import DamagedData
+from meshmoe.trainer.data.corpus import Corpus
+from meshmoe.trainer.data.loader import Batch, Loader
+from meshmoe.trainer.data.position import Position
+from meshmoe.trainer.data.prefetch import fetched_ahead
+from meshmoe.trainer.engine.step import Outcome, PendingOutcome, Stepper
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics.profile import STEP
+from meshmoe.trainer.optim.schedule import lr_factor
+from meshmoe.trainer.run.vote import StopVote
+
+AFTER_DIVERGING = (
+    "Try a wider precision, or in a new run_dir a lower optimizer.lr or a longer "
+    "schedule.warmup_steps. checkpoint.resume_from starts that from an earlier checkpoint."
+)
+
+
+@dataclass
+class Run:
+    """One rank's live objects."""
+
+    job: Job
+    corpus: Corpus
+    loader: Loader
+    stepper: Stepper
+    start: Position
+    stop_tokens: frozenset[int] = frozenset()  # that it, or a run before it, has taught the model
+
+    def batches(self, step: int) -> list[Batch]:
+        config = self.job.config
+        first = self.start.first_sample(step, config.train.global_batch_size)
+        seed = config.seed if config.data.shuffle else None
+        return self.loader.training(self.corpus.train.led_by(self.start.leads), first, seed)
+
+    def check_evaluation(self, step: int) -> None:
+        """Verify this step's evaluation data early, while the ranks can still agree to save."""
+        for samples in self.corpus.evaluation.values() if self.job.evaluates_at(step) else []:
+            for _ in self.loader.evaluation_rows(samples, self.job.config.eval.batches):
+                note_progress()
+
+    def lr(self, step: int) -> float:
+        config = self.job.config
+        return config.optimizer.lr * lr_factor(config.schedule, step, self.job.steps)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: int  # from 1
+    lr: float
+    outcome: Outcome
+    seconds: float
+    stop_signal: int = 0  # if not 0, the ranks have agreed that this step is the last
+    fatal: bool = False  # the run fails after this step
+
+    @property
+    def diverged(self) -> bool:
+        """Whether the loss or the gradient was not finite, other than by an fp16 overflow."""
+        return self.outcome.skipped and not self.outcome.overflowed
+
+
+def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None, None]:
+    """Every step's result, in order.
+
+    The model is as a step left it only if `job.pauses_at` that step, or it has a stop signal.
+    """
+    limit, failures = min(run.job.config.train.max_skipped_steps, run.job.steps), 0
+    for result in _results(run, vote):
+        outcome = result.outcome
+        failures = failures + (not outcome.overflowed) if outcome.skipped else 0
+        yield replace(result, fatal=failures >= limit)
+        if failures >= limit:
+            raise UserError(
+                f"Stopped at step {result.step}: the loss or the gradient norm was not finite for "
+                f"{limit} steps in a row (train.max_skipped_steps). {AFTER_DIVERGING}"
+            )
+
+
+def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
+    """Vote on stopping after this step, which a rank must do if its next reads meet damage."""
+    for read in reads:
+        if isinstance(error := read.exception(), DamagedData):
+            vote.report(str(error))
+    return vote.cast()
+
+
+def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
+    """The host runs ahead of the device, and reads all that has happened at the next pause."""
+    stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
+    pending: dict[int, PendingOutcome] = {}
+    started = time.perf_counter()
+    ahead = fetched_ahead(run.batches, steps, run.loader.device, run.check_evaluation)
+    with contextlib.closing(ahead):
+        for step in steps:
+            with record_function(STEP):
+                batches, meanwhile = next(ahead)
+                tally = stepper.backward(batches)
+                count = _cast(vote, meanwhile) if vote else None
+                pending[step] = stepper.update(tally, run.lr(step))
+                stop = count() if count else 0
+            note_step()
+            if stop or run.job.pauses_at(step):
+                outcomes = {number: pending.pop(number).wait() for number in list(pending)}
+                seconds = (time.perf_counter() - started) / len(outcomes)
+                for number, outcome in outcomes.items():
+                    yield StepResult(
+                        number, run.lr(number), outcome, seconds, stop * (number == step)
+                    )
+                started = time.perf_counter()
+            if stop:
+                return

@@ -1,0 +1,114 @@
+"""Runs our experts through MegaBlocks' dropless layer, with our router and our parameters.
+
+Its layer is built on the meta device and owns nothing: each call lends it our matrices.
+"""
+
+import importlib
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.kernels.activations import ACTIVATIONS
+from meshmoe.models.kernels.rows import RowMap
+from meshmoe.models.moe.backends import Backend, Matrices, Routing, idle
+from meshmoe.models.moe.experts import Dispatcher, Shared, stay_local
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.parallel.mesh import Axis
+
+_INSTALL = (
+    "With nvcc on the path: pip install --no-deps --no-build-isolation megablocks==0.10.0 "
+    "stanford-stk==0.7.1 grouped_gemm (docs/moe.md has the details). Or use ep_plan=alltoall."
+)
+_BLOCK = 128  # it takes the logarithm of its count of whole blocks, so it needs one
+
+
+def require_megablocks(device_type: str, precisions: set[str]) -> None:
+    """Refuse a run that MegaBlocks could not do. Nothing falls back."""
+    for package in ("triton", "stk", "megablocks", "grouped_gemm"):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                importlib.import_module(package)
+        except (ImportError, OSError, RuntimeError) as error:
+            cause = str(error).splitlines()[0].rstrip(".")
+            raise UserError(
+                f"ep_plan.backend=megablocks cannot import {package}: {cause}.\n{_INSTALL}"
+            ) from None
+    if device_type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise UserError("MegaBlocks' kernels need a GPU. To rehearse, use ep_plan=alltoall.")
+    if device_type != "cpu" and precisions != {"bf16"}:
+        raise UserError(
+            f"MegaBlocks' grouped products are bf16 only, and this run has "
+            f"{' and '.join(sorted(precisions))}. Use precision=bf16, or ep_plan=alltoall."
+        )
+
+
+class _Layer:
+    def __init__(self, config: ModelConfig, experts: int, top_k: int, axis: Axis | None) -> None:
+        from megablocks import Arguments, ParallelDroplessMLP
+
+        activation = ACTIVATIONS[config.moe.activation].forward
+
+        def gate(hidden: Tensor) -> Tensor:
+            opening, up = hidden.chunk(2, dim=1)
+            return activation(opening) * up
+
+        arguments = Arguments(
+            hidden_size=config.hidden_size,
+            ffn_hidden_size=max(config.expert_width, _BLOCK),
+            moe_num_experts=experts,
+            moe_top_k=top_k,
+            moe_expert_model_parallelism=axis is not None,
+            expert_parallel_group=axis and axis.group,
+            # Its own GLU wants gate and up apart, which would mean copying both on every call.
+            mlp_type="mlp",
+            activation_fn=gate if config.moe.gated else activation,
+            mlp_impl="grouped",  # "sparse" refuses triton 3.2 and later
+            moe_loss_weight=0,  # or its losses pile up in a global list
+            bias=False,
+            fp16=False,
+            device=torch.device("meta"),
+        )
+        self._module: Any = ParallelDroplessMLP(arguments)
+        # It would divide expert gradients by the expert-parallel size; ours are plain sums.
+        self._module.mlp.gradient_scale = None
+
+    def __call__(self, tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+        lent = {"mlp.w1": matrices.w_in.flatten(0, 2), "mlp.w2": matrices.w_out.mT.contiguous()}
+        inputs = tokens.contiguous(), None, routing.weights.contiguous(), routing.expert_ids
+        return functional_call(self._module, lent, inputs).clone()  # FSDP wants no view
+
+
+def megablocks_dispatcher(config: ModelConfig, axis: Axis | None) -> Dispatcher:
+    """Its own expert parallelism over `axis`: one copy of a token for each of its experts."""
+    layer = _Layer(config, config.moe.num_experts, config.moe.top_k, axis)
+
+    def dispatch(
+        tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
+    ) -> Tensor:
+        return stay_local(tokens, routing, matrices, layer, shared)
+
+    return dispatch
+
+
+def megablocks_backend(config: ModelConfig, experts: int) -> Backend:
+    """For our dispatchers. It has no id for "not here", so each pair becomes a token of its own."""
+    layer = _Layer(config, experts, 1, None)
+
+    def megablocks(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+        if not (count := routing.count_pairs()):
+            return idle(tokens, routing, matrices)
+        used = routing.expert_ids >= 0
+        slots = torch.nonzero_static(used.flatten(), size=count)[:, 0]
+        rows = torch.arange(count, device=slots.device)
+        row_map = RowMap.of(used, slots, rows, slots // used.shape[1])
+        ids, weights = (part.flatten()[slots, None] for part in routing[:2])
+        return row_map.unpermute(
+            layer(row_map.permute(tokens), Routing(ids, weights, count), matrices)
+        )
+
+    return megablocks

@@ -1,0 +1,184 @@
+"""Cuts the model into FSDP2 units, and says when each is gathered and freed."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    share_comm_ctx,
+)
+
+from meshmoe.models.basic import Head
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer import compat
+from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.plans import Selection
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def is_resident(name: str, job: Job, selection: Selection) -> bool:
+    """Whether a parameter is outside FSDP."""
+    # With no other rank to share with and nothing asked of it, FSDP would only make copies.
+    plain, layout = job.config.fsdp_plan == FsdpPlanConfig(), job.layout
+    if is_within(name, selection.spread_experts):
+        return plain and layout.size("expert_copies") == 1
+    return is_within(name, selection.ignored) or (plain and layout.size("dense_copies") == 1)
+
+
+def share_buffers(stages: Iterable["Units"]) -> None:
+    """Or each stage of a rank would have streams of its own, and keep a reduction's buffer."""
+    share_comm_ctx([units.by_name[""] for units in stages if units.by_name])
+
+
+class Units:
+    """The FSDP units of one model. The root is named ''."""
+
+    def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
+        self._job, self._plan = job, job.config.fsdp_plan
+        self._keep_gathered = job.config.parallel.keep_weights_gathered is True
+        self.by_name: dict[str, Any] = {}
+        self.left_out = [
+            name for name, _ in model.named_parameters() if is_resident(name, job, selection)
+        ]
+        if len(self.left_out) < len(list(model.parameters())):
+            self._apply(model, meshes, selection)
+
+    def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
+        # It warns of writing to a unit's output in place, which the decoder never does.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+        alone = [
+            name for name in selection.spread_experts if is_resident(name, self._job, selection)
+        ]
+        mesh_of = dict.fromkeys(["", *selection.units], meshes.for_fsdp("replicate", "fsdp"))
+        sharded_experts = meshes.for_fsdp("expert_replicate", "expert_fsdp")
+        whole_experts = meshes.for_fsdp("expert_copies", "alone")
+        for name in selection.spread_experts:
+            sharded = name in selection.sharded_experts
+            mesh_of[name] = sharded_experts if sharded else whole_experts
+        mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in alone}
+        order = [name for name, _ in model.named_modules() if name in mesh_of]
+        ignored = {model.get_parameter(name) for name in self.left_out}
+        # The root's backward follows its forward at once, so it would only be gathered again.
+        frees = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
+        for name in reversed(order):  # a unit takes what the units inside it have left
+            own_hook = frees[name] and not is_within(name, selection.hooks)
+            self._shard(model.get_submodule(name), not name, mesh_of[name], own_hook, ignored)
+
+        self.by_name = {name: model.get_submodule(name) for name in order}
+        for hook in selection.hooks:
+            inside = [name for name in order if is_within(name, [hook])]
+            self._hook(model.get_submodule(hook), inside, [name for name in inside if frees[name]])
+        self._prefetch(model, order)
+
+    def _reshards(self, mesh: DeviceMesh) -> bool:
+        if self._plan.reshard_after_forward != "auto":
+            return bool(self._plan.reshard_after_forward)
+        return not self._keep_gathered and (mesh.shape[-1] > 1 or self._plan.cpu_offload)
+
+    def _shard(
+        self, module: Any, root: bool, mesh: DeviceMesh, reshard: bool, ignored: set[nn.Parameter]
+    ) -> None:
+        plan = self._plan
+        precision = MixedPrecisionPolicy(
+            param_dtype=DTYPES[self._job.param_dtype],
+            reduce_dtype=DTYPES[plan.reduce_dtype],
+            cast_forward_inputs=plan.cast_forward_inputs,
+        )
+        if plan.output_dtype and not root and not isinstance(module, Head | Router):
+            precision = dataclasses.replace(precision, output_dtype=DTYPES[plan.output_dtype])
+        pinned = mesh.device_type != "cpu"
+        fully_shard(
+            module,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            mp_policy=precision,
+            offload_policy=CPUOffloadPolicy(pinned) if plan.cpu_offload else OffloadPolicy(),
+            ignored_params=ignored,
+        )
+        # The loss is already divided by the step's global count, so gradients are plain sums.
+        # FSDP's mean would divide experts and dense weights by different numbers. A lone rank has
+        # nothing to divide, and would pay for a copy.
+        module.set_force_sum_reduction_for_comms(True)
+        if mesh.size() > 1:
+            module.set_gradient_divide_factor(1.0)
+
+    def _hook(self, module: nn.Module, gathered: list[str], freed: list[str]) -> None:
+        def gather(*_: object) -> None:
+            for name in gathered:
+                self.by_name[name].unshard(async_op=True)  # the unit's own forward waits for it
+
+        def free(*_: object) -> None:
+            for name in freed:
+                self.by_name[name].reshard()
+
+        # Recompute may run the module again, and then the backward pass is in charge.
+        module.register_forward_pre_hook(lambda *_: None if compat.in_backward() else gather())
+        module.register_forward_hook(lambda *_: None if compat.in_backward() else free())
+
+    def _prefetch(self, model: nn.Module, order: list[str]) -> None:
+        forward = [self.by_name[name] for name in order]
+        # Backward also reaches a unit before those inside it, but siblings come last to first.
+        paths = {name: [-i for i, o in enumerate(order) if is_within(name, [o])] for name in order}
+        backward = [self.by_name[name] for name in sorted(order, key=paths.__getitem__)]
+        for index, unit in enumerate(backward):
+            ahead = backward[index + 1 : index + 1 + self._plan.num_to_backward_prefetch]
+            # An empty list would mean FSDP's own prefetch; the unit itself means none.
+            unit.set_modules_to_backward_prefetch(ahead or [unit])
+
+        def look_ahead(count: int) -> None:
+            for index, unit in enumerate(forward):
+                unit.set_modules_to_forward_prefetch(forward[index + 1 : index + 1 + count])
+
+        # Off outside the real forward: a recomputed one would gather units that are done with.
+        ahead_count = self._plan.num_to_forward_prefetch
+        model.register_forward_pre_hook(lambda *_: look_ahead(ahead_count), prepend=True)
+        model.register_forward_hook(lambda *_: look_ahead(0))
+
+    def begin_step(self) -> None:
+        if self._plan.pregather:
+            for unit in list(self.by_name.values())[:2]:
+                unit.unshard(async_op=True)
+
+    def begin_micro_batch(self, *, last: bool, postponing: bool = False) -> None:
+        """Before a backward pass. If `postponing`, it leaves reducing to `finish_postponed`."""
+        if (root := self.by_name.get("")) is None:
+            return
+        root.set_is_last_backward(last and not postponing)
+        if postponing:
+            root.set_reshard_after_backward(last or not self._keep_gathered)
+            root.set_requires_gradient_sync(False)
+        elif self._keep_gathered:
+            root.set_reshard_after_backward(last)
+            root.set_requires_gradient_sync(last)
+        else:
+            root.set_requires_all_reduce(last)  # replicas meet once a step
+
+    def finish_postponed(self, *, last: bool) -> None:
+        """Replicas meet at each reduction: FSDP's running sum needs the same weights every time."""
+        if (root := self.by_name.get("")) is not None:
+            root.set_reshard_after_backward(last or not self._keep_gathered)
+            if self._job.param_dtype != self._plan.reduce_dtype:
+                # A reduction takes one dtype, and the gradients that came earlier are widened.
+                root.set_is_last_backward(False)
+                root.set_requires_gradient_sync(False)
+                compat.finish_fsdp_backward(root)
+            root.set_is_last_backward(last)
+            root.set_requires_gradient_sync(last or not self._keep_gathered)
+            compat.finish_fsdp_backward(root)
+
+    def free_all(self) -> None:
+        """After a forward with no backward, some units are still gathered."""
+        for unit in self.by_name.values():
+            unit.reshard()

@@ -1,0 +1,205 @@
+"""From the `cluster` keys, a launcher and this machine to the machine that is planned for."""
+
+import contextlib
+import hashlib
+import math
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from meshmoe.launch.launcher import rank_from_environment
+from meshmoe.launch.local import usable_cores
+from meshmoe.trainer.cache import cache_folder
+from meshmoe.trainer.checks.requirements import hardware
+from meshmoe.trainer.config.cluster import ClusterConfig
+from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.trainer.config.layout import fewest_ranks, require_multiple
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.engine.ranks import run_on_some_ranks
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics.folder import replace_file
+from meshmoe.trainer.metrics.mfu import peak_of
+from meshmoe.trainer.planner.cost.machine import USUAL, Calibration, Link, Machine, Peaks, Speeds
+from meshmoe.trainer.planner.search.space import asks_for_a_pipeline
+
+_RESERVED = 0.05  # of the memory: for fragmentation, and for the estimate's own error
+_OUTSIDE_THE_ALLOCATOR = 3 << 30  # on a GPU: the CUDA context, NCCL's buffers and the kernels' code
+_GPUS_A_NODE = 8
+
+
+class Devices(NamedTuple):
+    name: str
+    device_type: DeviceType
+    precision: Precision
+    per_node: int | None  # None: any number of ranks can share a node
+    memory: int | None
+
+
+def _devices(config: RunConfig, calibration: Calibration | None) -> Devices:
+    cluster, wish = config.cluster, config.precision
+    if calibration is not None:
+        if wish != "auto" and (wish == "fp32") != (calibration.precision == "fp32"):
+            raise UserError(
+                f"cluster.calibration: {cluster.calibration} was measured in "
+                f"{calibration.precision}. For precision={wish}, calibrate with that."
+            )
+        one = calibration
+        precision = one.precision if wish == "auto" else wish
+        return Devices(one.name, one.device_type, precision, one.per_node, one.memory)
+    if cluster.gpu is not None:
+        return Devices(cluster.gpu, "cuda", "bf16" if wish == "auto" else wish, _GPUS_A_NODE, None)
+    from meshmoe.trainer.checks.devices import device_name
+
+    device_type, gpus, precision = hardware(config)
+    return Devices(device_name(device_type), device_type, precision, gpus, None)
+
+
+def _fewest_ranks(config: RunConfig) -> int:
+    parallel, sizes = config.parallel, config.parallel.sizes
+    if "pipeline" in parallel.search and sizes.pipeline == 1 and asks_for_a_pipeline(parallel):
+        sizes = sizes._replace(pipeline=2)
+    return fewest_ranks(sizes)
+
+
+def _shape(config: RunConfig, own: int | None, started: tuple[int, int] | None) -> tuple[int, int]:
+    """The nodes, and the ranks on each."""
+    cluster, wish = config.cluster, config.parallel.world_size
+    nodes = None if cluster.nodes == "auto" else cluster.nodes
+    per_node = own if cluster.devices_per_node == "auto" else cluster.devices_per_node
+    if started is not None:
+        if nodes not in (None, started[0]):
+            raise UserError(
+                f"cluster.nodes={nodes}, but the job has {started[0]}. Set cluster.nodes=auto, or "
+                f"start it on {nodes}."
+            )
+        return started
+    if wish == "auto" and config.parallel.data_parallel_size == "auto":
+        needed = _fewest_ranks(config)
+        per_node = per_node or math.lcm(needed, nodes or 1) // (nodes or 1)
+        return nodes or math.lcm(needed, per_node) // per_node, per_node
+    if wish == "auto":  # the other axes take what the data ranks leave
+        wish = _fewest_ranks(config)
+        if per_node:
+            return nodes or math.lcm(wish, per_node) // per_node, per_node
+    key, per_node = "parallel.world_size", min(wish, per_node or max(1, wish // (nodes or 1)))
+    require_multiple(key, wish, per_node, f"nodes of {per_node} ranks")
+    if nodes not in (None, wish // per_node):
+        raise UserError(
+            f"{key}={wish} contradicts cluster.nodes={nodes}, of {per_node} ranks each. "
+            f"Use {key}={nodes * per_node}, or cluster.nodes={wish // per_node}."
+        )
+    return wish // per_node, per_node
+
+
+def _given_peaks(cluster: ClusterConfig, precision: Precision) -> Peaks:
+    flops = cluster.fp32_flops if precision == "fp32" else cluster.flops
+    return Peaks(flops, cluster.memory_bandwidth, cluster.node_bandwidth, cluster.network_bandwidth)
+
+
+def _cache_file(devices: Devices, ranks: int) -> Path:
+    import torch
+
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // ranks))
+    key = repr((devices[:3], ranks, threads * (devices.device_type == "cpu"), torch.__version__))
+    return cache_folder() / f"calibration-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _calibrated(devices: Devices, ranks: int) -> Calibration:
+    from meshmoe.trainer.planner.probe.calibrate import calibrate
+
+    target = partial(calibrate, devices.device_type, devices.precision)
+    return run_on_some_ranks(target, ranks, devices.device_type, apart=True)
+
+
+def _measured_once(
+    devices: Devices, per_node: int, *, measures: bool
+) -> tuple[Speeds, Path] | None:
+    """More CPU ranks than cores only share the cores, so no more than that are started."""
+    ranks = min(per_node, devices.per_node or max(2, usable_cores()))
+    path = _cache_file(devices, ranks)
+    try:
+        speeds = Calibration.read(path).speeds
+    except UserError:
+        if not measures:
+            return None
+        print(
+            f"Measuring this machine with {ranks} of its ranks, once.", file=sys.stderr, flush=True
+        )
+        speeds = (calibration := _calibrated(devices, ranks)).speeds
+        with contextlib.suppress(OSError):  # then it is measured again next time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, calibration.encoded())
+    return (speeds if devices.per_node else _shared(speeds, per_node / ranks)), path
+
+
+def _shared(speeds: Speeds, by: float) -> Speeds:
+    links = {
+        kind: Link(one.latency * by, one.bandwidth / by) for kind, one in speeds.within.items()
+    }
+    rates = speeds.matmul / by, speeds.attention / by, speeds.memory / by
+    return Speeds(*rates, speeds.operation * by, links, links)
+
+
+def measure_anew(config: RunConfig) -> Calibration:
+    """With the ranks of a launcher, or else those of one node here."""
+    devices = _devices(replace(config, cluster=replace(config.cluster, gpu=None)), None)
+    wish = config.cluster.devices_per_node if config.cluster.gpu is None else "auto"
+    if wish == "auto" and config.parallel.world_size != "auto":
+        wish = config.parallel.world_size
+    ranks = (devices.per_node or 2) if wish == "auto" else min(wish, devices.per_node or wish)
+    return _calibrated(devices, ranks)
+
+
+def machine_for(
+    config: RunConfig, started: tuple[int, int] | None = None, *, measures: bool = True
+) -> Machine:
+    """`started` are a job's nodes and the ranks on each. By default they are the launcher's."""
+    cluster, rank = config.cluster, rank_from_environment()
+    if started is None and rank is not None:
+        started, measures = (max(1, rank.world_size // rank.local_size), rank.local_size), False
+    calibration = Calibration.read(Path(cluster.calibration)) if cluster.calibration else None
+    devices = _devices(config, calibration)
+    nodes, per_node = _shape(config, devices.per_node, started)
+    memory, given = devices.memory, _given_peaks(cluster, devices.precision)
+    sheet = given.flops or peak_of(devices.name, devices.precision)
+    speeds = given._replace(flops=sheet).over(USUAL[devices.device_type])
+    if calibration is not None:
+        speeds, source = calibration.speeds.over(speeds), f"measured, in {cluster.calibration}"
+    elif cluster.gpu is not None:
+        _require_figures(cluster, devices.precision)
+        source = "data-sheet peaks, at assumed efficiencies"
+    else:
+        from meshmoe.trainer.engine.memory import rank_memory
+
+        memory, source = (
+            rank_memory(devices.device_type, per_node),
+            "usual figures for such devices",
+        )
+        if found := _measured_once(devices, per_node, measures=measures):
+            speeds, source = given.over(found[0].over(speeds)), f"measured here, in {found[1]}"
+    memory = memory if cluster.memory_bytes == "auto" else cluster.memory_bytes
+    assert memory is not None
+    reserved = cluster.reserved_bytes
+    if reserved == "auto":
+        reserved = round(memory * _RESERVED)
+        if devices.device_type != "cpu":
+            reserved += min(_OUTSIDE_THE_ALLOCATOR, memory // 10)
+    elif reserved >= memory:
+        raise UserError(
+            f"cluster.reserved_bytes={reserved} leaves nothing of a device's {memory}. Lower it."
+        )
+    peak = config.train.peak_flops or sheet
+    return Machine(*devices[:3], nodes, per_node, memory, reserved, speeds, source, peak)
+
+
+def _require_figures(cluster: ClusterConfig, precision: Precision) -> None:
+    flops = "fp32_flops" if precision == "fp32" else "flops"
+    keys = "memory_bytes", flops, "memory_bandwidth", "node_bandwidth", "network_bandwidth"
+    if missing := [f"cluster.{key}" for key in keys if getattr(cluster, key) in (None, "auto")]:
+        raise UserError(
+            f"cluster.gpu={cluster.gpu} needs {', '.join(missing)}. Set them, or start from a "
+            "preset such as cluster=h100."
+        )

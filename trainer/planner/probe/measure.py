@@ -1,0 +1,93 @@
+"""Runs a job for a few real steps, and takes its speed and the peak of its tensors."""
+
+import contextlib
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks.selection import choose_kernels
+from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.engine.memory import explained_out_of_memory
+from meshmoe.trainer.engine.ranks import run_on_ranks
+from meshmoe.trainer.metrics.tracing import Trace
+from meshmoe.trainer.parallel.world import from_first_rank, joined, watchdog
+
+_WARM_UP, _LEAST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 2, 3, 50, 3.0
+
+
+class Measured(NamedTuple):
+    tokens_per_second: float
+    peak_memory_bytes: int  # of the fullest rank's tensors
+    sent_bytes: int | None  # in a step, by the rank that sends most; counted on a CPU only
+
+
+def measure(job: Job) -> Measured:
+    """On ranks of its own, so that nothing is left of it if it fails."""
+    return run_on_ranks(partial(_on_a_rank, job), job, apart=True)
+
+
+def _on_a_rank(job: Job, rank: Rank) -> Measured:
+    if job.device_type == "cpu":
+        keep_freed_memory()
+    timeout = job.config.parallel.timeout_seconds
+    trials = try_kernels(job, rank)
+    with joined(rank, job.device_type, timeout) as device:
+        job = choose_kernels(job, trials)
+        with watchdog(rank, timeout), explained_out_of_memory(job, device):
+            return take_steps(job, device)
+
+
+class Trial:
+    """A collective. A CPU's allocator keeps no peak, so there the warm-up is traced."""
+
+    def __init__(self, job: Job, device: torch.device, warm_up: int = _WARM_UP) -> None:
+        config, trace, on_cpu = job.config, Trace(), device.type == "cpu"
+        self._tokens = config.train.global_batch_size * config.train.seq_length
+        config = replace(config, train=replace(config.train, log_every=1))
+        job, corpus = (
+            replace(job, config=config, steps=max(job.steps, _MOST_STEPS)),
+            open_corpus(config),
+        )
+        with trace.watching() if on_cpu else contextlib.nullcontext():
+            self._steps = train(build(job, device, corpus))
+            trace.peak = trace.held  # filling the weights is no part of a step
+            for _ in range(warm_up):
+                trace.sent.clear()
+                self._latest = next(self._steps)
+        dist.all_reduce(
+            most := torch.tensor([trace.peak, trace.sent.total()], device=device), dist.ReduceOp.MAX
+        )
+        self._traced = most.tolist() if on_cpu else None
+        self._times: list[float] = []
+
+    def step(self) -> float:
+        """Its seconds."""
+        dist.barrier()
+        started = time.perf_counter()
+        self._latest = next(self._steps)
+        self._times.append(time.perf_counter() - started)
+        return self._times[-1]
+
+    def result(self) -> Measured:
+        self._steps.close()
+        peak, sent = self._traced or (self._latest.outcome.totals.peak_memory_bytes, None)
+        return Measured(self._tokens / statistics.median(self._times), peak, sent)
+
+
+def take_steps(job: Job, device: torch.device, seconds: float = _ENOUGH_SECONDS) -> Measured:
+    trial = Trial(job, device)
+    count = from_first_rank(int(seconds / trial.step()))
+    for _ in range(min(max(count, _LEAST_STEPS), _MOST_STEPS - _WARM_UP) - 1):
+        trial.step()
+    return trial.result()

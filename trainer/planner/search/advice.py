@@ -1,0 +1,118 @@
+"""Why nothing fits, and what to change."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+from meshmoe.trainer.config.layout import KEYS
+from meshmoe.trainer.config.parallel import ParallelConfig, Searched
+from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import by_key, to_plain
+from meshmoe.trainer.display import human_bytes
+from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.planner.cost.memory.parts import Bytes
+from meshmoe.trainer.planner.cost.shapes import Setting
+from meshmoe.trainer.planner.report import PARTS, describe_machine, layout_words, memory_lines
+from meshmoe.trainer.planner.search.choice import PINS, Recompute
+from meshmoe.trainer.planner.search.search import MOST_TRIED, Estimate, Search
+
+_OPEN_AT = {
+    **dict.fromkeys((KEYS["fsdp"], KEYS["expert_fsdp"], "parallel.keep_weights_gathered"), "auto"),
+    "train.micro_batch_size": None,
+}
+
+
+def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
+    parts = smallest.memory.parts
+    largest = max(Bytes._fields, key=lambda name: getattr(parts, name))
+    lines = [
+        f"Nothing fits on {describe_machine(search.machine)}.",
+        f"The smallest layout ({layout_words(smallest.setting)}) needs "
+        f"{human_bytes(smallest.memory.peak)} a rank, "
+        f"most of all for {PARTS.get(largest, largest)}:",
+    ]
+    return "\n".join([*lines, *memory_lines(smallest), *_remedies(search, smallest, submitted)])
+
+
+def _remedies(search: Search, smallest: Estimate, submitted: bool) -> Iterator[str]:
+    config = search.config
+    unpinned = _without_pins(search)
+    yield from unpinned
+    if savings := _unmodelled_savings(config):
+        yield (
+            f"That leaves out what {listed(savings)} saves, so it may fit as it is. `meshmoe plan` "
+            "with +rehearse=true traces the real step."
+        )
+    elif fewest := search.fewest_nodes():
+        nodes, exact = fewest
+        enough = (
+            f"The fewest nodes that would do are {nodes}" if exact else f"{nodes} nodes would do"
+        )
+        overrides = " ".join(_overrides_for(nodes, smallest.setting, submitted))
+        yield f"{'Or keep the pins. ' if unpinned else ''}{enough}. Add {overrides}"
+    elif not unpinned:
+        yield "More nodes would not help. Lower train.seq_length, or free some pins as well."
+
+
+def _unmodelled_savings(config: RunConfig) -> list[str]:
+    plan = config.recompute_plan
+    savings = {
+        "train.freeze": config.train.freeze,
+        "recompute_plan": Recompute.of(plan).plan() != plan,
+    }
+    return [key for key, saves in savings.items() if saves]
+
+
+def _without_pins(search: Search) -> list[str]:
+    """Return the pins that are in the way and a layout without them, if one fits as it is."""
+    config, plain = search.config, ParallelConfig()
+    sizes = {key.partition(".")[2] for key in KEYS.values()} | {"keep_weights_gathered"}
+    opened = [name for name in get_args(Searched) if name != "dispatcher"]
+    freed = replace(
+        config,
+        parallel=replace(config.parallel, search=opened, **{n: getattr(plain, n) for n in sizes}),
+        train=replace(config.train, micro_batch_size=None),
+        recompute_plan=RecomputePlanConfig(),
+    )
+    try:
+        others = Search(freed, search.machine, search.shapes.separates_documents)
+        fit = [one for one in others.ranked(MOST_TRIED // 5) if not one.excess]
+    except UserError:
+        return []
+    ranks, given = search.machine.world_size, to_plain(config)
+    pins = [
+        key for name, key in PINS.items() if name not in (*config.parallel.search, "dispatcher")
+    ]
+    pins += (key for key, value in by_key(given, _OPEN_AT).items() if value != _OPEN_AT[key])
+
+    def changed(one: Estimate) -> list[str]:
+        theirs = by_key(to_plain(one.choice.applied(freed, ranks)), pins)
+        return [key for key, value in by_key(given, pins).items() if theirs[key] != value]
+
+    if not (best := min(fit, key=lambda one: len(changed(one)), default=None)) or not changed(best):
+        return []
+    overrides = best.choice.overrides(freed, ranks)
+    if config.parallel.data_parallel_size != "auto":
+        overrides.append(f"{KEYS['data']}=auto")
+    return [
+        f"The cause is what the command, a preset or a recipe pins: {listed(changed(best))}. On "
+        f"these same nodes, {layout_words(best.setting)} needs {human_bytes(best.memory.peak)}.",
+        f"Add {shlex.join(overrides)}",
+    ]
+
+
+def _overrides_for(nodes: int, setting: Setting, submitted: bool) -> list[str]:
+    """All that must change in the same command, for so many nodes like these."""
+    config, per_node = setting.shapes.config, setting.shapes.machine.per_node
+    cluster, parallel = config.cluster, config.parallel
+    needed = {
+        f"hydra.launcher.nodes={nodes}": submitted,
+        f"cluster.nodes={nodes}": not submitted or cluster.nodes != "auto",
+        f"cluster.devices_per_node={per_node}": not submitted
+        and cluster.devices_per_node != per_node,
+        f"parallel.world_size={nodes * per_node}": parallel.world_size != "auto",
+        "parallel.data_parallel_size=auto": parallel.data_parallel_size != "auto",
+    }
+    return [override for override, is_needed in needed.items() if is_needed]

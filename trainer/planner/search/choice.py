@@ -1,0 +1,121 @@
+"""One candidate: a value for all that the planner may choose, and the config that it stands for."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from meshmoe.trainer.config.layout import KEYS, Sizes
+from meshmoe.trainer.config.parallel import Searched
+from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.stages import Stages
+
+# The keys by which a user pins each. Those of the others have an open value: auto, or null.
+PINS: dict[Searched, str] = {
+    "pipeline": KEYS["pipeline"],
+    "tensor": KEYS["tensor"],
+    "ulysses": KEYS["ulysses"],
+    "ring": KEYS["ring"],
+    "expert": KEYS["expert"],
+    "expert_tensor": KEYS["expert_tensor"],
+    "dispatcher": "ep_plan.dispatcher",
+    "recompute": "recompute_plan",
+}
+_LAYERS = ["layers.{*}"]
+
+
+class Recompute(NamedTuple):
+    kind: str  # none, selective or full
+    layers: int | None = None  # only the first so many
+
+    @staticmethod
+    def of(plan: RecomputePlanConfig) -> "Recompute":
+        """The nearest that the cost model knows. It errs towards more memory."""
+        if plan.apply_modules != _LAYERS or plan.kind == "offload":
+            return Recompute("none")
+        return Recompute(plan.kind, plan.num_layers if plan.method == "block" else None)
+
+    def plan(self) -> RecomputePlanConfig:
+        if self.kind == "none":
+            return RecomputePlanConfig()
+        plan = RecomputePlanConfig("full" if self.kind == "full" else "selective", list(_LAYERS))
+        return replace(plan, method="block", num_layers=self.layers) if self.layers else plan
+
+    def overrides(self) -> list[str]:
+        block = ["recompute_plan.method=block", f"recompute_plan.num_layers={self.layers}"]
+        return [f"recompute_plan={self.kind}", *block * bool(self.layers)]
+
+
+class Choice(NamedTuple):
+    """In the order of choosing: what a field may be depends only on those before it."""
+
+    pipeline: int
+    tensor: int
+    ulysses: int
+    ring: int
+    stages: Stages
+    micro_batch: int
+    expert: int
+    expert_tensor: int
+    dispatcher: str
+    fsdp: int
+    expert_fsdp: int
+    keep_gathered: bool
+    recompute: Recompute
+
+    @staticmethod
+    def of(config: RunConfig) -> "Choice":
+        """`config` is resolved, as a run's folder records it."""
+        parallel, sizes = config.parallel, config.parallel.sizes
+        assert config.train.micro_batch_size is not None
+        assert isinstance(sizes.fsdp, int) and isinstance(sizes.expert_fsdp, int)
+        return Choice(
+            sizes.pipeline,
+            sizes.tensor,
+            sizes.ulysses,
+            sizes.ring,
+            parallel.stages(config.model.num_layers),
+            config.train.micro_batch_size,
+            sizes.expert,
+            sizes.expert_tensor,
+            config.ep_plan.dispatcher,
+            sizes.fsdp,
+            sizes.expert_fsdp,
+            parallel.keep_weights_gathered is True,
+            Recompute.of(config.recompute_plan),
+        )
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(**{axis: getattr(self, axis) for axis in Sizes._fields[1:]})
+
+    def _parallel_keys(self, world_size: int) -> dict[str, object]:
+        keys: dict[str, object] = {"parallel.world_size": world_size}
+        keys |= {KEYS[axis]: getattr(self, axis) for axis in Sizes._fields[1:]}
+        keys["parallel.keep_weights_gathered"] = self.keep_gathered
+        if self.pipeline > 1:
+            counts = self.stages.layer_counts
+            keys["parallel.pipeline_schedule"] = self.stages.schedule
+            keys["parallel.virtual_pipeline_size"] = len(counts) // self.pipeline
+            if len(set(counts)) > 1:
+                keys["parallel.layers_per_stage"] = list(counts)
+        return keys
+
+    def applied(self, config: RunConfig, world_size: int) -> RunConfig:
+        """With nothing left to search."""
+        keys = {k.partition(".")[2]: v for k, v in self._parallel_keys(world_size).items()}
+        searches = "recompute" in config.parallel.search
+        return replace(
+            config,
+            parallel=replace(config.parallel, **keys, search=[]),  # type: ignore[arg-type]
+            train=replace(config.train, micro_batch_size=self.micro_batch),
+            ep_plan=replace(config.ep_plan, dispatcher=self.dispatcher),  # type: ignore[arg-type]
+            recompute_plan=self.recompute.plan() if searches else config.recompute_plan,
+        )
+
+    def overrides(self, config: RunConfig, world_size: int) -> list[str]:
+        """What gives `applied`, after the command line that composed `config`."""
+        keys = self._parallel_keys(world_size) | {"train.micro_batch_size": self.micro_batch}
+        keys["ep_plan.dispatcher"] = self.dispatcher
+        typed = [f"{key}={str(value).lower().replace(' ', '')}" for key, value in keys.items()]
+        known = self.recompute.plan() == config.recompute_plan
+        return typed + self.recompute.overrides() * (known or "recompute" in config.parallel.search)

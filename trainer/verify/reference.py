@@ -1,0 +1,121 @@
+"""The one process that layouts are judged by: a plain model, the plain backend, torch's clipping.
+
+It shares no sharding, dispatch, normalisation, clipping or update code with the trainer.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meshmoe.models.build import whole_model
+from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.moe.backends import reference
+from meshmoe.models.moe.experts import Experts
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.errors import unused_parameter
+from meshmoe.trainer.parallel.plans import select_frozen
+from meshmoe.trainer.pretrained.source import fill_whole
+from meshmoe.trainer.pretrained.start import first_weights
+from meshmoe.trainer.verify.optimizers import plain_optimizers
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    losses: dict[str, float]
+    grad_norm: float
+    choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
+    counts: dict[int, Tensor]  # layer -> [E], of real tokens
+    metrics: dict[int, dict[str, float]]  # by layer, the means that a user's router reports
+
+
+class Reference:
+    def __init__(
+        self, config: RunConfig, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        """It computes in fp32. `dtype` is the precision whose error `update` reports."""
+        self._config = config
+        self.model = whole_model(config.model, device, config.seed)
+        if (source := first_weights(config).source) is not None:
+            fill_whole(self.model, source)
+        frozen = select_frozen(self.model, config.train.freeze)
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(not is_within(name, frozen))
+        for module in self.model.modules():
+            if isinstance(module, Experts):
+                module.backend = reference
+        self._optimizers = plain_optimizers(self.model, config.optimizer, dtype)
+
+    def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
+        labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
+        real = max(1, sum(int(batch.real.sum()) for batch in batches))
+        losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
+        choices: dict[int, list[Tensor]] = {}
+        metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
+        self.model.zero_grad()
+        for batch in batches:
+            context = make_context(
+                batch, training=True, seed=self._config.seed, router_loss_scale=1 / real
+            )
+            loss = self.model(batch.tokens, context, batch.labels) / labelled
+            loss.backward()
+            losses["loss"] += loss.item()
+            for layer, report in context.reports.items():
+                losses["balance_loss"] += report.balance_loss.item() / real / len(context.reports)
+                losses["z_loss"] += report.z_loss.item() / real / len(context.reports)
+                metrics[layer].update({n: v.item() / real for n, v in report.metrics.items()})
+                choices.setdefault(layer, []).append(report.choices.cpu())
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and weight.grad is None:
+                raise unused_parameter(name)
+        squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
+        whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
+        is_real = torch.cat([batch.real for batch in batches]).cpu()
+        experts = self._config.model.moe.num_experts
+        counts = {n: ids[is_real].flatten().bincount(minlength=experts) for n, ids in whole.items()}
+        return ReferenceStep(
+            losses, squares**0.5, whole, counts, {n: dict(own) for n, own in metrics.items()}
+        )
+
+    def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:
+        """Step the optimizers. Return how far low precision would move each of Muon's updates."""
+        if (limit := self._config.train.max_grad_norm) is not None:
+            weights = list(self.model.parameters())
+            torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(step.grad_norm))
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+        moe = self._config.model.moe
+        for layer, router in self.model.routers().items():
+            if router.frozen:
+                continue
+            if type(router).update is not Router.update:
+                device = next(self.model.parameters()).device
+                means = {n: torch.tensor(v, device=device) for n, v in step.metrics[layer].items()}
+                with torch.no_grad():
+                    router.update(step.counts[layer].to(device), means)
+            elif router.bias is not None:
+                counts = step.counts[layer].double()
+                router.bias += moe.router.bias_update_rate * (counts.mean() - counts).sign().to(
+                    router.bias
+                )
+        return {
+            name: optimizer.state[weight]["rounding"]
+            for optimizer in self._optimizers
+            for name, weight in self.model.named_parameters()
+            if "rounding" in optimizer.state.get(weight, ())
+        }
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self.model.named_parameters()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        named = self.model.named_parameters()
+        return {name: weight.grad for name, weight in named if weight.grad is not None}

@@ -1,0 +1,130 @@
+"""Measures what rounding alone does: the reference in low precision, against itself in fp32."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn import functional as F
+
+from meshmoe.models.attention.gqa import Attention
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.moe.router import Router
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
+from meshmoe.trainer.verify.rounded_attention import rounded_attention
+
+Choices = Mapping[int, Tensor]  # a micro-batch's experts, by layer
+
+
+@dataclass(frozen=True)
+class ForwardRounding:
+    loss: float  # the mean over tokens of the size of each one's error
+    router_logits: float  # the mean over tokens of each one's largest error, in the worst layer
+    router_scores: float  # the largest error
+
+
+@contextlib.contextmanager
+def _without_low_precision_kernels(model: Decoder) -> Iterator[None]:
+    """Keep attention and the router's matmul off the kernels that are being judged."""
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, Attention):
+                undo.callback(setattr, module, "core", module.core)
+                module.core = rounded_attention
+            elif isinstance(module, Router) and type(module).logits is Router.logits:
+                undo.callback(delattr, module, "logits")
+                module.logits = _fp32_logits(module)  # type: ignore[method-assign]
+        yield
+
+
+def _fp32_logits(router: Router) -> Any:
+    return lambda x: F.linear(x.float(), router.weight)
+
+
+class RoundedReference:
+    """Runs the reference's model in the job's lowest precision, with its expert choices forced."""
+
+    def __init__(self, model: Decoder, job: Job) -> None:
+        self._model, self._seed = model, job.config.seed
+        self._dtype = DTYPES[job.lowest_precision]
+        self._reduce_dtype = DTYPES[job.config.fsdp_plan.reduce_dtype]
+
+    @torch.no_grad()
+    def round_weights(self) -> None:
+        """Make the weights exact in low precision, so that casting them adds to no bound."""
+        for weight in self._model.parameters():
+            weight.copy_(weight.to(self._dtype))
+
+    def _run(self, batch: Batch, labels: Tensor | None, **settings: Any) -> Tensor:
+        model = self._model
+        # As in training, a module gets its weights in low precision. A lookup and a router do not.
+        weights = {
+            name: weight.to(self._dtype)
+            for name, weight in model.named_parameters()
+            if (owner := model.get_submodule(name.rpartition(".")[0])) is not model.embed
+            and not isinstance(owner, Router)
+        }
+        context = make_context(batch, training=True, seed=self._seed, dtype=self._dtype, **settings)
+        with _without_low_precision_kernels(model):
+            return functional_call(model, weights, (batch.tokens, context, labels))
+
+    def gradient_errors(
+        self, batches: Sequence[Batch], choices: Sequence[Choices], loss_scale: float
+    ) -> dict[str, float]:
+        """Each gradient's distance from the fp32 one, which the model holds and keeps."""
+        exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
+        trained = {name: self._model.get_parameter(name) for name in exact}
+        labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
+        per_token = loss_scale / max(1, sum(int(batch.real.sum()) for batch in batches))
+        self._model.zero_grad()
+        for batch, forced in zip(batches, choices, strict=True):
+            loss = self._run(
+                batch, batch.labels, forced_choices=forced, router_loss_scale=per_token
+            )
+            (loss * (loss_scale / labelled)).backward()
+            for weight in trained.values():
+                if weight.grad is not None and self._reduce_dtype != torch.float32:
+                    weight.grad.copy_(weight.grad.to(self._reduce_dtype))
+        errors = {}
+        for name, weight in trained.items():
+            assert weight.grad is not None
+            error = weight.grad.div_(loss_scale) - exact[name]
+            errors[name] = float(torch.linalg.vector_norm(error, dtype=torch.float64))
+            weight.grad = exact[name]
+        return errors
+
+    @torch.no_grad()
+    def forward_errors(self, batch: Batch, forced: Choices) -> ForwardRounding:
+        """Token by token, since the error of a mean can cancel by chance."""
+        model, labels = self._model, batch.labels.clamp(min=0).flatten()
+        logits: dict[int, list[Tensor]] = {layer: [] for layer in model.routers()}
+
+        def keep(router: Router, inputs: tuple[Any, ...]) -> None:
+            logits[router.layer].append(router.logits(inputs[0]).float())
+
+        def token_losses(out: Tensor) -> Tensor:
+            return F.cross_entropy(out.flatten(0, 1), labels, reduction="none")
+
+        with contextlib.ExitStack() as hooks:
+            for router in model.routers().values():
+                hooks.enter_context(router.register_forward_pre_hook(keep))
+            context = make_context(batch, training=True, seed=self._seed, forced_choices=forced)
+            exact = token_losses(model(batch.tokens, context))
+            rounded = token_losses(self._run(batch, None, forced_choices=forced))
+        of_logits, of_scores = [0.0], [0.0]
+        for layer, router in model.routers().items():
+            softmax, both = router.moe.router.score == "softmax", logits[layer]
+            scores = [router.preference(x.softmax(-1) if softmax else x.sigmoid()) for x in both]
+            of_logits.append(float((both[-1] - both[0]).abs().amax(-1).mean()))
+            # A preference may be -inf on both sides.
+            of_scores.append(float((scores[-1] - scores[0]).nan_to_num(0).abs().max()))
+        return ForwardRounding(
+            float((rounded - exact).abs().mean()), max(of_logits), max(of_scores)
+        )
