@@ -10,7 +10,7 @@ from tests.pretend.machine import ROOT, machine
 
 # Patterns of "file:function" for the product's innermost frame. Only the first is inside a step.
 ALLOWED = {
-    "trainer/parallel/dispatch/*._read": "NCCL takes an all_to_all's split sizes from the host",
+    "trainer/parallel/expert/*._read": "NCCL takes an all_to_all's split sizes from the host",
     "trainer/engine/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
     "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
     "trainer/engine/evaluate.py:evaluate": "an evaluation's result is read at its end",
@@ -25,8 +25,8 @@ ALLOWED_BELOW = {
     "trainer/checkpoint/*": "and so do its tensors",
     "trainer/checks/*": "a kernel's check reads its results and times it",
     "trainer/doctor/*": "and so does a collective's",
-    "trainer/verification/*": "verify compares values on the host",
-    "trainer/commands/planning/*": "a calibration times the GPU",
+    "trainer/verify/*": "verify compares values on the host",
+    "trainer/planner/probe/*": "a calibration times the GPU",
 }
 
 observers = []  # each is told of every host synchronisation of the product: what, and where

@@ -53,7 +53,7 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     assert f"scancel {job}" in submit(train, *settings, "seed=1").stderr
 
     for edited in ("trainer/engine/loop.py", "trainer/run/slurm_task.py", "conf/config.yaml"):
-        Path(edited).write_text("raise SystemExit('a later edit')")
+        Path("meshmoe", edited).write_text("raise SystemExit('a later edit')")
     slurm("scontrol", "release", job)
     assert ended(job) == ("COMPLETED", 0)
     assert (field(job, "NumNodes"), field(job, "NumTasks")) == ("2", "4")

@@ -19,7 +19,7 @@ from meshmoe.trainer.checks.result import Result
 # All that a kernel, its launch or its check is made of.
 _SOURCES = (
     *("models/**/*.py", "trainer/checks/**/*.py", "trainer/compat.py"),
-    *(f"trainer/parallel/{name}.py" for name in ("blocks", "context", "ring", "dispatch/*")),
+    *(f"trainer/parallel/{name}.py" for name in ("context/*", "expert/*")),
 )
 # An exception, a hang or a lack of memory may be the machine's doing, so those are tried again.
 _LASTING = "passed", "wrong", "crashed", "skipped"
