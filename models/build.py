@@ -1,6 +1,6 @@
 """Builds the model that a config names, ours or a user's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -8,87 +8,74 @@ from torch import Tensor, nn
 from meshmoe.models.config import KernelsConfig, ModelConfig, Span
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.counter_rng import key_for
-from meshmoe.models.layers.parameters import initialise, parameter_specs, saved_buffers
-from meshmoe.models.moe.router import Router
-from meshmoe.models.targets import TargetError, instantiate
+from meshmoe.models.kernels.matmul import Matmul
+from meshmoe.models.layers.parameters import initialise, parameter_specs
+from meshmoe.models.targets import instantiate
+
+# Changes how linear layers and experts read their weights and run their GEMMs.
+Converter = Callable[[Matmul], Matmul]
 
 
-def skeleton(config: ModelConfig, span: Span | None = None) -> Decoder:
-    """On the meta device: every name and shape, and no memory."""
+def meta_model(config: ModelConfig, span: Span | None = None) -> Decoder:
+    """Build the model on the meta device: every name and shape, and no memory."""
     with torch.device("meta"):
         return instantiate("model", config, Decoder, config, span)
 
 
+def convert(model: nn.Module, converter: Converter) -> None:
+    """Apply a converter to every linear layer and every stack of experts.
+
+    Layers that had equal `Matmul`s get one object, so fused projections stay fused.
+    """
+    converted: dict[Matmul, Matmul] = {}
+    for module in model.modules():
+        if isinstance(matmul := getattr(module, "matmul", None), Matmul):
+            if matmul not in converted:
+                converted[matmul] = converter(matmul)
+            module.matmul = converted[matmul]  # type: ignore[assignment]
+
+
 def use_kernels(model: nn.Module, kernels: KernelsConfig) -> None:
-    """Hand the choice of kernels to every module that takes one. An `auto` left in it is torch."""
+    """Hand the choice of kernels to every module that takes one. An `auto` in it means torch."""
     for module in model.modules():
         if isinstance(getattr(module, "kernels", None), KernelsConfig):
             module.kernels = kernels  # type: ignore[assignment]
 
 
-def constructed(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """A user's own parameters and buffers, whole, as their constructors leave them.
+def parts_on_cpu(config: ModelConfig, span: Span, seed: int) -> Iterator[Decoder]:
+    """Build each layer of `span` as a stage of its own on the CPU, and then the model's two ends.
 
-    Each layer is built alone under a seed of its own, so every layout gets the same values. Our
-    parameters are never written to there, and so take no memory.
+    Each gets a seed of its own, so a user's constructor gives the same values in every layout. Our
+    parameters are not written to, so they take no physical memory.
     """
-    parts = [Span(range(n, n + 1), first=False, last=False) for n in span.layers]
-    ends = Span(range(0), first=True, last=True)
-    for part in [*parts, ends] if config.has_own_code else []:
+    layers = [Span(range(n, n + 1), first=False, last=False) for n in span.layers]
+    for part in [*layers, Span(range(0), first=True, last=True)]:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(key_for(seed, f"layers {part.layers}") % 2**32)
             model = instantiate("model", config, Decoder, config, part)
+        yield model
+
+
+def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Yield a user's parameters and all buffers, unsharded, as their constructors leave them."""
+    if not config.has_own_code:
+        return
+    for model in parts_on_cpu(config, span, seed):
         specs = parameter_specs(model)
-        own = {name: w for name, w in model.named_parameters() if not specs[name].declared}
-        for name, tensor in (own | dict(model.named_buffers())).items():
-            if name.startswith("layers.") != (part is ends):
+        custom = {name: w for name, w in model.named_parameters() if not specs[name].declared}
+        for name, tensor in (custom | dict(model.named_buffers())).items():
+            # Every part has the tensors that lie outside the layers. Those of the ends count.
+            if name.startswith("layers.") == bool(model.span.layers):
                 yield name, tensor.detach()
 
 
 @torch.no_grad()
-def whole_model(config: ModelConfig, device: torch.device, seed: int | None) -> Decoder:
-    """With no seed, our parameters are left for the caller to fill."""
-    model = skeleton(config).to_empty(device=device)
+def unsharded_model(config: ModelConfig, device: torch.device, seed: int | None) -> Decoder:
+    """Build the full model on one device. With no seed, the caller must fill our parameters."""
+    model = meta_model(config).to_empty(device=device)
     tensors = dict(model.named_parameters()) | {n: b.zero_() for n, b in model.named_buffers()}
     if seed is not None:
         initialise(model, seed=seed, std=config.init_std)
-    for name, value in constructed(config, model.span, seed or 0):
+    for name, value in custom_tensors(config, model.span, seed or 0):
         tensors[name].copy_(value)
     return model
-
-
-def require_protocol(model: Decoder) -> None:
-    """What the trainer takes for granted, and a user's classes may not give."""
-    config, named = model.config, dict(model.named_parameters())
-    faults = [
-        f"{name} is another name for a parameter. Give each module its own"
-        for name, _ in model.named_parameters(remove_duplicate=False)
-        if name not in named
-    ]
-    faults += [
-        f"{name} has no dimension. Give it the shape [1]" for name, w in named.items() if not w.ndim
-    ]
-    faults += [
-        f"{name} is {tensor.dtype}, and what is saved must be torch.float32"
-        for name, tensor in (named | saved_buffers(model)).items()
-        if tensor.dtype != torch.float32
-    ]
-    faults += [
-        "`update` has no buffer to change. Keep its state with register_buffer"
-        for router in model.routers().values()
-        if type(router).update is not Router.update and not list(router.buffers())
-    ]
-    faults += [
-        f"{prefix}.{name} is a plain tensor, which is not moved or saved. Use register_buffer"
-        for prefix, module in model.named_modules()
-        if not type(module).__module__.startswith(("meshmoe.", "torch."))
-        for name, value in vars(module).items()
-        if isinstance(value, Tensor) and value.is_meta
-    ]
-    if (routed := list(model.routers())) != config.moe_layers:
-        faults.append(
-            f"the layers with a router are {routed}, and model.moe makes them {config.moe_layers}. "
-            "Use model.moe.dense_layers, or num_experts=0"
-        )
-    if faults:
-        raise TargetError(f"In {config._target_ or config.moe.router._target_}, {faults[0]}.")

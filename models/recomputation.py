@@ -1,4 +1,8 @@
-"""What a recomputed forward pass takes from the first, and what it may leave out."""
+"""Lets a module cooperate with activation checkpointing (Chen et al., 2016).
+
+When a checkpointed region runs again in the backward pass, its modules can reuse values of the
+first pass (`once`), and skip an output that no gradient depends on (`needs_output`).
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,15 +17,16 @@ T = TypeVar("T")
 class Recomputation:
     """One call of a checkpointed region. Its first pass records, and each later one replays."""
 
-    def __init__(self, last: nn.Module | None) -> None:
-        """The output of `last` is only added to the region's, so no backward pass reads it."""
-        self._last = last
+    def __init__(self, last_summand: nn.Module | None) -> None:
+        """The output of `last_summand` is only added to the region's, so no gradient reads it."""
+        self._last_summand = last_summand
         self._values: list[Any] = []
         self._replay: Iterator[Any] | None = None
         self._recorded = False
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Mark one forward pass of the region."""
         self._replay = iter(self._values) if self._recorded else None
         self._recorded = True
         token = _active.set(self)
@@ -46,6 +51,6 @@ def once(compute: Callable[[], T]) -> T:
 
 
 def needs_output(module: nn.Module) -> bool:
-    """False while recompute runs `module` only for the tensors that it saves."""
+    """Return False while recompute runs `module` only for the tensors that it saves."""
     region = _active.get()
-    return region is None or region._replay is None or module is not region._last
+    return region is None or region._replay is None or module is not region._last_summand

@@ -1,16 +1,24 @@
-"""Causal attention with rotary positions, and its grouped-query form."""
+"""Grouped-query attention (GQA; Ainslie et al., 2023), with RoPE and an optional QK norm.
 
-from collections.abc import Callable
+Multi-head and multi-query attention are its cases with as many KV heads as heads, and with one.
+"""
 
-from torch import Tensor, nn
+from typing import TYPE_CHECKING
 
-from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
-from meshmoe.models.basic import Linear, RMSNorm, project_together
+import torch
+from torch import Tensor
+
+from meshmoe.models.attention.base import Attention
 from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.context import PassContext
-from meshmoe.models.hooks import is_hooked
 from meshmoe.models.kernels.norms import rms_norm
 from meshmoe.models.kernels.rope import apply_rope, norm_rope, qk_norm_rope
+from meshmoe.models.layers.linear import Linear, project_together
+from meshmoe.models.layers.module import call, runs_only
+from meshmoe.models.layers.norms import FUSING_KERNELS, RMSNorm
+
+if TYPE_CHECKING:
+    from meshmoe.models.runtime import Runtime, TensorGroup
 
 
 def _norm_all_heads_and_rope(
@@ -20,77 +28,78 @@ def _norm_all_heads_and_rope(
     return apply_rope(normed.view(x.shape), cos, sin, kernels.rope)
 
 
-class HeadNorm(RMSNorm):
-    """Norms each head of [B, S, heads, D], or all together, and then applies RoPE."""
+class QKNorm(RMSNorm):
+    """Normalises q or k [B, S, heads, D], and then applies RoPE.
 
-    # From a mean over this rank's heads to that over all. None: no other rank's count.
-    over_all_heads: Callable[[Tensor], Tensor] | None = None
+    A weight [D] normalises each head, as in Qwen3. A weight [heads x D] normalises all heads
+    together, as in OLMoE.
+    """
+
+    group: "TensorGroup | None" = None  # the ranks that hold the other heads of such a norm
+
+    def bind(self, runtime: "Runtime") -> None:
+        super().bind(runtime)
+        if runtime.tensor_sharded and self.specs["weight"].axes != ("head_dim",):
+            self.group = runtime.tensor
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:  # type: ignore[override]
-        assert context.rotation is not None
+        assert context.rope is not None
         weight = self.weight.to(x.dtype)
-        if self.over_all_heads is not None:
-            square = self.over_all_heads(x.float().square().mean((2, 3), keepdim=True))
-            normed = x * (square + self.eps).rsqrt() * weight.view(x.shape[2:])
-            return apply_rope(normed.to(x.dtype), *context.rotation, self.kernels.rope)
-        inputs = x, weight, self.eps, *context.rotation
+        if self.group is not None:
+            local_mean_square = x.float().square().mean((2, 3), keepdim=True)
+            mean_square = self.group.all_reduce(local_mean_square) / self.group.size
+            normed = x * torch.rsqrt(mean_square + self.eps) * weight.view(x.shape[2:])
+            return apply_rope(normed.to(x.dtype), *context.rope, self.kernels.rope)
+        inputs = x, weight, self.eps, *context.rope
         if len(weight) > x.shape[-1]:
             return self.run_cheap(_norm_all_heads_and_rope, *inputs, self.kernels)
         return self.run_cheap(norm_rope, *inputs, self.kernels.rope)
 
-    def fuses(self, head_size: int) -> bool:
-        """Whether `qk_norm_rope` may take its weight in place of a call."""
-        per_head = len(self.weight) == head_size and self.over_all_heads is None
-        fusable = type(self) is HeadNorm and self.kernels.rope in ("triton", "compiled")
-        return fusable and per_head and not (self.alone or is_hooked(self))
+
+def _can_fuse(norm: QKNorm, head_size: int) -> bool:
+    """Return whether `qk_norm_rope` may take the norm's weight in place of a call."""
+    if not runs_only(norm, QKNorm.forward) or norm.run_cheap is not call:
+        return False
+    per_head = len(norm.weight) == head_size and norm.group is None
+    return per_head and norm.kernels.rope in FUSING_KERNELS
 
 
-class Attention(nn.Module):
-    o_proj: Linear
+class GroupedQueryAttention(Attention):
+    """Attention in which groups of query heads share a key and a value head."""
 
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.head_size, self.value_size = config.head_size, config.value_size
-        self.window = config.window(layer)
-        self.core: AttentionCore = causal_attention
-        self.kernels = KernelsConfig()
-
-    def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, S, H] -> queries, keys and values, each [B, S, its heads, D]"""
-        raise NotImplementedError
-
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        """[B, S, H] -> [B, S, H]"""
-        q, k, v = (part.transpose(1, 2) for part in self.project(x, context))
-        window = self.window if self.window and self.window < context.length else None
-        out = self.core(q, k, v, window, context.documents, self.kernels.attention).transpose(1, 2)
-        return self.o_proj(out.flatten(2))
-
-
-class GroupedAttention(Attention):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
         hidden, size, bias = config.hidden_size, config.head_size, config.attention_bias
-        self.heads = [config.num_attention_heads, config.key_value_heads, config.key_value_heads]
-        self.q_proj, self.k_proj, self.v_proj = (
-            Linear(heads=count * size, hidden=hidden, bias=bias != "none") for count in self.heads
-        )
+        heads, kv_heads = config.num_attention_heads, config.key_value_heads
+        self.heads = [heads, kv_heads, kv_heads]  # local ones, of q, k and v
 
-        def norm(count: int) -> HeadNorm | None:
-            axis = {"heads": count * size} if config.qk_norm == "all_heads" else {"head_dim": size}
-            return None if config.qk_norm == "none" else HeadNorm(config.norm_eps, **axis)
+        def qk_norm(**all_heads: int) -> QKNorm | None:
+            if config.qk_norm == "none":
+                return None
+            axis = all_heads if config.qk_norm == "all_heads" else {"head_dim": size}
+            return QKNorm(config.norm_eps, **axis)
 
-        self.q_norm, self.k_norm = map(norm, self.heads[:2])
-        self.o_proj = Linear(hidden=hidden, heads=self.heads[0] * size, bias=bias == "all")
+        self.q_proj = Linear(heads=heads * size, hidden=hidden, bias=bias != "none")
+        self.k_proj = Linear(kv_heads=kv_heads * size, hidden=hidden, bias=bias != "none")
+        self.v_proj = Linear(kv_heads=kv_heads * size, hidden=hidden, bias=bias != "none")
+        self.q_norm = qk_norm(heads=heads * size)
+        self.k_norm = qk_norm(kv_heads=kv_heads * size)
+        self.o_proj = Linear(hidden=hidden, heads=heads * size, bias=bias == "all")
+
+    def bind(self, runtime: "Runtime") -> None:
+        super().bind(runtime)
+        if runtime.tensor_sharded:  # with fewer KV heads than ranks, several ranks replicate one
+            self.heads = [max(1, count // runtime.tensor.size) for count in self.heads]
 
     def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
-        joint = project_together(x, self.q_proj, self.k_proj, self.v_proj)
-        qkv, q_norm, k_norm = joint.unflatten(-1, (-1, self.head_size)), self.q_norm, self.k_norm
-        assert context.rotation is not None
-        rope = *context.rotation, self.kernels.rope
+        qkv = project_together(x, self.q_proj, self.k_proj, self.v_proj)
+        qkv, q_norm, k_norm = qkv.unflatten(-1, (-1, self.head_size)), self.q_norm, self.k_norm
+        assert context.rope is not None
+        # Each of the three returns applies RoPE: alone, fused with the norms, or inside them.
+        rope = *context.rope, self.kernels.rope
         if q_norm is None or k_norm is None:
             return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)
-        if all(isinstance(one, HeadNorm) and one.fuses(self.head_size) for one in (q_norm, k_norm)):
+        if _can_fuse(q_norm, self.head_size) and _can_fuse(k_norm, self.head_size):
             q_weight, k_weight = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
             return qk_norm_rope(qkv, self.heads, q_weight, k_weight, q_norm.eps, *rope)
         q, k, v = qkv.split(self.heads, dim=2)

@@ -55,7 +55,7 @@ def _torch_accepts(
 def usable_kernels(
     device: torch.device, dtype: torch.dtype, qk_size: int, v_size: int
 ) -> tuple[str, ...]:
-    """The kernels that train heads of these sizes on this device, in torch's order of speed."""
+    """List the kernels that train these head sizes on this device, in torch's order of speed."""
     if device.type != "cuda":
         return ()
     sizes, major = (qk_size, v_size), torch.cuda.get_device_capability(device)[0]
@@ -71,7 +71,7 @@ def usable_kernels(
 
 
 def cudnn_version() -> int:
-    """Return 0 if cuDNN cannot be used, as when an older one is on LD_LIBRARY_PATH."""
+    """Return cuDNN's version, or 0 if it is unusable, as with an old one on LD_LIBRARY_PATH."""
     try:
         return torch.backends.cudnn.version() or 0
     except RuntimeError:
@@ -86,7 +86,7 @@ def _has_flash3() -> bool:
 def attention_candidates(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, length: int, documents: bool
 ) -> list[str]:
-    """The values of `kernels.attention` that can run at least one layer of this model."""
+    """List the values of `kernels.attention` that can run at least one layer of this model."""
     usable = usable_kernels(device, dtype, config.head_size, config.value_size)
     windows = [config.window(layer) for layer in range(config.num_layers)]
     all_masked = documents or all(window is not None and window < length for window in windows)
@@ -95,11 +95,11 @@ def attention_candidates(
 
 @torch.compiler.assume_constant_result
 def _choose(
-    wish: str, device: torch.device, dtype: torch.dtype, qk_size: int, v_size: int, masked: bool
+    requested: str, device: torch.device, dtype: torch.dtype, qk_size: int, v_size: int, masked: bool
 ) -> str:
     usable = usable_kernels(device, dtype, qk_size, v_size)
-    able = [kernel for kernel in usable if not (kernel == "cudnn" and masked)]
-    kernel = wish if wish in able else next(iter(able), "torch")
+    capable = [kernel for kernel in usable if not (kernel == "cudnn" and masked)]
+    kernel = requested if requested in capable else next(iter(capable), "torch")
     # FlashAttention-3 replaces the kernels behind torch's flash operators, for the whole process.
     if kernel == "flash3" and sdpa.current_flash_attention_impl() != "FA3":
         sdpa.activate_flash_attention_impl("FA3")
@@ -108,8 +108,8 @@ def _choose(
     return kernel
 
 
-def choose_kernel(wish: str, q: Tensor, v: Tensor, *, masked: bool) -> str:
-    """Return `wish` if it can run this call, or else the fastest kernel that can.
+def choose_kernel(requested: str, q: Tensor, v: Tensor, *, masked: bool) -> str:
+    """Return `requested` if it can run this call, or else the fastest kernel that can.
 
     A call is `masked` if it has a window or documents. torch gives cuDNN no window, and cuDNN
     would build a plan for every new document length.
@@ -117,7 +117,7 @@ def choose_kernel(wish: str, q: Tensor, v: Tensor, *, masked: bool) -> str:
     if not q.is_cuda:
         return "torch"
     single = q.shape[2] == 1  # cuDNN refuses a single key
-    return _choose(wish, q.device, q.dtype, q.shape[3], v.shape[3], masked or single)
+    return _choose(requested, q.device, q.dtype, q.shape[3], v.shape[3], masked or single)
 
 
 def pad_heads(kernel: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads, repeat_kv, unpad_heads
 
-# Queries [B, heads, S, D], keys [B, key-value heads, S, D], values [B, key-value heads, S, Dv],
+# Queries [B, heads, S, D], keys [B, KV heads, S, D], values [B, KV heads, S, Dv],
 # the window, the documents and `kernels.attention` -> [B, heads, S, Dv]
 AttentionCore = Callable[[Tensor, Tensor, Tensor, int | None, Documents | None, str], Tensor]
 
@@ -40,7 +40,7 @@ def causal_attention(
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: str) -> Tensor:
-    """With only one kernel enabled, torch cannot fall back to its math form in silence."""
+    """Call SDPA with only `kernel` enabled, so that it cannot silently fall back to math."""
     causal, grouped = mask is None, q.shape[1] > k.shape[1]
     if kernel == "torch":
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
@@ -60,19 +60,19 @@ def _one_sequence(q: Tensor, k: Tensor, v: Tensor, window: int | None, kernel: s
     positions, parts = torch.arange(length, device=q.device), []
     for first in range(0, length, _WINDOW_QUERIES):
         rows = slice(first, first + _WINDOW_QUERIES)
-        seen = slice(max(0, first - window + 1), rows.stop)
-        back = positions[rows, None] - positions[seen]
-        mask = (back >= 0) & (back < window)
-        parts.append(_sdpa(q[:, :, rows], k[:, :, seen], v[:, :, seen], mask, kernel))
+        keys = slice(max(0, first - window + 1), rows.stop)
+        distance = positions[rows, None] - positions[keys]
+        mask = (distance >= 0) & (distance < window)
+        parts.append(_sdpa(q[:, :, rows], k[:, :, keys], v[:, :, keys], mask, kernel))
     return torch.cat(parts, 2)
 
 
 def _each_document(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents, kernel: str
 ) -> Tensor:
-    """A call for each document. The rows are split, as each slice would get a whole gradient."""
+    """Attend in each document. It uses `split`: each slice would get a full-size gradient."""
     outs = []
     for lengths, *row in zip(documents.lengths, q.split(1), k.split(1), v.split(1), strict=True):
-        for own_q, own_k, own_v in zip(*(x.split(lengths, 2) for x in row), strict=True):
-            outs.append(_one_sequence(own_q, own_k, own_v, window, kernel).transpose(1, 2))
+        for doc_q, doc_k, doc_v in zip(*(x.split(lengths, 2) for x in row), strict=True):
+            outs.append(_one_sequence(doc_q, doc_k, doc_v, window, kernel).transpose(1, 2))
     return torch.cat(outs, 1).view(len(q), -1, *outs[0].shape[2:]).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""Activations and gated units, each with its derivative for the hand-written backward passes."""
+"""Activations and gated linear units (GLU; Shazeer, 2020), with hand-written derivatives."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,8 +12,10 @@ _aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
+    """An elementwise function and its derivative."""
+
     forward: Callable[[Tensor], Tensor]
-    backward: Callable[..., Tensor]  # (the output's gradient, the input, grad_input=the result)
+    backward: Callable[..., Tensor]  # (grad_output, input, grad_input=where to write)
 
 
 ACTIVATIONS = {
@@ -23,45 +25,47 @@ ACTIVATIONS = {
 }
 
 
-class Unit(NamedTuple):
-    """What stands between a feed-forward layer's two products: [..., parts x W] -> [..., W]."""
+class GLU(NamedTuple):
+    """The nonlinearity between an MLP's up- and down-projection: [..., parts x W] -> [..., W]."""
 
     activation: str
-    parts: int  # 2: gate, then up; 1: a plain activation
+    parts: int  # 2: activation(gate) * up; 1: the activation alone
 
-    def plain(self, hidden: Tensor) -> Tensor:
-        return self.with_opened_gate(hidden)[0]
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.forward_with_gate(hidden)[0]
 
-    def with_opened_gate(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def forward_with_gate(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output and activation(gate), which `backward` takes."""
         gate, *up = hidden.chunk(self.parts, dim=-1)
-        opened = ACTIVATIONS[self.activation].forward(gate)
-        return opened * up[0] if up else opened, opened
+        activated_gate = ACTIVATIONS[self.activation].forward(gate)
+        return activated_gate * up[0] if up else activated_gate, activated_gate
 
-    def backward(self, grad: Tensor, hidden: Tensor, opened: Tensor) -> Tensor:
-        result = torch.empty_like(hidden)
+    def backward(self, grad: Tensor, hidden: Tensor, activated_gate: Tensor) -> Tensor:
+        """Return the gradient of `hidden`."""
+        grad_hidden = torch.empty_like(hidden)
         gate, *up = hidden.chunk(self.parts, dim=-1)
-        grad_gate, *grad_up = result.chunk(self.parts, dim=-1)
+        grad_gate, *grad_up = grad_hidden.chunk(self.parts, dim=-1)
         if up:
-            torch.mul(grad, opened, out=grad_up[0])
+            torch.mul(grad, activated_gate, out=grad_up[0])
             grad = torch.mul(grad, up[0], out=grad_gate)
         ACTIVATIONS[self.activation].backward(grad, gate, grad_input=grad_gate)
-        return result
+        return grad_hidden
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, unit: Unit) -> Tensor:
-        ctx.unit = unit
+    def forward(ctx: Any, hidden: Tensor, glu: GLU) -> Tensor:
+        ctx.glu = glu
         ctx.save_for_backward(hidden)
-        return unit.plain(hidden)
+        return glu.forward(hidden)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (hidden,), unit = ctx.saved_tensors, ctx.unit
-        opened = ACTIVATIONS[unit.activation].forward(hidden.chunk(unit.parts, dim=-1)[0])
-        return unit.backward(grad, hidden, opened), None
+        (hidden,), glu = ctx.saved_tensors, ctx.glu
+        gate = hidden.chunk(glu.parts, dim=-1)[0]
+        return glu.backward(grad, hidden, ACTIVATIONS[glu.activation].forward(gate)), None
 
 
-def activate(hidden: Tensor, unit: Unit) -> Tensor:
-    """`unit.plain`, keeping only its input for the backward pass."""
-    return unit.plain(hidden) if torch.compiler.is_compiling() else _Activate.apply(hidden, unit)
+def activate(hidden: Tensor, glu: GLU) -> Tensor:
+    """Apply `glu`, and save only its input for the backward pass."""
+    return glu.forward(hidden) if torch.compiler.is_compiling() else _Activate.apply(hidden, glu)

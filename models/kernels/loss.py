@@ -1,6 +1,8 @@
-"""The output product and the cross-entropy, a chunk of tokens at a time.
+"""The output matmul fused with the cross-entropy, a chunk of tokens at a time.
 
-Each chunk's gradients are worked out while its logits are at hand, so no logits are kept.
+Each chunk's gradients are computed while its logits exist, so the [T, V] logits are never held, as
+in Liger Kernel's fused linear cross-entropy (Hsu et al., 2024). With the vocabulary sharded, ranks
+exchange one log-sum-exp for each token, as in Megatron-LM (Shoeybi et al., 2019).
 """
 
 from collections.abc import Callable
@@ -8,131 +10,137 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-from meshmoe.models.kernels.gradient_sum import write_product
-from meshmoe.models.kernels.rehearsal import as_on_a_cpu
+from meshmoe.models.kernels.rehearsal import takes_cpu_path
 from meshmoe.models.kernels.sizes import loss_chunk
+from meshmoe.models.kernels.wgrad import accumulate_matmul
 
 IGNORED_LABEL = -100
+# A column of these keeps the log-sum-exp finite on a rank whose rows are all padding.
+_LOWEST = torch.finfo(torch.float32).min
 
 
-class VocabularyShare(NamedTuple):
-    """The weight's first `rows` are those of the tokens from `first` on. The rest is padding."""
+class VocabShard(NamedTuple):
+    """The local weight's first `rows` rows are the tokens from `first` on. The rest is padding."""
 
     first: int
     rows: int
-    # From each token's log-sum-exp over this share to that over all. None: there is no other.
-    join: Callable[[Tensor], Tensor] | None
+    # Turns each token's local log-sum-exp into the global one. None: there is no other shard.
+    reduce_lse: Callable[[Tensor], Tensor] | None
 
 
-def _normalise(logits: Tensor, share: VocabularyShare | None) -> None:
-    if share is not None:
-        logits[:, share.rows :] = -torch.inf
-    if share is None or share.join is None:
+def _log_softmax_(logits: Tensor, shard: VocabShard | None) -> None:
+    if shard is not None:
+        logits[:, shard.rows :] = -torch.inf
+    if shard is None or shard.reduce_lse is None:
         torch.log_softmax(logits, -1, out=logits)
     else:
-        logits -= share.join(logits.logsumexp(-1))[:, None]
+        logits -= shard.reduce_lse(logits.logsumexp(-1))[:, None]
 
 
-def _fused_chunk(
-    logits: Tensor,
-    labels: Tensor,
-    share: VocabularyShare | None,
-    gradients: bool,
-    scale: Tensor | None,
+def _triton_chunk(
+    logits: Tensor, labels: Tensor, shard: VocabShard | None, gradients: bool, scale: Tensor | None
 ) -> Tensor:
-    """Return a chunk's summed loss. If `gradients`, overwrite the logits with theirs."""
+    """Return a chunk's summed loss. If `gradients`, overwrite the logits with grad_logits."""
     from meshmoe.models.kernels.triton import loss
 
-    first, rows, join = share or (0, logits.shape[1], None)
+    first, rows, reduce_lse = shard or (0, logits.shape[1], None)
     lse, label_logits = loss.logsumexp(logits, labels, first, rows)
-    if join is not None:
-        lse = join(lse)
+    if reduce_lse is not None:
+        lse = reduce_lse(lse)
     if gradients:
         loss.grad_logits_(logits, labels, first, rows, lse, scale, IGNORED_LABEL)
-    here = (labels >= first) & (labels < first + rows)
-    return (lse - label_logits).where(here, 0).sum()
+    is_local = (labels >= first) & (labels < first + rows)
+    return (lse - label_logits).where(is_local, 0).sum()
 
 
-def _sweep(
+def _chunked_loss(
     x: Tensor,
     weight: Tensor,
     labels: Tensor,
-    share: VocabularyShare | None,
+    shard: VocabShard | None,
     kernel: str,
     gradients: bool,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """The summed loss, and if wanted the gradients of `scale` times it by `x` and by `weight`."""
-    wide = torch.promote_types(x.dtype, torch.float32)
+    """Return the summed loss and, if `gradients`, those of `scale` times it for x and weight."""
+    full_dtype = torch.promote_types(x.dtype, torch.float32)
     total = x.new_zeros((), dtype=torch.float64)
-    size = loss_chunk(on_cpu=as_on_a_cpu(x.device))
-    space = x.new_empty(min(size, len(x)), len(weight))
-    in_place = x.dtype == wide or kernel == "triton"
-    wide_space = space if in_place else torch.empty_like(space, dtype=wide)
+    size = loss_chunk(on_cpu=takes_cpu_path(x.device))
+    logits_buffer = log_probs_buffer = x.new_empty(min(size, len(x)), len(weight))
+    if x.dtype != full_dtype and kernel != "triton":
+        log_probs_buffer = torch.empty_like(logits_buffer, dtype=full_dtype)
     if gradients:
         grad_x = torch.empty_like(x)
-        grad_weight = weight.new_empty(weight.shape if weight.requires_grad else 0, dtype=wide)
+        grad_weight = weight.new_empty(
+            weight.shape if weight.requires_grad else 0, dtype=full_dtype
+        )
     for start in range(0, max(1, len(x)), size):
-        rows, wanted = x[start : start + size], labels[start : start + size, None]
-        logits = torch.mm(rows, weight.T, out=space[: len(rows)])
+        chunk = slice(start, start + size)
+        rows, targets = x[chunk], labels[chunk, None]
+        logits = torch.mm(rows, weight.T, out=logits_buffer[: len(rows)])
         if kernel == "triton":
-            total += _fused_chunk(logits, wanted.flatten().contiguous(), share, gradients, scale)
+            total += _triton_chunk(logits, targets.flatten().contiguous(), shard, gradients, scale)
             if gradients:
-                torch.mm(logits, weight, out=grad_x[start : start + size])
+                torch.mm(logits, weight, out=grad_x[chunk])
             if gradients and weight.requires_grad:
-                write_product(grad_weight, logits.T, rows, first=start == 0)
+                accumulate_matmul(grad_weight, logits.T, rows, first=start == 0)
             continue
-        counts = here = wanted != IGNORED_LABEL
-        if share is not None:
-            wanted = wanted - share.first
-            here = counts & (wanted >= 0) & (wanted < share.rows)
-        wanted = wanted * here
-        log_probs = wide_space[: len(rows)].copy_(logits)  # no work where the two are one
-        _normalise(log_probs, share)
-        total -= log_probs.gather(1, wanted).where(here, 0).sum()
+        label_mask = is_local = targets != IGNORED_LABEL
+        if shard is not None:
+            targets = targets - shard.first
+            is_local = label_mask & (targets >= 0) & (targets < shard.rows)
+        targets = targets * is_local
+        log_probs = log_probs_buffer[: len(rows)].copy_(logits)  # free if the buffers are one
+        _log_softmax_(log_probs, shard)
+        total -= log_probs.gather(1, targets).where(is_local, 0).sum()
         if not gradients:
             continue
-        grad_logits = log_probs.exp_().scatter_add_(1, wanted, -here.to(wide))
+        grad_logits = log_probs.exp_().scatter_add_(1, targets, -is_local.to(full_dtype))
         grad_logits = logits.copy_(grad_logits if scale is None else grad_logits.mul_(scale))
-        torch.mul(grad_logits @ weight, counts, out=grad_x[start : start + size])
+        # Masking the [chunk, H] operands costs less than masking the [chunk, V] gradient.
+        torch.mul(grad_logits @ weight, label_mask, out=grad_x[chunk])
         if weight.requires_grad:
-            write_product(grad_weight, grad_logits.T, rows * counts, first=start == 0)
-    return (total.to(wide), grad_x, grad_weight) if gradients else (total.to(wide),)
+            accumulate_matmul(grad_weight, grad_logits.T, rows * label_mask, first=start == 0)
+    return (total.to(full_dtype), grad_x, grad_weight) if gradients else (total.to(full_dtype),)
 
 
-class _GradientsAtOnce(torch.autograd.Function):
+class _GradientsInForward(torch.autograd.Function):
+    """Computes the logits once, and saves the gradients until the backward pass scales them."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any, kernel: str
+        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, shard: Any, kernel: str
     ) -> Tensor:
-        total, grad_x, grad_weight = _sweep(x, weight, labels, share, kernel, True)
+        total, grad_x, grad_weight = _chunked_loss(x, weight, labels, shard, kernel, True)
         ctx.save_for_backward(grad_x, grad_weight)
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_x, grad_weight = ctx.saved_tensors
-        # Straight into the narrow type: a second wide copy of a large head would be the peak.
-        by_weight = torch.mul(grad_weight, grad, out=grad_x.new_empty(grad_weight.shape))
-        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), by_weight, None, None, None
+        # Write straight to low precision: a second fp32 copy of a large head would set the peak.
+        grad_weight = torch.mul(grad_weight, grad, out=grad_x.new_empty(grad_weight.shape))
+        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), grad_weight, None, None, None
 
 
-class _GradientsLater(torch.autograd.Function):
-    """Makes the logits twice. Without the loss scale, fp16 gradients would underflow."""
+class _GradientsInBackward(torch.autograd.Function):
+    """Computes the logits again in the backward pass, when the loss scale is known."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, share: Any, kernel: str
+        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, shard: Any, kernel: str
     ) -> Tensor:
-        ctx.share, ctx.kernel = share, kernel
+        ctx.shard, ctx.kernel = shard, kernel
         ctx.save_for_backward(x, weight, labels)
-        return _sweep(x, weight, labels, share, kernel, False)[0]
+        return _chunked_loss(x, weight, labels, shard, kernel, False)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, labels = ctx.saved_tensors
-        _, grad_x, grad_weight = _sweep(x, weight, labels, ctx.share, ctx.kernel, True, grad)
+        _, grad_x, grad_weight = _chunked_loss(x, weight, labels, ctx.shard, ctx.kernel, True, grad)
         return grad_x, grad_weight.to(x.dtype), None, None, None
 
 
@@ -140,15 +148,40 @@ def summed_cross_entropy(
     x: Tensor,
     weight: Tensor,
     labels: Tensor,
-    share: VocabularyShare | None = None,
+    shard: VocabShard | None = None,
     *,
-    at_once: bool = True,
+    grads_in_forward: bool = True,
     kernel: str = "torch",
 ) -> Tensor:
-    """x [T, H], weight [V, H], labels [T] -> the sum over tokens whose label is not ignored.
+    """Sum the cross-entropy of x [T, H] @ weight [V, H].T over the labels [T] that are not ignored.
 
-    Of a `share`: its term of that sum, and its term of the gradient by `x`.
+    With a `shard`, the result and the gradient of `x` are partial sums over the tensor ranks.
     """
-    at_once = at_once and torch.is_grad_enabled() and x.dtype != torch.float16
-    function = _GradientsAtOnce if at_once else _GradientsLater
-    return function.apply(x, weight, labels, share, kernel)
+    # Without the loss scale, which only the backward pass knows, fp16 gradients would underflow.
+    if grads_in_forward and torch.is_grad_enabled() and x.dtype != torch.float16:
+        return _GradientsInForward.apply(x, weight, labels, shard, kernel)
+    return _GradientsInBackward.apply(x, weight, labels, shard, kernel)
+
+
+def token_log_probs(
+    x: Tensor, weight: Tensor, labels: Tensor, shard: VocabShard | None = None
+) -> Tensor:
+    """Return each label's log-probability [T] in fp32, or 0 where it is ignored.
+
+    With a `shard`, it is also 0 where another rank holds the label, so the ranks' results sum to
+    the global one. The backward pass computes each chunk's logits again.
+    """
+    first, rows, reduce_lse = shard or (0, len(weight), None)
+
+    def of_chunk(x: Tensor, labels: Tensor) -> Tensor:
+        logits = F.pad(F.linear(x, weight[:rows]).float(), (0, 1), value=_LOWEST)
+        lse = logits.logsumexp(-1)
+        if reduce_lse is not None:
+            lse = reduce_lse(lse)
+        is_local = (labels >= first) & (labels < first + rows)
+        label_logits = logits.gather(1, (labels - first).where(is_local, 0)[:, None])[:, 0]
+        return (label_logits - lse).where(is_local, 0)
+
+    size = loss_chunk(on_cpu=takes_cpu_path(x.device))
+    chunks = zip(x.split(size), labels.split(size), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])

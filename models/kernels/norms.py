@@ -1,4 +1,4 @@
-"""RMSNorm, alone and after a residual add, by the kernel that `kernels.norm` names."""
+"""RMSNorm (Zhang and Sennrich, 2019), alone or fused with the residual add before it."""
 
 from typing import Any
 
@@ -10,31 +10,32 @@ from meshmoe.models.kernels.compiled import compiled, eager_kernel
 
 
 class _RMSNorm(torch.autograd.Function):
-    """torch's has no CPU kernel: it is a chain of small operations, and keeps their results."""
+    """For the CPU, where torch's RMSNorm is a chain of small operations that saves each result."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        x_fp32 = x.to(torch.promote_types(x.dtype, torch.float32))
+        length = torch.linalg.vector_norm(x_fp32, dim=-1, keepdim=True)
         scale = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
-        return (wide * scale).mul_(weight.to(wide.dtype)).to(x.dtype)
+        return (x_fp32 * scale).mul_(weight.to(x_fp32.dtype)).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        grad, wide_x, wide_weight = (t.to(scale.dtype).contiguous() for t in (grad, x, weight))
+        grad, x_fp32, weight_fp32 = (t.to(scale.dtype).contiguous() for t in (grad, x, weight))
         # LayerNorm's one-pass kernel, with a mean of zero. It also takes the mean out of each
         # row's gradient, which is then put back.
         statistics, wanted = (torch.zeros_like(scale), scale), [True, True, False]
         grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, wide_x, weight.shape, *statistics, wide_weight, None, wanted
+            grad, x_fp32, weight.shape, *statistics, weight_fp32, None, wanted
         )
-        grad_x += (grad @ wide_weight)[..., None] * (scale / len(weight))
+        grad_x += (grad @ weight_fp32)[..., None] * (scale / len(weight))
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, kernel: str = "torch") -> Tensor:
+    """Normalise the last dimension, with the kernel that `kernels.norm` names."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
         from meshmoe.models.kernels.triton import norm

@@ -1,4 +1,4 @@
-"""For a trace with tensors that have shapes and no values, and stand for another device's."""
+"""Lets the kernels run on fake CPU tensors as they would on another device, for the planner."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ _imitated: list[str] = []
 
 @contextlib.contextmanager
 def imitating(device_type: str) -> Iterator[None]:
+    """Make the kernels take this device's code paths, and read no tensor's values."""
     _imitated.append(device_type)
     try:
         yield
@@ -19,22 +20,25 @@ def imitating(device_type: str) -> Iterator[None]:
         _imitated.pop()
 
 
-def as_on_a_cpu(device: torch.device) -> bool:
+def takes_cpu_path(device: torch.device) -> bool:
+    """Return whether a kernel on `device` should run its CPU implementation."""
     return (_imitated[-1] if _imitated else device.type) == "cpu"
 
 
-def grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """torch's rule for the shape of the result takes only bf16, though its kernels take more."""
+def grouped_mm(left: Tensor, right: Tensor, offsets: Tensor) -> Tensor:
+    """Call `F.grouped_mm`. Its shape rule for fake tensors takes only bf16, so we supply one."""
     if not _imitated:
-        return F.grouped_mm(left, right, offs=ends)
-    groups = [len(ends)] * (right.dim() == 2)
-    return left.new_empty(*groups, len(left), right.shape[-1])
+        return F.grouped_mm(left, right, offs=offsets)
+    if right.dim() == 2:
+        return left.new_empty(len(offsets), len(left), right.shape[-1])
+    return left.new_empty(len(left), right.shape[-1])
 
 
 def evenly(total: int, parts: int) -> list[int]:
+    """Split `total` into counts that differ by one at most."""
     return [(total + part) // parts for part in range(parts)]
 
 
-def on_the_host(counts: Tensor, total: int) -> list[int]:
-    """Counts that add up to `total`. With no values to read, they are even."""
+def counts_to_host(counts: Tensor, total: int) -> list[int]:
+    """Read counts that sum to `total`. Fake tensors have no values, so theirs are even."""
     return evenly(total, len(counts)) if _imitated else counts.tolist()

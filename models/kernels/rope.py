@@ -13,7 +13,8 @@ from meshmoe.models.kernels.compiled import compiled, eager_kernel
 from meshmoe.models.kernels.norms import rms_norm
 
 
-def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def reference_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE in plain operations, which are also what `torch.compile` fuses."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
@@ -27,6 +28,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rotate(torch.autograd.Function):
+    """The gradient of a rotation is the inverse rotation, so `x` need not be saved."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -51,11 +54,12 @@ def norm_rope(
         return compiled(norm_rope)(x, weight, eps, cos, sin)
     if weight is not None:
         x = rms_norm(x, weight, eps)
-    rotate = plain_rotate if kernel == "plain" else _Rotate.apply
+    rotate = reference_rope if kernel == "plain" else _Rotate.apply
     return rotate(x, cos.to(x.dtype), sin.to(x.dtype))
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, kernel: str = "torch") -> Tensor:
+    """Apply RoPE to queries or keys [B, S, heads, D]."""
     return norm_rope(x, None, 0.0, cos, sin, kernel)
 
 

@@ -1,0 +1,1 @@
+"""The dense building blocks, and how a module describes itself to the parallel code."""

@@ -1,48 +1,29 @@
-"""What each parameter's axes mean, and its starting values.
+"""Lists a model's parameters with their axes, and initialises them the same way in any layout.
 
 An element's value depends only on the seed, the parameter's name and the element's index in the
-whole tensor, so a rank makes its own slice and every layout starts from the same weights.
-torch's generators cannot do that: their values change with the size of the tensor.
+unsharded tensor, so each rank draws only its own shard. torch's generators cannot do that: their
+values change with the size of the tensor.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from meshmoe.models.kernels.counter_rng import key_for, normal
+from meshmoe.models.layers.module import Module, ParameterSpec
 
 _CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
-PLAIN = "plain"  # an axis that nothing is known of, and that only FSDP cuts
-
-
-@dataclass(frozen=True)
-class ParameterSpec:
-    axes: tuple[str, ...]  # of: expert, part, heads, width, vocabulary, hidden, head_dim, choice
-    constant: float | None = None  # None: normal, with the model's init_std
-    declared: bool = True  # if not, it is a user's, and starts as its constructor left it
-
-
-class SpecModule(nn.Module):
-    """A module that declares its parameters' axes as it makes them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        # Kept on the module: sharding replaces the parameter objects, and their attributes.
-        self.specs: dict[str, ParameterSpec] = {}
-
-    def declare(self, name: str, sizes: dict[str, int], constant: float | None = None) -> None:
-        self.specs[name] = ParameterSpec(tuple(sizes), constant)
-        self.register_parameter(name, nn.Parameter(torch.empty(*sizes.values())))
+PLAIN = "plain"  # an axis of a user's parameter, which only FSDP shards
 
 
 def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
+    """Return every parameter's spec by name. A user's undeclared parameters get plain axes."""
     declared = {
         f"{prefix}.{name}".lstrip("."): spec
         for prefix, module in model.named_modules()
-        if isinstance(module, SpecModule)
+        if isinstance(module, Module)
         for name, spec in module.specs.items()
     }
     return {
@@ -52,13 +33,13 @@ def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The state that is not learnt by gradients."""
+    """Return the persistent buffers: the state that checkpoints hold beside the parameters."""
     persistent = model.state_dict(keep_vars=True)
     return {name: buffer for name, buffer in model.named_buffers() if name in persistent}
 
 
 @torch.no_grad()
-def fill_slice(
+def initialise_shard(
     local: Tensor,
     name: str,
     spec: ParameterSpec,
@@ -68,7 +49,7 @@ def fill_slice(
     seed: int,
     std: float,
 ) -> None:
-    """Give `local`, the box at `offsets` in a whole tensor of `shape`, its starting values."""
+    """Fill `local`, the shard at `offsets` of a global tensor of `shape`, with initial values."""
     if spec.constant is not None:
         local.fill_(spec.constant)
         return
@@ -90,8 +71,8 @@ def fill_slice(
 
 
 def initialise(model: nn.Module, *, seed: int, std: float) -> None:
-    """Fill a model that is not sharded."""
+    """Initialise an unsharded model."""
     specs = parameter_specs(model)
-    for name, whole in model.named_parameters():
-        origin = [0] * whole.ndim
-        fill_slice(whole, name, specs[name], shape=whole.shape, offsets=origin, seed=seed, std=std)
+    for name, weight in model.named_parameters():
+        origin = [0] * weight.ndim
+        initialise_shard(weight, name, specs[name], shape=weight.shape, offsets=origin, seed=seed, std=std)

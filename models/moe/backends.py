@@ -1,26 +1,31 @@
-"""Backends: stateless functions that run a rank's experts on the tokens that reached it."""
+"""Backends: stateless functions that run a rank's local experts on the tokens that reached it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from meshmoe.models.kernels import rehearsal
 from meshmoe.models.kernels.activations import ACTIVATIONS
-from meshmoe.models.kernels.gradient_sum import GradientSum
-from meshmoe.models.kernels.grouped import grouped_experts, padding
-from meshmoe.models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.kernels.cpu.experts import blocked_experts
+from meshmoe.models.kernels.grouped_gemm import grouped_experts, needs_padding
+from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul, linear
+from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 from meshmoe.models.recomputation import once
 
 
 class Routing(NamedTuple):
-    expert_ids: Tensor  # [T, K], indices into the matrices at hand; -1 where the expert is not here
+    """Each token's experts and routing weights. An id of -1 is dropped, or is another rank's."""
+
+    expert_ids: Tensor  # [T, K]: global ones for a dispatcher, local ones for a backend
     weights: Tensor  # [T, K]
-    num_pairs: int | None  # ids that are not -1, where the host knows that without waiting
+    num_pairs: int | None  # ids that are not -1, if the host knows that without a sync
 
     def count_pairs(self) -> int:
+        """Return the number of (token, expert) pairs, with a host sync if it is not known."""
         return once(self._read_pairs) if self.num_pairs is None else self.num_pairs
 
     def _read_pairs(self) -> int:
@@ -28,37 +33,47 @@ class Routing(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    w_in: Tensor  # [E, 2, W, H]: gate, then up; or [E, 1, W, H] for plain experts
+    """The local experts' weights, and how to compute with them."""
+
+    w_in: Tensor  # [E, 2, W, H]: gate, then up. Without a gate, [E, 1, W, H].
     w_out: Tensor  # [E, H, W]
     activation: str
-    postponed: Postponed | None = None  # where a backend may leave their gradients for later
+    matmul: Matmul = STANDARD_MATMUL
     needs_output: bool = True  # if not, a backend may skip the down-projection
 
+    def require_standard_gemms(self, backend: str) -> None:
+        """Refuse a converter's GEMMs for a backend that has its own fused into its kernels."""
+        if not self.matmul.has_standard_gemms():
+            raise NotImplementedError(
+                f"ep_plan.backend={backend} cannot run the GEMMs of {type(self.matmul).__name__}. "
+                "Use ep_plan.backend=fused."
+            )
 
-# tokens [T, H] -> one summed row a token, [T, H]. The result depends on the tokens, the weights and
-# both matrices even when it is all zeros: else this rank would skip collectives in the backward.
+
+# Maps tokens [T, H] to the weighted sum of each one's local expert outputs, [T, H]. Even when the
+# result is all zeros, autograd must connect it to the tokens, the routing weights and both
+# matrices. Otherwise this rank would skip collectives in the backward pass.
 Backend = Callable[[Tensor, Routing, Matrices], Tensor]
 
 
-def _one_expert(tokens: Tensor, w_in: Tensor, w_out: Tensor, activation: str) -> Tensor:
-    hidden = ACTIVATIONS[activation].forward(F.linear(tokens, w_in[0]))
-    if len(w_in) == 2:
-        hidden = hidden * F.linear(tokens, w_in[1])
-    return F.linear(hidden, w_out)
-
-
 def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-    """The reference implementation: one expert after another."""
+    """Run one expert after another: the reference implementation."""
+    activation = ACTIVATIONS[matrices.activation].forward
+    matmul = replace(matrices.matmul, deferred=None)  # only a parameter's own wgrad can wait
     out = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
     for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
         token, slot = torch.where(routing.expert_ids == expert)
-        result = _one_expert(tokens[token], w_in, w_out, matrices.activation).to(out.dtype)
+        rows = tokens[token]
+        hidden = activation(linear(rows, w_in[0], matmul))
+        if len(w_in) == 2:
+            hidden = hidden * linear(rows, w_in[1], matmul)
+        result = linear(hidden, w_out, matmul).to(out.dtype)
         out = out.index_add(0, token, result * routing.weights[token, slot, None])
     return out.to(tokens.dtype)
 
 
-class _Idle(torch.autograd.Function):
-    """It saves and gives what a busy rank does, so recompute and FSDP keep in step with those."""
+class _NoTokens(torch.autograd.Function):
+    """Saves the inputs and returns the gradients that a busy rank does, so both stay in step."""
 
     @staticmethod
     def forward(ctx: Any, gradients: WeightGradients, *inputs: Tensor) -> Tensor:
@@ -70,36 +85,41 @@ class _Idle(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (tokens, weights, *matrices), sums = ctx.saved_tensors, ctx.sums
 
-        def by_matrices() -> list[Tensor | None]:
+        def zero_wgrads() -> list[Tensor | None]:
             for running in sums:
                 if running is not None and running.claim():
                     running.total.zero_()
             return [None if s else torch.zeros_like(w) for w, s in zip(matrices, sums, strict=True)]
 
-        return None, *map(torch.zeros_like, (tokens, weights)), *ctx.gradients(by_matrices)
+        return None, *map(torch.zeros_like, (tokens, weights)), *ctx.gradients(zero_wgrads)
 
 
-def idle(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-    """For a routing with no pairs: zeros that are connected to the graph."""
-    gradients = WeightGradients(matrices.postponed, *matrices[:2])
-    return _Idle.apply(gradients, tokens, routing.weights, *matrices[:2])
+def no_tokens(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+    """Return zeros that are connected to the graph, for a rank that no token was routed to."""
+    gradients = WeightGradients(matrices.matmul.deferred, matrices.w_in, matrices.w_out)
+    return _NoTokens.apply(gradients, tokens, routing.weights, matrices.w_in, matrices.w_out)
 
 
 def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-    """torch's grouped GEMMs."""
-    if any(padding(tokens, matrices.w_out)):  # padded matrices are gone after the backward pass
-        matrices = matrices._replace(postponed=None)
+    """Run the experts with torch's grouped GEMMs, or on a CPU in cache-sized blocks."""
+    matmul = matrices.matmul
+    in_blocks = rehearsal.takes_cpu_path(tokens.device) and matmul.has_standard_gemms()
+    if not in_blocks and needs_padding(tokens, matrices.w_out):
+        # The padded copies' graph is freed when the backward pass ends, so no wgrad can wait.
+        matrices = matrices._replace(matmul=replace(matmul, deferred=None))
     if not (num_pairs := routing.count_pairs()):
-        return idle(tokens, routing, matrices)
-    return grouped_experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)
+        return no_tokens(tokens, routing, matrices)
+    experts = blocked_experts if in_blocks else grouped_experts
+    return experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices)
 
 
 def triton(tokens: Tensor, routing: Routing, matrices: Matrices, *, tma: bool = True) -> Tensor:
-    """Our own kernels. Triton is not installed everywhere, so it is imported on first use."""
+    """Run the experts with our Triton kernels. Triton is optional, so it is imported on use."""
     from meshmoe.models.kernels.triton.experts import triton_experts
 
+    matrices.require_standard_gemms("triton")
     if not len(tokens) or routing.num_pairs == 0:
-        return idle(tokens, routing, matrices)
+        return no_tokens(tokens, routing, matrices)
     expert_ids, weights, num_pairs = routing
     return triton_experts(tokens, expert_ids, weights, num_pairs, *matrices, allow_tma=tma)
 

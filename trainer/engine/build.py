@@ -1,4 +1,4 @@
-"""From a job to one rank's live objects."""
+"""Builds one rank's objects from a `Job`: meshes, the sharded model, optimizer and loader."""
 
 import torch
 
@@ -9,6 +9,7 @@ from meshmoe.trainer.data.corpus import Corpus, open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.data.position import Position
 from meshmoe.trainer.engine.loop import Run
+from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.optim.loss_scale import LossScale
@@ -22,33 +23,37 @@ from meshmoe.trainer.pretrained.start import FirstWeights, first_weights
 
 
 def _require_attention_kernel(job: Job, device: torch.device) -> None:
-    config, wish = job.config, job.config.kernels.attention
+    config, requested = job.config, job.config.kernels.attention
     case = config.train.seq_length, job.separates_documents
-    able = ["auto"]
-    for precision in sorted(job.precisions) if wish != "auto" else []:
-        able += attention_candidates(config.model, device, DTYPES[precision], *case)
-    if wish not in able:
+    capable = ["auto"]
+    for precision in sorted(job.precisions) if requested != "auto" else []:
+        capable += attention_candidates(config.model, device, DTYPES[precision], *case)
+    if requested not in capable:
         masks = ", with document masks" if job.separates_documents else ""
-        install = " It needs sm90 and the flash_attn_3 package." if wish == "flash3" else ""
+        install = " It needs sm90 and the flash_attn_3 package." if requested == "flash3" else ""
         raise UserError(
-            f"kernels.attention={wish} can run no layer of this model on this {device.type} device "
-            f"in {job.precision}{masks}.{install} Use one of {', '.join(dict.fromkeys(able))}."
+            f"kernels.attention={requested} can run no layer of this model on this {device.type} device "
+            f"in {job.precision}{masks}.{install} Use one of {', '.join(dict.fromkeys(capable))}."
         )
 
 
 def _load(model: ShardedModel, source: Source) -> None:
-    boxes = {shard.name: (shard.weight, shard.offsets) for shard in model.shards}
-    boxes |= {name: (one, (0,) * one.ndim) for name, one in model.buffers().items()}
+    """Read each local shard and buffer from the source."""
+    targets = {shard.name: (shard.weight, shard.offsets) for shard in model.shards}
+    targets |= {name: (buffer, (0,) * buffer.ndim) for name, buffer in model.buffers().items()}
     for name in source.shapes:
-        if name in boxes and boxes[name][0].numel():
-            source.read(name, *boxes[name])
+        if name in targets and targets[name][0].numel():
+            source.read(name, *targets[name])
 
 
 def build_stepper(job: Job, model: ShardedModel) -> Stepper:
-    config, meshes = job.config, model.meshes
-    decays = weight_decays(model.whole, config.optimizer)
+    """Give the model its objective and its optimizer."""
+    config, meshes, objective = job.config, model.meshes, Objective()
+    objective.attach(model.modules())
+    decays = weight_decays(model.meta_model, config.optimizer)
     return Stepper(
         model,
+        objective,
         Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype),
         LossScale(meshes.device, dynamic=job.scales_loss),
         config.train.max_grad_norm,
@@ -63,9 +68,10 @@ def build(
     first: FirstWeights | None = None,
     timeout: float | None = None,
 ) -> Run:
-    """A collective: the process group must be up. By default it starts from `model.path`.
+    """Build this rank's `Run`. Every rank must call it, with the process group initialised.
 
-    `timeout` is that of the model's collectives, in seconds.
+    The weights come from `first`, or else as the config says. `timeout` is that of the model's
+    collectives, in seconds.
     """
     config = job.config
     assert config.model.vocab_size is not None

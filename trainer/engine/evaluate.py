@@ -1,43 +1,47 @@
-"""The loss on data that is not trained on."""
+"""The loss on held-out data."""
 
 import torch
 import torch.distributed as dist
 
 from meshmoe.launch.watchdog import note_progress
-from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.data.sources import ONLY
-from meshmoe.trainer.engine.step import own_pass
+from meshmoe.trainer.engine.step import Stepper, local_micro_batch
 from meshmoe.trainer.metrics.load import Load
-from meshmoe.trainer.parallel.model import ShardedModel
 
 
 def evaluate(
-    model: ShardedModel, loader: Loader, corpus: Corpus, batches: int | None
+    stepper: Stepper, loader: Loader, corpus: Corpus, batches: int | None
 ) -> dict[str, float]:
-    """`eval_loss/NAME` for each set. The other keys are the held-out data's, or else of all."""
-    sets, config = corpus.evaluation, model.whole.config
-    sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=model.meshes.device)
-    layers, shares = config.moe_layers, corpus.held_out or dict.fromkeys(sets, 1 / len(sets))
-    counts = sums.new_zeros(len(layers), config.moe.num_experts)
+    """Return `eval_loss/NAME` for each evaluation set. Every rank must call it.
+
+    `eval_loss` and the experts' imbalance cover the held-out training sources, with the mixture's
+    weights. If nothing is held out, they cover all sets equally.
+    """
+    model, sets = stepper.model, corpus.evaluation
+    config, meshes = model.meta_model.config, model.meshes
+    weights = corpus.held_out or dict.fromkeys(sets, 1 / len(sets))
+    sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=meshes.device)  # loss, labels
+    layers = config.moe_layers
+    tokens_per_expert = sums.new_zeros(len(layers), config.moe.num_experts)
     with model.inference():
         for row, (name, samples) in zip(sums, sets.items(), strict=True):
             for batch in loader.evaluation(samples, batches):
                 note_progress()
-                if (loss := model.forward(one := own_pass(model, batch))) is not None:
+                micro_batch = local_micro_batch(model, batch)
+                if (loss := model.forward(micro_batch)) is not None:
                     row[0] += loss
-                row[1] += (batch.labels != IGNORED_LABEL).sum()
-                if shares.get(name):
-                    for layer, report in one.context.reports.items():
-                        counts[layers.index(layer)] += report.counts
-    sums[:, 1] /= (
-        model.meshes.layout.world_size // model.meshes["data"].size
-    )  # all count whole rows
-    for tensor in (sums, counts):
+                row[1] += stepper.objective.count([batch])[0]
+                if weights.get(name):
+                    for layer, report in micro_batch.context.reports.items():
+                        tokens_per_expert[layers.index(layer)] += report.counts
+    # All ranks that share a sequence have counted all of its labels.
+    sums[:, 1] /= meshes.layout.world_size // meshes["data"].size
+    for tensor in (sums, tokens_per_expert):
         dist.all_reduce(tensor)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
-    main = sum(share * losses[name] for name, share in shares.items() if share)
+    overall = sum(weight * losses[name] for name, weight in weights.items() if weight)
     named = {f"eval_loss/{name}": loss for name, loss in losses.items() if name != ONLY}
-    load = Load(layers, counts.long().cpu())
-    return {"eval_loss": main} | named | load.imbalance("eval_expert_imbalance")
+    load = Load(layers, tokens_per_expert.long().cpu())
+    return {"eval_loss": overall} | named | load.imbalance("eval_expert_imbalance")

@@ -1,4 +1,4 @@
-"""A short continuation by the model, to see what it has learnt."""
+"""Samples text from a model: a sharded one at the end of a run, or one in this process."""
 
 import time
 from collections.abc import Collection
@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshmoe.launch.watchdog import note_progress
+from meshmoe.models.attention.mixer import KVCache
 from meshmoe.models.decoder import Decoder
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.step import own_pass
+from meshmoe.trainer.engine.step import local_micro_batch
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.parallel.model import ShardedModel
 
@@ -19,22 +20,27 @@ _STOP = -1
 
 
 def _logits_at(model: ShardedModel, row: Tensor, position: int) -> Tensor:
-    """[V], at least on rank 0. Others may hold that position, the head, or some of its rows."""
+    """Return the logits [V] at `position`, at least on rank 0.
+
+    Other ranks may hold that position, the head, or a shard of the vocabulary.
+    """
     meshes, layout = model.meshes, model.meshes.layout
-    one = own_pass(model, Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1)))
-    own = model.forward(one._replace(labels=None))
-    if own is not None and layout.size("data") == layout.world_size:
-        return own[0, position]
-    logits = torch.zeros(model.whole.config.vocab_size or 0, device=meshes.device)
-    head = next((stage.module.head for stage in model.stages if stage.module.head), None)
-    if own is not None and head is not None and meshes["data"].rank == 0:
-        first = head.share.first if head.share else 0
-        logits[first : first + own.shape[2]] = own[0, one.context.positions[0] == position].sum(0)
+    batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
+    micro_batch = local_micro_batch(model, batch)
+    local_logits = model.forward(micro_batch._replace(labels=None))
+    if local_logits is not None and layout.size("data") == layout.world_size:
+        return local_logits[0, position]
+    logits = torch.zeros(model.meta_model.config.vocab_size or 0, device=meshes.device)
+    head = next((module.head for module in model.modules() if module.head), None)
+    if local_logits is not None and head is not None and meshes["data"].rank == 0:
+        first = head.shard.first if head.shard else 0
+        at_position = local_logits[0, micro_batch.context.positions[0] == position]
+        logits[first : first + local_logits.shape[2]] = at_position.sum(0)  # zeros, if not local
     dist.all_reduce(logits)
     return logits
 
 
-def continue_tokens(
+def generate_sharded(
     model: ShardedModel,
     prompt: list[int],
     *,
@@ -44,19 +50,19 @@ def continue_tokens(
     seed: int,
     seconds: float,
 ) -> list[int]:
-    """Every rank takes part, as the weights are spread over all. Rank 0 draws the tokens."""
+    """Sample up to `count` tokens from a sharded model. Every rank must call it; rank 0 draws."""
     device, generator = model.meshes.device, torch.Generator().manual_seed(seed % 2**63)
     tokens, deadline = list(prompt), time.monotonic() + seconds
     with model.inference():
         for _ in range(count):
-            # Always one shape: a new one would have its kernels chosen or compiled anew.
+            # Pad to one shape, so that no kernel has to be chosen or compiled again.
             recent = tokens[-window:]
             row = torch.tensor([recent + [0] * (window - len(recent))], device=device)
             logits = _logits_at(model, row, len(recent) - 1)
-            odds = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
+            probabilities = (logits[:vocabulary] / _TEMPERATURE).softmax(-1).cpu()
             token = torch.tensor([_STOP])
-            if time.monotonic() < deadline and odds.isfinite().all():
-                token = torch.multinomial(odds, 1, generator=generator)
+            if time.monotonic() < deadline and probabilities.isfinite().all():
+                token = torch.multinomial(probabilities, 1, generator=generator)
             dist.broadcast(token := token.to(device), src=0)
             if token.item() == _STOP:
                 break
@@ -66,7 +72,7 @@ def continue_tokens(
 
 
 @torch.no_grad()
-def continue_alone(
+def generate(
     model: Decoder,
     prompt: list[int],
     *,
@@ -77,16 +83,20 @@ def continue_alone(
     seed: int,
     ends: Collection[int | None],
 ) -> list[int]:
-    """With a whole model in this process. It keeps no keys and values, so each token costs more."""
+    """Sample up to `count` tokens from an unsharded model, which sees the last `window` tokens."""
     device, tokens = next(model.parameters()).device, list(prompt)
     generator = torch.Generator().manual_seed(seed % 2**63)
+    # A user's layer may mix tokens without knowing of the cache.
+    cache = None if model.config.has_own_code else KVCache()
     for _ in range(count):
-        row = torch.tensor([tokens[-window:]], device=device)
-        logits = model.logits(row)[0, -1, :vocabulary].double().cpu()
+        if len(tokens) > window:  # the context now slides, which changes every cached key
+            cache = None
+        unseen = tokens[-window:] if cache is None else tokens[cache.length :]
+        logits = model.logits(torch.tensor([unseen], device=device), cache)[0, -1, :vocabulary].double().cpu()
         if not logits.isfinite().all():
             raise UserError("The model's output is not finite. Try an earlier checkpoint.")
-        odds = ((logits - logits.max()) / max(temperature, 1e-30)).softmax(-1)
-        if (token := int(torch.multinomial(odds, 1, generator=generator))) in ends:
+        probabilities = ((logits - logits.max()) / max(temperature, 1e-30)).softmax(-1)
+        if (token := int(torch.multinomial(probabilities, 1, generator=generator))) in ends:
             break
         tokens.append(token)
     return tokens[len(prompt) :]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from torch.profiler import record_function
 
@@ -19,7 +20,6 @@ from meshmoe.trainer.engine.step import Outcome, PendingOutcome, Stepper
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.profile import STEP
 from meshmoe.trainer.optim.schedule import lr_factor
-from meshmoe.trainer.run.vote import StopVote
 
 AFTER_DIVERGING = (
     "Try a wider precision, or in a new run_dir a lower optimizer.lr or a longer "
@@ -27,18 +27,29 @@ AFTER_DIVERGING = (
 )
 
 
+class Vote(Protocol):
+    """How the ranks agree to stop. `meshmoe.trainer.run.vote` implements it."""
+
+    def report(self, fault: str | None) -> None:
+        """Ask for a stop at the next vote, because of this fault."""
+
+    def cast(self) -> Callable[[], int]:
+        """Start the vote. Return a function that waits for its stop signal, or 0 to go on."""
+
+
 @dataclass
 class Run:
-    """One rank's live objects."""
+    """All that one rank needs to train."""
 
     job: Job
     corpus: Corpus
     loader: Loader
     stepper: Stepper
     start: Position
-    stop_tokens: frozenset[int] = frozenset()  # that it, or a run before it, has taught the model
+    stop_tokens: frozenset[int] = frozenset()  # the end tokens that the model has been trained on
 
     def batches(self, step: int) -> list[Batch]:
+        """Read this rank's micro-batches of a step."""
         config = self.job.config
         first = self.start.first_sample(step, config.train.global_batch_size)
         seed = config.seed if config.data.shuffle else None
@@ -51,12 +62,15 @@ class Run:
                 note_progress()
 
     def lr(self, step: int) -> float:
+        """Return the learning rate of a step."""
         config = self.job.config
         return config.optimizer.lr * lr_factor(config.schedule, step, self.job.steps)
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What the loop yields for each step."""
+
     step: int  # from 1
     lr: float
     outcome: Outcome
@@ -70,15 +84,18 @@ class StepResult:
         return self.outcome.skipped and not self.outcome.overflowed
 
 
-def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None, None]:
-    """Every step's result, in order.
+def train(run: Run, vote: Vote | None = None) -> Generator[StepResult, None, None]:
+    """Train, and yield every step's result in order.
 
-    The model is as a step left it only if `job.pauses_at` that step, or it has a stop signal.
+    The host runs ahead of the device, so results come in bursts. The model is as a step left it
+    only if `job.pauses_at` that step, or the step has a stop signal.
     """
     limit, failures = min(run.job.config.train.max_skipped_steps, run.job.steps), 0
     for result in _results(run, vote):
-        outcome = result.outcome
-        failures = failures + (not outcome.overflowed) if outcome.skipped else 0
+        if not result.outcome.skipped:
+            failures = 0
+        elif result.diverged:
+            failures += 1
         yield replace(result, fatal=failures >= limit)
         if failures >= limit:
             raise UserError(
@@ -87,16 +104,16 @@ def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None,
             )
 
 
-def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
-    """Vote on stopping after this step, which a rank must do if its next reads meet damage."""
+def _cast(vote: Vote, reads: list[Future]) -> Callable[[], int]:
+    """Vote on stopping after this step. A rank whose prefetch found damaged data asks to stop."""
     for read in reads:
         if isinstance(error := read.exception(), DamagedData):
             vote.report(str(error))
     return vote.cast()
 
 
-def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
-    """The host runs ahead of the device, and reads all that has happened at the next pause."""
+def _results(run: Run, vote: Vote | None) -> Iterator[StepResult]:
+    """Run the steps, and read their outcomes from the device only at each pause."""
     stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
     pending: dict[int, PendingOutcome] = {}
     started = time.perf_counter()
@@ -104,19 +121,18 @@ def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):
-                batches, meanwhile = next(ahead)
+                batches, prefetching = next(ahead)
                 tally = stepper.backward(batches)
-                count = _cast(vote, meanwhile) if vote else None
+                wait_for_vote = _cast(vote, prefetching) if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))
-                stop = count() if count else 0
+                stop = wait_for_vote() if wait_for_vote else 0
             note_step()
             if stop or run.job.pauses_at(step):
                 outcomes = {number: pending.pop(number).wait() for number in list(pending)}
                 seconds = (time.perf_counter() - started) / len(outcomes)
                 for number, outcome in outcomes.items():
-                    yield StepResult(
-                        number, run.lr(number), outcome, seconds, stop * (number == step)
-                    )
+                    signal = stop if number == step else 0
+                    yield StepResult(number, run.lr(number), outcome, seconds, signal)
                 started = time.perf_counter()
             if stop:
                 return

@@ -1,4 +1,7 @@
-"""One optimizer step. Nothing in it waits for the device."""
+"""One optimizer step: forward and backward over the micro-batches, then clip and update.
+
+Nothing in it waits for the device. Even the decision to skip a step stays there, as a tensor.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,52 +13,51 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from meshmoe.models.context import PassContext
-from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.metrics.tally import StepSums, StepTotals, Tally
 from meshmoe.trainer.optim.clip import clip_divisor, own_squared_norm
 from meshmoe.trainer.optim.loss_scale import LossScale
 from meshmoe.trainer.optim.optimizer import Optimizer
-from meshmoe.trainer.parallel.context.attention import own_positions
+from meshmoe.trainer.parallel.context.attention import local_positions
 from meshmoe.trainer.parallel.model import ShardedModel
-from meshmoe.trainer.parallel.pipeline.stage import Pass, StepWork
+from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, StepWork
 
 
 def make_context(batch: Batch, **settings: Any) -> PassContext:
+    """Build the context for running full sequences through an unsharded model."""
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
     return PassContext(positions, batch.real, batch.samples, documents=batch.documents, **settings)
 
 
-def own_pass(
+def local_micro_batch(
     model: ShardedModel, batch: Batch, forced: Mapping[int, Tensor] | None = None, **settings: Any
-) -> Pass:
-    """This rank's positions of a micro-batch of whole sequences."""
-    length, forced = batch.tokens.shape[1], forced or {}
-    positions = own_positions(length, model.meshes)
+) -> MicroBatch:
+    """Take this rank's context-parallel positions of a batch of full sequences."""
+    seq_length = batch.tokens.shape[1]
+    positions = local_positions(seq_length, model.meshes)
 
-    def own(tensor: Tensor) -> Tensor:
-        return tensor if len(positions) == length else tensor.index_select(1, positions)
+    def local(tensor: Tensor) -> Tensor:
+        return tensor if len(positions) == seq_length else tensor.index_select(1, positions)
 
-    settings |= {"length": length, "dtype": model.dtype, "documents": batch.documents}
-    settings["forced_choices"] = {layer: own(choices) for layer, choices in forced.items()}
-    context = PassContext(positions[None], own(batch.real), batch.samples, **settings)
-    return Pass(own(batch.tokens), own(batch.labels), context)
-
-
-@torch.no_grad()
-def _update_if(good: Tensor, router: Router, counts: Tensor, metrics: dict[str, Tensor]) -> None:
-    """Each buffer keeps its memory, which the checkpoints' writer holds too."""
-    before = {name: (buffer, buffer.clone()) for name, buffer in router.named_buffers()}
-    router.update(counts, metrics)
-    for name, (buffer, old) in before.items():
-        buffer.copy_(router.get_buffer(name).where(good, old))
-        module, _, attribute = name.rpartition(".")
-        setattr(router.get_submodule(module), attribute, buffer)
+    context = PassContext(
+        positions[None],
+        local(batch.real),
+        batch.samples,
+        seq_length=seq_length,
+        documents=batch.documents,
+        dtype=model.dtype,
+        forced_choices={layer: local(choices) for layer, choices in (forced or {}).items()},
+        **settings,
+    )
+    return MicroBatch(local(batch.tokens), local(batch.labels), context)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a step did, read back to the host. It is the same on every rank."""
+
     totals: StepTotals
     grad_norm: float  # before clipping
     skipped: bool
@@ -64,17 +66,23 @@ class Outcome:
 
 
 class PendingOutcome(NamedTuple):
+    """An `Outcome` that is still on the device."""
+
     sums: StepSums
-    verdict: Tensor  # an outcome's four scalars
+    scalars: Tensor  # the four fields after `totals`
 
     def wait(self) -> Outcome:
-        norm, skipped, overflowed, scale = self.verdict.tolist()
+        """Wait for the device, and read the outcome."""
+        norm, skipped, overflowed, scale = self.scalars.tolist()
         return Outcome(self.sums.read(), norm, bool(skipped), bool(overflowed), scale)
 
 
 @dataclass
 class Stepper:
+    """Runs the two halves of a step: `backward`, and then `update`."""
+
     model: ShardedModel
+    objective: Objective
     optimizer: Optimizer
     loss_scale: LossScale
     max_grad_norm: float | None
@@ -83,42 +91,61 @@ class Stepper:
     def backward(
         self, batches: Sequence[Batch], forced: Sequence[Mapping[int, Tensor]] | None = None
     ) -> Tally:
-        """Leave the whole step's gradient, times the loss scale, in the parameters.
+        """Leave the global batch's gradient, times the loss scale, in the parameters.
 
-        Each token's loss is divided by the step's global count, so gradients only ever add up:
-        over micro-batches, shards and replicas. `forced` holds each micro-batch's expert choices.
+        `verify` passes `forced`: the reference's expert choices for each micro-batch.
         """
         model = self.model
         model.begin_step()
-        counts = torch.stack(
-            [torch.stack([(b.labels != IGNORED_LABEL).sum(), b.real.sum()]) for b in batches]
-        ).sum(0)
+        counts = self.objective.count(batches)
         dist.all_reduce(counts, group=model.meshes["data"].group)
-        per_label, per_token = self.loss_scale.value / counts.clamp(min=1)
-        tally = Tally(model.whole.config, counts, model.router_metrics)
+        weights = self.objective.loss_weights(counts, self.loss_scale.value)
+        tally = Tally(model.meta_model.config, counts, model.router_metrics)
 
-        def make_pass(index: int) -> Pass:
-            choices = forced[index] if forced else {}
-            settings = {"training": True, "seed": self.seed, "router_loss_scale": per_token}
-            return own_pass(model, batches[index], choices, **settings)
+        def make_micro_batch(index: int) -> MicroBatch:
+            return local_micro_batch(
+                model,
+                batches[index],
+                forced[index] if forced else None,
+                training=True,
+                seed=self.seed,
+                aux_loss_scale=weights.aux_loss,
+            )
 
-        model.forward_and_backward(StepWork(len(batches), make_pass, per_label, tally.add))
+        work = StepWork(len(batches), make_micro_batch, weights.loss, tally.add)
+        model.forward_and_backward(work)
         return tally
 
     def update(self, tally: Tally, lr: float) -> PendingOutcome:
-        """Every rank decides from the same sums, so all update or all skip."""
-        with record_function("optimizer"):
-            return self._update(tally, lr)
+        """Clip the gradient, and update the weights and the routers' buffers.
 
-    def _update(self, tally: Tally, lr: float) -> PendingOutcome:
+        One all-reduce carries the losses and the gradient norm, so all ranks update or all skip.
+        """
         model, scale = self.model, self.loss_scale
-        sums = tally.over_all_ranks(own_squared_norm(model.trained, model.meshes.device))
-        norm, finite_losses = sums.squared_norm.sqrt() / scale.value, sums.finite_losses()
-        good = finite_losses & norm.isfinite()
-        self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~good)
-        model.free_sharded_gradients()
-        for layer, router in model.routers().items():
-            if any(True for _ in router.buffers()) and not router.frozen:
-                _update_if(good, router, *sums.of_layer(layer))
-        overflowed = scale.update(good, finite_losses & ~good)
-        return PendingOutcome(sums, torch.stack([norm, ~good, overflowed, scale.value]))
+        with record_function("optimizer"):
+            sums = tally.over_all_ranks(own_squared_norm(model.trained, model.meshes.device))
+            norm, finite_losses = sums.squared_norm.sqrt() / scale.value, sums.finite_losses()
+            finite = finite_losses & norm.isfinite()
+            self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~finite)
+            model.free_sharded_gradients()
+            for layer, router in model.routers().items():
+                if list(router.buffers()) and not router.frozen:
+                    _update_router_if(finite, router, *sums.of_layer(layer))
+            overflowed = scale.update(finite, finite_losses & ~finite)
+            return PendingOutcome(sums, torch.stack([norm, ~finite, overflowed, scale.value]))
+
+
+@torch.no_grad()
+def _update_router_if(
+    finite: Tensor, router: Router, counts: Tensor, metrics: dict[str, Tensor]
+) -> None:
+    """Run `router.update`, and undo it on the device if the step is skipped.
+
+    Each buffer keeps its storage, which the checkpoint writer refers to.
+    """
+    before = {name: (buffer, buffer.clone()) for name, buffer in router.named_buffers()}
+    router.update(counts, metrics)
+    for name, (buffer, old) in before.items():
+        buffer.copy_(router.get_buffer(name).where(finite, old))
+        module, _, attribute = name.rpartition(".")
+        setattr(router.get_submodule(module), attribute, buffer)

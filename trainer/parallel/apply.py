@@ -1,26 +1,37 @@
-"""Applies the plans to a model, in order."""
+"""Applies the plans to the model, in order, to give this rank its shard.
+
+Each pipeline stage is built on the meta device, and then:
+
+1. converters replace the layers' matmuls;
+2. the expert and tensor axes shrink the parameters to their local shapes;
+3. each module is bound to its `Runtime`: dispatcher, attention core, tensor group;
+4. wrappers go on, innermost first: compile, tensor-parallel collectives, recompute;
+5. FSDP shards what is left.
+
+Only then does the stage get memory, so no rank ever holds more than its shard.
+"""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from meshmoe.models.attention.gqa import Attention, GroupedAttention
-from meshmoe.models.basic import Linear, RMSNorm
-from meshmoe.models.build import constructed, skeleton, use_kernels
+from meshmoe.models.build import convert, custom_tensors, meta_model, use_kernels
 from meshmoe.models.config import Span
 from meshmoe.models.decoder import Decoder
-from meshmoe.models.kernels.postponed import Postponed
-from meshmoe.models.layers.parameters import fill_slice, parameter_specs
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.kernels.wgrad import DeferredWgrads
+from meshmoe.models.layers.module import call, wrap
+from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
+from meshmoe.models.runtime import Runtime, bind
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
-from meshmoe.trainer.parallel.compile import compile_blocks
+from meshmoe.trainer.parallel.compile import compile_regions, has_static_attention
 from meshmoe.trainer.parallel.context.attention import attention_core
-from meshmoe.trainer.parallel.expert.apply import connect_experts, count_pool
+from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
 from meshmoe.trainer.parallel.mesh import Meshes
@@ -28,24 +39,23 @@ from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
 from meshmoe.trainer.parallel.pipeline.stage import Stage
 from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
-from meshmoe.trainer.parallel.placement import Placement, place_all
+from meshmoe.trainer.parallel.placement import ParameterShard, Placement, local, place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
 from meshmoe.trainer.parallel.recompute.checkpointing import (
-    LastExperts,
-    last_experts,
+    LastSummands,
+    last_summands,
     recompute,
     recompute_in_groups,
 )
 from meshmoe.trainer.parallel.recompute.offload import offload
-from meshmoe.trainer.parallel.recompute.selective import recompute_selectively
-from meshmoe.trainer.parallel.shards import ParameterShard, local
-from meshmoe.trainer.parallel.tensor.apply import connect_tensor_ranks, share_vocabulary
+from meshmoe.trainer.parallel.recompute.selective import drop_cheap_results, run_and_record
+from meshmoe.trainer.parallel.tensor.apply import tensor_group, tensor_wrappers
 
 MakePipeline = Callable[[list[Stage], Job, Meshes, Selection], Pipeline]
 
 
 def shard_model(job: Job, meshes: Meshes, given: Collection[str] = ()) -> ShardedModel:
-    """The parameters that are `given` are left for the caller to fill."""
+    """Build and initialise this rank's shard. The caller must fill the `given` parameters."""
     model = planned_model(job, meshes)(Pipeline)
     for stage in model.stages:
         _initialise(stage, job, given)
@@ -53,147 +63,116 @@ def shard_model(job: Job, meshes: Meshes, given: Collection[str] = ()) -> Sharde
 
 
 def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedModel]:
-    """Applies the plans on the meta device. What it returns gives the model memory, unfilled."""
-    whole = skeleton(job.config.model)
-    selection = select_modules(whole, job.config)
+    """Apply the plans on the meta device. Return a function that allocates the model, unfilled."""
+    config, unsharded = job.config, meta_model(job.config.model)
+    selection = select_modules(unsharded, config)
     spans = job.stages.held_by(meshes["pipeline"].rank)
     planned = [_plan_stage(job, meshes, selection, index, span) for index, span in spans.items()]
-    return partial(_allocated, job, meshes, whole, selection, planned)
 
+    def allocate(make_pipeline: MakePipeline) -> ShardedModel:
+        stages = [allocate_stage() for allocate_stage in planned]
+        shards = [shard for stage in stages for shard in stage.shards]
+        pipeline = tied = None
+        if job.layout.pipeline > 1:
+            share_buffers(stage.units for stage in stages)
+            pipeline = make_pipeline(stages, job, meshes, selection)
+            if config.model.tie_embeddings:
+                tied = TiedEmbedding(stages, job.stages, meshes)
+                shards = [shard for shard in shards if shard is not tied.copy]
+        return ShardedModel(
+            meta_model=unsharded,
+            stages=stages,
+            shards=shards,
+            meshes=meshes,
+            selection=selection,
+            pipeline=pipeline,
+            tied=tied,
+            dtype=DTYPES[job.precision],
+            reduce_dtype=DTYPES[config.fsdp_plan.reduce_dtype],
+            compiled=config.train.compile
+            or "compiled" in (config.kernels.norm, config.kernels.rope),
+        )
 
-def _allocated(
-    job: Job,
-    meshes: Meshes,
-    whole: Decoder,
-    selection: Selection,
-    planned: list[Callable[[], Stage]],
-    make_pipeline: MakePipeline,
-) -> ShardedModel:
-    config, stages = job.config, [allocate() for allocate in planned]
-    pipeline = tied = None
-    if job.layout.pipeline > 1:
-        share_buffers(stage.units for stage in stages)
-        pipeline = make_pipeline(stages, job, meshes, selection)
-        tied = TiedEmbedding(stages, job.stages, meshes) if config.model.tie_embeddings else None
-    shards = [one for stage in stages for one in stage.shards if not (tied and one is tied.copy)]
-    dtypes = DTYPES[job.precision], DTYPES[config.fsdp_plan.reduce_dtype]
-    compiled = config.train.compile or "compiled" in (config.kernels.norm, config.kernels.rope)
-    return ShardedModel(whole, stages, shards, meshes, selection, pipeline, tied, *dtypes, compiled)
+    return allocate
 
 
 def _plan_stage(
     job: Job, meshes: Meshes, selection: Selection, index: int, span: Span
 ) -> Callable[[], Stage]:
-    config, layout = job.config, job.layout
-    # On meta, so that no rank ever holds more than its share.
-    model = skeleton(config.model, span)
-    selection, last = selection.within(model), last_experts(model)
+    config, plan = job.config, job.config.recompute_plan
+    model = meta_model(config.model, span)
+    selection, last = selection.within(model), last_summands(model)
+
+    deferred = DeferredWgrads() if job.stages.splits_backward else None
+    if deferred is not None:
+        convert(model, lambda matmul: replace(matmul, deferred=deferred))
+
     placements = place_all(model, job, selection)
-    # The expert and tensor axes first: FSDP then cuts only what they leave this rank.
     for name, placement in placements.items():
         module, _, attribute = name.rpartition(".")
         trained = not is_within(name, selection.frozen)
-        part = nn.Parameter(torch.empty(placement.module_shape, device="meta"), trained)
-        model.get_submodule(module).register_parameter(attribute, part)
-    postponed = Postponed() if job.stages.splits_backward else None
-    _fill_seams(model, job, meshes, selection, postponed)
+        parameter = nn.Parameter(torch.empty(placement.module_shape, device="meta"), trained)
+        model.get_submodule(module).register_parameter(attribute, parameter)
 
-    wrapped = selection.units + selection.hooks
-    if config.recompute_plan.kind != "selective":
-        wrapped += selection.recomputed
-    for name in wrapped:
-        if isinstance(module_called := model.get_submodule(name), Linear | RMSNorm):
-            module_called.alone = True
+    _bind(model, job, meshes, selection)
+
     # Compile innermost, so that no graph has to hold a wrapper, a hook or a collective.
+    wrappers = tensor_wrappers(model, selection.tensor, meshes["tensor"])
     if config.train.compile:
-        compile_blocks(model, wrapped, job)
-    if layout.tensor > 1:
-        connect_tensor_ranks(model, selection.tensor, meshes["tensor"])
-    # Recompute inside FSDP: the backward pass's own gather then serves the second forward too.
-    _apply_recompute_plan(model, config.recompute_plan, selection.recomputed, last, meshes.device)
+        recomputed = [] if plan.kind == "selective" else selection.recomputed
+        compile_regions(model, [*selection.units, *selection.hooks, *recomputed, *wrappers], job)
+    for name, wrapper in wrappers.items():
+        wrap(model.get_submodule(name), wrapper)
+    # Recompute inside FSDP: the backward pass's all-gather then serves the second forward too.
+    _apply_recompute_plan(model, plan, selection.recomputed, last, meshes.device)
     units = Units(model, job, meshes, selection)
 
-    # Memory last, when each parameter has its final local shape.
     def allocate() -> Stage:
         shards = _materialise(model, job, meshes, placements)
-        dtypes = {name: working_dtype(model, name, job) for name in units.left_out}
-        return Stage(index, model, units, ResidentWeights(model, dtypes), shards, postponed)
+        dtypes = {name: working_dtype(model, name, job) for name in units.resident}
+        return Stage(index, model, units, ResidentWeights(model, dtypes), shards, deferred)
 
     return allocate
 
 
-def _fill_seams(
-    model: Decoder, job: Job, meshes: Meshes, selection: Selection, postponed: Postponed | None
-) -> None:
-    share_vocabulary(model, meshes["tensor"])
-    if model.head is not None:  # GPipe would keep a gradient of the head for every micro-batch
-        model.head.backward_follows = job.stages.schedule != "gpipe"
-    # Another stage, or reentrant recompute, would wait for a backward pass that autograd spares.
-    model.backward_to_the_start = job.layout.pipeline > 1 or job.config.recompute_plan.use_reentrant
-    if pool := count_pool(job, meshes):
-        for router in model.routers().values():
-            router.pool_counts = pool
-    use_kernels(model, job.config.kernels)
-    for name, module in model.named_modules():
-        if isinstance(module, Experts):
-            connect_experts(module, job.config, meshes, spread=name in selection.spread_experts)
-        if isinstance(module, Attention):
-            module.core = attention_core(meshes)
-        if isinstance(module, GroupedAttention):
-            projections = module.q_proj, module.k_proj, module.v_proj
-            module.heads = [len(linear.weight) // module.head_size for linear in projections]
-        if isinstance(module, Experts | Linear):
-            module.postponed = postponed
+def _bind(model: Decoder, job: Job, meshes: Meshes, selection: Selection) -> None:
+    """Hand every module what it needs from the layout."""
+    config = job.config
+    tensor, core = tensor_group(meshes["tensor"]), attention_core(meshes)
+    pool = count_pool(job, meshes)
+    if config.train.compile and not has_static_attention(job):
+        core = torch.compiler.disable(core)
+    selective = selection.recomputed if config.recompute_plan.kind == "selective" else []
 
+    def runtime_for(name: str) -> Runtime:
+        expert_parallel = name in selection.parallel_experts
+        return Runtime(
+            tensor=tensor,
+            tensor_sharded=selection.tensor.is_sharded(name),
+            attention_core=core,
+            pool_counts=pool,
+            make_experts_runner=partial(experts_runner, config, meshes, expert_parallel),
+            run_cheap=run_and_record if is_within(name, selective) else call,
+        )
 
-def _materialise(
-    model: Decoder, job: Job, meshes: Meshes, placements: dict[str, Placement]
-) -> list[ParameterShard]:
-    specs, shards = parameter_specs(model), []
-    model.to_empty(device="cpu" if job.config.fsdp_plan.cpu_offload else meshes.device)
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
-            tensor.data = torch.zeros_like(tensor, device=meshes.device)
-    for name, parameter in model.named_parameters():
-        placement = placements[name]
-        where = *placement.box(meshes.rank), *placement.replica(meshes.rank)
-        shard = ParameterShard(name, specs[name], parameter, placement, *where)
-        local(parameter)[shard.rows :].zero_()
-        shards.append(shard)
-    return shards
-
-
-def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
-    model, seed = job.config.model, job.config.seed
-    shards, buffers = {one.name: one for one in stage.shards}, dict(stage.module.named_buffers())
-    for name, shard in shards.items():
-        if name not in given:
-            fill_slice(
-                shard.weight,
-                name,
-                shard.spec,
-                shape=shard.shape,
-                offsets=shard.offsets,
-                seed=seed,
-                std=model.init_std,
-            )
-    for name, whole in constructed(model, stage.module.span, seed):
-        if name in shards:
-            shards[name].weight.copy_(shards[name].cut(whole))
-        elif name in buffers:
-            buffers[name].copy_(whole)
+    bind(model, runtime_for)
+    use_kernels(model, config.kernels)
+    if model.head is not None:  # under GPipe, it would hold a weight gradient for each micro-batch
+        model.head.grads_in_forward = job.stages.schedule != "gpipe"
+    # Other stages and reentrant checkpointing wait for a backward pass that autograd would prune.
+    model.always_backward = job.layout.pipeline > 1 or config.recompute_plan.use_reentrant
 
 
 def _apply_recompute_plan(
     model: Decoder,
     plan: RecomputePlanConfig,
     names: list[str],
-    last: LastExperts,
+    last: LastSummands,
     device: torch.device,
 ) -> None:
     modules = [model.get_submodule(name) for name in names]
     if plan.kind == "selective":
-        recompute_selectively(model, modules)
+        wrap(model, drop_cheap_results)
     elif plan.kind == "offload":
         offload(model, modules, device)
     elif plan.group_size > 1:
@@ -201,3 +180,45 @@ def _apply_recompute_plan(
     else:
         for module in modules:
             recompute(module, last, use_reentrant=plan.use_reentrant)
+
+
+def _materialise(
+    model: Decoder, job: Job, meshes: Meshes, placements: dict[str, Placement]
+) -> list[ParameterShard]:
+    """Give the stage memory, with its padding zeroed, and describe each parameter's shard."""
+    specs, shards = parameter_specs(model), []
+    model.to_empty(device="cpu" if job.config.fsdp_plan.cpu_offload else meshes.device)
+    for tensor in (*model.parameters(), *model.buffers()):
+        if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
+            tensor.data = torch.zeros_like(tensor, device=meshes.device)
+    for name, parameter in model.named_parameters():
+        placement = placements[name]
+        offsets, rows = placement.local_region(meshes.rank)
+        replica, replicas = placement.replica(meshes.rank)
+        local(parameter)[rows:].zero_()
+        shards.append(
+            ParameterShard(name, specs[name], parameter, placement, offsets, rows, replica, replicas)
+        )
+    return shards
+
+
+def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
+    config, seed = job.config.model, job.config.seed
+    shards = {shard.name: shard for shard in stage.shards}
+    buffers = dict(stage.module.named_buffers())
+    for name, shard in shards.items():
+        if name not in given:
+            initialise_shard(
+                shard.weight,
+                name,
+                shard.spec,
+                shape=shard.shape,
+                offsets=shard.offsets,
+                seed=seed,
+                std=config.init_std,
+            )
+    for name, unsharded in custom_tensors(config, stage.module.span, seed):
+        if name in shards:
+            shards[name].weight.copy_(shards[name].slice_of(unsharded))
+        elif name in buffers:
+            buffers[name].copy_(unsharded)

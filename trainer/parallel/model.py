@@ -1,4 +1,4 @@
-"""This rank's share of the model, in any layout."""
+"""This rank's shard of the model, with one interface for every layout."""
 
 import contextlib
 import functools
@@ -15,17 +15,19 @@ from meshmoe.models.layers.parameters import saved_buffers
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
-from meshmoe.trainer.parallel.pipeline.stage import Pass, Stage, StepWork
+from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, Stage, StepWork
 from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
+from meshmoe.trainer.parallel.placement import ParameterShard
 from meshmoe.trainer.parallel.plans import Selection
-from meshmoe.trainer.parallel.shards import ParameterShard
 
 
 @dataclass(frozen=True)
 class ShardedModel:
-    whole: Decoder  # on the meta device: every name and shape, and no plan
+    """This rank's pipeline stages. Without a pipeline there is one, which has every layer."""
+
+    meta_model: Decoder  # the unsharded model on the meta device: every name and global shape
     stages: list[Stage]
-    shards: list[ParameterShard]  # what the checkpoints see
+    shards: list[ParameterShard]  # what the optimizer and the checkpoints see
     meshes: Meshes
     selection: Selection
     pipeline: Pipeline | None
@@ -36,73 +38,79 @@ class ShardedModel:
 
     @functools.cached_property
     def trained(self) -> list[ParameterShard]:
+        """The shards of the parameters that are not frozen."""
         return [shard for shard in self.shards if shard.parameter.requires_grad]
 
     @functools.cached_property
     def router_metrics(self) -> list[str]:
-        return [
-            *dict.fromkeys(n for router in self.whole.routers().values() for n in router.reported)
-        ]
+        """The names of the metrics that custom routers report, on any stage."""
+        routers = self.meta_model.routers().values()
+        return list(dict.fromkeys(name for router in routers for name in router.reported))
+
+    def modules(self) -> list[Decoder]:
+        """Return the module of each of this rank's stages."""
+        return [stage.module for stage in self.stages]
 
     def routers(self) -> dict[int, Router]:
-        """This rank's, by layer."""
-        return {n: one for stage in self.stages for n, one in stage.module.routers().items()}
+        """Return this rank's routers, by layer."""
+        return {n: router for module in self.modules() for n, router in module.routers().items()}
 
     def buffers(self) -> dict[str, Tensor]:
-        return {
-            name: one for stage in self.stages for name, one in saved_buffers(stage.module).items()
-        }
+        """Return this rank's persistent buffers, by name."""
+        return {n: b for module in self.modules() for n, b in saved_buffers(module).items()}
 
     def begin_step(self) -> None:
+        """Send out the weights that the last optimizer step has changed."""
         if self.tied is not None:
             self.tied.share_weights()
         self.stages[0].units.begin_step()
 
     def forward_and_backward(self, work: StepWork) -> None:
-        """Leaves the sum of all ranks' gradients in the shards."""
-        with self._in_use():
+        """Run a step's micro-batches, and leave the sum of all ranks' gradients in the shards."""
+        with self._working_weights():
             if self.pipeline is not None:
                 self.pipeline.forward_and_backward(work)
             else:
+                (stage,) = self.stages
                 for index in range(work.micro_batches):
-                    self._one_micro_batch(work, index)
-        self._sum_what_fsdp_has_not()
+                    stage.units.begin_micro_batch(last=index == work.micro_batches - 1)
+                    stage.training_forward(work, index, None).backward()
+        self._all_reduce_remaining_gradients()
         if self.tied is not None:
             self.tied.sum_gradients()
 
-    def _one_micro_batch(self, work: StepWork, index: int) -> None:
-        (stage,), (tokens, labels, context) = self.stages, work.make_pass(index)
-        stage.units.begin_micro_batch(last=index == work.micro_batches - 1)
-        loss = stage.module(tokens, context, labels)
-        work.record(loss.detach(), context.reports)
-        (loss * work.loss_weight).backward()
-
-    def _sum_what_fsdp_has_not(self) -> None:
-        """The gradients of weights outside FSDP, and of those that tensor ranks hold alike."""
-        by_axis: dict[tuple[bool, str], list[Tensor]] = {}
+    def _all_reduce_remaining_gradients(self) -> None:
+        """Sum what FSDP has not: weights outside it, then those that tensor ranks replicate."""
+        over_data: dict[str, list[Tensor]] = {}
+        over_tensor: dict[str, list[Tensor]] = {}
         for shard in (shard for stage in self.stages for shard in stage.shards):
-            outside = not isinstance(shard.parameter, DTensor)
-            axes = (
-                shard.placement.replicated_over if outside else "alone",
-                shard.placement.alike_over,
-            )
-            for inner, axis in enumerate(axes):
-                if self.meshes[axis].size > 1 and shard.rows and shard.parameter.requires_grad:
-                    by_axis.setdefault((bool(inner), axis), []).append(shard.grad)
-        for (_, axis), grads in sorted(by_axis.items(), key=lambda item: item[0]):
-            parts = [grad.flatten().to(self.meshes.device, self.reduce_dtype) for grad in grads]
-            dist.all_reduce(flat := torch.cat(parts), group=self.meshes[axis].group)
-            for grad, total in zip(grads, flat.split([len(part) for part in parts]), strict=True):
-                grad.copy_(total.view_as(grad))
+            if not (shard.rows and shard.parameter.requires_grad):
+                continue
+            axis = shard.placement.replicated_over
+            if self.meshes[axis].size > 1 and not isinstance(shard.parameter, DTensor):
+                over_data.setdefault(axis, []).append(shard.grad)
+            axis = shard.placement.tensor_replicated_over
+            if self.meshes[axis].size > 1:
+                over_tensor.setdefault(axis, []).append(shard.grad)
+        for by_axis in (over_data, over_tensor):
+            for axis in sorted(by_axis):  # the same order on every rank
+                self._all_reduce(by_axis[axis], axis)
+
+    def _all_reduce(self, grads: list[Tensor], axis: str) -> None:
+        parts = [grad.flatten().to(self.meshes.device, self.reduce_dtype) for grad in grads]
+        bucket = torch.cat(parts)
+        dist.all_reduce(bucket, group=self.meshes[axis].group)
+        for grad, total in zip(grads, bucket.split([len(part) for part in parts]), strict=True):
+            grad.copy_(total.view_as(grad))
 
     def free_sharded_gradients(self) -> None:
-        """FSDP adds to a gradient that is there."""
+        """Drop FSDP's gradients, because it accumulates into any that it finds."""
         for shard in (shard for stage in self.stages for shard in stage.shards):
             if isinstance(shard.parameter, DTensor):
                 shard.parameter.grad = None
 
     @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def _working_weights(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for stage in self.stages:
                 stack.enter_context(stage.resident.in_use())
@@ -110,17 +118,20 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """For `forward`. Its passes are too few to be worth compiling."""
+        """Prepare for calls to `forward`. They run eagerly: there are too few to repay a compile."""
         if self.tied is not None:
             self.tied.share_weights()
-        eager = torch.compiler.set_stance if self.compiled else contextlib.nullcontext
-        with torch.no_grad(), self._in_use(), eager("force_eager"):
+        stance = torch.compiler.set_stance if self.compiled else contextlib.nullcontext
+        with torch.no_grad(), self._working_weights(), stance("force_eager"):
             yield
         for stage in self.stages:
-            stage.units.free_all()
+            stage.units.reshard_all()
 
-    def forward(self, one: Pass) -> Tensor | None:
-        """This rank's term of the loss, or with no labels its logits. None without the head."""
+    def forward(self, batch: MicroBatch) -> Tensor | None:
+        """Return the local term of the loss, or with no labels the local logits.
+
+        A rank without the head returns None.
+        """
         if self.pipeline is not None:
-            return self.pipeline.forward(one)
-        return self.stages[0].module(one.tokens, one.context, one.labels)
+            return self.pipeline.forward(batch)
+        return self.stages[0].module(batch.tokens, batch.context, batch.labels)

@@ -1,52 +1,54 @@
-"""Matches the plans' patterns against a model. Needs no ranks, so mistakes show early."""
+"""Matches the plans' patterns against the meta model, so that mistakes show before ranks start."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from meshmoe.models.basic import Pointwise
-from meshmoe.models.decoder import Decoder
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.decoder import EMBEDDING, Decoder
+from meshmoe.models.layers.module import style_of
+from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.ep_plan import EVERY_EXPERT
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.patterns import is_within, select, summarise
 from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.parallel.context.plan import require_context_styles
 from meshmoe.trainer.parallel.tensor.plan import TensorSelection, select_tensor_modules
-
-_CONTAINERS = nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Module names, in the order in which the modules run."""
+    """The module names that each plan has chosen, in the order in which the modules run."""
 
-    units: list[str]
-    ignored: list[str]
-    hooks: list[str]
-    spread_experts: list[str]
-    sharded_experts: list[str]
+    units: list[str]  # FSDP units, without the experts
+    ignored: list[str]  # outside FSDP
+    hooks: list[str]  # each gathers and reshards the FSDP units inside it together
+    parallel_experts: list[str]  # sharded over the expert and expert-tensor axes
+    efsdp_experts: list[str]  # those of them that FSDP shards too
     recomputed: list[str]
     frozen: list[str]  # modules, or single parameters
+    layers: list[str]  # every layer, whatever the plans say
     tensor: TensorSelection
 
-    def within(self, part: Decoder) -> "Selection":
-        """The modules that a part of the model has."""
-        held = {name for name, _ in (*part.named_modules(), *part.named_parameters())}
+    def within(self, stage: Decoder) -> "Selection":
+        """Keep only the modules that this pipeline stage has."""
+        held = {name for name, _ in (*stage.named_modules(), *stage.named_parameters())}
         lists = {key: names for key, names in vars(self).items() if key != "tensor"}
         kept: Any = {key: [name for name in names if name in held] for key, names in lists.items()}
         return replace(self, **kept)
 
     def by_key(self) -> dict[str, list[str]]:
+        """Return the names under the config key whose patterns chose them."""
         return {
             "fsdp_plan.apply_modules": self.units,
             "fsdp_plan.ignored_modules": self.ignored,
             "fsdp_plan.hook_modules": self.hooks,
-            "ep_plan.apply_modules": self.spread_experts,
-            "ep_plan.apply_efsdp_modules": self.sharded_experts,
+            "ep_plan.apply_modules": self.parallel_experts,
+            "ep_plan.apply_efsdp_modules": self.efsdp_experts,
             "tp_plan.colwise_parallel": list(self.tensor.colwise),
             "tp_plan.rowwise_parallel": list(self.tensor.rowwise),
             "tp_plan.sequence_parallel": list(self.tensor.sequence),
@@ -56,87 +58,100 @@ class Selection:
 
 
 def select_modules(model: Decoder, config: RunConfig) -> Selection:
+    """Resolve every plan for the unsharded `model`, or refuse one that it cannot take."""
     modules = {name: module for name, module in model.named_modules() if name}
-    # A container never runs, so nothing that hangs on a forward would happen for it.
-    running = [name for name, module in modules.items() if not isinstance(module, _CONTAINERS)]
-    experts = [name for name, module in modules.items() if isinstance(module, Experts)]
-
-    def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
-        if not experts and patterns == [EVERY_EXPERT]:  # the default suits a dense model too
-            return []
-        holders = [name for name in modules if any(is_within(one, [name]) for one in among)]
-        chosen = select(key, patterns, holders, f"module that holds {what}")
-        return [name for name in among if is_within(name, chosen)]
-
-    fsdp, ep = config.fsdp_plan, config.ep_plan
+    # A container has no forward, so a hook or a wrapper on it would never run.
+    called = [
+        name for name, module in modules.items() if type(module).forward is not nn.Module.forward
+    ]
+    fsdp = config.fsdp_plan
     ignored = _outermost(select("fsdp_plan.ignored_modules", fsdp.ignored_modules, modules))
-    units = select("fsdp_plan.apply_modules", fsdp.apply_modules, running)
-    spread = experts_in("ep_plan.apply_modules", ep.apply_modules, experts, "experts")
-    for axis in ("expert", "expert_tensor"):
-        if not spread and (size := getattr(config.parallel.sizes, axis)) > 1:
-            raise UserError(
-                f"ep_plan.apply_modules is empty, so {KEYS[axis]}={size} would spread nothing. "
-                "Set that to 1."
-            )
-    what = "experts that ep_plan.apply_modules chose"
-    patterns = ep.apply_efsdp_modules if spread else []
-    sharded = experts_in("ep_plan.apply_efsdp_modules", patterns, spread, what)
-    units = [name for name in units if not is_within(name, ignored) and name not in spread]
-    if config.model.tie_embeddings and "embed" in units:
+    units = select("fsdp_plan.apply_modules", fsdp.apply_modules, called)
+    parallel_experts, efsdp_experts = _select_experts(model, modules, config)
+    units = [n for n in units if not is_within(n, ignored) and n not in parallel_experts]
+    if config.model.tie_embeddings and EMBEDDING in units:
         raise UserError(
-            "fsdp_plan.apply_modules makes 'embed' a unit of its own, but with "
-            "model.tie_embeddings=true the head needs its weight too. Take 'embed' out."
+            f"fsdp_plan.apply_modules makes '{EMBEDDING}' a unit of its own, but with "
+            f"model.tie_embeddings=true the head needs its weight too. Take '{EMBEDDING}' out."
         )
-
-    hooks = _outermost(select("fsdp_plan.hook_modules", fsdp.hook_modules, running))
+    hooks = _outermost(select("fsdp_plan.hook_modules", fsdp.hook_modules, called))
     for hook in hooks:
-        if not any(is_within(name, [hook]) for name in units + spread):
+        if not any(is_within(name, [hook]) for name in units + parallel_experts):
             raise UserError(
                 f"fsdp_plan.hook_modules: '{hook}' encloses no FSDP unit. "
-                f"The units are: {', '.join(summarise(units + spread))}"
+                f"The units are: {', '.join(summarise(units + parallel_experts))}"
             )
+    require_context_styles(modules, config)
     return Selection(
         units=units,
         ignored=ignored,
         hooks=hooks,
-        spread_experts=spread,
-        sharded_experts=[name for name in sharded if not is_within(name, ignored)],
-        recomputed=_select_recomputed(model, config.recompute_plan, running),
+        parallel_experts=parallel_experts,
+        efsdp_experts=[name for name in efsdp_experts if not is_within(name, ignored)],
+        recomputed=_select_recomputed(model, config.recompute_plan, called),
         frozen=select_frozen(model, config.train.freeze),
-        tensor=select_tensor_modules(modules, config),
+        layers=model.layer_names(),
+        tensor=select_tensor_modules(model, config),
     )
+
+
+def _select_experts(
+    model: Decoder, modules: Mapping[str, nn.Module], config: RunConfig
+) -> tuple[list[str], list[str]]:
+    """Return the expert-parallel modules, and those of them that FSDP shards too."""
+    plan, specs = config.ep_plan, parameter_specs(model)
+    owners = (name.rpartition(".")[0] for name, spec in specs.items() if "expert" in spec.axes)
+    experts = list(dict.fromkeys(owners))
+
+    def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
+        if not experts and patterns == [EVERY_EXPERT]:  # the default suits a dense model too
+            return []
+        enclosing = {outer for name in among for outer in _ancestors(name)}
+        holders = [name for name in modules if name in enclosing]
+        chosen = select(key, patterns, holders, f"module that holds {what}")
+        return [name for name in among if is_within(name, chosen)]
+
+    parallel = experts_in("ep_plan.apply_modules", plan.apply_modules, experts, "experts")
+    for axis in ("expert", "expert_tensor"):
+        if not parallel and (size := getattr(config.parallel.sizes, axis)) > 1:
+            raise UserError(
+                f"ep_plan.apply_modules is empty, so {KEYS[axis]}={size} would shard nothing. "
+                "Set that to 1."
+            )
+    patterns = plan.apply_efsdp_modules if parallel else []
+    what = "experts that ep_plan.apply_modules chose"
+    return parallel, experts_in("ep_plan.apply_efsdp_modules", patterns, parallel, what)
 
 
 def select_frozen(model: nn.Module, patterns: list[str]) -> list[str]:
-    """The outermost names in which nothing is trained."""
+    """Resolve `train.freeze` to the outermost names in which nothing is trained."""
     if not patterns:
         return []
     weights = [name for name, _ in model.named_parameters()]
-    names = list(dict.fromkeys(outer for name in weights for outer in _lineage(name)))
-    chosen, exempt = (
-        set(select("train.freeze", own, names, "module or parameter"))
-        for own in (
-            [p for p in patterns if p[:1] != "!"],
-            [p[1:] for p in patterns if p[:1] == "!"],
-        )
-    )
-    trained = [n for n in weights if exempt & {*_lineage(n)} or not chosen & {*_lineage(n)}]
+    names = list(dict.fromkeys(outer for name in weights for outer in _ancestors(name)))
+
+    def matching(patterns: list[str]) -> set[str]:
+        return set(select("train.freeze", patterns, names, "module or parameter"))
+
+    chosen = matching([pattern for pattern in patterns if not pattern.startswith("!")])
+    exempt = matching([pattern[1:] for pattern in patterns if pattern.startswith("!")])
+    trained = [
+        name
+        for name in weights
+        if chosen.isdisjoint(_ancestors(name)) or not exempt.isdisjoint(_ancestors(name))
+    ]
     if len(trained) in (0, len(weights)):
         raise UserError(
             f"train.freeze fixes {'no' if trained else 'every'} weight. To train only some, "
             "freeze all and exempt those: 'train.freeze=[*,!*.experts]'."
         )
-    moving = {outer for name in trained for outer in _lineage(name)}
-    return _outermost([name for name in names if name not in moving])
+    partly_trained = {outer for name in trained for outer in _ancestors(name)}
+    return _outermost([name for name in names if name not in partly_trained])
 
 
-def _lineage(name: str) -> list[str]:
-    return list(itertools.accumulate(name.split("."), "{}.{}".format))
-
-
-def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, running: list[str]) -> list[str]:
-    key, layers = "recompute_plan.apply_modules", [f"layers.{n}" for n in model.layers]
-    chosen = _outermost(select(key, plan.apply_modules, running))
+def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, called: list[str]) -> list[str]:
+    key, layers = "recompute_plan.apply_modules", model.layer_names()
+    chosen = _outermost(select(key, plan.apply_modules, called))
     count = f"recompute_plan.num_layers={plan.num_layers}"
     if plan.num_layers > len(layers):
         raise UserError(f"{count} is more than model.num_layers={len(layers)}. Lower it.")
@@ -147,11 +162,11 @@ def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, running: list[
     for name in chosen:
         if plan.group_size > 1 and name not in layers:
             raise UserError(
-                f"{count} groups whole layers, but {key} chose '{name}'. Choose layers, or add "
+                f"{count} groups entire layers, but {key} chose '{name}'. Choose layers, or add "
                 "recompute_plan.method=block."
             )
         inside = model.get_submodule(name).modules()
-        if plan.kind == "selective" and not any(isinstance(m, Pointwise) for m in inside):
+        if plan.kind == "selective" and not any(style_of(m).has_cheap_op for m in inside):
             raise UserError(
                 f"recompute_plan=selective finds no norm or activation to recompute in '{name}' "
                 f"(routed experts always recompute theirs). Take it out of {key}."
@@ -159,9 +174,14 @@ def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, running: list[
     return chosen
 
 
+def _ancestors(name: str) -> list[str]:
+    """Return `a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+
 def _outermost(names: list[str]) -> list[str]:
     kept: list[str] = []
-    for name in names:  # a module comes just before all that it holds
+    for name in names:  # a module comes just before its submodules
         if not is_within(name, kept[-1:]):
             kept.append(name)
     return kept

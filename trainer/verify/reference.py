@@ -1,6 +1,7 @@
-"""The one process that layouts are judged by: a plain model, the plain backend, torch's clipping.
+"""The single-process reference that layouts are compared with.
 
-It shares no sharding, dispatch, normalisation, clipping or update code with the trainer.
+It runs the unsharded model with the reference backend, and torch's own clipping and optimizers. Of
+the trainer it uses only the objective's counts and loss: no sharding, dispatch or update code.
 """
 
 from collections import Counter
@@ -10,14 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meshmoe.models.build import whole_model
-from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.build import unsharded_model
 from meshmoe.models.moe.backends import reference
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.moe.layer import Experts
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.engine.step import make_context
 from meshmoe.trainer.errors import unused_parameter
 from meshmoe.trainer.parallel.plans import select_frozen
@@ -28,20 +29,26 @@ from meshmoe.trainer.verify.optimizers import plain_optimizers
 
 @dataclass(frozen=True)
 class ReferenceStep:
+    """What the reference's forward and backward passes of one step gave."""
+
     losses: dict[str, float]
     grad_norm: float
     choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
-    counts: dict[int, Tensor]  # layer -> [E], of real tokens
+    counts: dict[int, Tensor]  # layer -> [E], without padding
     metrics: dict[int, dict[str, float]]  # by layer, the means that a user's router reports
 
 
 class Reference:
+    """An fp32 model with its optimizers, on one device."""
+
     def __init__(
         self, config: RunConfig, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
-        """It computes in fp32. `dtype` is the precision whose error `update` reports."""
+        """`dtype` is the low precision whose rounding error `update` reports."""
         self._config = config
-        self.model = whole_model(config.model, device, config.seed)
+        self.model = unsharded_model(config.model, device, config.seed)
+        self._objective = Objective()
+        self._objective.attach([self.model])
         if (source := first_weights(config).source) is not None:
             fill_whole(self.model, source)
         frozen = select_frozen(self.model, config.train.freeze)
@@ -53,35 +60,34 @@ class Reference:
         self._optimizers = plain_optimizers(self.model, config.optimizer, dtype)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
-        labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
-        real = max(1, sum(int(batch.real.sum()) for batch in batches))
+        """Compute the gradient of the global batch."""
+        labelled, tokens = self._objective.count(batches).clamp(min=1).tolist()
         losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
         choices: dict[int, list[Tensor]] = {}
         metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
         self.model.zero_grad()
         for batch in batches:
             context = make_context(
-                batch, training=True, seed=self._config.seed, router_loss_scale=1 / real
+                batch, training=True, seed=self._config.seed, aux_loss_scale=1 / tokens
             )
             loss = self.model(batch.tokens, context, batch.labels) / labelled
             loss.backward()
             losses["loss"] += loss.item()
             for layer, report in context.reports.items():
-                losses["balance_loss"] += report.balance_loss.item() / real / len(context.reports)
-                losses["z_loss"] += report.z_loss.item() / real / len(context.reports)
-                metrics[layer].update({n: v.item() / real for n, v in report.metrics.items()})
+                losses["balance_loss"] += report.balance_loss.item() / tokens / len(context.reports)
+                losses["z_loss"] += report.z_loss.item() / tokens / len(context.reports)
+                metrics[layer].update({n: v.item() / tokens for n, v in report.metrics.items()})
                 choices.setdefault(layer, []).append(report.choices.cpu())
         for name, weight in self.model.named_parameters():
             if weight.requires_grad and weight.grad is None:
                 raise unused_parameter(name)
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
-        whole = {layer: torch.cat(parts) for layer, parts in choices.items()}
-        is_real = torch.cat([batch.real for batch in batches]).cpu()
+        ids = {layer: torch.cat(parts) for layer, parts in choices.items()}
+        token_mask = torch.cat([batch.real for batch in batches]).cpu()
         experts = self._config.model.moe.num_experts
-        counts = {n: ids[is_real].flatten().bincount(minlength=experts) for n, ids in whole.items()}
-        return ReferenceStep(
-            losses, squares**0.5, whole, counts, {n: dict(own) for n, own in metrics.items()}
-        )
+        counts = {n: ids[n][token_mask].flatten().bincount(minlength=experts) for n in ids}
+        means = {layer: dict(values) for layer, values in metrics.items()}
+        return ReferenceStep(losses, squares**0.5, ids, counts, means)
 
     def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:
         """Step the optimizers. Return how far low precision would move each of Muon's updates."""
@@ -103,9 +109,8 @@ class Reference:
                     router.update(step.counts[layer].to(device), means)
             elif router.bias is not None:
                 counts = step.counts[layer].double()
-                router.bias += moe.router.bias_update_rate * (counts.mean() - counts).sign().to(
-                    router.bias
-                )
+                direction = (counts.mean() - counts).sign().to(router.bias)
+                router.bias += moe.router.bias_update_rate * direction
         return {
             name: optimizer.state[weight]["rounding"]
             for optimizer in self._optimizers

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
-from meshmoe.models.attention.gqa import Attention
+from meshmoe.models.attention.base import Attention
 from meshmoe.models.decoder import Decoder
-from meshmoe.models.kernels.loss import IGNORED_LABEL
+from meshmoe.models.layers.module import style_of
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.engine.step import make_context
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.verify.rounded_attention import rounded_attention
@@ -25,7 +26,9 @@ Choices = Mapping[int, Tensor]  # a micro-batch's experts, by layer
 
 @dataclass(frozen=True)
 class ForwardRounding:
-    loss: float  # the mean over tokens of the size of each one's error
+    """How far low precision moves the forward pass from fp32."""
+
+    loss: float  # the mean absolute error of a token's loss
     router_logits: float  # the mean over tokens of each one's largest error, in the worst layer
     router_scores: float  # the largest error
 
@@ -69,7 +72,7 @@ class RoundedReference:
             name: weight.to(self._dtype)
             for name, weight in model.named_parameters()
             if (owner := model.get_submodule(name.rpartition(".")[0])) is not model.embed
-            and not isinstance(owner, Router)
+            and not style_of(owner).fp32_weights
         }
         context = make_context(batch, training=True, seed=self._seed, dtype=self._dtype, **settings)
         with _without_low_precision_kernels(model):
@@ -78,15 +81,14 @@ class RoundedReference:
     def gradient_errors(
         self, batches: Sequence[Batch], choices: Sequence[Choices], loss_scale: float
     ) -> dict[str, float]:
-        """Each gradient's distance from the fp32 one, which the model holds and keeps."""
+        """Return each gradient's distance from the fp32 one, which the model holds and keeps."""
         exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
         trained = {name: self._model.get_parameter(name) for name in exact}
-        labelled = max(1, sum(int((batch.labels != IGNORED_LABEL).sum()) for batch in batches))
-        per_token = loss_scale / max(1, sum(int(batch.real.sum()) for batch in batches))
+        labelled, tokens = Objective().count(batches).clamp(min=1).tolist()
         self._model.zero_grad()
         for batch, forced in zip(batches, choices, strict=True):
             loss = self._run(
-                batch, batch.labels, forced_choices=forced, router_loss_scale=per_token
+                batch, batch.labels, forced_choices=forced, aux_loss_scale=loss_scale / tokens
             )
             (loss * (loss_scale / labelled)).backward()
             for weight in trained.values():
@@ -102,7 +104,7 @@ class RoundedReference:
 
     @torch.no_grad()
     def forward_errors(self, batch: Batch, forced: Choices) -> ForwardRounding:
-        """Token by token, since the error of a mean can cancel by chance."""
+        """Measure the forward errors token by token, since in a mean they can cancel by chance."""
         model, labels = self._model, batch.labels.clamp(min=0).flatten()
         logits: dict[int, list[Tensor]] = {layer: [] for layer in model.routers()}
 

@@ -1,0 +1,1 @@
+"""The experts' CPU kernel, and the thread pool that it runs on."""

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
-from meshmoe.models.kernels.gradient_sum import GradientSum
-from meshmoe.models.kernels.postponed import Postponed, WeightGradients
+from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul
+from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 from meshmoe.models.kernels.triton.glu import glu, glu_backward
 from meshmoe.models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
 from meshmoe.models.kernels.triton.permute import unpermute
@@ -18,7 +18,7 @@ from meshmoe.models.kernels.triton.tiles import Schedule
 
 
 class _Call(NamedTuple):
-    """What a call has besides its tensors."""
+    """The arguments that need no gradient."""
 
     activation: str
     schedule: Schedule
@@ -85,18 +85,18 @@ class _TritonExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, w_in, w_out, hidden, *indices = ctx.saved_tensors
         call, rows, grad = ctx.call, ExpertRows(*indices), grad.contiguous()
-        for_tokens, _, for_w_in, for_w_out = ctx.needs_input_grad[:4]
+        needs_dgrad, _, needs_wgrad_in, needs_wgrad_out = ctx.needs_input_grad[:4]
         grad_hidden, grad_weights, active = glu_backward(
             grad, weights, w_out, hidden, rows, call.schedule, call.activation
         )
         operands = (
-            (tokens, grad_hidden) if for_w_in else None,
-            (grad, active) if for_w_out else None,
+            (tokens, grad_hidden) if needs_wgrad_in else None,
+            (grad, active) if needs_wgrad_out else None,
         )
         wgrads = call.gradients(partial(_wgrads, call, rows, [w_in.shape, w_out.shape], *operands))
         del active, operands
         grad_tokens = None
-        if for_tokens:
+        if needs_dgrad:
             matrices = w_in.flatten(1, 2)
             grad_rows = grouped_matmul(grad_hidden, matrices, rows, call.schedule, transposed=False)
             del grad_hidden
@@ -113,15 +113,15 @@ def triton_experts(
     w_in: Tensor,
     w_out: Tensor,
     activation: str,
-    postponed: Postponed | None = None,
+    matmul: Matmul = STANDARD_MATMUL,
     needs_output: bool = True,
     *,
     allow_tma: bool = True,
 ) -> Tensor:
-    """[T, H] -> [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. Needs a token.
+    """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. T > 0.
 
     `num_pairs` counts the ids that are not -1, and is not 0. With None, the buffers have room for
-    all T x K pairs, but only the real ones are computed.
+    all T x K pairs, but only the routed ones are computed.
     """
     if tokens.dtype == torch.float64 or not tokens.dtype == w_in.dtype == w_out.dtype:
         raise TypeError(
@@ -133,12 +133,12 @@ def triton_experts(
     call = _Call(
         activation,
         Schedule.choose(w_in, w_out, allow_tma=allow_tma),
-        WeightGradients(postponed, w_in, w_out),
+        WeightGradients(matmul.deferred, w_in, w_out),
         (GradientSum.of(w_in), GradientSum.of(w_out)),
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
         needs_output,
     )
-    most_pairs = expert_ids.numel() if num_pairs is None else num_pairs
+    max_pairs = expert_ids.numel() if num_pairs is None else num_pairs
     with record_function("dispatch"):
-        rows = sort_by_expert(expert_ids, len(w_in), most_pairs, call.schedule.tiles.glu.m)
+        rows = sort_by_expert(expert_ids, len(w_in), max_pairs, call.schedule.tiles.glu.m)
     return _TritonExperts.apply(*inputs, rows, call)

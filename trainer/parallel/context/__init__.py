@@ -1,0 +1,1 @@
+"""Context parallelism: Ulysses and ring attention. Start at `attention.py`."""

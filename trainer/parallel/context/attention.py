@@ -1,4 +1,9 @@
-"""Context parallelism: which positions a rank holds, and attention over all of them."""
+"""The attention core of a layout: local attention, inside ring attention, inside Ulysses.
+
+Every other module works on this rank's positions alone. Ulysses (Jacobs et al., 2023) trades them
+for all positions of some heads with an all_to_all, and back. Ring attention (`ring.py`) keeps the
+queries in place, and passes the keys and values round.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, unpad_heads
 from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
 from meshmoe.trainer import compat
@@ -16,14 +21,15 @@ from meshmoe.trainer.parallel.context.ring import ring_attention, ring_kernel, r
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 
 
-def own_positions(length: int, meshes: Meshes) -> Tensor:
-    """Ulysses cuts what the ring leaves a rank."""
+def local_positions(length: int, meshes: Meshes) -> Tensor:
+    """Return this rank's positions in a sequence: its Ulysses chunk of its ring chunks."""
     ring, ulysses = meshes["ring"], meshes["ulysses"]
     positions = ring_positions(length, ring.rank, ring.size, meshes.device)
     return positions.view(ulysses.size, -1)[ulysses.rank]
 
 
 def attention_core(meshes: Meshes) -> AttentionCore:
+    """Return the function that attends over the full sequence from this rank's q, k and v."""
     ring, ulysses = meshes["ring"], meshes["ulysses"]
     core = partial(ring_attention, ring) if ring.size > 1 else local_attention
     choose = ring_kernel if ring.size > 1 else choose_kernel
@@ -38,7 +44,7 @@ def local_attention(
     documents: Documents | None,
     kernel: str = "auto",
 ) -> Tensor:
-    """`causal_attention`, but in one call for a window or documents if the kernel takes them."""
+    """Run `causal_attention`, or one FlashAttention call for a window or packed documents."""
     masked = window is not None or documents is not None
     kernel = choose_kernel(kernel, q, v, masked=masked)
     if kernel not in FLASH or not masked:
@@ -52,6 +58,7 @@ def local_attention(
 def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents
 ) -> Tensor:
+    """Attend within each packed document, with FlashAttention's variable-length kernel."""
     rows, longest = len(q), documents.longest
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     window = None if window is None or window >= longest else window
@@ -70,17 +77,17 @@ def _ulysses(
     documents: Documents | None,
     kernel: str = "auto",
 ) -> Tensor:
-    """Trades some positions of all heads for all positions of some heads, and back."""
+    """Run `core` on all positions of this rank's heads, between two all_to_alls."""
     ranks, unpadded = axis.size, v
     # Pad first: the backward pass then keeps only the all-to-all's output.
     kernel = choose(kernel, q, v, masked=window is not None or documents is not None)
     q, k, v = pad_heads(kernel, q, k, v)
-    if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # a rank's queries need their keys
+    if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # each rank needs a KV head
         k, v = (x.transpose(1, 2).repeat_interleave(copies, 2).transpose(1, 2) for x in (k, v))
-    # Each is [ranks, B, S, a rank's heads x D]. They share one all-to-all.
+    # q, k and v share one all_to_all. Each becomes [ranks, B, S, a rank's heads x D].
     parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4).flatten(3) for x in (q, k, v)]
-    joint = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
-    received = zip(joint.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True)
+    qkv = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
+    received = zip(qkv.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True)
     q, k, v = (x.unflatten(2, (-1, sent.shape[3])).transpose(1, 2) for x, sent in received)
     out = core(q, k, v, window, documents, kernel)
     out = collectives.swap(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)

@@ -1,1 +1,5 @@
-"""Dispatchers: how tokens reach experts that live on other ranks."""
+"""Expert parallelism: the dispatchers that send tokens to experts on other ranks.
+
+`alltoall.py` is the default, and the one to read first. They all implement
+`meshmoe.models.moe.dispatcher.Dispatcher`, and `apply.py` chooses among them.
+"""

@@ -1,6 +1,10 @@
-"""Every rank gathers all tokens and runs its own experts; a reduce-scatter adds up the results."""
+"""The all-gather dispatcher: every rank gets all tokens, and a reduce-scatter sums the outputs.
 
-from typing import Any
+It needs no permutation before the collective, and sends no more than the all_to_all once most
+tokens would visit every rank anyway.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,56 +12,85 @@ from torch.nn import functional as F
 from torch.profiler import record_function
 
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
-from meshmoe.models.moe.experts import Shared
+from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.recomputation import once
 from meshmoe.trainer import compat
-from meshmoe.trainer.parallel.expert.routes import Unpacker, pack, pairs_by_rank
-from meshmoe.trainer.parallel.expert.transfer import Transfer
+from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective
+from meshmoe.trainer.parallel.expert.routing import ExpertSlots, pack, pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis
 
 
-class AllGather:
+class _Dispatched(NamedTuple):
+    tokens: AsyncCollective
+    packed_routing: AsyncCollective
+    num_pairs: int  # that this rank computes
+    num_tokens: int  # local ones, before padding
+
+
+class _Computed(NamedTuple):
+    out: AsyncCollective
+    num_tokens: int
+
+
+class AllGather(Dispatcher[_Dispatched, _Computed]):
+    """Dispatches over `axis`."""
+
+    is_asynchronous = True
+
     def __init__(self, axis: Axis) -> None:
         self.axis = axis
-        self._unpack = Unpacker(axis.rank, axis.size)
+        self._slots = ExpertSlots(axis.rank, axis.size)
 
-    def __call__(
-        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
-    ) -> Tensor:
-        per_rank, count = len(matrices.w_out), len(tokens)
+    def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> _Dispatched:
         with record_function("dispatch"):
-            most, pairs = once(lambda: self._plan(routing.expert_ids, per_rank))
-            rows, choices = tokens, pack(routing.expert_ids, routing.weights)
-            if count < most:  # the collectives need equal parts; id -1 sends a row to no expert
-                rows = F.pad(rows, (0, 0, 0, most - count))
-                choices = F.pad(choices, (0, 0, 0, most - count), value=-1)
-            arriving = [Transfer(part, self._gather, self._scatter) for part in (rows, choices)]
-        extra = None if shared is None else shared(tokens)
+            max_tokens, num_pairs = once(lambda: self._plan(routing.expert_ids, num_local_experts))
+            rows, packed = tokens, pack(routing)
+            # The collectives need equal sizes. A padding row has the id -1, so it meets no expert.
+            if padding := max_tokens - len(tokens):
+                rows = F.pad(rows, (0, 0, 0, padding))
+                packed = F.pad(packed, (0, 0, 0, padding), value=-1)
+            return _Dispatched(
+                AsyncCollective(rows, self._all_gather, self._reduce_scatter),
+                AsyncCollective(packed, self._all_gather, self._reduce_scatter),
+                num_pairs,
+                len(tokens),
+            )
+
+    def compute(self, dispatched: _Dispatched, matrices: Matrices, backend: Backend) -> _Computed:
         with record_function("dispatch"):
-            rows, choices = (transfer.wait() for transfer in arriving)
-        out = backend(rows, Routing(*self._unpack(choices, per_rank), pairs), matrices)
+            tokens, packed = dispatched.tokens.wait(), dispatched.packed_routing.wait()
+        routing = self._slots.unpack(packed, len(matrices.w_out), dispatched.num_pairs)
+        out = backend(tokens, routing, matrices)
         with record_function("combine"):
-            out = Transfer(out, self._scatter, self._gather).wait()
-        if count < most:
-            out = out[:count].clone()
-        return out if extra is None else out + extra
+            returning = AsyncCollective(out, self._reduce_scatter, self._all_gather)
+        return _Computed(returning, dispatched.num_tokens)
 
-    def _plan(self, expert_ids: Tensor, per_rank: int) -> tuple[int, int]:
-        """The most tokens that a rank has, and the pairs that this rank will compute."""
-        pairs = pairs_by_rank(expert_ids, per_rank, self.axis.size).sum(0)
-        table, work = self._gather(torch.cat([pairs, pairs.new_full((1,), len(expert_ids))])[None])
+    def combine(self, computed: _Computed) -> Tensor:
+        with record_function("combine"):
+            out = computed.out.wait()
+        return out[: computed.num_tokens].clone() if computed.num_tokens < len(out) else out
+
+    def _plan(self, expert_ids: Tensor, experts_per_rank: int) -> tuple[int, int]:
+        """Return the most tokens that any rank has, and the pairs that this rank will compute."""
+        pairs = pairs_by_rank(expert_ids, experts_per_rank, self.axis.size).sum(0)
+        local_counts = torch.cat([pairs, pairs.new_full((1,), len(expert_ids))])
+        table, work = self._all_gather(local_counts[None])
         work.wait()
         *pairs_for, tokens = self._read(table.T, expert_ids)
         return max(tokens), sum(pairs_for[self.axis.rank])
 
     def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[int]]:
-        """The one host sync. The pairs for each rank, and then the tokens, by where they are."""
+        """Copy the counts to the host, which is the layer's only sync.
+
+        They are the pairs for each rank, and then the tokens, each by source rank. A trace on fake
+        tensors overrides this, and takes the sizes from `expert_ids`.
+        """
         return table.tolist()
 
-    def _gather(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def _all_gather(self, rows: Tensor) -> tuple[Tensor, Any]:
         out = rows.new_empty(len(rows) * self.axis.size, rows.shape[1])
         return out, compat.all_gather(out, rows, group=self.axis.group, async_op=True)
 
-    def _scatter(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def _reduce_scatter(self, rows: Tensor) -> tuple[Tensor, Any]:
         out = rows.new_empty(len(rows) // self.axis.size, rows.shape[1])
         return out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True)

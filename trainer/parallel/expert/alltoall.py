@@ -1,8 +1,16 @@
-"""A token travels once to each rank that holds any of its experts, and comes back summed.
+"""The default dispatcher: tokens go to their experts by all_to_all (GShard; Lepikhin et al., 2020).
 
-With several chunks (`mc2`), the experts work on one while the next arrives and the last leaves.
+    dispatch   exchange the split sizes, permute the tokens by rank, start the all_to_all
+    compute    wait for it, run the local experts, start the all_to_all back
+    combine    wait for that, and unpermute: sum each token's rows
+
+A token is sent once to each rank that holds any of its experts, not once for each expert, and comes
+back already summed over that rank's experts. With several chunks (`ep_plan=mc2`), the experts
+compute one chunk while the next arrives and the previous one leaves.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,93 +19,126 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from meshmoe.models.kernels.rows import Permutation
+from meshmoe.models.kernels.permute import Permutation
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
-from meshmoe.models.moe.experts import Shared
+from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.recomputation import once
-from meshmoe.trainer.parallel.expert.permute import PermutationPlan, plan_permutation
-from meshmoe.trainer.parallel.expert.routes import Unpacker, pack
-from meshmoe.trainer.parallel.expert.transfer import Transfer
+from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective
+from meshmoe.trainer.parallel.expert.routing import (
+    ExpertSlots,
+    PermutationPlan,
+    pack,
+    plan_permutation,
+)
 from meshmoe.trainer.parallel.mesh import Axis
 
 
-class _Route(NamedTuple):
-    """One chunk's dispatch and combine."""
+class _Chunk(NamedTuple):
+    """The sizes and the permutation of one chunk of the local tokens."""
 
-    tokens: int
-    row_map: Permutation  # from its tokens to rows sorted by rank
-    sent: list[int]  # rows, by rank
-    received: list[int]
-    pairs: int  # the (token, expert) pairs that arrive
+    num_tokens: int
+    permutation: Permutation  # from its tokens to rows sorted by destination rank
+    input_splits: list[int]  # rows sent to each rank
+    output_splits: list[int]  # rows received from each rank
+    num_pairs: int  # the (token, expert) pairs that arrive here
 
 
-class AllToAll:
+@dataclass
+class _Dispatched:
+    chunks: list[_Chunk]
+    in_flight: list[AsyncCollective]  # the next chunk's tokens and packed routing
+    later: Iterator[list[AsyncCollective]]  # advancing it starts another chunk's all_to_alls
+
+
+_Computed = list[tuple[_Chunk, AsyncCollective]]
+
+
+class AllToAll(Dispatcher[_Dispatched, _Computed]):
+    """Dispatches over `axis` in this many `chunks`. `kernel` is the value of `kernels.permute`."""
+
+    is_asynchronous = True
+
     def __init__(self, axis: Axis, chunks: int = 1, kernel: str = "torch") -> None:
-        """`kernel` is that of `kernels.permute`."""
         self.axis, self.chunks, self.kernel = axis, chunks, kernel
-        self._unpack = Unpacker(axis.rank, axis.size)
+        self._slots = ExpertSlots(axis.rank, axis.size)
 
-    def __call__(
-        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
-    ) -> Tensor:
-        per_rank = len(matrices.w_out)
+    def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> _Dispatched:
         with record_function("dispatch"):
-            routes = self._plan(routing.expert_ids, per_rank)
-            wholes = tokens, pack(routing.expert_ids, routing.weights)
-            sizes = [route.tokens for route in routes]
-            # The backward pass of a split is a copy, even of one part.
-            parts = [whole.split(sizes) if self.chunks > 1 else [whole] for whole in wholes]
-            departures = (
-                [self._send(way.row_map.permute(part), way.sent, way.received) for part in chunk]
-                for way, *chunk in zip(routes, *parts, strict=True)
-            )
-            arriving, returning = next(departures), []
-        extra = None if shared is None else shared(tokens)
-        for route in routes:
-            with record_function("dispatch"):
-                (rows, choices), arriving = arriving, next(departures, [])
-                routed = Routing(*self._unpack(choices.wait(), per_rank), route.pairs)
-                arrived = rows.wait()
-            out = backend(arrived, routed, matrices)
-            with record_function("combine"):
-                returning.append(self._send(out, route.received, route.sent))
-        with record_function("combine"):
-            # These waits come last, so the backward pass starts all of these transfers first.
-            sums = [
-                r.row_map.unpermute(way.wait()) for r, way in zip(routes, returning, strict=True)
-            ]
-            out = torch.cat(sums) if len(sums) > 1 else sums[0]
-        return out if extra is None else out + extra
+            chunks = self._plan(routing.expert_ids, num_local_experts)
+            inputs, sizes = (tokens, pack(routing)), [chunk.num_tokens for chunk in chunks]
+            # The backward pass of a split is a copy, even for one chunk.
+            split = [tensor.split(sizes) if self.chunks > 1 else [tensor] for tensor in inputs]
+            sends = map(self._send_chunk, chunks, *split)
+            return _Dispatched(chunks, next(sends), sends)
 
-    def _plan(self, expert_ids: Tensor, per_rank: int) -> list[_Route]:
-        chunks = expert_ids.tensor_split(self.chunks)
-        plans = [plan_permutation(ids, per_rank, self.axis.size, self.kernel) for ids in chunks]
-        table = once(lambda: self._exchange_counts(plans, expert_ids))
+    def compute(self, dispatched: _Dispatched, matrices: Matrices, backend: Backend) -> _Computed:
+        returning = []
+        for chunk in dispatched.chunks:
+            with record_function("dispatch"):
+                rows, packed = dispatched.in_flight
+                dispatched.in_flight = next(dispatched.later, [])
+                routing = self._slots.unpack(packed.wait(), len(matrices.w_out), chunk.num_pairs)
+                tokens = rows.wait()
+            out = backend(tokens, routing, matrices)
+            with record_function("combine"):
+                returning.append((chunk, self._start(out, chunk.output_splits, chunk.input_splits)))
+        return returning
+
+    def combine(self, computed: _Computed) -> Tensor:
+        with record_function("combine"):
+            # These waits come last, so the backward pass starts all of their all_to_alls first.
+            sums = [chunk.permutation.unpermute(rows.wait()) for chunk, rows in computed]
+            return torch.cat(sums) if len(sums) > 1 else sums[0]
+
+    def _plan(self, expert_ids: Tensor, experts_per_rank: int) -> list[_Chunk]:
+        ids_by_chunk = expert_ids.tensor_split(self.chunks)
+        plans = [
+            plan_permutation(ids, experts_per_rank, self.axis.size, self.kernel)
+            for ids in ids_by_chunk
+        ]
+        counts = once(lambda: self._exchange_counts(plans, expert_ids))
         return [
-            _Route(len(ids), plan.row_map(sum(sent)), sent, received, sum(arriving))
-            for ids, plan, (sent, _, received, arriving) in zip(chunks, plans, table, strict=True)
+            _Chunk(len(ids), plan.row_map(sum(sent)), sent, received, sum(pairs))
+            for ids, plan, (sent, _, received, pairs) in zip(
+                ids_by_chunk, plans, counts, strict=True
+            )
         ]
 
     def _exchange_counts(
         self, plans: list[PermutationPlan], expert_ids: Tensor
     ) -> list[list[list[int]]]:
-        both = expert_ids.new_empty(2, self.axis.size, self.chunks, 2, dtype=torch.int64)
-        leaving, coming = both
-        torch.stack([plan.counts for plan in plans], 1, out=leaving)
-        dist.all_to_all_single(coming, leaving, group=self.axis.group)
-        return self._read(both.permute(2, 0, 3, 1).flatten(1, 2), expert_ids)
+        """Tell each rank how many rows and pairs it will get from this one."""
+        counts = expert_ids.new_empty(2, self.axis.size, self.chunks, 2, dtype=torch.int64)
+        outgoing, incoming = counts
+        torch.stack([plan.counts for plan in plans], 1, out=outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.axis.group)
+        return self._read(counts.permute(2, 0, 3, 1).flatten(1, 2), expert_ids)
 
     def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[list[int]]]:
-        """The one host sync. By chunk: the rows and pairs that leave, and that come, by rank."""
+        """Copy the counts to the host, which is the layer's only sync.
+
+        By chunk, they are the rows and pairs sent and the rows and pairs received, each by rank.
+        A trace on fake tensors overrides this, and takes the sizes from `expert_ids`.
+        """
         return table.tolist()
 
-    def _send(self, rows: Tensor, sent: list[int], received: list[int]) -> Transfer:
-        there, back = (
-            partial(self._exchange, sent, received),
-            partial(self._exchange, received, sent),
-        )
-        return Transfer(rows, there, back)
+    def _send_chunk(self, chunk: _Chunk, *tensors: Tensor) -> list[AsyncCollective]:
+        return [
+            self._start(chunk.permutation.permute(tensor), chunk.input_splits, chunk.output_splits)
+            for tensor in tensors
+        ]
 
-    def _exchange(self, sent: list[int], received: list[int], rows: Tensor) -> tuple[Tensor, Any]:
-        out, group = rows.new_empty(sum(received), rows.shape[1]), self.axis.group
-        return out, dist.all_to_all_single(out, rows, received, sent, group=group, async_op=True)
+    def _start(
+        self, rows: Tensor, input_splits: list[int], output_splits: list[int]
+    ) -> AsyncCollective:
+        forward = partial(self._all_to_all, input_splits, output_splits)
+        backward = partial(self._all_to_all, output_splits, input_splits)
+        return AsyncCollective(rows, forward, backward)
+
+    def _all_to_all(
+        self, input_splits: list[int], output_splits: list[int], rows: Tensor
+    ) -> tuple[Tensor, Any]:
+        out = rows.new_empty(sum(output_splits), rows.shape[1])
+        return out, dist.all_to_all_single(
+            out, rows, output_splits, input_splits, group=self.axis.group, async_op=True
+        )

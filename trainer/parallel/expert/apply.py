@@ -1,4 +1,4 @@
-"""Gives an MoE layer a dispatcher, a backend and a count pool."""
+"""Chooses an MoE layer's dispatcher and backend, and how its router pools counts."""
 
 from functools import partial
 
@@ -6,38 +6,43 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshmoe.models.moe.backends import BACKENDS
-from meshmoe.models.moe.balance import CountPool, per_micro_batch
-from meshmoe.models.moe.experts import Dispatcher, Experts, stay_local
+from meshmoe.models.moe.aux_loss import CountPool, per_micro_batch
+from meshmoe.models.moe.backends import BACKENDS, Backend, fused
+from meshmoe.models.moe.dispatcher import Dispatcher, LocalDispatcher
 from meshmoe.models.recomputation import once
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
-from meshmoe.trainer.parallel.expert.expert_tensor import ByWidth
-from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend, megablocks_dispatcher
+from meshmoe.trainer.parallel.expert.expert_tensor import ExpertTensorParallel
+from meshmoe.trainer.parallel.expert.megablocks import MegaBlocksDispatcher, megablocks_backend
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 
 
-def connect_experts(experts: Experts, config: RunConfig, meshes: Meshes, *, spread: bool) -> None:
-    """Their weights are already cut."""
-    backend = config.ep_plan.backend
-    if backend != "megablocks":  # an `auto` that no trial has resolved is `fused`
-        experts.backend = BACKENDS["fused" if backend == "auto" else backend]
-    elif config.ep_plan.dispatcher != "megablocks":  # which brings its own
-        experts.backend = megablocks_backend(config.model, len(experts.w_in))
-    travels = spread and meshes["expert"].size > 1
-    experts.dispatcher = build_dispatcher(config, meshes["expert"] if travels else None)
-    if spread and meshes["expert_tensor"].size > 1:
-        experts.dispatcher = ByWidth(meshes["expert_tensor"], experts.dispatcher)
+def experts_runner(
+    config: RunConfig, meshes: Meshes, expert_parallel: bool, num_local_experts: int
+) -> tuple[Dispatcher, Backend]:
+    """Return the dispatcher and the backend of one module of experts."""
+    crosses_ranks = expert_parallel and meshes["expert"].size > 1
+    dispatcher = build_dispatcher(config, meshes["expert"] if crosses_ranks else None)
+    if expert_parallel and meshes["expert_tensor"].size > 1:
+        dispatcher = ExpertTensorParallel(meshes["expert_tensor"], dispatcher)
+    plan = config.ep_plan
+    # `auto` is left if no trial has resolved it. MegaBlocks' dispatcher ignores the backend.
+    if plan.backend == "auto" or plan.dispatcher == "megablocks":
+        return dispatcher, fused
+    if plan.backend == "megablocks":
+        return dispatcher, megablocks_backend(config.model, num_local_experts)
+    return dispatcher, BACKENDS[plan.backend]
 
 
 def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
+    """Build the dispatcher that `ep_plan` names. With no `axis`, all experts are local."""
     plan = config.ep_plan
     if plan.dispatcher == "megablocks":
-        return megablocks_dispatcher(config.model, axis)
+        return MegaBlocksDispatcher(config.model, axis)
     if axis is None:
-        return stay_local
+        return LocalDispatcher()
     if plan.dispatcher == "allgather":
         return AllGather(axis)
     chunks = plan.num_chunks if plan.dispatcher == "mc2" else 1
@@ -45,11 +50,17 @@ def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
 
 
 def count_pool(job: Job, meshes: Meshes) -> CountPool | None:
-    """Return what all-reduces the balance loss's counts, or None if the group has one rank."""
-    axis, apart = meshes["balance"], job.config.model.moe.lbl_process_group == "sequence"
+    """Return a function that all-reduces tokens per expert for the load-balancing loss.
+
+    Return None if the group has one rank.
+    """
+    axis = meshes["balance"]
+    if axis.size == 1:
+        return None
+    per_sequence = job.config.model.moe.lbl_process_group == "sequence"
 
     def all_reduce(counts: Tensor) -> Tensor:
-        total = counts.clone() if apart else per_micro_batch(counts)
+        total = counts.clone() if per_sequence else per_micro_batch(counts)
         dist.all_reduce(total, group=axis.group)
         return total
 
@@ -57,4 +68,4 @@ def count_pool(job: Job, meshes: Meshes) -> CountPool | None:
     def pool(counts: Tensor) -> Tensor:
         return once(partial(all_reduce, counts))
 
-    return pool if axis.size > 1 else None
+    return pool

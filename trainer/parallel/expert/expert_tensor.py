@@ -1,33 +1,41 @@
-"""Expert-tensor parallelism: ranks that hold slices of the same experts pool their tokens."""
+"""Expert tensor parallelism: several ranks each hold a slice of the same experts' width.
+
+Every slice must see every token, so those ranks all-gather their tokens before the dispatch, and
+reduce-scatter the partial outputs after the combine.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.profiler import record_function
 
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
-from meshmoe.models.moe.experts import Dispatcher, Shared
+from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.trainer.parallel import collectives
-from meshmoe.trainer.parallel.expert.routes import pack
+from meshmoe.trainer.parallel.expert.routing import pack
 from meshmoe.trainer.parallel.mesh import Axis
 
 
 @dataclass(frozen=True)
-class ByWidth:
-    """Each rank sends all the tokens on to its own slices, and their owners add the results."""
+class ExpertTensorParallel(Dispatcher[Any, Any]):
+    """Puts the collectives over `axis` around the `inner` dispatcher of the expert axis."""
 
     axis: Axis
     inner: Dispatcher
 
-    def __call__(
-        self, tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
-    ) -> Tensor:
+    def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> Any:
         with record_function("dispatch"):
             rows = collectives.gather(tokens, self.axis, 0)
-            choices = collectives.gather(pack(routing.expert_ids, routing.weights), self.axis, 0)
-        ids, weights = choices.chunk(2, dim=1)
-        pairs = None if routing.num_pairs is None else ids.numel()  # known only with no dropping
-        out = self.inner(rows, Routing(ids.long(), weights, pairs), matrices, backend, None)
+            packed = collectives.gather(pack(routing), self.axis, 0)
+        ids, weights = packed.chunk(2, dim=1)
+        num_pairs = None if routing.num_pairs is None else ids.numel()  # known only if dropless
+        return self.inner.dispatch(rows, Routing(ids.long(), weights, num_pairs), num_local_experts)
+
+    def compute(self, dispatched: Any, matrices: Matrices, backend: Backend) -> Any:
+        return self.inner.compute(dispatched, matrices, backend)
+
+    def combine(self, computed: Any) -> Tensor:
+        out = self.inner.combine(computed)
         with record_function("combine"):
-            out = collectives.scatter_sum(out, self.axis, 0)
-        return out if shared is None else out + shared(tokens)
+            return collectives.scatter_sum(out, self.axis, 0)

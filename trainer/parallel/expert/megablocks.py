@@ -1,6 +1,6 @@
-"""Runs our experts through MegaBlocks' dropless layer, with our router and our parameters.
+"""Runs our experts through MegaBlocks' dropless MoE (Gale et al., 2022), with our router.
 
-Its layer is built on the meta device and owns nothing: each call lends it our matrices.
+Its layer is built on the meta device and has no weights of its own: each call passes in ours.
 """
 
 import importlib
@@ -14,9 +14,9 @@ from torch.func import functional_call
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.kernels.activations import ACTIVATIONS
-from meshmoe.models.kernels.rows import RowMap
-from meshmoe.models.moe.backends import Backend, Matrices, Routing, idle
-from meshmoe.models.moe.experts import Dispatcher, Shared, stay_local
+from meshmoe.models.kernels.permute import RowMap
+from meshmoe.models.moe.backends import Backend, Matrices, Routing, no_tokens
+from meshmoe.models.moe.dispatcher import LocalDispatcher
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.parallel.mesh import Axis
 
@@ -24,7 +24,7 @@ _INSTALL = (
     "With nvcc on the path: pip install --no-deps --no-build-isolation megablocks==0.10.0 "
     "stanford-stk==0.7.1 grouped_gemm (docs/moe.md has the details). Or use ep_plan=alltoall."
 )
-_BLOCK = 128  # it takes the logarithm of its count of whole blocks, so it needs one
+_BLOCK = 128  # it takes the logarithm of the width over this, which must be at least 1
 
 
 def require_megablocks(device_type: str, precisions: set[str]) -> None:
@@ -42,7 +42,7 @@ def require_megablocks(device_type: str, precisions: set[str]) -> None:
         raise UserError("MegaBlocks' kernels need a GPU. To rehearse, use ep_plan=alltoall.")
     if device_type != "cpu" and precisions != {"bf16"}:
         raise UserError(
-            f"MegaBlocks' grouped products are bf16 only, and this run has "
+            f"MegaBlocks' grouped GEMMs are bf16 only, and this run has "
             f"{' and '.join(sorted(precisions))}. Use precision=bf16, or ep_plan=alltoall."
         )
 
@@ -53,9 +53,9 @@ class _Layer:
 
         activation = ACTIVATIONS[config.moe.activation].forward
 
-        def gate(hidden: Tensor) -> Tensor:
-            opening, up = hidden.chunk(2, dim=1)
-            return activation(opening) * up
+        def glu(hidden: Tensor) -> Tensor:
+            gate, up = hidden.chunk(2, dim=1)
+            return activation(gate) * up
 
         arguments = Arguments(
             hidden_size=config.hidden_size,
@@ -66,7 +66,7 @@ class _Layer:
             expert_parallel_group=axis and axis.group,
             # Its own GLU wants gate and up apart, which would mean copying both on every call.
             mlp_type="mlp",
-            activation_fn=gate if config.moe.gated else activation,
+            activation_fn=glu if config.moe.gated else activation,
             mlp_impl="grouped",  # "sparse" refuses triton 3.2 and later
             moe_loss_weight=0,  # or its losses pile up in a global list
             bias=False,
@@ -78,30 +78,37 @@ class _Layer:
         self._module.mlp.gradient_scale = None
 
     def __call__(self, tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
-        lent = {"mlp.w1": matrices.w_in.flatten(0, 2), "mlp.w2": matrices.w_out.mT.contiguous()}
+        matrices.require_standard_gemms("megablocks")
+        weights = {"mlp.w1": matrices.w_in.flatten(0, 2), "mlp.w2": matrices.w_out.mT.contiguous()}
         inputs = tokens.contiguous(), None, routing.weights.contiguous(), routing.expert_ids
-        return functional_call(self._module, lent, inputs).clone()  # FSDP wants no view
+        return functional_call(self._module, weights, inputs).clone()  # FSDP wants no view
 
 
-def megablocks_dispatcher(config: ModelConfig, axis: Axis | None) -> Dispatcher:
-    """Its own expert parallelism over `axis`: one copy of a token for each of its experts."""
-    layer = _Layer(config, config.moe.num_experts, config.moe.top_k, axis)
+class MegaBlocksDispatcher(LocalDispatcher):
+    """MegaBlocks' own expert parallelism, which sends a token once for each of its experts.
 
-    def dispatch(
-        tokens: Tensor, routing: Routing, matrices: Matrices, backend: Backend, shared: Shared
+    Its layer does not separate the phases, so both all_to_alls run inside `compute`.
+    """
+
+    def __init__(self, config: ModelConfig, axis: Axis | None) -> None:
+        self._layer = _Layer(config, config.moe.num_experts, config.moe.top_k, axis)
+
+    def compute(
+        self, dispatched: tuple[Tensor, Routing], matrices: Matrices, backend: Backend
     ) -> Tensor:
-        return stay_local(tokens, routing, matrices, layer, shared)
-
-    return dispatch
+        return self._layer(*dispatched, matrices)
 
 
 def megablocks_backend(config: ModelConfig, experts: int) -> Backend:
-    """For our dispatchers. It has no id for "not here", so each pair becomes a token of its own."""
+    """Return MegaBlocks as a backend for our dispatchers.
+
+    It has no id for another rank's expert, so each (token, expert) pair becomes a top-1 token.
+    """
     layer = _Layer(config, experts, 1, None)
 
     def megablocks(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
         if not (count := routing.count_pairs()):
-            return idle(tokens, routing, matrices)
+            return no_tokens(tokens, routing, matrices)
         used = routing.expert_ids >= 0
         slots = torch.nonzero_static(used.flatten(), size=count)[:, 0]
         rows = torch.arange(count, device=slots.device)

@@ -1,4 +1,8 @@
-"""Weights that FSDP does not hold: cast once a step, with their gradients summed in fp32."""
+"""Mixed precision for the weights outside FSDP: those that it ignores, or all on a single rank.
+
+Each has an fp32 master. Its low-precision working copy is cast once a step, and its gradient is
+accumulated in fp32.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,26 +10,24 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from meshmoe.models.decoder import Decoder
-from meshmoe.models.kernels.gradient_sum import GradientSum
-from meshmoe.models.moe.router import Router
+from meshmoe.models.kernels.wgrad import GradientSum
+from meshmoe.models.layers.module import style_of
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
-from meshmoe.trainer.parallel.shards import local
+from meshmoe.trainer.parallel.placement import local
 
 
-def working_dtype(model: Decoder, parameter: str, job: Job) -> torch.dtype:
-    """The precision in which a weight outside FSDP is handed to its module."""
+def working_dtype(model: nn.Module, parameter: str, job: Job) -> torch.dtype:
+    """Return the precision in which a weight outside FSDP is handed to its module."""
     module = model.get_submodule(parameter.rpartition(".")[0])
-    only_looked_up = module is model.embed and not model.config.tie_embeddings
-    if only_looked_up or isinstance(module, Router) or len(job.precisions) > 1:
+    if style_of(module).fp32_weights or len(job.precisions) > 1:
         return torch.float32
     return DTYPES[job.precision]
 
 
 class ResidentWeights:
-    """While they are in use, the modules hold working copies in place of their fp32 masters.
+    """Swaps the fp32 masters for their working copies while the model runs.
 
     A master's gradient is allocated once, so the first step needs all the memory that any will.
     """
@@ -46,10 +48,11 @@ class ResidentWeights:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """The backward passes inside this replace the masters' gradients with their sum."""
+        """Install fresh working copies. Backward passes inside overwrite the masters' gradients."""
         cast = [name for name, copy in self._copies.items() if copy.dtype != torch.float32]
         if cast:  # an fp32 copy shares its master's memory
-            copies, masters = ([local(of[n]) for n in cast] for of in (self._copies, self._masters))
+            copies = [local(self._copies[name]) for name in cast]
+            masters = [local(self._masters[name]) for name in cast]
             compat.copy_each(copies, masters)
         for total in self._sums:
             total.restart()

@@ -1,4 +1,8 @@
-"""Cuts the model into FSDP2 units, and says when each is gathered and freed."""
+"""Applies FSDP2 (Zhao et al., 2023), and schedules each unit's all-gather and reduce-scatter.
+
+Dense parameters are sharded over the fsdp axis. Expert-parallel ones are units of their own, on the
+mesh of the ranks that hold the same experts.
+"""
 
 import dataclasses
 import warnings
@@ -16,8 +20,7 @@ from torch.distributed.fsdp import (
     share_comm_ctx,
 )
 
-from meshmoe.models.basic import Head
-from meshmoe.models.moe.router import Router
+from meshmoe.models.layers.module import style_of
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.job import Job
@@ -29,16 +32,16 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def is_resident(name: str, job: Job, selection: Selection) -> bool:
-    """Whether a parameter is outside FSDP."""
-    # With no other rank to share with and nothing asked of it, FSDP would only make copies.
-    plain, layout = job.config.fsdp_plan == FsdpPlanConfig(), job.layout
-    if is_within(name, selection.spread_experts):
-        return plain and layout.size("expert_copies") == 1
-    return is_within(name, selection.ignored) or (plain and layout.size("dense_copies") == 1)
+    """Return whether a parameter stays outside FSDP."""
+    # With a single rank and the default plan, FSDP would only make copies.
+    default_plan, layout = job.config.fsdp_plan == FsdpPlanConfig(), job.layout
+    if is_within(name, selection.parallel_experts):
+        return default_plan and layout.size("expert_copies") == 1
+    return is_within(name, selection.ignored) or (default_plan and layout.size("dense_copies") == 1)
 
 
 def share_buffers(stages: Iterable["Units"]) -> None:
-    """Or each stage of a rank would have streams of its own, and keep a reduction's buffer."""
+    """Make a rank's stages share FSDP's streams, so that only one reduce-scatter buffer is kept."""
     share_comm_ctx([units.by_name[""] for units in stages if units.by_name])
 
 
@@ -49,37 +52,37 @@ class Units:
         self._job, self._plan = job, job.config.fsdp_plan
         self._keep_gathered = job.config.parallel.keep_weights_gathered is True
         self.by_name: dict[str, Any] = {}
-        self.left_out = [
+        self.resident = [
             name for name, _ in model.named_parameters() if is_resident(name, job, selection)
         ]
-        if len(self.left_out) < len(list(model.parameters())):
+        if len(self.resident) < len(list(model.parameters())):
             self._apply(model, meshes, selection)
 
     def _apply(self, model: nn.Module, meshes: Meshes, selection: Selection) -> None:
         # It warns of writing to a unit's output in place, which the decoder never does.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        alone = [
-            name for name in selection.spread_experts if is_resident(name, self._job, selection)
+        resident_experts = [
+            name for name in selection.parallel_experts if is_resident(name, self._job, selection)
         ]
         mesh_of = dict.fromkeys(["", *selection.units], meshes.for_fsdp("replicate", "fsdp"))
-        sharded_experts = meshes.for_fsdp("expert_replicate", "expert_fsdp")
-        whole_experts = meshes.for_fsdp("expert_copies", "alone")
-        for name in selection.spread_experts:
-            sharded = name in selection.sharded_experts
-            mesh_of[name] = sharded_experts if sharded else whole_experts
-        mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in alone}
+        efsdp_mesh = meshes.for_fsdp("expert_replicate", "expert_fsdp")
+        replicated_mesh = meshes.for_fsdp("expert_copies", "alone")
+        for name in selection.parallel_experts:
+            sharded = name in selection.efsdp_experts
+            mesh_of[name] = efsdp_mesh if sharded else replicated_mesh
+        mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in resident_experts}
         order = [name for name, _ in model.named_modules() if name in mesh_of]
-        ignored = {model.get_parameter(name) for name in self.left_out}
+        ignored = {model.get_parameter(name) for name in self.resident}
         # The root's backward follows its forward at once, so it would only be gathered again.
-        frees = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
+        reshards = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
         for name in reversed(order):  # a unit takes what the units inside it have left
-            own_hook = frees[name] and not is_within(name, selection.hooks)
-            self._shard(model.get_submodule(name), not name, mesh_of[name], own_hook, ignored)
+            reshard = reshards[name] and not is_within(name, selection.hooks)
+            self._shard(model.get_submodule(name), not name, mesh_of[name], reshard, ignored)
 
         self.by_name = {name: model.get_submodule(name) for name in order}
         for hook in selection.hooks:
             inside = [name for name in order if is_within(name, [hook])]
-            self._hook(model.get_submodule(hook), inside, [name for name in inside if frees[name]])
+            self._hook(model.get_submodule(hook), inside, [name for name in inside if reshards[name]])
         self._prefetch(model, order)
 
     def _reshards(self, mesh: DeviceMesh) -> bool:
@@ -96,7 +99,7 @@ class Units:
             reduce_dtype=DTYPES[plan.reduce_dtype],
             cast_forward_inputs=plan.cast_forward_inputs,
         )
-        if plan.output_dtype and not root and not isinstance(module, Head | Router):
+        if plan.output_dtype and not root and not style_of(module).fp32_output:
             precision = dataclasses.replace(precision, output_dtype=DTYPES[plan.output_dtype])
         pinned = mesh.device_type != "cpu"
         fully_shard(
@@ -107,7 +110,7 @@ class Units:
             offload_policy=CPUOffloadPolicy(pinned) if plan.cpu_offload else OffloadPolicy(),
             ignored_params=ignored,
         )
-        # The loss is already divided by the step's global count, so gradients are plain sums.
+        # The loss is already divided by the step's global count, so gradients are default_plan sums.
         # FSDP's mean would divide experts and dense weights by different numbers. A lone rank has
         # nothing to divide, and would pay for a copy.
         module.set_force_sum_reduction_for_comms(True)
@@ -115,6 +118,8 @@ class Units:
             module.set_gradient_divide_factor(1.0)
 
     def _hook(self, module: nn.Module, gathered: list[str], freed: list[str]) -> None:
+        """Gather the units inside `module` together before it runs, and reshard them after."""
+
         def gather(*_: object) -> None:
             for name in gathered:
                 self.by_name[name].unshard(async_op=True)  # the unit's own forward waits for it
@@ -128,6 +133,7 @@ class Units:
         module.register_forward_hook(lambda *_: None if compat.in_backward() else free())
 
     def _prefetch(self, model: nn.Module, order: list[str]) -> None:
+        """Tell each unit which units to all-gather ahead, in forward and in backward."""
         forward = [self.by_name[name] for name in order]
         # Backward also reaches a unit before those inside it, but siblings come last to first.
         paths = {name: [-i for i, o in enumerate(order) if is_within(name, [o])] for name in order}
@@ -141,36 +147,40 @@ class Units:
             for index, unit in enumerate(forward):
                 unit.set_modules_to_forward_prefetch(forward[index + 1 : index + 1 + count])
 
-        # Off outside the real forward: a recomputed one would gather units that are done with.
+        # Prefetch only in the first forward pass: a recomputed one would gather finished units.
         ahead_count = self._plan.num_to_forward_prefetch
         model.register_forward_pre_hook(lambda *_: look_ahead(ahead_count), prepend=True)
         model.register_forward_hook(lambda *_: look_ahead(0))
 
     def begin_step(self) -> None:
+        """Start the first all-gathers early, if `fsdp_plan.pregather` asks for it."""
         if self._plan.pregather:
             for unit in list(self.by_name.values())[:2]:
                 unit.unshard(async_op=True)
 
-    def begin_micro_batch(self, *, last: bool, postponing: bool = False) -> None:
-        """Before a backward pass. If `postponing`, it leaves reducing to `finish_postponed`."""
+    def begin_micro_batch(self, *, last: bool, deferring: bool = False) -> None:
+        """Set up the next backward pass. If `deferring`, `finish_deferred` reduces its gradients."""
         if (root := self.by_name.get("")) is None:
             return
-        root.set_is_last_backward(last and not postponing)
-        if postponing:
+        root.set_is_last_backward(last and not deferring)
+        if deferring:
             root.set_reshard_after_backward(last or not self._keep_gathered)
             root.set_requires_gradient_sync(False)
         elif self._keep_gathered:
             root.set_reshard_after_backward(last)
             root.set_requires_gradient_sync(last)
         else:
-            root.set_requires_all_reduce(last)  # replicas meet once a step
+            root.set_requires_all_reduce(last)  # HSDP's replicas all-reduce once a step
 
-    def finish_postponed(self, *, last: bool) -> None:
-        """Replicas meet at each reduction: FSDP's running sum needs the same weights every time."""
+    def finish_deferred(self, *, last: bool) -> None:
+        """Reduce a micro-batch's gradients, now that its deferred wgrads have been computed.
+
+        HSDP's all-reduce runs every time: FSDP's partial sum needs the same parameters in each.
+        """
         if (root := self.by_name.get("")) is not None:
             root.set_reshard_after_backward(last or not self._keep_gathered)
             if self._job.param_dtype != self._plan.reduce_dtype:
-                # A reduction takes one dtype, and the gradients that came earlier are widened.
+                # A reduction takes one dtype, and the gradients that came earlier are upcast.
                 root.set_is_last_backward(False)
                 root.set_requires_gradient_sync(False)
                 compat.finish_fsdp_backward(root)
@@ -178,7 +188,7 @@ class Units:
             root.set_requires_gradient_sync(last or not self._keep_gathered)
             compat.finish_fsdp_backward(root)
 
-    def free_all(self) -> None:
-        """After a forward with no backward, some units are still gathered."""
+    def reshard_all(self) -> None:
+        """Free the units that a forward pass with no backward pass has left gathered."""
         for unit in self.by_name.values():
             unit.reshard()

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: `schedules.py` orders the work, and `runtime.py` runs it."""

@@ -1,4 +1,4 @@
-"""A run of layers on this rank, with the plans applied. With no pipeline, the whole model."""
+"""A pipeline stage: consecutive layers with the plans applied. Without a pipeline, all layers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,24 +8,14 @@ from torch import Tensor
 
 from meshmoe.models.context import PassContext, RouterReport
 from meshmoe.models.decoder import Decoder
-from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.kernels.wgrad import DeferredWgrads
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights
 from meshmoe.trainer.parallel.fsdp.units import Units
-from meshmoe.trainer.parallel.shards import ParameterShard
+from meshmoe.trainer.parallel.placement import ParameterShard
 
 
-@dataclass(frozen=True)
-class Stage:
-    index: int
-    module: Decoder
-    units: Units
-    resident: ResidentWeights
-    shards: list[ParameterShard]
-    postponed: Postponed | None  # where the schedule puts the weights' gradients off
-
-
-class Pass(NamedTuple):
-    """This rank's positions of one micro-batch."""
+class MicroBatch(NamedTuple):
+    """This rank's positions of one micro-batch, as the model takes them."""
 
     tokens: Tensor
     labels: Tensor | None
@@ -33,8 +23,35 @@ class Pass(NamedTuple):
 
 
 class StepWork(NamedTuple):
+    """What the engine hands the model for one step."""
+
     micro_batches: int
-    make_pass: Callable[[int], Pass]
-    loss_weight: Tensor
-    # Told of each forward pass: its summed loss, if it ended in one, and its routers' reports.
+    make_micro_batch: Callable[[int], MicroBatch]
+    loss_weight: Tensor  # from the objective's sum to the part of the step's scaled mean
+    # Called after each forward pass with its summed loss, on the last stage, and its routing.
     record: Callable[[Tensor | None, Mapping[int, RouterReport]], None]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage on this rank."""
+
+    index: int
+    module: Decoder
+    units: Units
+    resident: ResidentWeights
+    shards: list[ParameterShard]
+    deferred: DeferredWgrads | None  # under a schedule that runs the wgrads later
+
+    def training_forward(self, work: StepWork, index: int, x: Tensor | None) -> Tensor:
+        """Run micro-batch `index` on the previous stage's output `x`, or else on its tokens.
+
+        The last stage returns the weighted loss to backpropagate, and the others hidden states.
+        """
+        tokens, labels, context = work.make_micro_batch(index)
+        out = self.module(tokens if x is None else x, context, labels)
+        if not self.module.span.last:
+            work.record(None, context.reports)
+            return out
+        work.record(out.detach(), context.reports)
+        return out * work.loss_weight

@@ -1,0 +1,1 @@
+"""The kinds of `recompute_plan`: activation checkpointing, selective recompute and offload."""

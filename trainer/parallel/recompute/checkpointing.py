@@ -1,10 +1,11 @@
-"""Recomputes a module's forward, or that of a group of layers, in the backward pass.
+"""Activation checkpointing (Chen et al., 2016) of a module, or of a group of layers.
 
-The second pass reuses the first's routing and split sizes, and skips the last down-projection.
+The second forward pass reuses the first's routing and split sizes, and skips the experts'
+down-projection where no gradient needs its output. See `meshmoe.models.recomputation`.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,74 +14,65 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from meshmoe.models.context import PassContext
-from meshmoe.models.decoder import Block, Decoder, in_turn
-from meshmoe.models.hooks import is_hooked
-from meshmoe.models.moe.experts import Experts
-from meshmoe.models.moe.layer import MoE
+from meshmoe.models.decoder import Decoder, run_layers
+from meshmoe.models.layers.module import Forward, last_summand, wrap
 from meshmoe.models.recomputation import Recomputation
 
-LastExperts = dict[nn.Module, nn.Module]
+LastSummands = dict[nn.Module, nn.Module | None]
 
 
-def last_experts(model: nn.Module) -> LastExperts:
-    """Map each module to the experts whose output reaches its own through sums alone, if any do.
+def last_summands(model: nn.Module) -> LastSummands:
+    """Map each module to the submodule whose output recompute may skip, or to None.
 
-    A user's class or hook may do anything with that output, so only our own plain modules count.
-    Call it before the plans add their hooks, which keep no activation.
+    A user's hook may do anything with that output, so a hooked module has none. Call this before
+    the plans add their hooks and wrappers, which save no activation.
     """
-
-    def inside(module: nn.Module | None) -> nn.Module | None:
-        if module is None or is_hooked(module):
-            return None
-        forward = type(module).forward
-        for ours, inner in ((Block, "moe"), (MoE, "experts")):
-            if forward is ours.forward:
-                return inside(getattr(module, inner))
-        return module if forward is Experts.forward else None
-
-    return {module: last for module in model.modules() if (last := inside(module)) is not None}
+    return {module: last_summand(module) for module in model.modules()}
 
 
-def _recomputed(
-    forward: Callable[..., Any], last: nn.Module | None, use_reentrant: bool, *args: Any
+def _checkpointed(
+    forward: Forward, last: nn.Module | None, use_reentrant: bool, *args: Any, **kwargs: Any
 ) -> Any:
     if not torch.is_grad_enabled():
-        return forward(*args)
+        return forward(*args, **kwargs)
     region = Recomputation(last)
+    # Reentrant checkpointing tracks only positional tensors, so keyword arguments become those.
+    count, keywords = len(args), list(kwargs)
 
     def run(_: Tensor, *inputs: Any) -> Any:
         with region.running():
-            return forward(*inputs)
+            return forward(*inputs[:count], **dict(zip(keywords, inputs[count:], strict=True)))
 
-    # The reentrant kind drops the weights' gradients unless some input needs one (token ids do
-    # not). The model draws on no random state, so there is none to preserve.
+    # It also drops the weights' gradients unless some input needs one, and token ids do not.
     needs_grad = torch.empty(0, requires_grad=True)
-    return checkpoint(run, needs_grad, *args, use_reentrant=use_reentrant, preserve_rng_state=False)
+    inputs = needs_grad, *args, *kwargs.values()
+    # The model draws on no random state, so there is none to preserve.
+    return checkpoint(run, *inputs, use_reentrant=use_reentrant, preserve_rng_state=False)
 
 
-def recompute(module: nn.Module, last: LastExperts, *, use_reentrant: bool) -> None:
-    """Wraps the method, not the module, so no name changes and FSDP's hooks stay outside."""
-    module.forward = partial(_recomputed, module.forward, last.get(module), use_reentrant)
+def recompute(module: nn.Module, last: LastSummands, *, use_reentrant: bool) -> None:
+    """Save only the module's inputs, and run it again in the backward pass."""
+    wrap(module, lambda forward: partial(_checkpointed, forward, last[module], use_reentrant))
 
 
 def recompute_in_groups(
     model: Decoder,
-    layers: Sequence[nn.Module],
+    chosen: Sequence[nn.Module],
     size: int,
-    last: LastExperts,
+    last: LastSummands,
     *,
     use_reentrant: bool,
 ) -> None:
-    """Each `size` consecutive ones of `layers` keep one input between them."""
+    """Checkpoint each `size` consecutive `chosen` layers together, saving one input for them."""
 
-    def run_blocks(blocks: Sequence[nn.Module], x: Tensor, context: PassContext) -> Tensor:
-        for chosen, members in itertools.groupby(blocks, layers.__contains__):
-            run = list(members)
-            for first in range(0, len(run), size):
-                group = run[first : first + size]
-                forward = partial(in_turn, group)
-                if chosen:
-                    forward = partial(_recomputed, forward, last.get(group[-1]), use_reentrant)
+    def run_blocks(layers: Sequence[nn.Module], x: Tensor, context: PassContext) -> Tensor:
+        for is_chosen, members in itertools.groupby(layers, chosen.__contains__):
+            consecutive = list(members)
+            for first in range(0, len(consecutive), size):
+                group = consecutive[first : first + size]
+                forward = partial(run_layers, group)
+                if is_chosen:
+                    forward = partial(_checkpointed, forward, last[group[-1]], use_reentrant)
                 x = forward(x, context)
         return x
 

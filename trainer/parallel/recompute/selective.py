@@ -1,12 +1,11 @@
-"""Selective recompute: keeps the results of products and collectives, and not those of norms,
-rotations and activations.
+"""Selective recompute: drop the outputs of norms, RoPE and activations, and keep the rest.
 
-No module runs again. Where autograd would keep a cheap result, it keeps the recipe, whose inputs
-it was keeping anyway. So no product and no all-to-all can run twice.
+No module runs again. Where autograd would save a cheap operation's output, it saves the function
+and its inputs, which it was keeping anyway. So no matmul and no collective can run twice.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,48 +14,46 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from meshmoe.models.basic import Pointwise, RMSNorm
+from meshmoe.models.layers.module import Forward
 
-Recipe = Callable[[], Tensor]
+Recompute = Callable[[], Tensor]
 
-# By the memory of the result, so that a view of it is known too.
-_recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, Recipe] = weakref.WeakKeyDictionary()
+# Keyed by an output's storage, so that a view of the output is recognised too.
+_recomputes: weakref.WeakKeyDictionary[torch.UntypedStorage, Recompute]
+_recomputes = weakref.WeakKeyDictionary()
 
 
-def _run_and_remember(function: Callable[..., Tensor], *args: Any) -> Tensor:
+def run_and_record(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call a cheap, pure function, and record how to compute its output again."""
     if not torch.is_grad_enabled():
         return function(*args)
-    if torch.compiler.is_compiling():  # the compiler does the same with what is marked so
+    if torch.compiler.is_compiling():  # the compiler does the same for a checkpointed function
         return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False)
     result = function(*args)
-    # FSDP may have freed a norm's weight by the time that the norm's result is wanted.
+    # FSDP may have freed a norm's weight by the time that the norm's output is needed.
     kept = [arg.detach().clone() if isinstance(arg, nn.Parameter) else arg for arg in args]
-    _recipes[result.untyped_storage()] = partial(function, *kept)
+    _recomputes[result.untyped_storage()] = partial(function, *kept)
     return result
 
 
-def _pack(tensor: Tensor) -> Recipe:
-    if (recipe := _recipes.get(tensor.untyped_storage())) is None:
-        return tensor.detach().detach  # with its node, a tensor that the node keeps never goes
+def _pack(tensor: Tensor) -> Recompute:
+    if (recompute := _recomputes.get(tensor.untyped_storage())) is None:
+        # Detach now: a node that saves its own output with its grad_fn would never be freed.
+        return tensor.detach().detach
     view = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return lambda: recipe().as_strided(*view)
+    return lambda: recompute().as_strided(*view)
 
 
 @torch.no_grad()
-def _unpack(recipe: Recipe) -> Tensor:
-    return recipe()
+def _unpack(recompute: Recompute) -> Tensor:
+    return recompute()
 
 
-def recompute_selectively(model: nn.Module, chosen: Iterable[nn.Module]) -> None:
-    for module in (inner for outer in chosen for inner in outer.modules()):
-        if isinstance(module, Pointwise):
-            module.run_cheap = _run_and_remember
-        if isinstance(module, RMSNorm):  # a fused kernel would bypass `run_cheap`
-            module.alone = True
-    forward = model.forward
+def drop_cheap_results(forward: Forward) -> Forward:
+    """Wrap the model's forward pass, so that autograd saves no output of `run_and_record`."""
 
-    def forgetful_forward(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         with saved_tensors_hooks(_pack, _unpack):
             return forward(*args, **kwargs)
 
-    model.forward = forgetful_forward
+    return wrapped

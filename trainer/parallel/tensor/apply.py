@@ -1,7 +1,18 @@
-"""Connects the modules of one rank of the tensor axis, whose weights are already cut.
+"""The collectives of tensor parallelism (Shoeybi et al., 2019), around modules of each style.
 
-Between layers the stream of activations is split by sequence, or without sequence parallelism is
-whole on every rank. Each module gets the traffic that it needs on the way in and on the way out.
+With sequence parallelism (Korthikanti et al., 2022), the hidden states between modules are sharded
+by sequence. Without it, they are replicated. Each style gets this on its way in and out:
+
+| module                | with sequence parallelism  | without                 |
+|-----------------------|----------------------------|-------------------------|
+| embedding             | -, reduce_scatter          | -, all_reduce           |
+| sharded mixer or MLP  | all_gather, reduce_scatter | -, all_reduce           |
+| replicated mixer      | all_gather, local chunk    | -                       |
+| MoE, replicated MLP   | -                          | local chunk, all_gather |
+| norm outside the plan | all_gather, local chunk    | -                       |
+| head                  | all_gather, -              | -                       |
+
+So each token has one owner in the MoE layer, and the experts never see a token twice.
 """
 
 from collections.abc import Callable
@@ -10,109 +21,85 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from meshmoe.models.attention.gqa import Attention, HeadNorm
-from meshmoe.models.basic import Embedding, Head, Linear, RMSNorm
 from meshmoe.models.context import PassContext
-from meshmoe.models.decoder import Decoder
-from meshmoe.models.kernels.loss import VocabularyShare
-from meshmoe.models.layers.feed_forward import FeedForward
-from meshmoe.models.moe.layer import MoE
+from meshmoe.models.layers.module import Forward, Wrapper, style_of
+from meshmoe.models.runtime import TensorGroup
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.mesh import Axis
-from meshmoe.trainer.parallel.tensor.plan import TensorSelection, stream_norms
+from meshmoe.trainer.parallel.tensor.plan import TensorSelection, parent_of, residual_norms
 
-_TOKENS = -2  # the dimension, of [B, S, H] and of [T, H] alike
+_TOKEN_DIM = -2  # of [B, S, H] and of [T, H]
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
-def _stay(x: Tensor) -> Tensor:
+def tensor_group(axis: Axis) -> TensorGroup:
+    """Describe the tensor axis to the modules that run a collective inside themselves."""
+    all_reduce = torch.compiler.disable(partial(collectives.add_up, axis=axis))
+    all_gather = partial(collectives.gather, axis=axis, dim=0)
+    return TensorGroup(axis.rank, axis.size, all_reduce, all_gather)
+
+
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
-def _between(module: nn.Module, enter: Move, leave: Move) -> None:
-    """Wraps the method, so no name changes, and FSDP and recompute enclose the traffic."""
-    forward = module.forward
-    module.forward = lambda x, *more: leave(forward(enter(x), *more))
+def _between(before: Collective, after: Collective) -> Wrapper:
+    def wrapper(forward: Forward) -> Forward:
+        return lambda x, *args, **kwargs: after(forward(before(x), *args, **kwargs))
+
+    return wrapper
 
 
-def _on_own_tokens(
-    axis: Axis, forward: Callable[..., Tensor], x: Tensor, context: PassContext
-) -> Tensor:
-    length = x.shape[_TOKENS]
-    return forward(x, context.part(slice(axis.rank * length, (axis.rank + 1) * length)))
+def _on_local_tokens(axis: Axis, around: Wrapper) -> Wrapper:
+    """Give an MoE layer the context of this rank's tokens only, inside `around`."""
+
+    def wrapper(forward: Forward) -> Forward:
+        def with_local_context(x: Tensor, context: PassContext) -> Tensor:
+            length = x.shape[_TOKEN_DIM]
+            start = axis.rank * length
+            return forward(x, context.for_tokens(slice(start, start + length)))
+
+        return around(with_local_context)
+
+    return wrapper
 
 
-@torch.compiler.disable
-def _mean_over_ranks(axis: Axis, x: Tensor) -> Tensor:
-    return collectives.add_up(x, axis) / axis.size
-
-
-def _look_up_own_rows(
-    first: int, rows: int, forward: Callable[..., Tensor], tokens: Tensor
-) -> Tensor:
-    here = (tokens >= first) & (tokens < first + rows)
-    return forward((tokens - first) * here) * here[..., None]
-
-
-def share_vocabulary(model: Decoder, axis: Axis) -> None:
-    """Tells the head which rows it has, and which of those are padding."""
-    if model.head is None:
-        return
-    rows = len(
-        model.get_parameter("embed.weight" if model.config.tie_embeddings else "head.weight")
+def tensor_wrappers(model: nn.Module, selection: TensorSelection, axis: Axis) -> dict[str, Wrapper]:
+    """Return the wrapper of each module that needs collectives, by name."""
+    if axis.size == 1:
+        return {}
+    all_gather, reduce_scatter, local_chunk = (
+        partial(collective, axis=axis, dim=_TOKEN_DIM)
+        for collective in (collectives.gather, collectives.scatter_sum, collectives.own_part)
     )
-    real = min(max((model.config.vocab_size or 0) - axis.rank * rows, 0), rows)
+    sequence_parallel = bool(selection.sequence)
+    # Megatron's f and g: into a module that needs every token, and out of one with partial sums.
+    enter: Collective = all_gather if sequence_parallel else _identity
+    leave: Collective = reduce_scatter
+    on_token_shard = _between(_identity, _identity)
+    if not sequence_parallel:
+        leave = partial(collectives.add_up, axis=axis)
+        on_token_shard = _between(local_chunk, all_gather)
 
-    def over_all_ranks(own: Tensor) -> Tensor:
-        return collectives.gather(own[None], axis, 0).logsumexp(0)
-
-    if axis.size > 1 or real < rows:
-        joined = over_all_ranks if axis.size > 1 else None
-        model.head.share = VocabularyShare(axis.rank * rows, real, joined)
-
-
-def connect_tensor_ranks(model: nn.Module, selection: TensorSelection, axis: Axis) -> None:
-    gather, scatter_sum, own = (
-        partial(move, axis=axis, dim=_TOKENS)
-        for move in (collectives.gather, collectives.scatter_sum, collectives.own_part)
-    )
-    split = bool(selection.sequence)
-    # For a module that needs every token, and gives each a partial sum.
-    to_all: Move = gather if split else _stay
-    from_parts: Move = scatter_sum if split else partial(collectives.add_up, axis=axis)
     modules = dict(model.named_modules())
-    whole_norms = set(stream_norms(modules)) - set(selection.sequence)
+    replicated_norms = set(residual_norms(modules)) - set(selection.sequence)
+    wrappers: dict[str, Wrapper] = {}
     for name, module in modules.items():
-        if isinstance(module, Embedding):
-            rows = len(module.weight)
-            if module.padding is not None:
-                here = module.padding // rows == axis.rank
-                module.padding = module.padding % rows if here else None
-            module.forward = partial(_look_up_own_rows, axis.rank * rows, rows, module.forward)  # type: ignore[method-assign]
-            _between(module, _stay, from_parts)
-        elif isinstance(module, Head):
-            _between(module, to_all, _stay)
-        elif isinstance(module, FeedForward) and isinstance(
-            modules.get(name.rpartition(".")[0]), MoE
-        ):
-            if selection.cuts(name):  # the layer around it has taken this rank's tokens
-                _between(module, gather, scatter_sum)
-        elif isinstance(module, Attention | FeedForward) and selection.cuts(name):
-            _between(module, to_all, from_parts)
-        elif isinstance(module, Linear) and name in selection.rowwise:
-            module.terms = axis.size
-        elif isinstance(module, HeadNorm):
-            if module.specs["weight"].axes == ("heads",) and selection.cuts(
-                name.rpartition(".")[0]
-            ):
-                module.over_all_heads = partial(_mean_over_ranks, axis)
-        elif isinstance(module, MoE | FeedForward):
-            if isinstance(module, MoE):
-                module.forward = partial(_on_own_tokens, axis, module.forward)  # type: ignore[method-assign]
-            if not split:
-                _between(module, own, gather)
-        elif split and (isinstance(module, Attention) or name in whole_norms):
-            _between(module, gather, own)
-            if isinstance(module, RMSNorm):
-                module.alone = True
+        style, sharded = style_of(module).tensor, name in selection.sharded
+        if style == "embedding":
+            wrappers[name] = _between(_identity, leave)
+        elif style == "head":
+            wrappers[name] = _between(enter, _identity)
+        elif style == "moe":
+            wrappers[name] = _on_local_tokens(axis, on_token_shard)
+        elif style == "mlp" and style_of(modules[parent_of(name)]).tensor == "moe":
+            if sharded:  # shared experts: the MoE layer around them has only the local tokens
+                wrappers[name] = _between(all_gather, reduce_scatter)
+        elif sharded:
+            wrappers[name] = _between(enter, leave)
+        elif style == "mlp" and not sequence_parallel:
+            wrappers[name] = on_token_shard
+        elif sequence_parallel and (style == "mixer" or name in replicated_norms):
+            wrappers[name] = _between(all_gather, local_chunk)
+    return wrappers

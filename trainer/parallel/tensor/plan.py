@@ -1,14 +1,17 @@
-"""Matches `tp_plan` against a model, and refuses a plan that would give wrong results."""
+"""Matches `tp_plan` against a model, and refuses a plan that would give wrong results.
 
-import contextlib
+A projection is column-parallel if its weight's output axis is heads or width, and row-parallel if
+its input axis is. A token mixer or an MLP is sharded when the plan chooses all of its projections.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
-from meshmoe.models.attention.gqa import Attention
-from meshmoe.models.basic import RMSNorm
-from meshmoe.models.layers.feed_forward import FeedForward
+from meshmoe.models.layers.linear import TENSOR_PARALLEL_AXES
+from meshmoe.models.layers.module import ParameterSpec, style_of
+from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.cuts import require_heads, require_length
 from meshmoe.trainer.config.layout import KEYS, require_divides
 from meshmoe.trainer.config.patterns import select
@@ -16,7 +19,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.tp_plan import COLUMNS, ROWS, TpPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 
-_TAKES = {
+_ACCEPTED = {
     "colwise_parallel": f"the projections {listed(COLUMNS)}",
     "rowwise_parallel": f"the projections {listed(ROWS)}",
     "sequence_parallel": "the norms between layers",
@@ -25,78 +28,123 @@ _TAKES = {
 
 @dataclass(frozen=True)
 class TensorSelection:
-    """Module names. With one tensor rank there are none."""
+    """The module names that `tp_plan` has chosen. With one tensor rank there are none."""
 
     colwise: tuple[str, ...] = ()
     rowwise: tuple[str, ...] = ()
-    sequence: tuple[str, ...] = ()  # if there are any, the stream between layers is split
+    sequence: tuple[str, ...] = ()  # norms. If there are any, sequence parallelism is on.
+    sharded: frozenset[str] = frozenset()  # the mixers and MLPs whose projections those are
 
-    def cuts(self, module: str) -> bool:
-        """For an attention or a feed-forward module."""
-        return any(f"{module}.{name}" in self.rowwise for name in ROWS)
-
-
-def stream_norms(modules: Mapping[str, nn.Module]) -> list[str]:
-    norms = (name for name, module in modules.items() if isinstance(module, RMSNorm))
-    return [name for name in norms if not isinstance(_parent(modules, name), Attention)]
+    def is_sharded(self, name: str) -> bool:
+        """Return whether this is a sharded mixer or MLP, or a child of one."""
+        return name in self.sharded or parent_of(name) in self.sharded
 
 
-def _parent(modules: Mapping[str, nn.Module], name: str) -> nn.Module | None:
-    return modules.get(name.rpartition(".")[0])
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
-def _chosen(key: str, plan: TpPlanConfig, names: list[str], fitting: list[str]) -> tuple[str, ...]:
-    chosen: set[str] = set()
-    for pattern in getattr(plan, key):
-        # The defaults suit any of our models, with or without dense layers and gates.
-        usual = pattern in getattr(TpPlanConfig(), key)
-        with contextlib.suppress(*[UserError] * usual):
-            chosen.update(select(f"tp_plan.{key}", [pattern], fitting if usual else names))
-    for name in (name for name in names if name in chosen and name not in fitting):
-        raise UserError(
-            f"tp_plan.{key} chooses '{name}', which would give wrong results. It takes only "
-            f"{_TAKES[key]}.\nThe embedding and the head are always cut by vocabulary, and experts "
-            f"by {KEYS['expert_tensor']}."
-        )
-    return tuple(name for name in fitting if name in chosen)
+def runs_on_token_shard(name: str, module: nn.Module, selection: TensorSelection) -> bool:
+    """Return whether tensor ranks divide this module's tokens even without sequence parallelism."""
+    style = style_of(module).tensor
+    return style == "moe" or (style == "mlp" and name not in selection.sharded)
 
 
-def select_tensor_modules(modules: Mapping[str, nn.Module], config: RunConfig) -> TensorSelection:
-    plan, names, parallel = config.tp_plan, list(modules), config.parallel
-    inner = [name for name in names if isinstance(_parent(modules, name), Attention | FeedForward)]
-    columns, rows = ([n for n in inner if n.rpartition(".")[2] in ends] for ends in (COLUMNS, ROWS))
-    colwise = _chosen("colwise_parallel", plan, names, columns)
-    rowwise = _chosen("rowwise_parallel", plan, names, rows)
-    sequence = _chosen("sequence_parallel", plan, names, stream_norms(modules))
-    cut = {*colwise, *rowwise}
-    holders = {name.rpartition(".")[0]: name for name in (*colwise, *rowwise)}
+def residual_norms(modules: Mapping[str, nn.Module]) -> list[str]:
+    """List the norms of the hidden states between sublayers, as opposed to those inside a mixer."""
+    styles = {name: style_of(module).tensor for name, module in modules.items()}
+    return [n for n, style in styles.items() if style == "norm" and styles[parent_of(n)] != "mixer"]
+
+
+def select_tensor_modules(model: nn.Module, config: RunConfig) -> TensorSelection:
+    """Resolve `tp_plan`, and check that the tensor, Ulysses and ring sizes divide what they shard."""
+    plan, parallel = config.tp_plan, config.parallel
+    modules, specs = dict(model.named_modules()), parameter_specs(model)
+    names = [name for name in modules if name]
+    columns, rows = (_projections(modules, specs, dim) for dim in (0, 1))
+    colwise = _choose("colwise_parallel", plan, names, columns)
+    rowwise = _choose("rowwise_parallel", plan, names, rows)
+    sequence = _choose("sequence_parallel", plan, names, residual_norms(modules))
+    chosen = {*colwise, *rowwise}
+    sharded = {parent_of(name): name for name in (*colwise, *rowwise)}
     for name in (*columns, *rows):
-        if name not in cut and (other := holders.get(name.rpartition(".")[0])):
+        if name not in chosen and (sibling := sharded.get(parent_of(name))):
             key = "colwise_parallel" if name in columns else "rowwise_parallel"
             raise UserError(
-                f"tp_plan cuts '{other}' and not '{name}', which would give wrong results. Add "
-                f"that to tp_plan.{key}, or leave all of its module's projections whole."
+                f"tp_plan shards '{sibling}' and not '{name}', which would give wrong results. Add "
+                f"that to tp_plan.{key}, or leave all of its module's projections unsharded."
             )
     selection = TensorSelection()
     if parallel.tensor_parallel_size > 1:
-        selection = TensorSelection(colwise, rowwise, sequence * parallel.sequence_parallel)
-    _require_sizes(modules, config, selection)
+        _require_projection_pairs(sharded, colwise, rowwise)
+        if not parallel.sequence_parallel:
+            sequence = ()
+        selection = TensorSelection(colwise, rowwise, sequence, frozenset(sharded))
+    _require_sizes(model, specs, config, selection)
     return selection
 
 
-def _require_sizes(
-    modules: Mapping[str, nn.Module], config: RunConfig, selection: TensorSelection
+def _projections(
+    modules: Mapping[str, nn.Module], specs: Mapping[str, ParameterSpec], dim: int
+) -> list[str]:
+    """List the children of mixers and MLPs whose matrix can be sharded along `dim`."""
+    found = [
+        parent_of(parameter)
+        for parameter, spec in specs.items()
+        if len(spec.axes) == 2 and spec.axes[dim] in TENSOR_PARALLEL_AXES
+    ]
+    return [n for n in found if style_of(modules[parent_of(n)]).tensor in ("mixer", "mlp")]
+
+
+def _choose(key: str, plan: TpPlanConfig, names: list[str], accepted: list[str]) -> tuple[str, ...]:
+    chosen: set[str] = set()
+    for pattern in getattr(plan, key):
+        # A default pattern may match nothing: not every model has a dense layer, or a gate.
+        is_default = pattern in getattr(TpPlanConfig(), key)
+        try:
+            chosen.update(select(f"tp_plan.{key}", [pattern], accepted if is_default else names))
+        except UserError:
+            if not is_default:
+                raise
+    for name in names:
+        if name in chosen and name not in accepted:
+            raise UserError(
+                f"tp_plan.{key} chooses '{name}', which would give wrong results. It takes only "
+                f"{_ACCEPTED[key]}.\nThe embedding and the head are always sharded by vocabulary, "
+                f"and experts by {KEYS['expert_tensor']}."
+            )
+    return tuple(name for name in accepted if name in chosen)
+
+
+def _require_projection_pairs(
+    sharded: Mapping[str, str], colwise: tuple[str, ...], rowwise: tuple[str, ...]
 ) -> None:
-    model, sizes, key = config.model, config.parallel.sizes, KEYS["tensor"]
-    for name, module in modules.items():
-        ranks = sizes.tensor if selection.cuts(name) else 1
-        if isinstance(module, FeedForward):
-            width = len(module.up_proj.weight)
-            require_divides(key, ranks, f"the width of {name}, {width}", width)
-        elif isinstance(module, Attention):
-            require_heads(model, ranks, sizes.ulysses)
-    # A tensor rank owns a share of the tokens wherever one must not be computed twice.
-    dense = (name for name, module in modules.items() if isinstance(module, FeedForward))
-    shares = bool(selection.sequence or model.moe_layers) or not all(map(selection.cuts, dense))
-    sizes = sizes._replace(tensor=sizes.tensor if shares else 1)
-    require_length(config.train.seq_length, sizes)
+    """Refuse a module in which a user's layer, which declares no axes, has replaced one side."""
+    complete = {parent_of(name) for name in colwise} & {parent_of(name) for name in rowwise}
+    for module, projection in sharded.items():
+        if module not in complete:
+            raise UserError(
+                f"tp_plan shards '{projection}', but '{module}' lacks either a column-parallel or "
+                "a row-parallel projection of meshmoe's. Leave its projections out of tp_plan."
+            )
+
+
+def _require_sizes(
+    model: nn.Module,
+    specs: Mapping[str, ParameterSpec],
+    config: RunConfig,
+    selection: TensorSelection,
+) -> None:
+    sizes = config.parallel.sizes
+    for name, spec in specs.items():
+        if "width" in spec.axes and selection.is_sharded(parent_of(name)):
+            width = model.get_parameter(name).shape[spec.axes.index("width")]
+            what = f"the width of {parent_of(parent_of(name))}, {width}"
+            require_divides(KEYS["tensor"], sizes.tensor, what, width)
+    shards_tokens = bool(selection.sequence)
+    for name, module in model.named_modules():
+        if style_of(module).context == "attention":
+            ranks = sizes.tensor if name in selection.sharded else 1
+            require_heads(config.model, ranks, sizes.ulysses)
+        shards_tokens |= runs_on_token_shard(name, module, selection)
+    require_length(config.train.seq_length, sizes if shards_tokens else sizes._replace(tensor=1))

@@ -1,0 +1,43 @@
+"""What a parallel layout gives a module: plain functions and numbers, and no process group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from meshmoe.models.attention.sdpa import AttentionCore
+from meshmoe.models.layers.module import Module
+from meshmoe.models.moe.aux_loss import CountPool
+from meshmoe.models.moe.backends import Backend
+from meshmoe.models.moe.dispatcher import Dispatcher
+
+
+@dataclass(frozen=True)
+class TensorGroup:
+    """This rank's tensor-parallel group. Both collectives are differentiable."""
+
+    rank: int
+    size: int
+    all_reduce: Callable[[Tensor], Tensor]
+    all_gather: Callable[[Tensor], Tensor]  # along the first dimension
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The argument of `Module.bind`. A module that is never bound runs as on one process."""
+
+    tensor: TensorGroup
+    tensor_sharded: bool  # whether `tp_plan` shards this module's heads or width
+    attention_core: AttentionCore  # with Ulysses and ring attention inside, if they are on
+    pool_counts: CountPool | None  # all-reduces tokens per expert; None if the group has one rank
+    # For a module with expert weights: takes the count of its local experts.
+    make_experts_runner: Callable[[int], tuple[Dispatcher, Backend]]
+    # Calls a pure function whose result selective recompute may drop and compute again.
+    run_cheap: Callable[..., Tensor]
+
+
+def bind(model: nn.Module, runtime_for: Callable[[str], Runtime]) -> None:
+    """Bind every module that takes a runtime to the one for its name."""
+    for name, module in model.named_modules():
+        if isinstance(module, Module):
+            module.bind(runtime_for(name))
