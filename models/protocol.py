@@ -27,7 +27,7 @@ from meshmoe.models.targets import TargetError
 _SEQUENCES = 2
 # Uneven shards, so that no window or stride of a user's can line up with all of their edges.
 _SHARD_LENGTHS = 5, 8, 1, 11, 7
-_TOLERANCE = 1e-3  # of a token's output norm. Rounding in fp32 stays far below it.
+_TOLERANCE = 1e-4  # of a token's output norm. Rounding in fp32 stays far below it.
 _MAX_TIES = 2  # tokens that rounding may route differently. Mixing shows at every shard's edge.
 
 

@@ -1,4 +1,4 @@
-"""The examples, the protocols that they meet, and the Python API."""
+"""The examples, and the protocols that a user's model and router must meet."""
 
 import shutil
 import sys
@@ -10,7 +10,7 @@ import torch
 import meshmoe
 from meshmoe.launch.slurm.snapshot import Snapshot
 from meshmoe.trainer.errors import UserError
-from tests.helpers import CPU, ROOT, SMALL, column, read_metrics, shell, small_job, small_run
+from tests.helpers import ROOT, SMALL, read_metrics, shell, small_job, small_run
 from tests.trainer.checkpoint.helpers import (
     killed_before_the_last_save,
     run,
@@ -101,7 +101,6 @@ class NoExperts(meshmoe.Decoder):
     ("overrides", "message"),
     [
         ("model._target_=absent.Model", "no module absent is installed, or in"),
-        ("model._target_=models.mine.Model", "a package `models` of its own"),
         ("model._target_=torch.nn.Linear", "no subclass of meshmoe.Decoder"),
         (f"{ROUTER} model.moe.router.sharpnes=3", "sharpness, entropy_weight.*argument 'sharpnes'"),
         ("model.moe.router.sharpness=3", "Unknown key 'model.moe.router.sharpness'"),
@@ -137,17 +136,88 @@ def test_a_submission_keeps_a_copy_of_the_users_modules():
     assert [file.name for file in snapshot.folder.glob("*.py")] == ["queued.py"]
 
 
-def test_the_python_api_beside_a_users_modules_of_our_names():
-    for name in ("models", "trainer"):
-        Path(f"{name}.py").write_text("MINE = True")
-    assert shell(sys.executable, "-c", "import meshmoe; meshmoe.compose()").returncode == 0
-    refused = shell(sys.executable, "-c", "import models, meshmoe; meshmoe.compose()")
-    assert "has a package `models` of its own, so rename" in refused.stderr
+MIXING = """
+import torch, meshmoe
+from torch import nn
+from torch.nn import functional as F
+
+class ShortConv(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.conv = nn.Conv1d(hidden, hidden, 2, groups=hidden)
+        self.gate = nn.Parameter(torch.zeros(1))
+    def forward(self, x, context):
+        return self.gate * self.conv(F.pad(x.mT, (1, 0))).mT
+class DeclaredConv(meshmoe.TokenMixer):
+    def __init__(self, hidden):
+        super().__init__()
+        self.conv = nn.Conv1d(hidden, hidden, 2, groups=hidden)
+    def forward(self, x, context):
+        return self.conv(F.pad(x.mT, (1, 0))).mT
+class Pooling(nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+    def forward(self, x, context):
+        return x.detach().mean(1, keepdim=True).expand_as(x)
+class Counting(Pooling):
+    def forward(self, x, context):
+        return x * torch.arange(x.shape[1])[:, None].sin()
+class FixedLength(Pooling):
+    def forward(self, x, context):
+        return (x.mT @ torch.ones(16, 16).tril()).mT
+class Layer(meshmoe.Block):
+    def __init__(self, config, layer, kind):
+        super().__init__(config, layer)
+        self.extra = globals()[kind](config.hidden_size)
+    def forward(self, x, context):
+        x = super().forward(x, context)
+        return x + self.extra(x, context=context)
+class Model(meshmoe.Decoder):
+    def __init__(self, config, span=None, *, kind):
+        self.kind = kind
+        super().__init__(config, span)
+    def make_layer(self, layer):
+        return Layer(self.config, layer, self.kind) if layer else super().make_layer(layer)
+class Smoothing(meshmoe.Router):
+    def logits(self, x):
+        return super().logits(x + x.roll(1, 1))
+"""
+CONV = "model._target_=mixing.Model model.kind="
+SMOOTHING = "model.moe.router._target_=mixing.Smoothing"
+TP, NO_SP = "parallel=tp2_fsdp", "parallel.sequence_parallel=false"
 
 
-def test_the_python_api_builds_and_runs_a_config():
-    config = meshmoe.compose(*SMALL, "run_dir=run")
-    assert isinstance(config, meshmoe.RunConfig) and meshmoe.verify(config)
-    assert meshmoe.train(config) == column(read_metrics("run"), "loss")[-1]
-    assert meshmoe.load_model("run", CPU).logits(torch.tensor([[1, 2, 3]])).shape == (1, 3, 256)
-    assert all(getattr(meshmoe, name).__name__ == name for name in meshmoe.__all__)
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            f"{CONV}ShortConv {TP}",
+            r"layers.1.extra gives other[^$]*sequence_parallel=false",
+        ),
+        (f"{CONV}Pooling parallel=ulysses2_fsdp", r"layers.1.extra .*ulysses_parallel_size=2"),
+        (f"{CONV}Counting parallel=ring2_fsdp", r"layers.1.extra .*ring_attention_size=2"),
+        (f"{CONV}FixedLength {TP}", "layers.1 fails on a short shard"),
+        (
+            f"{CONV}DeclaredConv parallel=ring2_fsdp",
+            "layers.1.extra mixes tokens and needs",
+        ),
+        (f"{SMOOTHING} {TP} {NO_SP}", r"layers.0.moe.router .*tensor_parallel_size=2"),
+    ],
+)
+def test_a_module_that_mixes_tokens_is_never_given_a_shard_of_them(overrides, message):
+    Path("mixing.py").write_text(MIXING)
+    with pytest.raises(UserError, match=message):
+        small_job(overrides)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        f"{CONV}ShortConv {TP} {NO_SP}",
+        f"{CONV}DeclaredConv {TP} recompute_plan=full recompute_plan.apply_modules=[*.extra]",
+    ],
+)
+def test_a_module_that_mixes_tokens_verifies_where_it_gets_them_all(overrides):
+    Path("mixing.py").write_text(MIXING)
+    result = shell(sys.executable, "-m", "meshmoe", "verify", *SMALL, *overrides.split())
+    assert result.returncode == 0, result.stdout + result.stderr

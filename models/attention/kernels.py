@@ -95,7 +95,12 @@ def attention_candidates(
 
 @torch.compiler.assume_constant_result
 def _choose(
-    requested: str, device: torch.device, dtype: torch.dtype, qk_size: int, v_size: int, masked: bool
+    requested: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    qk_size: int,
+    v_size: int,
+    masked: bool,
 ) -> str:
     usable = usable_kernels(device, dtype, qk_size, v_size)
     capable = [kernel for kernel in usable if not (kernel == "cudnn" and masked)]

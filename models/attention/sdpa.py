@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads, repeat_kv, unpad_heads
+from meshmoe.models.attention.mixer import Documents
 
 # Queries [B, heads, S, D], keys [B, KV heads, S, D], values [B, KV heads, S, Dv],
 # the window, the documents and `kernels.attention` -> [B, heads, S, Dv]

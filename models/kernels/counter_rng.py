@@ -26,7 +26,7 @@ def _shift_right(bits: Tensor, by: int) -> Tensor:
 
 
 def random_bits(key: int, counter: Tensor) -> Tensor:
-    """Return output number `counter` (int64, from 0) of the SplitMix64 stream that starts at `key`."""
+    """Return output number `counter` (int64, from 0) of the SplitMix64 stream seeded by `key`."""
     bits = (counter + 1).mul_(_signed(0x9E3779B97F4A7C15)).add_(_signed(key))
     bits.bitwise_xor_(_shift_right(bits, 30)).mul_(_signed(0xBF58476D1CE4E5B9))
     bits.bitwise_xor_(_shift_right(bits, 27)).mul_(_signed(0x94D049BB133111EB))

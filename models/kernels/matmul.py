@@ -53,7 +53,9 @@ class Matmul:
         """Return whether a kernel may run GEMMs of its own in place of these."""
         cls = type(self)
         return (
-            cls.forward is Matmul.forward and cls.dgrad is Matmul.dgrad and cls.wgrad is Matmul.wgrad
+            cls.forward is Matmul.forward
+            and cls.dgrad is Matmul.dgrad
+            and cls.wgrad is Matmul.wgrad
         )
 
 

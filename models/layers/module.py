@@ -129,7 +129,7 @@ class _Wrapped(nn.Module):
 
 
 @functools.cache
-def _wrapped_class(cls: type[nn.Module]) -> type[nn.Module]:
+def _wrapped_class(cls: type) -> type[nn.Module]:
     return type(cls.__name__, (_Wrapped, cls), {"__module__": cls.__module__})
 
 
@@ -144,5 +144,5 @@ def wrap(module: nn.Module, wrapper: Wrapper) -> None:
     else:
         inner = module.forward
         vars(module).pop("forward", None)  # one that was set on the instance would hide ours
-        module.__class__ = _wrapped_class(type(module))
+        module.__class__ = _wrapped_class(type(module))  # type: ignore[arg-type]
     vars(module)["wrapped_forward"] = wrapper(inner)

@@ -75,4 +75,6 @@ def initialise(model: nn.Module, *, seed: int, std: float) -> None:
     specs = parameter_specs(model)
     for name, weight in model.named_parameters():
         origin = [0] * weight.ndim
-        initialise_shard(weight, name, specs[name], shape=weight.shape, offsets=origin, seed=seed, std=std)
+        initialise_shard(
+            weight, name, specs[name], shape=weight.shape, offsets=origin, seed=seed, std=std
+        )

@@ -22,7 +22,7 @@ def random_tokens(batch=3, length=20):
     return torch.randint(50, (batch, length), generator=torch.Generator().manual_seed(0))
 
 
-def context_for(x, real=None, **settings):
-    real = torch.ones(x.shape[:2], dtype=torch.bool) if real is None else real
+def context_for(x, token_mask=None, **settings):
+    token_mask = torch.ones(x.shape[:2], dtype=torch.bool) if token_mask is None else token_mask
     settings = {"samples": torch.arange(len(x)), "training": True, **settings}
-    return PassContext(torch.arange(x.shape[1])[None], real, **settings)
+    return PassContext(torch.arange(x.shape[1])[None], token_mask, **settings)

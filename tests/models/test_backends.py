@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from meshmoe.models.kernels import groups
+from meshmoe.models.kernels import rehearsal
 from meshmoe.models.kernels.activations import ACTIVATIONS
-from meshmoe.models.kernels.cpu import threads
-from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.cpu import experts, threads
+from meshmoe.models.kernels.wgrad import GradientSum
 from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 
@@ -38,7 +38,7 @@ def run(
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_MEAN_COST", 1)
+    monkeypatch.setattr(threads, "_MIN_MEAN_COST", 1)
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(1)
@@ -49,13 +49,13 @@ GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 @pytest.fixture(params=["cpu", "small blocks", "threads", "grouped", GPU])
 def device(request, monkeypatch):
-    """`grouped` is an accelerator's path, run on the CPU."""
+    """`grouped` is the GPU's path, run on the CPU."""
     if request.param == "threads":
         request.getfixturevalue("two_threads")
     if request.param in ("small blocks", "threads"):
-        monkeypatch.setattr(groups, "CPU_BLOCK_BYTES", 128)
+        monkeypatch.setattr(experts, "CPU_BLOCK_BYTES", 128)
     if request.param == "grouped":
-        monkeypatch.setattr(groups, "in_blocks", lambda device: False)
+        monkeypatch.setattr(rehearsal, "takes_cpu_path", lambda device: False)
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -90,7 +90,7 @@ def test_grouped_mm_is_given_no_row_past_its_last_offset(monkeypatch, dtype):
         return real(left, right, offs=offs)
 
     monkeypatch.setattr(F, "grouped_mm", checked)
-    monkeypatch.setattr(groups, "in_blocks", lambda device: False)
+    monkeypatch.setattr(rehearsal, "takes_cpu_path", lambda device: False)
     run(fused, ROUTINGS["some experts are elsewhere"], dtype=dtype)
     assert seen == [True] * 6
 
@@ -115,12 +115,12 @@ def test_gradients_written_to_a_running_sum_equal_those_that_autograd_adds(devic
     assert_within_bounds(actual | totals, expected)
 
 
-def test_even_pieces_get_a_core_each_and_a_large_one_gets_all(two_threads):
+def test_even_tasks_get_a_core_each_and_a_large_one_gets_all(two_threads):
     seen, together = {}, threading.Barrier(2, timeout=20)
 
-    def note(piece):
-        seen[piece] = torch.get_num_threads(), torch.is_grad_enabled()
-        if piece != "large":
+    def note(task):
+        seen[task] = torch.get_num_threads(), torch.is_grad_enabled()
+        if task != "large":
             together.wait()
 
     with torch.no_grad():
@@ -128,4 +128,4 @@ def test_even_pieces_get_a_core_each_and_a_large_one_gets_all(two_threads):
     assert seen == {"large": (2, False), "a": (1, False), "b": (1, False)}
     assert torch.get_num_threads() == 2
     with pytest.raises(ZeroDivisionError):
-        threads.for_each(lambda piece: 1 / piece, [1, 0], [1, 1])
+        threads.for_each(lambda task: 1 / task, [1, 0], [1, 1])

@@ -74,7 +74,7 @@ def test_matches_transformers_qwen3_moe(settings, backend):
     )
 
 
-def test_ranges_of_layers_chain_to_the_whole():
+def test_ranges_of_layers_chain_to_the_full_model():
     model, tokens = small_model(num_layers=3), random_tokens()
     x = tokens
     for layers, first, last in ((range(0), 1, 0), (range(2), 0, 0), (range(2, 3), 0, 1)):
@@ -91,7 +91,7 @@ def test_parameter_counts():
     assert small_model().count_parameters() == (dense + 6 * expert, dense + 2 * expert)
 
 
-def test_chunked_loss_equals_its_plain_twin():
+def test_chunked_loss_equals_its_reference():
     torch.manual_seed(0)
     x, weight = (torch.randn(n, 8, dtype=torch.float64, requires_grad=True) for n in (1300, 40))
     labels = torch.randint(40, (1300,))
@@ -117,3 +117,15 @@ def test_models_never_touch_torch_distributed():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
                 assert "distributed" not in ast.unparse(node), file
+
+
+def test_the_parallel_code_knows_no_module_by_its_class():
+    files = list((ROOT / "trainer/parallel").rglob("*.py"))
+    calls = [
+        node
+        for file in files
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+    ]
+    classes = {name for call in calls for name in ast.unparse(call.args[1]).split(" | ")}
+    assert files and classes <= {"Tensor", "DTensor", "nn.Parameter"}

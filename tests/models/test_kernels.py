@@ -1,4 +1,4 @@
-"""Each fast path beside its plain twin, and what it keeps for the backward pass."""
+"""Each fast path beside its reference implementation, and what it saves for the backward pass."""
 
 import pytest
 import torch
@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from meshmoe.models.flops import attention_core_flops, flops_per_token
-from meshmoe.models.kernels.activations import ACTIVATIONS, Unit, activate
+from meshmoe.models.kernels.activations import ACTIVATIONS, GLU, activate
 from meshmoe.models.kernels.loss import summed_cross_entropy
+from meshmoe.models.kernels.matmul import fp32_linear, fused_linear
 from meshmoe.models.kernels.norms import rms_norm
-from meshmoe.models.kernels.products import fp32_linear, joint_linear
-from meshmoe.models.kernels.rope import apply_rope, plain_rotate
+from meshmoe.models.kernels.rope import apply_rope, reference_rope
 from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
 from tests.helpers import assert_within_bounds
 from tests.models.helpers import context_for, random_tokens, small_model
@@ -20,7 +20,7 @@ ANGLES = torch.arange(20.0).view(5, 1, 4)
 COS, SIN = ANGLES.cos().repeat(1, 1, 2), torch.cat([-ANGLES.sin(), ANGLES.sin()], -1)
 LABELS = torch.arange(600) % 40
 
-TWINS = {
+FAST_PATHS = {
     "rms_norm": (
         lambda x, w: rms_norm((x + 1)[..., 1:, :], w, 0.1),
         lambda x, w: F.rms_norm((x + 1)[..., 1:, :], (8,), w, 0.1),
@@ -28,11 +28,11 @@ TWINS = {
     ),
     "rotate": (
         lambda x: apply_rope(x, COS.to(x), SIN.to(x)),
-        lambda x: plain_rotate(x, COS, SIN),
+        lambda x: reference_rope(x, COS, SIN),
         [(2, 5, 3, 8)],
     ),
-    "joint_linear": (
-        joint_linear,
+    "fused_linear": (
+        fused_linear,
         lambda x, *weights: torch.cat([F.linear(x, w) for w in weights], -1),
         [(2, 5, 8), (6, 8), (3, 8), (3, 8)],
     ),
@@ -44,13 +44,13 @@ TWINS = {
     ),
 } | {
     f"{name} in {parts}": (
-        lambda x, unit=unit: activate(x, unit),
-        unit.plain,
+        lambda x, glu=glu: activate(x, glu),
+        glu.forward,
         [(2, 5, 8)],
     )
     for name in ACTIVATIONS
     for parts in (1, 2)
-    for unit in [Unit(name, parts)]
+    for glu in [GLU(name, parts)]
 }
 
 
@@ -63,9 +63,9 @@ def results(function, shapes, dtype=torch.float32, device="cpu"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("fast", "plain", "shapes"), TWINS.values(), ids=TWINS)
-def test_fast_path_equals_its_twin(fast, plain, shapes, device):
-    expected = results(plain, shapes)
+@pytest.mark.parametrize(("fast", "expected_of", "shapes"), FAST_PATHS.values(), ids=FAST_PATHS)
+def test_fast_path_equals_its_reference(fast, expected_of, shapes, device):
+    expected = results(expected_of, shapes)
     assert_within_bounds(results(fast, shapes, device=device), expected)
     for dtype in (torch.bfloat16, torch.float16):
         for key, tensor in results(fast, shapes, dtype, device).items():
@@ -93,7 +93,7 @@ def test_the_loss_never_holds_all_the_logits(dtype):
     assert seen.largest == 2048 * 100 / 4
 
 
-def test_experts_sort_once_and_keep_one_product():
+def test_experts_sort_once_and_keep_one_matmul():
     shapes, kept = [(50, 16), (50, 2), (4, 2, 8, 16), (4, 16, 8)], []
     inputs = x, weights, *matrices = [torch.randn(shape, requires_grad=True) for shape in shapes]
     routing = Routing(torch.rand(50, 4).topk(2).indices, weights, 100)
@@ -104,7 +104,7 @@ def test_experts_sort_once_and_keep_one_product():
     assert [t.shape for t in kept if all(t is not given for given in inputs)] == [(100, 2 * 8)]
 
 
-def test_queries_keys_and_values_come_from_one_product_and_so_do_gate_and_up():
+def test_queries_keys_and_values_come_from_one_matmul_and_so_do_gate_and_up():
     model, tokens = small_model(num_layers=1, moe={"num_experts": 0}), random_tokens()
     with Operations() as seen:
         model(tokens, context_for(tokens))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from meshmoe.models.moe import choice
+from meshmoe.models.moe import top_k
 from tests.helpers import compose
 from tests.models.helpers import context_for, small_config, small_model
 
@@ -54,13 +54,13 @@ def test_widths(overrides, expert, dense):
 
 def test_capacity_drops_the_lowest_scores_and_never_counts_padding():
     layer, x = layer_and_input({"capacity_factor": 0.7})
-    real = torch.arange(10) < torch.tensor([10, 10, 3])[:, None]
-    context = context_for(x, real)
+    token_mask = torch.arange(10) < torch.tensor([10, 10, 3])[:, None]
+    context = context_for(x, token_mask)
     ids, weights = layer.router(x, context)
     report, scores = context.reports[0], (x @ layer.router.weight.T).softmax(-1)
     capacity = math.ceil(0.7 * 23 * 2 / 6)
     for expert in range(6):
-        wanted = scores[..., expert][(report.choices == expert).any(-1) & real]
+        wanted = scores[..., expert][(report.choices == expert).any(-1) & token_mask]
         kept = scores[..., expert][(ids == expert).any(-1)]
         assert sorted(kept.tolist()) == sorted(wanted.tolist())[-capacity:]
     assert report.dropped == (report.counts - capacity).clamp(min=0).sum() > 0
@@ -76,12 +76,12 @@ def test_jitter_depends_on_seed_sample_layer_and_position_alone():
     def noise(x=ones, layer=0, **settings):
         return model.routers()[layer]._jittered(x, context_for(x, **settings))
 
-    whole = noise()
-    assert 0.75 <= whole.min() < 0.76 and 1.24 < whole.max() <= 1.25
-    assert len(whole.unique()) > 0.99 * whole.numel()
-    assert torch.equal(noise(ones[:1, :4], samples=torch.tensor([2])), whole[2:, :4])
-    assert not torch.equal(noise(seed=1), whole)
-    assert not torch.equal(noise(layer=1), whole)
+    full = noise()
+    assert 0.75 <= full.min() < 0.76 and 1.24 < full.max() <= 1.25
+    assert len(full.unique()) > 0.99 * full.numel()
+    assert torch.equal(noise(ones[:1, :4], samples=torch.tensor([2])), full[2:, :4])
+    assert not torch.equal(noise(seed=1), full)
+    assert not torch.equal(noise(layer=1), full)
     assert torch.equal(noise(training=False), ones)
 
 
@@ -111,13 +111,13 @@ def test_groups_can_be_ranked_by_their_best_score():
     scores = torch.tensor([0.9, 0.0, 0.1, 0.6, 0.5, 0.2])
     for ranking, expected in (("max", [0, 2]), ("top2", [3, 4])):
         moe = small_config(router={"num_groups": 2, "group_score": ranking}).moe
-        assert choice.top_experts(scores, moe).tolist() == expected
+        assert top_k.top_experts(scores, moe).tolist() == expected
 
 
 def test_a_near_tie_between_groups_is_a_small_gap():
     moe = small_config(router={"num_groups": 2}).moe
     scores = torch.tensor([0.9, 0.1, 0.0, 0.5, 0.500001, 0.2])
-    assert choice.replay_gap(scores, torch.tensor([0, 1]), moe) < choice.TIE
-    assert choice.replay_gap(scores, torch.tensor([0, 2]), moe) == pytest.approx(0.1)
+    assert top_k.replay_gap(scores, torch.tensor([0, 1]), moe) < top_k.TIE
+    assert top_k.replay_gap(scores, torch.tensor([0, 2]), moe) == pytest.approx(0.1)
     scores[3] = 0.8
-    assert choice.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(0.8 - 0.1)
+    assert top_k.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(0.8 - 0.1)

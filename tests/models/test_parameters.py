@@ -1,13 +1,14 @@
 import torch
 
 from meshmoe.models.kernels.counter_rng import normal, random_bits
-from meshmoe.models.layers.parameters import ParameterSpec, fill_slice, parameter_specs
+from meshmoe.models.layers.module import ParameterSpec
+from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
 from tests.models.helpers import small_model
 
 
 def draw(local_shape, offsets, name="w", seed=0):
     local, spec = torch.empty(local_shape), ParameterSpec(("expert", "width", "hidden"))
-    fill_slice(local, name, spec, shape=(6, 300, 301), offsets=offsets, seed=seed, std=0.5)
+    initialise_shard(local, name, spec, shape=(6, 300, 301), offsets=offsets, seed=seed, std=0.5)
     return local
 
 
@@ -32,10 +33,10 @@ def test_values_are_normal():
 
 
 def test_any_slice_equals_that_part_of_the_whole():
-    whole = draw((6, 300, 301), (0, 0, 0))
-    assert abs(whole.std() - 0.5) < 0.005
-    assert torch.equal(draw((2, 300, 301), (3, 0, 0)), whole[3:5])
-    assert torch.equal(draw((1, 7, 5), (5, 290, 13)), whole[5:, 290:297, 13:18])
+    full = draw((6, 300, 301), (0, 0, 0))
+    assert abs(full.std() - 0.5) < 0.005
+    assert torch.equal(draw((2, 300, 301), (3, 0, 0)), full[3:5])
+    assert torch.equal(draw((1, 7, 5), (5, 290, 13)), full[5:, 290:297, 13:18])
 
 
 def test_names_and_all_bits_of_the_seed_matter():

@@ -13,8 +13,8 @@ def router_and_input(**moe):
 def test_losses_and_their_gradient_follow_the_formulas():
     router, x = router_and_input(balance_loss_weight=0.7, z_loss_weight=0.2)
     lengths = [10, 4, 0]
-    real = torch.arange(10) < torch.tensor(lengths)[:, None]
-    context = context_for(x, real, router_loss_scale=1 / 14)
+    token_mask = torch.arange(10) < torch.tensor(lengths)[:, None]
+    context = context_for(x, token_mask, aux_loss_scale=1 / 14)
     _, weights = router(x, context)
     (weights * 0).sum().backward()
 

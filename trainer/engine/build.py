@@ -32,8 +32,9 @@ def _require_attention_kernel(job: Job, device: torch.device) -> None:
         masks = ", with document masks" if job.separates_documents else ""
         install = " It needs sm90 and the flash_attn_3 package." if requested == "flash3" else ""
         raise UserError(
-            f"kernels.attention={requested} can run no layer of this model on this {device.type} device "
-            f"in {job.precision}{masks}.{install} Use one of {', '.join(dict.fromkeys(capable))}."
+            f"kernels.attention={requested} can run no layer of this model on this {device.type} "
+            f"device in {job.precision}{masks}.{install} "
+            f"Use one of {', '.join(dict.fromkeys(capable))}."
         )
 
 

@@ -92,7 +92,11 @@ def generate(
         if len(tokens) > window:  # the context now slides, which changes every cached key
             cache = None
         unseen = tokens[-window:] if cache is None else tokens[cache.length :]
-        logits = model.logits(torch.tensor([unseen], device=device), cache)[0, -1, :vocabulary].double().cpu()
+        logits = (
+            model.logits(torch.tensor([unseen], device=device), cache)[0, -1, :vocabulary]
+            .double()
+            .cpu()
+        )
         if not logits.isfinite().all():
             raise UserError("The model's output is not finite. Try an earlier checkpoint.")
         probabilities = ((logits - logits.max()) / max(temperature, 1e-30)).softmax(-1)

@@ -197,7 +197,9 @@ def _materialise(
         replica, replicas = placement.replica(meshes.rank)
         local(parameter)[rows:].zero_()
         shards.append(
-            ParameterShard(name, specs[name], parameter, placement, offsets, rows, replica, replicas)
+            ParameterShard(
+                name, specs[name], parameter, placement, offsets, rows, replica, replicas
+            )
         )
     return shards
 

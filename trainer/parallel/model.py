@@ -118,7 +118,7 @@ class ShardedModel:
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """Prepare for calls to `forward`. They run eagerly: there are too few to repay a compile."""
+        """Prepare for calls to `forward`. They run eagerly, as too few to repay a compile."""
         if self.tied is not None:
             self.tied.share_weights()
         stance = torch.compiler.set_stance if self.compiled else contextlib.nullcontext

@@ -111,7 +111,7 @@ def _place(
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a DTensor, or a plain tensor as it is, detached and not copied."""
+    """Return a DTensor's local shard, or a plain tensor as it is, detached and not copied."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 

@@ -86,7 +86,9 @@ class Reference:
         token_mask = torch.cat([batch.real for batch in batches]).cpu()
         experts = self._config.model.moe.num_experts
         counts = {n: ids[n][token_mask].flatten().bincount(minlength=experts) for n in ids}
-        means = {layer: dict(values) for layer, values in metrics.items()}
+        means: dict[int, dict[str, float]] = {
+            layer: dict(values) for layer, values in metrics.items()
+        }
         return ReferenceStep(losses, squares**0.5, ids, counts, means)
 
     def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:

@@ -9,12 +9,12 @@ from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul
-from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 from meshmoe.models.kernels.triton.glu import glu, glu_backward
 from meshmoe.models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
 from meshmoe.models.kernels.triton.permute import unpermute
 from meshmoe.models.kernels.triton.sort import ExpertRows, sort_by_expert
 from meshmoe.models.kernels.triton.tiles import Schedule
+from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 
 
 class _Call(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshmoe.launch.rank import Rank
-from meshmoe.models.kernels import groups
+from meshmoe.models.kernels import rehearsal
 from meshmoe.trainer.data.prefetch import fetched_ahead
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
@@ -49,7 +49,7 @@ def waits_of_an_accelerator(job):
         return lambda tensor: events.append(name) or method(tensor)
 
     with (
-        mock.patch.object(groups, "in_blocks", lambda device: False),
+        mock.patch.object(rehearsal, "takes_cpu_path", lambda device: False),
         mock.patch.object(
             PendingOutcome, "wait", lambda _: events.append("read") or mock.Mock(skipped=False)
         ),
@@ -79,7 +79,7 @@ def test_the_host_waits_only_at_log_lines(ranks, size, settings, splits):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_a_step_never_waits_for_a_gpu(optimizer):
     if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("torch's grouped product waits for its sizes on this GPU")
+        pytest.skip("torch's grouped GEMM waits for its sizes on this GPU")
     job = small_job(f"device=cuda precision=bf16 parallel.world_size=1 optimizer={optimizer}")
     with joined(Rank(), "cuda", 60) as device:
         run = build(job, device)
@@ -114,12 +114,14 @@ def casts_and_gradients(job):
 
 def test_weights_are_cast_once_a_step_and_gradients_add_up_in_fp32(ranks):
     job = "precision=bf16 router=balanced train.micro_batch_size="
-    (once, whole), (casts, summed) = (
+    (once, unsplit), (casts, summed) = (
         ranks(1, casts_and_gradients, small_job(job + size))[0] for size in ("24", "1")
     )
-    assert casts == once == [name for name in whole if "router" not in name and "embed" not in name]
+    assert (
+        casts == once == [name for name in unsplit if "router" not in name and "embed" not in name]
+    )
     for name, grad in summed.items():
-        grad, expected = torch.from_numpy(grad), torch.from_numpy(whole[name])
+        grad, expected = torch.from_numpy(grad), torch.from_numpy(unsplit[name])
         assert (grad - expected).norm() <= torch.finfo(torch.bfloat16).eps * expected.norm(), name
         assert not torch.equal(grad, grad.bfloat16().float()), name
 

@@ -12,8 +12,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, unpad_heads
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
 from meshmoe.trainer import compat
 from meshmoe.trainer.parallel import collectives

@@ -17,7 +17,7 @@ def pairs_by_rank(expert_ids: Tensor, experts_per_rank: int, ranks: int) -> Tens
 
 
 def pack(routing: Routing) -> Tensor:
-    """Join ids and routing weights in one fp32 tensor [T, 2K]. It is exact and saves a collective."""
+    """Join ids and routing weights in fp32, [T, 2K]. That is exact, and saves a collective."""
     return torch.cat([routing.expert_ids.float(), routing.weights.float()], dim=1)
 
 

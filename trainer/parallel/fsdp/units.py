@@ -41,7 +41,7 @@ def is_resident(name: str, job: Job, selection: Selection) -> bool:
 
 
 def share_buffers(stages: Iterable["Units"]) -> None:
-    """Make a rank's stages share FSDP's streams, so that only one reduce-scatter buffer is kept."""
+    """Make a rank's stages share FSDP's streams, so that they keep one reduce-scatter buffer."""
     share_comm_ctx([units.by_name[""] for units in stages if units.by_name])
 
 
@@ -82,7 +82,9 @@ class Units:
         self.by_name = {name: model.get_submodule(name) for name in order}
         for hook in selection.hooks:
             inside = [name for name in order if is_within(name, [hook])]
-            self._hook(model.get_submodule(hook), inside, [name for name in inside if reshards[name]])
+            self._hook(
+                model.get_submodule(hook), inside, [name for name in inside if reshards[name]]
+            )
         self._prefetch(model, order)
 
     def _reshards(self, mesh: DeviceMesh) -> bool:
@@ -110,7 +112,7 @@ class Units:
             offload_policy=CPUOffloadPolicy(pinned) if plan.cpu_offload else OffloadPolicy(),
             ignored_params=ignored,
         )
-        # The loss is already divided by the step's global count, so gradients are default_plan sums.
+        # The loss is already divided by the step's global count, so gradients are plain sums.
         # FSDP's mean would divide experts and dense weights by different numbers. A lone rank has
         # nothing to divide, and would pay for a copy.
         module.set_force_sum_reduction_for_comms(True)
@@ -159,7 +161,7 @@ class Units:
                 unit.unshard(async_op=True)
 
     def begin_micro_batch(self, *, last: bool, deferring: bool = False) -> None:
-        """Set up the next backward pass. If `deferring`, `finish_deferred` reduces its gradients."""
+        """Set up the next backward pass. If `deferring`, reducing is left to `finish_deferred`."""
         if (root := self.by_name.get("")) is None:
             return
         root.set_is_last_backward(last and not deferring)

@@ -129,7 +129,9 @@ class Pipeline:
 
     def _receive(self, kind: Kind, stage: int) -> Transfer:
         source = self._plan.home(stage - 1 if kind == "F" else stage + 1)
-        return self._links.receive(self._hidden_buffer(self._batch, self._length, self._device), source)
+        return self._links.receive(
+            self._hidden_buffer(self._batch, self._length, self._device), source
+        )
 
     def _send(
         self, queues: dict[int, _Queues], kind: Kind, target: int, tensor: Tensor

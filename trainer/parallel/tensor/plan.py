@@ -57,7 +57,7 @@ def residual_norms(modules: Mapping[str, nn.Module]) -> list[str]:
 
 
 def select_tensor_modules(model: nn.Module, config: RunConfig) -> TensorSelection:
-    """Resolve `tp_plan`, and check that the tensor, Ulysses and ring sizes divide what they shard."""
+    """Resolve `tp_plan`, and check that the tensor and context sizes divide what they shard."""
     plan, parallel = config.tp_plan, config.parallel
     modules, specs = dict(model.named_modules()), parameter_specs(model)
     names = [name for name in modules if name]
