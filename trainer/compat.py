@@ -1,4 +1,8 @@
-"""Every private torch call and version check."""
+"""Holds the trainer's private torch calls and version checks, so that an upgrade touches one file.
+
+The sections are versions and devices, distributed, autograd and fused operators, attention kernels,
+and tracing.
+"""
 
 import contextlib
 import os
@@ -15,50 +19,53 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshmoe.trainer.errors import UserError
 
-_OLDEST_TORCH = (2, 11)
+_MIN_TORCH_VERSION = (2, 11)
 _aten = torch.ops.aten
 
-# torch has renamed these two, and warns about the old names.
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-# The kernels of torch.optim's fused optimizers. Its classes import the compiler, which is slow.
-fused_adamw: Callable[..., None] = torch._fused_adamw_
-fused_sgd: Callable[..., None] = torch._fused_sgd_
-
-DispatchMode = TorchDispatchMode
+# Versions and devices.
 
 
 def require_supported_torch() -> None:
-    if Version(torch.__version__).release < _OLDEST_TORCH:
-        oldest = ".".join(map(str, _OLDEST_TORCH))
+    """Raise a `UserError` if the installed torch is too old."""
+    if Version(torch.__version__).release < _MIN_TORCH_VERSION:
+        oldest = ".".join(map(str, _MIN_TORCH_VERSION))
         raise UserError(f"meshmoe needs torch {oldest} or later, and found {torch.__version__}.")
 
 
 def has_native_bf16(device_type: str) -> bool:
-    """Emulated bf16 is many times slower than fp32."""
+    """Return whether the hardware computes in bf16. Emulation is many times slower than fp32."""
     if device_type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return torch.get_device_module(device_type).is_bf16_supported(including_emulation=False)
 
 
 def use_expandable_segments() -> None:
-    """Routing gives buffers new sizes in every step, which would fragment fixed segments.
+    """Turn on the allocator's expandable segments, unless the user has configured the allocator.
 
-    A user's own allocator settings stand.
+    Routing changes the sizes of buffers in every step, which would fragment fixed segments.
     """
     if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+# Distributed.
+
+# Newer torch has renamed these two, and warns about the old names.
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
 def set_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """A mesh's groups wait 30 minutes, whatever the world's timeout."""
+    """Set a group's timeout. A new group has torch's default, whatever the world's timeout is."""
     public = getattr(dist, "set_timeout", None)  # newer torch warns about the private one
     (public or dist.distributed_c10d._set_pg_timeout)(timeout, group)
 
 
-def collectives_begun() -> dict[str, int]:
-    """By group, under a name that all of the group's members give it."""
+def collective_counts() -> dict[str, int]:
+    """Return how many collectives this rank has started in each of its process groups.
+
+    All members of a group use the same key for it, so their counts show which rank is behind.
+    """
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     counts = {}
     for group in groups:
@@ -67,26 +74,47 @@ def collectives_begun() -> dict[str, int]:
     return counts
 
 
-def in_backward() -> bool:
-    """Whether a forward that runs now is a recomputed one."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def finish_fsdp_backward(root: Any) -> None:
-    """What FSDP does at the end of a backward pass, for gradients that have come after that."""
+    """Run FSDP's end-of-backward callback, to reduce gradients computed after the backward pass."""
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
-# Attention kernels that give their log-sum-exp [B, heads, S]. Tensors are [B, heads, S, D].
+# Autograd and fused operators.
+
+
+def in_backward() -> bool:
+    """Return whether a backward pass is running, in which case a forward is a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+# The kernels behind torch.optim's fused optimizers. Its classes import the compiler, which is slow.
+fused_adamw: Callable[..., None] = torch._fused_adamw_
+fused_sgd: Callable[..., None] = torch._fused_sgd_
+
+
+def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, with a few kernel launches for all of them."""
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
+    """Return each tensor's L2 norm, with a few kernel launches for all of them."""
+    return list(torch._foreach_norm(tensors))
+
+
+# Attention kernels. Tensors are [B, heads, S, D]. A forward returns the output and its log-sum-exp
+# `lse`, which is [B, heads, S]. A backward takes both, and returns the gradients of q, k and v.
 
 
 def cpu_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Run torch's FlashAttention for the CPU."""
     return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal)
 
 
 def cpu_flash_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
+    """Run the backward pass of `cpu_flash`."""
     tensors = grad, q, k, v, out, lse
     return _aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal)
 
@@ -98,8 +126,8 @@ def _flash_window(window: int | None) -> dict[str, int]:
 def flash(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """FlashAttention. The output has a gradient, and the log-sum-exp has none."""
-    lengths = None, None, q.shape[2], k.shape[2]
+    """Run FlashAttention on a GPU. The output is differentiable, and `lse` is not."""
+    lengths = None, None, q.shape[2], k.shape[2]  # no cu_seqlens, and the two sequence lengths
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     results = _aten._flash_attention_forward(
         q, k, v, *lengths, 0.0, causal, False, **_flash_window(window)
@@ -117,29 +145,38 @@ def flash_backward(
     causal: bool,
     window: int | None = None,
 ) -> tuple[Tensor, ...]:
-    random_state = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))  # never read
+    """Run the backward pass of `flash`."""
+    # Dropout's random state, which is never read without dropout.
+    rng_state = (q.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
     lengths = None, None, q.shape[2], k.shape[2]
     tensors = (x.transpose(1, 2) for x in (grad, q, k, v, out))
     grads = _aten._flash_attention_backward(
-        *tensors, lse, *lengths, 0.0, causal, *random_state, **_flash_window(window)
+        *tensors, lse, *lengths, 0.0, causal, *rng_state, **_flash_window(window)
     )
     return tuple(x.transpose(1, 2) for x in grads)
 
 
 def varlen_flash(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, window: int | None
 ) -> Tensor:
-    """Causal, on a GPU, over [tokens, heads, D]. torch 2.11's public form takes no groups."""
-    lengths, band = (offsets, offsets, longest, longest), _flash_window(window)
-    return _aten._flash_attention_forward(q, k, v, *lengths, 0.0, True, False, **band)[0]
+    """Run causal FlashAttention over packed documents `[T, heads, D]`, and return the output.
+
+    The public variable-length attention of torch 2.11 does not support GQA.
+    """
+    lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    results = _aten._flash_attention_forward(
+        q, k, v, *lengths, 0.0, True, False, **_flash_window(window)
+    )
+    return results[0]
 
 
 def _token_major(x: Tensor) -> Tensor:
-    """Dense in memory as [B, S, heads, D]."""
+    """Return `x` with the same shape, and contiguous in memory as `[B, S, heads, D]`."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Run cuDNN's fused attention."""
     results = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal)
     return results[0], results[1].view(q.shape[:3])
 
@@ -147,16 +184,19 @@ def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tens
 def cudnn_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
-    # torch may find a cached plan by the strides of q, k and v alone, so the others' must not vary.
+    """Run the backward pass of `cudnn_attention`."""
+    # torch may look up a cached cuDNN graph by the strides of q, k and v alone, so the strides of
+    # the other tensors must not vary between calls.
     tensors = _token_major(grad), q, k, v, _token_major(out), lse[..., None]
-    unread = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
+    unused = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
     lengths = None, None, q.shape[2], k.shape[2]
     return _aten._scaled_dot_product_cudnn_attention_backward(
-        *tensors, unread, unread, None, *lengths, 0.0, causal
+        *tensors, unused, unused, None, *lengths, 0.0, causal
     )
 
 
 def efficient_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """Run torch's memory-efficient attention, and strip the padding from its `lse`."""
     results = _aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal)
     return results[0], results[1][:, :, : q.shape[2]]
 
@@ -164,45 +204,55 @@ def efficient_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[
 def efficient_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
 ) -> tuple[Tensor, ...]:
-    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf)  # as it was given
-    unread = q.new_empty((), dtype=torch.int64)
-    wanted = [True, True, True, False]  # there is no bias
+    """Run the backward pass of `efficient_attention`."""
+    lse = torch.nn.functional.pad(lse, (0, -q.shape[2] % 32), value=torch.inf)  # restore padding
+    unused = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
+    needs_grad = [True, True, True, False]  # q, k, v, and a bias that we do not have
     return _aten._scaled_dot_product_efficient_attention_backward(
-        grad, q, k, v, None, _token_major(out), lse, unread, unread, 0.0, wanted, causal
+        grad, q, k, v, None, _token_major(out), lse, unused, unused, 0.0, needs_grad, causal
     )[:3]
 
 
-def group_of(argument: Any) -> dist.ProcessGroup:
-    """As a collective's operator is given it."""
+# Tracing.
+
+DispatchMode = TorchDispatchMode
+
+
+def unbox_process_group(argument: Any) -> dist.ProcessGroup:
+    """Return the process group behind the script object that a c10d operator receives."""
     return dist.ProcessGroup.unbox(argument)
 
 
 @contextlib.contextmanager
-def told_of_resizes(tell: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
-    """FSDP frees and fills a gathered weight by resizing its storage, which is no operator."""
-    kind: Any = torch.UntypedStorage
-    resize = kind.resize_
+def on_storage_resize(callback: Callable[[torch.UntypedStorage], None]) -> Iterator[None]:
+    """Call `callback` after every `UntypedStorage.resize_` within this context.
 
-    def resize_and_tell(storage: torch.UntypedStorage, size: int) -> Any:
+    FSDP frees and reallocates an unsharded weight by resizing its storage. That is not an operator,
+    so a dispatch mode does not see it.
+    """
+    storage_class: Any = torch.UntypedStorage
+    resize = storage_class.resize_
+
+    def resize_and_notify(storage: torch.UntypedStorage, size: int) -> Any:
         result = resize(storage, size)
-        tell(storage)
+        callback(storage)
         return result
 
-    kind.resize_ = resize_and_tell
+    storage_class.resize_ = resize_and_notify
     try:
         yield
     finally:
-        del kind.resize_
+        del storage_class.resize_  # which uncovers the base class's method again
 
 
 @contextlib.contextmanager
 def fake_world(rank: int, world_size: int) -> Iterator[None]:
-    """A process group with no other ranks behind it, whose collectives move nothing."""
+    """Initialise a fake default process group: no other rank exists, and collectives do nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    hook = sys.excepthook  # torch's puts the rank before each line of a traceback
+    excepthook = sys.excepthook  # torch installs one that prefixes tracebacks with the rank
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    sys.excepthook = hook
+    sys.excepthook = excepthook
     try:
         yield
     finally:
@@ -211,7 +261,7 @@ def fake_world(rank: int, world_size: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
-    """Those that are made inside it have shapes, and no memory."""
+    """Make new tensors fake within this context: they have shapes, but no memory or values."""
     from torch._subclasses import fake_tensor
 
     try:
@@ -225,11 +275,3 @@ def fake_tensors() -> Iterator[None]:
             f"A rehearsal's tensors have no values, and the model reads some, in {error.func}. "
             "Use +measure=1 on a smaller model."
         ) from None
-
-
-def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
-
-
-def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(torch._foreach_norm(tensors))

@@ -1,4 +1,14 @@
-"""The layout's axes as process groups, built once."""
+"""Creates the process groups for the axes of a layout.
+
+`Layout` does the rank arithmetic without torch. `Meshes` turns it into process groups once, at
+start-up, and is then passed to whatever communicates. It plays the part of Megatron's
+`parallel_state` or torchtitan's `ParallelDims`:
+
+    tensor = meshes["tensor"]
+    dist.all_reduce(x, group=tensor.group)
+
+An axis of size 1 has a group like any other, so one process runs the same code as a thousand.
+"""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,8 +20,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.layout import Layout, Line
 
-# These share no group with the axes that carry tokens: on one, a prefetch would hold tokens up.
-_FOR_WEIGHTS = (
+# Axes with the same ranks share a process group, except that these never share one with an axis
+# that carries activations. A group runs its collectives in order, so an FSDP prefetch would delay
+# the activations behind it.
+_WEIGHT_AXES = (
     "replicate",
     "fsdp",
     "expert_replicate",
@@ -23,7 +35,7 @@ _FOR_WEIGHTS = (
 
 @dataclass(frozen=True)
 class Axis:
-    """One axis, as this rank sees it."""
+    """This rank's process group along one axis of the mesh, and its rank within that group."""
 
     rank: int
     size: int
@@ -31,32 +43,16 @@ class Axis:
 
     @property
     def members(self) -> list[int]:
-        """Their ranks in the world, in the order of the axis."""
+        """The global ranks of the group, in the order of the axis."""
         return dist.get_process_group_ranks(self.group)
 
 
-def link_colour(source: int, target: int, ranks: int) -> tuple[int, bool]:
-    """Colour the directed links of a ring of pipeline ranks, so that no rank has two of a colour.
-
-    NCCL runs a group's transfers in order on one stream, so a receive that waits for its data would
-    hold up the sends behind it. Each colour gets a group. Those span the world, as making one for
-    each pair of ranks would take minutes on a large cluster.
-    """
-    forward = target == (source + 1) % ranks
-    edge = source if forward else target
-    closes_an_odd_ring = ranks % 2 == 1 and edge == ranks - 1
-    return 2 if closes_an_odd_ring else edge % 2, forward
-
-
-def link_colours(ranks: int) -> list[tuple[int, bool]]:
-    links = ((rank, (rank + step) % ranks) for rank in range(ranks) for step in (1, -1))
-    return sorted(
-        {link_colour(source, target, ranks) for source, target in links if source != target}
-    )
-
-
 class Meshes:
-    """Has an `Axis` for each of `Layout.lines`. Building it is a collective, and reading never."""
+    """Holds an `Axis` for every name in `Layout.lines`, and the pipeline's point-to-point groups.
+
+    There is one more axis, "balance": the `balance_ranks` consecutive ranks that pool their
+    statistics for the load-balancing loss. The constructor is a collective. No method is.
+    """
 
     def __init__(
         self,
@@ -67,36 +63,72 @@ class Meshes:
     ) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
         assert dist.group.WORLD is not None
+        # A group is identified by its ranks and by whether it carries weights.
         groups = {(Line(layout.world_size, 1), False): dist.group.WORLD}
         self._axes: dict[str, Axis] = {}
         for name, line in (layout.lines | {"balance": Line(balance_ranks, 1)}).items():
-            key = (line, name in _FOR_WEIGHTS) if line.size > 1 else (Line(1, 1), False)
+            key = (line, name in _WEIGHT_AXES) if line.size > 1 else (Line(1, 1), False)
             if key not in groups:
-                firsts = (rank for rank in range(layout.world_size) if not line.coordinate(rank))
-                members = [line.members(first) for first in firsts]
-                groups[key], _ = dist.new_subgroups_by_enumeration(members)
+                groups[key] = _new_group_along(line, layout.world_size)
             self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
-        # gloo's transfers never wait for each other, so on a CPU the pipeline's group serves.
+
+        # gloo does not serialise sends and receives, so on a CPU the pipeline's group is enough.
         colours = [] if device.type == "cpu" else link_colours(layout.pipeline)
-        self._links = {colour: dist.new_group() for colour in colours}
+        self._p2p_groups = {colour: dist.new_group() for colour in colours}
+
         if timeout_seconds is not None:
-            for group in (*groups.values(), *self._links.values()):
+            for group in (*groups.values(), *self._p2p_groups.values()):
                 compat.set_timeout(group, timedelta(seconds=timeout_seconds))
 
     def __getitem__(self, axis: str) -> Axis:
         return self._axes[axis]
 
     def link(self, source: int, target: int) -> dist.ProcessGroup:
-        """The group for transfers from one pipeline rank to a neighbour."""
-        if not self._links:
+        """Return the group for sends from pipeline rank `source` to its neighbour `target`."""
+        if not self._p2p_groups:
             return self["pipeline"].group
-        return self._links[link_colour(source, target, self.layout.pipeline)]
+        return self._p2p_groups[link_colour(source, target, self.layout.pipeline)]
 
-    def for_fsdp(self, replicate: str, shard: str) -> DeviceMesh:
-        """With no replicas, their axis is left out: it would cost an all-reduce of one rank."""
-        names = (replicate, shard) if self[replicate].size > 1 else (shard,)
-        groups = [self[name].group for name in names]
+    def fsdp_device_mesh(self, replicate: str, shard: str) -> DeviceMesh:
+        """Return the `DeviceMesh` for `fully_shard` over these two axes: 1-D, or 2-D for HSDP."""
+        if self[replicate].size == 1:  # a 2-D mesh would cost an all-reduce over one rank
+            return DeviceMesh.from_group(
+                self[shard].group, self.device.type, mesh_dim_names=(shard,)
+            )
+        groups = [self[replicate].group, self[shard].group]
         ranks = torch.tensor([self.layout.members(shard, rank) for rank in self[replicate].members])
-        if len(names) == 1:
-            return DeviceMesh.from_group(groups[0], self.device.type, mesh_dim_names=names)
-        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+        return DeviceMesh.from_group(
+            groups, self.device.type, ranks, mesh_dim_names=(replicate, shard)
+        )
+
+
+def _new_group_along(line: Line, world_size: int) -> dist.ProcessGroup:
+    """Create all the groups along one axis, and return the one that this rank is in."""
+    members = [line.members(rank) for rank in range(world_size) if line.coordinate(rank) == 0]
+    group, _ = dist.new_subgroups_by_enumeration(members)
+    return group
+
+
+def link_colour(source: int, target: int, ranks: int) -> tuple[int, bool]:
+    """Colour a directed link between neighbouring pipeline ranks, so that a rank's links differ.
+
+    NCCL runs a group's sends and receives in order on one CUDA stream, so a receive that is waiting
+    for its data would block the sends behind it. Each colour therefore gets a separate group. These
+    groups span the world, because creating one for each pair of ranks would take minutes on a large
+    cluster.
+
+    The colour is an edge colouring of the ring of ranks, together with the link's direction.
+    """
+    is_forward = target == (source + 1) % ranks
+    edge = source if is_forward else target
+    if ranks % 2 == 1 and edge == ranks - 1:  # a ring of odd length needs a third colour
+        return 2, is_forward
+    return edge % 2, is_forward
+
+
+def link_colours(ranks: int) -> list[tuple[int, bool]]:
+    """Return the colours that a pipeline of this size uses, in the same order on every rank."""
+    links = ((rank, (rank + step) % ranks) for rank in range(ranks) for step in (1, -1))
+    return sorted(
+        {link_colour(source, target, ranks) for source, target in links if source != target}
+    )

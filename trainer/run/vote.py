@@ -1,4 +1,9 @@
-"""Lets the ranks agree, once a step, on whether any of them must stop."""
+"""Lets the ranks agree, once a step, on whether to stop.
+
+A signal such as SIGTERM, or a fault such as a full disk, may reach only one rank. All ranks must
+still stop after the same step, because saving a checkpoint is a collective. So each step they
+all-reduce one number with MAX, asynchronously and on the host.
+"""
 
 from collections.abc import Callable
 
@@ -7,35 +12,43 @@ import torch.distributed as dist
 
 from meshmoe.launch.stop import StopRequest
 
-FAULT = 255  # in place of a signal's number, and above them all
+FAULT = 255  # the vote for a fault. It is above every signal number, so it wins.
 
 
 class StopVote:
+    """Combines this rank's stop request and faults with those of the other ranks.
+
+    `group` is a gloo group with no other use, so that a vote never waits for a device.
+    """
+
     def __init__(self, request: StopRequest, group: dist.ProcessGroup) -> None:
-        """`group` is on the host and has no other use, so a vote never waits for a device."""
         self._request, self._group = request, group
         self._fault: str | None = None
 
     def report(self, fault: str | None) -> None:
-        """Have the run save at the next vote, and then fail with this message."""
+        """Record a fault, if any. At the next vote the run saves, and fails with this message."""
         self._fault = self._fault or fault
 
     def cast(self) -> Callable[[], int]:
-        """A collective, which runs meanwhile. Its result is a signal's number, `FAULT`, or 0."""
-        own = FAULT if self._fault else self._request.number
+        """Start the all-reduce, and return a function that waits for its result.
+
+        The result is 0 to continue, a signal's number, or `FAULT`.
+        """
+        local_vote = FAULT if self._fault else self._request.number
         if self._group.size() == 1:
-            return lambda: own or self._request.number
-        number = torch.tensor([own])
-        work = dist.all_reduce(number, dist.ReduceOp.MAX, self._group, async_op=True)
+            # With nobody to agree with, a signal that arrives during the step counts at once.
+            return lambda: local_vote or self._request.number
+        votes = torch.tensor([local_vote])
+        work = dist.all_reduce(votes, dist.ReduceOp.MAX, self._group, async_op=True)
 
-        def count() -> int:
+        def wait() -> int:
             work.wait()
-            return int(number)
+            return int(votes)
 
-        return count
+        return wait
 
     def first_fault(self) -> str | None:
-        """A collective. Return what the lowest rank has reported, if any has."""
+        """Return the fault of the lowest rank that has one, or None. This is a collective."""
         faults: list[str | None] = [None] * self._group.size()
         dist.all_gather_object(faults, self._fault, self._group)
         return next(filter(None, faults), None)

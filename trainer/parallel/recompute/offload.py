@@ -1,7 +1,8 @@
-"""Moves what modules keep for the backward pass to host memory, and fetches it back ahead.
+"""Activation offloading: moves the tensors that autograd saves to host memory, and prefetches them.
 
-Copies run on a stream of their own. When the backward pass reaches one module, the activations of
-the module before it start to return.
+`saved_tensors_hooks` intercepts what the chosen modules save in the forward pass. The copies run on
+a separate CUDA stream, so they overlap with computation. When the backward pass reaches one of
+these modules, the activations of the one before it start to copy back.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,97 +15,122 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from meshmoe.trainer.parallel.shards import local
 
-_LEAST_SHARE = 1 / 8  # of a module's input. What is smaller, such as a norm's scales, stays.
+# Tensors below this fraction of a module's input, such as a norm's statistics, stay on the device.
+_MIN_SIZE_FRACTION = 1 / 8
 
 
-class Lane:
-    """Copies beside the computation. On a CPU, streams and events do nothing."""
+def offload(model: nn.Module, modules: Iterable[nn.Module], device: torch.device) -> None:
+    """Make each of `modules`, which are parts of `model`, offload its saved activations."""
+    stream = CopyStream(device)
+    earlier: list[_SavedActivations] = []  # of the current forward pass of the model
+
+    def offloading_forward(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args)
+        saved = _SavedActivations(stream, module, min_bytes=args[0].nbytes * _MIN_SIZE_FRACTION)
+        with saved_tensors_hooks(saved.pack, lambda unpack: unpack()):
+            out = forward(*args)
+        saved.end_forward()
+        this_and_previous = [saved, *earlier[-1:]]
+        earlier.append(saved)
+
+        def prefetch(grad: Tensor) -> None:
+            for activations in this_and_previous:
+                activations.prefetch()
+
+        last_output = out if isinstance(out, Tensor) else out[-1]
+        last_output.register_hook(prefetch)
+        return out
+
+    for module in modules:
+        module.forward = partial(offloading_forward, module, module.forward)
+    model.register_forward_hook(lambda *_: earlier.clear())
+
+
+class CopyStream:
+    """A side stream for copies between host and device. On a CPU, the copies are synchronous."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._api = device, torch.get_device_module(device)
-        self._stream = self._api.Stream()
+        self.device = device
+        self._device_module = torch.get_device_module(device)
+        self._stream = self._device_module.Stream()
 
     def copy(self, source: Tensor, device: torch.device) -> tuple[Tensor, Any]:
-        """The copy, and an event to wait for before reading it."""
+        """Start copying `source` to `device`. Return the copy, and the event that marks its end."""
         pinned = device.type == "cpu" and self.device.type != "cpu"
         target = torch.empty(source.shape, dtype=source.dtype, device=device, pin_memory=pinned)
-        self._stream.wait_stream(self._api.current_stream())
-        with self._api.stream(self._stream):
+        self._stream.wait_stream(self._device_module.current_stream())
+        with self._device_module.stream(self._stream):
             target.copy_(source, non_blocking=True)
         for tensor in (source, target):
-            if not tensor.is_cpu:  # or its memory could be given out while the copy runs
+            if not tensor.is_cpu:  # keep the allocator from reusing its memory during the copy
                 tensor.record_stream(self._stream)
         return target, self._stream.record_event()
 
     def wait(self, event: Any) -> None:
-        self._api.current_stream().wait_event(event)
+        """Make the compute stream wait for a copy."""
+        self._device_module.current_stream().wait_event(event)
 
 
-class _Parcel:
-    """One block of memory, which several kept tensors may be views of."""
+class _OffloadedStorage:
+    """One offloaded storage. Several saved tensors may be views of it, and it is copied once."""
 
-    def __init__(self, lane: Lane, memory: Tensor) -> None:
-        self._lane, self._away = lane, True
-        self._memory, self._arrival = lane.copy(memory, torch.device("cpu"))
+    def __init__(self, stream: CopyStream, flat: Tensor) -> None:
+        self._stream = stream
+        self._on_host = True
+        self._flat, self._copied = stream.copy(flat, torch.device("cpu"))
 
-    def fetch(self) -> None:
-        if self._away:
-            self._memory, self._arrival = self._lane.copy(self._memory, self._lane.device)
-            self._away = False
+    def prefetch(self) -> None:
+        """Start the copy back to the device, unless it has already started."""
+        if self._on_host:
+            self._flat, self._copied = self._stream.copy(self._flat, self._stream.device)
+            self._on_host = False
 
-    def view(self, *geometry: Any) -> Tensor:
-        self.fetch()
-        self._lane.wait(self._arrival)
-        return self._memory.as_strided(*geometry)
+    def view(self, shape: torch.Size, stride: tuple[int, ...], offset: Any) -> Tensor:
+        """Wait for the storage to be on the device, and rebuild a saved tensor from it."""
+        self.prefetch()
+        self._stream.wait(self._copied)
+        return self._flat.as_strided(shape, stride, offset)
 
 
-class _Shipment:
-    """What one forward of one module keeps. Autograd owns the parcels, and frees each after use."""
+class _SavedActivations:
+    """The storages that one forward pass of one module has offloaded.
 
-    def __init__(self, lane: Lane, module: nn.Module, least_bytes: float) -> None:
-        self._lane, self._module, self._least_bytes = lane, module, least_bytes
-        self.by_memory: dict[tuple[torch.UntypedStorage, torch.dtype], _Parcel] = {}
-        self._waiting: list[_Parcel] = []
+    Once they are prefetched, only autograd refers to them, so each is freed right after its use.
+    """
+
+    def __init__(self, stream: CopyStream, module: nn.Module, min_bytes: float) -> None:
+        self._stream, self._module, self._min_bytes = stream, module, min_bytes
+        self._by_storage: dict[tuple[torch.UntypedStorage, torch.dtype], _OffloadedStorage] = {}
+        self._on_host: list[_OffloadedStorage] = []
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        storage, tensor = tensor.untyped_storage(), tensor.detach()
-        weights = (local(weight).untyped_storage() for weight in self._module.parameters())
-        small = storage.nbytes() < self._least_bytes
-        if small or tensor.device != self._lane.device or any(storage is w for w in weights):
+        """Offload a tensor that autograd saves. Return the function that restores it."""
+        tensor = tensor.detach()
+        if not self._should_offload(tensor):
             return tensor.detach
-        if (key := (storage, tensor.dtype)) not in self.by_memory:
-            whole = tensor.as_strided([storage.nbytes() // tensor.element_size()], [1], 0)
-            self.by_memory[key] = _Parcel(self._lane, whole)
-            self._waiting.append(self.by_memory[key])
-        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return partial(self.by_memory[key].view, *geometry)
+        storage = tensor.untyped_storage()
+        key = storage, tensor.dtype
+        if key not in self._by_storage:
+            flat = tensor.as_strided([storage.nbytes() // tensor.element_size()], [1], 0)
+            self._by_storage[key] = _OffloadedStorage(self._stream, flat)
+            self._on_host.append(self._by_storage[key])
+        view = self._by_storage[key].view
+        return partial(view, tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def fetch(self) -> None:
-        while self._waiting:  # the last to be kept is the first to be needed
-            self._waiting.pop().fetch()
+    def end_forward(self) -> None:
+        """Drop the references to the device's storages, so that their memory can be freed."""
+        self._by_storage.clear()
 
+    def prefetch(self) -> None:
+        """Start all copies back, in reverse: the backward pass first needs what was saved last."""
+        while self._on_host:
+            self._on_host.pop().prefetch()
 
-def offload(model: nn.Module, chosen: Iterable[nn.Module], device: torch.device) -> None:
-    lane = Lane(device)
-    sent: list[_Shipment] = []  # by this forward pass of the model
-
-    def offloading(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args)
-        shipment = _Shipment(lane, module, args[0].nbytes * _LEAST_SHARE)
-        with saved_tensors_hooks(shipment.pack, lambda unpack: unpack()):
-            out = forward(*args)
-        shipment.by_memory.clear()
-        wanted = [shipment, *sent[-1:]]
-        sent.append(shipment)
-
-        def fetch(_: Tensor) -> None:
-            for one in wanted:
-                one.fetch()
-
-        (out if isinstance(out, Tensor) else out[-1]).register_hook(fetch)
-        return out
-
-    for module in chosen:
-        module.forward = partial(offloading, module, module.forward)
-    model.register_forward_hook(lambda *_: sent.clear())
+    def _should_offload(self, tensor: Tensor) -> bool:
+        """Small tensors, tensors on another device and the module's weights stay where they are."""
+        storage = tensor.untyped_storage()
+        if storage.nbytes() < self._min_bytes or tensor.device != self._stream.device:
+            return False
+        weights = self._module.parameters()
+        return all(storage is not local(weight).untyped_storage() for weight in weights)
