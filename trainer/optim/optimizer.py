@@ -1,4 +1,9 @@
-"""The optimizer: this rank's shards, each under its update rule. It never waits for the device."""
+"""The sharded optimizer: assigns an update rule and a weight decay to each of this rank's shards.
+
+A rank holds optimizer state only for its local shards, as in ZeRO (Rajbhandari et al., 2020). The
+rule depends on the axes that a parameter declares, and the weight decay on the config's patterns.
+Neither depends on the class of a module, so a user's layers are treated like the built-in ones.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -10,40 +15,51 @@ from meshmoe.models.layers.parameters import ParameterSpec
 from meshmoe.trainer.config.optimizer import OptimizerConfig
 from meshmoe.trainer.config.patterns import is_within, select
 from meshmoe.trainer.optim.muon import Muon
-from meshmoe.trainer.optim.rules import AdamW, Rule, Sgd
+from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.shards import ParameterShard
 
-Kind = Literal["adamw", "sgd", "muon"]
+RuleName = Literal["adamw", "sgd", "muon"]
 
 
-def select_undecayed(model: nn.Module, config: OptimizerConfig) -> list[str]:
+def select_no_decay(model: nn.Module, config: OptimizerConfig) -> list[str]:
+    """Return the names of the modules and parameters that `optimizer.no_decay` matches."""
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters()) if name]
     return select("optimizer.no_decay", config.no_decay, names, "module or parameter")
 
 
 def weight_decays(model: nn.Module, config: OptimizerConfig) -> dict[str, float]:
-    undecayed = select_undecayed(model, config)
+    """Return the weight decay of each parameter, by name."""
+    no_decay = select_no_decay(model, config)
     names = (name for name, _ in model.named_parameters())
-    return {name: 0.0 if is_within(name, undecayed) else config.weight_decay for name in names}
+    return {name: 0.0 if is_within(name, no_decay) else config.weight_decay for name in names}
 
 
-def rule_for(spec: ParameterSpec, config: OptimizerConfig) -> Kind:
-    """Muon is for maps between hidden spaces: not norms, embeddings, the head or routers."""
-    if config.kind == "muon" and (len(spec.axes) < 2 or {"vocabulary", "choice"} & set(spec.axes)):
+def rule_for(spec: ParameterSpec, config: OptimizerConfig) -> RuleName:
+    """Return the update rule for a parameter.
+
+    Muon is only for the hidden layers' matrices. Norms, biases, the embedding, the head and the
+    routers fall back to AdamW.
+    """
+    is_hidden_matrix = len(spec.axes) >= 2 and not {"vocabulary", "choice"} & set(spec.axes)
+    if config.kind == "muon" and not is_hidden_matrix:
         return "adamw"
     return config.kind
 
 
 def state_names(spec: ParameterSpec, config: OptimizerConfig) -> tuple[str, ...]:
-    """The tensors, each in the parameter's shape, that its rule keeps."""
-    kind = rule_for(spec, config)
-    if kind == "adamw":
+    """Return the names of a parameter's optimizer states, each of which has its shape."""
+    if rule_for(spec, config) == "adamw":
         return "exp_avg", "exp_avg_sq"
     return ("momentum",) if config.momentum else ()
 
 
 class Optimizer:
+    """Updates this rank's parameter shards, without ever making the host wait for the device.
+
+    `decays` is the result of `weight_decays`. `dtype` is the compute dtype, in which Muon iterates.
+    """
+
     def __init__(
         self,
         shards: Sequence[ParameterShard],
@@ -52,33 +68,38 @@ class Optimizer:
         meshes: Meshes,
         dtype: torch.dtype,
     ) -> None:
-        """`dtype` is that of the run's computation."""
-        # Made now, so that a model that does not fit fails before its first step.
+        # Allocate the state now, so that a model that does not fit fails before its first step.
         self.state = {
             shard.name: {
                 key: torch.zeros_like(shard.weight) for key in state_names(shard.spec, config)
             }
             for shard in shards
         }
-        self.updates = torch.zeros((), device=meshes.device)  # steps that were not skipped
-        groups: dict[tuple[Kind, float, torch.device], list[ParameterShard]] = {}
+        self.updates = torch.zeros((), device=meshes.device)  # counts steps that were not skipped
+
+        groups: dict[tuple[RuleName, float, torch.device], list[ParameterShard]] = {}
         for shard in shards:
             key = rule_for(shard.spec, config), decays[shard.name], shard.weight.device
             groups.setdefault(key, []).append(shard)
-        self.rules: list[Rule] = []
-        for (kind, decay, _), members in groups.items():
-            common = members, [self.state[shard.name] for shard in members], decay, config
-            if kind == "muon":
-                self.rules.append(Muon(*common, meshes, dtype))
+        self.rules: list[UpdateRule] = []
+        for (rule, decay, _), group in groups.items():
+            states = [self.state[shard.name] for shard in group]
+            if rule == "muon":
+                self.rules.append(Muon(group, states, decay, config, meshes, dtype))
+            elif rule == "adamw":
+                self.rules.append(AdamW(group, states, decay, config))
             else:
-                self.rules.append((AdamW if kind == "adamw" else Sgd)(*common))
+                self.rules.append(Sgd(group, states, decay, config))
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skipped: Tensor) -> None:
-        """Descend the gradients over `divisor`. Where `skipped` is true, nothing changes."""
+        """Update the weights with `grad / divisor`. If `skipped` is true, change nothing.
+
+        `divisor` undoes the loss scale and clips. Both tensors are scalars on the device.
+        """
         self.updates += ~skipped
         for rule in self.rules:
-            device = rule.shards[0].weight.device
+            device = rule.shards[0].weight.device  # the host, under FSDP's CPU offload
             scalars = (
                 value.to(device, torch.float32) for value in (divisor, skipped, self.updates)
             )

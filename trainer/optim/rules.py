@@ -1,4 +1,8 @@
-"""AdamW and SGD, as fused kernels that also unscale, clip and skip."""
+"""The interface of an update rule, and AdamW and SGD on torch's fused kernels.
+
+The fused kernels take a gradient divisor and a skip flag as tensors on the device. So one kernel
+unscales, clips and updates, or skips the step, and the host never has to read the gradient norm.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,61 +15,78 @@ from meshmoe.trainer.parallel.shards import ParameterShard
 
 
 @dataclass
-class Rule(ABC):
-    """Updates some shards that are on one device."""
+class UpdateRule(ABC):
+    """Updates a parameter group: shards that have the same device and weight decay."""
 
     shards: list[ParameterShard]
-    states: list[dict[str, Tensor]]
+    states: list[dict[str, Tensor]]  # the optimizer state of each shard
     weight_decay: float
     config: OptimizerConfig
 
     @abstractmethod
     def step(self, lr: float, divisor: Tensor, skipped: Tensor, updates: Tensor) -> None:
-        """The tensors are fp32 scalars. `updates` counts this one, unless it is skipped."""
+        """Update the weights in place with `grad / divisor`, or do nothing if `skipped` is 1.
 
-    def _columns(self, *keys: str) -> list[list[Tensor]]:
-        """The weights, the gradients and the named state, of the shards that are not empty."""
+        The tensors are fp32 scalars on the shards' device. `updates` counts the steps that were not
+        skipped, including this one.
+        """
+
+    def _tensor_lists(self, *state_keys: str) -> list[list[Tensor]]:
+        """Return lists of the weights, the gradients and each named state, without empty shards."""
         rows = [
-            (shard.weight, shard.grad, *(state[key] for key in keys))
+            (shard.weight, shard.grad, *(state[key] for key in state_keys))
             for shard, state in zip(self.shards, self.states, strict=True)
         ]
-        return [list(column) for column in zip(*(r for r in rows if r[0].numel()), strict=True)]
+        non_empty = (row for row in rows if row[0].numel())
+        return [list(column) for column in zip(*non_empty, strict=True)]
 
 
-class AdamW(Rule):
+class AdamW(UpdateRule):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
     def step(self, lr: float, divisor: Tensor, skipped: Tensor, updates: Tensor) -> None:
-        if columns := self._columns("exp_avg", "exp_avg_sq"):
-            compat.fused_adamw(
-                *columns,
-                [],
-                [updates] * len(columns[0]),
-                lr=lr,
-                beta1=self.config.betas[0],
-                beta2=self.config.betas[1],
-                weight_decay=self.weight_decay,
-                eps=self.config.eps,
-                amsgrad=False,
-                maximize=False,
-                grad_scale=divisor,
-                found_inf=skipped,
-            )
+        tensor_lists = self._tensor_lists("exp_avg", "exp_avg_sq")
+        if not tensor_lists:
+            return
+        weights, grads, exp_avgs, exp_avg_sqs = tensor_lists
+        compat.fused_adamw(
+            weights,
+            grads,
+            exp_avgs,
+            exp_avg_sqs,
+            [],  # AMSGrad's state
+            [updates] * len(weights),
+            lr=lr,
+            beta1=self.config.betas[0],
+            beta2=self.config.betas[1],
+            weight_decay=self.weight_decay,
+            eps=self.config.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=divisor,
+            found_inf=skipped,
+        )
 
 
-class Sgd(Rule):
+class Sgd(UpdateRule):
+    """SGD, with momentum if the config has any."""
+
     def step(self, lr: float, divisor: Tensor, skipped: Tensor, updates: Tensor) -> None:
-        if columns := self._columns(*self.states[0]):
-            weights, grads, *momenta = columns
-            compat.fused_sgd(
-                weights,
-                grads,
-                momenta[0] if momenta else [],
-                lr=lr,
-                momentum=self.config.momentum,
-                weight_decay=self.weight_decay,
-                dampening=0.0,
-                nesterov=False,
-                maximize=False,
-                is_first_step=False,  # from a buffer of zeros, the first step is like any other
-                grad_scale=divisor,
-                found_inf=skipped,
-            )
+        tensor_lists = self._tensor_lists(*self.states[0])  # "momentum", or no state at all
+        if not tensor_lists:
+            return
+        weights, grads, *state = tensor_lists
+        compat.fused_sgd(
+            weights,
+            grads,
+            state[0] if state else [],
+            lr=lr,
+            momentum=self.config.momentum,
+            weight_decay=self.weight_decay,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,  # the momentum starts at zero, so the first step is not special
+            grad_scale=divisor,
+            found_inf=skipped,
+        )

@@ -1,9 +1,10 @@
+"""Learning-rate schedules, weight decay, skipped steps, Muon and loss scaling."""
+
 import pytest
 import torch
 
 from meshmoe.trainer.engine.build import build
-from meshmoe.trainer.optim.clip import squared_norm
-from meshmoe.trainer.optim.loss_scale import LossScale
+from meshmoe.trainer.optim.gradients import LossScale, squared_norm
 from meshmoe.trainer.optim.schedule import lr_factor
 from tests.helpers import CPU, compose, small_job
 
@@ -42,15 +43,16 @@ def test_no_decay_takes_modules_and_parameters(ranks, kind):
 
 
 def state_after(job, steps):
-    """A step of None has a gradient that is not a number."""
+    """Return the weights and optimizer state. A step of None gets NaN gradients."""
     run = build(job, CPU)
     stepper = run.stepper
     for step in steps:
         tally = stepper.backward(run.batches(step or 1))
-        for shard in stepper.model.shards if step is None else []:
-            shard.grad.fill_(torch.nan)
+        if step is None:
+            for shard in stepper.model.shards:
+                shard.grad.fill_(torch.nan)
         assert stepper.update(tally, 0.01).wait().skipped == (step is None)
-    state = (tensor for own in stepper.optimizer.state.values() for tensor in own.values())
+    state = (tensor for states in stepper.optimizer.state.values() for tensor in states.values())
     return [t.tolist() for t in (*(shard.weight for shard in stepper.model.shards), *state)]
 
 
@@ -60,7 +62,7 @@ def test_a_skipped_step_leaves_no_trace(ranks, kind):
     assert ranks(1, state_after, job, [None, 1, None, 2]) == ranks(1, state_after, job, [1, 2])
 
 
-def muon_beside_torchs(job):
+def distance_from_torch_muon(job):
     stepper = build(job, CPU).stepper
     assert set(stepper.optimizer.state["layers.0.moe.router.weight"]) == {"exp_avg", "exp_avg_sq"}
     shard = next(s for s in stepper.model.shards if s.name.endswith("w_in"))
@@ -78,10 +80,10 @@ def muon_beside_torchs(job):
     return float((shard.weight - expected).norm() / (expected - start).norm())
 
 
-def test_muon_moves_each_experts_matrices_as_torchs_does_in_the_runs_precision(ranks):
-    """torch's iterates in bf16, which is all that sets an fp32 run apart from it."""
+def test_muon_matches_torch_on_each_expert_in_the_compute_dtype(ranks):
+    """`torch.optim.Muon` always iterates in bf16, so an fp32 run differs by bf16's rounding."""
     bf16, fp32 = (
-        ranks(1, muon_beside_torchs, small_job(f"optimizer=muon precision={precision}"))[0]
+        ranks(1, distance_from_torch_muon, small_job(f"optimizer=muon precision={precision}"))[0]
         for precision in ("bf16", "fp32")
     )
     assert max(bf16, fp32) < 4 * torch.finfo(torch.bfloat16).eps
