@@ -1,8 +1,10 @@
-"""Steps a layout in its own precision and kernels, beside the fp32 reference.
+"""Compares a layout in bf16 or fp16, with its real kernels, against the fp32 reference.
 
-A correct run differs from fp32 by rounding alone. The reference measures how much that is, by
-running in the same precision itself, and the layout may be `MARGIN` times as far from fp32.
-docs/layouts.md has the derivation.
+The steps are those of `compare.py`, but fixed bounds would be too tight for one model and too loose
+for another. So the reference also runs in the low precision, through plain operations, which
+measures the error that rounding alone causes for this model and batch. A correct kernel rounds at
+other points, so its error is another sample of about that size. The layout may therefore be
+`MARGIN` times as far from fp32. docs/layouts.md lists the bounds.
 """
 
 import math
@@ -19,113 +21,135 @@ from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import Run
 from meshmoe.trainer.metrics.tally import Tally
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
-from meshmoe.trainer.parallel.world import from_first_rank
-from meshmoe.trainer.verify.compare import STEPS, adopt, compare_biases, replayed, whole_batches
+from meshmoe.trainer.parallel.world import broadcast_object
+from meshmoe.trainer.verify.compare import STEPS, global_batches, replayed_choices
 from meshmoe.trainer.verify.reference import Reference, ReferenceStep
-from meshmoe.trainer.verify.report import LOSS_BOUND, OWN_NORM_SHARE, Finding, Report
+from meshmoe.trainer.verify.report import LOSS_BOUND, TENSOR_RTOL, Finding, Report
 from meshmoe.trainer.verify.rounding import ForwardRounding, RoundedReference
+from meshmoe.trainer.verify.tensors import (
+    max_over_ranks,
+    sync_buffers,
+    sync_gradients,
+    sync_weights,
+)
 
 MARGIN = 3.0
-_SMALL_SAMPLE = 8  # elements, at which the margin doubles
+_SMALL_TENSOR = 8  # the number of elements at which the margin doubles
 
 
-class _Pair(NamedTuple):
-    """Rank 0's reference, in its two precisions."""
+class _References(NamedTuple):
+    """Rank 0's reference model, run in fp32 and in low precision."""
 
-    exact: Reference
+    fp32: Reference
     rounded: RoundedReference
 
 
 def compare_in_low_precision(job: Job, device: torch.device) -> Report:
-    """A collective. Every rank gets the same report."""
+    """Build the job's run and compare it with the reference. Every rank gets the same report."""
     return compare_run_in_low_precision(build(job, device))
 
 
 def compare_run_in_low_precision(run: Run) -> Report:
-    job, pair = run.job, None
+    """Compare the first steps of a newly built run with the reference. This is a collective."""
+    job, references = run.job, None
     if dist.get_rank() == 0:
         reference = Reference(job.config, run.loader.device, DTYPES[job.precision])
-        pair = _Pair(reference, RoundedReference(reference.model, job))
+        references = _References(reference, RoundedReference(reference.model, job))
     report = Report(precision=job.lowest_precision)
     for step in range(1, min(STEPS, job.steps) + 1):
-        report.findings += _compare_step(run, pair, step)
+        report.findings += _compare_step(run, references, step)
     return report
 
 
-def _compare_step(run: Run, pair: _Pair | None, step: int) -> Iterator[Finding]:
-    if pair:
-        pair.rounded.round_weights()
-    adopt(run, "weights", step, pair.exact.weights() if pair else {})
-    batches = whole_batches(run, step) if pair else []
-    expected = from_first_rank(pair.exact.backward(batches) if pair else None)
-    assert isinstance(expected, ReferenceStep)
-    forward = from_first_rank(
-        pair.rounded.forward_errors(batches[0], replayed(run, expected, batches[0]))
-        if pair
-        else None
-    )
-    assert isinstance(forward, ForwardRounding)
+def _compare_step(run: Run, references: _References | None, step: int) -> Iterator[Finding]:
+    reference = references.fp32 if references else None
+    if references:
+        references.rounded.round_weights()
+    sync_weights(run, reference, step)  # only to copy: the reference's have just been rounded
 
-    tally, errors = _backward(run, pair, step, expected, batches)
-    dist.all_reduce(tally.replay_gap, dist.ReduceOp.MAX)
-    # A gap is between two scores, or two groups' sums of two.
-    terms = 4 if run.job.config.model.moe.router.num_groups > 1 else 2
-    bound = TIE + MARGIN * terms * forward.router_scores
-    yield Finding("routing scores", step, tally.replay_gap.item(), bound)
-    # Past this, a gradient of zero would pass: the reference is then no judge.
-    error = math.hypot(*errors.values())
-    yield Finding("rounding alone", step, error, expected.grad_norm / MARGIN)
-    slack = from_first_rank(_gradient_slack(run.job, pair.exact, errors) if pair else None)
-    yield from adopt(run, "gradient", step, pair.exact.gradients() if pair else {}, slack)
+    batches, expected, forward_errors = [], None, None
+    if references:
+        batches = global_batches(run, step)
+        expected = references.fp32.backward(batches)
+        choices = replayed_choices(run, expected, batches[0])
+        forward_errors = references.rounded.forward_errors(batches[0], choices)
+    expected, forward_errors = broadcast_object((expected, forward_errors))
+    assert isinstance(expected, ReferenceStep) and isinstance(forward_errors, ForwardRounding)
+
+    tally, grad_errors = _backward(run, references, step, expected, batches)
+    # A routing gap is between two scores, or between two groups that each sum two scores.
+    scores = 4 if run.job.config.model.moe.router.num_groups > 1 else 2
+    bound = TIE + MARGIN * scores * forward_errors.router_scores
+    yield Finding("routing scores", step, max_over_ranks(tally.replay_gap), bound)
+    # With more rounding error than this, the bounds are so wide that a zero gradient would pass.
+    total_error = math.hypot(*grad_errors.values())
+    yield Finding("rounding alone", step, total_error, expected.grad_norm / MARGIN)
+    extra_bounds = broadcast_object(
+        _gradient_bounds(run.job, reference, grad_errors) if reference else None
+    )
+    yield from sync_gradients(run, reference, step, extra_bounds)
 
     outcome = run.stepper.update(tally, run.lr(step)).wait()
     for name, value in expected.losses.items():
-        size, moved = (
-            (1, forward.loss) if name == "loss" else (max(1, value), forward.router_logits)
-        )
-        bound = (LOSS_BOUND + MARGIN * moved) * size
+        if name == "loss":
+            bound = LOSS_BOUND + MARGIN * forward_errors.loss
+        else:
+            bound = (LOSS_BOUND + MARGIN * forward_errors.router_logits) * max(1, value)
         yield Finding(name, step, abs(getattr(outcome.totals, name) - value), bound)
     norm = expected.grad_norm
-    yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), OWN_NORM_SHARE * norm)
-    of_updates = from_first_rank(pair.exact.update(run.lr(step), expected) if pair else None)
-    assert of_updates is not None
-    slack = {name: MARGIN * error for name, error in of_updates.items()}
-    yield from adopt(run, "weights", step, pair.exact.weights() if pair else {}, slack)
-    # A user's router may keep state that follows the rounding. Ours follows exact counts.
-    biases = compare_biases(run, pair.exact if pair else None, step)
-    yield from (finding for finding in biases if finding.what == "router bias")
+    yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), TENSOR_RTOL * norm)
+
+    # Only Muon's update has a rounding error. The other optimizers stay in fp32.
+    muon_errors = broadcast_object(reference.update(run.lr(step), expected) if reference else {})
+    extra_bounds = {name: MARGIN * error for name, error in muon_errors.items()}
+    yield from sync_weights(run, reference, step, extra_bounds)
+    # A user's buffers may follow the rounding, by an unknown amount, so they are only copied.
+    buffers = sync_buffers(run, reference, step)
+    yield from (finding for finding in buffers if finding.quantity == "router bias")
 
 
-def _gradient_slack(job: Job, reference: Reference, errors: dict[str, float]) -> dict[str, float]:
-    """A small tensor's error is a small sample, and may be low by chance."""
-    unit_roundoff, slack = torch.finfo(DTYPES[job.lowest_precision]).eps / 2, {}
+def _gradient_bounds(job: Job, reference: Reference, errors: dict[str, float]) -> dict[str, float]:
+    """Return what rounding adds to each gradient's bound, given the reference's `errors`."""
+    unit_roundoff = torch.finfo(DTYPES[job.lowest_precision]).eps / 2
+    bounds = {}
     for name, grad in reference.gradients().items():
+        # A small tensor's error is a small sample, and may be low by chance. So allow at least one
+        # rounding of the gradient, and widen the margin as the tensor gets smaller.
         error = max(errors[name], unit_roundoff * float(grad.norm()))
-        slack[name] = MARGIN * error * (1 + _SMALL_SAMPLE / grad.numel())
-    return slack
+        bounds[name] = MARGIN * error * (1 + _SMALL_TENSOR / grad.numel())
+    return bounds
 
 
 def _backward(
-    run: Run, pair: _Pair | None, step: int, expected: ReferenceStep, whole: list[Batch]
+    run: Run,
+    references: _References | None,
+    step: int,
+    expected: ReferenceStep,
+    reference_batches: list[Batch],
 ) -> tuple[Tally, dict[str, float]]:
-    """Run both sides at one loss scale, which halves on an overflow as it does in training."""
-    stepper, batches, scale = run.stepper, run.batches(step), run.stepper.loss_scale
-    of_whole, forced = ([replayed(run, expected, one) for one in of] for of in (whole, batches))
+    """Run forward and backward in low precision on both sides, with the same loss scale.
+
+    On an overflow the scale halves and both run again. Return the layout's sums, and the rounding
+    error of each of the reference's gradients.
+    """
+    stepper, batches = run.stepper, run.batches(step)
+    forced = [replayed_choices(run, expected, batch) for batch in batches]
+    reference_forced = [replayed_choices(run, expected, batch) for batch in reference_batches]
     while True:
-        value = scale.value.item()
-        errors = from_first_rank(
-            pair.rounded.gradient_errors(whole, of_whole, value) if pair else None
-        )
-        assert errors is not None
+        scale, errors = stepper.loss_scale.value.item(), {}
+        if references:
+            errors = references.rounded.gradient_errors(reference_batches, reference_forced, scale)
+        errors = broadcast_object(errors)
         tally = stepper.backward(batches, forced)
-        if value <= 1 or (math.isfinite(sum(errors.values())) and _is_finite(run)):
+        if scale <= 1 or (math.isfinite(sum(errors.values())) and _gradients_are_finite(run)):
             return tally, errors
         stepper.model.free_sharded_gradients()
-        scale.value.div_(2)
+        stepper.loss_scale.value.div_(2)
 
 
-def _is_finite(run: Run) -> bool:
-    finite = all(shard.grad.isfinite().all() for shard in run.stepper.model.trained)
-    vote = torch.tensor(int(finite), device=run.loader.device)
-    dist.all_reduce(vote, dist.ReduceOp.MIN)
-    return bool(vote)
+def _gradients_are_finite(run: Run) -> bool:
+    """Return whether the layout's gradients are finite on all ranks."""
+    finite_here = all(shard.grad.isfinite().all() for shard in run.stepper.model.trained)
+    finite = torch.tensor(int(finite_here), device=run.loader.device)
+    dist.all_reduce(finite, dist.ReduceOp.MIN)
+    return bool(finite)

@@ -1,4 +1,7 @@
-"""Layouts are first compared in fp32, where rounding cannot hide a fault."""
+"""Converts a job to fp32, in which layouts are first compared: rounding cannot hide a bug there.
+
+The command line imports this before any rank starts, so it does not import torch.
+"""
 
 from dataclasses import replace
 
@@ -6,7 +9,7 @@ from meshmoe.trainer.config.job import Job
 
 
 def in_fp32(job: Job) -> Job:
-    """The same layout in fp32, without the kernels that take only low precision."""
+    """Return the same layout in fp32, replacing the kernels that support only low precision."""
     if job.lowest_precision == "fp32":
         return job
     config, ep_plan = job.config, job.config.ep_plan

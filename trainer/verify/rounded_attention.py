@@ -1,8 +1,9 @@
-"""Attention in plain fp32 operations, rounded where a fused low-precision kernel must round.
+"""Emulates the rounding of a fused low-precision attention kernel, with plain fp32 operations.
 
 FlashAttention (Dao et al., 2022, algorithms 2 and 4) feeds its matmuls low-precision inputs and
-sums in fp32. So it rounds the probabilities, the scores' gradient and its results, and its backward
-pass reads the rounded output. Calling such a kernel here would hide its faults in the bounds.
+accumulates in fp32. So it rounds the probabilities, the gradient of the scores and its results, and
+its backward pass reads the rounded output. The reference cannot call the real kernel: a bug in it
+would count as rounding error, and widen the bounds that are meant to catch it.
 """
 
 from collections.abc import Iterator
@@ -14,53 +15,58 @@ from torch import Tensor
 from meshmoe.models.attention.documents import Documents
 from meshmoe.models.attention.kernels import repeat_kv
 
-_MOST_SCORES = 1 << 24  # at once
+_MAX_SCORES = 1 << 24  # attention scores that are materialised at once
 
 
-def _probabilities(q: Tensor, k: Tensor, reach: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """For some queries at a time. `reach` [B or 1, S] is how far back each query sees."""
+def _probabilities(q: Tensor, k: Tensor, lookback: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield chunks of the queries with their attention probabilities.
+
+    `lookback` is `[B or 1, S]`, and says how many earlier positions each query attends to.
+    """
     positions = torch.arange(k.shape[2], device=q.device)
-    count = max(1, _MOST_SCORES // k.shape[:3].numel())
-    for first in range(0, q.shape[2], count):
-        rows = slice(first, first + count)
-        back = positions[rows, None] - positions
-        hidden = (back < 0) | (back > reach[:, None, rows, None])
+    chunk_size = max(1, _MAX_SCORES // k.shape[:3].numel())
+    for start in range(0, q.shape[2], chunk_size):
+        rows = slice(start, start + chunk_size)
+        distance = positions[rows, None] - positions
+        masked = (distance < 0) | (distance > lookback[:, None, rows, None])
         scores = q[:, :, rows] @ k.mT * q.shape[3] ** -0.5
-        yield rows, scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        yield rows, scores.masked_fill_(masked, -torch.inf).softmax(-1)
 
 
-class _Rounded(torch.autograd.Function):
+class _RoundedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, reach: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor) -> Tensor:
         keys, values = (x.float() for x in repeat_kv(q, k, v))
         out = q.new_empty(*q.shape[:3], v.shape[3])
-        for rows, probabilities in _probabilities(q.float(), keys, reach):
+        for rows, probabilities in _probabilities(q.float(), keys, lookback):
             out[:, :, rows] = probabilities.to(q.dtype).float() @ values
-        ctx.save_for_backward(q, k, v, out, reach)
+        ctx.save_for_backward(q, k, v, out, lookback)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, reach = ctx.saved_tensors
-        dtype, groups = q.dtype, k.shape[1]
+        q, k, v, out, lookback = ctx.saved_tensors
+        dtype, kv_heads = q.dtype, k.shape[1]
         grad, q, k, v = (x.float() for x in (grad, q, *repeat_kv(q, k, v)))
         grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
         delta = (grad * out).sum(-1, keepdim=True)
-        for rows, probabilities in _probabilities(q, k, reach):
+        for rows, probabilities in _probabilities(q, k, lookback):
             grad_scores = probabilities * (grad[:, :, rows] @ v.mT - delta[:, :, rows])
             grad_scores = grad_scores.to(dtype).float() * q.shape[3] ** -0.5
             grad_q[:, :, rows] = grad_scores @ k
             grad_k += grad_scores.mT @ q[:, :, rows]
             grad_v += probabilities.to(dtype).float().mT @ grad[:, :, rows]
-        # Each query head's term is rounded before its group's are summed.
-        by_group = (x.to(dtype).unflatten(1, (groups, -1)).sum(2) for x in (grad_k, grad_v))
-        return grad_q.to(dtype), *by_group, None
+        # With GQA, each query head's term is rounded before the terms of its KV head are summed.
+        grad_kv = (x.to(dtype).unflatten(1, (kv_heads, -1)).sum(2) for x in (grad_k, grad_v))
+        return grad_q.to(dtype), *grad_kv, None
 
 
 def rounded_attention(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents | None, kernel: str
 ) -> Tensor:
-    """An `AttentionCore` that uses no attention kernel."""
-    places = torch.arange(q.shape[2], device=q.device)[None]
-    reach = places if documents is None else documents.positions
-    return _Rounded.apply(q, k, v, reach if window is None else reach.clamp(max=window - 1))
+    """Compute causal attention with a fused kernel's rounding. This is an `AttentionCore`."""
+    positions = torch.arange(q.shape[2], device=q.device)[None]
+    lookback = positions if documents is None else documents.positions
+    if window is not None:
+        lookback = lookback.clamp(max=window - 1)
+    return _RoundedAttention.apply(q, k, v, lookback)

@@ -1,7 +1,7 @@
-"""Makes a run small enough for one process to hold beside the layout.
+"""Shrinks a job until the single-process reference fits in memory beside the layout.
 
-Layers, heads, experts and the layout stay as they are, so the plans match the same modules and the
-same collectives run. Only widths and the batch give way.
+The layout and the numbers of layers, heads and experts never change, so the plans match the same
+modules and the same collectives run. Only the widths, the batch and the sequence length shrink.
 """
 
 import math
@@ -18,33 +18,45 @@ from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.engine.memory import host_memory
 from meshmoe.trainer.errors import UserError
 
-_USABLE_SHARE = 0.6
-_SMALLEST = 16
+_USABLE_FRACTION = 0.6  # of the free memory, because the estimate is rough
+_MIN_SIZE = 16
 
 
 def free_memory(device: torch.device) -> int:
+    """Return the bytes that are free on a GPU, or that this process may still use on the host."""
     if device.type != "cpu":
         return torch.get_device_module(device).mem_get_info(device)[0]
     return min(psutil.virtual_memory().available, host_memory())
 
 
-def shrink_to_fit(job: Job, memory: int, sharers: int) -> tuple[Job, list[str]]:
-    """`sharers` ranks use the same `memory`. Returns the job, and what was changed in it."""
-    small = job
-    while sum(needs := _needs(small, sharers)) > memory * _USABLE_SHARE:
-        steps = [_narrower, _fewer_tokens][:: 1 if needs[0] > needs[1] else -1]
-        smaller = next((less for step in steps if (less := step(small)) != small), None)
+def shrink_to_fit(job: Job, memory: int, ranks_per_device: int) -> tuple[Job, list[str]]:
+    """Return a job that fits in `memory` bytes, and a line for each setting that was changed.
+
+    The reference shares that memory with `ranks_per_device` ranks of the layout.
+    """
+    shrunk = job
+    while True:
+        state, activations = _estimate_bytes(shrunk, ranks_per_device)
+        if state + activations <= memory * _USABLE_FRACTION:
+            break
+        # Shrink the larger of the two if that is still possible, and otherwise the smaller.
+        ways = [_narrower, _fewer_tokens] if state > activations else [_fewer_tokens, _narrower]
+        candidates = (shrink(shrunk) for shrink in ways)
+        smaller = next((candidate for candidate in candidates if candidate != shrunk), None)
         if smaller is None:
+            needed = human_bytes((state + activations) / _USABLE_FRACTION)
             raise UserError(
-                f"Even shrunk, verify needs about {human_bytes(sum(needs) / _USABLE_SHARE)}, and "
-                f"{human_bytes(memory)} are free. Lower model.num_layers or model.vocab_size."
+                f"Even shrunk, verify needs about {needed}, and {human_bytes(memory)} are free. "
+                "Lower model.num_layers or model.vocab_size."
             )
-        small = smaller
-    before, after = _sizes(job), _sizes(small)
-    return small, [f"{key}: {before[key]} -> {n}" for key, n in after.items() if n != before[key]]
+        shrunk = smaller
+    before, after = _settings(job), _settings(shrunk)
+    changes = [f"{key}: {before[key]} -> {new}" for key, new in after.items() if new != before[key]]
+    return shrunk, changes
 
 
-def _sizes(job: Job) -> dict[str, int | str]:
+def _settings(job: Job) -> dict[str, int | str]:
+    """Return the settings whose changes are reported to the user."""
     model, train = job.config.model, job.config.train
     return {
         "the weights": "random" if model.path is None else "pretrained",
@@ -58,55 +70,67 @@ def _sizes(job: Job) -> dict[str, int | str]:
     }
 
 
-def _needs(job: Job, sharers: int) -> tuple[float, float]:
-    """Rough bytes for the parameters and for the activations, of the reference and the ranks."""
+def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
+    """Roughly estimate the model state and the activations of the reference plus the ranks."""
     model, layout = job.config.model, job.layout
     parameters, _ = skeleton(model).count_parameters()
-    cut = layout.world_size // max(layout.size("replicate"), layout.size("expert_replicate"))
-    # Weights, gradients and two moments; and for a rank, gathered weights with their gradients.
-    held = 5 if job.lowest_precision == "fp32" else 6.5  # a second gradient, and cast weights
-    state = 4 * parameters * (held + sharers * (4 / cut + 2 / layout.expert))
-    heads = (model.num_attention_heads + model.key_value_heads) * model.head_size
+    # These count fp32 copies of the parameters. In low precision, the reference also holds a second
+    # gradient and the cast weights.
+    reference_copies = 5 if job.lowest_precision == "fp32" else 6.5
+    # A rank holds shards of the weights, gradients and two moments, and all-gathered weights with
+    # their gradients.
+    shards = layout.world_size // max(layout.size("replicate"), layout.size("expert_replicate"))
+    rank_copies = 4 / shards + 2 / layout.expert
+    state = 4 * parameters * (reference_copies + ranks_per_device * rank_copies)
+
+    # These count activation elements for each token.
+    attention = (model.num_attention_heads + model.key_value_heads) * model.head_size
     experts = 3 * model.moe.top_k * model.hidden_size + 4 * model.dense_width
-    layer = 8 * model.hidden_size + 6 * heads + experts + 4 * model.moe.num_experts
-    token = 4 * (model.num_layers * layer + 3 * (model.vocab_size or 0))
-    return state, token * job.micro_batch_size * job.config.train.seq_length * (1 + sharers)
+    layer = 8 * model.hidden_size + 6 * attention + experts + 4 * model.moe.num_experts
+    bytes_per_token = 4 * (model.num_layers * layer + 3 * (model.vocab_size or 0))
+    tokens = job.micro_batch_size * job.config.train.seq_length
+    return state, bytes_per_token * tokens * (1 + ranks_per_device)
 
 
 def _has_dense_layers(model: ModelConfig) -> bool:
     return len(model.moe_layers) < model.num_layers
 
 
-def _halved(size: int, parts: int = 1) -> int:
-    """`parts` must still divide it."""
-    unit = math.lcm(8, parts)
-    return min(size, max(_SMALLEST + -_SMALLEST % unit, size // (2 * unit) * unit))
+def _halved(size: int, multiple: int = 1) -> int:
+    """Return about half of `size`, as a multiple of 8 and of `multiple`. Small sizes stay."""
+    unit = math.lcm(8, multiple)
+    smallest = math.ceil(_MIN_SIZE / unit) * unit
+    return min(size, max(smallest, size // (2 * unit) * unit))
 
 
 def _narrower(job: Job) -> Job:
-    model, parts = job.config.model, math.lcm(job.layout.tensor, job.layout.expert_tensor)
-    hidden, head = _halved(model.hidden_size), _halved(model.head_size)
-    shared = model.moe.shared_ffn_hidden_size and _halved(model.moe.shared_ffn_hidden_size, parts)
+    """Halve the model's widths, keeping them divisible by the tensor-parallel sizes."""
+    model, multiple = job.config.model, math.lcm(job.layout.tensor, job.layout.expert_tensor)
+    head_size = _halved(model.head_size)
+    shared_width = model.moe.shared_ffn_hidden_size
     moe = replace(
-        model.moe, ffn_hidden_size=_halved(model.expert_width, parts), shared_ffn_hidden_size=shared
+        model.moe,
+        ffn_hidden_size=_halved(model.expert_width, multiple),
+        shared_ffn_hidden_size=_halved(shared_width, multiple) if shared_width else shared_width,
     )
     latent = model.latent
-    if latent.kv_rank:
-        rotated = min(_halved(model.rotated_size), head)
-        ranks: Any = {
-            key: _halved(n) for key in ("kv_rank", "q_rank") if (n := getattr(latent, key))
+    if latent.kv_rank:  # MLA
+        sizes: dict[str, Any] = {
+            "kv_rank": _halved(latent.kv_rank),
+            "q_rank": _halved(latent.q_rank) if latent.q_rank else latent.q_rank,
+            "rope_dim": min(_halved(model.rotated_size), head_size),
+            "value_dim": _halved(model.value_size),
         }
-        latent = replace(latent, rope_dim=rotated, value_dim=_halved(model.value_size), **ranks)
-    dense = _halved(model.dense_width, parts) if _has_dense_layers(model) else None
+        latent = replace(latent, **sizes)
     model = replace(
         model,
-        path=None,  # its weights fit no longer
+        path=None,  # the pretrained weights no longer have the right shapes
         revision=None,
         ignore_settings=[],
         latent=latent,
-        hidden_size=hidden,
-        head_dim=head,
-        ffn_hidden_size=dense,
+        hidden_size=_halved(model.hidden_size),
+        head_dim=head_size,
+        ffn_hidden_size=_halved(model.dense_width, multiple) if _has_dense_layers(model) else None,
         expansion_ratio=None,
         moe=moe,
     )
@@ -114,12 +138,14 @@ def _narrower(job: Job) -> Job:
 
 
 def _fewer_tokens(job: Job) -> Job:
-    """Two micro-batches still test accumulation, and two sequences still test batching."""
-    micro = min(job.micro_batch_size, 2)
-    count = 2 if job.layout.pipeline == 1 else 2 * job.stages.least_micro_batches
-    batch = min(job.micro_batches, count) * micro * job.layout.size("data")
+    """Reduce the batch to its minimum or, if it is already there, halve the sequence length."""
+    # Two sequences still test batching, and two micro-batches still test gradient accumulation.
+    micro_batch_size = min(job.micro_batch_size, 2)
+    micro_batches = 2 if job.layout.pipeline == 1 else 2 * job.stages.least_micro_batches
+    batch_size = min(job.micro_batches, micro_batches) * micro_batch_size * job.layout.size("data")
     train = job.config.train
-    shorter = _halved(train.seq_length, job.config.parallel.sizes.length_multiple)
-    length = train.seq_length if batch < train.global_batch_size else shorter
-    train = replace(train, seq_length=length, global_batch_size=batch)
-    return replace(job, micro_batch_size=micro, config=replace(job.config, train=train))
+    length = train.seq_length
+    if batch_size >= train.global_batch_size:
+        length = _halved(length, job.config.parallel.sizes.length_multiple)
+    train = replace(train, seq_length=length, global_batch_size=batch_size)
+    return replace(job, micro_batch_size=micro_batch_size, config=replace(job.config, train=train))

@@ -1,4 +1,4 @@
-"""The comparison in the run's own precision: right layouts pass it, and planted faults do not."""
+"""The comparison in bf16 and fp16: correct layouts pass it, and planted faults do not."""
 
 from dataclasses import replace
 from unittest import mock
@@ -45,11 +45,11 @@ def over_seeds(job, seeds):
         "parallel=fsdp parallel.world_size=2 fsdp_plan.reduce_dtype=bf16 train.micro_batch_size=1",
     ],
 )
-def test_a_right_layout_passes(ranks, layout):
+def test_a_correct_layout_passes(ranks, layout):
     for report in ranks(2, over_seeds, small_job(TINY, layout), range(3))[0]:
         assert report.passed, "\n".join(report.lines())
         # Its bounds are tight: rounding is below 1% of the gradient, where a third is the limit.
-        assert 0 < report.worst("rounding alone").share < 0.03
+        assert 0 < report.worst("rounding alone").ratio < 0.03
 
 
 def modules(run, kind):
@@ -89,7 +89,7 @@ def stale_weights(run):
     update = run.stepper.update
 
     def update_and_forget(*args):
-        mock.patch("meshmoe.trainer.compat.copy_each").start()
+        mock.patch("meshmoe.trainer.compat.foreach_copy").start()
         return update(*args)
 
     run.stepper.update = update_and_forget
@@ -118,7 +118,7 @@ def test_a_planted_fault_fails(ranks, fault, settings, parameter, precision):
     job = small_job(TINY, f"precision={precision} model.num_layers=1", settings)
     ((report, _),) = ranks(1, compare_with, fault, job)
     worst = report.worst("gradient")
-    assert worst.share > 1 and parameter in worst.parameter
+    assert worst.ratio > 1 and parameter in worst.parameter
     assert report.verdict().startswith(f"FAILED: in {precision}")
 
 
@@ -135,7 +135,7 @@ def too_high_a_loss_scale(run):
     run.stepper.loss_scale.value.fill_(2.0**24)
 
 
-def test_an_overflow_lowers_the_loss_scale_and_is_no_alarm(ranks):
+def test_an_overflow_lowers_the_loss_scale_and_does_not_fail(ranks):
     job = small_job(TINY, "precision=fp16 parallel=fsdp parallel.world_size=2 model.num_layers=1")
     report, scale = ranks(2, compare_with, too_high_a_loss_scale, job)[0]
     assert report.passed and 2**10 < scale < 2**24
@@ -144,14 +144,14 @@ def test_an_overflow_lowers_the_loss_scale_and_is_no_alarm(ranks):
 def test_a_fault_that_the_reference_shares_does_not_widen_the_bounds_in_silence(ranks):
     job = small_job(TINY, "precision=bf16 model.num_layers=1")
     ((report, _),) = ranks(1, compare_with, fault_shared_with_the_reference, job)
-    assert report.worst("gradient").share < 1
+    assert report.worst("gradient").ratio < 1
     assert report.verdict() == "FAILED: bf16 loses this model's gradient, even in one process."
 
 
 @pytest.mark.parametrize("window", [None, 5])
 @pytest.mark.parametrize("packed", [False, True])
-def test_the_references_attention_is_attention(monkeypatch, packed, window):
-    monkeypatch.setattr("meshmoe.trainer.verify.rounded_attention._MOST_SCORES", 2 * 4 * 16 * 5)
+def test_rounded_attention_matches_causal_attention_in_fp32(monkeypatch, packed, window):
+    monkeypatch.setattr("meshmoe.trainer.verify.rounded_attention._MAX_SCORES", 2 * 4 * 16 * 5)
     torch.manual_seed(0)
     documents = Documents(torch.rand(2, 16) < 0.15) if packed else None
     shapes = (2, 4, 16, 8), (2, 2, 16, 8), (2, 2, 16, 6)

@@ -1,3 +1,5 @@
+"""The `verify` command, and shrinking a job to fit."""
+
 import re
 import sys
 from dataclasses import replace
@@ -18,7 +20,7 @@ VERIFY = [sys.executable, "-m", "meshmoe", "verify"]
 GPUS = torch.cuda.device_count()
 
 
-def test_verify_passes_a_right_layout_in_fp32_and_in_its_own_precision():
+def test_verify_passes_a_correct_layout_in_fp32_and_in_low_precision():
     result = shell(*VERIFY, *SMALL, "parallel=ep2_fsdp", "precision=bf16", "train.steps=1e4")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.count("PASSED") == 1
@@ -64,7 +66,7 @@ def test_verify_catches_a_replica_that_drifts(ranks):
         2, compare_with_a_stray_replica, small_job("parallel=ddp parallel.world_size=2")
     )[0]
     assert not report.passed
-    assert report.worst("weights").share > 1 > report.worst("gradient").share
+    assert report.worst("weights").ratio > 1 > report.worst("gradient").ratio
 
 
 def test_a_model_too_large_is_shrunk_and_keeps_its_layout(ranks):
@@ -72,11 +74,11 @@ def test_a_model_too_large_is_shrunk_and_keeps_its_layout(ranks):
         "parallel=ep2_fsdp model.hidden_size=8192 model.moe.ffn_hidden_size=16384 "
         "train.seq_length=2048 train.global_batch_size=512"
     )
-    small, changes = shrink_to_fit(job, 200 * 2**20, sharers=2)
+    small, changes = shrink_to_fit(job, 200 * 2**20, ranks_per_device=2)
     assert f"model.hidden_size: 8192 -> {small.config.model.hidden_size}" in changes
     assert (small.layout, small.config.model.moe.num_experts) == (job.layout, 12)
     assert ranks(2, compare, replace(small, steps=1), CPU)[0].passed
-    assert shrink_to_fit(small, 200 * 2**20, sharers=2) == (small, [])
+    assert shrink_to_fit(small, 200 * 2**20, ranks_per_device=2) == (small, [])
 
 
 @pytest.mark.gpu
