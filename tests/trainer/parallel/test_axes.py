@@ -1,30 +1,30 @@
-"""The tensor, context and pipeline axes, alone and mixed, against one process."""
+"""Tensor, context and pipeline parallelism, alone and combined, against one process."""
 
 import itertools
-from typing import get_args
 
 import pytest
 
+from benchmarks.axes import held_bytes
 from benchmarks.layouts import drawn
 from meshmoe.trainer.config.layout import KEYS
-from meshmoe.trainer.config.stages import ScheduleName
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, compose, small_job
-from tests.trainer.parallel.test_layouts import (
-    ACCUMULATE,
+from tests.trainer.parallel.helpers import (
     EP,
+    ETP,
     HEAVY_LOSSES,
+    PP,
     RICH_LAYER,
-    check,
+    RING,
+    TP,
+    ULYSSES,
+    assert_matches_reference,
     compare_ragged,
     train_and_report,
 )
 
-TP, ETP, PP, RING, ULYSSES = (
-    KEYS[axis] for axis in ("tensor", "expert_tensor", "pipeline", "ring", "ulysses")
-)
 PAIRS = set(itertools.combinations(KEYS, 2))
 
 
@@ -32,8 +32,8 @@ def pairs_in(overrides):
     return {pair for pair in PAIRS if all(f"{KEYS[axis]}=1" not in overrides for axis in pair)}
 
 
-def few_that_cover_every_pair():
-    """Of the layouts that `python -m benchmarks.layouts` verifies."""
+def layouts_covering_every_pair():
+    """Greedily choose a few of the layouts that `python -m benchmarks.layouts` verifies."""
     layouts, left = list(itertools.islice(drawn(0), 200)), set(PAIRS)
     while left:
         best = max(layouts, key=lambda overrides: len(pairs_in(overrides) & left))
@@ -43,7 +43,7 @@ def few_that_cover_every_pair():
         yield pytest.param(best, id="-".join(axes))
 
 
-@pytest.mark.parametrize("overrides", list(few_that_cover_every_pair()))
+@pytest.mark.parametrize("overrides", list(layouts_covering_every_pair()))
 def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
     job = prepare_job(compose(*overrides, "precision=fp32"))
     report = ranks(job.layout.world_size, compare, job, CPU)[0]
@@ -53,7 +53,7 @@ def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
 @pytest.mark.parametrize(
     ("size", "overrides"),
     [
-        # Tensor ranks spent on experts in each split, with 2 key-value heads for 4 ranks.
+        # Each split of 4 tensor ranks into ETP x EP, with only 2 KV heads.
         (4, f"{TP}=4 {ETP}=4 model.vocab_size=301 model.make_vocab_size_divisible_by=1"),
         (4, f"{TP}=4 {ETP}=2 {EP}=2 {RICH_LAYER} model.tie_embeddings=true"),
         (4, f"{TP}=4 {EP}=4 parallel.sequence_parallel=false model.vocab_size=257"),
@@ -69,36 +69,13 @@ def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
     ],
 )
 def test_router_gradients_do_not_scale_with_an_axis(ranks, size, overrides):
-    check(ranks, size, f"{overrides} {HEAVY_LOSSES}")
-
-
-@pytest.mark.parametrize("schedule", get_args(ScheduleName))
-def test_router_gradients_of_early_stages_do_not_depend_on_the_schedule(ranks, schedule):
-    layout = f"{PP}=2 parallel.pipeline_schedule={schedule} train.micro_batch_size=6"
-    model = "model.num_layers=4 model.tie_embeddings=true router=sigmoid_bias"
-    check(ranks, 2, f"{layout} {model} {HEAVY_LOSSES}")
+    assert_matches_reference(ranks, size, f"{overrides} {HEAVY_LOSSES}")
 
 
 @pytest.mark.parametrize("layout", [f"{TP}=2 {RING}=2", f"{PP}=2 {ULYSSES}=2"])
-def test_loss_is_no_mean_of_means_where_a_rank_has_no_labels(ranks, layout):
+def test_loss_is_not_a_mean_of_means_when_a_rank_has_no_labels(ranks, layout):
     batch = "train.seq_length=100 train.global_batch_size=6 train.micro_batch_size=1"
-    check(ranks, 4, f"{layout} {batch} {HEAVY_LOSSES}", compare_ragged)
-
-
-POSTPONING = f"{PP}=2 parallel.pipeline_schedule=zero_bubble {ACCUMULATE}"
-
-
-def test_gradients_that_are_put_off_reduce_in_16_bits_too(ranks):
-    def losses(schedule):
-        job = small_job("parallel.world_size=4 precision=bf16", POSTPONING, schedule)
-        return [step[0] for step in ranks(4, train_and_report, job)[0][0]]
-
-    assert losses("") == pytest.approx(losses("parallel.pipeline_schedule=1f1b"), abs=1e-3)
-
-
-def test_an_idle_expert_rank_reduces_when_its_busy_peers_do(ranks):
-    few = "model.moe.num_experts=2 model.moe.top_k=1 train.seq_length=2 train.global_batch_size=16"
-    check(ranks, 8, f"{POSTPONING} {EP}=2 {few} train.micro_batch_size=1")
+    assert_matches_reference(ranks, 4, f"{layout} {batch} {HEAVY_LOSSES}", compare_ragged)
 
 
 def norm_of_ones(job):
@@ -113,8 +90,8 @@ def norm_of_ones(job):
     ("size", "layout"),
     [(2, f"{TP}=2 {EP}=2"), (4, f"{TP}=4 {ETP}=2"), (4, f"{PP}=2 {TP}=2 {EP}=2")],
 )
-def test_the_norm_counts_every_parameter_once(ranks, size, layout):
-    """Tied, padded, held alike by tensor ranks, or cut."""
+def test_the_grad_norm_counts_every_parameter_once(ranks, size, layout):
+    """A parameter may be tied, padded, sharded, or replicated across tensor ranks."""
     job = small_job(layout, "model.tie_embeddings=true model.vocab_size=301")
     attention, experts, router = 32 * (32 + 16 + 16 + 32), 12 * 3 * 16 * 32, 12 * 32
     parameters = 301 * 32 + 2 * (attention + experts + router + 2 * 32 + 2 * 8) + 32
@@ -123,7 +100,7 @@ def test_the_norm_counts_every_parameter_once(ranks, size, layout):
 
 
 @pytest.mark.parametrize("layout", [f"{PP}=2 {TP}=2", f"{RING}=2 {ULYSSES}=2"])
-def test_evaluation_and_logged_figures_are_one_processes(ranks, layout):
+def test_evaluation_and_logged_metrics_match_one_process(ranks, layout):
     settings = "eval.every=1 eval.batches=null data.eval_fraction=0.00011 optimizer.lr=0"
     settings += " model.tie_embeddings=true model.vocab_size=301 router=sigmoid_bias"
     settings += " train.steps=2 " + HEAVY_LOSSES
@@ -132,3 +109,9 @@ def test_evaluation_and_logged_figures_are_one_processes(ranks, layout):
         assert losses == pytest.approx(evaluated, abs=1e-5)
         for ours, theirs in zip(seen, steps, strict=True):
             assert ours[:3] == pytest.approx(theirs[:3], abs=1e-5) and ours[3] == theirs[3]
+
+
+@pytest.mark.parametrize("layout", ["tp2_fsdp", "pp2_fsdp"])
+def test_tensor_and_pipeline_halve_weights_and_optimizer_state(ranks, layout):
+    (unsharded,) = ranks(1, held_bytes, small_job(), CPU)
+    assert max(ranks(2, held_bytes, small_job(f"parallel={layout}"), CPU)) <= 0.6 * unsharded

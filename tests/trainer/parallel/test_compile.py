@@ -1,31 +1,15 @@
-from functools import partial
-from unittest import mock
+"""`torch.compile` gives the same results, and compiles each kind of block once."""
 
 import pytest
-import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
-from meshmoe.trainer.engine.build import build
-from meshmoe.trainer.engine.evaluate import evaluate
-from meshmoe.trainer.verify.compare import compare, compare_run
-from tests.helpers import CPU, small_job
+from meshmoe.trainer.verify.compare import compare
+from tests.helpers import small_job
+from tests.trainer.parallel.helpers import graphs_and_report
 
 LAYERS = (
     "train.compile=true model.num_layers=4 model.moe.first_dense_layers=1 "
     "model.moe.router.jitter=0.1 router=sigmoid_bias"
 )
-
-
-def graphs_and_report(job):
-    """Traces as the real compiler does, and leaves out only its slow code generation."""
-    torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager")
-    with mock.patch.object(torch, "compile", partial(torch.compile, backend=counter)):
-        run = build(job, CPU)
-    report = compare_run(run)
-    evaluate(run.stepper.model, run.loader, run.corpus, 1)
-    # The tracer may start a function over, and leaves its first try empty.
-    return sum(len(module.graph.nodes) > 0 for module in counter.graphs), report
 
 
 @pytest.mark.parametrize(
@@ -51,10 +35,10 @@ def test_a_frozen_first_layer_compiles(ranks):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(900)
-def test_compiled_kernels_learn_what_plain_ones_do():
+def test_compiled_kernels_match_the_reference():
     from meshmoe.launch.rank import Rank
-    from meshmoe.trainer.parallel.world import joined
+    from meshmoe.trainer.parallel.world import init_distributed
 
-    with joined(Rank(), "cuda", 60) as device:
+    with init_distributed(Rank(), "cuda", 60) as device:
         report = compare(small_job(LAYERS, "device=cuda parallel.world_size=1"), device)
     assert report.passed, "\n".join(report.lines())

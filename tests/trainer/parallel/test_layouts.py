@@ -1,36 +1,29 @@
-"""Every layout and plan against one process."""
+"""Data- and expert-parallel layouts, and every plan, against one process."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from meshmoe.models.kernels.loss import IGNORED_LABEL
-from meshmoe.models.moe.router import Router
 from meshmoe.trainer.data.corpus import open_corpus
-from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
-from meshmoe.trainer.engine.evaluate import evaluate
-from meshmoe.trainer.engine.loop import train
-from meshmoe.trainer.verify.compare import compare, compare_run
 from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
-
-EP = "parallel.expert_parallel_size"
-EFSDP = "parallel.expert_fully_shard_parallel_size"
-FSDP = "parallel.fully_shard_parallel_size"
-ONCE_A_STEP = "train.micro_batch_size=2"
-ACCUMULATE = f"{ONCE_A_STEP} parallel.keep_weights_gathered=false"
-REENTRANT = "recompute_plan.use_reentrant=true"
-GROUPS = "recompute_plan=full recompute_plan.num_layers=2 model.num_layers=3"
-HEAVY_LOSSES = "model.moe.balance_loss_weight=10 model.moe.z_loss_weight=1"
-DISPATCHERS = ["alltoall", "allgather", "mc2"]
-# Everything in the layer that has state, noise or a module of its own.
-RICH_LAYER = (
-    "router=sigmoid_bias model.moe.router.jitter=0.2 model.moe.router.num_groups=4 "
-    "model.moe.router.top_groups=2 model.moe.top_k=3 model.moe.num_shared_experts=1 "
-    "model.moe.shared_expert_gate=true"
+from tests.trainer.parallel.helpers import (
+    ACCUMULATE,
+    EFSDP,
+    EP,
+    FSDP,
+    HEAVY_LOSSES,
+    ONCE_A_STEP,
+    REENTRANT,
+    RICH_LAYER,
+    RaggedLoader,
+    assert_matches_reference,
+    compare_ragged,
+    train_and_report,
 )
 
+CHECKPOINT_GROUPS = "recompute_plan=full recompute_plan.num_layers=2 model.num_layers=3"
 LAYOUTS = [
     (1, "train.micro_batch_size=8"),
     (1, "fsdp_plan=sublayers train.micro_batch_size=8"),
@@ -43,7 +36,7 @@ LAYOUTS = [
     (2, f"optimizer=muon {EP}=2 {ONCE_A_STEP} optimizer.momentum=0"),
     (6, f"optimizer=muon {EP}=2 {FSDP}=3 model.moe.num_experts=4"),
     (4, f"parallel=hsdp {ACCUMULATE}"),
-    # An expert divisor that is wrong shows at one of: expert size 1, 2 and the whole world.
+    # A wrong divisor for expert gradients shows at an expert size of 1, 2 or the world size.
     (4, f"{EP}=1"),
     (4, f"{EP}=2 {ACCUMULATE} {HEAVY_LOSSES}"),
     (4, f"{EP}=4"),
@@ -57,7 +50,6 @@ LAYOUTS = [
     (8, "parallel=ep8_fsdp model.moe.num_experts=8"),
     (8, f"{EP}=2 {EFSDP}=2 {FSDP}=4"),
 ]
-
 PLANS = [
     "fsdp_plan=sublayers fsdp_plan.hook_modules=[layers.{*}] fsdp_plan.pregather=true",
     "fsdp_plan.apply_modules=[*] fsdp_plan.num_to_forward_prefetch=3",
@@ -78,8 +70,8 @@ PLANS = [
     "model.moe.first_dense_layers=1 model.moe.gated=false model.moe.activation=gelu",
     f"router=balanced {ACCUMULATE}",
     f"recompute_plan=full {REENTRANT} parallel.keep_weights_gathered=true {ONCE_A_STEP}",
-    f"{GROUPS} {HEAVY_LOSSES} {ACCUMULATE}",
-    f"{GROUPS} {REENTRANT} {RICH_LAYER} fsdp_plan=sublayers {ONCE_A_STEP}",
+    f"{CHECKPOINT_GROUPS} {HEAVY_LOSSES} {ACCUMULATE}",
+    f"{CHECKPOINT_GROUPS} {REENTRANT} {RICH_LAYER} fsdp_plan=sublayers {ONCE_A_STEP}",
     "recompute_plan=full recompute_plan.method=block",
     f"recompute_plan=selective {RICH_LAYER} ep_plan=mc2 {ACCUMULATE}",
     "recompute_plan=selective model.moe.first_dense_layers=1 fsdp_plan.apply_modules=[*]",
@@ -89,66 +81,23 @@ PLANS = [
 ]
 
 
-def check(ranks, size, overrides, function=compare):
-    job = small_job(f"parallel.world_size={size}", overrides)
-    report = ranks(size, function, job, CPU)[0]
-    assert report.passed, "\n".join(report.lines())
-    assert max(finding.step for finding in report.findings) == 3
-
-
 @pytest.mark.parametrize(("size", "overrides"), LAYOUTS)
 def test_layout_learns_what_one_process_learns(ranks, size, overrides):
-    check(ranks, size, overrides)
+    assert_matches_reference(ranks, size, overrides)
 
 
 @pytest.mark.parametrize("overrides", PLANS)
 def test_plan_changes_nothing_that_is_learnt(ranks, overrides):
-    check(ranks, 4, f"{EP}=2 {overrides}")
-
-
-@pytest.mark.parametrize("dispatcher", DISPATCHERS)
-@pytest.mark.parametrize(
-    ("size", "sharded", "recompute"),
-    [
-        (2, False, "full"),
-        (2, True, "none"),
-        (3, False, "none"),
-        (3, True, "full"),
-        (4, False, "full"),
-        (4, True, "none"),
-    ],
-)
-def test_dispatcher_learns_what_one_process_learns(ranks, dispatcher, size, sharded, recompute):
-    layout = f"parallel={'fsdp' if sharded else 'ddp'} {EP}={size} recompute_plan={recompute}"
-    check(ranks, size * (1 + sharded), f"{layout} ep_plan={dispatcher} {RICH_LAYER} {HEAVY_LOSSES}")
-
-
-class RaggedLoader(Loader):
-    """Sequences with 0, 3 and 100 labelled tokens, and padding after some of them."""
-
-    def training(self, *args):
-        batches = []
-        for batch in super().training(*args):
-            labelled = torch.tensor([0, 3, 100, 0, 0, 0])[batch.samples % 6, None]
-            positions = torch.arange(batch.tokens.shape[1])
-            labels = batch.labels.where(positions < labelled, IGNORED_LABEL)
-            batches.append(batch._replace(labels=labels, real=positions < labelled * 2))
-        return batches
-
-
-def compare_ragged(job, device):
-    run = build(job, device)
-    run.loader = RaggedLoader(**vars(run.loader))
-    return compare_run(run)
+    assert_matches_reference(ranks, 4, f"{EP}=2 {overrides}")
 
 
 @pytest.mark.parametrize(("size", "micro"), [(1, 1), (2, 3), (3, 1)])
-def test_loss_is_no_mean_of_means(ranks, size, micro):
+def test_loss_is_not_a_mean_of_means(ranks, size, micro):
     batch = f"train.seq_length=100 train.global_batch_size=6 train.micro_batch_size={micro}"
-    check(ranks, size, f"{EP}={size} {batch} {HEAVY_LOSSES}", compare_ragged)
+    assert_matches_reference(ranks, size, f"{EP}={size} {batch} {HEAVY_LOSSES}", compare_ragged)
 
 
-def test_reference_itself_does_not_depend_on_the_split():
+def test_the_reference_does_not_depend_on_the_micro_batch_size():
     job = small_job("train.seq_length=100 train.global_batch_size=6", HEAVY_LOSSES)
     samples, gradients = open_corpus(job.config).train, []
     for micro in (1, 6):
@@ -156,58 +105,6 @@ def test_reference_itself_does_not_depend_on_the_split():
         reference.backward(RaggedLoader(256, 6, micro, 0, 1, CPU).training(samples, 0, 0))
         gradients.append(reference.gradients())
     assert_within_bounds(*gradients)
-
-
-def compare_with_all_tokens_on_rank_0(job, device):
-    def favour_first_experts(router, args):
-        x, context = args
-        context.forced_choices = {router.layer: torch.arange(2).expand(*x.shape[:2], 2)}
-
-    run, arrivals = build(job, device), []
-
-    def counted(tokens, routing, matrices):
-        arrivals.append(routing.num_pairs)
-        return backend(tokens, routing, matrices)
-
-    backend = run.stepper.model.stages[0].module.layers["0"].moe.experts.backend
-    run.stepper.model.stages[0].module.layers["0"].moe.experts.backend = counted
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(
-        lambda module, args: (
-            favour_first_experts(module, args) if isinstance(module, Router) else None
-        )
-    )
-    report = compare_run(run)
-    hook.remove()
-    assert all(arrivals) if run.stepper.model.meshes["expert"].rank == 0 else not any(arrivals)
-    report.findings = [f for f in report.findings if f.what != "routing scores"]  # none are its own
-    return report
-
-
-@pytest.mark.parametrize("dispatcher", DISPATCHERS)
-@pytest.mark.parametrize("overrides", ["", "ep_plan.backend=reference", "recompute_plan=full"])
-def test_a_rank_with_no_tokens_keeps_step(ranks, overrides, dispatcher):
-    check(ranks, 4, f"{EP}=2 ep_plan={dispatcher} {overrides}", compare_with_all_tokens_on_rank_0)
-
-
-def train_with_poisoned_memory(job):
-    torch.use_deterministic_algorithms(True)  # every new tensor is then filled with NaN
-    try:
-        assert torch.empty(1).isnan()
-        run = build(job, CPU)
-        outcomes = [result.outcome for result in train(run)]
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert outcomes[0].totals.load.relative().max() > 1.2
-    finite = all(shard.weight.isfinite().all() for shard in run.stepper.model.shards)
-    return finite and not any(outcome.skipped for outcome in outcomes)
-
-
-@pytest.mark.parametrize("dispatcher", DISPATCHERS)
-@pytest.mark.parametrize("settings", ["", "precision=bf16 model.moe.capacity_factor=0.8"])
-def test_unwritten_memory_is_never_read(ranks, settings, dispatcher):
-    layout = f"parallel.world_size=6 {EP}=3 ep_plan={dispatcher}"
-    job = small_job(layout, "model.moe.num_experts=9", settings)
-    assert all(ranks(6, train_with_poisoned_memory, job))
 
 
 def clip_lopsided_gradients(job):
@@ -234,45 +131,10 @@ def test_all_ranks_clip_by_one_norm(ranks, overrides):
         assert moved == pytest.approx(1 / norm, rel=1e-4)
 
 
-def own_experts(job):
-    shards = build(job, CPU).stepper.model.shards
-    return next(shard for shard in shards if shard.name.endswith("w_in")).weight.numpy()
-
-
-@pytest.mark.parametrize("size", [2, 3, 6])
-def test_experts_start_apart_and_as_in_one_process(ranks, size):
-    job = small_job(f"{EP}={size}")
-    experts = torch.cat([torch.from_numpy(part) for part in ranks(size, own_experts, job)])
-    assert len(experts.flatten(1).unique(dim=0)) == 12
-    assert torch.equal(experts, Reference(job.config, CPU).weights()["layers.0.moe.experts.w_in"])
-
-
-def train_and_report(job, evaluating=False):
-    run, seen, losses = build(job, CPU), [], {}
-    model = run.stepper.model
-    for result in train(run):
-        totals = result.outcome.totals
-        seen.append((totals.loss, totals.balance_loss, totals.z_loss, totals.load.counts.tolist()))
-        if evaluating:
-            losses = evaluate(model, run.loader, run.corpus, job.config.eval.batches)
-    state = [*(shard.weight for shard in model.shards), *model.stages[0].module.buffers()]
-    return seen, [tensor.tolist() for tensor in state], losses
-
-
-@pytest.mark.parametrize("kind", ["", REENTRANT])
-def test_recompute_routes_as_the_forward_did_and_counts_once(ranks, kind):
-    """With so small a router, scores are nearly tied and the jitter decides."""
-    layer = f"{EP}=2 {RICH_LAYER} model.init_std=1e-3"
-    plain = ranks(2, train_and_report, small_job(layer))
-    again = ranks(2, train_and_report, small_job(layer, "recompute_plan=full", kind))
-    assert again == plain
-    assert [sum(counts) for counts in again[0][0][-1][3]] == [24 * 16 * 3] * 2
-
-
 @pytest.mark.parametrize(
     "plan", ["", "parallel.keep_weights_gathered=true fsdp_plan.pregather=true"]
 )
-def test_evaluation_leaves_training_alone(ranks, plan):
+def test_evaluation_does_not_affect_training(ranks, plan):
     job = small_job(f"{EP}=2 eval.every=1 {ACCUMULATE} eval.batches=1", RICH_LAYER, plan)
     without, evaluated = (ranks(2, train_and_report, job, flag) for flag in (False, True))
     assert [result[:2] for result in evaluated] == [result[:2] for result in without]
@@ -282,9 +144,9 @@ def test_evaluation_leaves_training_alone(ranks, plan):
 def test_evaluation_is_the_same_in_any_layout(ranks):
     """The last batch is mostly padding, and some ranks have only that."""
     held_out = "eval.every=1 eval.batches=null data.eval_fraction=0.00011 optimizer.lr=0"
-    alone = ranks(1, train_and_report, small_job(held_out), True)[0][2]
-    spread = ranks(4, train_and_report, small_job(held_out, f"{EP}=4"), True)[0][2]
-    assert spread["eval_loss"] == pytest.approx(alone["eval_loss"], abs=1e-5)
+    single = ranks(1, train_and_report, small_job(held_out), True)[0][2]
+    sharded = ranks(4, train_and_report, small_job(held_out, f"{EP}=4"), True)[0][2]
+    assert sharded["eval_loss"] == pytest.approx(single["eval_loss"], abs=1e-5)
 
 
 def poison_one_rank_once(job):

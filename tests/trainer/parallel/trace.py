@@ -1,4 +1,4 @@
-"""Records what a rank does in one step: its modules, gathers and collectives, in order."""
+"""Records what a rank does in one step: module calls, FSDP unshards and collectives, in order."""
 
 import contextlib
 from unittest import mock
@@ -14,7 +14,7 @@ from tests.helpers import CPU
 
 
 class Collectives(TorchDispatchMode):
-    """Notes (name, dtype, bytes) of each collective's last tensor: what this rank sends."""
+    """Records (name, dtype, bytes) for each collective's last tensor, which this rank sends."""
 
     def __init__(self, events):
         super().__init__()
@@ -31,51 +31,54 @@ class Collectives(TorchDispatchMode):
 def _gathers(events, names):
     unshard, free = FSDPParamGroup.unshard, FSDPParamGroup._to_sharded
 
-    def noting_unshard(group, *args, **kwargs):
+    def recording_unshard(group, *args, **kwargs):
         if group._all_gather_result is None and not group.is_unsharded:
             events.append(("gather", names[group.modules[0]]))
         unshard(group, *args, **kwargs)
 
-    def noting_free(group):
+    def recording_free(group):
         if not group.is_sharded:
             events.append(("free", names[group.modules[0]]))
         free(group)
 
-    with mock.patch.multiple(FSDPParamGroup, unshard=noting_unshard, _to_sharded=noting_free):
+    with mock.patch.multiple(FSDPParamGroup, unshard=recording_unshard, _to_sharded=recording_free):
         yield
 
 
 def trace_step(job):
+    """Train one step, and return its events as tuples that start with their kind."""
     run, events = build(job, CPU), []
     model = run.stepper.model.stages[0].module
     names = {module: name for name, module in model.named_modules()}
 
-    def note_run(module, args):
+    def record_run(module, args):
         kind = "rerun" if compat.in_backward() else "run"
         events.append((kind, names[module], args[0].dtype))
 
-    def note_output(module, args, out):
+    def record_output(module, args, out):
         events.append(("output", names[module], out.dtype if torch.is_tensor(out) else None))
         if module is model:
             events.append(("backward",))
 
     for module in names:
-        module.register_forward_pre_hook(note_run)
-        module.register_forward_hook(note_output)
+        module.register_forward_pre_hook(record_run)
+        module.register_forward_hook(record_output)
     with _gathers(events, names), Collectives(events):
         next(train(run))
     return events
 
 
 def only(events, *kinds):
+    """Return the subjects of the events of one kind, or (kind, subject) for several kinds."""
     return [event[1] if len(kinds) == 1 else event[:2] for event in events if event[0] in kinds]
 
 
-def halves(events):
-    """The first micro-batch's forward pass, and all that follows it."""
+def split_at_backward(events):
+    """Return the events of the first micro-batch's forward pass, and all later events."""
     middle = events.index(("backward",))
     return events[:middle], events[middle:]
 
 
 def before(events, kind, name):
+    """Return the events before the first one of this kind and subject."""
     return events[: [event[:2] for event in events].index((kind, name))]

@@ -1,46 +1,40 @@
-"""Each key of the plans has the effect that the manual gives it."""
-
-import time
-from unittest import mock
+"""Each key of `fsdp_plan` has its documented effect on FSDP's collectives."""
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from meshmoe.trainer.engine.build import build
 from tests.helpers import CPU, small_job
-from tests.trainer.parallel.trace import before, halves, only, trace_step
+from tests.trainer.parallel.trace import before, only, split_at_backward
 
 UNITS = ["", "layers.0", "layers.0.moe.experts", "layers.1", "layers.1.moe.experts"]
 
 
-@pytest.fixture
-def trace(ranks):
-    def run(*overrides, size=2):
-        return ranks(size, trace_step, small_job(f"parallel.world_size={size}", *overrides))[0]
-
-    return run
-
-
 def test_apply_modules_chooses_the_units(trace):
-    assert only(halves(trace())[0], "gather") == UNITS
-    forward, _ = halves(trace("fsdp_plan.apply_modules=[layers.1.attention]"))
+    assert only(split_at_backward(trace())[0], "gather") == UNITS
+    forward, _ = split_at_backward(trace("fsdp_plan.apply_modules=[layers.1.attention]"))
     assert only(forward, "gather") == ["", UNITS[2], "layers.1.attention", UNITS[4]]
 
 
-def test_a_lone_rank_has_units_only_if_its_plan_asks_for_something(trace):
+def test_a_single_rank_uses_fsdp_only_if_its_plan_needs_it(trace):
     assert only(trace(size=1), "gather") == []
     assert only(trace("fsdp_plan.param_dtype=bf16", size=1), "gather") == UNITS
 
 
-def test_experts_that_no_other_rank_shares_are_no_unit(trace):
-    assert only(halves(trace("parallel=ep2_fsdp"))[0], "gather") == ["", "layers.0", "layers.1"]
+def test_unsharded_unreplicated_experts_are_not_an_fsdp_unit(trace):
+    assert only(split_at_backward(trace("parallel=ep2_fsdp"))[0], "gather") == [
+        "",
+        "layers.0",
+        "layers.1",
+    ]
 
 
 def test_reshard_after_forward(trace):
-    assert sorted(only(halves(trace())[1], "gather")) == UNITS[1:]
-    assert only(halves(trace("fsdp_plan.reshard_after_forward=false"))[1], "gather") == []
+    assert sorted(only(split_at_backward(trace())[1], "gather")) == UNITS[1:]
+    assert (
+        only(split_at_backward(trace("fsdp_plan.reshard_after_forward=false"))[1], "gather") == []
+    )
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
@@ -51,7 +45,7 @@ def test_forward_prefetch(trace, count):
 
 @pytest.mark.parametrize("count", [0, 1, 2])
 def test_backward_prefetch(trace, count):
-    _, backward = halves(trace(f"fsdp_plan.num_to_backward_prefetch={count}"))
+    _, backward = split_at_backward(trace(f"fsdp_plan.num_to_backward_prefetch={count}"))
     order = [UNITS[3], UNITS[4], UNITS[1], UNITS[2]]
     assert only(before(backward, "free", UNITS[4]), "gather") == order[: 2 + count]
 
@@ -60,7 +54,7 @@ def test_pregather_starts_before_the_tokens_are_counted(trace):
     for setting, early in (("false", []), ("true", UNITS[:2])):
         events = trace(f"fsdp_plan.pregather={setting}")
         assert only(before(events, "allreduce", torch.int64), "gather") == early
-        assert only(halves(events)[0], "gather") == UNITS
+        assert only(split_at_backward(events)[0], "gather") == UNITS
 
 
 def test_hook_modules_gather_and_free_the_units_inside_them(trace):
@@ -113,14 +107,6 @@ def test_ddp_only_all_reduces(trace):
     assert only(events, "allreduce").count(torch.float32) == len(UNITS)
 
 
-def test_tokens_travel_only_in_the_chosen_layers(trace):
-    assert not only(trace(), "alltoall_base")
-    assert len(only(trace("parallel=ep2_fsdp"), "alltoall_base")) == 2 * 7
-    one = trace("parallel=ep2_fsdp ep_plan.apply_modules=[layers.1.moe]")
-    assert len(only(one, "alltoall_base")) == 7
-    assert not only(before(one, "run", "layers.1"), "alltoall_base")
-
-
 @pytest.mark.parametrize("reentrant", ["false", "true"])
 def test_recompute_reruns_the_chosen_modules_and_gathers_no_more(trace, reentrant):
     assert not only(trace(), "rerun")
@@ -128,7 +114,7 @@ def test_recompute_reruns_the_chosen_modules_and_gathers_no_more(trace, reentran
         f"recompute_plan.apply_modules=[layers.0] recompute_plan.use_reentrant={reentrant}"
     )
     assert {name.split(".")[1] for name in only(events, "rerun")} == {"0"}
-    assert sorted(only(halves(events)[1], "gather")) == UNITS[1:]
+    assert sorted(only(split_at_backward(events)[1], "gather")) == UNITS[1:]
 
 
 def placement(job):
@@ -156,33 +142,3 @@ def test_what_a_rank_holds(ranks):
     assert held["rows"]["embed.weight"] == 256 // 4
     assert held["offloaded"] == [True] * len(UNITS)
     assert held["backend"] == "reference"
-
-
-def wait_for_a_late_rank(job):
-    with mock.patch("meshmoe.trainer.engine.build.SECONDS_TO_REPORT", 0):
-        meshes = build(job, CPU).stepper.model.meshes
-    members = dist.get_process_group_ranks(meshes["expert"].group)
-    assert members == job.layout.members("expert", dist.get_rank())
-    if dist.get_rank() == 0:
-        dist.all_reduce(torch.ones(1), group=meshes["expert"].group)
-    time.sleep(60)
-
-
-def test_timeout_holds_on_a_subgroup(ranks):
-    job = small_job("parallel.world_size=4 parallel=ep2_fsdp parallel.timeout_seconds=1")
-    with pytest.raises(pytest.fail.Exception, match="Timed out waiting 1000ms"):
-        ranks(4, wait_for_a_late_rank, job, timeout=30)
-
-
-def builds_a_graph(job):
-    run, seen = build(job, CPU), []
-    attention = run.stepper.model.stages[0].module.layers["0"].attention
-    attention.register_forward_pre_hook(lambda *_: seen.append(torch.is_grad_enabled()))
-    run.stepper.backward(run.batches(1))
-    return seen
-
-
-def test_only_reentrant_recompute_first_runs_without_a_graph(ranks):
-    for reentrant in (False, True):
-        job = small_job(f"recompute_plan=full recompute_plan.use_reentrant={reentrant}")
-        assert ranks(1, builds_a_graph, job) == [[not reentrant, True]]

@@ -1,6 +1,5 @@
-"""What each recompute plan keeps, and what it runs again."""
+"""What activation checkpointing saves, and what it recomputes."""
 
-import gc
 from collections import Counter
 from unittest import mock
 
@@ -8,24 +7,17 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.recompute import kept_bytes
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.moe.backends import fused
 from meshmoe.models.moe.experts import Experts
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
-from meshmoe.trainer.parallel.recompute import offload
 from tests.helpers import CPU, NO_TRIAL, column, small_job, small_run
 from tests.models.test_kernels import Operations
+from tests.trainer.parallel.helpers import EP, REENTRANT, RICH_LAYER, train_and_report
+from tests.trainer.parallel.recompute.helpers import ACTIVATION
 from tests.trainer.parallel.trace import only, trace_step
-
-ACTIVATION = 24 * 16 * 32 * 4  # the bytes of one [B, S, H]
-
-
-@pytest.fixture
-def kept(ranks):
-    return lambda *overrides: ranks(1, kept_bytes, small_job(*overrides), CPU)[0]
 
 
 def test_full_keeps_under_a_quarter_on_16_layers(kept):
@@ -56,7 +48,7 @@ def operations(job):
     return Counter(seen.names)
 
 
-def test_selective_keeps_less_and_repeats_no_product_or_collective(ranks, kept):
+def test_selective_saves_less_and_repeats_no_matmul_or_collective(ranks, kept):
     layer = "model.moe.num_shared_experts=1 recompute_plan="
     # In each layer: two norms' results, the queries and keys, and the shared experts' activation.
     saved = kept(layer + "none")[0] - kept(layer + "selective")[0]
@@ -80,7 +72,7 @@ def down_projections_and_count_exchanges(job):
         with FlopCounterMode(display=False) as counter:
             out = fused(tokens, routing, matrices)
         projections = counter.get_total_flops() / (2 * matrices.w_out[0].numel())
-        calls["down"] += round(projections / routing.count_pairs()) - 2  # but the gate and the up
+        calls["down"] += round(projections / routing.count_pairs()) - 2  # minus gate and up
         return out
 
     for module in run.stepper.model.stages[0].module.modules():
@@ -124,35 +116,6 @@ def test_a_users_hook_on_the_experts_output_sees_it_in_recompute_too(where, laye
     assert column(small_run(model, plan), "grad_norm") == column(small_run(model), "grad_norm")
 
 
-def test_offload_moves_attentions_activations_and_no_weight(kept):
-    (none, _), (left, moved) = kept(""), kept("recompute_plan=offload")
-    # In each layer: the input, the joint product, the queries and keys, the output, and its scales.
-    assert moved / ACTIVATION == pytest.approx(2 * (1 + 2 + 1.5 + 1), abs=1)
-    assert left + moved == none
-
-
-def fetches_and_backwards(job):
-    run, events = build(job, CPU), []
-    copy = offload.Lane.copy
-    for number, block in run.stepper.model.stages[0].module.layers.items():
-        note = lambda _, number=number: events.append(number)  # noqa: E731
-        block.attention.o_proj.register_forward_hook(
-            lambda module, args, out, note=note: args[0].register_hook(note) and None
-        )
-    with mock.patch.object(offload.Lane, "copy", lambda *a: events.append("copy") or copy(*a)):
-        run.stepper.backward(run.batches(1))
-    gc.collect()
-    return events, sum(type(one).__name__ == "_Parcel" for one in gc.get_objects())
-
-
-def test_offload_fetches_one_module_ahead_and_keeps_nothing(ranks):
-    job = small_job("recompute_plan=offload model.num_layers=3")
-    events, left = ranks(1, fetches_and_backwards, job)[0]
-    layer = ["copy"] * (events.count("copy") // 6)
-    assert events == [*layer * 3, *layer * 2, "2", *layer, "1", "0"]
-    assert layer and not left
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_no_plan_changes_a_bf16_run(device):
     run = f"device={device} precision=bf16 train.steps=2 model.moe.num_shared_experts=1"
@@ -164,3 +127,27 @@ def test_no_plan_changes_a_bf16_run(device):
         assert norms == pytest.approx(
             expected, rel=0 if device == "cpu" else torch.finfo(torch.bfloat16).eps
         )
+
+
+def builds_a_graph(job):
+    run, seen = build(job, CPU), []
+    attention = run.stepper.model.stages[0].module.layers["0"].attention
+    attention.register_forward_pre_hook(lambda *_: seen.append(torch.is_grad_enabled()))
+    run.stepper.backward(run.batches(1))
+    return seen
+
+
+def test_only_reentrant_recompute_first_runs_without_a_graph(ranks):
+    for reentrant in (False, True):
+        job = small_job(f"recompute_plan=full recompute_plan.use_reentrant={reentrant}")
+        assert ranks(1, builds_a_graph, job) == [[not reentrant, True]]
+
+
+@pytest.mark.parametrize("kind", ["", REENTRANT])
+def test_recompute_routes_as_the_forward_did_and_counts_once(ranks, kind):
+    """With router weights this small, the scores are nearly tied and the jitter decides."""
+    layer = f"{EP}=2 {RICH_LAYER} model.init_std=1e-3"
+    plain = ranks(2, train_and_report, small_job(layer))
+    again = ranks(2, train_and_report, small_job(layer, "recompute_plan=full", kind))
+    assert again == plain
+    assert [sum(counts) for counts in again[0][0][-1][3]] == [24 * 16 * 3] * 2

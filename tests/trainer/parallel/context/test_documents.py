@@ -1,6 +1,4 @@
-"""Documents that share a row learn what each would alone, in any layout."""
-
-import random
+"""Packed documents give the loss and gradients of the separate documents, in any layout."""
 
 import pytest
 import torch
@@ -17,55 +15,38 @@ from meshmoe.trainer.parallel.context.attention import varlen_attention
 from meshmoe.trainer.verify.compare import compare
 from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
-from tests.trainer.data.prepare.helpers import chat, make_tokenizer, prepare, write_rows
-from tests.trainer.parallel.test_axes import PP, RING, TP, ULYSSES
-from tests.trainer.parallel.test_compile import graphs_and_report
+from tests.trainer.parallel.context.helpers import LATENT
+from tests.trainer.parallel.helpers import PP, RING, TP, ULYSSES, graphs_and_report
 
-# The balance loss is a row's by design, so a document alone would have another.
-PLAIN = "model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0 model.init_std=0.1"
-ROWS = "train.seq_length=64 train.global_batch_size=4 train.steps=2"
-LATENT = "model.latent.kv_rank=8 model.num_query_groups=null model.qk_norm=none"
+# The load-balancing loss is per sequence by design, so separate documents would change it.
+NO_AUX_LOSSES = "model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0 model.init_std=0.1"
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder, draw = tmp_path_factory.mktemp("documents"), random.Random(0)
-
-    def words(*sizes):
-        return "".join(draw.choices("abcdefg ", k=draw.choice(sizes))) + "."
-
-    texts = [{"text": words(0, 1, 5, 14, 30, 90)} for _ in range(100)]
-    chats = [{"messages": chat(words(1, 5), words(0, 3, 9, 30))} for _ in range(60)]
-    make_tokenizer(bpe := folder / "bpe")
-    for name, rows in (("text", texts), ("chat", chats)):
-        file = write_rows(folder / f"{name}.jsonl", rows)
-        prepare(file, "--shard-tokens=300", tokenizer=bpe, out=folder / name)
-    sources = " ".join(f"data.sources.{name}.path={folder / name}" for name in ("text", "chat"))
-    return f"data=mixture {sources} data.mask_documents=true {ROWS}"
-
-
-def each_alone(job, batch):
-    """Its borders come from the tokens: after an end of text, and at the start of a user's turn."""
+def separate_documents(job, batch):
+    """Run each document separately. One starts after an end-of-text token or at a user's turn."""
     model, losses = whole_model(job.config.model, CPU, job.config.seed), []
     for tokens, labels in zip(batch.tokens, batch.labels, strict=True):
         after_an_end = (tokens[:-1] == 0).nonzero()[:, 0] + 1
         edges = sorted({*after_an_end.tolist(), *(tokens == 1).nonzero()[::2, 0].tolist()} - {0})
-        for own, targets in zip(
+        for document, targets in zip(
             tokens.tensor_split(edges), labels.tensor_split(edges), strict=True
         ):
-            assert targets[:-1].tolist() == own[1:].where(targets[:-1] >= 0, -100).tolist()
-            assert own[-1] != 0 or targets[-1] == -100
-            losses.append(F.cross_entropy(model.logits(own[None])[0], targets, reduction="sum"))
+            assert targets[:-1].tolist() == document[1:].where(targets[:-1] >= 0, -100).tolist()
+            assert document[-1] != 0 or targets[-1] == -100
+            losses.append(
+                F.cross_entropy(model.logits(document[None])[0], targets, reduction="sum")
+            )
     assert len(losses) > 2 * len(batch.tokens)
-    (loss := sum(losses) / (batch.labels >= 0).sum()).backward()
+    loss = sum(losses) / (batch.labels >= 0).sum()
+    loss.backward()
     return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
 
 
 @pytest.mark.parametrize("model", ["", "model.sliding_window=5", LATENT])
-def test_one_process_learns_what_each_document_alone_teaches(data, model):
-    job = small_job(data, PLAIN, model)
+def test_packed_documents_match_separate_documents(data, model):
+    job = small_job(data, NO_AUX_LOSSES, model)
     (batch,) = Loader(402, 4, 4, 0, 1, CPU, True).training(open_corpus(job.config).train, 0, 0)
-    loss, gradients = each_alone(job, batch)
+    loss, gradients = separate_documents(job, batch)
     reference = Reference(job.config, CPU)
     assert reference.backward([batch]).losses["loss"] == pytest.approx(loss, abs=1e-5)
     assert_within_bounds(reference.gradients(), gradients)
@@ -86,16 +67,15 @@ def test_every_axis_learns_what_one_process_learns(ranks, data, size, layout):
     assert report.passed, "\n".join(report.lines())
 
 
-def test_other_documents_do_not_compile_again(ranks, data):
+def test_new_document_boundaries_do_not_recompile(ranks, data):
     job = small_job(data, "train.compile=true eval.every=1 train.micro_batch_size=1")
     ((graphs, report),) = ranks(1, graphs_and_report, job)
-    assert (
-        graphs == 1 + 2 * 2
-    )  # the router, and a block and its attention on either side of the core
+    # The router, and then a block and its attention, each split around the attention kernel.
+    assert graphs == 1 + 2 * 2
     assert report.passed, "\n".join(report.lines())
 
 
-def largest_pair_of_sides(job):
+def largest_second_dimension(job):
     class Watch(TorchDispatchMode):
         largest = 0
 
@@ -111,9 +91,9 @@ def largest_pair_of_sides(job):
     return watch.largest
 
 
-def test_nothing_is_sequence_by_sequence(ranks, data):
+def test_no_tensor_is_quadratic_in_the_sequence_length(ranks, data):
     job = small_job(data, "train.seq_length=1024 train.global_batch_size=2")
-    assert ranks(1, largest_pair_of_sides, job)[0] < 512  # the logits, by the padded vocabulary
+    assert ranks(1, largest_second_dimension, job)[0] < 512  # the logits, by the padded vocabulary
 
 
 def attention_inputs(device, dtype):
@@ -125,7 +105,7 @@ def attention_inputs(device, dtype):
 
 
 @pytest.mark.parametrize("window", [None, 9])
-def test_torch_takes_the_gpus_call(window):
+def test_varlen_attention_runs_on_meta_tensors(window):
     documents, inputs = attention_inputs("meta", torch.bfloat16)
     out = varlen_attention(*inputs, window, documents)
     grads = torch.autograd.grad(out.sum(), inputs)
@@ -134,11 +114,11 @@ def test_torch_takes_the_gpus_call(window):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 9])
-def test_the_gpus_kernel_is_each_document_alone(window):
+def test_varlen_attention_matches_the_reference_on_a_gpu(window):
     documents, inputs = attention_inputs("cuda", torch.float16)
     ours = varlen_attention(*inputs, window, documents).float()
-    plain = causal_attention(*(x.float() for x in inputs), window, documents)
-    slope = torch.randn_like(plain)
-    both = ([out, *torch.autograd.grad(out, inputs, slope)] for out in (ours, plain))
+    expected_out = causal_attention(*(x.float() for x in inputs), window, documents)
+    grad_out = torch.randn_like(expected_out)
+    both = ([out, *torch.autograd.grad(out, inputs, grad_out)] for out in (ours, expected_out))
     for actual, expected in zip(*both, strict=True):
         assert (actual - expected).norm() < 3e-3 * expected.norm()

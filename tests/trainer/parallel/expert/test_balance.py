@@ -1,4 +1,4 @@
-"""Each scope of the balance loss, against its formula worked out in one process."""
+"""Each scope of the load-balancing loss, against its formula computed in one process."""
 
 from dataclasses import replace
 
@@ -45,8 +45,8 @@ def by_formula(config, ranks_in_a_pool):
             probabilities = layer.sigmoid() / layer.sigmoid().sum(-1, keepdim=True)
         for pool in pools:
             tokens = probabilities[pool].flatten(0, 1)
-            shares = tokens.topk(2).indices.flatten().bincount(minlength=12) / (2 * len(tokens))
-            terms.append(12 * (shares * tokens.mean(0)).sum())
+            fractions = tokens.topk(2).indices.flatten().bincount(minlength=12) / (2 * len(tokens))
+            terms.append(12 * (fractions * tokens.mean(0)).sum())
     balance = torch.stack(terms).mean()
     (loss + 10 * len(logits) * balance).backward()
     return balance.item(), {n: w.grad for n, w in model.named_parameters() if "router" in n}
@@ -62,8 +62,10 @@ def test_scope_follows_its_formula(ranks, scope, ranks_in_a_pool, more):
     results = ranks(6, first_step, job)
     loss, gradients = by_formula(job.config, ranks_in_a_pool)
     assert results[0][0] == pytest.approx(loss, abs=1e-5)
-    joined = {n: torch.cat([torch.from_numpy(own[n]) for _, own in results]) for n in gradients}
-    assert_within_bounds(joined, gradients)
+    unsharded = {
+        n: torch.cat([torch.from_numpy(local[n]) for _, local in results]) for n in gradients
+    }
+    assert_within_bounds(unsharded, gradients)
 
 
 def bias_after_one_step(job):

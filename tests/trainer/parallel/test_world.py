@@ -1,4 +1,4 @@
-"""Which interface gloo is given. The other nodes are made up, and all traffic is on loopback."""
+"""The network interface that gloo is given. The other nodes are mocked, and traffic is loopback."""
 
 import os
 import socket
@@ -101,13 +101,13 @@ def test_a_node_that_cannot_be_reached_is_named(monkeypatch):
 
 
 def test_the_gloo_groups_are_made_before_the_data_is_opened(monkeypatch):
-    events, new_group, open_sources = [], driver.host_group, driver.open_sources
+    events, new_gloo_group, open_sources = [], driver.new_gloo_group, driver.open_sources
 
-    def noted_group(seconds):
+    def recording_group(seconds):
         events.append(os.environ["GLOO_SOCKET_IFNAME"])
-        return new_group(seconds)
+        return new_gloo_group(seconds)
 
-    monkeypatch.setattr(driver, "host_group", noted_group)
+    monkeypatch.setattr(driver, "new_gloo_group", recording_group)
     monkeypatch.setattr(driver, "open_sources", lambda c: events.append("data") or open_sources(c))
     monkeypatch.delenv("GLOO_SOCKET_IFNAME")
     small_run("train.steps=1")

@@ -1,0 +1,1 @@
+from tests.trainer.parallel.context.helpers import data  # noqa: F401
