@@ -1,2 +1,2 @@
-# The default: the running Python's own library sources, as bytes. Nothing is downloaded.
+# The default: the source of Python's standard library, as bytes. Nothing is downloaded.
 kind: stdlib

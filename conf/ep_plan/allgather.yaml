@@ -1,2 +1,2 @@
-# Every rank gathers all tokens, and a reduce-scatter adds up the results.
+# Every rank all-gathers all tokens, and a reduce-scatter combines the results.
 dispatcher: allgather

@@ -1,2 +1,2 @@
-# The default: a token travels once to each rank that holds any of its experts.
+# The default: an all-to-all dispatches a token once to each rank that holds any of its experts.
 dispatcher: alltoall

@@ -1,2 +1,2 @@
-# `alltoall` in chunks, with the transfers running beside the experts.
+# `alltoall` in chunks, which overlaps communication with the experts' GEMMs.
 dispatcher: mc2

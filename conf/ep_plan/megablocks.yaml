@@ -1,3 +1,3 @@
-# MegaBlocks' dropless layer and its own expert parallelism.
+# MegaBlocks' dropless MoE layer, with its expert parallelism.
 dispatcher: megablocks
 backend: megablocks

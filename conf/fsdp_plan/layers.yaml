@@ -1,2 +1,2 @@
-# The default: one unit a layer.
+# The default: one FSDP unit for each layer.
 apply_modules: ["layers.{*}"]

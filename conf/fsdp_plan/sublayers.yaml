@@ -1,2 +1,2 @@
-# A unit for each attention and feed-forward layer, and the embedding and head apart: less gathered at once.
+# Separate units for each attention, each FFN, the embedding and the head, so less is unsharded at once.
 apply_modules: [embed, "layers.{*}.attention", "layers.{*}.???", head] # ??? is moe or ffn

@@ -1,4 +1,4 @@
-# The shape of DeepSeek-V3, without its multi-token head: 671B parameters, 37B active.
+# The shape of DeepSeek-V3, without multi-token prediction: 671B parameters, 37B active.
 hidden_size: 7168
 num_layers: 61
 num_attention_heads: 128

@@ -1,4 +1,4 @@
-# Every rank holds the whole model and optimizer.
+# DDP: the model and the optimizer are replicated on every rank.
 fully_shard_parallel_size: 1
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: 1

@@ -1,4 +1,4 @@
-# Experts spread over 2 ranks, and everything else under FSDP.
+# Expert parallelism over 2 ranks, and FSDP for everything else.
 fully_shard_parallel_size: auto
 expert_parallel_size: 2
 expert_fully_shard_parallel_size: auto

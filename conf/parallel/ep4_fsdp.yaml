@@ -1,4 +1,4 @@
-# Experts spread over 4 ranks, and everything else under FSDP.
+# Expert parallelism over 4 ranks, and FSDP for everything else.
 fully_shard_parallel_size: auto
 expert_parallel_size: 4
 expert_fully_shard_parallel_size: auto

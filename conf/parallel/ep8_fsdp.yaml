@@ -1,4 +1,4 @@
-# Experts spread over 8 ranks, and everything else under FSDP.
+# Expert parallelism over 8 ranks, and FSDP for everything else.
 fully_shard_parallel_size: auto
 expert_parallel_size: 8
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# Each expert's width cut over 2 ranks.
+# Expert tensor parallelism: each expert's width is sharded over 2 ranks.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# The default: every weight sharded over all ranks.
+# The default, FSDP: every weight is sharded over all ranks.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# Sharded within a node and replicated across nodes.
+# HSDP: sharded within a node and replicated across nodes.
 fully_shard_parallel_size: node
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: node

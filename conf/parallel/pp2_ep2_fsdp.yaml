@@ -1,4 +1,4 @@
-# 2 pipeline stages, each with its experts spread over 2 ranks.
+# 2 pipeline stages, each with expert parallelism over 2 ranks.
 fully_shard_parallel_size: auto
 expert_parallel_size: 2
 expert_fully_shard_parallel_size: auto

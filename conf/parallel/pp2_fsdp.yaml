@@ -1,4 +1,4 @@
-# The layers in 2 pipeline stages.
+# Pipeline parallelism with 2 stages.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# 2 pipeline stages of 4 ranks or more, with tensor 2 and experts spread over 4.
+# 2 pipeline stages of 4 or more ranks, each with tensor parallelism over 2 and expert parallelism over 4.
 fully_shard_parallel_size: auto
 expert_parallel_size: 4
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# 2 pipeline stages, each cut over 2 tensor ranks.
+# 2 pipeline stages, each with tensor parallelism over 2 ranks.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

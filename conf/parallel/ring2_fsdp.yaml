@@ -1,4 +1,4 @@
-# Each sequence over 2 ranks, which pass keys and values round.
+# Context parallelism over 2 ranks, with ring attention.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

@@ -1,4 +1,4 @@
-# Each sequence over 4 ranks: Ulysses between neighbours, and a ring between pairs.
+# Context parallelism over 4 ranks: Ulysses within pairs, and ring attention between them.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

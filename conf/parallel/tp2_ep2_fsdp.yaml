@@ -1,4 +1,4 @@
-# Tensor parallelism over 2 ranks, which also spread the experts.
+# Tensor parallelism and expert parallelism over the same 2 ranks.
 fully_shard_parallel_size: auto
 expert_parallel_size: 2
 expert_fully_shard_parallel_size: auto

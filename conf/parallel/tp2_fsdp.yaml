@@ -1,4 +1,4 @@
-# Heads, dense layers and the vocabulary cut over 2 ranks. Experts stay under FSDP.
+# Tensor parallelism over 2 ranks for attention, dense FFNs and the vocabulary. Experts stay under FSDP.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

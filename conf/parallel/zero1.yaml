@@ -1,4 +1,4 @@
-# Weights stay gathered through the step; the optimizer's state is sharded.
+# ZeRO-1: weights stay unsharded through the step, and the optimizer state is sharded.
 fully_shard_parallel_size: auto
 expert_parallel_size: 1
 expert_fully_shard_parallel_size: auto

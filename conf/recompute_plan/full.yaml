@@ -1,2 +1,2 @@
-# Keep only the input of each layer.
+# Full activation checkpointing: save only the input of each layer.
 apply_modules: ["layers.{*}"]

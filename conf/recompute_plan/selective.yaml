@@ -1,3 +1,3 @@
-# Keep the results of products and collectives; recompute norms, rotations and activations.
+# Selective activation checkpointing: save matmul and collective outputs; recompute norms, RoPE and activation functions.
 kind: selective
 apply_modules: ["layers.{*}"]

@@ -1,5 +1,5 @@
 # @package model.moe.router
-# For benchmarks only: tokens are dealt to the experts in turn.
+# For benchmarks only: tokens go to the experts round-robin.
 score: softmax
 renormalize: auto
 scale: 1.0

@@ -1,5 +1,5 @@
 # @package model.moe.router
-# Sigmoid scores, renormalised, balanced by the loss.
+# Sigmoid scores, renormalised, balanced by the auxiliary loss.
 score: sigmoid
 renormalize: auto
 scale: 1.0

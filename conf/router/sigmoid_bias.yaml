@@ -1,5 +1,5 @@
 # @package model.moe.router
-# Sigmoid scores, renormalised, balanced by a bias and no loss.
+# Sigmoid scores, renormalised, balanced by a bias instead of an auxiliary loss.
 score: sigmoid
 renormalize: auto
 scale: 1.0

@@ -1,5 +1,5 @@
 # @package model.moe.router
-# Softmax scores as they are (Switch, OLMoE, Qwen2-MoE).
+# Softmax scores, not renormalised (Switch, OLMoE, Qwen2-MoE).
 score: softmax
 renormalize: false
 scale: 1.0

@@ -1,2 +1,2 @@
-# The default: warm up, then decay.
+# The default: warm up, then decay along a cosine.
 kind: cosine

@@ -1,2 +1,2 @@
-# Warm up, hold, and decay at the end.
+# Warmup-stable-decay: warm up, hold, and decay at the end.
 kind: wsd

@@ -1,4 +1,9 @@
-"""Field types and checks that the sections share."""
+"""The field types, resume rules and checks that all config sections share.
+
+A field's type carries its bounds. pydantic enforces them when a config is parsed, and
+docs/config.md prints them. A field's default may be wrapped in `free`, `reported` or `fixed`,
+which says whether a resumed run may change it.
+"""
 
 import copy
 import dataclasses
@@ -9,33 +14,39 @@ from annotated_types import Ge, Gt, Le, Lt, MinLen
 
 T = TypeVar("T")
 
-MOST_LAYERS = 1024
+MAX_LAYERS = 1024
 
 Count = Annotated[int, Ge(1)]
-Layers = Annotated[int, Ge(1), Le(MOST_LAYERS)]
+NonNegativeInt = Annotated[int, Ge(0)]
+Layers = Annotated[int, Ge(1), Le(MAX_LAYERS)]
 Width = Annotated[int, Ge(1), Le(1 << 20)]
 Experts = Annotated[int, Ge(0), Le(1 << 16)]
 Size = Annotated[int, Ge(1), Le(1 << 24)]
-Whole = Annotated[int, Ge(0)]
+Ranks = Annotated[int, Ge(1), Le(1 << 17)]
+
 Positive = Annotated[float, Gt(0)]
 NonNegative = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Ge(0), Lt(1)]
+Ratio = Annotated[float, Ge(0), Le(1)]
+
 Auto = Literal["auto"]
 ActivationName = Literal["silu", "gelu", "relu"]
+DeviceType = Literal["cpu", "cuda"]
+Precision = Literal["bf16", "fp16", "fp32"]
+DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 class IsPath:
-    """Marks a string in which a leading `~` is the home folder."""
+    """Marks a string as a local path: parsing expands a leading `~` and refuses a URL."""
 
 
 PathText = Annotated[str, MinLen(1), IsPath]
 
-
-ON_RESUME = "on_resume"
+ON_RESUME = "on_resume"  # the rule's key in a field's metadata
 OnResume = Literal["free", "reported", "fixed"]
 
 
-def _marked(rule: OnResume, default: T) -> T:
+def _field_with_rule(rule: OnResume, default: T) -> T:
     if isinstance(default, list | dict) or dataclasses.is_dataclass(default):
         return dataclasses.field(
             default_factory=lambda: copy.deepcopy(default), metadata={ON_RESUME: rule}
@@ -44,18 +55,18 @@ def _marked(rule: OnResume, default: T) -> T:
 
 
 def free(default: T) -> T:
-    """Declare a key, or a whole section, that a resumed run may change."""
-    return _marked("free", default)
+    """Declare a key or a section that a resumed run may change."""
+    return _field_with_rule("free", default)
 
 
 def reported(default: T) -> T:
-    """Declare one that it may change too, though that changes what is learnt: the run says so."""
-    return _marked("reported", default)
+    """Declare a key that a resumed run may change, but reports, as it changes what is learnt."""
+    return _field_with_rule("reported", default)
 
 
 def fixed(default: T) -> T:
-    """Declare one that makes a run what it is. Only a branch may change it."""
-    return _marked("fixed", default)
+    """Declare a key or a section that a resumed run must keep. Only a branch may change it."""
+    return _field_with_rule("fixed", default)
 
 
 class NoEffect(ValueError):
@@ -66,19 +77,25 @@ class NoEffect(ValueError):
         self.key = key
 
 
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
+def refuse_unused(config: Any, section: str, keys: Iterable[str], reason: str) -> None:
+    """Raise `NoEffect` if any of `keys` differs from its default.
 
-
-def sizes_that_divide(number: int) -> str:
-    return ", ".join(map(str, divisors(number)))
-
-
-def refuse_idle(config: Any, group: str, keys: Iterable[str], reason: str) -> None:
-    """Refuse any of `keys` that was changed, in a setting where it would do nothing."""
+    Call it where the other settings leave those keys unused. `reason` completes the sentence
+    "section.key has no effect ...".
+    """
     for key in keys:
         field = config.__dataclass_fields__[key]
         default = field.default_factory() if callable(field.default_factory) else field.default
         if getattr(config, key) != default:
-            raise NoEffect(f"{group}.{key}", reason)
+            raise NoEffect(f"{section}.{key}", reason)
+
+
+def divisors(number: int) -> list[int]:
+    """Return the divisors of `number`, in ascending order."""
+    small = [n for n in range(1, int(number**0.5) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def listed_divisors(number: int) -> str:
+    """Return the divisors of `number` as text, for an error message."""
+    return ", ".join(map(str, divisors(number)))

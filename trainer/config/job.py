@@ -1,9 +1,9 @@
-"""A config that has been checked against a machine and its data: what every rank is handed."""
+"""`Job`: a config that has been checked against the machine and the data. Every rank gets one."""
 
 import math
 from dataclasses import dataclass, replace
 
-from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
@@ -11,7 +11,7 @@ from meshmoe.trainer.config.stages import Stages
 
 @dataclass(frozen=True)
 class Job:
-    """The fields after `config` are the values that it may leave open."""
+    """A config, and the resolved values of what it may leave as `auto` or null."""
 
     config: RunConfig
     layout: Layout
@@ -20,37 +20,41 @@ class Job:
     steps: int
     micro_batch_size: int
     separates_documents: bool
-    reasons: tuple[str, ...] = ()  # the planner's lines, if it chose the layout
-    kernel_lines: tuple[str, ...] = ()  # what each `auto` kernel has become, after a trial
+    reasons: tuple[str, ...] = ()  # the planner's explanation, if it chose the layout
+    kernel_lines: tuple[str, ...] = ()  # which kernel each `auto` resolved to
 
     @property
     def micro_batches(self) -> int:
-        share = self.config.train.global_batch_size // self.layout.size("data")
-        return share // self.micro_batch_size
+        """How many micro-batches a rank runs in a step."""
+        local_batch = self.config.train.global_batch_size // self.layout.size("data")
+        return local_batch // self.micro_batch_size
 
     @property
     def param_dtype(self) -> Precision:
-        wish = self.config.fsdp_plan.param_dtype
-        return self.precision if wish == "auto" else wish
+        """The precision in which FSDP all-gathers weights."""
+        requested = self.config.fsdp_plan.param_dtype
+        return self.precision if requested == "auto" else requested
 
     @property
     def balance_ranks(self) -> int:
-        """How many consecutive ranks pool their counts. Those that share a sequence always do."""
+        """How many consecutive ranks all-reduce their counts for the load-balancing loss."""
         scope, layout = self.config.model.moe.lbl_process_group, self.layout
         groups = {
             "expert_group": layout.expert * layout.expert_tensor,
             "global_group": layout.stage,
         }
         ranks = scope if isinstance(scope, int) else groups.get(scope, 1)
+        # Ranks that split a sequence always count together.
         return math.lcm(ranks, layout.size("sequence"))
 
     @property
     def stages(self) -> Stages:
+        """The pipeline's stages. Without pipeline parallelism there is one."""
         return self.config.parallel.stages(self.config.model.num_layers)
 
     @property
     def precisions(self) -> set[str]:
-        """Those in which a module may compute."""
+        """The precisions in which a module may compute."""
         plan = self.config.fsdp_plan
         if plan.cast_forward_inputs:
             return {self.precision, self.param_dtype}
@@ -58,14 +62,16 @@ class Job:
 
     @property
     def lowest_precision(self) -> Precision:
-        """The one with the fewest digits that a weight, activation or gradient passes through."""
+        """The precision with the shortest mantissa that a weight, activation or gradient has."""
         plan = self.config.fsdp_plan
         used = self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype
-        return "bf16" if "bf16" in used else "fp16" if "fp16" in used else "fp32"
+        if "bf16" in used:
+            return "bf16"
+        return "fp16" if "fp16" in used else "fp32"
 
     @property
     def scales_loss(self) -> bool:
-        """Whether gradients pass through fp16 anywhere."""
+        """Whether the loss is scaled, as it is if gradients pass through fp16 anywhere."""
         plan = self.config.fsdp_plan
         return "fp16" in (self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype)
 
@@ -80,17 +86,22 @@ class Job:
         return step == self.steps or self.config.checkpoint.due_at(step)
 
     def pauses_at(self, step: int) -> bool:
-        """Whether the host waits for this step's results. On a CPU that costs nothing."""
+        """Return whether the host synchronises with the device after this step.
+
+        On a CPU that costs nothing, so it always does.
+        """
         traced = self.config.profile.steps
-        if self.device_type == "cpu" or (step in traced) != (step + 1 in traced):
+        profiler_starts_or_stops = (step in traced) != (step + 1 in traced)
+        if self.device_type == "cpu" or profiler_starts_or_stops:
             return True
         return self.logs_at(step) or self.evaluates_at(step) or self.saves_at(step)
 
     def in_folder(self, run_dir: str) -> "Job":
+        """Return this job with its `run_dir` set."""
         return replace(self, config=replace(self.config, run_dir=run_dir))
 
     def resolved_config(self) -> RunConfig:
-        """The config with every open value filled in, as the run's folder records it."""
+        """Return the config with the resolved values filled in, as the run's folder records it."""
         config, layout = self.config, self.layout
         train = replace(
             config.train,

@@ -1,4 +1,4 @@
-"""Patterns that choose modules by their whole dotted name.
+"""Patterns that select modules by their fully qualified name, such as `layers.{*}.moe`.
 
 `{*}` is a run of digits, `{2-5}` an inclusive range, `*` anything and `?` one character.
 """
@@ -8,25 +8,29 @@ from collections.abc import Iterable, Sequence
 
 from meshmoe.trainer.errors import UserError, listed, nearest
 
-_PIECE = re.compile(r"\{\*\}|\{(\d+)-(\d+)\}|.", re.DOTALL)
+_TOKEN = re.compile(r"\{\*\}|\{(\d+)-(\d+)\}|.", re.DOTALL)
 _WILDCARDS = {"{*}": r"\d+", "*": ".*", "?": "."}
 
 
 def _compile(pattern: str, names: Sequence[str]) -> re.Pattern[str]:
-    def translate(piece: re.Match[str]) -> str:
-        if piece[1] is None:
-            return _WILDCARDS.get(piece[0], re.escape(piece[0]))
+    def translate(token: re.Match[str]) -> str:
+        if token[1] is None:
+            return _WILDCARDS.get(token[0], re.escape(token[0]))
+        # A range becomes the alternation of those numbers in it that occur in the names.
         numbers = {number for name in names for number in re.findall(r"\d+", name)}
-        inside = [n for n in numbers if int(piece[1]) <= int(n) <= int(piece[2])]
+        inside = [n for n in numbers if int(token[1]) <= int(n) <= int(token[2])]
         return f"(?:{'|'.join(inside) or '(?!)'})"
 
-    return re.compile(_PIECE.sub(translate, pattern))
+    return re.compile(_TOKEN.sub(translate, pattern))
 
 
 def select(
     key: str, patterns: Sequence[str], names: Iterable[str], what: str = "module"
 ) -> list[str]:
-    """The names that any pattern matches, in their own order. Each pattern must match one."""
+    """Return the names that any pattern matches, in the order of `names`.
+
+    A pattern that matches nothing is an error, which names the config key `key`.
+    """
     names = list(names)
     chosen: set[str] = set()
     for pattern in patterns:
@@ -35,17 +39,19 @@ def select(
             near = nearest(pattern, summarise(names), count=4, cutoff=0)
             raise UserError(
                 f"{key}: the pattern '{pattern}' matches no {what}.\n"
-                f"A pattern must match a whole name. The nearest are: {listed(near) or 'none'}"
+                f"A pattern must match a full name. The nearest are: {listed(near) or 'none'}"
             )
         chosen |= matched
     return [name for name in names if name in chosen]
 
 
 def summarise(names: Iterable[str]) -> list[str]:
-    """The same names, with runs of layer numbers folded: `layers.{0-3}.moe`."""
+    """Return the names with consecutive layer numbers folded, as in `layers.{0-3}.moe`."""
+    # For each text before and after the number, the [first, last] of each run of numbers.
     runs: dict[tuple[str, str], list[list[int]]] = {}
     for name in names:
-        if (parts := re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name)) is None:
+        parts = re.fullmatch(r"(.*?\.)(\d+)(\..*|)", name)
+        if parts is None:
             runs[name, ""] = []
             continue
         spans, number = runs.setdefault((parts[1], parts[3]), []), int(parts[2])
@@ -61,5 +67,5 @@ def summarise(names: Iterable[str]) -> list[str]:
 
 
 def is_within(name: str, outer: Iterable[str]) -> bool:
-    """Whether `name` is one of `outer`, or lies inside one."""
+    """Return whether the dotted `name` is one of `outer`, or is nested in one."""
     return any(name == other or name.startswith(f"{other}.") for other in outer)

@@ -1,45 +1,49 @@
+"""`RunConfig`, the root of the config, and the checks that involve more than one section."""
+
 from dataclasses import dataclass, field
 
 from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.config.fields import (
     Auto,
+    DeviceType,
+    NonNegativeInt,
     PathText,
-    Whole,
+    Precision,
     fixed,
     free,
     reported,
 )
-from meshmoe.trainer.config.checkpoint import CheckpointConfig
-from meshmoe.trainer.config.cluster import ClusterConfig
 from meshmoe.trainer.config.data import DataConfig
-from meshmoe.trainer.config.ep_plan import EpPlanConfig
-from meshmoe.trainer.config.eval import EvalConfig
-from meshmoe.trainer.config.fields import DeviceType, Precision
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
-from meshmoe.trainer.config.launch import LaunchConfig
 from meshmoe.trainer.config.layout import KEYS, require_divides
-from meshmoe.trainer.config.logger import LoggerConfig
-from meshmoe.trainer.config.optimizer import OptimizerConfig
-from meshmoe.trainer.config.parallel import ParallelConfig
-from meshmoe.trainer.config.profile import ProfileConfig
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
-from meshmoe.trainer.config.schedule import ScheduleConfig
-from meshmoe.trainer.config.tp_plan import TpPlanConfig
-from meshmoe.trainer.config.train import TrainConfig
+from meshmoe.trainer.config.operations import (
+    CheckpointConfig,
+    LaunchConfig,
+    LoggerConfig,
+    ProfileConfig,
+)
+from meshmoe.trainer.config.parallel import ClusterConfig, ParallelConfig
+from meshmoe.trainer.config.plans import (
+    EpPlanConfig,
+    FsdpPlanConfig,
+    RecomputePlanConfig,
+    TpPlanConfig,
+)
+from meshmoe.trainer.config.train import EvalConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    """The run as a whole."""
+    """The settings that belong to no section."""
 
     run_dir: PathText | None = free(None)
-    """The run's folder. One that holds a run resumes it. null: a new one under `runs/`."""
-    seed: Whole = fixed(0)
-    """Decides the starting weights and the order of the data."""
+    """The run's folder. If it already holds a run, that run resumes. null: a new one under
+    `runs/`."""
+    seed: NonNegativeInt = fixed(0)
+    """Seeds the initial weights and the order of the data."""
     device: DeviceType | Auto = free("auto")
     """auto: CUDA where there is a GPU."""
     precision: Precision | Auto = reported("auto")
-    """Precision of the computation. auto: bf16 where the hardware does it natively, else fp32."""
+    """The compute precision. auto: bf16 where the hardware supports it natively, else fp32."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = fixed(ModelConfig())
     parallel: ParallelConfig = free(ParallelConfig())
@@ -63,34 +67,14 @@ class RunConfig:
             raise ValueError(
                 f"data.sources and eval.sets would both log eval_loss/{both[0]}. Rename one."
             )
-        experts, size = self.model.moe.num_experts, self.parallel.expert_parallel_size
-        by_width, width = self.parallel.expert_tensor_parallel_size, self.model.expert_width
-        for key, ranks in ((KEYS["expert"], size), (KEYS["expert_tensor"], by_width)):
-            if not experts and ranks > 1:
-                raise ValueError(
-                    f"{key}={ranks} has nothing to spread: model.moe.num_experts is 0. "
-                    "Use parallel=fsdp, or set it to 1."
-                )
-        what = f"an expert's width, {width} (model.moe.ffn_hidden_size)"
-        require_divides(KEYS["expert_tensor"], by_width, what, width)
-        if "schedule" not in self.parallel.search:  # the planner may cut the layers unevenly
-            self.parallel.stages(self.model.num_layers)
-        if self.ep_plan.dispatcher == "megablocks" and self.model.moe.capacity_factor is not None:
+        self._check_experts()
+        if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
+            self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
+        self._check_compile()
+        if self.kernels.router == "triton" and not self.model.moe.has_fused_routing:
             raise ValueError(
-                "ep_plan=megablocks is dropless, and cannot honour model.moe.capacity_factor. Set "
-                "that to null, or use one of ep_plan=alltoall, allgather and mc2."
-            )
-        what = f"model.moe.num_experts={experts}"
-        require_divides("parallel.expert_parallel_size", size, what, experts)
-        if self.train.compile and self.recompute_plan.use_reentrant:
-            raise ValueError(
-                "With train.compile=true, recompute_plan.use_reentrant=true would run a layer as "
-                "two different programs, which may route differently. Drop one."
-            )
-        self._check_kernels()
-        if self.train.compile and self.profile.level == 2:
-            raise ValueError(
-                "profile.level=2 traces each module, and train.compile=true fuses them. Drop one."
+                "kernels.router=triton covers neither model.moe.capacity_factor nor a custom "
+                "router. Use kernels.router=auto."
             )
         if (
             self.parallel.keep_weights_gathered is True
@@ -101,16 +85,41 @@ class RunConfig:
                 "parallel.keep_weights_gathered=true (parallel=ddp or zero1) keeps. Drop one."
             )
 
-    def _check_kernels(self) -> None:
+    def _check_experts(self) -> None:
+        experts, width = self.model.moe.num_experts, self.model.expert_width
+        ep_size = self.parallel.expert_parallel_size
+        etp_size = self.parallel.expert_tensor_parallel_size
+        for key, size in ((KEYS["expert"], ep_size), (KEYS["expert_tensor"], etp_size)):
+            if not experts and size > 1:
+                raise ValueError(
+                    f"{key}={size} has nothing to spread: model.moe.num_experts is 0. "
+                    "Use parallel=fsdp, or set it to 1."
+                )
+        what = f"an expert's width, {width} (model.moe.ffn_hidden_size)"
+        require_divides(KEYS["expert_tensor"], etp_size, what, width)
+        if self.ep_plan.dispatcher == "megablocks" and self.model.moe.capacity_factor is not None:
+            raise ValueError(
+                "ep_plan=megablocks is dropless, and cannot honour model.moe.capacity_factor. Set "
+                "that to null, or use one of ep_plan=alltoall, allgather and mc2."
+            )
+        require_divides(KEYS["expert"], ep_size, f"model.moe.num_experts={experts}", experts)
+
+    def _check_compile(self) -> None:
+        if not self.train.compile:
+            return
+        if self.recompute_plan.use_reentrant:
+            raise ValueError(
+                "With train.compile=true, recompute_plan.use_reentrant=true would run a layer as "
+                "two different programs, which may route differently. Drop one."
+            )
         for name in ("norm", "rope", "router"):
             kernel = getattr(self.kernels, name)
-            if self.train.compile and kernel not in ("auto", "torch"):
+            if kernel not in ("auto", "torch"):
                 raise ValueError(
                     f"kernels.{name}={kernel} would not run, as train.compile=true fuses that "
                     "operation by itself. Drop one."
                 )
-        if self.kernels.router == "triton" and not self.model.moe.has_fused_routing:
+        if self.profile.level == 2:
             raise ValueError(
-                "kernels.router=triton covers neither model.moe.capacity_factor nor a router of "
-                "your own. Use kernels.router=auto."
+                "profile.level=2 traces each module, and train.compile=true fuses them. Drop one."
             )

@@ -1,6 +1,8 @@
-"""Turns plain data into the typed dataclasses, and says what each key takes.
+"""Parses plain data into the config dataclasses, and describes what each key takes.
 
-OmegaConf's own typing has no `Literal` and no unions, and refuses `1e4` for a count.
+`parse` walks the sections, and pydantic validates one value at a time, so that every error names
+a dotted key. OmegaConf's structured configs are not used: they have no `Literal` and no unions,
+and they refuse `1e4` for a count.
 """
 
 import contextlib
@@ -44,16 +46,20 @@ _NOUNS = {
 
 
 def field_types(cls: type) -> dict[str, Any]:
+    """Return the type of each of a dataclass's fields, with its annotations."""
     return typing.get_type_hints(cls, include_extras=True)
 
 
 @functools.cache
 def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
-    """Every dotted key that holds a value, with its type."""
+    """Return the type of every dotted key that holds a value rather than a section."""
     keys: dict[str, Any] = {}
     for name, hint in field_types(cls).items():
-        nested = dataclasses.is_dataclass(hint)
-        keys |= key_types(hint, f"{prefix}{name}.") if nested else {f"{prefix}{name}": hint}
+        is_section = dataclasses.is_dataclass(hint)
+        if is_section:
+            keys |= key_types(hint, f"{prefix}{name}.")
+        else:
+            keys[prefix + name] = hint
     return keys
 
 
@@ -61,7 +67,7 @@ def key_types(cls: type = RunConfig, prefix: str = "") -> dict[str, Any]:
 def resume_rules(
     cls: type = RunConfig, prefix: str = "", inherited: OnResume | None = None
 ) -> dict[str, OnResume]:
-    """Every dotted key, with whether a resumed run may change it. A key must have a rule."""
+    """Return every dotted key's resume rule. A key that declares none inherits its section's."""
     rules: dict[str, OnResume] = {}
     hints = field_types(cls)
     for field in dataclasses.fields(cls):
@@ -76,18 +82,19 @@ def resume_rules(
 
 
 def entry_type(hint: Any) -> Any:
-    """For a key that holds sections under names of the user's, their dataclass."""
-    named = get_origin(hint) is dict and dataclasses.is_dataclass(get_args(hint)[1])
-    return get_args(hint)[1] if named else None
+    """Return the dataclass `X` of a `dict[str, X]`, as in `data.sources`, or else None."""
+    if get_origin(hint) is dict and dataclasses.is_dataclass(get_args(hint)[1]):
+        return get_args(hint)[1]
+    return None
 
 
 def to_plain(config: Any) -> dict[str, Any]:
-    """Only what JSON and YAML can hold."""
+    """Return a config as nested dicts of what JSON and YAML can hold."""
     return json.loads(json.dumps(dataclasses.asdict(config)))
 
 
 def by_key(plain: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """The values of those dotted keys that nested dicts hold."""
+    """Look up dotted keys in nested dicts, leaving out those that are missing."""
     found = {}
     for key in keys:
         with contextlib.suppress(KeyError, TypeError):
@@ -96,10 +103,10 @@ def by_key(plain: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
 
 
 def set_keys(plain: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """Put dotted keys into nested dicts."""
+    """Set dotted keys in nested dicts, in place."""
     for key, value in values.items():
         *sections, name = key.split(".")
-        with contextlib.suppress(AttributeError, TypeError):  # no section: parsing will say so
+        with contextlib.suppress(AttributeError, TypeError):  # `parse` reports a non-section
             place = plain
             for inner in sections:
                 place = place.setdefault(inner, {})
@@ -107,7 +114,7 @@ def set_keys(plain: dict[str, Any], values: Mapping[str, Any]) -> None:
 
 
 def escaped(value: Any) -> Any:
-    """Return plain data in which Hydra finds no interpolation: it reads every text back as is."""
+    """Escape `${` in every string, so that Hydra reads it back without interpolating."""
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     if isinstance(value, dict):
@@ -116,10 +123,12 @@ def escaped(value: Any) -> Any:
 
 
 def to_yaml(plain: Any) -> str:
+    """Return YAML that Hydra reads back as `plain`."""
     return yaml.safe_dump(escaped(plain), sort_keys=False, allow_unicode=True)
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested dicts as (dotted key, value)."""
     if not isinstance(value, Mapping):
         yield key, value
         return
@@ -128,7 +137,7 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def parse(cls: type[T], values: Any, prefix: str = "") -> T:
-    """A `cls` from nested dicts. Keys that are left out take their defaults."""
+    """Build a `cls` from nested dicts, or raise `UserError`. Missing keys take their defaults."""
     hints = field_types(cls)
     if not isinstance(values, Mapping):
         raise UserError(
@@ -136,15 +145,18 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
             f"Set one of its keys: {listed(hints)}."
         )
     if values.get("_target_") and "_target_" in hints:
-        theirs = {name: value for name, value in values.items() if name not in hints}
+        # Unknown keys beside a `_target_` are arguments for the user's class.
+        extra = {name: value for name, value in values.items() if name not in hints}
         values = {name: value for name, value in values.items() if name in hints}
-        values["arguments"] = key_value(f"{prefix}arguments", values.get("arguments", {})) | theirs
+        arguments = validate_key(f"{prefix}arguments", values.get("arguments", {}))
+        values["arguments"] = arguments | extra
     if cls is RopeConfig and values.get("scaling", {}) is None:  # as transformers writes it
         values = {**values, "scaling": {}}
     fields = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name not in hints:
+            # Report the full key that the user typed, and not only its first unknown part.
             while isinstance(value, Mapping) and value:
                 inner, value = next(iter(value.items()))
                 key = f"{key}.{inner}"
@@ -154,7 +166,7 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         elif (entry := entry_type(hints[name])) and isinstance(value, Mapping):
             fields[name] = {str(n): parse(entry, one, f"{key}.{n}.") for n, one in value.items()}
         else:
-            fields[name] = _value(key, hints[name], value)
+            fields[name] = _validate(key, hints[name], value)
     try:
         return cls(**fields)
     except NoEffect as error:
@@ -163,12 +175,13 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         raise UserError(str(error)) from None
 
 
-def key_value(key: str, value: Any) -> Any:
-    """One key of the run's config, checked."""
-    return _value(key, key_types()[key], value)
+def validate_key(key: str, value: Any) -> Any:
+    """Return `value` converted to the type of the dotted `key`, or raise `UserError`."""
+    return _validate(key, key_types()[key], value)
 
 
 def unknown_key(key: str) -> UserError:
+    """Return the error for a key that does not exist, with the nearest ones that do."""
     keys = key_types()
     same_end = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     sections = {other.partition(".")[0] for other in keys}
@@ -184,19 +197,22 @@ def unknown_key(key: str) -> UserError:
     return UserError(f"Unknown key '{key}'. {hint}--help lists the keys.")
 
 
-def alternatives(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """The members of a union, each as its bare type and its annotations."""
+def union_members(hint: Any) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """Yield the members of a union, each as its bare type and its annotations."""
     union = get_origin(hint) in (typing.Union, types.UnionType)
     for member in get_args(hint) if union else [hint]:
-        annotated = get_origin(member) is Annotated
-        yield (get_args(member)[0], get_args(member)[1:]) if annotated else (member, ())
+        if get_origin(member) is Annotated:
+            yield get_args(member)[0], get_args(member)[1:]
+        else:
+            yield member, ()
 
 
 def describe(hint: Any) -> str:
-    return " or ".join(_describe(bare, notes) for bare, notes in alternatives(hint))
+    """Return a type in words, such as `an integer ≥ 1 or null`."""
+    return " or ".join(_describe(bare, annotations) for bare, annotations in union_members(hint))
 
 
-def _describe(bare: Any, notes: tuple[Any, ...]) -> str:
+def _describe(bare: Any, annotations: tuple[Any, ...]) -> str:
     origin, args = get_origin(bare), get_args(bare)
     if origin is Literal:
         return " or ".join(map(str, args))
@@ -208,23 +224,31 @@ def _describe(bare: Any, notes: tuple[Any, ...]) -> str:
         return " and ".join(f"a `{field.name}`" for field in dataclasses.fields(bare))
     if origin is dict:
         return f"names, each with {describe(args[1])}"
-    if IsPath in notes:
+    if IsPath in annotations:
         return "a path"
     signs = {Ge: "≥", Gt: ">", Le: "≤", Lt: "<"}
-    bounds = [f"{signs[type(n)]} {dataclasses.astuple(n)[0]}" for n in notes if type(n) in signs]
+    bounds = [
+        f"{signs[type(bound)]} {dataclasses.astuple(bound)[0]}"
+        for bound in annotations
+        if type(bound) in signs
+    ]
     return f"{_NOUNS[bare]} {' and '.join(bounds)}".strip()
 
 
 @functools.cache
 def _adapter(spelling: str, hint: Any) -> pydantic.TypeAdapter[Any]:
-    """Unions in another order are equal, and may read a value differently: hence `spelling`."""
+    """Return a validator for `hint`.
+
+    Unions in different orders compare equal, but may parse a value differently. `spelling` keeps
+    them apart in the cache.
+    """
     return pydantic.TypeAdapter(hint, config=_RULES)
 
 
-def _value(key: str, hint: Any, value: Any) -> Any:
-    bare_types = [bare for bare, _ in alternatives(hint)]
+def _validate(key: str, hint: Any, value: Any) -> Any:
+    bare_types = [bare for bare, _ in union_members(hint)]
     if get_origin(hint) is list and isinstance(value, str):
-        value = [value]
+        value = [value]  # a single pattern needs no brackets
     try:
         if isinstance(value, bool) and bool not in bare_types:  # pydantic would take it for 1
             raise ValueError
@@ -232,15 +256,16 @@ def _value(key: str, hint: Any, value: Any) -> Any:
     except ValueError:
         shown = json.dumps(value, ensure_ascii=False, default=str)
         raise UserError(f"{key} cannot be {shown}. It takes {describe(hint)}.") from None
-    return _with_paths(key, hint, value)
+    return _expand_paths(key, hint, value)
 
 
-def _with_paths(key: str, hint: Any, value: Any) -> Any:
+def _expand_paths(key: str, hint: Any, value: Any) -> Any:
     """Expand `~` in each path, and refuse a URL."""
     if isinstance(value, dict) and get_origin(hint) is dict:
         inner = get_args(hint)[1]
-        return {name: _with_paths(f"{key}.{name}", inner, one) for name, one in value.items()}
-    if isinstance(value, str) and any(IsPath in notes for _, notes in alternatives(hint)):
+        return {name: _expand_paths(f"{key}.{name}", inner, one) for name, one in value.items()}
+    is_path = any(IsPath in annotations for _, annotations in union_members(hint))
+    if is_path and isinstance(value, str):
         require_local(key, value)
         return os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
     return value

@@ -1,18 +1,14 @@
+"""The settings of the SLURM launcher. They live under `hydra.launcher`, outside `RunConfig`."""
+
 import re
 from dataclasses import dataclass, field
 
-from meshmoe.models.config.fields import (
-    Auto,
-    Count,
-    Positive,
-    Whole,
-)
-from meshmoe.trainer.config.fields import Ranks
+from meshmoe.models.config.fields import Auto, Count, NonNegativeInt, Positive, Ranks
 
 PREFIX = "hydra.launcher."
 
-# sbatch flags that follow from other settings, with the key to use instead.
-_OURS = {
+# The sbatch flags that meshmoe sets itself, each with the key to use instead, if there is one.
+_RESERVED_FLAGS = {
     "array": "array_parallelism",
     "cpus-per-task": "cpus_per_task",
     "nodes": "nodes",
@@ -32,25 +28,26 @@ class SlurmConfig:
 
     nodes: Ranks = 1
     """Nodes for each job. Its ranks are spread evenly over them."""
-    gpus_per_node: Whole | Auto = "auto"
-    """A number also sets the ranks a node, unless `parallel.world_size` does.
+    gpus_per_node: NonNegativeInt | Auto = "auto"
+    """GPUs on each node. A number also sets the ranks per node, unless `parallel.world_size` does.
     auto: one for each rank, if `device=cuda` or the partition has GPUs."""
     gpu_type: str | None = None
     """SLURM's name for the kind of GPU, such as `h100`."""
     cpus_per_task: Count | Auto = "auto"
     """Cores for each rank. auto: 4 with a GPU, else 1."""
     mem_gb: Positive | None = None
-    """Memory a node. null: the cluster's default."""
+    """Memory on each node, in GB. null: the cluster's default."""
     timeout_min: Count = 240
-    """The time limit. A job that needs longer requeues itself."""
+    """The time limit, in minutes. A job that needs longer requeues itself."""
     signal_delay_s: Count = 600
-    """The grace period: how long before the time limit the job saves and requeues itself."""
+    """The grace period: how many seconds before the time limit the job saves and requeues
+    itself."""
     partition: str | None = None
-    """null: the cluster's default."""
+    """The partition. null: the cluster's default."""
     account: str | None = None
-    """null: your default."""
+    """The account. null: your default."""
     qos: str | None = None
-    """null: your default."""
+    """The quality of service. null: your default."""
     name: str | None = None
     """The jobs' name in the queue. null: that of the run's folder, or the sweep's."""
     array_parallelism: Count = 32
@@ -62,7 +59,7 @@ class SlurmConfig:
     srun_args: list[str] = field(default_factory=list)
     """More arguments for srun."""
     wait: bool = True
-    """Stay until the jobs have ended, and show their results and errors."""
+    """Wait until the jobs have ended, and show their results and errors."""
     dry_run: bool = False
     """Check the jobs and print the batch script, but submit nothing."""
 
@@ -73,12 +70,12 @@ class SlurmConfig:
                 f"{PREFIX}signal_delay_s={self.signal_delay_s} leaves no time to train in "
                 f"{PREFIX}timeout_min={self.timeout_min}, or is over SLURM's 65,535. Lower it."
             )
-        for flag in set(map(_spelt, self.additional_parameters)) & _OURS.keys():
-            instead = f" Use {PREFIX}{_OURS[flag]}." if _OURS[flag] else ""
+        for flag in set(map(_sbatch_spelling, self.additional_parameters)) & _RESERVED_FLAGS.keys():
+            instead = f" Use {PREFIX}{_RESERVED_FLAGS[flag]}." if _RESERVED_FLAGS[flag] else ""
             raise ValueError(f"{PREFIX}additional_parameters cannot set --{flag}.{instead}")
 
     def _check_lines(self) -> None:
-        """Each of these goes on one #SBATCH line, after which the script would be shell."""
+        """Refuse a line break in an #SBATCH value: what follows it would run as shell code."""
         texts = {key: value for key, value in vars(self).items() if isinstance(value, str)}
         for flag, value in self.additional_parameters.items():
             if not re.fullmatch(r"[\w-]+", flag):
@@ -90,9 +87,10 @@ class SlurmConfig:
 
     @property
     def flags(self) -> dict[str, bool | int | str]:
+        """The additional sbatch flags, spelled as sbatch takes them."""
         given = self.additional_parameters.items()
-        return {_spelt(flag): value for flag, value in given if value is not False}
+        return {_sbatch_spelling(flag): value for flag, value in given if value is not False}
 
 
-def _spelt(flag: str) -> str:
+def _sbatch_spelling(flag: str) -> str:
     return flag.strip("-").replace("_", "-")

@@ -1,12 +1,27 @@
-from dataclasses import dataclass
-from typing import Annotated
+"""The training recipe: the run's length and batch, the optimizer, its schedule, and evaluation."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from meshmoe.models.config.fields import Count, Positive, Size, fixed, free
+from meshmoe.models.config.fields import (
+    Count,
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    PathText,
+    Positive,
+    Ratio,
+    Size,
+    fixed,
+    free,
+    refuse_unused,
+)
 from meshmoe.trainer.errors import UserError
 
 DEFAULT_STEPS = 150
+MUON_ELEMENTS = 1 << 26  # Muon orthogonalises this many at once, which bounds its temporaries
 
 
 @dataclass(frozen=True)
@@ -16,21 +31,23 @@ class TrainConfig:
     steps: Count | None = free(None)
     """Optimizer steps. With none of the three given, 150."""
     tokens: Count | None = free(None)
-    """Train for the whole steps that fit in this many tokens."""
+    """Train for as many full steps as fit in this many tokens."""
     epochs: Positive | None = free(None)
-    """Train for the whole steps that fit in this many passes over the training data."""
+    """Train for as many full steps as fit in this many passes over the training data."""
     seq_length: Size = fixed(128)
     """Tokens in a sequence. [Trained weights](pretrained.md#defaults) and
     [conversations](data.md#conversations) bring a longer default."""
     global_batch_size: Annotated[int, Ge(1), Le(1 << 18)] = fixed(24)
-    """Sequences in a step, over all ranks. Beside such a longer default, 8."""
+    """Sequences in a step, over all ranks. Where the sequence length has such a longer default,
+    8."""
     micro_batch_size: Count | None = free(None)
-    """Sequences in one forward pass of one rank. null: the rank's whole share of the step, or under
-    a pipeline the most that makes 4 micro-batches for each of its ranks."""
+    """Sequences in one forward pass of one rank. null: the rank's full local batch, or under
+    pipeline parallelism the largest size that gives 4 micro-batches for each pipeline rank."""
     max_grad_norm: Positive | None = fixed(1.0)
-    """Clip the whole model's gradient to this norm. null: off."""
+    """Clip the global gradient norm to this. null: off."""
     freeze: list[str] = fixed([])
-    """Patterns of the modules or parameters that stay fixed. One that starts with `!` exempts."""
+    """Patterns of the modules or parameters that are not trained. A pattern that starts with `!`
+    exempts its matches."""
     max_skipped_steps: Count = free(5)
     """Stop when this many updates in a row are skipped for a non-finite loss or gradient."""
     log_every: Count = free(10)
@@ -38,7 +55,7 @@ class TrainConfig:
     compile: bool = free(False)
     """Compile each block's attention, router and dense layers with `torch.compile`."""
     peak_flops: Positive | None = free(None)
-    """One rank's peak FLOP/s, for `mfu`. null: the data sheet's, for the GPUs that are known."""
+    """One rank's peak FLOP/s, for `mfu`. null: the data sheet's figure, if the GPU is known."""
 
     def __post_init__(self) -> None:
         given = [key for key in ("steps", "tokens", "epochs") if getattr(self, key) is not None]
@@ -50,16 +67,75 @@ class TrainConfig:
 
 
 def count_steps(train: TrainConfig, samples: int) -> int:
+    """Return the run's length in optimizer steps. An epoch has `samples` sequences."""
     step_tokens = train.global_batch_size * train.seq_length
     if train.tokens is not None:
         key, tokens = f"train.tokens={train.tokens}", train.tokens
     elif train.epochs is not None:
-        key, tokens = (
-            f"train.epochs={train.epochs}",
-            round(train.epochs * samples * train.seq_length),
-        )
+        key = f"train.epochs={train.epochs}"
+        tokens = round(train.epochs * samples * train.seq_length)
     else:
         return train.steps or DEFAULT_STEPS
     if tokens < step_tokens:
         raise UserError(f"{key} is less than one step, which is {step_tokens:,} tokens. Raise it.")
     return tokens // step_tokens
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The update rule. Master weights and optimizer state are fp32."""
+
+    kind: Literal["adamw", "sgd", "muon"] = "adamw"
+    """Set by the preset."""
+    lr: NonNegative = 0.003
+    """Peak learning rate. `model.base_lr` and [trained weights](pretrained.md#defaults) change this
+    default."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: Fraction = 0.0
+    """Momentum of SGD and of Muon. `optimizer=muon` sets it to 0.95."""
+    weight_decay: NonNegative = 0.1
+    """Weight decay. `optimizer=sgd` sets it to 0."""
+    no_decay: list[str] = field(default_factory=lambda: ["*norm"])
+    """Patterns of the modules or parameters that get no weight decay."""
+
+    def __post_init__(self) -> None:
+        unused = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]
+        refuse_unused(self, "optimizer", unused, f"with optimizer={self.kind}. Leave it out")
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """The learning-rate schedule. See [training](training.md#schedules)."""
+
+    kind: Literal["cosine", "wsd", "constant"] = "cosine"
+    """Set by the preset."""
+    warmup_steps: NonNegativeInt = 10
+    """Steps over which the learning rate rises linearly to its peak. For trained weights, a tenth
+    of the run, up to 100."""
+    decay_steps: Count | None = None
+    """Length of the decay. null: all steps after the warm-up for `cosine`, the last fifth for
+    `wsd`."""
+    decay_shape: Literal["cosine", "linear", "sqrt"] | None = None
+    """The decay's curve. null: cosine for `cosine`, linear for `wsd`."""
+    min_lr_ratio: Ratio = 0.1
+    """The final learning rate, as a fraction of the peak."""
+
+    def __post_init__(self) -> None:
+        if self.kind == "constant":
+            decay = ["decay_steps", "decay_shape", "min_lr_ratio"]
+            refuse_unused(self, "schedule", decay, "with schedule=constant, which never decays")
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Evaluation on held-out data."""
+
+    every: NonNegativeInt = 100
+    """Steps between evaluations; the last step evaluates too. 0: never."""
+    batches: Count | None = 4
+    """Global batches from each set, spread evenly over it. null: the entire set."""
+    sets: dict[str, PathText] = field(default_factory=dict)
+    """More sets, as name: path (text or tokens). Logged as `eval_loss/NAME`."""
