@@ -1,3 +1,5 @@
+"""How benchmark runs are summarised, compared with their targets, and printed."""
+
 import math
 
 import pytest

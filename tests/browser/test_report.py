@@ -27,20 +27,35 @@ def browser():
 
 @pytest.fixture
 def opened(browser):
-    """Opens a file with no network, and fails on any error, dialog or further request."""
+    """Open a file with no network, and fail on any error, dialog or further request."""
     page, events = browser.new_context(offline=True).new_page(), []
+
+    def on_dialog(dialog):
+        events.append(dialog)
+        dialog.dismiss()
+
+    def on_console(message):
+        if message.type == "error":
+            events.append(message.text)
+
+    def on_request(request):
+        if not (request.url.endswith(".html") or request.url.startswith("data:")):
+            events.append(request)
+
+    def open_file(file):
+        page.goto(Path(file).absolute().as_uri())
+        return page
+
     page.on("pageerror", events.append)
-    page.on("dialog", lambda dialog: (events.append(dialog), dialog.dismiss()))
-    page.on("console", lambda message: message.type == "error" and events.append(message.text))
-    page.on(
-        "request", lambda r: r.url.endswith(".html") or r.url[:5] == "data:" or events.append(r)
-    )
-    yield lambda file: (page.goto(Path(file).absolute().as_uri()), page)[1]
+    page.on("dialog", on_dialog)
+    page.on("console", on_console)
+    page.on("request", on_request)
+    yield open_file
     assert not events
 
 
 def drawn(page, plot):
-    """What Plotly has decoded, by run."""
+    """Return the points that Plotly has decoded, by run."""
     script = "plot => plot._fullData.map(one => [one.meta, [...one.x], [...one.y]])"
     return {run: (x, y) for run, x, y in page.eval_on_selector(f"#{plot}", script)}
 
@@ -66,7 +81,8 @@ def test_a_sweep_is_drawn_best_first_with_its_names_as_text(opened):
         steps, values = drawn(page, key)[0]
         assert steps == [1, 2, 3]
         assert values == pytest.approx(column(read_metrics(names[0]), key))
-        assert page.locator(f"#{key} path.js-line").count() == 3 - (key == "eval_loss")
+        runs_with_key = 2 if key == "eval_loss" else 3
+        assert page.locator(f"#{key} path.js-line").count() == runs_with_key
     header, *rows = cells(page, "settings")
     settings = dict(zip(header, zip(*rows, strict=True), strict=True))
     assert settings["optimizer.lr"] == ("0.01", "0.0001", "0.003")

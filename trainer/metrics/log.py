@@ -1,7 +1,6 @@
-"""Rank 0's record of a run: turns steps into rows, for the file, the screen and the logger."""
+"""Rank 0's record of a run: turns each step into a row for the file, the console and the logger."""
 
 import statistics
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -10,46 +9,50 @@ from typing import Any, Self
 from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.schema import to_plain, to_yaml
-from meshmoe.trainer.metrics import folder as names
+from meshmoe.trainer.files import replace_file, writing_to
 from meshmoe.trainer.metrics.console import Screen
+from meshmoe.trainer.metrics.folder import CONFIG, LOG, METRICS, ensure_wandb_id
+from meshmoe.trainer.metrics.jsonl import JsonLines, rewind_metrics
 from meshmoe.trainer.metrics.load import CollapseWatch
-from meshmoe.trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
-from meshmoe.trainer.metrics.loggers.relay import Relay
+from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, LoggerProcess, RunInfo
+from meshmoe.trainer.metrics.loggers.rollback import RollbackWatch
 from meshmoe.trainer.metrics.mfu import peak_flops
-from meshmoe.trainer.metrics.rollback import RollbackWatch
-from meshmoe.trainer.metrics.rows import JsonLines
 from meshmoe.trainer.metrics.tally import StepTotals
 
 
 class RunLog:
+    """Writes `config.yaml`, `metrics.jsonl` and `train.log`, and feeds wandb or TensorBoard."""
+
     def __init__(
         self, job: Job, folder: Path, step: int, tokens: int, wandb_id: str | None
     ) -> None:
-        """For a run that goes on after `step` and `tokens`, under the id that it had, if any."""
+        """Open the log of a run that continues after `step` and `tokens`, which are 0 at first.
+
+        `wandb_id` is the id in the checkpoint from which it resumes, if any.
+        """
         self._job, self._folder = job, folder
         config = to_plain(job.resolved_config())
-        text = to_yaml(config)
-        with names.writing_to(folder):
-            self.wandb_id, new = names.identity(folder, wandb_id)
-            names.replace_file(folder / names.CONFIG, text.encode())
-            names.rewind_metrics(folder, step)
-            self._rows = JsonLines(folder / names.METRICS)
-            self.screen = Screen(folder / names.LOG, job.steps)
-        start = Start(config, str(folder), step, self.wandb_id, new, sys.argv)
-        self._logger = (
-            None if job.config.logger.kind == "console" else Relay(start, self.screen.say)
-        )
-        self._rollback = RollbackWatch(folder, step) if job.config.logger.kind == "wandb" else None
+        with writing_to(folder):
+            self.wandb_id, is_new = ensure_wandb_id(folder, wandb_id)
+            replace_file(folder / CONFIG, to_yaml(config).encode())
+            rewind_metrics(folder, step)
+            self._rows = JsonLines(folder / METRICS)
+            self.screen = Screen(folder / LOG, job.steps)
         self._collapse = CollapseWatch()
-        self._flops = flops_per_token(job.config.model, job.config.train.seq_length)
-        self._peak = peak_flops(job)
+        self._flops_per_token = flops_per_token(job.config.model, job.config.train.seq_length)
+        self._peak_flops = peak_flops(job)
         self.tokens = tokens
-        self._window_tokens, self._window_seconds = 0, 0.0
+        self._window_tokens, self._window_seconds = 0, 0.0  # since the last logged step
+        self._rollback = RollbackWatch(folder, step) if job.config.logger.kind == "wandb" else None
+        self._logger: LoggerProcess | None = None
+        if job.config.logger.kind != "console":
+            run = RunInfo(config, str(folder), step, self.wandb_id, is_new)
+            self._logger = LoggerProcess(run, self.screen.say)
 
     def step(
         self, step: int, totals: StepTotals, seconds: float, more: Mapping[str, Any], *, keep: bool
     ) -> None:
-        """Count a step, and write it if it is due or `keep` is set."""
+        """Count a step, and log it if it is due or `keep` is set. `more` has further metrics."""
         self.tokens += totals.tokens
         self._window_tokens += totals.tokens
         self._window_seconds += seconds
@@ -68,23 +71,24 @@ class RunLog:
             "z_loss": totals.z_loss,
             **more,
             "tokens_per_second": speed,
-            **({"mfu": speed * self._flops / self._peak} if self._peak else {}),
-            "peak_memory_bytes": totals.peak_memory_bytes,
-            "dropped_fraction": totals.dropped_fraction,
-            **self._routing(step, totals),
         }
-        with names.writing_to(self._folder):
+        if self._peak_flops:
+            row["mfu"] = speed * self._flops_per_token / self._peak_flops
+        row["peak_memory_bytes"] = totals.peak_memory_bytes
+        row["dropped_fraction"] = totals.dropped_fraction
+        row |= self._routing_metrics(step, totals)
+        with writing_to(self._folder):
             self._rows.write(row)
         if self._logger is not None:
             self._logger.write(self._branch_if_rolled_back(row) | row)
         self.screen.write(row)
 
     def _branch_if_rolled_back(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Return what tells the logger to go on as a new run, or nothing."""
+        """Return the entry that makes wandb start a new run after a rollback, or an empty dict."""
         if self._rollback is None or not self._rollback.departs(row):
             return {}
-        with names.writing_to(self._folder):
-            old, self.wandb_id = self.wandb_id, self._rollback.new_identity()
+        with writing_to(self._folder):
+            old, self.wandb_id = self.wandb_id, self._rollback.new_wandb_id()
         self.screen.say(
             f"note     step {row['step']} differs from the last attempt's, so wandb goes on as "
             f"run {self.wandb_id}, and {old} is tagged abandoned"
@@ -95,14 +99,14 @@ class RunLog:
         """Return a message if the run's folder, or its metrics, are no longer where they were."""
         if not self._rows.is_gone():
             return None
-        return f"{self._folder / names.METRICS} was deleted or moved while the run was going."
+        return f"{self._folder / METRICS} was deleted or moved while the run was going."
 
     def flush_to_disk(self) -> None:
-        """Before a checkpoint: the rows up to it will not be written again."""
-        with names.writing_to(self._folder):
+        """Fsync the metrics. Call it before a checkpoint: a resume will not log them again."""
+        with writing_to(self._folder):
             self._rows.flush_to_disk()
 
-    def _routing(self, step: int, totals: StepTotals) -> dict[str, Any]:
+    def _routing_metrics(self, step: int, totals: StepTotals) -> dict[str, Any]:
         load, config = totals.load, self._job.config
         row: dict[str, Any] = load.imbalance("expert_imbalance")
         if not load.layers:
@@ -111,7 +115,7 @@ class RunLog:
         row |= load.by_layer("router_entropy", statistics.fmean(totals.entropies), totals.entropies)
         if config.model.moe.router.force_balance:
             row["forced_balance"] = True
-        # The whole table is large for a large model, so it is kept a tenth as often.
+        # The full table is large for a large model, so it is logged a tenth as often.
         if step in (1, self._job.steps) or step % (10 * config.train.log_every) == 0:
             row["expert_load"] = load.counts.tolist()
         return row

@@ -1,4 +1,4 @@
-"""A device's peak, against which MFU is reckoned."""
+"""Peak FLOP/s of known GPUs: the denominator of model FLOPs utilisation (MFU)."""
 
 from meshmoe.trainer.config.job import Job
 
@@ -17,15 +17,18 @@ _PEAKS = {
 
 
 def peak_of(device_name: str, precision: str) -> float | None:
+    """Return one device's peak FLOP/s, or None if it is not known."""
     words = set(device_name.replace("-", " ").split())
     if "MIG" in words:  # a slice of a GPU
         return None
-    peaks = next((peaks for name, peaks in _PEAKS.items() if set(name.split()) <= words), None)
-    return None if peaks is None else peaks[precision == "fp32"] * 1e12
+    for name, (half, single) in _PEAKS.items():
+        if set(name.split()) <= words:
+            return (single if precision == "fp32" else half) * 1e12
+    return None
 
 
 def peak_flops(job: Job) -> float | None:
-    """Of all ranks together, a second, where it is known."""
+    """Return the peak FLOP/s of all ranks together, or None if it is not known."""
     peak = job.config.train.peak_flops
     if peak is None and job.device_type != "cpu":
         import torch

@@ -1,4 +1,7 @@
-"""Traces some steps, and works out each named range's share of them."""
+"""Runs `torch.profiler` over some steps, and breaks their time down by named range.
+
+The model and the trainer mark the ranges in `RANGES` with `record_function`.
+"""
 
 import json
 from collections import Counter
@@ -10,7 +13,8 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
-from meshmoe.trainer.config.profile import ProfileConfig
+from meshmoe.trainer.config.operations import ProfileConfig
+from meshmoe.trainer.display import table
 
 STEP = "step"
 RANGES = (
@@ -26,20 +30,20 @@ RANGES = (
 _BACKWARD = "autograd::engine::evaluate_function"
 
 
-def shares(events: Iterable[Any], on_device: bool) -> dict[str, float]:
-    """Each range's part of the steps' time: the host's, or that of the kernels that it launched.
+def time_by_range(events: Iterable[Any], on_device: bool) -> dict[str, float]:
+    """Return each range's fraction of the steps' host time, or of their kernel time.
 
     An event belongs to the innermost range around it. A node of the backward pass belongs to the
-    range in which the forward pass made it.
+    range in which the forward pass created it.
     """
-    made_in: dict[tuple[int, int], str] = {}
+    created_in: dict[tuple[int, int], str] = {}  # by an autograd node's thread and sequence number
     labels: dict[int, str | None] = {}
     totals: Counter[str] = Counter()
     on_host = (event for event in events if event.device_type == torch.autograd.DeviceType.CPU)
     for event in sorted(on_host, key=lambda e: (e.time_range.start, -e.time_range.end)):
         label = labels.get(id(event.cpu_parent))
         if event.name.startswith(_BACKWARD):
-            label = made_in.get((event.fwd_thread, event.sequence_nr), "other")
+            label = created_in.get((event.fwd_thread, event.sequence_nr), "other")
         elif event.name == STEP:
             label = "other"
         elif label is not None and event.name in RANGES:
@@ -47,17 +51,17 @@ def shares(events: Iterable[Any], on_device: bool) -> dict[str, float]:
         elif label is not None and event.name.startswith("FSDP::"):
             label = "fsdp"
         labels[id(event)] = label
-        if label is None:  # between steps, or on a thread of the network's
+        if label is None:  # between steps, or on a communication thread
             continue
         if event.sequence_nr >= 0 and not event.fwd_thread:
-            made_in[event.thread, event.sequence_nr] = label
+            created_in[event.thread, event.sequence_nr] = label
         totals[label] += event.self_device_time_total if on_device else event.self_cpu_time_total
     order = (*RANGES, "fsdp", "other")
     return {name: totals[name] / totals.total() for name in order if totals[name]}
 
 
-def _range_each_module(stages: Iterable[nn.Module]) -> list[Any]:
-    """Returns the hooks' handles."""
+def _add_module_ranges(stages: Iterable[nn.Module]) -> list[Any]:
+    """Wrap every module's forward in a profiler range, and return the hooks' handles."""
     handles: list[Any] = []
     open_ranges: list[Any] = []
 
@@ -75,6 +79,8 @@ def _range_each_module(stages: Iterable[nn.Module]) -> list[Any]:
 
 
 class Profiler:
+    """Traces the steps that `config` names, and writes this rank's Chrome trace to `trace`."""
+
     def __init__(
         self, config: ProfileConfig, stages: Sequence[nn.Module], device: torch.device, trace: Path
     ) -> None:
@@ -87,10 +93,13 @@ class Profiler:
         self._hooks: list[Any] = []
 
     def after(self, step: int) -> str | None:
-        """Call it after each step, and with 0 before the first. Returns the report, once."""
+        """Start or stop tracing, and return the report when the trace is complete.
+
+        Call it after each step, and once before the first with the step that the run starts after.
+        """
         config = self._config
         if step + 1 in config.steps and self._running is None:
-            self._hooks = _range_each_module(self._stages) if config.level == 2 else []
+            self._hooks = _add_module_ranges(self._stages) if config.level == 2 else []
             self._running = torch.profiler.profile(
                 activities=self._activities,
                 with_stack=config.with_stack,
@@ -113,7 +122,7 @@ class Profiler:
         self.close()
         self._trace.parent.mkdir(parents=True, exist_ok=True)
         profile.export_chrome_trace(str(self._trace))
-        if self._config.level == 0:
+        if self._config.level == 0:  # torch cannot record ranges without operators
             trace = json.loads(self._trace.read_bytes())
             hidden = ("cpu_op", "fwdbwd")
             trace["traceEvents"] = [e for e in trace["traceEvents"] if e.get("cat") not in hidden]
@@ -121,7 +130,9 @@ class Profiler:
         lines = [f"profile  a trace for each rank is in {self._trace.parent}"]
         if self._config.with_cpu:
             clock = "kernel time" if self._on_device else "time"
-            lines.append(f"{'':<9}shares of rank 0's {clock}, forward and backward:")
-            parts = shares(profile.events(), self._on_device)
-            lines += (f"{'':<11}{name:<13}{share:>6.1%}" for name, share in parts.items())
+            lines.append(f"{'':<9}rank 0's {clock} by range, forward and backward:")
+            fractions = time_by_range(profile.events(), self._on_device)
+            rows = [(name, f"{fraction:.1%}") for name, fraction in fractions.items()]
+            if rows:
+                lines += (f"{'':<11}{line}" for line in table(rows, "lr"))
         return "\n".join(lines)

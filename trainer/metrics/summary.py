@@ -1,37 +1,42 @@
-"""The start-up summary."""
+"""The start-up summary: the model, the layout, the plans, and notes on surprising settings."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from meshmoe.models.config import MoEConfig
-from meshmoe.trainer.config.cluster import ClusterConfig
+from meshmoe.models.config import MoEConfig, Span
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.layout import Layout
-from meshmoe.trainer.config.parallel import ParallelConfig
+from meshmoe.trainer.config.parallel import ClusterConfig, ParallelConfig
 from meshmoe.trainer.config.patterns import summarise
+from meshmoe.trainer.config.plans import TpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.tp_plan import TpPlanConfig
 from meshmoe.trainer.display import human
 from meshmoe.trainer.errors import listed
 
-_MOST_ROWS, _MOST_COLUMNS = 8, 16
+_MAX_ROWS, _MAX_COLUMNS = 8, 16
+_PIPELINE_KEYS = (
+    "pipeline_schedule",
+    "virtual_pipeline_size",
+    "layers_per_virtual_stage",
+    "layers_per_stage",
+)
 
 
 def rank_tables(layout: Layout) -> Iterator[str]:
-    """For each view, a row for every group of its innermost axis."""
+    """Yield a table of the ranks in each view, with a row for each group of its innermost axis."""
     width = len(str(layout.world_size - 1))
     for name, view in layout.shown_views.items():
         yield f"  {name:<8} {' x '.join(f'{axis} {size}' for axis, size in view.items())}"
         *outer, inner = [axis for axis, size in view.items() if size > 1] or list(view)[-1:]
         firsts = range(0, layout.world_size, view[inner])
-        for first in itertools.islice(firsts, _MOST_ROWS):
-            place = "".join(f"{axis} {layout.coordinate(axis, first)}, " for axis in outer)
+        for first in itertools.islice(firsts, _MAX_ROWS):
+            coordinates = "".join(f"{axis} {layout.coordinate(axis, first)}, " for axis in outer)
             ranks = [f"{rank:>{width}}" for rank in layout.members(inner, first)]
-            if len(ranks) > _MOST_COLUMNS:
-                ranks[_MOST_COLUMNS - 2 : -1] = ["..."]
-            yield f"{'':<11}{place}along {inner} | {' '.join(ranks)} |"
-        if len(firsts) > _MOST_ROWS:
-            yield f"{'':<11}and {len(firsts) - _MOST_ROWS} more rows"
+            if len(ranks) > _MAX_COLUMNS:
+                ranks[_MAX_COLUMNS - 2 : -1] = ["..."]
+            yield f"{'':<11}{coordinates}along {inner} | {' '.join(ranks)} |"
+        if len(firsts) > _MAX_ROWS:
+            yield f"{'':<11}and {len(firsts) - _MAX_ROWS} more rows"
 
 
 def _describe_nodes_and_stages(job: Job) -> Iterator[str]:
@@ -43,29 +48,30 @@ def _describe_nodes_and_stages(job: Job) -> Iterator[str]:
     if layout.pipeline == 1:
         return
     yield f"stages   {len(stages.layer_counts)}, in the schedule {stages.schedule}"
-    for place in range(layout.pipeline):
-        held = (
-            " + ".join(
-                ["embed"] * first + summarise(f"layers.{n}" for n in layers) + ["head"] * last
-            )
-            for layers, first, last in stages.held_by(place).values()
-        )
-        yield f"{'':<11}pipeline {place} | {' | '.join(held)} |"
+    for rank in range(layout.pipeline):
+        held = map(_describe_stage, stages.held_by(rank).values())
+        yield f"{'':<11}pipeline {rank} | {' | '.join(held)} |"
 
 
-def _idle_axis_keys(config: RunConfig) -> Iterator[str]:
+def _describe_stage(span: Span) -> str:
+    modules = summarise(f"layers.{layer}" for layer in span.layers)
+    if span.first:
+        modules.insert(0, "embed")
+    if span.last:
+        modules.append("head")
+    return " + ".join(modules)
+
+
+def _unused_axis_keys(config: RunConfig) -> Iterator[str]:
     parallel, default = config.parallel, ParallelConfig()
-    staging = "pipeline_schedule", "virtual_pipeline_size", "layers_per_virtual_stage"
-    changed = [k for k in (*staging, "layers_per_stage") if vars(parallel)[k] != vars(default)[k]]
+    changed = [key for key in _PIPELINE_KEYS if getattr(parallel, key) != getattr(default, key)]
     if changed and parallel.pipeline_parallel_size == 1:
         yield f"there is no pipeline, so these keys of parallel do nothing: {listed(changed)}"
     plan, usual = config.tp_plan, TpPlanConfig()
+    chooses_norms = plan.sequence_parallel not in ([], usual.sequence_parallel)
     if parallel.tensor_parallel_size == 1 and (plan != usual or not parallel.sequence_parallel):
         yield "tp_plan and parallel.sequence_parallel do nothing: the tensor axis has one rank"
-    elif not parallel.sequence_parallel and plan.sequence_parallel not in (
-        [],
-        usual.sequence_parallel,
-    ):
+    elif not parallel.sequence_parallel and chooses_norms:
         yield "tp_plan.sequence_parallel does nothing: parallel.sequence_parallel is false"
 
 
@@ -74,34 +80,34 @@ def _describe_experts(job: Job) -> str:
     if not model.moe_layers:
         return "none: every layer is dense"
     shared = f" and {moe.num_shared_experts} shared" if moe.num_shared_experts else ""
-    travel = f"{plan.dispatcher}, " if job.layout.expert > 1 else ""
+    dispatcher = f"{plan.dispatcher}, " if job.layout.expert > 1 else ""
     return (
         f"top-{moe.top_k} of {moe.num_experts}{shared}, {model.expert_width} wide, in "
-        f"{len(model.moe_layers)} layers; {moe.router.score} router; {travel}{plan.backend}"
+        f"{len(model.moe_layers)} layers; {moe.router.score} router; {dispatcher}{plan.backend}"
     )
 
 
 def _changed_moe_keys(moe: MoEConfig) -> list[str]:
-    """Besides those that also shape a dense layer."""
+    """Return the keys that differ from their defaults, except those that also shape dense FFNs."""
     sizes = ("num_experts", "top_k", "ffn_hidden_size", "gated", "activation", "num_shared_experts")
     default = vars(MoEConfig())
     return [key for key, value in vars(moe).items() if key not in sizes and value != default[key]]
 
 
 def notes(job: Job) -> Iterator[str]:
-    """What a reader of the log should know about the settings."""
+    """Yield notes on settings that do nothing here, or that a reader of the log should know of."""
     config, moe = job.config, job.config.model.moe
     if moe.num_experts and moe.router.force_balance:
-        yield "FORCED BALANCE: tokens are dealt to experts in turn. This is for benchmarks only"
+        yield "FORCED BALANCE: tokens go to the experts round-robin. This is for benchmarks only"
     for setting in moe.layout_dependent_settings():
         yield f"with {setting}, the layout and the micro-batch size change what is learnt"
     if config.ep_plan.dispatcher in ("allgather", "mc2") and job.layout.expert == 1:
         yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
-    yield from _idle_axis_keys(config)
+    yield from _unused_axis_keys(config)
     if config.cluster != ClusterConfig() and not job.reasons:
         yield "the keys of cluster do nothing here: they are for `meshmoe plan` and parallel=auto"
-    if not moe.num_experts and (idle := _changed_moe_keys(moe)):
-        yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(idle)}"
+    if not moe.num_experts and (unused := _changed_moe_keys(moe)):
+        yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(unused)}"
     if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
         yield "recompute_plan=offload saves no memory on a CPU: it copies within host memory"
     if config.parallel.keep_weights_gathered is True and job.micro_batches > 1:
@@ -109,7 +115,8 @@ def notes(job: Job) -> Iterator[str]:
     if config.train.compile:
         yield "train.compile: the first step compiles, which may take a minute or two"
     schedule = config.schedule
-    if (planned := schedule.warmup_steps + (schedule.decay_steps or 0)) > job.steps:
+    planned = schedule.warmup_steps + (schedule.decay_steps or 0)
+    if planned > job.steps:
         yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"
 
 
@@ -119,11 +126,17 @@ def describe_run(
     matches: Mapping[str, list[str]],
     data: Iterable[str],
 ) -> str:
+    """Return the summary.
+
+    `parameters` are the total and the active count, `matches` the modules that each key of the
+    plans selects, and `data` the lines about the data.
+    """
     config, ranks = job.config, job.layout.world_size
+    noun = "rank" if ranks == 1 else "ranks"
     model, train = config.model, config.train
     batch, length = train.global_batch_size, train.seq_length
     lines = [
-        f"meshmoe: {ranks} rank{'s' * (ranks > 1)} on {job.device_type}, {job.precision}",
+        f"meshmoe: {ranks} {noun} on {job.device_type}, {job.precision}",
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
         f"{model.num_layers} layers, vocabulary {model.vocab_size}",
         f"experts  {_describe_experts(job)}",

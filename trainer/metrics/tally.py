@@ -1,4 +1,10 @@
-"""A step's sums, kept on the device and added over all ranks in one collective."""
+"""Accumulates a step's metrics on the device, and all-reduces them in one collective.
+
+A `Tally` sums one rank's micro-batches. Its `all_reduce` gives `StepSums`, which stay on the
+device, so the optimizer step needs no host sync. `StepSums.read` copies them to the host as
+`StepTotals` when the run next logs. Each token is counted on exactly one rank, so a plain sum over
+all ranks is right in every layout.
+"""
 
 import resource
 import sys
@@ -14,26 +20,26 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.models.context import RouterReport
 from meshmoe.trainer.metrics.load import Load
 
-_USUAL = 4  # sums that every router reports
+_BUILT_IN_SUMS = 4  # every router reports its balance loss, z-loss, entropy and dropped tokens
 
 
 @dataclass(frozen=True)
 class StepTotals:
-    """The same on every rank. Losses are means over tokens, and the router's over layers too."""
+    """A step's global metrics. Losses are means over tokens, the auxiliary ones over layers too."""
 
     tokens: int
     loss: float
     balance_loss: float
     z_loss: float
     load: Load
-    entropies: list[float]  # of a token's scores, by MoE layer
-    router_metrics: dict[str, float]  # a user's router's own
+    entropies: list[float]  # the mean entropy of a token's scores, for each MoE layer
+    router_metrics: dict[str, float]  # those of a custom router
     dropped_fraction: float
-    peak_memory_bytes: int  # of the fullest rank
+    peak_memory_bytes: int  # the maximum over ranks
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """On an accelerator, of its tensors; on the CPU, of the process's resident memory."""
+    """Return the peak of allocated tensors on an accelerator, or of resident memory on a CPU."""
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024
@@ -41,83 +47,95 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 class Tally:
+    """One rank's running sums over the micro-batches of a step."""
+
     def __init__(self, config: ModelConfig, global_counts: Tensor, metrics: Sequence[str]) -> None:
-        """`global_counts` holds the step's labelled tokens and its real ones, over all ranks."""
+        """Start at zero.
+
+        `global_counts` holds the step's labelled and non-padding tokens, over all ranks. `metrics`
+        names a custom router's metrics.
+        """
         self._config, self._layers = config, config.moe_layers
         self._global_counts, self._metrics = global_counts, metrics
-        # float64 holds counts exactly, so everything can travel together.
+        # float64 holds counts exactly, so counts and losses fit in one all-reduce.
         self._loss = global_counts.new_zeros((), dtype=torch.float64)
-        self._router_sums = self._loss.new_zeros(len(self._layers), _USUAL + len(metrics))
+        self._router_sums = self._loss.new_zeros(len(self._layers), _BUILT_IN_SUMS + len(metrics))
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
-        self.replay_gap = self._loss.new_zeros(())  # this rank's worst
+        self.replay_gap = self._loss.new_zeros(())  # the local maximum, for `verify`
 
     def add(self, loss: Tensor | None, reports: Mapping[int, RouterReport]) -> None:
-        """One forward pass of one stage."""
+        """Add one forward pass of one stage: its summed loss, if any, and its routers' reports."""
         if loss is not None:
             self._loss += loss
         if not reports:
             return
-        # A stage's MoE layers are consecutive, so their rows take the same few launches in all.
+        # A stage's MoE layers are consecutive, so a few kernel launches update all of their rows.
         ordered = [reports[layer] for layer in sorted(reports)]
         first = self._layers.index(min(reports))
         rows = slice(first, first + len(ordered))
-        columns = zip(
-            *(
-                (r.balance_loss, r.z_loss, r.entropy, r.dropped, *map(r.metrics.get, self._metrics))
-                for r in ordered
-            ),
-            strict=True,
-        )
-        self._router_sums[rows].add_(torch.stack([torch.stack(c).double() for c in columns], 1))
+        per_layer = [self._sums_in(report) for report in ordered]
+        columns = [torch.stack(column).double() for column in zip(*per_layer, strict=True)]
+        self._router_sums[rows].add_(torch.stack(columns, 1))
         self._counts[rows].add_(torch.stack([report.counts for report in ordered]))
         for report in ordered:
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
 
-    def over_all_ranks(self, squared_norm: Tensor) -> "StepSums":
+    def _sums_in(self, report: RouterReport) -> list[Tensor]:
+        custom = [report.metrics[name] for name in self._metrics]
+        return [report.balance_loss, report.z_loss, report.entropy, report.dropped, *custom]
+
+    def all_reduce(self, squared_norm: Tensor) -> "StepSums":
+        """All-reduce the sums, together with the local part of the squared gradient norm."""
+        # Each rank fills one slot, so the sum also gathers every rank's peak memory.
         memory = self._loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()].fill_(peak_memory_bytes(memory.device))
         parts = [self._loss, squared_norm, self._router_sums, self._counts, memory]
-        dist.all_reduce(flat := torch.cat([part.flatten() for part in parts]))
+        flat = torch.cat([part.flatten() for part in parts])
+        dist.all_reduce(flat)
         sums = flat.split([part.numel() for part in parts])
         shaped = (total.view_as(part) for total, part in zip(sums, parts, strict=True))
         return StepSums(self._config, self._metrics, self._global_counts, *shaped)
 
 
 class StepSums(NamedTuple):
-    """Over all ranks, and still on the device."""
+    """A step's sums over all ranks, still on the device."""
 
     config: ModelConfig
     metrics: Sequence[str]
     global_counts: Tensor
     loss: Tensor
     squared_norm: Tensor
-    router_sums: Tensor  # by layer: balance loss, z-loss, entropy, dropped pairs, and `metrics`
+    router_sums: Tensor  # a row for each MoE layer: the built-in sums, then `metrics`
     counts: Tensor  # [layers, E]
     memory: Tensor  # [ranks]
 
     def finite_losses(self) -> Tensor:
+        """Return whether the loss and both auxiliary losses are finite, as a device tensor."""
         return (self.loss + self.router_sums[:, :2].sum()).isfinite()
 
     def of_layer(self, layer: int) -> tuple[Tensor, dict[str, Tensor]]:
-        """Its counts, and the means of its router's own metrics."""
+        """Return a layer's tokens per expert, and the means of its custom router metrics."""
         row = self.config.moe_layers.index(layer)
-        means = (self.router_sums[row, _USUAL:] / self.global_counts[1].clamp(min=1)).float()
+        means = (
+            self.router_sums[row, _BUILT_IN_SUMS:] / self.global_counts[1].clamp(min=1)
+        ).float()
         return self.counts[row].long(), dict(zip(self.metrics, means, strict=True))
 
     def read(self) -> StepTotals:
-        """Waits for the device."""
-        labelled, real = self.global_counts.tolist()
-        by_layer = self.router_sums.cpu() / max(1, real)
-        balance_loss, z_loss, _, dropped, *own = (by_layer.sum(0) / max(1, len(by_layer))).tolist()
+        """Copy the sums to the host, which waits for the device, and turn them into means."""
+        labelled, tokens = self.global_counts.tolist()
+        by_layer = self.router_sums.cpu() / max(1, tokens)
+        means = by_layer.sum(0) / max(1, len(by_layer))
+        balance_loss, z_loss, _, dropped, *custom = means.tolist()
         return StepTotals(
-            tokens=real,
+            tokens=tokens,
             loss=float(self.loss) / max(1, labelled),
             balance_loss=balance_loss,
             z_loss=z_loss,
             load=Load(self.config.moe_layers, self.counts.cpu().long()),
             entropies=by_layer[:, 2].tolist(),
-            router_metrics=dict(zip(self.metrics, own, strict=True)),
+            router_metrics=dict(zip(self.metrics, custom, strict=True)),
             dropped_fraction=dropped / self.config.moe.top_k,
             peak_memory_bytes=int(self.memory.max()),
         )

@@ -1,6 +1,7 @@
 """The page's plots, as Plotly figures."""
 
 import html
+import math
 import re
 from collections.abc import Sequence
 
@@ -8,9 +9,8 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.colors import qualitative
 
-from meshmoe.trainer.metrics.picture import COLOURS, relative_load
+from meshmoe.trainer.metrics.load import COLOURS, relative_load
 from meshmoe.trainer.report.runs import Run
-from meshmoe.trainer.report.thinning import thinned
 
 TITLES = {
     "loss": "Training loss",
@@ -19,9 +19,10 @@ TITLES = {
     "tokens_per_second": "Tokens a second",
 }
 _PALETTE = [*qualitative.D3, *qualitative.Dark24]
-# In a plot, over all runs and of one run. A point takes 11 bytes of the page.
-_POINTS, _LEAST_POINTS, _MOST_POINTS = 40_000, 200, 4_000
-_FEW_POINTS = 30
+# These bound the size of the page, in which a point takes 11 bytes.
+_POINTS_PER_PLOT = 40_000
+_MIN_POINTS_PER_RUN, _MAX_POINTS_PER_RUN = 200, 4_000
+_FEW_POINTS = 30  # up to this many, each point gets a marker
 _AXIS = {"gridcolor": "#e8e8e8", "linecolor": "#999", "zeroline": False, "automargin": True}
 _LAYOUT = {
     "template": "none",
@@ -34,20 +35,41 @@ _LAYOUT = {
 
 
 def colour(index: int) -> str:
+    """Return the colour of the run at this index."""
     return _PALETTE[index % len(_PALETTE)]
 
 
+def downsample(steps: np.ndarray, values: np.ndarray, points: int) -> tuple[np.ndarray, np.ndarray]:
+    """Reduce a curve to about `points` finite points that draw the same line.
+
+    It keeps both ends, and the minimum and the maximum of each bucket, so no spike is lost.
+    """
+    finite = np.isfinite(values)
+    steps, values = steps[finite], values[finite]
+    if len(values) <= points:
+        return steps, values
+    width = math.ceil(len(values) / (points // 2))
+    buckets = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = np.arange(len(buckets)) * width
+    ends = [0, len(values) - 1]
+    kept = np.unique([*ends, *(starts + buckets.argmin(1)), *(starts + buckets.argmax(1))])
+    return steps[kept], values[kept]
+
+
 def curves(runs: Sequence[Run], key: str) -> go.Figure | None:
-    """A trace's `meta` is its run's place in `runs`."""
+    """Plot one metric of every run, or return None if no run has logged it.
+
+    A trace's `meta` is its run's index, by which the page's checkboxes hide it.
+    """
     figure = go.Figure(layout=_LAYOUT)
-    most = min(max(_POINTS // len(runs), _LEAST_POINTS), _MOST_POINTS)
+    points = min(max(_POINTS_PER_PLOT // len(runs), _MIN_POINTS_PER_RUN), _MAX_POINTS_PER_RUN)
     for index, run in reversed(list(enumerate(runs))):  # the best is drawn on top
-        steps, values = thinned(run.curves.steps, run.curves.values[key], most)
+        steps, values = downsample(run.curves.steps, run.curves.values[key], points)
         if len(steps):
             figure.add_scatter(
                 x=steps.astype(np.uint32),
                 y=values.clip(-3e38, 3e38).astype(np.float32),
-                name=html.escape(run.name, quote=False),  # Plotly would obey tags
+                name=html.escape(run.name, quote=False),  # Plotly would interpret HTML tags
                 meta=index,
                 mode="lines+markers" if len(steps) <= _FEW_POINTS else "lines",
                 line={"color": colour(index), "width": 1.4},
@@ -60,6 +82,7 @@ def curves(runs: Sequence[Run], key: str) -> go.Figure | None:
 
 
 def load_map(run: Run) -> go.Figure | None:
+    """Plot a run's latest expert load by layer and expert, or return None if it has none."""
     row = run.curves.load_row or {}
     try:
         load = relative_load(row["expert_load"])
@@ -73,7 +96,7 @@ def load_map(run: Run) -> go.Figure | None:
         y=[str(layer) for layer in (layers if len(layers) == len(load) else range(len(load)))],
         zmin=0,
         zmax=top,
-        colorscale=[(share / top, f"rgb{rgb}") for share, rgb in COLOURS.items()],
+        colorscale=[(ratio / top, f"rgb{rgb}") for ratio, rgb in COLOURS.items()],
         colorbar={"thickness": 10, "ticksuffix": "x", "outlinewidth": 0},
         hovertemplate="layer %{y}, expert %{x}: %{z:.2f} times the mean<extra></extra>",
     )

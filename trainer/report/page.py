@@ -14,11 +14,13 @@ from meshmoe.trainer.report.runs import Run
 
 
 def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Return each run's value, as text, for every config key on which the runs differ."""
+
     def shown(run: Run, key: str) -> str:
         value = run.settings.get(key, "")
-        return (
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        )
+        if isinstance(value, str):
+            return value
+        return json.dumps(value, ensure_ascii=False, default=str)
 
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run_dir")
     known = [run for run in runs if run.settings]
@@ -30,11 +32,14 @@ def _remarks(run: Run) -> list[str]:
     broken = run.curves.steps[~np.isfinite(run.curves.values["loss"])]
     if not len(broken):
         return run.warnings
-    more = f" and {len(broken) - 1:,} more" * (len(broken) > 1)
-    return [f"loss not finite at step {broken[0]:,.0f}{more}", *run.warnings]
+    remark = f"loss not finite at step {broken[0]:,.0f}"
+    if len(broken) > 1:
+        remark += f" and {len(broken) - 1:,} more"
+    return [remark, *run.warnings]
 
 
 def render(runs: Sequence[Run]) -> str:
+    """Return the HTML page, with Plotly embedded so that it needs no network."""
     plots = {key: figures.curves(runs, key) for key in figures.TITLES}
     plots |= {f"load-{index}": figures.load_map(run) for index, run in enumerate(runs)}
     text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")

@@ -15,14 +15,16 @@ from meshmoe.trainer.config.layout import Layout, resolve_layout
 from meshmoe.trainer.config.parallel import ParallelConfig
 from meshmoe.trainer.config.schema import flatten, parse
 from meshmoe.trainer.errors import UserError, listed
-from meshmoe.trainer.metrics.curves import Curves, read_curves
 from meshmoe.trainer.metrics.folder import CONFIG, METRICS
+from meshmoe.trainer.metrics.jsonl import Curves, read_curves
 
-_DEEPEST = 3  # a folder of sweeps, a sweep, a job
+_MAX_DEPTH = 3  # a folder of sweeps, a sweep, a job
 
 
 @dataclass(frozen=True)
 class Run:
+    """What the page shows of one run."""
+
     name: str
     curves: Curves
     settings: dict[str, Any]  # by dotted key; empty if the config cannot be read
@@ -34,41 +36,52 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        unread = self.curves.unread_lines
-        faults = {
-            f"{METRICS} has {unread} line{'s' * (unread > 1)} cut off or unreadable": unread,
-            f"{METRICS} has no rows": not len(self.curves.steps),
-            f"{CONFIG} cannot be read": not self.settings,
-        }
-        return [text for text, found in faults.items() if found]
+        """What could not be read of the run's files."""
+        warnings = []
+        if unread := self.curves.unread_lines:
+            noun = "line" if unread == 1 else "lines"
+            warnings.append(f"{METRICS} has {unread} {noun} cut off or unreadable")
+        if not len(self.curves.steps):
+            warnings.append(f"{METRICS} has no rows")
+        if not self.settings:
+            warnings.append(f"{CONFIG} cannot be read")
+        return warnings
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
     if (folder / METRICS).is_file():
         yield folder
+    if depth == 0:
+        return
     with contextlib.suppress(OSError):
-        for inner in sorted(folder.iterdir()) if depth else []:
+        for inner in sorted(folder.iterdir()):
             if inner.is_dir() and not inner.name.startswith("."):
                 yield from _runs_in(inner, depth - 1)
 
 
 def find_runs(paths: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """Also returns the paths that hold none, as some of `runs/*` may not."""
+    """Return the run folders in or under `paths`, and the paths that hold no run.
+
+    Those are no error unless all are: `runs/*` may match a job that is still queued.
+    """
     found: dict[Path, Path] = {}
     empty = []
     for text in paths:
         given, runs = Path(text), []
         if given.name == METRICS or not given.is_file():
             folder = existing_folder("RUN_DIR", given.parent if given.name == METRICS else given)
-            runs = list(_runs_in(Path(os.path.normpath(folder)), _DEEPEST))
-        empty += [text] * (not runs)
-        found = {run.resolve(): run for run in reversed(runs)} | found
+            runs = list(_runs_in(Path(os.path.normpath(folder)), _MAX_DEPTH))
+        if not runs:
+            empty.append(text)
+        for run in runs:  # one that is reached by two paths keeps the first
+            found.setdefault(run.resolve(), run)
     if not found:
         raise UserError(f"RUN_DIR: there is no {METRICS} in or under {listed(empty)}.")
     return sorted(found.values()), empty
 
 
 def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None]:
+    """Return a run's settings by dotted key, and its layout, as far as they can be read."""
     config, layout = {}, None
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -77,25 +90,27 @@ def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None]:
         return {}, None
     with contextlib.suppress(UserError, KeyError):
         parallel = parse(ParallelConfig, config["parallel"])
-        if (world := parallel.world_size) != "auto":
+        world = parallel.world_size
+        if world != "auto":
             layout = resolve_layout(world, world, parallel.sizes)
     return dict(flatten(config)), layout
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Named by the part of their paths that differs, best first."""
+    """Read the runs, best first. Each is named by the part of its path that differs."""
     shared = os.path.commonpath([folder.parent for folder in folders])
     runs = [
         Run(_readable(folder.relative_to(shared)), read_curves(folder), *_read_config(folder))
         for folder in folders
     ]
+    return sorted(runs, key=_ranking)
 
-    def rank(run: Run) -> list[tuple[bool, float]]:
-        losses = map(run.curves.last, ("eval_loss", "loss"))
-        diverged = bool(np.isnan(run.curves.values["loss"][-1:]).any())
-        return [(diverged, 0.0), *((loss is None, loss or 0.0) for loss in losses)]
 
-    return sorted(runs, key=rank)
+def _ranking(run: Run) -> tuple[bool, list[float]]:
+    """Order by evaluation loss, then training loss. A run that ended non-finite comes last."""
+    diverged = bool(np.isnan(run.curves.values["loss"][-1:]).any())
+    losses = map(run.curves.last, ("eval_loss", "loss"))
+    return diverged, [np.inf if loss is None else loss for loss in losses]
 
 
 def _readable(path: Path) -> str:

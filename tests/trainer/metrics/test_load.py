@@ -1,12 +1,11 @@
-"""What a run says about its experts."""
+"""The metrics and warnings about expert load."""
 
 import math
 
 import pytest
 import torch
 
-from meshmoe.trainer.metrics.load import CollapseWatch, Load
-from meshmoe.trainer.metrics.picture import picture
+from meshmoe.trainer.metrics.load import CollapseWatch, Load, heatmap
 from tests.helpers import column, small_run
 
 EVEN, COLLAPSED = [100] * 4, [200, 199, 1, 0]
@@ -62,8 +61,8 @@ def test_a_collapse_must_last():
     assert "in layer 5:" in said[79]
 
 
-def test_picture():
-    image = picture([[0, 0, 0, 8], EVEN])
+def test_heatmap():
+    image = heatmap([[0, 0, 0, 8], EVEN])
     assert image.shape == (2 * 32, 4 * 32, 3)
     idle, busy, even = image[0, 0], image[0, -1], image[-1, 0]
     assert idle[2] > idle[0] and busy[0] > busy[2] and min(even) > 240

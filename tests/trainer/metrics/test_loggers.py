@@ -7,16 +7,19 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from meshmoe.trainer.metrics.loggers import relay
-from meshmoe.trainer.metrics.loggers.protocol import Start
-from tests.helpers import column, read_metrics, small_run
+from meshmoe.trainer.metrics.loggers import process
+from meshmoe.trainer.metrics.loggers.process import LoggerProcess, RunInfo
+from tests.helpers import SMALL, column, read_metrics, shell, small_run
 from tests.trainer.cli.test_train import wandb_records
 
 
@@ -33,7 +36,7 @@ def test_tensorboard_shows_each_step_once_after_a_resume():
 
 
 def wandb_losses(run_id):
-    """By step, as the server has them: it keeps the first value of each. And the run's tags."""
+    """Return the losses as the server would keep them, the first for each step, and the tags."""
     losses, tags = {}, set()
     for file in sorted(Path("run/wandb").glob(f"offline-run-*/run-{run_id}.wandb")):
         for record in wandb_records(file):
@@ -72,12 +75,12 @@ def test_a_logger_that_cannot_start_is_a_warning(capsys):
     ("number", "cause"), [(signal.SIGSTOP, "did not finish within 1 s"), (signal.SIGKILL, "died")]
 )
 def test_a_logger_that_hangs_or_dies_holds_nothing_up(number, cause, monkeypatch):
-    monkeypatch.setattr(relay, "_SECONDS_TO_FINISH", 1)
+    monkeypatch.setattr(process, "_FINISH_SECONDS", 1)
     said = []
-    start = Start({"logger": {"kind": "tensorboard"}}, ".", 0, "id", True, ["train.py"])
-    logger = relay.Relay(start, said.append)
-    while not any(file.stat().st_size for file in Path().glob("tensorboard/*")):
-        time.sleep(0.05)
+    logger = LoggerProcess(
+        RunInfo({"logger": {"kind": "tensorboard"}}, ".", 0, "id", True), said.append
+    )
+    wait_for_an_event_file()
     os.kill(logger._process.pid, number)
     started = time.monotonic()
     for step in range(20_000):  # far more than a pipe holds
@@ -85,7 +88,65 @@ def test_a_logger_that_hangs_or_dies_holds_nothing_up(number, cause, monkeypatch
     logger.close(failed=False)
     assert time.monotonic() - started < 3
     assert len(said) == 1 and cause in said[0]
-    assert logger._process.poll() is not None
+    assert not logger._process.is_alive()
+
+
+def test_a_script_with_no_main_guard_trains_once():
+    Path("script.py").write_text(
+        "import meshmoe\n"
+        "print('started')\n"
+        f"meshmoe.train(meshmoe.compose(*{SMALL}, 'logger=tensorboard', 'run_dir=run'))\n"
+    )
+    result = shell(sys.executable, "script.py")
+    assert result.returncode == 0 and "warning" not in result.stdout, result.stderr
+    assert (result.stdout + result.stderr).count("started") == 1
+    assert len(EventAccumulator("run/tensorboard").Reload().Scalars("loss")) == 3
+
+
+# The logger is opened in a daemonic multiprocessing child, which never closes it.
+NEVER_CLOSED = """
+import multiprocessing, os
+from meshmoe.trainer.metrics.loggers.process import LoggerProcess, RunInfo
+
+def rank(stdin):
+    LoggerProcess(RunInfo({"logger": {"kind": "tensorboard"}}, ".", 0, "id", True), print)
+    print(os.getpid(), flush=True)
+    os.read(stdin, 1)
+
+child = multiprocessing.get_context("fork").Process(target=rank, args=[os.dup(0)], daemon=True)
+child.start()
+child.join()
+"""
+
+
+@pytest.mark.parametrize("ending", ["returns", "is killed"])
+def test_a_logger_does_not_outlive_its_rank(ending):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", NEVER_CLOSED], **pipes) as script:
+        rank = psutil.Process(int(script.stdout.readline()))
+        wait_for_an_event_file()
+        children = rank.children(recursive=True)
+        if ending == "is killed":
+            rank.kill()
+        script.stdin.close()
+        assert script.wait(20) == 0
+    deadline = time.monotonic() + 20
+    while any(map(is_running, children)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert children and not any(map(is_running, children))
+
+
+def is_running(child):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return child.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for_an_event_file():
+    deadline = time.monotonic() + 100
+    while not any(file.stat().st_size for file in Path().glob("tensorboard/*")):
+        assert time.monotonic() < deadline, "the logger did not start"
+        time.sleep(0.05)
 
 
 @contextlib.contextmanager

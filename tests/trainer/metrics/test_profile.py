@@ -1,3 +1,5 @@
+"""The profiler's traces and time breakdown, and MFU."""
+
 import json
 import re
 import time
@@ -10,7 +12,7 @@ from torch.profiler import record_function
 
 from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.metrics.mfu import peak_of
-from meshmoe.trainer.metrics.profile import STEP, shares
+from meshmoe.trainer.metrics.profile import STEP, time_by_range
 from tests.helpers import NO_TRIAL, small_job, small_run
 
 NAMED = ["attention", "router", "dispatch", "experts", "combine", "optimizer"]
@@ -20,7 +22,7 @@ def events(trace):
     return json.loads(trace.read_text())["traceEvents"]
 
 
-def test_each_rank_writes_a_trace_and_the_shares_are_printed():
+def test_each_rank_writes_a_trace_and_the_breakdown_is_printed():
     small_run("run_dir=run parallel=ep2_fsdp train.steps=4 profile.step_start=2 profile.step_end=3")
     for rank in (0, 1):
         names = Counter(event["name"] for event in events(Path(f"run/profile/rank-{rank}.json")))
@@ -47,10 +49,10 @@ def test_a_backward_pass_counts_for_the_range_of_its_forward():
             x.backward()
         with record_function("attention"):  # as in an evaluation, between steps
             time.sleep(0.2)
-    assert shares(profile.events(), on_device=False)["router"] > 0.8
+    assert time_by_range(profile.events(), on_device=False)["router"] > 0.8
 
 
-def signs(settings):
+def trace_contents(settings):
     small_run(f"train.steps=1 profile.step_start=1 train.global_batch_size=1 {settings}")
     (trace,) = Path().glob("*/profile/rank-0.json")
     found = events(trace)
@@ -76,22 +78,20 @@ def signs(settings):
     ],
 )
 def test_each_setting_changes_the_trace(settings, expected):
-    assert signs(settings) == set(expected.split())
+    assert trace_contents(settings) == set(expected.split())
 
 
 @pytest.mark.gpu
 def test_without_the_host_a_trace_has_only_kernels():
-    assert signs(f"device=cuda parallel.world_size=1 profile.with_cpu=false {NO_TRIAL}") == {
-        "kernels"
-    }
+    assert trace_contents(
+        f"device=cuda parallel.world_size=1 profile.with_cpu=false {NO_TRIAL}"
+    ) == {"kernels"}
 
 
 def test_mfu_is_logged_where_the_peak_is_known():
     assert "mfu" not in small_run("")[-1]
-    row, flops = (
-        small_run("train.peak_flops=1e9")[-1],
-        flops_per_token(small_job().config.model, 16),
-    )
+    row = small_run("train.peak_flops=1e9")[-1]
+    flops = flops_per_token(small_job().config.model, 16)
     assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e9)
 
 
@@ -106,4 +106,4 @@ def test_mfu_is_logged_where_the_peak_is_known():
     ],
 )
 def test_peaks_by_name(name, tflops):
-    assert peak_of(name, "bf16") == (tflops and tflops * 1e12)
+    assert peak_of(name, "bf16") == (None if tflops is None else tflops * 1e12)

@@ -1,1 +1,5 @@
-"""wandb and TensorBoard. Each runs in a process of its own, so it cannot end or stall the run."""
+"""wandb and TensorBoard, which run in a separate process so that they cannot stall or end a run.
+
+Start at process.py. wandb.py and tensorboard.py each define a `Writer`, and only that process
+imports them. rollback.py decides when a resumed run needs a new wandb id.
+"""

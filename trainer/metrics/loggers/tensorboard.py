@@ -1,4 +1,4 @@
-"""A TensorBoard event file in the run's folder."""
+"""Writes a run's metrics to a TensorBoard event file in its folder."""
 
 import io
 import os
@@ -11,26 +11,28 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from meshmoe.trainer.metrics.loggers.protocol import Start
-from meshmoe.trainer.metrics.picture import picture
+from meshmoe.trainer.metrics.load import heatmap
+from meshmoe.trainer.metrics.loggers.process import RunInfo
 
 
 class Writer:
-    def __init__(self, start: Start) -> None:
-        folder = Path(start.folder, "tensorboard")
+    """Writes a new event file. A resumed run adds one to those of its earlier attempts."""
+
+    def __init__(self, run: RunInfo) -> None:
+        folder = Path(run.folder, "tensorboard")
         folder.mkdir(exist_ok=True)
         # TensorBoard reads the files in the order of their names.
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         self._records = RecordWriter((folder / name).open("xb"))
         self._add(file_version="brain.Event:2")
-        # It then hides what an earlier file holds from this step on, which is being run again.
-        self._add(step=start.step + 1, session_log=SessionLog(status=SessionLog.START))
+        # A START event hides what earlier files hold from this step on, which is being run again.
+        self._add(step=run.step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, row: dict[str, Any]) -> None:
         step, counts = row.pop("step"), row.pop("expert_load", None)
         values = [Summary.Value(tag=key, simple_value=value) for key, value in row.items()]
         if counts is not None:
-            image, png = Image.fromarray(picture(counts)), io.BytesIO()
+            image, png = Image.fromarray(heatmap(counts)), io.BytesIO()
             image.save(png, "PNG")
             encoded = Summary.Image(
                 height=image.height, width=image.width, encoded_image_string=png.getvalue()

@@ -1,4 +1,4 @@
-"""One Weights & Biases run."""
+"""Writes a run's metrics to Weights & Biases."""
 
 import json
 import os
@@ -13,51 +13,55 @@ import wandb
 from PIL import Image
 
 from meshmoe.trainer.metrics.folder import METRICS
-from meshmoe.trainer.metrics.loggers.protocol import NEW_RUN_ID, Start
-from meshmoe.trainer.metrics.picture import CAPTION, picture
+from meshmoe.trainer.metrics.load import CAPTION, heatmap
+from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, RunInfo
 
-_SECONDS_TO_REACH, _SECONDS_TO_INIT = 5.0, 20.0
+_REACH_SECONDS = 5.0
+_INIT_SECONDS = 20.0
 
 
 def _require_server(url: str) -> None:
-    """wandb itself would try for minutes."""
+    """Fail quickly if the server cannot be reached, where wandb would retry for minutes."""
     try:
-        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), None, _SECONDS_TO_REACH)
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), None, _REACH_SECONDS)
     except urllib.error.HTTPError:
-        pass  # it is there
+        pass  # any HTTP answer shows that the server is there
     except OSError as error:
         reason = getattr(error, "reason", error)
-        if not isinstance(reason, ssl.SSLError):  # wandb has certificates of its own
+        if not isinstance(reason, ssl.SSLError):  # wandb uses its bundled certificates
             raise ConnectionError(f"{url} cannot be reached ({reason})") from None
 
 
 class Writer:
-    def __init__(self, start: Start) -> None:
-        self._start, sys.argv = start, start.argv
-        if start.offline:
-            os.environ["WANDB_MODE"] = "offline"
-        if (settings := wandb.setup().settings).mode not in ("offline", "dryrun", "disabled"):
-            _require_server(settings.base_url)
-        self._open(start)
+    """Logs to one wandb run, which a resume continues, and to a new one after a rollback."""
 
-    def _open(self, start: Start) -> None:
-        logger = start.config["logger"]
+    def __init__(self, info: RunInfo) -> None:
+        self._info = info
+        if info.offline:
+            os.environ["WANDB_MODE"] = "offline"
+        settings = wandb.setup().settings
+        if settings.mode not in ("offline", "dryrun", "disabled"):
+            _require_server(settings.base_url)
+        self._open(info)
+
+    def _open(self, info: RunInfo) -> None:
+        logger = info.config["logger"]
         self._run = wandb.init(
-            id=start.run_id,
-            resume=None if start.new else "allow",
+            id=info.run_id,
+            resume=None if info.is_new else "allow",
             allow_val_change=True,  # a resumed run's layout may differ
             project=logger["project"],
             entity=logger["entity"],
-            name=logger["name"] or Path(start.folder).name,
+            name=logger["name"] or Path(info.folder).name,
             group=logger["group"],
             tags=logger["tags"],
-            config=start.config,
-            dir=start.folder,
+            config=info.config,
+            dir=info.folder,
             settings={
                 "console": "off",
-                "init_timeout": _SECONDS_TO_INIT,
-                "program": start.argv[0],
-                "x_stats_pid": os.getppid(),
+                "init_timeout": _INIT_SECONDS,
+                "program": sys.argv[0],
+                "x_stats_pid": os.getppid(),  # system metrics are those of rank 0
             },
         )
         self._next_step = self._run.step
@@ -66,8 +70,8 @@ class Writer:
         """Leave the abandoned curve to the old run, and give the new one the rows before `step`."""
         self._run.tags = (*(self._run.tags or ()), "abandoned")
         self._run.finish()
-        self._open(self._start._replace(run_id=run_id, new=True))
-        with Path(self._start.folder, METRICS).open("rb") as lines:
+        self._open(self._info._replace(run_id=run_id, is_new=True))
+        with Path(self._info.folder, METRICS).open("rb") as lines:
             for row in map(json.loads, lines):
                 if row["step"] >= step:
                     break
@@ -76,12 +80,12 @@ class Writer:
     def write(self, row: dict[str, Any]) -> None:
         if NEW_RUN_ID in row:
             self._start_over(row.pop(NEW_RUN_ID), row["step"])
-        if row["step"] < self._next_step:  # it has this one from before a crash, and would warn
+        if row["step"] < self._next_step:  # logged before a crash: wandb would warn
             return
         if "expert_load" in row:
-            image = Image.fromarray(picture(row["expert_load"]))
+            image = Image.fromarray(heatmap(row["expert_load"]))
             row["expert_load"] = wandb.Image(image, caption=CAPTION)
         self._run.log(row, step=row["step"])
 
     def close(self, *, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        self._run.finish(exit_code=1 if failed else 0)
