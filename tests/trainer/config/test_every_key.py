@@ -1,32 +1,60 @@
-"""No key is accepted and then does nothing. A new key fails here until it has a row."""
+"""Every config key has an effect: an option that does nothing is a fault.
 
+For each key, meshmoe runs with and without a new value, and an observer (observers.py) must
+see a difference. A new key fails `test_every_key_has_a_case` until it has a row in `CASES`.
+"""
+
+import ast
+import contextlib
 import functools
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import ByteLevelBPETokenizer
 
 from meshmoe.trainer.config.schema import key_types
 from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, small_run
+from tests.trainer.config import observers
+from tests.trainer.config.observers import TEXT
 
-BASE = "eval.every=2 eval.batches=1 train.steps=5"
-FREE_LENGTH = "train.steps=null train.seq_length=512 train.global_batch_size=1"
+(RELEASED,) = (ROOT / "tests").glob("**/released")
+FREE_LENGTH = "data=stdlib train.steps=null train.seq_length=512 train.global_batch_size=1"
 FILES = f"data=text data.path={ROOT}/conf/parallel"
+MIXTURE = f"data=mixture data.sources.a.path={ROOT}/LICENSE"
+CHATS = f"data=tokens data.path={RELEASED}/corpus train.seq_length=120 train.global_batch_size=2"
 YARN = "model.rope.scaling={kind:yarn,factor:4} model.max_position_embeddings=128"
 LATENT = "model.latent.kv_rank=8 model.num_query_groups=null model.qk_norm=none"
+DENSE_WIDTH = "model.moe.ffn_hidden_size=null model.ffn_hidden_size=16"
+CUSTOM_MODEL = "examples.parallel_model.ParallelModel"
+CUSTOM_ROUTER = "examples.cosine_router.CosineRouter"
+FSDP, EP, TP, PP = (
+    "parallel.world_size=2",
+    "parallel=ep2_fsdp",
+    "parallel=tp2_fsdp",
+    "parallel=pp2_fsdp model.num_layers=4",
+)
+TRACED = "profile.step_start=1 train.global_batch_size=1 model.num_layers=1"
+PRETRAINED = (
+    "model.hidden_size=8 model.moe.num_experts=4 model.moe.ffn_hidden_size=4 data.tokenizer=bytes"
+)
+CLUSTER = "cluster=h100 cluster.nodes=2 cluster.devices_per_node=2 parallel=hsdp"
 
-# Changed alone (after the settings in a tuple), these change metrics.jsonl.
+# In each table, a row is the key's new value, or (the settings that it needs, its new value).
+# SAVED stands for the folder of the fixture `saved`.
 CHANGES_METRICS = {
     "seed": "1",
     "precision": "bf16",
-    "train.steps": "4",
+    "train.steps": "2",
     "train.tokens": (f"{FREE_LENGTH} train.tokens=512", "1100"),
     "train.epochs": (f"{FREE_LENGTH} train.epochs=2e-4", "4e-4"),
     "train.seq_length": "8",
     "train.global_batch_size": "12",
     "train.max_grad_norm": "null",
-    "train.log_every": "5",
+    "train.log_every": ("eval.every=0", "5"),
     "train.peak_flops": "1e12",
     "model.hidden_size": "16",
     "model.num_layers": "1",
@@ -91,10 +119,7 @@ CHANGES_METRICS = {
     "data.shuffle": "false",
     "data.eval_fraction": "0.5",
     "data.mask_documents": (FILES, "true"),
-    "data.end_token": (
-        f"data=text data.path={ROOT}/LICENSE data.mask_documents=true data.end_token=10",
-        "32",
-    ),
+    "data.end_token": (f"{TEXT} data.mask_documents=true data.end_token=10", "32"),
     "data.skip_steps": "[[2,3]]",
     "optimizer.kind": "sgd",
     "optimizer.lr": "0.01",
@@ -103,17 +128,153 @@ CHANGES_METRICS = {
     "optimizer.momentum": ("optimizer=sgd", "0.9"),
     "optimizer.weight_decay": "5",
     "optimizer.no_decay": "[]",
-    "schedule.kind": "wsd",
+    "schedule.kind": ("train.steps=5", "wsd"),
     "schedule.warmup_steps": "3",
-    "schedule.decay_steps": "2",
-    "schedule.decay_shape": "sqrt",
+    "schedule.decay_steps": "1",
+    "schedule.decay_shape": ("train.steps=5", "sqrt"),
     "schedule.min_lr_ratio": "0.5",
     "eval.every": "3",
     "eval.batches": "2",
-    "eval.sets": f"{{licence:'{ROOT}/LICENSE'}}",
+    "eval.sets": (FILES, f"{{licence:'{ROOT}/LICENSE'}}"),
+    "model.path": (PRETRAINED, f"{RELEASED}/model"),
+    "model._target_": CUSTOM_MODEL,
+    "model.arguments": (f"model._target_={CUSTOM_MODEL}", "{gain:2}"),
+    "model.moe.router._target_": CUSTOM_ROUTER,
+    "model.moe.router.arguments": (f"model.moe.router._target_={CUSTOM_ROUTER}", "{sharpness:2}"),
+    "data.path": (TEXT, f"{ROOT}/conf/parallel"),
+    "data.sources": (MIXTURE, f"{{b:{{path:'{ROOT}/conf/parallel'}}}}"),
+    "data.tokenizer": (TEXT, "SAVED/tokenizer"),
+    "data.too_long": (f"{CHATS} data.too_long=drop", "truncate"),
+    "checkpoint.resume_from": "SAVED/moe",
+    "checkpoint.init_from": "SAVED/moe",
 }
 
-# Changed alone, these would do nothing, or cannot work.
+CHANGES_OPERATIONS = {
+    "train.micro_batch_size": "2",
+    "model.make_vocab_size_divisible_by": (TP, "96"),
+    "model.moe.router.bias": "true",
+    "parallel.world_size": "2",
+    "parallel.data_parallel_size": "2",
+    "parallel.fully_shard_parallel_size": (FSDP, "1"),
+    "parallel.expert_fully_shard_parallel_size": (FSDP, "1"),
+    "parallel.expert_parallel_size": (FSDP, "2"),
+    "parallel.expert_tensor_parallel_size": (FSDP, "2"),
+    "parallel.tensor_parallel_size": (FSDP, "2"),
+    "parallel.ulysses_parallel_size": (FSDP, "2"),
+    "parallel.ring_attention_size": (FSDP, "2"),
+    "parallel.pipeline_parallel_size": (FSDP, "2"),
+    "parallel.sequence_parallel": (TP, "false"),
+    "parallel.pipeline_schedule": (PP, "gpipe"),
+    "parallel.virtual_pipeline_size": (PP, "2"),
+    "parallel.layers_per_virtual_stage": (PP, "1"),
+    "parallel.layers_per_stage": (PP, "[1,3]"),
+    "parallel.keep_weights_gathered": (f"{FSDP} train.micro_batch_size=1", "false"),
+    # Projections are sharded in pairs, so these two keys can only change together.
+    "tp_plan.colwise_parallel": (TP, "[] tp_plan.rowwise_parallel=[]"),
+    "tp_plan.rowwise_parallel": (TP, "[] tp_plan.colwise_parallel=[]"),
+    "tp_plan.sequence_parallel": (TP, "[]"),
+    "fsdp_plan.apply_modules": (FSDP, "[layers.1]"),
+    "fsdp_plan.ignored_modules": (FSDP, "[embed]"),
+    "fsdp_plan.hook_modules": (f"{FSDP} fsdp_plan=sublayers", "[layers.0]"),
+    "fsdp_plan.param_dtype": (FSDP, "bf16"),
+    "fsdp_plan.reduce_dtype": (FSDP, "bf16"),
+    "fsdp_plan.output_dtype": (FSDP, "bf16"),
+    "fsdp_plan.cast_forward_inputs": (f"{FSDP} fsdp_plan.output_dtype=bf16", "true"),
+    "fsdp_plan.reshard_after_forward": (FSDP, "false"),
+    "fsdp_plan.num_to_forward_prefetch": (FSDP, "0"),
+    "fsdp_plan.num_to_backward_prefetch": (FSDP, "0"),
+    "fsdp_plan.pregather": (FSDP, "true"),
+    "fsdp_plan.cpu_offload": "true",
+    "ep_plan.apply_modules": (EP, "[layers.0]"),
+    "ep_plan.apply_efsdp_modules": (FSDP, "[]"),
+    "ep_plan.dispatcher": (EP, "allgather"),
+    "ep_plan.num_chunks": (f"{EP} ep_plan=mc2", "3"),
+    "ep_plan.backend": "reference",
+    "recompute_plan.apply_modules": "[layers.0]",
+    "recompute_plan.kind": ("recompute_plan=full", "selective"),
+    "recompute_plan.method": ("recompute_plan=full", "block"),
+    "recompute_plan.num_layers": ("recompute_plan=full", "2"),
+    "recompute_plan.use_reentrant": ("recompute_plan=full", "true"),
+}
+
+CASES = {
+    observers.metrics: CHANGES_METRICS,
+    observers.operations: CHANGES_OPERATIONS,
+    observers.metrics_through_hydra: {"model.base_lr": "0.01"},
+    observers.steps_before_failing: {
+        "train.max_skipped_steps": ("optimizer=sgd optimizer.lr=1e38 train.steps=6", "1"),
+    },
+    observers.files: {
+        "run_dir": "elsewhere",
+        "checkpoint.every": "1",
+        "checkpoint.keep": ("checkpoint.every=1", "1"),
+        "checkpoint.keep_every": "2",
+        "logger.kind": "tensorboard",
+        "profile.step_start": "1",
+    },
+    observers.profile: {
+        "profile.step_end": (TRACED, "2"),
+        "profile.level": (TRACED, "0"),
+        "profile.with_stack": (TRACED, "true"),
+        "profile.with_memory": (TRACED, "true"),
+        "profile.record_shapes": (TRACED, "true"),
+    },
+    observers.torch_calls: {
+        "train.compile": "true",
+        "parallel.timeout_seconds": "7777",
+        "checkpoint.background": ("checkpoint.every=2 checkpoint.background=true", "false"),
+    },
+    observers.wandb_arguments: {
+        "logger.project": "p",
+        "logger.entity": "e",
+        "logger.name": "n",
+        "logger.group": "g",
+        "logger.tags": "[t]",
+    },
+    observers.plan: {
+        "parallel.search": (CLUSTER, "[recompute]"),
+        "cluster.nodes": (CLUSTER, "4"),
+        "cluster.devices_per_node": (CLUSTER, "4"),
+        "cluster.memory_bytes": (CLUSTER, "1000"),
+        "cluster.reserved_bytes": (CLUSTER, "84943715000"),
+        "cluster.flops": (f"{CLUSTER} precision=bf16", "1e9"),
+        "cluster.fp32_flops": (CLUSTER, "1e9"),
+        "cluster.memory_bandwidth": (CLUSTER, "1e6"),
+        "cluster.node_bandwidth": (CLUSTER, "1e6"),
+        "cluster.network_bandwidth": (CLUSTER, "1e6"),
+    },
+}
+OBSERVER_OF = {key: observer for observer, table in CASES.items() for key in table}
+
+# The settings of these rows are refused alone, and train once the key is set.
+MAKES_A_RUN_POSSIBLE = {
+    "data.kind": (f"{CHATS} data.too_long=drop data.kind=text", "tokens"),
+    "cluster.gpu": (
+        "cluster=h100 cluster.gpu=null cluster.nodes=2 cluster.devices_per_node=1 "
+        "parallel.search=[recompute]",
+        "H100",
+    ),
+    "model.upcycle": ("checkpoint.init_from=SAVED/dense data.tokenizer=bytes", "true"),
+    "model.ignore_settings": (f"{PRETRAINED} model.path=SAVED/with_dropout", "[attention_dropout]"),
+}
+
+# These show only on a GPU, under Triton's interpreter, against a hub, after a rank is killed, or on
+# a measured machine. The tests that have that equipment must set them.
+NEEDS_EQUIPMENT = [
+    "device",
+    "kernels.attention",
+    "kernels.norm",
+    "kernels.rope",
+    "kernels.router",
+    "kernels.permute",
+    "kernels.loss",
+    "model.revision",
+    "launch.max_restarts",
+    "profile.with_cpu",
+    "cluster.calibration",
+]
+
+# Set without the settings that they need, these would do nothing or cannot work.
 REFUSED_ALONE = {
     "data.kind": "text",
     "data.path": "some.txt",
@@ -149,130 +310,104 @@ REFUSED_ALONE = {
     "logger.tags": "[t]",
 }
 
-# These change how a run goes and not what it learns. Each names the test that sees its effect.
-SEEN_BY = {
-    "run_dir": "test_a_runs_folder",
-    "device": "test_refused_before_any_rank_starts",
-    "train.micro_batch_size": "test_zero1_gathers_and_reduces_once_a_step",
-    "train.max_skipped_steps": "test_a_loss_that_stays_non_finite_stops_the_run",
-    "model.path": "test_logits_and_gradients_are_transformers",
-    "model.revision": "test_a_revision_chooses_config_tokenizer_and_weights",
-    "model.ignore_settings": "test_a_refused_setting_can_be_passed_over_by_name",
-    "model.moe.router.bias": "test_three_sgd_steps_give_transformers_weights",
-    "model._target_": "test_a_users_classes_learn_what_one_process_learns",
-    "model.moe.router._target_": "test_a_users_classes_learn_what_one_process_learns",
-    "parallel.world_size": "test_open_sizes_take_the_ranks_that_remain",
-    "parallel.data_parallel_size": "test_open_sizes_take_the_ranks_that_remain",
-    "parallel.fully_shard_parallel_size": "test_ddp_only_all_reduces",
-    "parallel.expert_parallel_size": "test_tokens_travel_only_in_the_chosen_layers",
-    "parallel.expert_fully_shard_parallel_size": "test_ddp_only_all_reduces",
-    "parallel.expert_tensor_parallel_size": "test_tensor_ranks_compute_no_token_twice",
-    "parallel.tensor_parallel_size": "test_the_tensor_plan_chooses_what_is_cut",
-    "parallel.sequence_parallel": "test_the_tensor_plan_chooses_what_is_cut",
-    "parallel.ulysses_parallel_size": "test_ulysses_trades_twice_a_layer",
-    "parallel.ring_attention_size": "test_ring_ranks_do_equal_work_on_one_block_at_a_time",
-    "parallel.pipeline_parallel_size": "test_which_layers_a_pipeline_rank_holds",
-    "parallel.pipeline_schedule": "test_each_schedule_has_its_own_order",
-    "parallel.virtual_pipeline_size": "test_which_layers_a_pipeline_rank_holds",
-    "parallel.layers_per_virtual_stage": "test_which_layers_a_pipeline_rank_holds",
-    "parallel.layers_per_stage": "test_which_layers_a_pipeline_rank_holds",
-    "tp_plan.colwise_parallel": "test_the_tensor_plan_chooses_what_is_cut",
-    "tp_plan.rowwise_parallel": "test_the_tensor_plan_chooses_what_is_cut",
-    "tp_plan.sequence_parallel": "test_the_tensor_plan_chooses_what_is_cut",
-    "model.make_vocab_size_divisible_by": "test_the_tensor_plan_chooses_what_is_cut",
-    "parallel.keep_weights_gathered": "test_zero1_gathers_and_reduces_once_a_step",
-    "parallel.timeout_seconds": "test_timeout_holds_on_a_subgroup",
-    "fsdp_plan.apply_modules": "test_apply_modules_chooses_the_units",
-    "fsdp_plan.ignored_modules": "test_what_a_rank_holds",
-    "fsdp_plan.hook_modules": "test_hook_modules_gather_and_free_the_units_inside_them",
-    "fsdp_plan.param_dtype": "test_dtypes",
-    "fsdp_plan.reduce_dtype": "test_dtypes",
-    "fsdp_plan.output_dtype": "test_dtypes",
-    "fsdp_plan.cast_forward_inputs": "test_dtypes",
-    "fsdp_plan.reshard_after_forward": "test_reshard_after_forward",
-    "fsdp_plan.num_to_forward_prefetch": "test_forward_prefetch",
-    "fsdp_plan.num_to_backward_prefetch": "test_backward_prefetch",
-    "fsdp_plan.pregather": "test_pregather_starts_before_the_tokens_are_counted",
-    "fsdp_plan.cpu_offload": "test_what_a_rank_holds",
-    "ep_plan.apply_modules": "test_tokens_travel_only_in_the_chosen_layers",
-    "ep_plan.apply_efsdp_modules": "test_what_a_rank_holds",
-    "ep_plan.dispatcher": "test_each_dispatcher_uses_its_own_collectives",
-    "ep_plan.num_chunks": "test_each_dispatcher_uses_its_own_collectives",
-    "ep_plan.backend": "test_what_a_rank_holds",
-    **{
-        f"kernels.{name}": "test_each_kernel_key_launches_its_kernels"
-        for name in ("norm", "rope", "router", "permute", "loss")
-    },
-    "recompute_plan.apply_modules": "test_recompute_reruns_the_chosen_modules_and_gathers_no_more",
-    "recompute_plan.use_reentrant": "test_only_reentrant_recompute_first_runs_without_a_graph",
-    "recompute_plan.kind": "test_selective_keeps_less_and_repeats_no_product_or_collective",
-    "recompute_plan.method": "test_which_layers_are_recomputed_and_what_they_keep",
-    "recompute_plan.num_layers": "test_which_layers_are_recomputed_and_what_they_keep",
-    "train.compile": "test_layers_share_their_graphs_and_routing_never_recompiles",
-    "profile.step_start": "test_each_rank_writes_a_trace_and_the_shares_are_printed",
-    "profile.step_end": "test_each_rank_writes_a_trace_and_the_shares_are_printed",
-    "profile.level": "test_each_setting_changes_the_trace",
-    "profile.with_cpu": "test_without_the_host_a_trace_has_only_kernels",
-    "profile.with_stack": "test_each_setting_changes_the_trace",
-    "profile.with_memory": "test_each_setting_changes_the_trace",
-    "profile.record_shapes": "test_each_setting_changes_the_trace",
-    "data.too_long": "test_a_length_must_fit_the_conversations_unless_too_long_says",
-    "model.base_lr": "test_each_public_preset_has_a_rate_that_gives_way_to_any_other",
-    "checkpoint.every": "test_keep_and_keep_every",
-    "checkpoint.keep": "test_keep_and_keep_every",
-    "checkpoint.keep_every": "test_keep_and_keep_every",
-    "checkpoint.background": "test_a_background_save_holds_its_own_step_while_training_goes_on",
-    "checkpoint.resume_from": "test_a_branched_decay_is_the_run_that_was_planned_so",
-    "checkpoint.init_from": "test_init_from_takes_the_weights_only",
-    "launch.max_restarts": "test_max_restarts_brings_the_ranks_back_to_the_same_folder",
-    "parallel.search": "test_the_search_key_says_what_is_open",
-    "cluster.gpu": "test_the_largest_plan_needs_no_torch_and_little_time",
-    "cluster.nodes": "test_where_nothing_fits_it_names_the_fewest_nodes",
-    "cluster.devices_per_node": "test_an_axis_pays_for_the_link_that_it_crosses",
-    "cluster.memory_bytes": "test_less_memory_brings_recompute_and_costs_time",
-    "cluster.calibration": "test_this_machine_is_measured_once",
-    **{
-        f"cluster.{key}": "test_each_figure_of_a_cluster_counts"
-        for key in (
-            "reserved_bytes",
-            "flops",
-            "fp32_flops",
-            "memory_bandwidth",
-            "node_bandwidth",
-            "network_bandwidth",
-        )
-    },
-    "logger.kind": "test_wandb_gets_one_run_for_each_job",
-}
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder with two finished runs, a tokenizer, and a model with an unsupported setting."""
+    folder = tmp_path_factory.mktemp("saved")
+    with contextlib.chdir(folder):
+        small_run(f"run_dir={folder}/moe train.steps=1 train.global_batch_size=4 {TEXT}")
+        small_run(f"run_dir={folder}/dense train.steps=1 model.moe.num_experts=0 {DENSE_WIDTH}")
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train([str(ROOT / "LICENSE")], vocab_size=300, show_progress=False)
+    (folder / "tokenizer").mkdir()
+    tokenizer.save(str(folder / "tokenizer/tokenizer.json"))
+    config = shutil.copytree(RELEASED / "model", folder / "with_dropout") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_dropout": 0.1}))
+    return folder
 
 
-def learnt(*overrides):
-    varying = ("tokens_per_second", "peak_memory_bytes")
-    rows = small_run(BASE, *overrides)
-    return [{key: value for key, value in row.items() if key not in varying} for row in rows]
+@pytest.fixture(scope="module")
+def observe(ranks, saved):
+    """Return a cached `observe(observer, overrides)`: many keys have the same baseline."""
+
+    @functools.cache
+    def run(observer, overrides):
+        overrides = overrides.replace("SAVED", str(saved))
+        if observer is observers.operations:
+            return observer(overrides, ranks)
+        return observer(overrides)
+
+    return run
 
 
-baseline = functools.cache(learnt)
-
-
-def test_every_key_has_a_row():
-    assert {*CHANGES_METRICS, *REFUSED_ALONE, *SEEN_BY} == set(key_types())
-    source = "".join(file.read_text() for file in Path(ROOT, "tests").rglob("test_*.py"))
-    assert set(SEEN_BY.values()) <= set(re.findall(r"def (test_\w+)", source))
-
-
-def test_the_same_config_gives_the_same_metrics():
-    assert learnt("") == baseline("")
-
-
-@pytest.mark.parametrize("key", CHANGES_METRICS)
-def test_key_changes_the_metrics(key):
-    row = CHANGES_METRICS[key]
+def assert_has_effect(observe, observer, key, row):
     settings, value = row if isinstance(row, tuple) else ("", row)
-    assert learnt(settings, f"{key}={value}") != baseline(settings)
+    changed = observe(observer, f"{settings} {key}={value}") != observe(observer, settings)
+    assert changed, f"{key}={value} has no effect on {observer.__name__}"
+
+
+def test_every_key_has_a_case():
+    assert sorted([*OBSERVER_OF, *MAKES_A_RUN_POSSIBLE, *NEEDS_EQUIPMENT]) == sorted(key_types())
+
+
+@pytest.mark.parametrize("key", OBSERVER_OF)
+def test_key_has_an_effect(key, observe):
+    observer = OBSERVER_OF[key]
+    assert_has_effect(observe, observer, key, CASES[observer][key])
 
 
 @pytest.mark.parametrize("key", REFUSED_ALONE)
 def test_key_is_refused_alone(key):
     with pytest.raises(UserError, match=key.partition(".")[0]):
-        learnt(f"{key}={REFUSED_ALONE[key]}")
+        small_run(f"{key}={REFUSED_ALONE[key]}")
+
+
+@pytest.mark.parametrize("key", MAKES_A_RUN_POSSIBLE)
+def test_key_makes_a_run_possible(key, observe):
+    settings, value = MAKES_A_RUN_POSSIBLE[key]
+    with pytest.raises(UserError):
+        observe(observers.metrics, settings)
+    assert observe(observers.metrics, f"{settings} {key}={value}")
+
+
+@pytest.mark.parametrize("observer", CASES)
+def test_a_key_that_does_nothing_is_caught(observer, observe):
+    """An observer that saw noise, or an echo of the config, would let every key pass."""
+    rows = [row for row in CASES[observer].values() if isinstance(row, tuple)]
+    settings = rows[0][0] if rows else ""
+    with pytest.raises(AssertionError, match="has no effect"):
+        # No run here saves that many checkpoints.
+        assert_has_effect(observe, observer, "checkpoint.keep", (settings, "99"))
+
+
+def strings_in(node, constants):
+    """Yield the string literals in `node`, and those of the module's constants that it uses."""
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.Constant) and isinstance(inner.value, str):
+            yield inner.value
+        elif isinstance(inner, ast.Name) and inner.id in constants:
+            yield from strings_in(constants[inner.id], {})
+
+
+@functools.cache
+def keys_set_by_other_tests():
+    """Return the keys that a test sets and then asserts on. Expecting an error does not count."""
+    keys = set()
+    for file in set((ROOT / "tests").rglob("test_*.py")) - {Path(__file__)}:
+        module = ast.parse(file.read_text()).body
+        constants = {ast.unparse(n.targets[0]): n.value for n in module if type(n) is ast.Assign}
+        for test in module:
+            if not (isinstance(test, ast.FunctionDef) and test.name.startswith("test_")):
+                continue
+            source = ast.unparse(test)
+            if "assert " in source and "pytest.raises" not in source:
+                for text in strings_in(test, constants):
+                    # `key=value`, or a dotted key on its own that an f-string completes.
+                    keys.update(re.findall(r"[\w.]+(?==)|^\w+\.[\w.]+$", text))
+    return keys
+
+
+@pytest.mark.parametrize("key", NEEDS_EQUIPMENT)
+def test_key_is_set_by_a_test_that_has_the_equipment(key):
+    assert key in keys_set_by_other_tests()

@@ -1,3 +1,5 @@
+"""Rank arithmetic: how open sizes are resolved, and which ranks form each group."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""Patterns that select modules by name."""
+
 import pytest
 
 from meshmoe.trainer.config.patterns import select, summarise
@@ -17,7 +19,7 @@ NAMES = ["embed", "layers", *(f"layers.{n}{end}" for n in (0, 1, 2, 10) for end 
         ("layers", ["layers"]),
     ],
 )
-def test_a_pattern_matches_whole_names(pattern, expected):
+def test_a_pattern_matches_full_names(pattern, expected):
     assert select("key", [pattern], NAMES) == expected
 
 

@@ -1,3 +1,5 @@
+"""How layers are split into pipeline stages, and the default micro-batch size."""
+
 import pytest
 
 from tests.helpers import small_job
