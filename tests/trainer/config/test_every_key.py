@@ -118,7 +118,7 @@ CHANGES_METRICS = {
     "model.moe.router.force_balance": "true",
     "data.shuffle": "false",
     "data.eval_fraction": "0.5",
-    "data.mask_documents": (FILES, "true"),
+    "data.mask_documents": (f"{FILES} train.seq_length=256", "true"),
     "data.end_token": (f"{TEXT} data.mask_documents=true data.end_token=10", "32"),
     "data.skip_steps": "[[2,3]]",
     "optimizer.kind": "sgd",
