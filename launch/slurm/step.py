@@ -1,4 +1,7 @@
-"""What srun tells a task."""
+"""Reads a task's rank, cores and rendezvous address from the variables that srun sets.
+
+In SLURM's terms, each `srun` of a job starts a job step, and each process of a step is a task.
+"""
 
 import contextlib
 import functools
@@ -9,13 +12,19 @@ import socket
 from meshmoe.launch.rank import Rank
 from meshmoe.launch.slurm.queue import node_address
 
-# Below the ports that Linux hands out by itself.
-_FIRST_PORT, _PORTS, _PORTS_BETWEEN_STEPS = 20_000, 12_000, 1_009
+# Rendezvous ports lie below Linux's ephemeral range, so no outgoing connection can hold one.
+_FIRST_PORT = 20_000
+_NUM_PORTS = 12_000
+_PORT_STRIDE = 1_009  # between a job's steps, so that they miss the ports of neighbouring job ids
 
 
-def in_a_step() -> bool:
-    """Whether srun started this process. A batch script has no step, and a shell is no task."""
-    if "SLURM_PTY_PORT" in os.environ:  # which the tasks of an srun typed in that shell inherit
+def in_job_step() -> bool:
+    """Return whether srun started this process as a task.
+
+    This is false in a batch script, and for a command typed in the shell of `srun --pty`.
+    """
+    # An srun typed in that shell passes the variable on to its tasks, but they have no terminal.
+    if "SLURM_PTY_PORT" in os.environ:
         with contextlib.suppress(OSError):
             os.close(os.open("/dev/tty", os.O_RDONLY))
             return False
@@ -23,49 +32,60 @@ def in_a_step() -> bool:
 
 
 def task_rank() -> Rank | None:
-    """None for a lone task too, which may start ranks of its own."""
-    env = os.environ
-    if not in_a_step() or (tasks := int(env["SLURM_STEP_NUM_TASKS"])) == 1:
+    """Return this task's rank. None outside srun, and for a lone task, which may spawn ranks."""
+    if not in_job_step():
         return None
-    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # "4(x2),3"
-    by_node = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))]
+    env = os.environ
+    num_tasks = int(env["SLURM_STEP_NUM_TASKS"])
+    if num_tasks == 1:
+        return None
+    tasks_per_node = []  # SLURM writes [4, 4, 3] as "4(x2),3"
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"]):
+        tasks_per_node += [int(tasks)] * int(repeats or 1)
     index, local_index = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
-    return Rank(index, tasks, local_index, by_node[int(env["SLURM_NODEID"])])
+    return Rank(index, num_tasks, local_index, tasks_per_node[int(env["SLURM_NODEID"])])
 
 
 def task_cores() -> int | None:
-    return int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or None if task_rank() else None
+    """Return the cores that SLURM has given this rank, or None if it has not said."""
+    if task_rank() is None:
+        return None
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) or None
 
 
 def gpus_are_bound() -> bool:
-    """Whether a task may be shown only some of its node's GPUs."""
+    """Return whether SLURM binds GPUs to tasks, so that a rank sees only some of its node's."""
     env = os.environ
-    asked = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & env.keys()
-    return (bool(asked) or "gpu" in env.get("SLURM_TRES_PER_TASK", "")) and task_rank() is not None
+    bound = any(
+        name in env for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
+    )
+    return (bound or "gpu" in env.get("SLURM_TRES_PER_TASK", "")) and task_rank() is not None
 
 
-def identity() -> str:
-    """Of this step, in this attempt of the job."""
+def attempt_id() -> str:
+    """Return an id for this job step that changes whenever the job is requeued."""
     names = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"
     return ".".join(os.environ.get(name, "0") for name in names)
 
 
-def meeting_port() -> int:
+def rendezvous_port() -> int:
+    """Return `MASTER_PORT`, or else a port derived from the job's and the step's ids."""
     env = os.environ
-    own = int(env["SLURM_JOB_ID"]) + _PORTS_BETWEEN_STEPS * int(env["SLURM_STEP_ID"])
-    return int(env.get("MASTER_PORT") or _FIRST_PORT + own % _PORTS)
+    offset = int(env["SLURM_JOB_ID"]) + _PORT_STRIDE * int(env["SLURM_STEP_ID"])
+    return int(env.get("MASTER_PORT") or _FIRST_PORT + offset % _NUM_PORTS)
 
 
-def meeting_host() -> str:
+def rendezvous_host() -> str:
+    """Return `MASTER_ADDR`, or else the step's first node."""
     return os.environ.get("MASTER_ADDR") or _first_node(os.environ["SLURM_STEP_NODELIST"])
 
 
 @functools.cache
-def _first_node(nodes: str) -> str:
-    """Of a list such as `gpu[07-09,12],big1`."""
-    name = re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes).partition(",")[0]
+def _first_node(node_list: str) -> str:
+    """Return an address for the first node of a list such as `gpu[07-09,12],big1`."""
+    name = re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).partition(",")[0]
     try:
         socket.getaddrinfo(name, None)
-    except socket.gaierror:  # a node's name in SLURM need not be a host's
+    except socket.gaierror:  # a node's name in SLURM need not be a host name
         return node_address(name)
     return name

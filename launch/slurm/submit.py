@@ -15,68 +15,83 @@ from meshmoe.launch.slurm import queue
 
 
 class Submitted(NamedTuple):
+    """A submitted job. The field names are those of `slurm.json` in the run's folder."""
+
     job_id: str
     log: str
-    digest: str = ""  # of its settings
-
-
-class _Executor(submitit.SlurmExecutor):
-    @classmethod
-    def affinity(cls) -> int:
-        return 2  # so that a laptop can show the script
-
-    def script(self, jobs: int) -> str:
-        kept = self.parameters
-        self.parameters = kept | {"map_count": jobs if jobs > 1 else None}
-        try:
-            return self._make_submission_file_text(self._submitit_command_str, "")
-        finally:
-            self.parameters = kept
+    digest: str = ""  # a hash of the job's config and resources
 
 
 class Batch:
-    """One job, or an array of jobs that ask for the same."""
+    """One job, or a job array whose jobs all request the same resources."""
 
     def __init__(self, folder: Path, code: Path, parameters: Mapping[str, Any]) -> None:
-        """`parameters` are those of submitit's `SlurmExecutor`. Logs go to `folder`."""
+        """Set up jobs that log to `folder` and import from the snapshot in `code`.
+
+        `parameters` are those of submitit's `SlurmExecutor`.
+        """
         parameters = dict(parameters)
-        # Our own srun line: submitit's gives each task a log, and a rank's error would be lost
-        # among them. Without --kill-on-bad-exit the others would wait for a dead rank, and a
-        # site's --export=NONE would keep the snapshot and the set-up lines from the tasks.
-        cores = f"--cpus-per-task={parameters['cpus_per_task']}"  # SLURM 22 does not pass it on
-        srun = ["srun", "--kill-on-bad-exit=1", cores, "--export=ALL", *parameters.pop("srun_args")]
+        # submitit's srun line gives each task a separate log, among which one rank's error would
+        # be hard to find. This one replaces it.
+        srun = [
+            "srun",
+            "--kill-on-bad-exit=1",  # or the other ranks would wait for a dead one
+            f"--cpus-per-task={parameters['cpus_per_task']}",  # SLURM 22 does not pass it on
+            "--export=ALL",  # under a site's --export=NONE, tasks would miss the setup lines
+            *parameters.pop("srun_args"),
+        ]
         parameters["setup"] = [
             *parameters["setup"],
             f'export PYTHONPATH={shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
             "export SUBMITIT_LOG_LEVEL=WARNING",
-            "trap : USR2",  # `scancel --full` would end this shell, and the job with it
+            "trap : USR2",  # or `scancel --full` would end this shell, and the job with it
         ]
-        # -P: the working folder may be the checkout, and would come before the snapshot.
+        # -P keeps the working directory off sys.path, where it would come before the snapshot.
         self._executor = _Executor(folder, python=shlex.join([*srun, sys.executable, "-P"]))
         self._executor.update_parameters(use_srun=False, stderr_to_stdout=True, **parameters)
 
-    def script(self, jobs: int) -> str:
-        return self._executor.script(jobs)
+    def script(self, num_jobs: int) -> str:
+        """Return the batch script that `submit` would use for this many jobs."""
+        return self._executor.script(num_jobs)
 
-    def check(self, jobs: int) -> None:
-        with _outside_any_job():
-            queue.ask("sbatch", "--test-only", text=self.script(jobs))
+    def check(self, num_jobs: int) -> None:
+        """Ask SLURM whether it would accept the script, and raise `LaunchError` if not."""
+        with _without_job_variables():
+            queue.run_command("sbatch", "--test-only", stdin=self.script(num_jobs))
 
     def submit(self, task: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Submitted]:
-        """Every task of a job calls `task` with that job's argument."""
+        """Submit a job for each argument. Every task of that job calls `task` with it."""
         try:
-            with _outside_any_job():
+            with _without_job_variables():
                 jobs = self._executor.map_array(task, arguments)
         except RuntimeError as error:
             raise LaunchError(f"SLURM refuses: {str(error).strip()}") from None
         return [Submitted(job.job_id, str(job.paths.stdout)) for job in jobs]
 
 
+class _Executor(submitit.SlurmExecutor):
+    """submitit's executor, which can also render its script on a machine without SLURM."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # the base class returns -1 where srun is missing, and its constructor then raises
+
+    def script(self, num_jobs: int) -> str:
+        saved = self.parameters
+        self.parameters = saved | {"map_count": num_jobs if num_jobs > 1 else None}
+        try:
+            return self._make_submission_file_text(self._submitit_command_str, "")
+        finally:
+            self.parameters = saved
+
+
 @contextlib.contextmanager
-def _outside_any_job() -> Iterator[None]:
-    """From a shell inside a job, that job's variables would steer the new one's srun."""
-    names = [name for name in os.environ if name.startswith("SLURM_") and "CONF" not in name]
-    hidden = {name: os.environ.pop(name) for name in names} if "SLURM_JOB_ID" in names else {}
+def _without_job_variables() -> Iterator[None]:
+    """Hide the variables of a job that we are inside, as the new job's srun would obey them."""
+    hidden = {}
+    if "SLURM_JOB_ID" in os.environ:
+        names = [name for name in os.environ if name.startswith("SLURM_") and "CONF" not in name]
+        hidden = {name: os.environ.pop(name) for name in names}
     try:
         yield
     finally:
