@@ -1,8 +1,10 @@
-"""meshmoe's Hydra launchers. Every Hydra application imports this file, so it imports only Hydra.
+"""meshmoe's Hydra launchers, which hand a sweep's composed configs over to meshmoe.
 
-Hydra's own launchers call the task once for each job, where that job runs. These hand it a whole
-batch of composed configs, so that all are checked before any starts, and none is composed again
-after the queue.
+Hydra's launchers call the task function once for each job, on the machine where that job runs.
+These call it once for a batch of jobs. meshmoe can then validate every job before any starts, and
+a SLURM job does not compose its config again from files that may have changed while it was queued.
+
+Every Hydra application in the environment imports this file, so it imports nothing but Hydra.
 """
 
 from collections.abc import Sequence
@@ -15,26 +17,30 @@ from omegaconf import DictConfig
 
 
 class LocalLauncher(Launcher):
+    """`hydra/launcher=basic`: the jobs run on this machine."""
+
     def __init__(self, **settings: Any) -> None:
-        """Each job's own config has the settings: a sweep over recipes may vary them."""
+        """Ignore the settings. They are read from each job's config, as recipes may vary them."""
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
     ) -> None:
-        self._loader, self._task, self._config = hydra_context.config_loader, task_function, config
+        self._loader = hydra_context.config_loader
+        self._task = task_function
+        self._config = config
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        """A job that failed returns None. Were it marked so, the sweeper would stop the rest."""
-        configs = [self._loader.load_sweep_config(self._config, list(one)) for one in job_overrides]
+        """Compose a batch of jobs, run them, and return their losses to the sweeper."""
+        configs = [self._loader.load_sweep_config(self._config, list(job)) for job in job_overrides]
+        losses = self._task(configs)
+        # A failed job is COMPLETED with a loss of None. At FAILED the sweeper would stop the rest.
         return [
             JobReturn(overrides, config, status=JobStatus.COMPLETED, _return_value=loss)
-            for overrides, config, loss in zip(
-                job_overrides, configs, self._task(configs), strict=True
-            )
+            for overrides, config, loss in zip(job_overrides, configs, losses, strict=True)
         ]
 
 
 class SlurmLauncher(LocalLauncher):
-    """The task submits the jobs whose configs name this one."""
+    """`hydra/launcher=slurm`: a marker. meshmoe submits the jobs whose configs name this class."""

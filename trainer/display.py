@@ -12,6 +12,7 @@ def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
 
 
 def human(count: float) -> str:
+    """Format a count to three significant digits, such as 269K or 6.92B."""
     for size, unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
         if count >= size:
             return f"{count / size:.3g}{unit}"
@@ -19,9 +20,10 @@ def human(count: float) -> str:
 
 
 def human_bytes(count: float) -> str:
+    """Format a number of bytes in decimal units, such as 80GB."""
     return f"{human(count).replace('B', 'G')}B"
 
 
 def printable(text: str) -> str:
-    """Data, or a young model, may hold control codes, which a terminal would obey."""
+    """Replace control characters in data or generated text, as a terminal would act on them."""
     return "".join(c if c in "\n\t" or (c.isprintable() and c != "\ufffd") else "?" for c in text)

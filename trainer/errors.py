@@ -1,4 +1,4 @@
-"""The error that a user can mend, and the pieces that its messages share."""
+"""The exceptions for mistakes that a user can fix, and helpers for writing their messages."""
 
 import difflib
 import re
@@ -6,11 +6,17 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Shown once, without a traceback. Name the key or file, the numbers and the remedy."""
+    """A mistake in the command, the config or the data, which is shown without a traceback.
+
+    The message should name the key or file, give the numbers, and say how to fix it.
+    """
 
 
-class IdleKey(UserError):
-    """A key that would do nothing. A sweep resets it in the jobs where that is so."""
+class NoEffectError(UserError):
+    """A config key is set, but would have no effect on this run.
+
+    A sweep catches this and resets `key` in that job, as the key may matter to its other jobs.
+    """
 
     def __init__(self, message: str, key: str = "") -> None:
         super().__init__(message)
@@ -18,6 +24,7 @@ class IdleKey(UserError):
 
 
 def unused_parameter(name: str) -> UserError:
+    """Return the error for a parameter that the backward pass did not reach."""
     return UserError(
         f"{name} got no gradient. Use it in every pass, or remove it in the constructor, "
         f"as with `del self.{name.rpartition('.')[2]}`."
@@ -25,15 +32,17 @@ def unused_parameter(name: str) -> UserError:
 
 
 def nearest(word: str, names: Iterable[str], count: int = 3, cutoff: float = 0.6) -> list[str]:
+    """Return the names that are closest in spelling to `word`, for a "Did you mean" hint."""
     return difflib.get_close_matches(word, list(names), n=count, cutoff=cutoff)
 
 
 def listed(values: Iterable[object]) -> str:
+    """Join values with commas."""
     return ", ".join(map(str, values))
 
 
 def require_local(key: str, path: str) -> str:
-    """Return `path`, or refuse a URL, which the file system would take for a folder `s3:`."""
+    """Return `path`, or refuse a URL, which the file system would read as a folder named `s3:`."""
     if re.match(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*://", path):
         raise UserError(
             f"{key}: {path} is a URL, and meshmoe takes only paths here. Mount that storage, or "

@@ -1,1 +1,4 @@
-"""The commands. Hydra and argument parsing end here, and torch loads only once it is needed."""
+"""The commands, one file each. A command parses its arguments, calls the library and prints.
+
+`main.py` dispatches to them. They import torch late, so that help and most errors are instant.
+"""

@@ -1,11 +1,14 @@
-"""The defaults that depend on the run: on its weights, its data, and its own checkpoint.
+"""The defaults that depend on the run: on its initial weights, its data and its checkpoints.
 
-They are settled here, where it is still known which keys the user has given.
+A new run gets a learning rate, warmup, sequence length and batch size that suit its model and data:
+fine-tuning needs a lower rate than pretraining, and conversations must fit in a sequence. A resumed
+run gets the values in its checkpoint, so that the command need not repeat them. In both cases, a
+key that the user has set keeps its value.
 """
 
 import contextlib
 import copy
-import sys
+import logging
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -25,198 +28,257 @@ from meshmoe.trainer.data.sources import Opened, open_sources
 from meshmoe.trainer.data.tokenizer import BYTES, open_tokenizer
 from meshmoe.trainer.errors import UserError, listed
 
-_LR, _WARMUP = "optimizer.lr", "schedule.warmup_steps"
-_LENGTH, _BATCH = "train.seq_length", "train.global_batch_size"
-_VOCABULARY, _TOO_LONG = "model.vocab_size", "data.too_long"
-_DURATION = "train.steps", "train.tokens", "train.epochs"
-# What is settled here or by a loaded model, and so may have been otherwise when a run began.
-_DERIVED = _LR, _WARMUP, _LENGTH, _BATCH, _VOCABULARY, _TOO_LONG, "model.moe.balance_loss_weight"
-_KEEPING = "checkpoint.keep", "checkpoint.keep_every"
+logger = logging.getLogger(__name__)
 
-_SHORT = TrainConfig().seq_length
-_TUNING_LENGTH, _LONG_BATCH, _MOST_WARMUP = 512, 8, 100
-_LENGTH_FOR_OUTLIERS = 8192  # past this, the length follows all but the longest 1%
-_LARGEST_BYTE_MODEL = 1024  # of its vocabulary
+_LR = "optimizer.lr"
+_WARMUP = "schedule.warmup_steps"
+_SEQ_LENGTH = "train.seq_length"
+_BATCH_SIZE = "train.global_batch_size"
+_VOCAB_SIZE = "model.vocab_size"
+_TOO_LONG = "data.too_long"
+_DURATION_KEYS = "train.steps", "train.tokens", "train.epochs"
+_RETENTION_KEYS = "checkpoint.keep", "checkpoint.keep_every"
+# The keys whose defaults come from this file or from a loaded model. Deriving them again could give
+# other values than the run began with, so a resume reads them from the checkpoint.
+_DERIVED_KEYS = (
+    *(_LR, _WARMUP, _SEQ_LENGTH, _BATCH_SIZE, _VOCAB_SIZE, _TOO_LONG),
+    "model.moe.balance_loss_weight",
+)
+
+_BASE_SEQ_LENGTH = TrainConfig().seq_length
+_FINE_TUNING_SEQ_LENGTH = 512
+_BATCH_SIZE_FOR_LONG_SEQUENCES = 8
+_MAX_WARMUP_STEPS = 100
+_OUTLIER_LENGTH = 8192  # beyond this, the longest 1% of conversations need not fit
+_MAX_BYTE_LEVEL_VOCAB_SIZE = 1024
 
 
-def may_apply(plain: dict[str, Any]) -> bool:
+def may_apply(values: dict[str, Any]) -> bool:
+    """Return whether the config names a run, a model or data that defaults could depend on."""
     keys = "run_dir", "checkpoint.resume_from", "model.base_lr", "data.path", "data.sources"
-    return any(by_key(plain, keys).values())
+    return any(by_key(values, keys).values())
 
 
-def settle(
-    plain: dict[str, Any], given: Collection[str], *, runs: bool, job_dir: str | None
+def parse_with_defaults(
+    values: dict[str, Any], explicit: Collection[str], *, will_run: bool, job_dir: str | None
 ) -> RunConfig:
-    """Parse `plain`, with a suitable value for each key that is not `given`.
+    """Validate `values`, with the run's defaults at the keys that are not `explicit`."""
 
-    Unless the config `runs`, data that cannot be opened is no error. `job_dir` is the folder of a
-    sweep's job, which stands for `run_dir`.
-    """
+    def parse_with(defaults: dict[str, Any]) -> RunConfig:
+        merged = copy.deepcopy(values)
+        set_keys(merged, {k: v for k, v in defaults.items() if not is_within(k, explicit)})
+        return parse(RunConfig, merged)
 
-    def with_values(values: dict[str, Any]) -> RunConfig:
-        changed = copy.deepcopy(plain)
-        set_keys(changed, {key: one for key, one in values.items() if not is_within(key, given)})
-        return parse(RunConfig, changed)
-
-    config = with_values({})
-    own = history.newest_state(job_dir or config.run_dir)
-    saved = own or history.newest_state(config.checkpoint.resume_from)
-    if saved is None:
-        if runs and "data.tokenizer" not in given:
-            _require_tokenizer(config)
-        return with_values(_for_a_new_run(config, given))
-    if own is None:
-        kept = _for_a_branch(saved, config)
-    elif job_dir is None:
-        fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
-        kept = _saved(saved, [*fixed, *_KEEPING, "train.steps", "data.skip_steps"])
+    config = parse_with({})
+    if saved := history.newest_state(job_dir or config.run_dir):
+        if job_dir is None:
+            restored = _resume_defaults(saved)
+        else:
+            restored = _sweep_job_defaults(saved, config, explicit)
+    elif saved := history.newest_state(config.checkpoint.resume_from):
+        restored = _branch_defaults(saved, config)
     else:
-        kept = _for_a_job(saved, config, given)
-    if _TOO_LONG not in by_key(saved.config, [_TOO_LONG]) and _has_read_the_chats(saved, config):
-        kept[_TOO_LONG] = "drop"  # before that key, any number could be dropped
-    if any(key in given for key in _DURATION):
-        kept.pop("train.steps", None)
+        if will_run and "data.tokenizer" not in explicit:
+            _require_tokenizer(config)
+        return parse_with(_new_run_defaults(config, explicit))
+
+    if not by_key(saved.config, [_TOO_LONG]) and _trained_on_these_chats(saved, config):
+        restored[_TOO_LONG] = "drop"  # what runs did before this key existed
+    if any(key in explicit for key in _DURATION_KEYS):
+        restored.pop("train.steps", None)
     try:
-        resumed = with_values(kept)
-    except UserError:  # they contradict the command, and the resume will say where
-        kept = {key: value for key, value in kept.items() if key in _DERIVED}
-        resumed = with_values(kept)
-    before = by_key(plain, kept)
-    shown = [
-        f"{key}={value}"
-        for key, value in kept.items()
-        if not is_within(key, given) and before.get(key) not in (value, None)
-    ]
-    if shown and runs and getattr(rank_from_environment(), "index", 0) == 0:
-        print(f"note     as in the checkpoint: {listed(shown)}", file=sys.stderr)
-    return resumed
+        config = parse_with(restored)
+    except UserError:  # the checkpoint contradicts the command, and the resume will say where
+        restored = {key: value for key, value in restored.items() if key in _DERIVED_KEYS}
+        config = parse_with(restored)
+    if will_run:
+        _log_restored(restored, values, explicit)
+    return config
 
 
-def _saved(saved: RunState, keys: list[str]) -> dict[str, Any]:
-    """Return a checkpoint's values of these keys, but no class: only the user names code."""
+# Defaults from a checkpoint
+
+
+def _saved_values(saved: RunState, keys: list[str]) -> dict[str, Any]:
+    """Return a checkpoint's values at these keys, except classes: only the user may name code."""
     return by_key(saved.config, (k for k in keys if not k.endswith(("._target_", ".arguments"))))
 
 
-def _for_a_branch(saved: RunState, config: RunConfig) -> dict[str, Any]:
-    """Return the parent's model, order of samples and sizes, and any rate that carries over."""
-    model = [key for key in resume_rules() if key.startswith("model.")]
-    values = _saved(saved, [*model, "seed", "data.shuffle", "data.eval_fraction", *_DERIVED])
-    if (saved.config["optimizer"]["kind"] == "sgd") != (config.optimizer.kind == "sgd"):
-        values[_LR] = _rate(config) or OptimizerConfig().lr
-    return values
+def _resume_defaults(saved: RunState) -> dict[str, Any]:
+    """Return what a resumed run may not change, with its length and its checkpoint retention."""
+    fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
+    return _saved_values(saved, [*fixed, *_RETENTION_KEYS, "train.steps", "data.skip_steps"])
 
 
-def _for_a_job(saved: RunState, config: RunConfig, given: Collection[str]) -> dict[str, Any]:
-    """Return a new job's defaults, or else the ones that this job of a sweep has had.
+def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
+    """Return what a `resume_from` branch inherits: the model, data order and derived keys."""
+    model_keys = [key for key in resume_rules() if key.startswith("model.")]
+    order_keys = ["seed", "data.shuffle", "data.eval_fraction"]
+    defaults = _saved_values(parent, [*model_keys, *order_keys, *_DERIVED_KEYS])
+    # SGD's learning rate is on a different scale from that of the other optimizers.
+    if (parent.config["optimizer"]["kind"] == "sgd") != (config.optimizer.kind == "sgd"):
+        defaults[_LR] = _default_lr(config) or OptimizerConfig().lr
+    return defaults
 
-    The sweep's table must rank what its command says, so no value that was typed is kept.
+
+def _sweep_job_defaults(
+    saved: RunState, config: RunConfig, explicit: Collection[str]
+) -> dict[str, Any]:
+    """Return the defaults of a sweep's job that already has a checkpoint.
+
+    A sweep's table must rank the settings that its command gives. A saved hyperparameter that is
+    not the schema's default may have come from an earlier command line, so it is derived again. If
+    the result differs from the checkpoint's, the resume reports that.
     """
-    values = _saved(saved, [*_DERIVED, *_KEEPING])
-    plain = by_key(to_plain(RunConfig()), [_LR, _WARMUP, _LENGTH, _BATCH])
-    fresh = plain | _for_a_new_run(config, given)
-    if config.model.path or config.checkpoint.init_from:
-        del plain[_WARMUP]  # it has followed the run's length, which may change
-    return values | {key: fresh[key] for key in plain if values[key] != plain[key]}
+    restored = _saved_values(saved, [*_DERIVED_KEYS, *_RETENTION_KEYS])
+    schema = by_key(to_plain(RunConfig()), [_LR, _WARMUP, _SEQ_LENGTH, _BATCH_SIZE])
+    derived = schema | _new_run_defaults(config, explicit)
+    if _fine_tunes(config):
+        del schema[_WARMUP]  # keep the saved warmup: it followed the run's length, which may change
+    return restored | {key: derived[key] for key in schema if restored[key] != schema[key]}
 
 
-def _has_read_the_chats(saved: RunState, config: RunConfig) -> bool:
-    with contextlib.suppress(UserError):
-        chats = {one.fingerprint for one in open_sources(config).sources.values() if one.is_chat}
-        return bool(chats) and chats <= {one.fingerprint for one in saved.data.values()}
-    return False
+def _trained_on_these_chats(saved: RunState, config: RunConfig) -> bool:
+    """Return whether the config has conversations, all of which the saved run was reading."""
+    try:
+        sources = open_sources(config).sources.values()
+        chats = {source.fingerprint for source in sources if source.is_chat}
+    except UserError:
+        return False
+    return bool(chats) and chats <= {source.fingerprint for source in saved.data.values()}
 
 
-def _rate(config: RunConfig) -> float | None:
+def _log_restored(
+    restored: dict[str, Any], values: dict[str, Any], explicit: Collection[str]
+) -> None:
+    """Tell the user which values come from the checkpoint, where the command alone gave others."""
+    composed = by_key(values, restored)
+    changed = [
+        f"{key}={value}"
+        for key, value in restored.items()
+        if not is_within(key, explicit) and composed.get(key) not in (value, None)
+    ]
+    rank = rank_from_environment()
+    if changed and (rank is None or rank.index == 0):
+        logger.info("note     as in the checkpoint: %s", listed(changed))
+
+
+# Defaults of a new run
+
+
+def _fine_tunes(config: RunConfig) -> bool:
+    return bool(config.model.path or config.checkpoint.init_from)
+
+
+def _new_run_defaults(config: RunConfig, explicit: Collection[str]) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    if (lr := _default_lr(config)) is not None:
+        defaults[_LR] = lr
+    fine_tunes = _fine_tunes(config)
+    if not fine_tunes and (_SEQ_LENGTH in explicit or config.data.kind in ("stdlib", "text")):
+        return defaults  # no other default depends on the data, so it is not opened
+    try:
+        data = open_sources(config)
+    except UserError:  # a run reports this later, and a plan can do without the data
+        data = None
+    train, num_samples = _first_that_fits(config, data, _batch_shapes(config, data, explicit))
+    defaults[_SEQ_LENGTH] = train.seq_length
+    defaults[_BATCH_SIZE] = train.global_batch_size
+    if fine_tunes:
+        with contextlib.suppress(UserError):
+            tenth_of_the_run = -(-count_steps(train, num_samples) // 10)
+            defaults[_WARMUP] = min(_MAX_WARMUP_STEPS, tenth_of_the_run)
+        tokenizer_size = _tokenizer_size(config, data) if data else 0
+        if config.model.vocab_size and tokenizer_size > config.model.vocab_size:
+            defaults[_VOCAB_SIZE] = tokenizer_size  # the embeddings grow for the added tokens
+    return defaults
+
+
+def _default_lr(config: RunConfig) -> float | None:
+    """Return a learning rate that suits the initial weights, or None to keep the preset's."""
     model = config.model
-    if config.optimizer.kind == "sgd":  # these rates are for updates of a normalised size
+    if config.optimizer.kind == "sgd":  # the rates below assume normalised updates, as Adam's are
         return None
     if model.path is not None:
         return 2e-5 if model.hidden_size < 2048 else 1e-5
-    if (parent := history.newest_state(config.checkpoint.init_from)) is None:
+    parent = history.newest_state(config.checkpoint.init_from)
+    if parent is None:
         return model.base_lr
-    optimizer, is_tuned = parent.config["optimizer"], parent.config["checkpoint"]["init_from"]
+    # Fine-tune at a tenth of the pretraining rate.
+    optimizer = parent.config["optimizer"]
     if optimizer["kind"] == "sgd" or not optimizer["lr"]:
         return (model.base_lr or OptimizerConfig().lr) / 10
-    return float(f"{optimizer['lr'] / (1 if is_tuned else 10):.6g}")
+    parent_was_fine_tuned = parent.config["checkpoint"]["init_from"]
+    lr = optimizer["lr"] if parent_was_fine_tuned else optimizer["lr"] / 10
+    return float(f"{lr:.6g}")
+
+
+def _batch_shapes(
+    config: RunConfig, data: Opened | None, explicit: Collection[str]
+) -> list[TrainConfig]:
+    """Return candidates for the sequence length and the batch size, the longest sequences first."""
+    train = config.train
+    if _SEQ_LENGTH in explicit:
+        return [train]
+    context_length = config.model.max_position_embeddings or 0
+    if parent := history.newest_state(config.checkpoint.init_from):
+        context_length = max(context_length, parent.config["train"]["seq_length"])
+    preferred = _BASE_SEQ_LENGTH
+    if _fine_tunes(config) and context_length:
+        preferred = min(_FINE_TUNING_SEQ_LENGTH, context_length)
+
+    needed = _length_for_conversations(data) if data else 0
+    if config.model.path:
+        needed = min(needed, context_length)
+    shortest = max(min(preferred, _BASE_SEQ_LENGTH), needed)
+    lengths = {max(shortest, preferred), max(shortest, preferred // 2), shortest}
+
+    shapes = []
+    for length in sorted(lengths, reverse=True):
+        batch_size = train.global_batch_size
+        if length > _BASE_SEQ_LENGTH and _BATCH_SIZE not in explicit:
+            batch_size = _BATCH_SIZE_FOR_LONG_SEQUENCES
+        shapes.append(replace(train, seq_length=length, global_batch_size=batch_size))
+    return shapes
+
+
+def _length_for_conversations(data: Opened) -> int:
+    """Return the sequence length that fits the data's conversations, or 0 if it has none."""
+    longest = 0
+    for tokens in (*data.sources.values(), *data.sets.values()):
+        if tokens.is_chat:
+            lengths = np.diff(conversation_edges(tokens))
+            quantile = int(np.quantile(lengths, 1 - MOST_DROPPED, method="inverted_cdf"))
+            longest = max(longest, int(lengths[lengths <= max(quantile, _OUTLIER_LENGTH)].max()))
+    return longest + -longest % _BASE_SEQ_LENGTH  # rounded up to a multiple
+
+
+def _first_that_fits(
+    config: RunConfig, data: Opened | None, shapes: list[TrainConfig]
+) -> tuple[TrainConfig, int]:
+    """Return the first shape for which there is enough data, and its count of training samples."""
+    if data is None:
+        return shapes[0], 0
+    for train in shapes:
+        with contextlib.suppress(UserError):  # too little for one step and an evaluation
+            return train, len(split_corpus(replace(config, train=train), data).train)
+    return shapes[-1], 0
+
+
+def _tokenizer_size(config: RunConfig, data: Opened) -> int:
+    name = data.tokenizer
+    if name is None or name == BYTES:
+        return 0
+    return open_tokenizer(name, revision=config.model.revision_of(name)).size
 
 
 def _require_tokenizer(config: RunConfig) -> None:
+    """Refuse to fall back to bytes for a pretrained model that was trained with a tokenizer."""
     model = config.model
-    if (
-        model.path
-        and config.data.tokenizer == BYTES
-        and (model.vocab_size or 0) > _LARGEST_BYTE_MODEL
-    ):
+    is_byte_level = (model.vocab_size or 0) <= _MAX_BYTE_LEVEL_VOCAB_SIZE
+    if model.path and config.data.tokenizer == BYTES and not is_byte_level:
         raise UserError(
             f"model.path: {model.path} has no tokenizer, and bytes would mean nothing to its "
             f"{model.vocab_size:,} ids. Set data.tokenizer to the one that it was trained with, or "
             "to bytes if you mean that."
         )
-
-
-def _for_a_new_run(config: RunConfig, given: Collection[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {} if (rate := _rate(config)) is None else {_LR: rate}
-    is_trained = bool(config.model.path or config.checkpoint.init_from)
-    if not is_trained and (_LENGTH in given or config.data.kind in ("stdlib", "text")):
-        return values
-    try:
-        opened = open_sources(config)
-    except UserError:  # the run will say so, and a plan can do without
-        opened = None
-    shapes = _batch_shapes(config, opened, given, is_trained)
-    train, samples = _first_that_fills(config, opened, shapes)
-    values |= {_LENGTH: train.seq_length, _BATCH: train.global_batch_size}
-    if is_trained:
-        with contextlib.suppress(UserError):
-            values[_WARMUP] = min(_MOST_WARMUP, -(-count_steps(train, samples) // 10))
-        if opened and (size := _tokenizer_size(config, opened)) > (config.model.vocab_size or size):
-            values[_VOCABULARY] = size
-    return values
-
-
-def _conversation_lengths(opened: Opened) -> list[np.ndarray]:
-    every = *opened.sources.values(), *opened.sets.values()
-    return [np.diff(conversation_edges(tokens)) for tokens in every if tokens.is_chat]
-
-
-def _batch_shapes(
-    config: RunConfig, opened: Opened | None, given: Collection[str], is_trained: bool
-) -> list[TrainConfig]:
-    """Return the lengths and batch sizes that would do, the best first."""
-    train = config.train
-    if _LENGTH in given:
-        return [train]
-    parent = history.newest_state(config.checkpoint.init_from)
-    context = config.model.max_position_embeddings or 0
-    trained_at = max(context, parent.config["train"]["seq_length"] if parent else 0)
-    best = min(_TUNING_LENGTH, trained_at) if is_trained and trained_at else _SHORT
-    least = min(best, _SHORT)
-    for lengths in _conversation_lengths(opened) if opened else []:
-        most = int(np.quantile(lengths, 1 - MOST_DROPPED, method="inverted_cdf"))
-        needed = int(lengths[lengths <= max(most, _LENGTH_FOR_OUTLIERS)].max())
-        needed += -needed % _SHORT
-        least = max(least, min(needed, trained_at) if config.model.path else needed)
-    shapes = []
-    for length in sorted({max(least, best), max(least, best // 2), least}, reverse=True):
-        is_long = length > _SHORT and _BATCH not in given
-        batch = _LONG_BATCH if is_long else train.global_batch_size
-        shapes.append(replace(train, seq_length=length, global_batch_size=batch))
-    return shapes
-
-
-def _first_that_fills(
-    config: RunConfig, opened: Opened | None, shapes: list[TrainConfig]
-) -> tuple[TrainConfig, int]:
-    """Return the first with which the data fills a step and an evaluation, and its samples."""
-    if opened is None:
-        return shapes[0], 0
-    for train in shapes:
-        with contextlib.suppress(UserError):
-            return train, len(split_corpus(replace(config, train=train), opened).train)
-    return shapes[-1], 0
-
-
-def _tokenizer_size(config: RunConfig, opened: Opened) -> int:
-    if (name := opened.tokenizer) is None or name == BYTES:
-        return 0
-    return open_tokenizer(name, revision=config.model.revision_of(name)).size

@@ -1,7 +1,14 @@
-"""Rewrites overrides as people type them into what Hydra's grammar takes."""
+"""Rewrites overrides as people type them into the form that Hydra's grammar accepts.
+
+Hydra needs quotes round text that holds `~`, `=`, spaces or braces, and a `+` before a key that
+the config does not have yet. The schema knows each key's type, so this file can add both:
+
+    data.path=~/my corpus.txt    becomes    ++data.path='~/my corpus.txt'
+    train.freeze=*.router        becomes    ++train.freeze=['*.router']
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -18,62 +25,76 @@ from meshmoe.trainer.config.schema import (
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
 from meshmoe.trainer.errors import UserError
 
-# Hydra's own sweep functions.
-_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|str)\(.*\)")
+_HYDRA_FUNCTION = re.compile(r"(choice|range|glob|interval|sort|shuffle|tag|str)\(.*\)")
 
 
 def normalise(override: str, groups: Collection[str], *, sweep: bool) -> str:
+    """Return an override in Hydra's grammar. In a `sweep`, commas separate the jobs' values."""
     require_shallow(override)
-    key, equals, value = override.partition("=")
-    bare = key.lstrip("+")
-    if key.startswith("~"):
+    prefixed_key, equals, value = override.partition("=")
+    key = prefixed_key.lstrip("+")
+    if prefixed_key.startswith("~"):
         raise UserError(f"'{override}': keys and groups cannot be deleted. Set a value, or null.")
     if not equals:
         raise UserError(f"'{override}' is not an override. Write key=value, with no spaces.")
-    if bare in groups:  # all of them are in the defaults already, so + would be refused
-        return f"{bare}={without_suffix(value)}"
-    if bare.startswith(("hydra.", "hydra/")) and not bare.startswith(PREFIX):
+    if key in groups:  # every group is in the defaults list already, so Hydra would refuse a +
+        return f"{key}={without_suffix(value)}"
+    for_launcher = key.startswith(PREFIX)
+    if key.startswith(("hydra.", "hydra/")) and not for_launcher:
         return override
 
     types = key_types() | key_types(SlurmConfig, PREFIX)
-    sweep = sweep and not bare.startswith(PREFIX)  # Hydra cannot sweep those, so a comma is text
-    hint = types.get(bare)
-    if get_origin(mapping := types.get(bare.rpartition(".")[0])) is dict:
-        hint = get_args(mapping)[1]
-    if entry := entry_type(types.get(bare.rsplit(".", 2)[0])):
-        hint = field_types(entry).get(bare.rpartition(".")[2], hint)
-    if hint is None and not any(known.startswith(f"{bare}.") for known in types):
-        if bare.startswith("model."):  # it may be for a _target_, and is refused later if not
-            return f"++{bare}={value}"
-        if key == bare or bare.startswith(PREFIX):
-            raise unknown_key(bare)
-        return override  # it may be a group of the user's own
-    if bare.startswith(PREFIX) and get_origin(hint) is list and value[:1] not in "[":
-        return f"++{bare}=[{quote(value)}]"  # a shell line or a flag, which may hold commas
-    # ++ sets a key whether or not it is there: a name in eval.sets, or one that holds null.
-    return f"++{bare}={value if hint is None else _protect(value, hint, sweep)}"
-
-
-def _protect(value: str, hint: Any, sweep: bool) -> str:
-    """Quote text, so that `~`, `=`, spaces and `{*}` need no quotes of the user's."""
-    if get_origin(hint) is list:
-        if not value.startswith("["):
-            return _quote(value, split=sweep) if sweep else f"[{_quote(value, split=True)}]"
-        if re.fullmatch(r"\[[^][]+\]", value):
-            return f"[{_quote(value[1:-1], split=True)}]"
-    elif str in (kinds := [bare for bare, _ in alternatives(hint)]):
-        if bool in kinds and value in ("true", "false"):
-            return value
-        return _quote(value, split=sweep)
-    return value
-
-
-def _quote(value: str, *, split: bool) -> str:
-    if re.search(r"""(^|,)\s*['"]""", value) or _FUNCTION.fullmatch(value):
-        return value
-    pieces = [piece.strip() for piece in value.split(",")] if split else [value]
-    return ",".join(piece if piece == "null" else quote(piece) for piece in pieces)
+    annotation = _annotation(key, types)
+    if annotation is None:
+        is_section = any(known.startswith(f"{key}.") for known in types)
+        # An unknown model key may be an argument of a `_target_`. If not, it is refused later.
+        if is_section or key.startswith("model."):
+            return f"++{key}={value}"
+        if prefixed_key == key or for_launcher:
+            raise unknown_key(key)
+        return override  # with a +, it may select from a group that the user has added
+    if for_launcher and get_origin(annotation) is list and value and value[0] != "[":
+        return f"++{key}=[{quote(value)}]"  # one shell line or flag, which may hold commas
+    # Hydra cannot sweep a launcher's settings, so a comma in one is always text.
+    value = _quote_for_type(value, annotation, sweep=sweep and not for_launcher)
+    # ++ sets a key whether or not it exists, such as a new name in eval.sets.
+    return f"++{key}={value}"
 
 
 def quote(text: str) -> str:
+    """Quote and escape text for Hydra's grammar."""
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _annotation(key: str, types: Mapping[str, Any]) -> Any:
+    """Return the type of a key, or None if the schema does not have it."""
+    parent, _, name = key.rpartition(".")
+    annotation = types.get(key)
+    if get_origin(types.get(parent)) is dict:  # such as eval.sets.NAME
+        annotation = get_args(types[parent])[1]
+    if entry := entry_type(types.get(key.rsplit(".", 2)[0])):  # such as data.sources.NAME.path
+        annotation = field_types(entry).get(name, annotation)
+    return annotation
+
+
+def _quote_for_type(value: str, annotation: Any, *, sweep: bool) -> str:
+    """Quote the value if its key takes text or a list. A list needs no brackets."""
+    if get_origin(annotation) is list:
+        if not value.startswith("["):
+            items = _quote_items(value, split=True)
+            return items if sweep else f"[{items}]"
+        if re.fullmatch(r"\[[^][]+\]", value):  # one list, with none nested in it
+            return f"[{_quote_items(value[1:-1], split=True)}]"
+        return value
+    accepted = [kind for kind, _ in alternatives(annotation)]
+    if str not in accepted or (bool in accepted and value in ("true", "false")):
+        return value
+    return _quote_items(value, split=sweep)
+
+
+def _quote_items(value: str, *, split: bool) -> str:
+    """Quote the value, or each of its comma-separated items, unless the user has used quotes."""
+    if re.search(r"""(^|,)\s*['"]""", value) or _HYDRA_FUNCTION.fullmatch(value):
+        return value
+    items = [item.strip() for item in value.split(",")] if split else [value]
+    return ",".join(item if item == "null" else quote(item) for item in items)

@@ -1,4 +1,4 @@
-"""What a job asks SLURM for, from its layout and the launcher's settings."""
+"""Works out the nodes, tasks, GPUs and cores that a job requests from SLURM."""
 
 import functools
 import hashlib
@@ -16,92 +16,114 @@ from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.preflight import Allocation, least_world_size
 
-_CORES_WITH_A_GPU = 4  # the step, the loader, a background save and NCCL's proxy
+_CORES_PER_GPU = 4  # for the training loop, the data loader, a background save and NCCL's proxy
 
 
 class Request(NamedTuple):
-    config: RunConfig  # with the world size, and the device if GPUs are asked for
+    """What one job will run, and on which resources."""
+
+    config: RunConfig  # with the world size filled in, and the device if the job gets GPUs
     allocation: Allocation
-    parameters: dict[str, Any]  # for submitit
+    parameters: dict[str, Any]  # for submitit's `SlurmExecutor`
 
     @property
     def digest(self) -> str:
-        own = {key: value for key, value in self.parameters.items() if key != "array_parallelism"}
-        return hashlib.sha256(repr((self.config, own)).encode()).hexdigest()[:16]
+        """A hash that tells whether a job in the queue was submitted with the same settings."""
+        per_job = {k: v for k, v in self.parameters.items() if k != "array_parallelism"}
+        return hashlib.sha256(repr((self.config, per_job)).encode()).hexdigest()[:16]
 
 
-@functools.cache
-def _partition_has_gpus(partition: str | None, dry_run: bool) -> bool:
-    return not (dry_run and shutil.which("sinfo") is None) and queue.has_gpus(partition)
-
-
-def _world_size(config: RunConfig, slurm: SlurmConfig) -> int:
-    parallel, needed = config.parallel, least_world_size(config)
-    if parallel.world_size != "auto" or parallel.data_parallel_size != "auto":
-        require_divides(f"{PREFIX}nodes", slurm.nodes, f"the world size, {needed}", needed)
-        return needed
-    gpus = _gpus_by_flag(slurm) if slurm.gpus_per_node == "auto" else slurm.gpus_per_node
-    return slurm.nodes * gpus or math.lcm(needed, slurm.nodes)
-
-
-def _gpus_by_flag(slurm: SlurmConfig) -> int:
-    """A node's, where a cluster wants them asked for as `--gres=gpu:h100:8`, or the like."""
-    flags = slurm.flags
-    asked = f"{flags.get('gres', '')},gpu:{flags.get('gpus-per-node', '')}"
-    if found := re.search(r"gpu:(?:[^:,]+:)?(\d+)(?:,|$)", asked):
-        return int(found[1])
-    found = re.search(r"\d+$", str(flags.get("gpus", "")))
-    return int(found[0]) // slurm.nodes if found else 0
-
-
-def _gpus(config: RunConfig, slurm: SlurmConfig, ranks: int) -> tuple[bool, int]:
-    """Whether the job has GPUs, and how many a node to ask for."""
-    wish, flags = slurm.gpus_per_node, slurm.flags
-    by_flag = any(flag.startswith("gpus") for flag in flags) or "gpu" in str(flags.get("gres"))
-    if by_flag and (wish != "auto" or slurm.gpu_type):
-        raise UserError(f"{PREFIX}additional_parameters asks for GPUs a second time. Drop one.")
-    if wish != "auto":
-        if (config.device == "cuda" or slurm.gpu_type) and not wish:
-            raise UserError(f"{PREFIX}gpus_per_node=0, but the job is set to use GPUs.")
-        if 0 < wish < ranks and config.device != "cpu":
-            raise UserError(
-                f"{ranks} ranks a node need a GPU each, and {PREFIX}gpus_per_node is {wish}. "
-                f"Raise that, or {PREFIX}nodes."
-            )
-        return bool(wish), wish
-    wanted = by_flag or bool(slurm.gpu_type) or config.device == "cuda"
-    if not wanted and config.device == "auto":
-        partition = os.environ.get("SBATCH_PARTITION") or slurm.partition  # as sbatch ranks them
-        wanted = _partition_has_gpus(partition, slurm.dry_run)
-    return wanted, ranks if wanted and not by_flag else 0
-
-
-def request(config: RunConfig, slurm: SlurmConfig, default_name: str) -> Request:
-    world = _world_size(config, slurm)
-    ranks = world // slurm.nodes
-    has_gpus, gpus = _gpus(config, slurm, ranks)
+def build_request(config: RunConfig, slurm: SlurmConfig, default_name: str) -> Request:
+    """Return the request for a job with one task for each rank."""
+    world_size = _world_size(config, slurm)
+    ranks_per_node = world_size // slurm.nodes
+    has_gpus, gpus_per_node = _gpus(config, slurm, ranks_per_node)
     on_gpus = has_gpus and config.device != "cpu"
-    # A job that was given GPUs and finds none must fail, not crawl along on the CPU.
-    parallel = replace(config.parallel, world_size=world)
-    config = replace(config, parallel=parallel, device="cuda" if on_gpus else config.device)
+
+    config = replace(config, parallel=replace(config.parallel, world_size=world_size))
+    if on_gpus:  # a job that was given GPUs and finds none must fail, and not fall back to the CPU
+        config = replace(config, device="cuda")
     cores = slurm.cpus_per_task
+    if cores == "auto":
+        cores = _CORES_PER_GPU if on_gpus else 1
+    gpus = None
+    if gpus_per_node:
+        gpus = f"{slurm.gpu_type}:{gpus_per_node}" if slurm.gpu_type else str(gpus_per_node)
+    flags = {flag.replace("-", "_"): value for flag, value in slurm.flags.items()}
+
     parameters = {
         "job_name": slurm.name or default_name,
         "nodes": slurm.nodes,
-        "ntasks_per_node": ranks,
-        "cpus_per_task": (_CORES_WITH_A_GPU if on_gpus else 1) if cores == "auto" else cores,
-        "gpus_per_node": f"{slurm.gpu_type or ''}:{gpus}".lstrip(":") if gpus else None,
+        "ntasks_per_node": ranks_per_node,
+        "cpus_per_task": cores,
+        "gpus_per_node": gpus,
         "mem": None if slurm.mem_gb is None else f"{math.ceil(slurm.mem_gb * 1024)}M",
         "time": slurm.timeout_min,
         "signal_delay_s": slurm.signal_delay_s,
         "partition": slurm.partition,
         "account": slurm.account,
         "qos": slurm.qos,
-        "wckey": None,
+        "wckey": None,  # submitit would set one
         "array_parallelism": slurm.array_parallelism,
         "setup": slurm.setup,
         "srun_args": slurm.srun_args,
-        "additional_parameters": {"requeue": True}
-        | {flag.replace("-", "_"): value for flag, value in slurm.flags.items()},
+        "additional_parameters": {"requeue": True} | flags,
     }
-    return Request(config, Allocation(slurm.nodes, ranks, "cuda" if on_gpus else "cpu"), parameters)
+    allocation = Allocation(slurm.nodes, ranks_per_node, "cuda" if on_gpus else "cpu")
+    return Request(config, allocation, parameters)
+
+
+def _world_size(config: RunConfig, slurm: SlurmConfig) -> int:
+    """Return the size that the config fixes, or a rank for each GPU, or the smallest that works."""
+    parallel, needed = config.parallel, least_world_size(config)
+    if parallel.world_size != "auto" or parallel.data_parallel_size != "auto":
+        require_divides(f"{PREFIX}nodes", slurm.nodes, f"the world size, {needed}", needed)
+        return needed
+    gpus = _gpus_per_node_in_flags(slurm) if slurm.gpus_per_node == "auto" else slurm.gpus_per_node
+    if gpus:
+        return slurm.nodes * gpus
+    return math.lcm(needed, slurm.nodes)
+
+
+def _gpus_per_node_in_flags(slurm: SlurmConfig) -> int:
+    """Return the GPUs per node that a flag such as `--gres=gpu:h100:8` requests, or 0."""
+    flags = slurm.flags
+    gres = f"{flags.get('gres', '')},gpu:{flags.get('gpus-per-node', '')}"
+    if per_node := re.search(r"gpu:(?:[^:,]+:)?(\d+)(?:,|$)", gres):
+        return int(per_node[1])
+    if total := re.search(r"\d+$", str(flags.get("gpus", ""))):
+        return int(total[0]) // slurm.nodes
+    return 0
+
+
+def _gpus(config: RunConfig, slurm: SlurmConfig, ranks_per_node: int) -> tuple[bool, int]:
+    """Return whether the job gets GPUs, and the count for `--gpus-per-node` (0 to leave it out)."""
+    requested, flags = slurm.gpus_per_node, slurm.flags
+    if any(flag.startswith("gpus") for flag in flags) or "gpu" in str(flags.get("gres")):
+        if requested != "auto" or slurm.gpu_type:
+            raise UserError(f"{PREFIX}additional_parameters asks for GPUs a second time. Drop one.")
+        return True, 0
+
+    needs_gpus = config.device == "cuda" or bool(slurm.gpu_type)
+    if requested != "auto":
+        if needs_gpus and requested == 0:
+            raise UserError(f"{PREFIX}gpus_per_node=0, but the job is set to use GPUs.")
+        if 0 < requested < ranks_per_node and config.device != "cpu":
+            raise UserError(
+                f"{ranks_per_node} ranks per node need a GPU each, and {PREFIX}gpus_per_node is "
+                f"{requested}. Raise that, or {PREFIX}nodes."
+            )
+        return requested > 0, requested
+
+    # sbatch prefers its environment variable to a line in the script.
+    partition = os.environ.get("SBATCH_PARTITION") or slurm.partition
+    if needs_gpus or (config.device == "auto" and _partition_has_gpus(partition, slurm.dry_run)):
+        return True, ranks_per_node
+    return False, 0
+
+
+@functools.cache
+def _partition_has_gpus(partition: str | None, dry_run: bool) -> bool:
+    if dry_run and shutil.which("sinfo") is None:  # a dry run works without a cluster
+        return False
+    return queue.has_gpus(partition)

@@ -1,9 +1,12 @@
-"""Submits a sweep's jobs to SLURM."""
+"""Submits a sweep's jobs to SLURM, as one job array for each set of resources.
 
-import contextlib
+Each job's folder records its submission in `slurm.json`. A repeated command reads that, and waits
+for a job that is still in the queue where it would otherwise submit it twice.
+"""
+
 import functools
 import json
-import sys
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,26 +24,27 @@ from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.run.slurm_task import run_submitted
-from meshmoe.trainer.sweep.entry import Entry
-from meshmoe.trainer.sweep.follow import follow, what_ended
-from meshmoe.trainer.sweep.resources import Request, request
+from meshmoe.trainer.sweep.jobs import Trial
+from meshmoe.trainer.sweep.monitor import describe_ending, log_submission, wait_for_jobs
+from meshmoe.trainer.sweep.resources import Request, build_request
+
+logger = logging.getLogger(__name__)
 
 
-def _last_submitted(folder: Path) -> Submitted | None:
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        return Submitted(**json.loads((folder / run_folder.SUBMITTED).read_bytes()))
-    return None
+class SlurmRunner:
+    """Validates jobs on the login node, submits them, and waits for them."""
 
-
-class Slurm:
-    def __init__(self, sweep: Path) -> None:
-        if set("%\\\n") & set(str(sweep)):
-            raise UserError(f"run_dir: SLURM cannot log to {sweep}, which has a % or a \\ in it.")
-        self._sweep, self._folder = sweep, sweep / "slurm"
-        self._snapshot = Snapshot(self._folder)
-        self._requests: dict[Path, Request] = {}
-        self._submitted: dict[Path, Submitted] = {}
-        self._settings: list[SlurmConfig] = []
+    def __init__(self, sweep_folder: Path) -> None:
+        if set("%\\\n") & set(str(sweep_folder)):
+            raise UserError(
+                f"run_dir: SLURM cannot log to {sweep_folder}, which has a % or a \\ in it."
+            )
+        self._sweep_folder = sweep_folder
+        self._slurm_folder = sweep_folder / "slurm"
+        self._snapshot = Snapshot(self._slurm_folder)
+        self._requests: dict[Path, Request] = {}  # by the job's folder
+        self._submitted: dict[Path, Submitted] = {}  # likewise
+        self._settings: list[SlurmConfig] = []  # a sweep over recipes may vary them between jobs
 
     @property
     def dry_run(self) -> bool:
@@ -48,90 +52,115 @@ class Slurm:
 
     @property
     def waits(self) -> bool:
+        """Whether `run` returns only once its jobs have ended."""
         return not self.dry_run and all(settings.wait for settings in self._settings)
 
-    def check(self, entry: Entry, config: RunConfig, settings: SlurmConfig) -> None:
+    def validate(self, trial: Trial, config: RunConfig, settings: SlurmConfig) -> None:
+        """Check a job's config, data and folder against its allocation, and set `trial.job`."""
         self._settings.append(settings)
-        asked, corpus = request(config, settings, self._sweep.name), open_corpus(config)
-        entry.job = job = prepare_job(asked.config, corpus, asked.allocation)
-        # Once the job has a checkpoint, the same command comes with these filled in.
+        request = build_request(config, settings, self._sweep_folder.name)
+        corpus = open_corpus(config)
+        trial.job = job = prepare_job(request.config, corpus, request.allocation)
+        # Once the job has a checkpoint, the same command composes with the model's sizes and the
+        # steps filled in. Fill them in now too, so that the request's digest stays the same.
         train = replace(config.train, steps=job.steps, tokens=None, epochs=None)
-        asked = asked._replace(config=replace(asked.config, model=job.config.model, train=train))
-        self._requests[entry.folder] = asked
-        if config.model.has_own_code:
-            self._snapshot.add_users_modules()
-        earlier = None if self.dry_run else _last_submitted(entry.folder)
+        config_to_submit = replace(request.config, model=job.config.model, train=train)
+        self._requests[trial.folder] = request = request._replace(config=config_to_submit)
+        if config.model.has_own_code:  # preparing the job has imported the user's classes
+            self._snapshot.add_user_modules()
+
+        earlier = None if self.dry_run else _last_submitted(trial.folder)
         if earlier and self._status(earlier).active:
-            if earlier.digest != asked.digest:
+            if earlier.digest != request.digest:
                 raise UserError(
-                    f"Job {earlier.job_id} is in the queue for {entry.folder}, with other settings "
+                    f"Job {earlier.job_id} is in the queue for {trial.folder}, with other settings "
                     f"than these. Run `scancel {earlier.job_id}` first, or choose another run_dir."
                 )
-            entry.state, self._submitted[entry.folder] = "queued", earlier
+            trial.state = "queued"
+            self._submitted[trial.folder] = earlier
         else:
-            entry.expect(check_folder(job, corpus), sets_precision=config.precision != "auto")
+            start = check_folder(job, corpus)
+            trial.check_start(start, explicit_precision=config.precision != "auto")
 
-    @functools.cached_property
-    def _queue(self) -> dict[str, queue.Status]:
-        return queue.my_jobs()
-
-    def _status(self, job: Submitted) -> queue.Status:
-        return self._queue.get(job.job_id, queue.FORGOTTEN)
-
-    def run(self, entries: Sequence[Entry]) -> None:
-        arrays: dict[str, list[Entry]] = {}
-        for entry in entries:
-            if entry.state == "queued":
-                self._announce("in queue", entry)
+    def run(self, trials: Sequence[Trial]) -> None:
+        """Submit the validated jobs that are not in the queue yet, and wait if that is asked."""
+        arrays: dict[str, list[Trial]] = {}  # by their resources
+        for trial in trials:
+            if trial.state == "queued":
+                self._log("in queue", trial)
                 continue
-            if not self.dry_run and (earlier := _last_submitted(entry.folder)):
-                cause = what_ended(earlier, self._status(earlier))
-                print(f"warning: {entry.name} is submitted again, after: {cause}", file=sys.stderr)
-            arrays.setdefault(repr(self._requests[entry.folder].parameters), []).append(entry)
+            if not self.dry_run and (earlier := _last_submitted(trial.folder)):
+                cause = describe_ending(earlier, self._status(earlier))
+                logger.warning("%s is submitted again, after: %s", trial.name, cause)
+            arrays.setdefault(repr(self._requests[trial.folder].parameters), []).append(trial)
         if self.dry_run:
             for array in arrays.values():
-                print(f"# For {', '.join(entry.name for entry in array)}. Nothing was submitted.")
-                print(self._batch(array).script(len(array)))
+                names = ", ".join(trial.name for trial in array)
+                logger.info("# For %s. Nothing was submitted.", names)
+                logger.info(self._batch(array).script(len(array)))
             return
         self._submit(list(arrays.values()))
         if self.waits:
-            follow([(entry, self._submitted[entry.folder]) for entry in entries])
+            wait_for_jobs([(trial, self._submitted[trial.folder]) for trial in trials])
 
-    def _submit(self, arrays: list[list[Entry]]) -> None:
-        """An array's jobs all ask for the same, so a sweep over world sizes needs several."""
-        for array in arrays:  # before anything is written, or any of them is in the queue
+    def _submit(self, arrays: list[list[Trial]]) -> None:
+        for array in arrays:  # SLURM must accept all of them before anything is written or queued
             self._batch(array).check(len(array))
+        # SLURM caps each array separately. If together they could pass the cap, chain them.
         cap = min(settings.array_parallelism for settings in self._settings)
-        in_turn, after = sum(map(len, arrays)) > cap, None
+        chained = sum(map(len, arrays)) > cap
+        previous_id = None
         for array in arrays:
-            with run_folder.writing_to(self._sweep):
-                self._snapshot.write()
-                for entry in array:
-                    run_folder.create(str(entry.folder))
-                arguments = [self._argument(entry) for entry in array]
-                jobs = self._batch(array, after).submit(run_submitted, arguments)
-                for entry, job in zip(array, jobs, strict=True):
-                    entry.state, self._submitted[entry.folder] = "queued", job
-                    self._announce("submitted", entry)
-                    kept = job._replace(digest=self._requests[entry.folder].digest)
-                    record = json.dumps(kept._asdict()).encode() + b"\n"
-                    run_folder.replace_file(entry.folder / run_folder.SUBMITTED, record)
-            after = jobs[0].job_id.partition("_")[0] if in_turn else None
+            with run_folder.writing_to(self._sweep_folder):
+                jobs = self._submit_array(array, after=previous_id)
+            if chained:
+                previous_id = jobs[0].job_id.partition("_")[0]
 
-    def _batch(self, array: list[Entry], after: str | None = None) -> Batch:
+    def _submit_array(self, array: list[Trial], after: str | None) -> list[Submitted]:
+        self._snapshot.write()
+        for trial in array:
+            run_folder.create(str(trial.folder))
+        arguments = [self._task_argument(trial) for trial in array]
+        jobs = self._batch(array, after).submit(run_submitted, arguments)
+        for trial, job in zip(array, jobs, strict=True):
+            trial.state = "queued"
+            self._submitted[trial.folder] = job
+            self._log("submitted", trial)
+            record = job._replace(digest=self._requests[trial.folder].digest)._asdict()
+            content = json.dumps(record).encode() + b"\n"
+            run_folder.replace_file(trial.folder / run_folder.SUBMITTED, content)
+        return jobs
+
+    def _batch(self, array: list[Trial], after: str | None = None) -> Batch:
+        """Return the array's batch job, which starts once the job with the id `after` has ended."""
         parameters = dict(self._requests[array[0].folder].parameters)
-        if after is not None:  # each array has a cap of its own, and together they would pass it
+        if after is not None:
             flags = parameters["additional_parameters"]
-            waits = filter(None, [flags.get("dependency"), f"afterany:{after}"])
-            parameters["additional_parameters"] = flags | {"dependency": ",".join(map(str, waits))}
-        return Batch(self._folder, self._snapshot.folder, parameters)
+            dependency = f"afterany:{after}"
+            if flags.get("dependency"):
+                dependency = f"{flags['dependency']},{dependency}"
+            parameters["additional_parameters"] = flags | {"dependency": dependency}
+        return Batch(self._slurm_folder, self._snapshot.folder, parameters)
 
-    def _argument(self, entry: Entry) -> dict[str, Any]:
-        config = to_plain(self._requests[entry.folder].config)
+    def _task_argument(self, trial: Trial) -> dict[str, Any]:
+        config = to_plain(self._requests[trial.folder].config)
         return {"config": config, "working_folder": str(Path.cwd())}
 
-    def _announce(self, verb: str, entry: Entry) -> None:
-        job = self._submitted[entry.folder]
-        nodes, ranks, device = self._requests[entry.folder].allocation
-        print(f"{verb:<9} job {job.job_id}: {entry.name}, {nodes} x {ranks} ranks on {device}")
-        print(f"{'':<9} log {job.log}", flush=True)
+    def _log(self, verb: str, trial: Trial) -> None:
+        allocation = self._requests[trial.folder].allocation
+        log_submission(verb, trial.name, self._submitted[trial.folder], allocation)
+
+    @functools.cached_property
+    def _queue(self) -> dict[str, queue.Status]:
+        """The queue as it was when first needed. One squeue call serves all jobs."""
+        return queue.my_jobs()
+
+    def _status(self, job: Submitted) -> queue.Status:
+        return self._queue.get(job.job_id, queue.PURGED)
+
+
+def _last_submitted(folder: Path) -> Submitted | None:
+    try:
+        return Submitted(**json.loads((folder / run_folder.SUBMITTED).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None

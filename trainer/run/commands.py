@@ -1,0 +1,105 @@
+"""`train` and `verify`, from a config to a result. The commands and the Python API both call these.
+
+torch is imported only on the ranks, so that a bad config is refused without waiting for it.
+"""
+
+import gc
+import logging
+from dataclasses import replace
+from functools import partial
+
+from meshmoe.launch.launcher import under_torchrun
+from meshmoe.launch.rank import Rank
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.engine.ranks import expect_ranks, run_on_ranks
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.attempt import check_and_attempt
+from meshmoe.trainer.run.preflight import least_world_size, prepare_job
+from meshmoe.trainer.verify.precision import in_fp32
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: RunConfig) -> float | None:
+    """Train, and return the final evaluation loss, or else the final training loss.
+
+    After a stop signal the run saves a checkpoint, and this raises `SystemExit`.
+    """
+    ending = check_and_attempt(config)
+    if ending.stop_signal:
+        # A failing status keeps a script from running its next command on an unfinished run.
+        # torchrun is the exception, as it would restart ranks that fail.
+        raise SystemExit(0 if under_torchrun() else 128 + ending.stop_signal)
+    return ending.loss
+
+
+def verify(config: RunConfig) -> bool:
+    """Run a few steps in the config's layout and in one process, and return whether they agree."""
+    if config.checkpoint.init_from or config.checkpoint.resume_from:  # verify reads no checkpoint
+        config = replace(config, model=config.model.without_source())
+    if settings := config.model.moe.layout_dependent_settings():
+        raise UserError(
+            f"verify has no reference for this run: with {' and '.join(settings)}, what is "
+            "learnt depends on the layout by design. Verify the layout without that."
+        )
+    expect_ranks(least_world_size(config))
+    job = prepare_job(config)
+    return run_on_ranks(partial(_verify_rank, job), job)
+
+
+def _verify_rank(job: Job, rank: Rank) -> bool:
+    """Compare in fp32 and, if that passes, in the run's low precision. Runs on every rank."""
+    import torch
+
+    from meshmoe.trainer.checks.selection import choose_kernels
+    from meshmoe.trainer.checks.trials import try_kernels
+    from meshmoe.trainer.metrics.summary import rank_tables
+    from meshmoe.trainer.parallel.world import from_first_rank, joined
+    from meshmoe.trainer.verify.compare import compare
+    from meshmoe.trainer.verify.low_precision import compare_in_low_precision
+    from meshmoe.trainer.verify.shrink import free_memory, shrink_to_fit
+
+    def log(*lines: str) -> None:
+        if rank.index == 0:
+            logger.info("\n".join(lines))
+
+    trials = try_kernels(job, rank)
+    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        job = choose_kernels(job, trials)
+        # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
+        ranks_sharing_memory = rank.local_size if device.type == "cpu" else 1
+        shrunk = None
+        if rank.index == 0:
+            shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory)
+        job, changes = from_first_rank(shrunk)  # type: ignore[misc]
+
+        log(_heading(job, device.type))
+        log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout))
+        if changes:
+            log("This run does not fit in one process, so both sides are shrunk:")
+            log(*(f"  {change}" for change in changes))
+        report = compare(in_fp32(job), device)
+        log("", *report.table())
+
+        precision = job.lowest_precision
+        if report.passed and precision != "fp32":
+            log(
+                f"\nIn {precision}, with the run's kernels. "
+                "The bounds follow the reference's rounding:"
+            )
+            if job.config.train.compile:
+                torch.compiler.reset()  # or the fp32 graphs count towards the recompile limit
+            gc.collect()
+            report = compare_in_low_precision(job, device)
+            log("", *report.table())
+        log(report.verdict())
+        # Only rank 0 fails: if another did, the launcher could kill it before it has printed.
+        return report.passed or rank.index != 0
+
+
+def _heading(job: Job, device_type: str) -> str:
+    world_size, precision = job.layout.world_size, job.lowest_precision
+    ranks = "1 rank" if world_size == 1 else f"{world_size} ranks"
+    precisions = "fp32" if precision == "fp32" else f"fp32 and in {precision}"
+    return f"verify: {ranks} on {device_type} against one process, in {precisions}"
