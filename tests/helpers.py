@@ -1,3 +1,5 @@
+"""Small configs, jobs and runs, and the assertions that tests throughout the suite share."""
+
 import functools
 import json
 import os
@@ -12,11 +14,11 @@ from omegaconf import OmegaConf
 
 from benchmarks.runs import ROOT, read_metrics
 from meshmoe.models.config import KernelsConfig
-from meshmoe.trainer.cli.train import train
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.compose.overrides import normalise
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import key_types, parse
+from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.run.preflight import prepare_job
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
@@ -36,43 +38,47 @@ SMALL = [
     "schedule.warmup_steps=1",
     "eval.every=0",
 ]
-# On a GPU, each `auto` would cost a trial.
+# Fixes every kernel, because on a GPU each `auto` would time the candidates first.
 NO_TRIAL = "ep_plan.backend=fused " + " ".join(
     f"kernels.{key}=torch" for key in vars(KernelsConfig())
 )
 
 
 def words(*overrides):
+    """Split strings such as "a=1 b=2" into one list of command-line arguments."""
     return [word for text in overrides for word in text.split()]
 
 
 def compose(*overrides):
+    """Return the config that `meshmoe train` would run with these arguments."""
     return App("train", words(*overrides)).config()
 
 
 @functools.cache
 def _with_presets(*presets):
-    plain = OmegaConf.to_container(App("train", presets).composed())
-    return json.dumps({key: value for key, value in plain.items() if key != "hydra"})
+    """Return the merged presets as JSON, so that each caller parses a fresh copy."""
+    values = OmegaConf.to_container(App("train", presets).composed())
+    return json.dumps({key: value for key, value in values.items() if key != "hydra"})
 
 
 def small_config(*overrides):
-    """`compose(*SMALL, *overrides)`. Hydra is slow, so it runs once for each choice of presets."""
-    typed = words(*SMALL, *overrides)
-    keys = [word for word in typed if word.partition("=")[0] in key_types()]
-    presets = [word for word in typed if word not in keys]
-    if re.search(r"model\.path|init_from|\$|=\{", " ".join(typed)) or not all(
-        re.fullmatch(r"(?!model=|experiment=)\w+=\w+", word) for word in presets
-    ):
-        return compose(*typed)
-    plain = json.loads(_with_presets(*presets))
-    for one in PARSER.parse_overrides([normalise(word, [], sweep=False) for word in keys]):
-        *sections, name = one.key_or_group.split(".")
-        functools.reduce(dict.get, sections, plain)[name] = one.value()
-    return parse(RunConfig, plain)
+    """Return `compose(*SMALL, *overrides)`. Hydra is slow, so it runs once a choice of presets."""
+    arguments = words(*SMALL, *overrides)
+    keys = [word for word in arguments if word.partition("=")[0] in key_types()]
+    presets = [word for word in arguments if word not in keys]
+    simple_values = not re.search(r"model\.path|init_from|\$|=\{", " ".join(arguments))
+    simple_presets = all(re.fullmatch(r"(?!model=|experiment=)\w+=\w+", word) for word in presets)
+    if not (simple_values and simple_presets):
+        return compose(*arguments)
+    values = json.loads(_with_presets(*presets))
+    for override in PARSER.parse_overrides([normalise(word, [], sweep=False) for word in keys]):
+        *sections, name = override.key_or_group.split(".")
+        functools.reduce(dict.get, sections, values)[name] = override.value()
+    return parse(RunConfig, values)
 
 
 def small_job(*overrides):
+    """Return the job for `small_config`, as it is after the preflight checks."""
     return prepare_job(small_config(*overrides))
 
 
@@ -85,21 +91,23 @@ def small_run(*overrides):
 
 
 def column(rows, key):
+    """Return one metric from each row, or None where a row lacks it."""
     return [row.get(key) for row in rows]
 
 
 def shell(*command, timeout=150, **options):
+    """Run a command to its end, and capture its output as text."""
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def assert_within_bounds(actual, expected):
-    """Each tensor within 1e-4 of its own norm plus 1e-7 of the global norm."""
+    """Assert that each tensor is off by at most 1e-4 of its norm plus 1e-7 of the global norm."""
     assert actual.keys() == expected.keys()
     total = sum(tensor.double().square().sum() for tensor in expected.values()).sqrt()
     for name, tensor in expected.items():
         assert (actual[name] - tensor).norm() <= 1e-4 * tensor.norm() + 1e-7 * total, name
 
 
-def planted(fault):
-    """The arguments after `python`, and the environment, of a meshmoe with this fault."""
-    return ["-m", "tests.planted"], {**os.environ, "FAULT": fault, "PYTHONPATH": str(ROOT)}
+def with_fault(fault):
+    """Return Python's arguments and environment for a meshmoe with this fault injected."""
+    return ["-m", "tests.fault_injection"], {**os.environ, "FAULT": fault, "PYTHONPATH": str(ROOT)}

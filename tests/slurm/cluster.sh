@@ -83,7 +83,7 @@ EOF
     munged --force --key-file="$dir/munge.key" --socket="$dir/munge.sock" \
         --pid-file="$dir/munged.pid" --log-file="$dir/munged.log" --seed-file="$dir/munged.seed"
     slurmctld -c
-    # The nodes' cores are pretended. Ranks that share real ones need batch scheduling.
+    # The nodes claim more cores than there are. Ranks that share a core need batch scheduling.
     chrt --batch 0 slurmd -N n1
     chrt --batch 0 slurmd -N n2
     wait_for '[[ $(timeout 5 sinfo -h -p ci -t idle -o %D) == 2 ]]' || {

@@ -1,3 +1,5 @@
+"""Starts a two-node SLURM cluster for the session, and empties its queue after each test."""
+
 import os
 import shlex
 import subprocess

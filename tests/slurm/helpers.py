@@ -1,3 +1,6 @@
+"""Copies of the code with a fault injected, and queries to the test cluster."""
+
+import inspect
 import json
 import re
 import shutil
@@ -6,25 +9,28 @@ import sys
 import time
 from pathlib import Path
 
+from meshmoe.trainer.engine.loop import Run
 from tests.helpers import ROOT, SMALL, shell, words
 
 TWO_BY_TWO = "parallel=ep4_fsdp hydra.launcher.nodes=2"
-LEAVE = "hydra.launcher.wait=false"
+NO_WAIT = "hydra.launcher.wait=false"
 
-# Added to a copy's trainer/engine/loop.py. Each rank runs `plant` at the start of every step.
+# Each rank calls this method at the start of every step. HOOK is appended to a copy of its file.
+EVERY_STEP = Run.lr
+HOOKED_FILE = Path(inspect.getfile(EVERY_STEP)).resolve().relative_to(ROOT)
 HOOK = """
-import os, signal, sys
+import os, signal, sys, time
 from pathlib import Path
 
 RANK = int(os.environ.get("SLURM_PROCID", 0))
 ATTEMPT = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-_lr = Run.lr
+_original = {method}
 
-def _planted(run, step):
+def _with_fault(run, step):
     {fault}
-    return _lr(run, step)
+    return _original(run, step)
 
-Run.lr = _planted
+{method} = _with_fault
 """
 
 
@@ -37,6 +43,7 @@ def jobs(*filters):
 
 
 def field(job, name):
+    """Return one field of `scontrol show job`."""
     return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
 
 
@@ -48,17 +55,19 @@ def wait_until(condition, seconds=120):
 
 
 def ended(job, seconds=150):
+    """Wait for the job to leave the queue. Return its state and how often it was requeued."""
     wait_until(lambda: job not in jobs(), seconds)
     return field(job, "JobState"), int(field(job, "Restarts"))
 
 
 def checkout(fault="pass"):
-    """A copy of the code as the working folder, as a user's checkout is. Returns its command."""
-    for name in ("hydra_plugins", "meshmoe"):
-        shutil.copytree(ROOT / name, name, dirs_exist_ok=True)
+    """Make the working directory a checkout that runs `fault` each step. Return its command."""
+    for name in ("meshmoe", "conf", "launch", "models", "trainer", "hydra_plugins"):
+        shutil.rmtree(name, ignore_errors=True)
+        shutil.copytree(ROOT / name, name, symlinks=True)
     shutil.copy(ROOT / "train.py", ".")
-    with Path("meshmoe/trainer/engine/loop.py").open("a") as file:
-        file.write(HOOK.format(fault=fault))
+    with HOOKED_FILE.open("a") as file:
+        file.write(HOOK.format(fault=fault, method=EVERY_STEP.__qualname__))
     return [sys.executable, "train.py", *SMALL]
 
 
@@ -67,16 +76,18 @@ def submit(train, *overrides):
 
 
 def record(folder="run"):
+    """Return the id and the log of the job that was last submitted for a run."""
     submitted = json.loads(Path(folder, "slurm.json").read_text())
     return submitted["job_id"], Path(submitted["log"])
 
 
 def reached(step, folder="run"):
+    """Wait until the run has logged this step."""
     rows = Path(folder, "metrics.jsonl")
     wait_until(lambda: rows.exists() and rows.read_text().count("\n") >= step)
 
 
 def wandb_files(folder="run"):
-    """The names that the attempts' files have, and the one that each should have."""
+    """Return the names of the attempts' wandb files, and the name that each should have."""
     identity = json.loads(Path(folder, "run.json").read_text())["wandb_id"]
     return [file.name for file in Path(folder).rglob("*.wandb")], f"run-{identity}.wandb"

@@ -13,9 +13,10 @@ from pathlib import Path
 import pytest
 
 from meshmoe.launch.slurm import queue, step
-from tests.helpers import column, read_metrics, shell, small_run, words
+from tests.helpers import SMALL, column, read_metrics, shell, small_run, words
 from tests.slurm.helpers import (
-    LEAVE,
+    HOOKED_FILE,
+    NO_WAIT,
     TWO_BY_TWO,
     checkout,
     ended,
@@ -25,6 +26,11 @@ from tests.slurm.helpers import (
     slurm,
     submit,
     wait_until,
+)
+from tests.trainer.sweep.test_snapshot import (
+    USER_ARGUMENTS,
+    edit_user_code,
+    install_beside_user_code,
 )
 
 pytestmark = pytest.mark.timeout(400)
@@ -40,7 +46,7 @@ def local_losses(*overrides):
 
 def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     train = checkout()
-    settings = TWO_BY_TWO, LEAVE, "run_dir=run device=auto"
+    settings = TWO_BY_TWO, NO_WAIT, "run_dir=run device=auto"
     settings += "hydra.launcher.additional_parameters.hold=true", "hydra.launcher.setup=cd"
     settings += ("hydra.launcher.additional_parameters.export=MASTER_ADDR,SLURM_CONF",)
     script = submit(train, *settings, "hydra.launcher.dry_run=true").stdout
@@ -52,8 +58,8 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     assert "in queue" in submit(train, *settings).stdout and jobs() == [job]
     assert f"scancel {job}" in submit(train, *settings, "seed=1").stderr
 
-    for edited in ("trainer/engine/loop.py", "trainer/run/slurm_task.py", "conf/config.yaml"):
-        Path("meshmoe", edited).write_text("raise SystemExit('a later edit')")
+    for edited in (HOOKED_FILE, "trainer/run/slurm_task.py", "conf/config.yaml"):
+        Path(edited).write_text("raise SystemExit('a later edit')")
     slurm("scontrol", "release", job)
     assert ended(job) == ("COMPLETED", 0)
     assert (field(job, "NumNodes"), field(job, "NumTasks")) == ("2", "4")
@@ -61,35 +67,50 @@ def test_a_queued_job_runs_the_code_and_config_that_were_submitted():
     assert "Warning" not in log.read_text() and "[W" not in log.read_text()
 
 
+def test_an_installed_meshmoe_runs_the_users_packages_as_they_were_submitted(monkeypatch):
+    install_beside_user_code(monkeypatch)
+    train = sys.executable, "-P", "-m", "meshmoe", "train", *SMALL, *USER_ARGUMENTS
+    held = "hydra.launcher.additional_parameters.hold=true"
+    result = submit(train, held, NO_WAIT, "parallel=ep2_fsdp run_dir=run")
+    assert result.returncode == 0, result.stderr
+    edit_user_code()
+    job, log = record()
+    slurm("scontrol", "release", job)
+    assert ended(job) == ("COMPLETED", 0)
+    assert "the submitted router" in log.read_text() and len(losses("run")) == 3
+
+
 def test_an_exception_on_rank_3_fails_the_job_and_is_shown():
-    raising = "Path('raised').touch(); raise ZeroDivisionError('planted on rank three')"
+    raising = "Path('raised').touch(); raise ZeroDivisionError('injected on rank three')"
     result = submit(checkout(f"if step == 2 and RANK == 3: {raising}"), TWO_BY_TWO, "run_dir=run")
     assert time.time() - Path("raised").stat().st_mtime < 60
     job, log = record()
     assert result.returncode == 1 and ended(job) == ("FAILED", 0)
     for text in (result.stderr, log.read_text()):
         assert "rank 3 failed:" in text and text.count("Traceback") == 1
-        assert "ZeroDivisionError: planted on rank three" in text
+        assert "ZeroDivisionError: injected on rank three" in text
 
 
-def test_a_sweep_of_four_with_one_failure_keeps_its_cap_and_then_does_what_is_left():
+def test_a_sweep_of_four_with_one_failure_keeps_its_cap_and_a_rerun_submits_the_rest():
     failing = "run.job.config.seed == 1 and run.job.layout.expert == 2 and RANK == 0"
-    train = checkout(f"if {failing}: raise KeyError('planted')")
+    train = checkout(f"if {failing}: raise KeyError('injected')")
     settings = "-m seed=1,2 parallel=fsdp,ep2_fsdp run_dir=sweep hydra.launcher.array_parallelism=1"
     command = [*train, "hydra/launcher=slurm", *words(settings)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as one:
+    ) as process:
         running = set()
-        wait_until(lambda: running.add(len(jobs("-t", "R"))) or one.poll() is not None, 240)
-        out, errors = one.communicate()
-    assert one.returncode == 1 and max(running) == 1
+        wait_until(lambda: running.add(len(jobs("-t", "R"))) or process.poll() is not None, 240)
+        out, errors = process.communicate()
+    assert process.returncode == 1 and max(running) == 1
     assert errors.endswith("error: 1 of 4 jobs failed: parallel=ep2_fsdp,seed=1\n")
-    assert out.count("(training loss)") == 3 and "FAILED: rank 0 failed: KeyError: 'planted'" in out
+    assert (
+        out.count("(training loss)") == 3 and "FAILED: rank 0 failed: KeyError: 'injected'" in out
+    )
     assert all("_" in record(job)[0] for job in Path("sweep").glob("parallel=*"))
 
     result = submit(checkout(), settings)
-    assert result.returncode == 0 and "KeyError: 'planted'" in result.stderr
+    assert result.returncode == 0 and "KeyError: 'injected'" in result.stderr
     assert (result.stdout.count("has run already"), result.stdout.count("submitted")) == (3, 1)
     assert losses("sweep/parallel=ep2_fsdp,seed=1") == local_losses("seed=1")
 
@@ -109,25 +130,26 @@ def test_what_slurm_refuses_is_shown_and_leaves_nothing():
     assert "Traceback" not in result.stderr and not Path("runs").exists()
 
 
-def own_script(*lines):
+def submit_script(*lines):
+    """Submit a batch script as a user would write it, and return the job's id."""
     Path("job.sh").write_text("\n".join(["#!/bin/bash", *lines, ""]))
     return slurm("sbatch", "--parsable", "-N2", "--ntasks-per-node=2", "job.sh").strip()
 
 
-def test_two_sruns_at_once_keep_apart_even_with_a_late_rank():
-    """One folder for each run, and a port for each, in a user's own script."""
+def test_two_concurrent_sruns_do_not_collide_even_with_a_late_rank():
+    """In one batch script, each run gets a separate folder and rendezvous port."""
     late = shlex.join(["bash", "-c", 'sleep $((SLURM_PROCID == 1 ? 2 : 0)); exec "$@"', "-"])
     srun = f"srun --overlap {late} {shlex.join(checkout())} parallel=ep4_fsdp"
-    job = own_script(f"{srun} seed=0 &", f"{srun} seed=1 && wait $!")
+    job = submit_script(f"{srun} seed=0 &", f"{srun} seed=1 && wait $!")
     assert ended(job) == ("COMPLETED", 0)
     found = sorted(losses(run) for run in Path("runs").iterdir())
     expected = sorted(column(small_run(f"seed={seed}"), "loss") for seed in (0, 1))
     assert found == [pytest.approx(one, abs=1e-5) for one in expected]
 
 
-def test_two_submissions_at_once_keep_apart():
+def test_two_concurrent_submissions_do_not_collide():
     command = [*checkout(), "hydra/launcher=slurm", "parallel=ep2_fsdp"]
-    holding = "hydra.launcher.additional_parameters.hold=true", LEAVE
+    holding = "hydra.launcher.additional_parameters.hold=true", NO_WAIT
     both = [subprocess.Popen([*command, *holding, f"seed={seed}"]) for seed in (0, 1)]
     assert [one.wait(120) for one in both] == [0, 0]
     first, second = Path("runs").iterdir()
@@ -143,28 +165,28 @@ def test_under_a_users_srun_a_mistake_is_shown_once():
     assert result.stderr.count("top_k=13") == 1 and "Traceback" not in result.stderr
 
 
-def test_a_shell_in_a_job_is_no_rank_but_the_tasks_of_its_srun_are():
+def test_a_shell_in_a_job_is_not_a_rank_but_the_tasks_of_its_srun_are():
     show = "from meshmoe.launch.launcher import rank_from_environment as r; "
     show += "print('is', r() and r().world_size)"
     python = shlex.join([sys.executable, "-c", show])
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     script = '[ "$SLURM_PROCID" = 0 ] || exit 0; '  # the other task has no terminal
     script += f"{python} >shell.txt; srun --overlap -n2 {python} >tasks.txt"
     command = ["srun", "-n2", "--pty", "bash", "-c", script]
-    subprocess.run(command, stdin=theirs, stdout=theirs, timeout=60, check=True)
-    os.close(ours)
+    subprocess.run(command, stdin=terminal, stdout=terminal, timeout=60, check=True)
+    os.close(controller)
     assert Path("shell.txt").read_text() == "is None\n"
     assert Path("tasks.txt").read_text() == "is 2\n" * 2
 
 
-def test_a_node_whose_name_is_no_hosts_is_found_by_its_address(monkeypatch):
+def test_a_node_whose_name_does_not_resolve_is_found_by_its_address(monkeypatch):
     def unknown(*args):
         raise socket.gaierror
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
     monkeypatch.delenv("MASTER_ADDR")
     monkeypatch.setenv("SLURM_STEP_NODELIST", "n[1-2]")
-    assert step.meeting_host() == "127.0.0.1"
+    assert step.rendezvous_host() == "127.0.0.1"
     assert not queue.has_gpus(None)
 
 

@@ -12,7 +12,7 @@ from benchmarks.soak import learnt
 from meshmoe.trainer.run import slurm_task
 from tests.helpers import read_metrics, small_run, words
 from tests.slurm.helpers import (
-    LEAVE,
+    NO_WAIT,
     TWO_BY_TWO,
     checkout,
     ended,
@@ -24,7 +24,7 @@ from tests.slurm.helpers import (
     wait_until,
     wandb_files,
 )
-from tests.slurm.test_jobs import own_script
+from tests.slurm.test_jobs import submit_script
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -35,56 +35,56 @@ SLOW = "time.sleep(0.5 * (ATTEMPT == 0))"
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    os.chdir(tmp_path_factory.mktemp("unbroken"))
+def uninterrupted(tmp_path_factory):
+    os.chdir(tmp_path_factory.mktemp("uninterrupted"))
     return learnt(small_run(STEPS, "parallel=ep4_fsdp"))
 
 
-def assert_requeued_once(job, unbroken):
+def assert_requeued_once(job, uninterrupted):
     assert ended(job, 240) == ("COMPLETED", 1)
-    assert learnt(read_metrics("run")) == unbroken
+    assert learnt(read_metrics("run")) == uninterrupted
     assert len(list(Path("run/checkpoints").iterdir())) == 2
     assert not Path("run/metrics.undone.jsonl").exists()
     files, expected = wandb_files()
     assert files == [expected] * 2
 
 
-def test_one_rank_is_signalled_in_mid_step_and_then_all(unbroken):
+def test_one_rank_is_signalled_in_mid_step_and_then_all(uninterrupted):
     everyone = "os.system('scancel --signal=USR2 $SLURM_JOB_ID')"
     fault = (
         f"if (step, RANK, ATTEMPT) == (5, 2, 0): signal.raise_signal({signal.SIGUSR2}); {everyone}"
     )
     result = submit(checkout(fault), RUN)
     assert result.returncode == 0, result.stderr
-    assert_requeued_once(record()[0], unbroken)
+    assert_requeued_once(record()[0], uninterrupted)
 
 
-def test_a_job_that_reaches_its_time_limit(unbroken):
+def test_a_job_that_reaches_its_time_limit(uninterrupted):
     # SLURM may signal a minute early, so the second attempt is given longer.
     limit = "hydra.launcher.timeout_min=2 hydra.launcher.signal_delay_s=60"
-    assert submit(checkout(SLOW), RUN, LEAVE, limit).returncode == 0
+    assert submit(checkout(SLOW), RUN, NO_WAIT, limit).returncode == 0
     job, log = record()
     wait_until(lambda: field(job, "Restarts") == "1", 150)
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=10")
-    assert_requeued_once(job, unbroken)
+    assert_requeued_once(job, uninterrupted)
     assert "DUE TO TIME LIMIT" not in log.read_text()
 
 
-def test_a_job_of_an_array_is_pre_empted(unbroken):
+def test_a_job_of_an_array_is_pre_empted(uninterrupted):
     sweep = f"{STEPS} {TWO_BY_TWO} logger=wandb -m seed=0,1 run_dir=sweep"
     assert (
-        submit(checkout(SLOW), sweep, LEAVE, "hydra.launcher.array_parallelism=1").returncode == 0
+        submit(checkout(SLOW), sweep, NO_WAIT, "hydra.launcher.array_parallelism=1").returncode == 0
     )
     Path("run").symlink_to("sweep/seed=0")
     slurm("scontrol", "hold", other := record("sweep/seed=1")[0])
     reached(3)
     slurm("sbatch", "-p", "urgent", "-N2", "--exclusive", "--wrap", "sleep 1")
-    assert_requeued_once(record()[0], unbroken)
+    assert_requeued_once(record()[0], uninterrupted)
     assert field(other, "Restarts") == "0"
 
 
 def test_scancel_saves_and_does_not_requeue():
-    assert submit(checkout(SLOW), RUN, LEAVE).returncode == 0
+    assert submit(checkout(SLOW), RUN, NO_WAIT).returncode == 0
     reached(3)
     slurm("scancel", job := record()[0])
     assert ended(job) == ("CANCELLED", 0)
@@ -92,7 +92,7 @@ def test_scancel_saves_and_does_not_requeue():
     assert saved.name == f"step-{len(read_metrics('run')):06d}"
 
 
-def test_after_sigkill_the_same_command_goes_on_under_the_same_id(unbroken):
+def test_after_sigkill_the_same_command_resumes_with_the_same_wandb_id(uninterrupted):
     dying = "Path('died').touch(); os.kill(os.getpid(), signal.SIGKILL)"
     train = checkout(f"if (step, RANK) == (120, 1) and not Path('died').exists(): {dying}")
     saving = "checkpoint.every=50 checkpoint.background=false"
@@ -100,17 +100,17 @@ def test_after_sigkill_the_same_command_goes_on_under_the_same_id(unbroken):
     assert result.returncode == 1 and "task 1: Killed" in result.stderr
     assert submit(train, RUN, saving).returncode == 0
     assert "resumes  after step 100" in record()[1].read_text()
-    assert learnt(read_metrics("run")) == unbroken
+    assert learnt(read_metrics("run")) == uninterrupted
     files, expected = wandb_files()
     assert files == [expected] * 2
 
 
-def test_a_users_own_script_is_requeued_on_the_warning_signal(unbroken):
+def test_a_users_batch_script_is_requeued_on_the_time_limit_signal(uninterrupted):
     train = [*checkout(SLOW), *words(STEPS, "parallel=ep4_fsdp run_dir=run logger=wandb")]
-    job = own_script(f"srun {shlex.join(train)}")
+    job = submit_script(f"srun {shlex.join(train)}")
     reached(3)
     subprocess.run(["scancel", "--signal=USR2", job], check=True)
-    assert_requeued_once(job, unbroken)
+    assert_requeued_once(job, uninterrupted)
 
 
 def test_a_job_that_has_not_advanced_is_not_requeued_again(monkeypatch):

@@ -1,4 +1,4 @@
-"""A whole run on a GPU. It imports little, as `make gpu-check` may have few packages."""
+"""A full run on a GPU. It imports little, as `make gpu-check` may have few packages."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Whole runs: what they learn, print and leave behind."""
+"""End-to-end runs: what they learn, print and leave behind."""
 
 import contextlib
 import math
@@ -89,7 +89,7 @@ def test_16_bit_runs_follow_the_fp32_one(precision):
     assert rows[0].get("loss_scale") == (2**16 if precision == "fp16" else None)
 
 
-def test_fp16_overflow_lowers_the_scale_and_is_no_failure(capsys):
+def test_fp16_overflow_lowers_the_scale_and_is_not_a_failure(capsys):
     rows = small_run(
         "precision=fp16 model.moe.z_loss_weight=1e3 train.steps=16 train.max_skipped_steps=1"
     )
@@ -109,13 +109,13 @@ def test_a_loss_that_stays_non_finite_stops_the_run(capsys):
 
 
 def test_a_terminal_gets_a_progress_bar():
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*TRAIN, *SMALL], stdout=theirs, env=env) as process:
-        os.close(theirs)
+    with subprocess.Popen([*TRAIN, *SMALL], stdout=terminal, env=env) as process:
+        os.close(terminal)
         shown = b""
         with contextlib.suppress(OSError):  # how Linux says that the other end has closed
-            while chunk := os.read(ours, 65536):
+            while chunk := os.read(controller, 65536):
                 shown += chunk
     assert process.returncode == 0
     assert re.search(r"━.*3/3.*loss \d.*tokens/s.*left", shown.decode())
@@ -123,18 +123,18 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def wandb_records(file):
-    """A 7-byte header, then LevelDB log blocks of 32 KiB."""
-    data, at, whole = file.read_bytes(), 7, b""
+    """Yield the records of a .wandb file: a 7-byte header, then LevelDB log blocks of 32 KiB."""
+    data, at, record = file.read_bytes(), 7, b""
     while at + 7 <= len(data):
         if (left := -at % 32768) and left < 7:
             at += left
             continue
         _, length, kind = struct.unpack_from("<IHB", data, at)
-        whole += data[at + 7 : at + 7 + length]
+        record += data[at + 7 : at + 7 + length]
         at += 7 + length
-        if kind in (1, 4):  # a whole record, or the last piece of one
-            yield Record.FromString(whole)
-            whole = b""
+        if kind in (1, 4):  # a complete record, or the last fragment of one
+            yield Record.FromString(record)
+            record = b""
 
 
 def test_wandb_gets_one_run_for_each_job():

@@ -1,3 +1,5 @@
+"""Presets, overrides and users' YAML files, from the command line to a `RunConfig`."""
+
 import re
 import sys
 from pathlib import Path
@@ -26,16 +28,19 @@ def test_default_presets_agree_with_the_dataclasses():
     assert compose() == RunConfig()
 
 
-# These need a model to load, and have their tests in tests/trainer/weights and planner.
+# These need a model to load, and have their tests in tests/trainer/pretrained and planner.
 LOADING = "pretrained", "qwen3_30b_sft"
 PRESETS = [file for file in sorted(reference.PRESETS.glob("*/*.yaml")) if file.stem not in LOADING]
 
 
 @pytest.mark.parametrize("file", PRESETS, ids=lambda f: f.stem)
 def test_every_preset_composes(file):
-    needs_path = file.stem in ("text", "tokens") or file.stem == "shakespeare"
-    source = "data.sources.a.path=x data.sources.a.weight=1" * (file.stem == "mixture")
-    config = compose(f"{file.parent.name}={file.stem}", "data.path=x" * needs_path, source)
+    required = ""
+    if file.stem in ("text", "tokens", "shakespeare"):
+        required = "data.path=x"
+    elif file.stem == "mixture":
+        required = "data.sources.a.path=x data.sources.a.weight=1"
+    config = compose(f"{file.parent.name}={file.stem}", required)
     assert (config == RunConfig()) == bool(re.search("# The default|sweeper", file.read_text()))
 
 
@@ -82,6 +87,7 @@ def test_a_users_preset_joins_a_group_with_flags_between_overrides():
         RECIPE.encode("utf-8-sig"),
         RECIPE.replace("\n", "\r\n").encode("utf-8-sig"),
         RECIPE.encode("utf-16"),
+        f"\ufeff{RECIPE}".encode("utf-16-be"),
         RECIPE.partition("\n")[2].encode(),
         f"# A title\n{RECIPE}".encode(),
     ],
@@ -102,6 +108,8 @@ def test_a_yaml_file_means_the_same_however_it_was_saved(saved):
         ("num_layers: 1\nnum_layers: 2\n", "duplicate key"),
         ("- 1\n", "key: value"),
         (b"a: \xe9\n", "not UTF-8"),
+        ("a: 1\n".encode("utf-16-le"), "not UTF-8"),  # without a byte-order mark
+        ("a: 1\n".encode("utf-16")[:-1], "not UTF-8"),
     ],
 )
 def test_a_broken_file_is_named(content, message):
@@ -110,7 +118,19 @@ def test_a_broken_file_is_named(content, message):
         compose("--config-dir mine model=x")
 
 
-def test_a_preset_that_a_packaged_one_would_hide_is_an_error():
+def test_a_suffix_in_capitals_is_found():
+    write("model/wide.YAML", "hidden_size: 64")
+    write("long.YML", "seed: 4")
+    config = compose("--config-dir mine --config-name long.YML model=wide")
+    assert (config.model.hidden_size, config.seed) == (64, 4)
+
+
+@pytest.mark.parametrize("folder", ["conf", "meshmoe/conf"])
+def test_the_packaged_folder_as_config_dir_does_not_shadow_itself(folder):
+    assert App("train", ["--config-dir", str(ROOT / folder)]).config() == RunConfig()
+
+
+def test_a_preset_that_a_packaged_one_would_shadow_is_an_error():
     write("model/bench.yaml", "num_layers: 9\n")
     with pytest.raises(UserError, match=r"mine/model/bench\.yaml would be ignored"):
         compose("--config-dir mine model=bench")
@@ -126,8 +146,8 @@ def test_a_preset_that_a_recipe_would_override_is_an_error(choice):
         with pytest.raises(UserError, match=f"parallel={preset} would be overridden.*to 4"):
             compose(mine, f"parallel={preset}")
     assert compose(mine, "parallel=ep4_fsdp optimizer=sgd").optimizer.lr == 0.5
-    settled = compose(mine, "parallel=ep2_fsdp parallel.expert_parallel_size=2")
-    assert settled.parallel.expert_parallel_size == 2
+    explicit = compose(mine, "parallel=ep2_fsdp parallel.expert_parallel_size=2")
+    assert explicit.parallel.expert_parallel_size == 2
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Input past a limit is refused quickly, a URL is no path, and text stays on its line."""
+"""Oversized input, URLs given as paths and multi-line SLURM settings are all refused quickly."""
 
 import resource
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from meshmoe.trainer.cli.main import main
-from tests.helpers import ROOT, SMALL, compose, words
+from tests.helpers import ROOT, SMALL, words
 
 LEVELS = range(1, 10)
 FILES = {
@@ -75,11 +75,3 @@ def test_a_launchers_setting_cannot_leave_its_line(key, capsys):
     settings = "hydra/launcher=slurm", "hydra.launcher.dry_run=true"
     assert main(["train", *SMALL, *settings, f"hydra.launcher.{key}=a\ntouch b"]) == 1
     assert "must be one line" in capsys.readouterr().err
-
-
-def test_a_suffix_in_capitals_is_found():
-    Path("mine/model").mkdir(parents=True)
-    Path("mine/model/wide.YAML").write_text("hidden_size: 64")
-    Path("mine/long.YML").write_text("seed: 4")
-    config = compose("--config-dir mine --config-name long.YML model=wide")
-    assert (config.model.hidden_size, config.seed) == (64, 4)

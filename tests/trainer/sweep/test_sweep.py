@@ -9,13 +9,13 @@ import pytest
 import yaml
 
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.sweep.names import folder_name
+from meshmoe.trainer.sweep.jobs import folder_name
 from tests.helpers import SMALL, TRAIN, column, read_metrics, words
 
 
 @pytest.fixture
 def sweep(capfd):
-    """Returns the exit status, and what was printed to stdout and stderr."""
+    """Return a function that runs a sweep, and gives its exit status, stdout and stderr."""
     return lambda *overrides: (
         main(["train", "-m", *SMALL, *words(*overrides)]),
         *capfd.readouterr(),
@@ -23,11 +23,12 @@ def sweep(capfd):
 
 
 def table(out):
+    """Return the rows of the results table, each as [job, loss, the rest]."""
     lines = out[out.rindex("\njob  ") :].strip().partition("\n\n")[0].splitlines()
     return [line.split(maxsplit=2) for line in lines[1:]]
 
 
-def test_a_failure_stops_no_other_job_and_the_same_command_does_what_is_left(sweep):
+def test_a_failure_stops_no_other_job_and_the_same_command_runs_the_rest(sweep):
     settings = "run_dir=sweep eval.every=3 optimizer=sgd train.max_skipped_steps=1"
     settings += " checkpoint.every=1 parallel=fsdp,ep2_fsdp"
     status, out, errors = sweep(settings, "optimizer.lr=1e38,0.3")
@@ -77,7 +78,7 @@ def test_every_job_is_checked_before_the_first_starts(sweep, overrides, message)
     assert not list(Path().iterdir())
 
 
-def test_values_that_a_folder_cannot_hold_keep_their_jobs_apart():
+def test_values_that_are_unsafe_in_a_path_get_distinct_folders():
     texts = ["a=b/c", "a=b_c", "a=b c", "a=../..", "a=" + "é" * 300, "a=" + "é" * 301]
     names = [folder_name(text) for text in texts]
     assert len(set(names)) == len(texts) and names[1] == "a=b_c"

@@ -9,11 +9,11 @@ from meshmoe.launch.local import share_cores
 from meshmoe.launch.rank import Rank
 from meshmoe.launch.slurm import step
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.cli.train import train
 from meshmoe.trainer.config.schema import key_types
 from meshmoe.trainer.config.slurm import SlurmConfig
-from meshmoe.trainer.sweep.entry import Entry
-from meshmoe.trainer.sweep.slurm import Slurm
+from meshmoe.trainer.run.commands import train
+from meshmoe.trainer.sweep.jobs import Trial
+from meshmoe.trainer.sweep.slurm import SlurmRunner
 from tests.helpers import SMALL, compose, words
 
 # Each key with the lines that it must put in the script.
@@ -55,7 +55,7 @@ def test_every_key_reaches_the_script(submit):
     assert not list(Path().iterdir())
 
 
-def test_jobs_of_other_sizes_get_arrays_of_their_own(submit):
+def test_jobs_of_different_sizes_get_separate_arrays(submit):
     settings = "hydra/launcher=slurm hydra.launcher.dry_run=true hydra.launcher.nodes=2 device=cuda"
     _, out, _ = submit("-m", *words(settings, "parallel=fsdp,ep2_fsdp,ep4_fsdp"))
     pair, alone = out.split("# For ")[1:]
@@ -113,16 +113,18 @@ def test_a_bad_job_is_refused_before_the_queue(submit, overrides, message):
 
 @pytest.fixture
 def srun(monkeypatch):
-    def give(**variables):
+    """Set the variables of an srun task, and return a function that sets more."""
+
+    def set_variables(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
 
-    give(JOB_ID=7, STEP_ID=0, STEP_NUM_TASKS=11, STEP_TASKS_PER_NODE="4(x2),3")
-    give(PROCID=9, LOCALID=1, NODEID=2, STEP_NODELIST="127.0.0.[1-2,5],other[3-4]")
-    return give
+    set_variables(JOB_ID=7, STEP_ID=0, STEP_NUM_TASKS=11, STEP_TASKS_PER_NODE="4(x2),3")
+    set_variables(PROCID=9, LOCALID=1, NODEID=2, STEP_NODELIST="127.0.0.[1-2,5],other[3-4]")
+    return set_variables
 
 
-def test_a_task_knows_its_place_its_cores_and_its_gpu(srun, monkeypatch):
+def test_a_task_knows_its_rank_its_cores_and_its_gpu(srun, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("meshmoe.launch.local.usable_cores", lambda: 6)
     rank = launcher.rank_from_environment()
@@ -135,26 +137,26 @@ def test_a_task_knows_its_place_its_cores_and_its_gpu(srun, monkeypatch):
     assert launcher.rank_from_environment() == rank
 
 
-def test_jobs_and_steps_meet_on_ports_of_their_own(srun):
+def test_jobs_and_steps_get_different_rendezvous_ports(srun):
     ports = set()
     for job in range(99_990, 100_020):
         for number in range(8):
             srun(JOB_ID=job, STEP_ID=number)
-            ports.add(step.meeting_port())
+            ports.add(step.rendezvous_port())
     assert len(ports) == 240 and max(ports) < 32_768
 
 
-def test_a_lone_task_starts_its_own_ranks(srun):
+def test_a_lone_task_is_not_a_rank(srun):
     srun(STEP_NUM_TASKS=1)
     assert launcher.rank_from_environment() is None
 
 
 def test_the_same_command_asks_for_the_same_once_the_job_has_a_checkpoint():
     def digest():
-        slurm, entry = Slurm(Path("run").absolute()), Entry("run")
+        runner, trial = SlurmRunner(Path("run").absolute()), Trial("run")
         config = compose("device=cpu precision=fp32 train.seq_length=8 run_dir=run")
-        slurm.check(entry, config, SlurmConfig(dry_run=True))
-        return slurm._requests[entry.folder].digest
+        runner.validate(trial, config, SlurmConfig(dry_run=True))
+        return runner._requests[trial.folder].digest
 
     before = digest()
     train(compose("device=cpu precision=fp32 train.seq_length=8 run_dir=run"))

@@ -1,6 +1,6 @@
-"""`python -m tests.planted COMMAND ...` is meshmoe with the fault that $FAULT names.
+"""`python -m tests.fault_injection COMMAND ...` runs meshmoe with the fault in $FAULT.
 
-Ranks import the main module again, so the fault reaches them too.
+The faults are monkeypatches. Ranks import the main module again, so they are patched too.
 """
 
 import itertools

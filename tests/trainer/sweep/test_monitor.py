@@ -1,10 +1,10 @@
-"""What a failed SLURM job's log is boiled down to."""
+"""The error that is extracted from a failed SLURM job's log."""
 
 import pytest
 
 from meshmoe.launch.slurm.queue import Status
 from meshmoe.launch.slurm.submit import Submitted
-from meshmoe.trainer.sweep.follow import what_ended
+from meshmoe.trainer.sweep.monitor import describe_ending
 
 FRAME = '  File "loop.py", line 1, in train'
 EXCEPTION = "RuntimeError: Connection reset by peer"
@@ -21,7 +21,7 @@ def traceback(frames):
 
 def shown(tmp_path, *lines):
     (log := tmp_path / "log.out").write_text("\n".join(lines))
-    return what_ended(Submitted("34", str(log)), Status("FAILED")).splitlines()
+    return describe_ending(Submitted("34", str(log)), Status("FAILED")).splitlines()
 
 
 @pytest.mark.parametrize("frames", [3, 78, 300])
