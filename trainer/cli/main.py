@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's, and return the exit status."""
     for number in set(stop.SIGNALS) - {signal.SIGINT}:
         signal.signal(number, _exit_on_signal)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a config may hold any character
     arguments = list(sys.argv[1:] if argv is None else argv)
     return exit_status(lambda: _dispatch(arguments))
 

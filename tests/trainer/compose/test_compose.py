@@ -185,5 +185,11 @@ def test_help_and_cfg_answer_without_torch(flags):
         assert yaml.safe_load(result.stdout)["seed"] == 0
 
 
+def test_cfg_escapes_what_the_terminals_encoding_lacks(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = shell(*TRAIN, "run_dir=café", "--cfg", "job", "-p", "run_dir")
+    assert (result.returncode, result.stdout) == (0, "caf\\xe9\n")
+
+
 def test_the_config_reference_is_current():
     assert (ROOT / "docs/config.md").read_text() == reference.render() + "\n", "run `make docs`"
