@@ -1,4 +1,8 @@
-"""Remembers the results of kernel trials, in a file for each operation, shape and machine."""
+"""Caches the results of kernel trials on disk, in one file per workload and kind of GPU.
+
+A file's name is a hash of everything that a result depends on, so an entry is never invalidated:
+after a change of GPU, library or source, it is simply not found.
+"""
 
 import contextlib
 import functools
@@ -16,13 +20,16 @@ from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.checks.devices import versions
 from meshmoe.trainer.checks.result import Result
 
-# All that a kernel, its launch or its check is made of.
+# The source files of the kernels, their launches and their checks.
 _SOURCES = (
-    *("models/**/*.py", "trainer/checks/**/*.py", "trainer/compat.py"),
-    *(f"trainer/parallel/{name}.py" for name in ("context/*", "expert/*")),
+    "models/**/*.py",
+    "trainer/checks/**/*.py",
+    "trainer/compat.py",
+    "trainer/parallel/context/*.py",
+    "trainer/parallel/expert/*.py",
 )
-# An exception, a hang or a lack of memory may be the machine's doing, so those are tried again.
-_LASTING = "passed", "wrong", "crashed", "skipped"
+# An exception, a hang or a lack of memory may be transient, so those are not cached.
+_CACHED_OUTCOMES = "passed", "wrong", "crashed", "skipped"
 
 
 def folder() -> Path:
@@ -36,12 +43,17 @@ def _source_digest() -> str:
 
 
 def describe(device: torch.device) -> str:
-    """Tell GPUs apart without opening one. A MIG slice has fewer multiprocessors."""
+    """Identify the kind of a GPU without creating a CUDA context on it.
+
+    The SM count tells a MIG slice from the full GPU.
+    """
     card = torch.get_device_module(device).get_device_properties(device.index)
     return f"{card.name}, sm{card.major}{card.minor}, {card.multi_processor_count} SMs"
 
 
 class Entry:
+    """The cached results of all candidate kernels on one workload."""
+
     def __init__(self, device: torch.device, precisions: list[str], workload: str) -> None:
         self._about = {
             "device": describe(device),
@@ -62,19 +74,24 @@ class Entry:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return {}
         return {
-            kernel: one
-            for kernel, one in results.items()
-            if one.outcome in _LASTING and one.passed == isinstance(one.seconds, float)
+            kernel: result
+            for kernel, result in results.items()
+            if result.outcome in _CACHED_OUTCOMES
+            and result.passed == isinstance(result.seconds, float)
         }
 
     def write(self, results: dict[str, Result]) -> None:
-        """Each writer renames a file of its own, so a reader finds one writer's whole content."""
-        rows = {kernel: asdict(one) for kernel, one in results.items() if one.outcome in _LASTING}
-        aside = self._path.with_name(f".{secrets.token_hex(8)}")
+        """Replace the file atomically, as several jobs may share the cache."""
+        rows = {
+            kernel: asdict(result)
+            for kernel, result in results.items()
+            if result.outcome in _CACHED_OUTCOMES
+        }
+        temporary = self._path.with_name(f".{secrets.token_hex(8)}")
         try:
-            aside.parent.mkdir(parents=True, exist_ok=True)
-            aside.write_text(json.dumps(self._about | {"results": rows}, indent=1) + "\n")
-            aside.replace(self._path)
+            temporary.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_text(json.dumps(self._about | {"results": rows}, indent=1) + "\n")
+            temporary.replace(self._path)
         except OSError:  # then the kernels are tried again next time
             with contextlib.suppress(OSError):
-                aside.unlink()
+                temporary.unlink()

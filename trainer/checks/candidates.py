@@ -1,4 +1,7 @@
-"""The implementations of each operation, and what each needs. Operations go by their config key."""
+"""Lists the kernels that implement each operation, and what each kernel needs in order to run.
+
+An operation is identified by the config key that selects its kernel, such as `kernels.norm`.
+"""
 
 import importlib.util
 import os
@@ -19,27 +22,29 @@ _TYPES = {BACKEND: get_type_hints(EpPlanConfig)["backend"]} | {
 KERNELS = {key: [one for one in get_args(kind) if one != "auto"] for key, kind in _TYPES.items()}
 
 
-def plain(key: str) -> str:
-    """Return the implementation that needs only torch, which is what `auto` means on a CPU."""
+def default_kernel(key: str) -> str:
+    """Return the kernel that needs only torch, which is what `auto` means on a CPU."""
     return "fused" if key == BACKEND else "torch"
 
 
 def settings(config: RunConfig) -> dict[str, str]:
+    """Return the value of every kernel key in the config."""
     kernels = {f"kernels.{name}": value for name, value in vars(config.kernels).items()}
     return {BACKEND: config.ep_plan.backend, **kernels}
 
 
 def with_settings(config: RunConfig, chosen: dict[str, str]) -> RunConfig:
+    """Return the config with the kernel keys in `chosen` replaced."""
     values = settings(config) | chosen
     plan = replace(config.ep_plan, backend=values.pop(BACKEND))  # type: ignore[arg-type]
     kernels = KernelsConfig(**{key.removeprefix("kernels."): v for key, v in values.items()})  # type: ignore[arg-type]
     return replace(config, ep_plan=plan, kernels=kernels)
 
 
-def with_plain_kernels(config: RunConfig) -> RunConfig:
-    """Resolve every `auto` without a trial."""
-    open_keys = (key for key, value in settings(config).items() if value == "auto")
-    return with_settings(config, {key: plain(key) for key in open_keys})
+def with_default_kernels(config: RunConfig) -> RunConfig:
+    """Replace every `auto` with the key's default kernel, without a trial."""
+    auto_keys = (key for key, value in settings(config).items() if value == "auto")
+    return with_settings(config, {key: default_kernel(key) for key in auto_keys})
 
 
 def missing_compiler() -> str | None:
@@ -73,7 +78,7 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
 
 
 def _megablocks_obstacle(device_type: str, precisions: Collection[str]) -> str | None:
-    """Importing it is left to the worker: its extension may not match this torch."""
+    """Check MegaBlocks without importing it: its extension may not match this torch."""
     if importlib.util.find_spec("megablocks") is None:
         return "is not installed"
     if device_type == "cpu":

@@ -1,4 +1,7 @@
-"""One operation at one shape. A case is plain data, so it can be sent to another process."""
+"""Defines a test case for kernels: one operation at one shape, with its inputs and reference.
+
+A case is plain data, so it can be pickled and sent to the worker process.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,12 +12,13 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
-# Marks a value that a kernel may store in low precision. Its gradient may be stored so too.
-Stored = Callable[[Tensor], Tensor]
+# A reference applies this to each value that a kernel may store in low precision. It is either the
+# identity, or rounds the value and its gradient to that precision: see `bounds`.
+Rounding = Callable[[Tensor], Tensor]
 
 
-class Draw:
-    """Makes the same random tensors every time, on the device."""
+class RandomTensors:
+    """Generates a case's inputs on the device, from a fixed seed."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -28,28 +32,31 @@ class Draw:
         return self.normal(*shape, std=std, mean=mean).requires_grad_()
 
     def uniform(self, *shape: int) -> Tensor:
-        """In fp32."""
+        """Return fp32 values in [0, 1)."""
         return torch.rand(shape, device=self.device)
 
 
 class Case(ABC):
+    """One operation at one shape. The subclasses are frozen dataclasses, in `cases`."""
+
     # Outputs that must be accurate to fp32, whatever the precision of the inputs.
     fp32_outputs: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
-    def longest_sum(self) -> int:
-        """The most terms that are accumulated into one value, forward or backward."""
+    def reduction_length(self) -> int:
+        """The largest number of terms that are accumulated into one value, forward or backward."""
 
     @abstractmethod
-    def inputs(self, draw: Draw) -> Tensors: ...
+    def inputs(self, random: RandomTensors) -> Tensors:
+        """Return the inputs by name. The gradients of those that require one are checked."""
 
     @abstractmethod
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
-        """Return the model's own call of this kernel, from inputs to outputs."""
+        """Return a function from inputs to outputs that calls this kernel as the model does."""
 
     @abstractmethod
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         """Compute the outputs from fp32 inputs, in plain torch that no kernel shares."""
 
     def obstacle(self, kernel: str, x: Tensors) -> str | None:

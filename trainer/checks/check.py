@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.trainer.checks import bounds
-from meshmoe.trainer.checks.case import Case, Draw, Tensors
+from meshmoe.trainer.checks.case import Case, RandomTensors, Tensors
 from meshmoe.trainer.checks.devices import best_seconds
 from meshmoe.trainer.checks.result import Result, combined
 from meshmoe.trainer.config.fields import Precision
@@ -16,12 +16,12 @@ from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 
 class Problem:
-    """A case's inputs on a device, and what the reference makes of them."""
+    """A case's inputs on a device, with the reference's results and their error bounds."""
 
     def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
         self.case, self.device, self.dtype = case, device, dtype
-        self._draw, self._upstream = Draw(device, dtype), Tensors()
-        self.inputs = case.inputs(self._draw)
+        self._random, self._grad_outputs = RandomTensors(device, dtype), Tensors()
+        self.inputs = case.inputs(self._random)
         probe = bounds.probe_dtype(dtype)
         exact = self._reference(lambda x: x)
         rounded = self._reference(lambda x: x.to(probe).float())
@@ -29,31 +29,34 @@ class Problem:
         for name, value in exact.items():
             accuracy = torch.float32 if name in case.fp32_outputs else dtype
             self.expected[name] = bounds.expect(
-                value, rounded.pop(name), probe, accuracy, case.longest_sum
+                value, rounded.pop(name), probe, accuracy, case.reduction_length
             )
 
-    def _reference(self, stored: Callable[[Tensor], Tensor]) -> Tensors:
+    def _reference(self, rounded: Callable[[Tensor], Tensor]) -> Tensors:
         inputs = {
             name: x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
             for name, x in self.inputs.items()
         }
-        return self.forward_and_backward(lambda x: self.case.reference(x, stored), inputs)
+        return self.forward_and_backward(lambda x: self.case.reference(x, rounded), inputs)
 
     def forward_and_backward(self, call: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
         """Return the outputs, and each input's gradient as `grad_NAME`."""
         outputs = call(inputs)
         results = {name: out.detach() for name, out in outputs.items()}
         leaves = {name: x for name, x in inputs.items() if x.requires_grad}
-        if roots := {name: out for name, out in outputs.items() if out.requires_grad}:
+        roots = {name: out for name, out in outputs.items() if out.requires_grad}
+        if roots:
+            # The reference and every kernel must get the same random output gradients.
             for name, out in roots.items():
-                if name not in self._upstream:
-                    self._upstream[name] = self._draw.normal(*out.shape)
-            upstream = [self._upstream[name].to(out.dtype) for name, out in roots.items()]
-            grads = torch.autograd.grad([*roots.values()], [*leaves.values()], upstream)
+                if name not in self._grad_outputs:
+                    self._grad_outputs[name] = self._random.normal(*out.shape)
+            grad_outputs = [self._grad_outputs[name].to(out.dtype) for name, out in roots.items()]
+            grads = torch.autograd.grad([*roots.values()], [*leaves.values()], grad_outputs)
             results |= {f"grad_{name}": grad for name, grad in zip(leaves, grads, strict=True)}
         return results
 
     def check(self, kernel: str, *, timed: bool) -> Result:
+        """Compare a kernel with the reference. If it passes and `timed` is set, also time it."""
         if obstacle := self.case.obstacle(kernel, self.inputs):
             return Result("skipped", message=obstacle)
         call = self.case.bind(kernel, self.device)
@@ -71,7 +74,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """A task for a `Worker`."""
+    """A task for a `Worker`: check one kernel on one case."""
 
     case: Case
     kernel: str
@@ -90,6 +93,7 @@ class KernelCheck:
 
 
 def _largest_that_fits(case: Case, device: torch.device, dtype: torch.dtype) -> Problem:
+    """Build the problem, halving the case until its reference fits in the device's memory."""
     while True:
         try:
             return Problem(case, device, dtype)

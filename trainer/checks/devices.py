@@ -1,4 +1,4 @@
-"""Which device a rank has, and how long work takes on it."""
+"""Identifies a rank's device and software versions, and times work on the device."""
 
 import contextlib
 import importlib.metadata
@@ -12,18 +12,19 @@ import torch
 from meshmoe.launch.rank import Rank
 from meshmoe.models.attention.kernels import cudnn_version
 
-_ROUNDS, _SECONDS_A_ROUND, _MOST_CALLS_A_ROUND = 5, 0.02, 50
+_ROUNDS, _SECONDS_PER_ROUND, _MAX_CALLS_PER_ROUND = 5, 0.02, 50
 
 
 def device_of(rank: Rank, device_type: str) -> torch.device:
-    """Return the device that `joined` gives this rank, without opening it."""
+    """Return the device that this rank will train on, without creating a CUDA context."""
     if device_type == "cpu":
         return torch.device(device_type)
-    shown = torch.get_device_module(device_type).device_count()
-    return torch.device(device_type, rank.local_index % shown)
+    visible = torch.get_device_module(device_type).device_count()
+    return torch.device(device_type, rank.local_index % visible)
 
 
 def device_name(device_type: str, index: int | None = 0) -> str:
+    """Return the model name of a GPU or of the CPU."""
     if device_type != "cpu":
         return torch.get_device_module(device_type).get_device_name(index)
     listing = Path("/proc/cpuinfo")
@@ -33,7 +34,7 @@ def device_name(device_type: str, index: int | None = 0) -> str:
 
 
 def versions() -> dict[str, str]:
-    """Return those of the software that a kernel's result and speed depend on."""
+    """Return the versions of the software that a kernel's result and speed depend on."""
     found = {"torch": str(torch.__version__)}
     for package in ("triton", "megablocks", "flash_attn_3"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -46,14 +47,14 @@ def versions() -> dict[str, str]:
 
 
 def clock(device: torch.device) -> float:
-    """Return the time once the device has done all that it was given."""
+    """Synchronise with the device, and return the time."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
 
 
 def seconds_of(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    """Time `calls` calls in a row, so that launches overlap the device's work as in a run."""
+    """Return the mean time of back-to-back calls, whose launches overlap as they do in a run."""
     started = clock(device)
     for _ in range(calls):
         work()
@@ -61,9 +62,9 @@ def seconds_of(work: Callable[[], object], device: torch.device, calls: int = 1)
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Take the best of several rounds: whatever else runs on the machine only adds time."""
+    """Return the best time of several rounds: other load on the machine only adds time."""
     once = seconds_of(work, device)
-    if once > _ROUNDS * _SECONDS_A_ROUND * 2:
+    if once > _ROUNDS * _SECONDS_PER_ROUND * 2:
         return once
-    calls = max(1, min(_MOST_CALLS_A_ROUND, int(_SECONDS_A_ROUND / once)))
+    calls = max(1, min(_MAX_CALLS_PER_ROUND, int(_SECONDS_PER_ROUND / once)))
     return min(seconds_of(work, device, calls) for _ in range(_ROUNDS))

@@ -1,4 +1,7 @@
-"""Finds out whether Triton's interpreter can be trusted with bf16. Import it only under that."""
+"""Finds out whether Triton's interpreter can be trusted with bf16.
+
+Import this only when TRITON_INTERPRET=1 is set.
+"""
 
 import functools
 
@@ -14,7 +17,7 @@ def _square(x: tl.tensor) -> None:
 
 @functools.cache
 def multiplies_bf16() -> bool:
-    """Triton 3.7's does its arithmetic on the bits, as if they were integers."""
+    """Return whether 3 x 3 is 9 in bf16. Triton 3.7 multiplies the bits as integers."""
     x = torch.full((1,), 3.0, dtype=torch.bfloat16)
     _square[(1,)](x)
     return x.item() == 9.0

@@ -1,4 +1,8 @@
-"""Refuses settings that need what this machine or the model lacks. Nothing falls back."""
+"""Preflight checks: refuses settings that need something that this machine or the model lacks.
+
+Nothing falls back silently. torch is imported inside the functions, so that `--help` and config
+errors do not wait for it.
+"""
 
 from meshmoe.trainer.checks.candidates import missing_compiler, obstacle, settings
 from meshmoe.trainer.config.fields import DeviceType, Precision
@@ -8,7 +12,7 @@ from meshmoe.trainer.errors import UserError
 
 
 def hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
-    """The device type, how many of them this machine shows (None: CPU), and the precision."""
+    """Return the device type, the number of visible GPUs (None on a CPU), and the precision."""
     import torch
 
     from meshmoe.trainer import compat
@@ -29,6 +33,7 @@ def hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
 
 
 def check_patterns(config: RunConfig) -> None:
+    """Build the model on the meta device, and check its `_target_`s and the plans' patterns."""
     from meshmoe.models.build import require_protocol, skeleton
     from meshmoe.models.targets import TargetError
     from meshmoe.trainer.optim.optimizer import select_undecayed
@@ -45,6 +50,10 @@ def check_patterns(config: RunConfig) -> None:
 
 
 def require_tools(job: Job, *, launched: bool) -> None:
+    """Refuse a job whose kernels, compiler, launcher or profiler settings cannot work here.
+
+    `launched` says that an external launcher, such as torchrun, started the ranks.
+    """
     config = job.config
     if config.ep_plan.backend == "megablocks":
         from meshmoe.trainer.parallel.expert.megablocks import require_megablocks
@@ -66,7 +75,9 @@ def require_tools(job: Job, *, launched: bool) -> None:
 
 
 def _require_kernels(job: Job) -> None:
-    """Refuse a kernel that is named and cannot run. `auto` only passes over it."""
+    """Refuse a kernel that the config names and that cannot run. `auto` just skips it."""
     for key, kernel in settings(job.config).items():
-        if kernel != "megablocks" and (reason := obstacle(kernel, job.device_type, job.precisions)):
+        if kernel == "megablocks":  # `require_megablocks` has given its own advice
+            continue
+        if reason := obstacle(kernel, job.device_type, job.precisions):
             raise UserError(f"{key}={kernel} {reason}, or use {key}=auto.")

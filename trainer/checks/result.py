@@ -1,16 +1,24 @@
-"""What came of a check."""
+"""The result of a check, and how the results of several tensors, cases or ranks combine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-# wrong: outside its bound. failed: it raised. untried: the machine, not the kernel, was the cause.
-# skipped: the kernel is not made for this device or case.
-Outcome = Literal["passed", "wrong", "failed", "crashed", "hung", "untried", "skipped"]
+Outcome = Literal[
+    "passed",
+    "wrong",  # the error exceeds its bound
+    "failed",  # it raised an exception
+    "crashed",  # its process died
+    "hung",
+    "untried",  # the machine, not the kernel, was at fault: out of memory, say
+    "skipped",  # the kernel does not support this device or case
+]
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one check. Its fields are written to the cache and to the doctor's JSON."""
+
     outcome: Outcome
     error: float | None = None  # relative, of the tensor that came nearest to its bound
     bound: float | None = None
@@ -22,7 +30,7 @@ class Result:
         return self.outcome == "passed"
 
     @property
-    def share_of_bound(self) -> float:
+    def fraction_of_bound(self) -> float:
         return self.error / self.bound if self.error and self.bound else 0.0
 
 
@@ -32,9 +40,10 @@ def combined(results: Sequence[Result]) -> Result:
     if failures:
         return min(failures, key=lambda result: result.outcome == "untried")
     times = [result.seconds for result in results if result.seconds is not None]
-    nearest = max(results, key=lambda result: result.share_of_bound)
+    nearest = max(results, key=lambda result: result.fraction_of_bound)
     return replace(nearest, seconds=max(times, default=None))
 
 
 def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 2}f} ms"
+    decimals = 0 if seconds >= 0.1 else 2
+    return f"{seconds * 1e3:.{decimals}f} ms"

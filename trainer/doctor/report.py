@@ -1,4 +1,7 @@
-"""The doctor's findings, as lines for the screen and as the JSON file."""
+"""Collects the doctor's findings, and formats them for the console and as a JSON file.
+
+A check's line is shown as soon as it finishes, so the columns have fixed widths.
+"""
 
 import json
 from collections.abc import Collection
@@ -9,12 +12,12 @@ from typing import Any
 from meshmoe.trainer.checks.result import Result, milliseconds
 from meshmoe.trainer.errors import UserError
 
-_MOST_NAMED = 8
+_MAX_NAMED_RANKS = 8
 
 
 @dataclass
 class Report:
-    """Its fields are those of the file."""
+    """The doctor's findings. Its fields are those of the JSON file."""
 
     versions: dict[str, str]
     device_type: str
@@ -29,20 +32,24 @@ class Report:
 
     @property
     def failed(self) -> list[str]:
+        """The names of the checks that did not pass."""
         return [check["name"] for check in self.checks if not check["passed"]]
 
     def name_ranks(self, ranks: Collection[int]) -> str:
+        """Return a phrase such as "ranks 1 (host-a), 5 (host-b)"."""
         names = [
             f"{rank} ({self.ranks[rank]['host']})" if rank in self.ranks else str(rank)
-            for rank in sorted(ranks)[:_MOST_NAMED]
+            for rank in sorted(ranks)[:_MAX_NAMED_RANKS]
         ]
-        more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-        return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}{more}"
+        more = f" and {len(ranks) - _MAX_NAMED_RANKS} more" if len(ranks) > _MAX_NAMED_RANKS else ""
+        noun = "ranks" if len(ranks) > 1 else "rank"
+        return f"{noun} {', '.join(names)}{more}"
 
     def heading(self) -> list[str]:
+        """Return the lines that precede the checks: the machine, and the column titles."""
         devices = " and ".join(sorted({about["device"] for about in self.ranks.values()}))
         versions = ", ".join(f"{name} {number}" for name, number in self.versions.items())
-        ranks = f"{self.world_size} rank{'s' * (self.world_size > 1)}"
+        ranks = f"{self.world_size} ranks" if self.world_size > 1 else "1 rank"
         return [
             f"doctor: {ranks} on {devices}, {self.precision}; {versions}",
             f"\n{'':<8}{'':<46}{'error':>8}{'bound':>9}{'time':>12}",
@@ -64,20 +71,24 @@ class Report:
         return f"{line}\n{'':<8}{message}" if message else line
 
     def summary(self) -> list[str]:
-        alike: dict[tuple[str, str], list[str]] = {}
+        """Return the lines that follow the checks: what was skipped, stragglers and the verdict."""
+        groups: dict[tuple[str, str], list[str]] = {}
         for name, reason in self.skipped.items():
-            alike.setdefault(("/".join(name.split("/")[:2]), reason), []).append(name)
+            groups.setdefault(("/".join(name.split("/")[:2]), reason), []).append(name)
         lines = [""]
-        for (kernel, reason), names in alike.items():
+        for (kernel, reason), names in groups.items():
             what = names[0] if len(names) == 1 else f"{len(names)} of {kernel}"
             lines.append(f"skipped {what}: {reason}")
-        lines += (f"SLOW    {self.name_ranks(one['ranks'])}: {one['message']}" for one in self.slow)
+        lines += (
+            f"SLOW    {self.name_ranks(entry['ranks'])}: {entry['message']}" for entry in self.slow
+        )
         count, took = len(self.checks), f"in {self.seconds:.0f} s"
         if failed := self.failed:
             return [*lines, f"FAILED  {len(failed)} of {count} checks, {took}: {'; '.join(failed)}"]
         return [*lines, f"passed  all {count} checks, {took}"]
 
     def write(self, path: Path | None) -> None:
+        """Write the JSON file, if there is one."""
         if path is None:
             return
         content = {"passed": self.finished and not self.failed, **asdict(self)}

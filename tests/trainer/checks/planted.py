@@ -1,6 +1,6 @@
 """`python -m tests.trainer.checks.planted COMMAND ...` is meshmoe with faults in its workers.
 
-$FAULTS names them, with commas between.
+$FAULTS is a comma-separated list of the faults to inject.
 """
 
 import os
@@ -64,7 +64,7 @@ worker.PROGRAM = ["-m", __spec__.name]  # in a spawned rank too, which imports t
 
 if __name__ == "__main__":
     if sys.argv[1].isdecimal():  # a worker's pipe
-        settle = worker.share_cores
-        worker.share_cores = lambda rank: plant(rank) or settle(rank)
+        share_cores = worker.share_cores
+        worker.share_cores = lambda rank: plant(rank) or share_cores(rank)
         worker.serve()
     sys.exit(main())

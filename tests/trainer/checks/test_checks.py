@@ -1,20 +1,22 @@
-"""Right kernels pass their checks in every precision, and wrong ones do not."""
+"""Correct kernels pass their checks in every precision, and wrong ones do not."""
 
 import signal
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+import meshmoe
 from meshmoe.launch.rank import Rank
 from meshmoe.models.moe.backends import BACKENDS, fused
-from meshmoe.trainer.checks import suite
 from meshmoe.trainer.checks.cases.experts import ExpertsCase
 from meshmoe.trainer.checks.check import KernelCheck
 from meshmoe.trainer.checks.worker import Worker
+from meshmoe.trainer.doctor import suite
 from tests.helpers import CPU
-from tests.trainer.checks.tasks import hang
+from tests.trainer.checks.tasks import hang, imported_files
 
 EXPERTS = ExpertsCase(tokens=2048, hidden=32, width=16, local_experts=6, top_k=2, load="uneven")
 
@@ -29,12 +31,12 @@ def test_the_kernels_are_within_their_bounds_which_are_not_slack(precision):
         if check.kernel in ("compiled", "triton", "triton_no_tma"):  # tests/triton has those
             continue
         result = replace(check, timed=False)(CPU)
-        assert result.passed and result.share_of_bound < 0.6, (name, result)
+        assert result.passed and result.fraction_of_bound < 0.6, (name, result)
         assert result.bound < (150 if precision == "fp32" else 15) * unit, (name, result)
 
 
 def one_token_lost(tokens, routing, matrices):
-    """So few that the norm of the whole tensor would not show it in bf16."""
+    """Corrupt a single row, which the norm of the full tensor would not show in bf16."""
     out = fused(tokens, routing, matrices)
     return torch.cat([out[:-1], out[-1:] - 0.5 * out[-1:].detach()])
 
@@ -76,7 +78,7 @@ def test_a_planted_fault_is_found_and_named(precision, backend, message, monkeyp
     assert result.message.startswith(message)
 
 
-def test_a_kernel_that_is_right_only_once_is_wrong(monkeypatch):
+def test_a_kernel_that_is_correct_only_once_is_wrong(monkeypatch):
     factors = iter([1.0])
     monkeypatch.setitem(BACKENDS, "planted", lambda *args: fused(*args) * next(factors, 1.1))
     assert KernelCheck(EXPERTS, "planted", "fp32")(CPU).outcome == "wrong"
@@ -113,3 +115,14 @@ def test_a_worker_outlives_an_error_and_a_stop_signal_and_is_ended_after_a_hang(
         hung = worker.run(hang, 0.5)
         assert hung.outcome == "hung"
         assert process.poll() == -signal.SIGKILL
+
+
+def test_a_worker_imports_its_parents_meshmoe_and_a_users_target(monkeypatch):
+    for folder in (Path("meshmoe"), Path("other/meshmoe")):
+        folder.mkdir(parents=True)
+        (folder / "__init__.py").write_text("raise ImportError('another copy of meshmoe')")
+    monkeypatch.setenv("PYTHONPATH", str(Path("other").absolute()))
+    Path("mine.py").write_text("import meshmoe\n\nclass MyRouter(meshmoe.Router): ...\n")
+    with Worker(Rank(), "cpu") as worker:
+        files = worker.run(imported_files, 120)
+    assert files == (meshmoe.__file__, str(Path("mine.py").absolute()))

@@ -1,4 +1,4 @@
-"""How `auto` becomes a kernel."""
+"""How a kernel key that is `auto` is resolved, on mocked GPUs."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,11 @@ import torch
 import yaml
 
 from meshmoe.launch.rank import Rank
-from meshmoe.trainer.checks import cache, candidates, trials
+from meshmoe.trainer.checks import cache, candidates, selection
 from meshmoe.trainer.checks.candidates import BACKEND
 from meshmoe.trainer.checks.result import Result
-from meshmoe.trainer.checks.selection import resolved
-from meshmoe.trainer.checks.shapes import workloads
-from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.checks.selection import resolve_kernels, try_kernels
+from meshmoe.trainer.checks.workloads import workloads
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from tests.helpers import small_config, small_job, small_run
@@ -29,9 +28,9 @@ def took(seconds):
     return Result("passed", 0.001, 0.01, seconds)
 
 
-def on_a_gpu(*overrides, open_keys=(BACKEND,), precision="bf16"):
+def on_a_gpu(*overrides, auto_keys=(BACKEND,), precision="bf16"):
     job = small_job(*overrides)
-    config = candidates.with_settings(job.config, dict.fromkeys(open_keys, "auto"))
+    config = candidates.with_settings(job.config, dict.fromkeys(auto_keys, "auto"))
     return replace(job, config=config, device_type="cuda", precision=precision)
 
 
@@ -43,7 +42,7 @@ class Node:
         monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(self.cards))
         monkeypatch.setattr(torch.cuda, "get_device_properties", self.properties)
-        monkeypatch.setattr(trials.Worker, "run", lambda worker, check, seconds: self.run(check))
+        monkeypatch.setattr(selection.Worker, "run", lambda worker, check, seconds: self.run(check))
         monkeypatch.setattr(candidates, "obstacle", lambda kernel, *_: kernel in self.missing)
 
     def properties(self, index):
@@ -57,7 +56,7 @@ class Node:
 
     def choice(self, job):
         self.asked.clear()
-        return resolved(job, [try_kernels(job, Rank())])
+        return resolve_kernels(job, [try_kernels(job, Rank())])
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def node(monkeypatch):
     return Node(monkeypatch)
 
 
-def test_the_fastest_right_kernel_is_taken_said_and_remembered(node):
+def test_the_fastest_correct_kernel_is_chosen_reported_and_cached(node):
     job = on_a_gpu()
     node.results = {"fused": took(0.003), "triton": took(0.002)}
     first = node.choice(job)
@@ -85,7 +84,7 @@ def test_a_faster_kernel_that_fails_only_with_uneven_experts_is_ruled_out(node, 
     chosen = node.choice(job)
     assert chosen.config.ep_plan.backend == "fused"
     assert f"    triton is ruled out ({outcome}): why" in chosen.kernel_lines
-    node.choice(job)  # what may have been the machine's doing is tried again
+    node.choice(job)  # what may have been transient is tried again
     assert set(node.asked) == ({"triton"} if outcome in ("hung", "failed", "untried") else set())
 
 
@@ -110,29 +109,29 @@ def test_megablocks_is_a_candidate_only_if_it_is_installed(node):
     assert set(node.asked) == {"megablocks"}
 
 
-def test_where_no_kernel_is_right_none_runs(node):
-    experts, attention = on_a_gpu(), on_a_gpu(open_keys=["kernels.attention"])
+def test_a_kernel_that_is_known_to_be_wrong_never_runs(node):
+    experts, attention = on_a_gpu(), on_a_gpu(auto_keys=["kernels.attention"])
     node.results = {kernel: WRONG for kernels in candidates.KERNELS.values() for kernel in kernels}
     assert node.choice(experts).config.ep_plan.backend == "reference"
     with pytest.raises(UserError, match=r"kernels\.attention=auto finds no kernel that is right"):
         node.choice(attention)
 
 
-def test_unlike_nodes_agree_on_what_is_right_everywhere_and_least_slow(node):
-    job = on_a_gpu(open_keys=["kernels.attention"])
+def test_heterogeneous_nodes_agree_on_the_fastest_kernel_that_is_correct_everywhere(node):
+    job = on_a_gpu(auto_keys=["kernels.attention"])
     node.results = {"cudnn": took(0.001), "flash3": took(0.001), "flash": took(0.002)}
     node.results["efficient"] = took(0.004)
     first = try_kernels(job, Rank())
     node.cards, node.missing = ["A100"], {"flash3"}
     node.results = {"cudnn": WRONG, "flash": took(0.006), "efficient": took(0.005)}
-    chosen = resolved(job, [first, try_kernels(job, Rank())])
+    chosen = resolve_kernels(job, [first, try_kernels(job, Rank())])
     assert chosen.config.kernels.attention == "efficient"
     assert "    flash3 is ruled out (untried): another node cannot run it" in chosen.kernel_lines
 
 
-def test_a_nodes_ranks_share_the_trials_only_between_like_gpus(node):
+def test_a_nodes_ranks_divide_the_trials_only_between_identical_gpus(node):
     keys = [BACKEND, "kernels.attention"]
-    job, ranks = on_a_gpu(open_keys=keys), [Rank(n, 2, n, 2) for n in range(2)]
+    job, ranks = on_a_gpu(auto_keys=keys), [Rank(n, 2, n, 2) for n in range(2)]
     node.cards = ["H100", "H100"]
     assert [list(try_kernels(job, rank).results) for rank in ranks] == [keys[:1], keys[1:]]
     node.cards = ["H100", "A100"]
@@ -141,17 +140,15 @@ def test_a_nodes_ranks_share_the_trials_only_between_like_gpus(node):
 
 def test_a_trial_ends_before_the_waiting_ranks_give_up(node, monkeypatch):
     job = on_a_gpu()
-    monkeypatch.setattr(trials, "_SECONDS_FOR_ALL", 0.0)
-    chosen = resolved(job, [try_kernels(job, Rank(0, 2))])
+    monkeypatch.setattr(selection, "_SECONDS_FOR_ALL_CHECKS", 0.0)
+    chosen = resolve_kernels(job, [try_kernels(job, Rank(0, 2))])
     assert (node.asked, chosen.config.ep_plan.backend) == ([], "fused")
     assert "unchecked" in chosen.kernel_lines[1]
     node.choice(job)
     assert "triton" in node.asked
 
 
-def test_what_is_remembered_holds_for_one_device_version_source_precision_and_shape(
-    node, monkeypatch
-):
+def test_the_cache_is_keyed_by_device_version_source_precision_and_shape(node, monkeypatch):
     job, longer = on_a_gpu(), on_a_gpu("train.seq_length=32")
     other_run = on_a_gpu("optimizer.lr=0.1 seed=3")
 
@@ -175,7 +172,7 @@ def test_what_is_remembered_holds_for_one_device_version_source_precision_and_sh
     assert is_tried(job) and is_tried(job)
 
 
-def test_many_writers_leave_one_whole_file(node):
+def test_concurrent_writers_leave_one_complete_file(node):
     entry = cache.Entry(torch.device("cuda", 0), ["bf16"], "shape")
 
     def write_and_read(number):
@@ -188,7 +185,7 @@ def test_many_writers_leave_one_whole_file(node):
     assert len(list(cache.folder().iterdir())) == 1
 
 
-def test_the_trials_have_the_shapes_that_a_rank_meets():
+def test_the_trials_use_the_local_shapes():
     layout = "parallel=tp2_ep2_fsdp train.global_batch_size=6 train.micro_batch_size=3"
     found = workloads(small_job(layout, "model.sliding_window=4 model.sliding_layers=[0]"))
     experts = found[BACKEND][0][0]
@@ -199,7 +196,7 @@ def test_the_trials_have_the_shapes_that_a_rank_meets():
 
 
 def test_on_a_cpu_auto_is_torch_with_no_trial_and_a_resume_may_change_it(monkeypatch, capsys):
-    monkeypatch.setattr(trials, "Worker", None)
+    monkeypatch.setattr(selection, "Worker", None)
     assert set(candidates.settings(small_config()).values()) == {"auto"}
     small_run("run_dir=run")
     recorded = yaml.safe_load(Path("run/config.yaml").read_text())

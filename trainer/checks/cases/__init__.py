@@ -1,1 +1,1 @@
-"""Each operation as a `Case`: its inputs, the model's own call, and a reference implementation."""
+"""One `Case` per operation: its inputs, the model's call of the kernel, and a plain reference."""

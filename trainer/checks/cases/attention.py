@@ -1,4 +1,4 @@
-"""An attention core: GQA or MLA, with a window and with document masks."""
+"""Cases for core attention: GQA or MLA, with sliding windows, document masks and ring attention."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from meshmoe.models.attention.documents import Documents
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads
-from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.parallel.context.attention import local_attention
 from meshmoe.trainer.parallel.context.blocks import Mask, attend, attend_backward
 from meshmoe.trainer.parallel.context.ring import ring_attention, ring_kernel
@@ -20,6 +20,8 @@ from meshmoe.trainer.parallel.mesh import Axis
 
 @dataclass(frozen=True)
 class AttentionCase(Case):
+    """Causal attention on q, k and v of shape [B, S, heads, D]."""
+
     batch: int
     length: int
     heads: int
@@ -32,19 +34,19 @@ class AttentionCase(Case):
     may_fall_back: bool = False  # to another kernel, as some of a model's layers do
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return max(self.head_size, self.length * self.heads // self.kv_heads)
 
-    def inputs(self, draw: Draw) -> Tensors:
+    def inputs(self, random: RandomTensors) -> Tensors:
         rows = self.batch, self.length
         return {
-            "q": draw.leaf(*rows, self.heads, self.head_size),
-            "k": draw.leaf(*rows, self.kv_heads, self.head_size),
-            "v": draw.leaf(*rows, self.kv_heads, self.value_size),
+            "q": random.leaf(*rows, self.heads, self.head_size),
+            "k": random.leaf(*rows, self.kv_heads, self.head_size),
+            "v": random.leaf(*rows, self.kv_heads, self.value_size),
         }
 
     def starts(self) -> Tensor:
-        """[B, S] on the host, true where a document begins. Each row has one of a single token."""
+        """Return a CPU mask [B, S] of the documents' first tokens. One document has length 1."""
         starts = torch.zeros(self.batch, self.length, dtype=torch.bool)
         if self.documents:
             for row in range(self.batch):
@@ -53,7 +55,7 @@ class AttentionCase(Case):
         return starts
 
     def masks(self, device: torch.device) -> tuple[int | None, Documents | None]:
-        """Return a core's last two arguments."""
+        """Return the sliding window and the document bounds, as core attention takes them."""
         if not self.documents:
             return self.window, None
         documents = Documents(self.starts())
@@ -61,18 +63,17 @@ class AttentionCase(Case):
         return self.window, documents
 
     def obstacle(self, kernel: str, x: Tensors) -> str | None:
-        choose, masked = ring_kernel if self.ring else choose_kernel, self.window is not None
+        choose = ring_kernel if self.ring else choose_kernel
+        masked = self.window is not None or self.documents
         q, v = x["q"].transpose(1, 2), x["v"].transpose(1, 2)
-        taken = choose(kernel, q, v, masked=masked or self.documents)
+        taken = choose(kernel, q, v, masked=masked)
         # On a GPU, `torch` stands for one of the others, unless none of them can run.
         return None if taken == kernel or self.may_fall_back else f"here it is {taken}"
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
-        alone = Axis(0, 1, None)  # type: ignore[arg-type]
-        core, masks = (
-            partial(ring_attention, alone) if self.ring else local_attention,
-            self.masks(device),
-        )
+        single_rank = Axis(0, 1, None)  # type: ignore[arg-type]
+        core = partial(ring_attention, single_rank) if self.ring else local_attention
+        masks = self.masks(device)
 
         def call(x: Tensors) -> Tensors:
             q, k, v = (x[name].transpose(1, 2) for name in "qkv")
@@ -80,15 +81,15 @@ class AttentionCase(Case):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         q, k, v = (x[name].transpose(1, 2) for name in "qkv")
-        k, v = (stored(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in (k, v))
+        k, v = (rounded(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in (k, v))
         positions = torch.arange(self.length, device=q.device)
-        back, document = positions[:, None] - positions, self.starts().cumsum(1).to(q.device)
-        seen = (back >= 0) & (back < (self.window or self.length))
-        seen = seen & (document[:, :, None] == document[:, None])
-        scores = stored(q @ k.mT * self.head_size**-0.5).masked_fill(~seen[:, None], -torch.inf)
-        return {"out": stored(stored(scores.softmax(-1)) @ v).transpose(1, 2)}
+        distance, document = positions[:, None] - positions, self.starts().cumsum(1).to(q.device)
+        visible = (distance >= 0) & (distance < (self.window or self.length))
+        visible = visible & (document[:, :, None] == document[:, None])
+        scores = rounded(q @ k.mT * self.head_size**-0.5).masked_fill(~visible[:, None], -torch.inf)
+        return {"out": rounded(rounded(scores.softmax(-1)) @ v).transpose(1, 2)}
 
     def halved(self) -> Self | None:
         if self.batch > 1:
@@ -101,20 +102,23 @@ class AttentionCase(Case):
 
 @dataclass(frozen=True)
 class RingTileCase(AttentionCase):
-    """What a ring of one rank never meets: the later half of the queries sees all of another
-    rank's keys, with no mask, in slices of the block that arrived."""
+    """One step of ring attention against another rank's KV block.
 
-    def inputs(self, draw: Draw) -> Tensors:
-        x = {name: tensor.detach() for name, tensor in super().inputs(draw).items()}
-        return x | {"grad": draw.normal(self.batch, self.length, self.heads, self.value_size)}
+    A ring of one rank never takes this path: the second half of the queries attends to all keys
+    with no mask, and k and v are strided slices of the received block.
+    """
 
-    def _later(self, x: Tensor) -> Tensor:
+    def inputs(self, random: RandomTensors) -> Tensors:
+        x = {name: tensor.detach() for name, tensor in super().inputs(random).items()}
+        return x | {"grad": random.normal(self.batch, self.length, self.heads, self.value_size)}
+
+    def _second_half(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2)[:, :, self.length // 2 :]
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         def call(x: Tensors) -> Tensors:
             q, k, v = pad_heads(kernel, *(x[name].transpose(1, 2) for name in "qkv"))
-            q, grad = q[:, :, self.length // 2 :], self._later(x["grad"])
+            q, grad = q[:, :, self.length // 2 :], self._second_half(x["grad"])
             grad = F.pad(grad, (0, v.shape[3] - self.value_size))
             block = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3).transpose(1, 2)
             k, v = block.split([k.shape[3], v.shape[3]], 3)
@@ -129,11 +133,11 @@ class RingTileCase(AttentionCase):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         leaves = [x[name].transpose(1, 2).detach().requires_grad_() for name in "kv"]
-        k, v = (stored(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in leaves)
-        scores = stored(self._later(x["q"]) @ k.mT * self.head_size**-0.5)
-        out = stored(stored(scores.softmax(-1)) @ v)
-        grad_k, grad_v = torch.autograd.grad(out, leaves, self._later(x["grad"]))
+        k, v = (rounded(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in leaves)
+        scores = rounded(self._second_half(x["q"]) @ k.mT * self.head_size**-0.5)
+        out = rounded(rounded(scores.softmax(-1)) @ v)
+        grad_k, grad_v = torch.autograd.grad(out, leaves, self._second_half(x["grad"]))
         lse = scores.detach().logsumexp(-1)
         return {"out": out.detach(), "lse": lse, "grad_k": grad_k, "grad_v": grad_v}

@@ -1,4 +1,4 @@
-"""A backend on the tokens that have reached a rank."""
+"""Cases for the expert backends, on the tokens that have been dispatched to one rank."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from meshmoe.models.config import ModelConfig, MoEConfig
 from meshmoe.models.config.fields import ActivationName
 from meshmoe.models.kernels.gradient_sum import GradientSum
 from meshmoe.models.moe.backends import BACKENDS, Backend, Matrices, Routing
-from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,29 +24,33 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _LEAVES = "tokens", "weights", "w_in", "w_out"
 
 
-def _on_a_grid(x: Tensor, std: float) -> Tensor:
-    """Round to so few bits that fp32 sums the products of two such tensors exactly."""
+def _quantize(x: Tensor, std: float) -> Tensor:
+    """Round to so few bits that a matmul of two such tensors is exact in fp32."""
     step = 2.0 ** math.floor(math.log2(std / 4))
     return (x.detach() / step).round_().mul_(step).requires_grad_()
 
 
-def model_around(moe: MoEConfig, hidden: int) -> ModelConfig:
-    """For a module that reads only these two from a model's config."""
+def minimal_model_config(moe: MoEConfig, hidden: int) -> ModelConfig:
+    """Return a config for a module that reads only the MoE section and the hidden size."""
     return ModelConfig(hidden_size=hidden, head_dim=2, moe=moe)
 
 
-def choose_experts(draw: Draw, tokens: int, experts: int, top_k: int, *, uneven: bool) -> Tensor:
+def choose_experts(
+    random: RandomTensors, tokens: int, experts: int, top_k: int, *, uneven: bool
+) -> Tensor:
     """Return ids [T, K]. An uneven load follows Zipf's law, and leaves every third expert empty."""
-    scores = draw.uniform(tokens, experts).log_()
+    scores = random.uniform(tokens, experts).log_()
     if not uneven:
         return scores.topk(top_k).indices
-    numbers = torch.arange(experts, device=draw.device)
+    numbers = torch.arange(experts, device=random.device)
     ids = (scores * (numbers + 1)).masked_fill(numbers % 3 == 1, -torch.inf).topk(top_k).indices
     return ids.where(ids % 3 != 1, -1)
 
 
 @dataclass(frozen=True)
 class ExpertsCase(Case):
+    """A backend's forward and backward pass on tokens [T, H] with their expert ids [T, K]."""
+
     tokens: int  # of all the ranks that send here
     hidden: int
     width: int
@@ -59,28 +63,28 @@ class ExpertsCase(Case):
     activation: ActivationName = "silu"
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return max(self.tokens, self.hidden, 2 * self.width)
 
-    def inputs(self, draw: Draw) -> Tensors:
+    def inputs(self, random: RandomTensors) -> Tensors:
         experts, hidden, width = self.local_experts, self.hidden, self.width
         uneven = self.load == "uneven"
-        ids = choose_experts(draw, self.tokens, experts * self.ranks, self.top_k, uneven=uneven)
+        ids = choose_experts(random, self.tokens, experts * self.ranks, self.top_k, uneven=uneven)
         ids = ids.where(ids < experts, -1)
         if self.load == "none":
             ids = torch.full_like(ids, -1)
         if self.routed_rows_only:
             ids = ids[(ids >= 0).any(1)]
-        tokens = draw.leaf(len(ids), hidden)
-        w_in = draw.leaf(experts, 1 + self.gated, width, hidden, std=hidden**-0.5)
-        if self.activation == "relu":  # or the order of a sum could move it across the kink
-            tokens, w_in = _on_a_grid(tokens, 1.0), _on_a_grid(w_in, hidden**-0.5)
+        tokens = random.leaf(len(ids), hidden)
+        w_in = random.leaf(experts, 2 if self.gated else 1, width, hidden, std=hidden**-0.5)
+        if self.activation == "relu":  # or summation order could flip a sign at ReLU's kink
+            tokens, w_in = _quantize(tokens, 1.0), _quantize(w_in, hidden**-0.5)
         return {
             "ids": ids,
             "tokens": tokens,
-            "weights": draw.uniform(*ids.shape).requires_grad_(),
+            "weights": random.uniform(*ids.shape).requires_grad_(),
             "w_in": w_in,
-            "w_out": draw.leaf(experts, hidden, width, std=width**-0.5),
+            "w_out": random.leaf(experts, hidden, width, std=width**-0.5),
             "pairs": (ids >= 0).sum().cpu(),
         }
 
@@ -98,39 +102,42 @@ class ExpertsCase(Case):
         if kernel != "megablocks":
             return BACKENDS[kernel]
         moe = MoEConfig(ffn_hidden_size=self.width, gated=self.gated, activation=self.activation)
-        return megablocks_backend(model_around(moe, self.hidden), self.local_experts)
+        return megablocks_backend(minimal_model_config(moe, self.hidden), self.local_experts)
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         ids, top_k = x["ids"].flatten(), x["ids"].shape[1]
         slots = [(ids == expert).nonzero()[:, 0] for expert in range(self.local_experts)]
-        sizes, order = [len(own) for own in slots], torch.cat(slots)
-        rows = stored(x["tokens"][order // top_k]).split(sizes)
+        sizes, order = [len(expert_slots) for expert_slots in slots], torch.cat(slots)
+        rows = rounded(x["tokens"][order // top_k]).split(sizes)
         results = []
-        for own, w_in, w_out in zip(rows, x["w_in"], x["w_out"], strict=True):
-            hidden = stored(own @ w_in.mT)
-            active = stored(_ACTIVATIONS[self.activation](hidden[0]))
+        for expert_rows, w_in, w_out in zip(rows, x["w_in"], x["w_out"], strict=True):
+            hidden = rounded(expert_rows @ w_in.mT)
+            active = rounded(_ACTIVATIONS[self.activation](hidden[0]))
             if self.gated:
-                active = stored(active * hidden[1])
-            results.append(stored(active @ w_out.T))
-        weighted = torch.cat(results) * stored(x["weights"]).flatten()[order, None]
+                active = rounded(active * hidden[1])
+            results.append(rounded(active @ w_out.T))
+        weighted = torch.cat(results) * rounded(x["weights"]).flatten()[order, None]
         return {"out": torch.zeros_like(x["tokens"]).index_add(0, order // top_k, weighted)}
 
     def halved(self) -> Self | None:
         """Halve the experts with the tokens, so that each grouped GEMM keeps its shape."""
         if self.tokens < 2:
             return None
-        experts = max(self.local_experts // 2, -(-self.top_k // self.ranks))
+        experts = max(self.local_experts // 2, math.ceil(self.top_k / self.ranks))
         return replace(self, tokens=self.tokens // 2, local_experts=experts)
 
 
 @dataclass(frozen=True)
 class ExpertsStepCase(ExpertsCase):
-    """The variants of a kernel that only a whole step meets: evaluation with no graph, and two
-    micro-batches, the second recomputed, whose wgrads add up in fp32 sums."""
+    """The variants of a kernel that only a full training step uses.
 
-    def inputs(self, draw: Draw) -> Tensors:
-        x = {name: tensor.detach() for name, tensor in super().inputs(draw).items()}
-        return x | {"grad": draw.normal(*x["tokens"].shape)}
+    It runs two micro-batches whose wgrads accumulate in fp32, the second as under activation
+    checkpointing, and then a forward pass without autograd, as in evaluation.
+    """
+
+    def inputs(self, random: RandomTensors) -> Tensors:
+        x = {name: tensor.detach() for name, tensor in super().inputs(random).items()}
+        return x | {"grad": random.normal(*x["tokens"].shape)}
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         backend = self._backend(kernel)
@@ -150,9 +157,9 @@ class ExpertsStepCase(ExpertsCase):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         leaves = {name: x[name].detach().requires_grad_() for name in _LEAVES}
-        out = super().reference(x | leaves, stored)["out"]
+        out = super().reference(x | leaves, rounded)["out"]
         grads = torch.autograd.grad(out, [*leaves.values()], 2 * x["grad"])
         return {"out": out.detach()} | _named_as_sums(dict(zip(leaves, grads, strict=True)))
 

@@ -1,4 +1,4 @@
-"""RMSNorm with its residual add, and QK norm with RoPE."""
+"""Cases for RMSNorm with its residual add, and for QK norm with RoPE."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,29 +9,31 @@ from torch import Tensor
 
 from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
 from meshmoe.models.kernels.rope import qk_norm_rope
-from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
+from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 
 _EPS = 1e-6
 
 
-def _normed(x: Tensor, weight: Tensor, stored: Stored) -> Tensor:
-    return stored(stored(x * (x.square().mean(-1, keepdim=True) + _EPS).rsqrt()) * weight)
+def _rms_norm_reference(x: Tensor, weight: Tensor, rounded: Rounding) -> Tensor:
+    return rounded(rounded(x * (x.square().mean(-1, keepdim=True) + _EPS).rsqrt()) * weight)
 
 
 @dataclass(frozen=True)
 class NormCase(Case):
+    """RMSNorm of [T, H], optionally fused with the residual add before it."""
+
     tokens: int
     hidden: int
     residual: bool = False
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return max(self.tokens, self.hidden)
 
-    def inputs(self, draw: Draw) -> Tensors:
+    def inputs(self, random: RandomTensors) -> Tensors:
         names = ("x", "update") if self.residual else ("x",)
-        rows = {name: draw.leaf(self.tokens, self.hidden, mean=0.3) for name in names}
-        return rows | {"weight": draw.leaf(self.hidden, std=0.3, mean=1.0)}
+        rows = {name: random.leaf(self.tokens, self.hidden, mean=0.3) for name in names}
+        return rows | {"weight": random.leaf(self.hidden, std=0.3, mean=1.0)}
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         def call(x: Tensors) -> Tensors:
@@ -42,11 +44,11 @@ class NormCase(Case):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         if not self.residual:
-            return {"out": _normed(x["x"], x["weight"], stored)}
-        summed = stored(x["x"] + x["update"])
-        return {"sum": summed, "out": _normed(summed, x["weight"], stored)}
+            return {"out": _rms_norm_reference(x["x"], x["weight"], rounded)}
+        summed = rounded(x["x"] + x["update"])
+        return {"sum": summed, "out": _rms_norm_reference(summed, x["weight"], rounded)}
 
     def halved(self) -> Self | None:
         return replace(self, tokens=self.tokens // 2) if self.tokens > 1 else None
@@ -54,7 +56,7 @@ class NormCase(Case):
 
 @dataclass(frozen=True)
 class RopeCase(Case):
-    """From the fused QKV projection to q, k and v."""
+    """QK norm and RoPE, from the fused QKV projection's output to q, k and v."""
 
     batch: int
     length: int
@@ -64,22 +66,22 @@ class RopeCase(Case):
     qk_norm: bool = True
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return max(self.head_size, self.batch * self.length * self.heads if self.qk_norm else 1)
 
     @property
     def _split(self) -> list[int]:
         return [self.heads, self.kv_heads, self.kv_heads]
 
-    def inputs(self, draw: Draw) -> Tensors:
-        angles = draw.uniform(1, self.length, 1, self.head_size // 2) * 2 * torch.pi
-        cos, sin = angles.cos().to(draw.dtype), angles.sin().to(draw.dtype)
+    def inputs(self, random: RandomTensors) -> Tensors:
+        angles = random.uniform(1, self.length, 1, self.head_size // 2) * 2 * torch.pi
+        cos, sin = angles.cos().to(random.dtype), angles.sin().to(random.dtype)
         names = ("q_weight", "k_weight") if self.qk_norm else ()
         return {
-            "qkv": draw.leaf(self.batch, self.length, sum(self._split), self.head_size),
+            "qkv": random.leaf(self.batch, self.length, sum(self._split), self.head_size),
             "cos": torch.cat([cos, cos], -1),
             "sin": torch.cat([-sin, sin], -1),
-            **{name: draw.leaf(self.head_size, std=0.3, mean=1.0) for name in names},
+            **{name: random.leaf(self.head_size, std=0.3, mean=1.0) for name in names},
         }
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
@@ -92,14 +94,18 @@ class RopeCase(Case):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         out = dict(zip("qkv", x["qkv"].split(self._split, 2), strict=True))
         cos, sin = (x[name].chunk(2, -1)[1] for name in ("cos", "sin"))
         for name in "qk":
-            part = _normed(out[name], x[f"{name}_weight"], stored) if self.qk_norm else out[name]
+            part = (
+                _rms_norm_reference(out[name], x[f"{name}_weight"], rounded)
+                if self.qk_norm
+                else out[name]
+            )
             a, b = part.chunk(2, -1)
-            out[name] = stored(
-                torch.cat([stored(a * cos) - b * sin, stored(b * cos) + a * sin], -1)
+            out[name] = rounded(
+                torch.cat([rounded(a * cos) - b * sin, rounded(b * cos) + a * sin], -1)
             )
         return out
 

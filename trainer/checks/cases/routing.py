@@ -1,4 +1,4 @@
-"""The router with its auxiliary losses, and the permutation around an all_to_all."""
+"""Cases for the router with its auxiliary losses, and for the permutation around an all-to-all."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,24 +12,26 @@ from meshmoe.models.config import KernelsConfig, MoEConfig, RouterConfig
 from meshmoe.models.context import PassContext
 from meshmoe.models.moe.balance import attach_loss
 from meshmoe.models.moe.router import Router
-from meshmoe.trainer.checks.case import Case, Draw, Stored, Tensors
-from meshmoe.trainer.checks.cases.experts import choose_experts, model_around
+from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
+from meshmoe.trainer.checks.cases.experts import choose_experts, minimal_model_config
 from meshmoe.trainer.parallel.expert.permute import plan_permutation
 
 # Far above a run's, so that the auxiliary losses' gradients are as large as the weights'.
 _BALANCE_WEIGHT, _Z_WEIGHT = 0.5, 0.05
-_PADDING_SHARE = 0.1
-_LEAST_GAP = 1e-4  # between two ranked scores, relative: fp32 resolves it, and bf16 does not
+_PADDING_FRACTION = 0.1
+_MIN_GAP = 1e-4  # between two ranked scores, relative: fp32 resolves it, and bf16 does not
 
 
-def _least_gap(ranked: Tensor) -> Tensor:
-    """Of each row's sorted values. A last value of -inf is no rival."""
+def _min_gap(ranked: Tensor) -> Tensor:
+    """Return the smallest relative gap between neighbours in each sorted row, ignoring -inf."""
     gaps = (ranked[..., :-1] - ranked[..., 1:]) / ranked[..., :-1].abs()
     return F.pad(gaps, (0, 1), value=1.0).amin(-1)
 
 
 @dataclass(frozen=True)
 class RouterCase(Case):
+    """The router on hidden states [B, S, H], with padding and both auxiliary losses."""
+
     batch: int
     length: int
     hidden: int
@@ -38,7 +40,7 @@ class RouterCase(Case):
     router: RouterConfig
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return max(self.batch * self.length, self.hidden)
 
     @property
@@ -46,19 +48,19 @@ class RouterCase(Case):
         weights = {"balance_loss_weight": _BALANCE_WEIGHT, "z_loss_weight": _Z_WEIGHT}
         return MoEConfig(self.experts, self.top_k, router=self.router, **weights)  # type: ignore[arg-type]
 
-    def inputs(self, draw: Draw) -> Tensors:
+    def inputs(self, random: RandomTensors) -> Tensors:
         x = {
-            "x": draw.normal(self.batch, self.length, self.hidden),
-            "weight": draw.leaf(self.experts, self.hidden, std=self.hidden**-0.5),
-            "real": draw.uniform(self.batch, self.length) > _PADDING_SHARE,
+            "x": random.normal(self.batch, self.length, self.hidden),
+            "weight": random.leaf(self.experts, self.hidden, std=self.hidden**-0.5),
+            "token_mask": random.uniform(self.batch, self.length) > _PADDING_FRACTION,
         }
         if self.router.has_bias:
-            x["bias"] = draw.uniform(self.experts) / self.experts
+            x["bias"] = random.uniform(self.experts) / self.experts
         # A near tie may go either way, so such a token becomes a copy of the clearest one.
         logits = F.linear(x["x"].float(), x["weight"].detach().float())
         _, gaps = self._choose(self._scores(logits), x.get("bias"))
         clearest = x["x"].flatten(0, 1)[gaps.argmax()]
-        x["x"] = x["x"].where(gaps[..., None] > _LEAST_GAP, clearest).requires_grad_()
+        x["x"] = x["x"].where(gaps[..., None] > _MIN_GAP, clearest).requires_grad_()
         return x
 
     def _scores(self, logits: Tensor) -> Tensor:
@@ -70,26 +72,27 @@ class RouterCase(Case):
         gaps = torch.ones_like(scores[..., 0])
         if router.num_groups > 1:
             grouped = preference.unflatten(-1, (router.num_groups, -1))
-            best = grouped.sort(descending=True).values[..., : 1 + (router.group_score == "top2")]
+            scored_by = 2 if router.group_score == "top2" else 1
+            best = grouped.sort(descending=True).values[..., :scored_by]
             ranked = best.sum(-1).sort(descending=True)
-            gaps = _least_gap(ranked.values[..., router.top_groups - 1 : router.top_groups + 1])
+            gaps = _min_gap(ranked.values[..., router.top_groups - 1 : router.top_groups + 1])
             left_out = ranked.indices.argsort() >= router.top_groups
             preference = grouped.masked_fill(left_out[..., None], -torch.inf).flatten(-2)
         values, ids = preference.sort(descending=True)
-        return ids[..., : self.top_k], gaps.minimum(_least_gap(values[..., : self.top_k + 1]))
+        return ids[..., : self.top_k], gaps.minimum(_min_gap(values[..., : self.top_k + 1]))
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         with torch.device("meta"):
-            router = Router(model_around(self._moe, self.hidden), 0)
+            router = Router(minimal_model_config(self._moe, self.hidden), 0)
         router.kernels = KernelsConfig(router=kernel)  # type: ignore[arg-type]
         del router.weight
-        places = torch.arange(self.length, device=device)[None]
+        positions = torch.arange(self.length, device=device)[None]
         samples, scale = torch.arange(self.batch, device=device), torch.ones((), device=device)
 
         def call(x: Tensors) -> Tensors:
             router.weight, router.bias = x["weight"], x.get("bias")
             context = PassContext(
-                places, x["real"], samples, training=True, router_loss_scale=scale
+                positions, x["token_mask"], samples, training=True, router_loss_scale=scale
             )
             ids, weights, report = router.route(x["x"], None, context)
             losses = {"balance_loss": report.balance_loss, "z_loss": report.z_loss}
@@ -97,17 +100,20 @@ class RouterCase(Case):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
-        exact, real = F.linear(x["x"], x["weight"]), x["real"][..., None]
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
+        exact, token_mask = F.linear(x["x"], x["weight"]), x["token_mask"][..., None]
         ids, _ = self._choose(self._scores(exact.detach()), x.get("bias"))
-        scores = self._scores(logits := stored(exact))
+        logits = rounded(exact)
+        scores = self._scores(logits)
         weights = scores.gather(-1, ids)
         if self._moe.renormalizes:
             weights = weights / weights.sum(-1, keepdim=True)
-        counts = (torch.zeros_like(scores).scatter(-1, ids, 1) * real).sum(1, keepdim=True)
+        counts = (torch.zeros_like(scores).scatter(-1, ids, 1) * token_mask).sum(1, keepdim=True)
         fractions = counts / counts.sum(-1, keepdim=True).clamp(min=1)
-        balance = self.experts * (fractions * scores / scores.sum(-1, keepdim=True) * real).sum()
-        z_loss = (logits.logsumexp(-1, keepdim=True).square() * real).sum()
+        balance = (
+            self.experts * (fractions * scores / scores.sum(-1, keepdim=True) * token_mask).sum()
+        )
+        z_loss = (logits.logsumexp(-1, keepdim=True).square() * token_mask).sum()
         auxiliary = _BALANCE_WEIGHT * balance + _Z_WEIGHT * z_loss
         return {
             "ids": ids,
@@ -123,6 +129,8 @@ class RouterCase(Case):
 
 @dataclass(frozen=True)
 class PermuteCase(Case):
+    """Permuting tokens [T, H] by destination rank, and unpermuting the rows that come back."""
+
     tokens: int
     hidden: int
     local_experts: int
@@ -131,21 +139,21 @@ class PermuteCase(Case):
     uneven: bool = False
 
     @property
-    def longest_sum(self) -> int:
+    def reduction_length(self) -> int:
         return self.ranks
 
     def _pairs(self, ids: Tensor) -> Tensor:
-        """[ranks, T]: how many of a token's experts each rank holds."""
+        """Return [ranks, T]: how many of each token's experts each rank holds."""
         ranks = torch.arange(self.ranks, device=ids.device)[:, None, None]
         return (ids // self.local_experts == ranks).sum(-1)
 
-    def inputs(self, draw: Draw) -> Tensors:
+    def inputs(self, random: RandomTensors) -> Tensors:
         experts = self.local_experts * self.ranks
-        ids = choose_experts(draw, self.tokens, experts, self.top_k, uneven=self.uneven)
+        ids = choose_experts(random, self.tokens, experts, self.top_k, uneven=self.uneven)
         return {
             "ids": ids,
-            "tokens": draw.leaf(self.tokens, self.hidden),
-            "returned": draw.leaf(int((self._pairs(ids) > 0).sum()), self.hidden),
+            "tokens": random.leaf(self.tokens, self.hidden),
+            "returned": random.leaf(int((self._pairs(ids) > 0).sum()), self.hidden),
         }
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
@@ -157,13 +165,13 @@ class PermuteCase(Case):
 
         return call
 
-    def reference(self, x: Tensors, stored: Stored) -> Tensors:
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         pairs = self._pairs(x["ids"])
         token = pairs.nonzero()[:, 1]
         return {
             "counts": torch.stack([(pairs > 0).sum(1), pairs.sum(1)], 1),
             "sent": x["tokens"][token],
-            "combined": stored(torch.zeros_like(x["tokens"]).index_add(0, token, x["returned"])),
+            "combined": rounded(torch.zeros_like(x["tokens"]).index_add(0, token, x["returned"])),
         }
 
     def halved(self) -> Self | None:

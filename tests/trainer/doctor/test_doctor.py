@@ -1,4 +1,4 @@
-"""`meshmoe doctor`, as a user starts it, on sound machines and on faulty ones."""
+"""`meshmoe doctor`, as a user starts it, on healthy machines and on faulty ones."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from meshmoe.trainer.cli import doctor
-from meshmoe.trainer.doctor.slow import slow_devices, slow_links
+from meshmoe.trainer.doctor.stragglers import slow_devices, slow_links
 from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, shell
 
@@ -31,10 +31,12 @@ def failures(report):
     return {name: check for name, check in report["checks"].items() if not check["passed"]}
 
 
-def test_a_sound_machine_passes_under_torchrun():
+def test_a_healthy_machine_passes_under_torchrun():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
-    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
-    result, report = run(*torchrun, *meeting, "-m", "meshmoe", *FLAGS, "precision=bf16", CXX="g++")
+    rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    result, report = run(
+        *torchrun, *rendezvous, "-m", "meshmoe", *FLAGS, "precision=bf16", CXX="g++"
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     assert report["passed"] and report["precision"] == "bf16"
     assert result.stdout.count("doctor: 2 ranks") == result.stdout.count("passed  all") == 1
@@ -75,8 +77,13 @@ def test_the_rank_that_the_others_wait_for_is_named():
 def test_an_absent_rank_is_named_and_the_others_check_their_kernels():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    place = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    result, report = run("-m", "meshmoe", *FLAGS, "--timeout=6", **place)
+    launcher_variables = {
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    result, report = run("-m", "meshmoe", *FLAGS, "--timeout=6", **launcher_variables)
     assert result.returncode == 1
     assert "rank 1: absent after 6 s" in result.stdout
     assert list(failures(report)) == ["ranks/present"]
@@ -84,7 +91,7 @@ def test_an_absent_rank_is_named_and_the_others_check_their_kernels():
     assert report["skipped"]["collective/all_reduce"] == "not all ranks are there"
 
 
-def test_a_slow_gpu_is_judged_beside_its_like():
+def test_a_slow_gpu_is_compared_with_gpus_of_its_kind():
     seconds, names = {0: 1.0, 1: 1.1, 2: 1.4, 3: 3.0}, dict(enumerate(["H100"] * 3 + ["A100"]))
     assert [ranks for ranks, _ in slow_devices(seconds, names, "cuda")] == [[2]]
 

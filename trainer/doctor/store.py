@@ -1,4 +1,4 @@
-"""The ranks' store, as a board on which the doctor posts orders and results."""
+"""The TCP store through which the doctor's coordinator and agents exchange JSON messages."""
 
 import json
 import os
@@ -17,24 +17,27 @@ from meshmoe.trainer.parallel.world import connect_store
 _POLL_SECONDS = 0.05
 
 
-class Place(NamedTuple):
+class StoreLocation(NamedTuple):
+    """Where the store listens, and the prefix of this attempt's keys."""
+
     address: tuple[str, int]
     prefix: str
 
 
-class Board:
+class StoreClient:
     """One client of the store. Each thread needs its own."""
 
-    def __init__(self, place: Place, seconds: float) -> None:
-        self.place = place
-        client = connect_store(*place.address, timedelta(seconds=seconds))
-        self._store = dist.PrefixStore(place.prefix, client)
+    def __init__(self, location: StoreLocation, seconds: float) -> None:
+        self.location = location
+        client = connect_store(*location.address, timedelta(seconds=seconds))
+        self._store = dist.PrefixStore(location.prefix, client)
 
     def post(self, topic: str, rank: int, value: Any) -> None:
+        """Publish a rank's message on a topic."""
         self._store.set(f"{topic}/{rank}", json.dumps(value))
 
     def gather(self, topic: str, ranks: Collection[int], seconds: float) -> dict[int, Any]:
-        """Return what these ranks post in time."""
+        """Return these ranks' messages on a topic, without those that are not posted in time."""
         deadline, found = time.monotonic() + seconds, dict[int, Any]()
         while True:
             for rank in ranks:
@@ -44,12 +47,12 @@ class Board:
                 return dict(sorted(found.items()))
             time.sleep(_POLL_SECONDS)
 
-    def order(self, topic: str, seconds: float) -> Any:
-        """Return what rank 0 posts in time, or None."""
+    def receive(self, topic: str, seconds: float) -> Any:
+        """Return rank 0's message on a topic, or None if it is not posted in time."""
         return self.gather(topic, [0], seconds).get(0)
 
 
-def _host(host: str, port: int) -> dist.TCPStore:
+def _start_server(host: str, port: int) -> dist.TCPStore:
     listener = launcher.listen(host, port)
     address = host, listener.getsockname()[1]
     return dist.TCPStore(
@@ -57,16 +60,18 @@ def _host(host: str, port: int) -> dist.TCPStore:
     )
 
 
-def open_place(launched: Rank | None) -> tuple[Place, dist.Store | None]:
-    """Return where the ranks meet, and the store if this process must keep it alive.
+def open_store(launched: Rank | None) -> tuple[StoreLocation, dist.Store | None]:
+    """Return the store's location, and the server if this process must keep it alive.
 
-    Unlike a run's, this prefix waits for no other rank: any of them may be absent.
+    Unlike a training run's rendezvous, this waits for no other rank: any of them may be absent.
     """
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", step.identity())
     prefix = f"meshmoe/doctor/{attempt}"
     if launched is None:
-        store = _host("127.0.0.1", 0)
-        return Place(("127.0.0.1", store.port), prefix), store
+        store = _start_server("127.0.0.1", 0)
+        return StoreLocation(("127.0.0.1", store.port), prefix), store
     address = launcher.store_address()
-    has_a_host = launcher.store_outlives_ranks() or launcher.hosted_by_first_rank()
-    return Place(address, prefix), None if has_a_host or launched.index else _host(*address)
+    has_server = launcher.store_outlives_ranks() or launcher.hosted_by_first_rank()
+    if has_server or launched.index != 0:
+        return StoreLocation(address, prefix), None
+    return StoreLocation(address, prefix), _start_server(*address)

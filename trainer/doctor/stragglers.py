@@ -1,4 +1,4 @@
-"""Finds the ranks and links that are slow beside their like."""
+"""Finds stragglers: ranks and links that are much slower than others of the same kind."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -6,11 +6,11 @@ from typing import TypeVar
 
 K = TypeVar("K")
 
-# GPUs of one model differ by up to a tenth. A CPU's ranks and any link share with other work.
+# GPUs of one model differ by up to a tenth. CPU ranks and links compete with other work.
 _SLOW_GPU, _SLOW_CPU, _SLOW_LINK = 1.25, 3.0, 3.0
 
 
-def _beside_their_like(seconds: Mapping[K, float], kinds: Mapping[K, Hashable]) -> dict[K, float]:
+def _slowdowns(seconds: Mapping[K, float], kinds: Mapping[K, Hashable]) -> dict[K, float]:
     """Divide each time by the lower quartile of its kind, which a few slow ones do not move."""
     by_kind = defaultdict(list)
     for key, value in seconds.items():
@@ -22,9 +22,9 @@ def _beside_their_like(seconds: Mapping[K, float], kinds: Mapping[K, Hashable]) 
 def slow_devices(
     seconds: Mapping[int, float], devices: Mapping[int, str], device_type: str
 ) -> Iterator[tuple[list[int], str]]:
-    """`seconds` are each rank's for the same matmul."""
+    """Yield the ranks whose matmul is slow, each with a message. `seconds` is by rank."""
     limit = _SLOW_CPU if device_type == "cpu" else _SLOW_GPU
-    for rank, factor in _beside_their_like(seconds, devices).items():
+    for rank, factor in _slowdowns(seconds, devices).items():
         if factor > limit:
             yield [rank], f"a matmul takes {factor:.1f} times as long as on the other ranks"
 
@@ -32,19 +32,23 @@ def slow_devices(
 def slow_links(
     times: Mapping[int, Mapping[int, float]], nodes: Mapping[int, int]
 ) -> Iterator[tuple[list[int], str]]:
-    """`times` are by rank and peer. A rank is named where all its links of a kind are slow."""
+    """Yield the ranks at fault and a message for each slow link. `times` is by rank and peer.
+
+    If all of a rank's links of one kind are slow, that rank is named. Otherwise both ends are.
+    """
     seconds = {
         (a, b): min(value, times[b][a]) for a in times for b, value in times[a].items() if a < b
     }
     where = {(a, b): "in a node" if nodes[a] == nodes[b] else "between nodes" for a, b in seconds}
-    factors = _beside_their_like(seconds, where)
+    factors = _slowdowns(seconds, where)
     links = defaultdict(list)
     for pair in seconds:
         for rank in pair:
             links[rank, where[pair]].append(pair)
     unexplained = {pair for pair, factor in factors.items() if factor > _SLOW_LINK}
     for (rank, kind), pairs in links.items():
-        if len(pairs) > 1 and (least := min(factors[pair] for pair in pairs)) > _SLOW_LINK:
+        least = min(factors[pair] for pair in pairs)
+        if len(pairs) > 1 and least > _SLOW_LINK:
             unexplained -= set(pairs)
             yield [rank], f"its transfers take {least:.1f} times as long as others {kind}"
     for pair in sorted(unexplained):

@@ -1,4 +1,4 @@
-"""The cases that stand for a run: each operation at the shape in which a rank meets it."""
+"""Derives from a job the cases on which `auto` tries kernels: each operation at its local shape."""
 
 import math
 from collections import Counter
@@ -15,14 +15,14 @@ from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.config.job import Job
 
-# Each case, with how often its time counts. 0: it is only checked.
+# The cases of one operation, each with the weight of its time. With weight 0 it is only checked.
 Workload = list[tuple[Case, int]]
 
-_MOST_SCORES = 1 << 30  # in the reference of attention, which holds them several times in fp32
+_MAX_ATTENTION_SCORES = 1 << 30  # the reference holds several fp32 copies of the scores
 
 
 def workloads(job: Job) -> dict[str, Workload]:
-    """By config key, for the operations whose kernel this run can choose."""
+    """Return the workload of each operation whose kernel this run can choose, by config key."""
     config, found = job.config, dict[str, Workload]()
     if config.model.moe_layers:
         found[BACKEND] = _experts(job)
@@ -31,7 +31,7 @@ def workloads(job: Job) -> dict[str, Workload]:
     if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2"):
         found["kernels.permute"] = _permute(job)
     if not config.train.compile:  # which fuses these by itself
-        norm = NormCase(_owned_tokens(job), config.model.hidden_size)
+        norm = NormCase(_local_tokens(job), config.model.hidden_size)
         found["kernels.norm"] = [(norm, 1), (replace(norm, residual=True), 1)]
         found["kernels.rope"] = _rope(job)
         if config.model.moe_layers and config.model.moe.has_fused_routing:
@@ -39,13 +39,14 @@ def workloads(job: Job) -> dict[str, Workload]:
     return found
 
 
-def _owned_tokens(job: Job) -> int:
-    """Of a micro-batch. In the MoE layer each token has one owner."""
+def _local_tokens(job: Job) -> int:
+    """Return how many of a micro-batch's tokens this rank routes in the MoE layer."""
     tokens = job.micro_batch_size * job.config.train.seq_length
     return max(1, tokens // job.layout.size("sequence"))
 
 
 def _chunks(job: Job) -> int:
+    """Return the number of chunks into which the dispatcher splits its tokens."""
     plan = job.config.ep_plan
     return plan.num_chunks if plan.dispatcher == "mc2" and job.layout.expert > 1 else 1
 
@@ -53,7 +54,7 @@ def _chunks(job: Job) -> int:
 def _experts(job: Job) -> Workload:
     model, plan, layout, chunks = job.config.model, job.config.ep_plan, job.layout, _chunks(job)
     even = ExpertsCase(
-        tokens=max(1, _owned_tokens(job) * layout.expert * layout.expert_tensor // chunks),
+        tokens=max(1, _local_tokens(job) * layout.expert * layout.expert_tensor // chunks),
         hidden=model.hidden_size,
         width=model.expert_width // layout.expert_tensor,
         local_experts=model.moe.num_experts // layout.expert,
@@ -69,7 +70,7 @@ def _experts(job: Job) -> Workload:
 def _permute(job: Job) -> Workload:
     model, ranks = job.config.model, job.layout.expert
     sizes = model.hidden_size, model.moe.num_experts // ranks, ranks, model.moe.top_k
-    even = PermuteCase(max(1, _owned_tokens(job) // _chunks(job)), *sizes)
+    even = PermuteCase(max(1, _local_tokens(job) // _chunks(job)), *sizes)
     return [(even, 1), (replace(even, uneven=True), 0)]
 
 
@@ -78,15 +79,16 @@ def _router(job: Job) -> Workload:
     given = model.moe.router
     router = replace(given, bias=given.has_bias, bias_update_rate=0.0, force_balance=False)
     sizes = model.hidden_size, model.moe.num_experts, model.moe.top_k
-    return [(RouterCase(batch, max(1, _owned_tokens(job) // batch), *sizes, router), 1)]
+    return [(RouterCase(batch, max(1, _local_tokens(job) // batch), *sizes, router), 1)]
 
 
 def _loss(job: Job) -> Workload:
-    """One chunk of the tokens, as the loss repeats the same launches for each."""
+    """Return one chunk of tokens, as the loss repeats the same launches for every chunk."""
     model, shards = job.config.model, job.layout.tensor
     assert model.vocab_size is not None
-    tokens = min(_owned_tokens(job) * shards, loss_chunk(on_cpu=False))
-    return [(LossCase(tokens, model.hidden_size, -(-model.vocab_size // shards), shards > 1), 1)]
+    tokens = min(_local_tokens(job) * shards, loss_chunk(on_cpu=False))
+    local_vocabulary = math.ceil(model.vocab_size / shards)
+    return [(LossCase(tokens, model.hidden_size, local_vocabulary, sharded=shards > 1), 1)]
 
 
 def _local_heads(model: ModelConfig, shards: int) -> tuple[int, int]:
@@ -106,16 +108,24 @@ def _rope(job: Job) -> Workload:
 
 
 def _attention(job: Job) -> Workload:
-    """A case for each window. The first has the fewest masks, so any usable kernel can run it."""
+    """Return a case for each sliding window, weighted by the number of layers that use it.
+
+    The first case has the fewest masks, so any usable kernel can run it without falling back.
+    """
     model, layout = job.config.model, job.layout
     length = job.config.train.seq_length // layout.ring
     heads, kv_heads = _local_heads(model, layout.tensor * layout.ulysses)
     sizes = job.micro_batch_size, length, heads, kv_heads, model.head_size, model.value_size
     case = AttentionCase(*sizes, documents=job.separates_documents, ring=layout.ring > 1)
-    while case.batch * case.heads * case.length**2 > _MOST_SCORES and (half := case.halved()):
+    while case.batch * case.heads * case.length**2 > _MAX_ATTENTION_SCORES:
+        half = case.halved()
+        if half is None:
+            break
         case = half
     given = (model.window(layer) for layer in range(model.num_layers))
-    windows = Counter(one if one and one < job.config.train.seq_length else None for one in given)
+    windows = Counter(
+        window if window and window < job.config.train.seq_length else None for window in given
+    )
     workload: Workload = [
         (replace(case, window=window, may_fall_back=number > 0), windows[window])
         for number, window in enumerate(sorted(windows, key=bool))

@@ -1,4 +1,7 @@
-"""Tasks that all ranks' workers run together: each collective, the links, and ring attention."""
+"""The doctor's distributed checks: each collective, the links between ranks, and ring attention.
+
+Each is a task that the workers of all ranks run at the same time, after `join`.
+"""
 
 import contextlib
 import threading
@@ -26,54 +29,61 @@ from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.parallel.mesh import Axis
 from meshmoe.trainer.parallel.world import host_group, joined
 
-BEGUN = "begun"
+PROGRESS_TOPIC = "begun"
 
 _ROUNDS, _POLL_SECONDS = 5, 0.25
-_ALIGNED = 32  # elements of a rank's chunk: NCCL is slower on chunks that are not aligned
-_MOST_IN_A_RING = 8
+_CHUNK_ALIGNMENT = 32  # elements of a rank's chunk: NCCL is slower on chunks that are not aligned
+_MAX_RING_SIZE = 8
 
-_joined = contextlib.ExitStack()  # it stays open for as long as the worker lives
+_process_group = contextlib.ExitStack()  # it stays open for as long as the worker lives
 
 Call = Callable[[], object]
 
 
 def message_bytes(device_type: str) -> int:
+    """Return the size of each collective's message: enough to reach the links' bandwidth."""
     return 1 << (22 if device_type == "cpu" else 28)
 
 
 def join(
     rank: Rank, address: tuple[str, int], prefix: str, seconds: float, device: torch.device
 ) -> Result:
-    """Make the process groups as a run does, through the store at `address`."""
+    """Create the process groups as a training run does, through the store at `address`."""
 
     def connect() -> dist.Store:
         timeout = timedelta(seconds=seconds)
         return dist.PrefixStore(prefix, dist.TCPStore(*address, timeout=timeout))
 
-    key, progress = f"{BEGUN}/{rank.index}", connect()
+    key, progress = f"{PROGRESS_TOPIC}/{rank.index}", connect()
     progress.set(key, "0")
-    _joined.enter_context(joined(rank, device.type, seconds, connect()))
+    _process_group.enter_context(joined(rank, device.type, seconds, connect()))
     threading.Thread(target=_post_progress, args=(progress, key), daemon=True).start()
     dist.barrier()
     return Result("passed")
 
 
 def _post_progress(store: dist.Store, key: str) -> None:
-    """When all ranks hang, the one that has begun the fewest collectives holds the others up."""
+    """Keep posting how many collectives this rank has started.
+
+    When all ranks hang, the one that has started the fewest is the one that the others wait for.
+    """
     posted = 0
     while True:
-        if (begun := sum(compat.collectives_begun().values())) != posted:
-            store.set(key, str(posted := begun))
+        started = sum(compat.collectives_begun().values())
+        if started != posted:
+            store.set(key, str(started))
+            posted = started
         time.sleep(_POLL_SECONDS)
 
 
 def check_host_group(seconds: float, device: torch.device) -> Result:
-    """Stop votes and background saves use gloo, whatever the device."""
-    dist.all_reduce(count := torch.ones(1), group=host_group(seconds))
-    return _verdict(count, torch.full((1,), dist.get_world_size()))
+    """Check the gloo group, which stop votes and background saves use on any device."""
+    count = torch.ones(1)
+    dist.all_reduce(count, group=host_group(seconds))
+    return _compare_exactly(count, torch.full((1,), dist.get_world_size()))
 
 
-def _verdict(actual: Tensor, expected: Tensor) -> Result:
+def _compare_exactly(actual: Tensor, expected: Tensor) -> Result:
     if wrong := int((actual != expected).sum()):
         error = float((actual.float() - expected.float()).norm() / expected.float().norm())
         message = f"{wrong:,} of {actual.numel():,} elements differ"
@@ -87,13 +97,14 @@ def _timed(call: Call, device: torch.device) -> float:
 
 
 def exchange(sent: Tensor, received: Tensor, to: int, source: int) -> None:
+    """Send to one rank while receiving from another."""
     ops = [dist.P2POp(dist.isend, sent, to), dist.P2POp(dist.irecv, received, source)]
     for work in dist.batch_isend_irecv(ops):
         work.wait()
 
 
-class _Messages:
-    """Each method returns a call, the tensor that it fills, and what must then be in that.
+class _Collectives:
+    """Sets up each collective. A method returns the call, its output and the expected output.
 
     The values are small integers, so every sum is exact in any order and any precision.
     """
@@ -101,77 +112,89 @@ class _Messages:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.rank, self.ranks, self.dtype = dist.get_rank(), dist.get_world_size(), dtype
         elements = message_bytes(device.type) // dtype.itemsize
-        self.chunk = max(1, elements // self.ranks // _ALIGNED) * _ALIGNED
+        self.chunk = max(1, elements // self.ranks // _CHUNK_ALIGNMENT) * _CHUNK_ALIGNMENT
         self.index = torch.arange(self.chunk * self.ranks, device=device, dtype=torch.int32)
 
-    def _of(self, rank: int, start: int = 0, stop: int | None = None) -> Tensor:
+    def _pattern(self, rank: int, start: int = 0, stop: int | None = None) -> Tensor:
         return ((self.index[start:stop] + 7 * rank) % 251).to(self.dtype)
 
     def _terms(self) -> tuple[Tensor, Tensor]:
-        """This rank's term and the sum. An element has two terms that are not zero."""
+        """Return this rank's term and the sum over all ranks. An element has two nonzero terms."""
         values, owner = self.index % 61 + 1, self.index % self.ranks
-        own = values.where(owner == self.rank, 0)
-        own += (2 * values).where((owner + 1) % self.ranks == self.rank, 0)
-        return own.to(self.dtype), (3 * values).to(self.dtype)
+        local = values.where(owner == self.rank, 0)
+        local += (2 * values).where((owner + 1) % self.ranks == self.rank, 0)
+        return local.to(self.dtype), (3 * values).to(self.dtype)
 
     def all_reduce(self) -> tuple[Call, Tensor, Tensor]:
-        own, total = self._terms()
-        return lambda: dist.all_reduce(own), own, total
+        local, total = self._terms()
+        return lambda: dist.all_reduce(local), local, total
 
     def reduce_scatter(self) -> tuple[Call, Tensor, Tensor]:
-        own, total = self._terms()
-        out = own.new_zeros(self.chunk)
-        return lambda: compat.reduce_scatter(out, own), out, total.view(self.ranks, -1)[self.rank]
+        local, total = self._terms()
+        out = local.new_zeros(self.chunk)
+        return lambda: compat.reduce_scatter(out, local), out, total.view(self.ranks, -1)[self.rank]
 
     def all_gather(self) -> tuple[Call, Tensor, Tensor]:
-        chunks = [self._of(rank, 0, self.chunk) for rank in range(self.ranks)]
-        out = torch.zeros_like(expected := torch.cat(chunks))
+        chunks = [self._pattern(rank, 0, self.chunk) for rank in range(self.ranks)]
+        expected = torch.cat(chunks)
+        out = torch.zeros_like(expected)
         return lambda: compat.all_gather(out, chunks[self.rank]), out, expected
 
     def all_to_all(self) -> tuple[Call, Tensor, Tensor]:
         return self._all_to_all(lambda source, to: self.chunk)
 
     def uneven_all_to_all(self) -> tuple[Call, Tensor, Tensor]:
-        """With empty splits too, as in the dispatch of tokens."""
+        """Set up an all-to-all with uneven and empty splits, as in token dispatch."""
         return self._all_to_all(lambda source, to: self.chunk * ((source + 2 * to + 1) % 3))
 
     def _all_to_all(self, split: Callable[[int, int], int]) -> tuple[Call, Tensor, Tensor]:
         sent = [split(self.rank, other) for other in range(self.ranks)]
         received = [split(other, self.rank) for other in range(self.ranks)]
-        own = torch.cat([self._of(self.rank - 3 * to, 0, n) for to, n in enumerate(sent)])
-        parts = [self._of(source - 3 * self.rank, 0, n) for source, n in enumerate(received)]
-        out = torch.zeros_like(expected := torch.cat(parts))
-        return lambda: dist.all_to_all_single(out, own, received, sent), out, expected
+        local = torch.cat([self._pattern(self.rank - 3 * to, 0, n) for to, n in enumerate(sent)])
+        parts = [self._pattern(source - 3 * self.rank, 0, n) for source, n in enumerate(received)]
+        expected = torch.cat(parts)
+        out = torch.zeros_like(expected)
+        return lambda: dist.all_to_all_single(out, local, received, sent), out, expected
 
     def broadcast(self) -> tuple[Call, Tensor, Tensor]:
-        own = self._of(self.rank)
-        return lambda: dist.broadcast(own, 0), own, self._of(0)
+        local = self._pattern(self.rank)
+        return lambda: dist.broadcast(local, 0), local, self._pattern(0)
 
     def send(self) -> tuple[Call, Tensor, Tensor]:
         to, source = (self.rank + 1) % self.ranks, (self.rank - 1) % self.ranks
-        out = torch.zeros_like(own := self._of(self.rank))
-        return partial(exchange, own, out, to, source), out, self._of(source)
+        local = self._pattern(self.rank)
+        out = torch.zeros_like(local)
+        return partial(exchange, local, out, to, source), out, self._pattern(source)
 
 
 COLLECTIVES = (
-    *("all_reduce", "all_gather", "reduce_scatter"),
-    *("all_to_all", "uneven_all_to_all", "broadcast", "send"),
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "uneven_all_to_all",
+    "broadcast",
+    "send",
 )
 
 
 def bus_bytes(kind: str, ranks: int, device_type: str) -> float:
-    """Return what a rank sends, as nccl-tests counts it for the bus bandwidth."""
-    share = 1.0 if kind in ("broadcast", "send") else (ranks - 1) / ranks
-    return message_bytes(device_type) * share * (2 if kind == "all_reduce" else 1)
+    """Return the bytes that a rank sends, as nccl-tests counts them for the bus bandwidth."""
+    size = message_bytes(device_type)
+    if kind in ("broadcast", "send"):
+        return size
+    if kind == "all_reduce":  # a reduce-scatter and an all-gather
+        size *= 2
+    return size * (ranks - 1) / ranks
 
 
 def check_collective(kind: str, precision: Precision, device: torch.device) -> Result:
-    """In fp32, as gradients travel, and then timed in the precision of the activations."""
+    """Check a collective in fp32, as for gradients, and in `precision`, in which it is timed."""
     results = []
     for dtype in dict.fromkeys([torch.float32, DTYPES[precision]]):
-        call, out, expected = getattr(_Messages(device, dtype), kind)()
+        call, out, expected = getattr(_Collectives(device, dtype), kind)()
         call()
-        results.append(_verdict(out, expected))
+        results.append(_compare_exactly(out, expected))
     return replace(combined(results), seconds=_timed(call, device))
 
 
@@ -197,11 +220,13 @@ def time_links(strides: tuple[int, ...], device: torch.device) -> dict[int, floa
 
 def ring_size(ranks: int) -> int:
     """Return the ranks in each ring: all ranks take part, and the reference stays small."""
-    return next((size for size in range(_MOST_IN_A_RING, 1, -1) if ranks % size == 0), ranks)
+    return next((size for size in range(_MAX_RING_SIZE, 1, -1) if ranks % size == 0), ranks)
 
 
 @dataclass(frozen=True)
 class RingCheck:
+    """A task that checks ring attention across real ranks against the unsharded reference."""
+
     case: AttentionCase
     precision: Precision
 
@@ -210,19 +235,19 @@ class RingCheck:
         group, _ = dist.new_subgroups(size)
         axis = Axis(group.rank(), size, group)
         problem = Problem(self.case, device, DTYPES[self.precision])
-        own = ring_positions(self.case.length, axis.rank, size, device)
+        positions = ring_positions(self.case.length, axis.rank, size, device)
         masks = self.case.masks(device)
 
         def call(x: Tensors) -> Tensors:
-            q, k, v = (x[name].index_select(1, own).transpose(1, 2) for name in "qkv")
+            q, k, v = (x[name].index_select(1, positions).transpose(1, 2) for name in "qkv")
             out = ring_attention(axis, q, k, v, *masks).transpose(1, 2)
             unsharded = out.new_zeros(len(out), self.case.length, *out.shape[2:])
-            return {"out": unsharded.index_copy(1, own, out)}
+            return {"out": unsharded.index_copy(1, positions, out)}
 
         def run() -> Tensors:
             return problem.forward_and_backward(call, problem.inputs)
 
         results = {name: tensor.contiguous() for name, tensor in run().items()}
-        for tensor in results.values():  # each rank has its own positions, and zeros elsewhere
+        for tensor in results.values():  # each rank has its local positions, and zeros elsewhere
             dist.all_reduce(tensor, group=group)
         return replace(bounds.compare(results, problem.expected), seconds=_timed(run, device))

@@ -1,5 +1,6 @@
-"""The checks that `meshmoe doctor` makes, and their shapes."""
+"""Lists the kernel and ring attention checks of `meshmoe doctor`, and their shapes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,13 +15,15 @@ from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.optimizer import MuonCase, UpdateCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.checks.check import KernelCheck
-from meshmoe.trainer.checks.collectives import RingCheck, ring_size
 from meshmoe.trainer.config.fields import Precision
+from meshmoe.trainer.doctor.collectives import RingCheck, ring_size
 
 MATMUL = "matmul"
 
 
 class Sizes(NamedTuple):
+    """The model dimensions from which the cases are built."""
+
     length: int
     hidden: int
     width: int
@@ -31,7 +34,7 @@ class Sizes(NamedTuple):
     vocabulary: int
 
 
-# On a GPU, about one rank's part of Qwen3-30B-A3B. No length is a multiple of a tile.
+# On a GPU, about one rank's shard of Qwen3-30B-A3B. No length is a multiple of a tile.
 _GPU = Sizes(2040, 2048, 768, 16, 8, 16, 128, 50_257)
 _CPU = Sizes(72, 64, 48, 6, 2, 4, 16, 301)
 
@@ -111,6 +114,7 @@ def kernel_checks(
 
 
 def ring_checks(device_type: str, precision: Precision, ranks: int) -> dict[str, RingCheck]:
+    """Return the ring attention checks by name, at a length that the ring's chunks divide."""
     sizes, chunks = sizes_for(device_type), 2 * ring_size(ranks)
-    cases = _attention_cases(sizes, -(-sizes.length // chunks) * chunks)
+    cases = _attention_cases(sizes, math.ceil(sizes.length / chunks) * chunks)
     return {f"ring/{label}": RingCheck(case, precision) for label, case in cases.items()}
