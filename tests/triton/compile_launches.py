@@ -84,10 +84,13 @@ def rope(dtype, heads, kv_heads, size):
 def router(num_experts, top_k, score, groups):
     settings = RouterConfig(score=score, num_groups=groups, top_groups=max(1, groups // 2))
     moe = MoEConfig(num_experts=num_experts, top_k=top_k, router=settings)
-    logits, real = leaf("float32", 2, TOKENS, num_experts), integers(2, TOKENS, dtype=torch.bool)
+    logits, token_mask = (
+        leaf("float32", 2, TOKENS, num_experts),
+        integers(2, TOKENS, dtype=torch.bool),
+    )
     bias = leaf("float32", num_experts).detach() if score == "sigmoid" else None
     for forced in (None, integers(2, TOKENS, top_k)):
-        backward(route(logits, real, bias, forced, 1.0, moe, lambda counts: counts).weights)
+        backward(route(logits, token_mask, bias, forced, 1.0, moe, lambda counts: counts).weights)
 
 
 def loss(dtype, vocabulary):

@@ -1,3 +1,5 @@
+"""The `device` fixture, which runs a test under Triton's interpreter or on a GPU."""
+
 import pytest
 import torch
 
@@ -6,7 +8,7 @@ from tests.triton.helpers import INTERPRETED, ON_CPU, ON_GPU
 
 @pytest.fixture(params=[pytest.param("cpu", marks=ON_CPU), pytest.param("cuda", marks=ON_GPU)])
 def device(request):
-    """Also makes torch.empty give NaN, or the largest integer, so that a read of it shows."""
+    """Yield the device. Meanwhile torch.empty gives NaN, so that uninitialised reads show."""
     if INTERPRETED:
         from tests.pretend import interpreter
 

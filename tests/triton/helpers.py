@@ -14,7 +14,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def assert_close(actual, expected, dtype):
-    """`expected` was computed in fp32 or better, from the same rounded inputs."""
+    """Compare with `expected`, which was computed in fp32 or better from the same inputs."""
     assert actual.keys() == expected.keys()
     if dtype == torch.float32:
         assert_within_bounds(actual, {name: value.float() for name, value in expected.items()})
@@ -25,7 +25,7 @@ def assert_close(actual, expected, dtype):
 
 
 def outputs_and_gradients(function, inputs):
-    """Of a function of these tensors. Each output gets a fixed random gradient, exact in bf16."""
+    """Run forward and backward. Each output gets a fixed random gradient that is exact in bf16."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     outputs = function(*leaves)
     outputs = [outputs] if torch.is_tensor(outputs) else outputs
@@ -39,6 +39,7 @@ def outputs_and_gradients(function, inputs):
 
 
 def check_against(reference, kernel, inputs):
+    """Assert that a kernel's outputs and gradients match those of a reference in fp64."""
     actual = outputs_and_gradients(kernel, inputs)
     expected = outputs_and_gradients(reference, [tensor.double() for tensor in inputs])
     assert_close(actual, expected, inputs[0].dtype)

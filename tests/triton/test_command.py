@@ -33,11 +33,11 @@ def launched(job):
 
     run, names, launch = build(job, CPU), set(), InterpretedFunction.run
 
-    def noting(kernel, *args, **kwargs):
+    def recording(kernel, *args, **kwargs):
         names.add(kernel.__name__)
         return launch(kernel, *args, **kwargs)
 
-    with mock.patch.object(InterpretedFunction, "run", noting):
+    with mock.patch.object(InterpretedFunction, "run", recording):
         run.stepper.backward(run.batches(1))
     return names
 

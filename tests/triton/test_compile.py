@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 from benchmarks.runs import ROOT
 from tests.helpers import shell
 
-# Every GPU gets Qwen3-30B-A3B's shapes, and they share out the other branches. COMPILE_ALL=1 gives
+# Every GPU gets Qwen3-30B-A3B's shapes, and they divide up the other branches. COMPILE_ALL=1 gives
 # each GPU every case, and takes minutes.
 USUAL = [
     *("experts,bfloat16,2,silu,2048,768", "permute,bfloat16,2048,16,8", "norm,bfloat16,2048"),

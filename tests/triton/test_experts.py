@@ -20,7 +20,7 @@ LEAVES = ("tokens", "weights", "w_in", "w_out")
 
 
 def with_loads(*loads, top_k=2, elsewhere=3):
-    """Ids that give each expert so many pairs, shuffled among at least so many of -1."""
+    """Return ids that give each expert its number of pairs, shuffled among `elsewhere` of -1."""
     ids = torch.arange(len(loads)).repeat_interleave(torch.tensor(loads))
     ids = torch.cat([ids, torch.full([elsewhere + -(len(ids) + elsewhere) % top_k], -1)])
     return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].view(-1, top_k)
@@ -58,11 +58,11 @@ class Case:
                 tokens, ids, weights, pairs, w_in, w_out, self.activation, allow_tma=self.tma
             )
 
-        def plain(tokens, weights, w_in, w_out):
+        def reference_backend(tokens, weights, w_in, w_out):
             matrices = Matrices(w_in, w_out, self.activation)
             return reference(tokens, Routing(ids, weights, pairs), matrices)
 
-        return {"kernels": kernels, "reference": plain}[name]
+        return {"kernels": kernels, "reference": reference_backend}[name]
 
 
 SMALL = Case(with_loads(9, 0, 1, 5))
@@ -74,10 +74,10 @@ CASES = {
     "odd sizes": Case(with_loads(0, 7, 11, 0, 2, top_k=3), experts=5, hidden=13, width=7),
     "several ragged tiles": Case(with_loads(131, 0, 20), experts=3, hidden=133, width=131),
     "ragged tiles that TMA can load": Case(with_loads(131, 0, 20), 3, hidden=264, width=136),
-    "several whole tiles": Case(with_loads(128, 128, elsewhere=0), 2, hidden=128, width=128),
+    "several full tiles": Case(with_loads(128, 128, elsewhere=0), 2, hidden=128, width=128),
     "several tiles, plain": Case(with_loads(3, 130), 2, hidden=24, width=136, parts=1),
     "more row tiles than a band": Case(with_loads(*[1] * 9, 70), 10, width=72, counted=False),
-    "a wide token": Case(with_loads(5, 4), experts=2, hidden=536),
+    "a large hidden size": Case(with_loads(5, 4), experts=2, hidden=536),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -137,14 +137,14 @@ def test_wgrads_add_up_in_an_fp32_running_sum(device, deferred):
     for name in ("w_in", "w_out"):
         sums[name] = torch.empty_like(inputs[name], dtype=torch.float32)
         GradientSum(sums[name]).attach(inputs[name])
-    later = Postponed() if deferred else None
+    deferred_wgrads = Postponed() if deferred else None
     for _ in range(3):
         out = triton_experts(
-            leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", later
+            leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", deferred_wgrads
         )
         out.backward(inputs["grad"])
         if deferred:
-            later.take()()
+            deferred_wgrads.take()()
     assert inputs["w_in"].grad is None and inputs["w_out"].grad is None
     assert_close(sums, {name: 3 * expected[name] for name in sums}, torch.bfloat16)
 

@@ -1,4 +1,4 @@
-"""The fused norm, RoPE, permute and cross-entropy against plain fp64 forms."""
+"""The fused norm, RoPE, permute and cross-entropy against fp64 reference implementations."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ def draw(device, dtype, *shapes):
     return [torch.randn(shape, generator=random).to(device, dtype) for shape in shapes]
 
 
-def plain_norm(x, weight):
+def reference_norm(x, weight):
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
 
 
@@ -32,12 +32,12 @@ def plain_norm(x, weight):
 def test_rms_norm_of_a_slice_and_after_an_add(device, dtype, shape):
     x, update, weight = draw(device, dtype, shape, shape, shape[-1:])
     check_against(
-        lambda x, w: plain_norm(x[..., 3:], w),
+        lambda x, w: reference_norm(x[..., 3:], w),
         lambda x, w: rms_norm(x[..., 3:], w, EPS, "triton"),
         [x, weight[3:]],
     )
     check_against(
-        lambda x, update, w: (x + update, plain_norm(x + update, w)),
+        lambda x, update, w: (x + update, reference_norm(x + update, w)),
         lambda x, update, w: add_rms_norm(x, update, w, EPS, "triton"),
         [x, update, weight],
     )
@@ -49,7 +49,7 @@ def tables(device, dtype, batch, length, size):
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def plain_rope(x, cos, sin):
+def reference_rope(x, cos, sin):
     """As a rotation of complex numbers."""
     rotation = torch.complex(cos.double(), sin.double()).chunk(2, -1)[1]
     return torch.cat(torch.view_as_real(torch.complex(*x.chunk(2, -1)) * rotation).unbind(-1), -1)
@@ -65,8 +65,8 @@ def test_qk_norm_with_rope(device, dtype, normed, batch_of_tables, length, size)
     def reference(qkv, *weights):
         q, k, v = qkv.split(heads, 2)
         if weights:
-            q, k = map(plain_norm, (q, k), weights)
-        return plain_rope(q, *rotation), plain_rope(k, *rotation), v
+            q, k = map(reference_norm, (q, k), weights)
+        return reference_rope(q, *rotation), reference_rope(k, *rotation), v
 
     def kernel(qkv, *weights):
         return qk_norm_rope(qkv, heads, *weights or (None, None), EPS, *rotation, "triton")
@@ -80,7 +80,7 @@ def test_qk_norm_with_rope(device, dtype, normed, batch_of_tables, length, size)
 def test_rope_of_part_of_a_head(device):
     rotation = tables(device, torch.float32, 1, 5, 8)
     check_against(
-        lambda x: plain_rope(x[..., 6:], *rotation),
+        lambda x: reference_rope(x[..., 6:], *rotation),
         lambda x: apply_rope(x[..., 6:], *rotation, "triton"),
         draw(device, torch.float32, (2, 5, 3, 14)),
     )
@@ -142,15 +142,15 @@ def test_cross_entropy_over_vocabulary_shards_with_padding(device):
             first, rows = 32 * index, [32, 18, 0][index]
             others = torch.cat([weight[:first], weight[first + rows :]])
             join = (x @ others.T).detach().logsumexp(-1).logaddexp
-            share = loss.VocabularyShare(first, rows, join)
-            total += loss.summed_cross_entropy(x, shard, labels, share, kernel="triton")
+            vocabulary_shard = loss.VocabularyShare(first, rows, join)
+            total += loss.summed_cross_entropy(x, shard, labels, vocabulary_shard, kernel="triton")
         return total
 
     check_against(reference, sharded, inputs)
 
 
 @pytest.mark.parametrize("name", ["ffn_norm", "attention.q_norm"])
-def test_a_fused_kernel_does_not_go_round_a_users_hook(device, name):
+def test_a_fused_kernel_does_not_bypass_a_users_hook(device, name):
     config = ModelConfig(vocab_size=32, hidden_size=32, num_layers=1, moe=MoEConfig(num_experts=0))
     model, calls = whole_model(config, torch.device(device), 0), []
     use_kernels(model, KernelsConfig(norm="triton", rope="triton"))

@@ -1,4 +1,4 @@
-"""The fused router against the torch one, which tests/models holds to transformers."""
+"""The fused router against the torch one, which tests/models compares with transformers."""
 
 import pytest
 import torch
@@ -15,10 +15,10 @@ STRONG = {"balance_loss_weight": 0.7, "z_loss_weight": 0.3}
 DEEPSEEK = {"score": "sigmoid", "num_groups": 4, "top_groups": 2, "bias": True, "scale": 2.5}
 CASES = {
     "softmax": ({}, {}),
-    "top 1, as it is": ({"top_k": 1}, {}),
+    "top 1, not renormalised": ({"top_k": 1}, {}),
     "every expert": ({"top_k": 6}, {"renormalize": False}),
     "several tiles": ({"num_experts": 130, "top_k": 7}, {}),
-    "sigmoid, as it is": ({}, {"score": "sigmoid", "renormalize": False}),
+    "sigmoid, not renormalised": ({}, {"score": "sigmoid", "renormalize": False}),
     "groups by their best two": ({"num_experts": 12, "top_k": 3}, DEEPSEEK),
     "groups by their best": ({"num_experts": 12}, DEEPSEEK | {"group_score": "max"}),
     "groups of one": ({"num_experts": 4}, DEEPSEEK),
@@ -39,10 +39,10 @@ def routed(device, kernel, moe, router, forced=None, poison=False, level=0):
         x[..., 0], module.weight.data[:, 0] = 1, level
     if poison:
         x[0, 0] = torch.nan
-    real = torch.arange(19, device=device) < torch.tensor([[19], [11], [0]], device=device)
+    token_mask = torch.arange(19, device=device) < torch.tensor([[19], [11], [0]], device=device)
     context = PassContext(
         torch.arange(19, device=device)[None],
-        real,
+        token_mask,
         torch.arange(3, device=device),
         training=True,
         router_loss_scale=torch.tensor(0.4, device=device),

@@ -1,4 +1,8 @@
-"""What the kernels share: the GPU's properties, tile shapes for rows, and a sum of partials."""
+"""Helpers that the Triton kernels share: GPU properties, tile shapes, and a final reduction.
+
+To avoid atomics, a kernel that reduces across programs writes one partial result per program, and
+`sum_partials` adds them in a fixed order.
+"""
 
 import functools
 from typing import NamedTuple
@@ -8,23 +12,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Fused multiply-adds, which Triton 3.10 no longer makes unasked.
+# Ask for fused multiply-adds, which Triton 3.10 no longer emits by default.
 FUSE = {"enable_fp_fusion": True}
 # With no stated limit on registers, ptxas may spill to fit one more program. For up to 8 warps.
 NO_SPILLS = {"maxnreg": 255}
 
 
 class Gpu(NamedTuple):
+    """The properties of a GPU that decide how kernels are launched."""
+
     major: int  # of the compute capability
     multiprocessors: int
 
 
-# What Triton's interpreter stands for on a CPU: a Hopper so small that persistent loops repeat.
+# On a CPU, Triton's interpreter acts as a Hopper with so few SMs that persistent loops iterate.
 INTERPRETED_GPU = Gpu(major=9, multiprocessors=2)
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
+    """Return a device's properties. Any device but a GPU is taken to run the interpreter."""
     if device.type != "cuda":
         return INTERPRETED_GPU
     properties = torch.cuda.get_device_properties(device)
@@ -32,14 +39,14 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def row_tile(columns: int, elements: int) -> tuple[int, int]:
-    """Return the rows and columns of a tile that holds whole rows, and about `elements` in all."""
+    """Return the shape of a tile that holds complete rows, and about `elements` in all."""
     width = triton.next_power_of_2(columns)
     return max(1, elements // width), width
 
 
 @triton.jit
 def inside(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """index < SIZE, in a form that compiles to nothing where whole blocks fill SIZE."""
+    """Return index < SIZE, in a form that compiles to nothing if BLOCK divides SIZE."""
     return (index < SIZE) | (SIZE % BLOCK == 0)
 
 

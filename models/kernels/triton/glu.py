@@ -1,8 +1,8 @@
-"""The grouped GEMMs on either side of the GLU, with the gather in the load and the GLU in the
-epilogue, as in SonicMoE (Guo et al., 2025).
+"""The grouped GEMMs next to the GLU: the up-projection, and the down-projection's dgrad.
 
-The routing weight multiplies the GLU's output and not the down-projection's, so the backward pass
-needs neither that output nor a gathered copy of the tokens.
+As in SonicMoE (Guo et al., 2025), each gathers its tokens while it loads them, and applies the GLU
+or its derivative in the epilogue. The routing weight multiplies the GLU's output and not the
+down-projection's, so the backward pass needs neither that output nor a gathered copy of the tokens.
 """
 
 import torch
@@ -44,7 +44,7 @@ def _epilogue_offsets(
     BLOCK_N: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tuple:
-    """The rows, columns and mask of STEP columns of a tile of [R, W]."""
+    """Return the rows, columns and mask of STEP columns of a tile of [R, W]."""
     rows = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = column + tl.arange(0, STEP)[None, :]
     return rows, columns, inside(columns, W, BLOCK_N)
@@ -70,6 +70,10 @@ def _glu_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """Multiply gathered tokens by their expert's gate and up matrices, and apply the GLU.
+
+    PARTS is 2 for a gated expert, and 1 for a plain MLP.
+    """
     tiles_m, tiles_n = count_row_tiles(bounds, E, BLOCK_M), (W + BLOCK_N - 1) // BLOCK_N
     for index in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
         tile_m, tile_n = place_tile(index, tiles_m, tiles_n)
@@ -115,8 +119,11 @@ def glu(
     hidden: Tensor | None,
     active: Tensor | None,
 ) -> None:
-    """Fill those that are given: `hidden` [R, 1 or 2 x W] with the up-projection, and `active`
-    [R, W] with its GLU times the routing weight. Padding rows get zeros."""
+    """Run the up-projection of tokens [T, H], and fill the outputs that are not None.
+
+    `hidden` [R, W or 2W] gets the pre-activations, which the backward pass needs. `active` [R, W]
+    gets the GLU's output times the routing weight. Padding rows get zeros.
+    """
     tile, (num_experts, parts, width, hidden_size) = schedule.tiles.glu, w_in.shape
     _glu_kernel[schedule.grid(len(rows.tiles) * triton.cdiv(width, tile.n))](
         *(tokens, weights, schedule.operand(w_in.flatten(0, 1), tile.n, tile.k), hidden, active),
@@ -148,6 +155,7 @@ def _glu_backward_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """Compute the down-projection's dgrad, and backpropagate it through the GLU."""
     tiles_m, tiles_n = count_row_tiles(bounds, E, BLOCK_M), (W + BLOCK_N - 1) // BLOCK_N
     for index in range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0)):
         tile_m, tile_n = place_tile(index, tiles_m, tiles_n)
@@ -181,8 +189,8 @@ def _glu_backward_kernel(
             tl.store(grad_hidden + offsets, grad_active * derivative, mask=mask)
             tl.store(active + rows * W + columns, value * weight, mask=mask)
             grad_weight += tl.sum(quarters[part] * value, 1)
-        own_rows = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-        tl.store(partials + own_rows * tiles_n + tile_n, grad_weight)
+        tile_rows = tile_m.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+        tl.store(partials + tile_rows * tiles_n + tile_n, grad_weight)
 
 
 @triton.jit(do_not_specialize=["num_slots"])
@@ -194,6 +202,7 @@ def _routing_gradient_kernel(
     PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Sum the column tiles' terms of each routing weight's gradient, back into slot order."""
     slots = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     rows = tl.load(row_of_slot + slots, mask=slots < num_slots, other=-1).to(tl.int64)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -211,11 +220,15 @@ def glu_backward(
     schedule: Schedule,
     activation: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From the output's gradient [T, H], return those of `hidden` and `weights`, and `active`."""
+    """Return the gradients of `hidden` and of the routing weights, and `active` recomputed.
+
+    `grad` [T, H] is the gradient of the experts' output. The down-projection's wgrad needs
+    `active`.
+    """
     tile, (num_experts, hidden_size, width) = schedule.tiles.glu_backward, w_out.shape
     tiles_n = triton.cdiv(width, tile.n)
     grad_hidden, active = torch.empty_like(hidden), hidden.new_empty(len(hidden), width)
-    # Each column tile writes its own term of a routing weight's gradient.
+    # Each column tile writes one term of a routing weight's gradient.
     partials = hidden.new_empty(len(hidden), tiles_n, dtype=torch.float32)
     _glu_backward_kernel[schedule.grid(len(rows.tiles) * tiles_n)](
         *(grad, weights, schedule.operand(w_out, tile.k, tile.n), hidden, grad_hidden, active),

@@ -1,4 +1,4 @@
-"""Grouped GEMMs with a plain epilogue: each expert's rows times its matrix, and the wgrad."""
+"""Grouped GEMMs without a fused activation: each expert's rows times its matrix, and the wgrad."""
 
 import triton
 import triton.language as tl
@@ -30,6 +30,7 @@ def _matmul_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """Multiply each tile of rows by the matrix of the expert that it belongs to."""
     TMA: tl.constexpr = isinstance(out, tl.tensor_descriptor)
     tiles_m, tiles_n = count_row_tiles(bounds, E, BLOCK_M), (N + BLOCK_N - 1) // BLOCK_N
     # Flattened, the next tile's first loads run under this tile's epilogue.
@@ -54,7 +55,10 @@ def _matmul_kernel(
 def grouped_matmul(
     values: Tensor, matrices: Tensor, rows: ExpertRows, schedule: Schedule, *, transposed: bool
 ) -> Tensor:
-    """[R, a] x [E, a, b] -> [R, b]. If `transposed`, the matrices are stored as [E, b, a]."""
+    """Multiply rows [R, a] by their experts' matrices [E, a, b], and return [R, b].
+
+    If `transposed`, the matrices are stored as [E, b, a].
+    """
     tile, (num_rows, depth) = schedule.tiles.matmul, values.shape
     columns = matrices.shape[1 if transposed else 2]
     out = values.new_empty(num_rows, columns)
@@ -85,6 +89,7 @@ def _wgrad_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    """Compute each tile of an expert's weight gradient by reducing over that expert's rows."""
     tiles_m, tiles_n = (M + BLOCK_M - 1) // BLOCK_M, (N + BLOCK_N - 1) // BLOCK_N
     for index in range(tl.program_id(0), E * tiles_m * tiles_n, tl.num_programs(0)):
         # The interpreter's loop index is a Python integer.
@@ -124,10 +129,10 @@ def grouped_wgrad(
     tokens_left: bool,
     accumulate: bool,
 ) -> None:
-    """Write each expert's sum of outer products to `out` [E, a, b], or add it to what is there.
+    """Write each expert's weight gradient to `out` [E, a, b], or add it to what is there.
 
-    `by_token` is gathered as it loads. It is [T, a] beside `by_row` [R, b] if `tokens_left`, and
-    else [T, b] beside [R, a]. An expert with no rows has a sum of zero.
+    `by_token` is gathered as it loads. With `tokens_left` it is [T, a] and `by_row` is [R, b].
+    Otherwise it is [T, b] and `by_row` is [R, a]. An expert with no rows has a zero gradient.
     """
     tile, (num_experts, m, n) = schedule.tiles.wgrad, out.shape
     blocks = by_row.view(-1, tile.k, by_row.shape[1])

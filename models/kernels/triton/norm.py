@@ -29,6 +29,7 @@ def _norm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
+    """Normalise rows of `x`, after adding `update` to them if it is given."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.arange(0, BLOCK_H)[None, :]
     offsets, mask = rows * H + columns, (rows < num_rows) & (columns < H)
@@ -59,6 +60,7 @@ def _norm_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ) -> None:
+    """Compute the input's gradient, and this program's partial sum of the weight's gradient."""
     columns = tl.arange(0, BLOCK_H)[None, :]
     gain = tl.load(weight + columns, mask=columns < H, other=0.0).to(tl.float32)
     grad_gain = tl.zeros((BLOCK_M, BLOCK_H), tl.float32)
@@ -70,8 +72,8 @@ def _norm_backward_kernel(
         scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / H + eps)
         normed, grad_normed = values * scale, grad_out * gain
         grad_gain += tl.where(mask, grad_out * normed, 0.0)
-        along = tl.sum(grad_normed * normed, 1, keep_dims=True) / H
-        result = (grad_normed - normed * along) * scale
+        projection = tl.sum(grad_normed * normed, 1, keep_dims=True) / H
+        result = (grad_normed - normed * projection) * scale
         if grad_summed is not None:
             result += tl.load(grad_summed + offsets, mask=mask, other=0.0).to(tl.float32)
         tl.store(grad_x + offsets, result, mask=mask)
@@ -80,7 +82,7 @@ def _norm_backward_kernel(
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    """[..., H] -> [rows, H] with adjacent columns. A slice of a wider tensor is not copied."""
+    """View [..., H] as [rows, H] with unit column stride. A slice of columns is not copied."""
     rows = x.reshape(-1, x.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
@@ -92,6 +94,8 @@ def _options(size: int) -> dict[str, int]:
 
 
 class _RMSNorm(torch.autograd.Function):
+    """Saves only the norm's input and weight. The backward pass recomputes the scale."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Any:
         rows, options, out = _as_rows(x), _options(len(weight)), x.new_empty(x.shape)
@@ -110,8 +114,8 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, grad_summed: Tensor | None = None) -> Any:
         x, weight = ctx.saved_tensors
         rows, options, grad_x = _as_rows(x), _options(len(weight)), x.new_empty(x.shape)
-        most = gpu_of(x.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
-        programs = min(most, triton.cdiv(len(rows), options["BLOCK_M"]))
+        max_programs = gpu_of(x.device).multiprocessors * _PROGRAMS_PER_MULTIPROCESSOR
+        programs = min(max_programs, triton.cdiv(len(rows), options["BLOCK_M"]))
         partials = x.new_empty(1, programs, len(weight), dtype=torch.float32)
         _norm_backward_kernel[(programs,)](
             *(grad.contiguous(), None if grad_summed is None else grad_summed.contiguous()),
@@ -123,10 +127,11 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Return the RMSNorm of x [..., H] over its last dimension."""
     return _RMSNorm.apply(x, None, weight, eps)
 
 
 def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Return x + update, and its norm."""
+    """Return x + update, and the RMSNorm of that sum."""
     normed, summed = _RMSNorm.apply(x, update, weight, eps)
     return summed, normed

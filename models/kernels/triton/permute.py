@@ -1,6 +1,7 @@
-"""Permute tokens into rows, and unpermute rows into a sum for each token.
+"""Permutes tokens into rows, and unpermutes rows into a sum for each token.
 
-Each is the other's gradient. Both go token by token, so a token is read or written once.
+Each operation is the other's gradient. Both iterate over tokens and not over rows, so a token is
+read or written once, and no atomics are needed.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 from meshmoe.models.kernels.rows import Permutation
 from meshmoe.models.kernels.triton.common import FUSE, row_tile
 
-_TILE_ELEMENTS, _MOST_COLUMNS = 2048, 512
+_TILE_ELEMENTS, _MAX_COLUMNS = 2048, 512
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -27,12 +28,13 @@ def _permute_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Copy each token to the row of each of its K slots."""
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    real = tokens < num_tokens
-    tile = tl.load(values + tokens * COLUMNS + columns, mask=real & (columns < COLUMNS))
+    in_range = tokens < num_tokens
+    tile = tl.load(values + tokens * COLUMNS + columns, mask=in_range & (columns < COLUMNS))
     for k in tl.static_range(K):
-        rows = tl.load(row_of_slot + tokens * K + k, mask=real, other=-1).to(tl.int64)
+        rows = tl.load(row_of_slot + tokens * K + k, mask=in_range, other=-1).to(tl.int64)
         tl.store(out + rows * COLUMNS + columns, tile, mask=(rows >= 0) & (columns < COLUMNS))
 
 
@@ -47,21 +49,22 @@ def _unpermute_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
+    """Sum the rows of each token's K slots, in fp32."""
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    real = tokens < num_tokens
+    in_range = tokens < num_tokens
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for k in tl.static_range(K):
-        rows = tl.load(row_of_slot + tokens * K + k, mask=real, other=-1).to(tl.int64)
+        rows = tl.load(row_of_slot + tokens * K + k, mask=in_range, other=-1).to(tl.int64)
         used = (rows >= 0) & (columns < COLUMNS)
         total += tl.load(values + rows * COLUMNS + columns, mask=used, other=0.0).to(tl.float32)
-    tl.store(out + tokens * COLUMNS + columns, total, mask=real & (columns < COLUMNS))
+    tl.store(out + tokens * COLUMNS + columns, total, mask=in_range & (columns < COLUMNS))
 
 
 def _launch(kernel: Any, values: Tensor, row_of_slot: Tensor, num_rows: int) -> Tensor:
     (num_tokens, top_k), columns = row_of_slot.shape, values.shape[1]
     out = values.new_empty(num_rows, columns)
-    block_m, block_n = row_tile(min(columns, _MOST_COLUMNS), _TILE_ELEMENTS)
+    block_m, block_n = row_tile(min(columns, _MAX_COLUMNS), _TILE_ELEMENTS)
     grid = triton.cdiv(num_tokens, block_m), triton.cdiv(columns, block_n)
     sizes = num_tokens, top_k, columns, block_m, block_n
     kernel[grid](values.contiguous(), row_of_slot, out, *sizes, num_warps=8, **FUSE)
@@ -75,7 +78,7 @@ def unpermute(rows: Tensor, row_of_slot: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SlotMap(Permutation):
-    """`RowMap`, in Triton."""
+    """The Triton implementation of a permutation, given as the row of each routing slot."""
 
     row_of_slot: Tensor  # [T, K], -1 where a slot has no row
     num_rows: int

@@ -1,7 +1,8 @@
-"""RoPE (Su et al., 2021), fused with the RMSNorm of each head before it.
+"""RoPE (Su et al., 2021), fused with the per-head RMSNorm (QK norm) before it.
 
-The kernels take any strides but the last, so they read slices of the fused QKV projection and write
-slices of its gradient with no copy.
+Only the last dimension must be contiguous, so the kernels read slices of the fused QKV projection
+and write slices of its gradient without a copy. A head's two halves, x1 and x2, are rotated to (x1
+cos - x2 sin, x2 cos + x1 sin).
 """
 
 from typing import Any
@@ -22,7 +23,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4  # in the backward pass, where each keeps a par
 def _head_offsets(
     rows: tl.tensor, length: int, strides: tl.tuple, HEADS: tl.constexpr
 ) -> tl.tensor:
-    """Where each of these heads starts in [B, S, heads, D]. A row is one head of one token."""
+    """Return where each row starts in [B, S, heads, D]. A row is one head of one token."""
     tokens = rows // HEADS
     batch, position, head = tokens // length, tokens % length, rows % HEADS
     return (
@@ -42,7 +43,7 @@ def _load_halves(pointers: tl.tensor, mask: tl.tensor, HALF: tl.constexpr) -> tu
 def _load_angles(
     cos: tl.tensor, sin: tl.tensor, offsets: tl.tensor, mask: tl.tensor, HALF: tl.constexpr
 ) -> tuple:
-    """The tables' second halves, where `sin` has its true sign."""
+    """Load the second halves of the tables: the first half of `sin` is stored negated."""
     cosine = tl.load(cos + offsets + HALF, mask=mask, other=0.0).to(tl.float32)
     return cosine, tl.load(sin + offsets + HALF, mask=mask, other=0.0).to(tl.float32)
 
@@ -64,6 +65,7 @@ def _rope_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    """Apply RoPE to each head, after RMSNorm if `weight` is given."""
     rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     columns = tl.arange(0, BLOCK_D)[None, :]
     mask = (rows < num_rows) & (columns < HALF)
@@ -100,6 +102,7 @@ def _rope_backward_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
+    """Rotate the gradient back, and backpropagate it through the norm if `weight` is given."""
     columns = tl.arange(0, BLOCK_D)[None, :]
     grad_gain1 = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     grad_gain2 = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
@@ -120,15 +123,15 @@ def _rope_backward_kernel(
             grad_gain2 += tl.where(mask, grad2 * x2, 0.0)
             gain1, gain2 = _load_halves(weight + columns, columns < HALF, HALF)
             grad1, grad2 = grad1 * gain1, grad2 * gain2
-            along = tl.sum(grad1 * x1 + grad2 * x2, 1, keep_dims=True) / (2 * HALF)
-            grad1, grad2 = (grad1 - x1 * along) * scale, (grad2 - x2 * along) * scale
+            projection = tl.sum(grad1 * x1 + grad2 * x2, 1, keep_dims=True) / (2 * HALF)
+            grad1, grad2 = (grad1 - x1 * projection) * scale, (grad2 - x2 * projection) * scale
         pointers = grad_x + _head_offsets(rows, length, grad_x_strides, HEADS) + columns
         tl.store(pointers, grad1, mask=mask)
         tl.store(pointers + HALF, grad2, mask=mask)
     if weight is not None:
-        own = partials + tl.program_id(0) * (2 * HALF) + columns
-        tl.store(own, tl.sum(grad_gain1, 0, keep_dims=True), mask=columns < HALF)
-        tl.store(own + HALF, tl.sum(grad_gain2, 0, keep_dims=True), mask=columns < HALF)
+        partial = partials + tl.program_id(0) * (2 * HALF) + columns
+        tl.store(partial, tl.sum(grad_gain1, 0, keep_dims=True), mask=columns < HALF)
+        tl.store(partial + HALF, tl.sum(grad_gain2, 0, keep_dims=True), mask=columns < HALF)
 
 
 def _with_strides(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -177,8 +180,7 @@ def _backward(
 
 
 class _NormRope(torch.autograd.Function):
-    """Splits its input by heads. Each part that has a place in `weights` gets RoPE, after a norm
-    if the weight is not None. A further part, the values, passes through."""
+    """Splits its input along the heads, and applies the norm and RoPE to the leading parts."""
 
     @staticmethod
     def forward(
@@ -191,7 +193,8 @@ class _NormRope(torch.autograd.Function):
         ctx.shape, ctx.heads, ctx.eps = x.shape, heads, eps
         ctx.save_for_backward(x if normed else None, cos, sin, *weights)
         # A view would keep all of x alive, which only a norm's backward pass needs.
-        return *rotated, *(part if normed else part.contiguous() for part in parts[len(weights) :])
+        values = [part if normed else part.contiguous() for part in parts[len(weights) :]]
+        return *rotated, *values
 
     @staticmethod
     @once_differentiable
@@ -214,5 +217,9 @@ class _NormRope(torch.autograd.Function):
 def norm_rope(
     x: Tensor, heads: list[int], weights: list[Tensor | None], eps: float, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
-    """Split x [B, S, heads, D] into `heads`, and give a part for each weight a norm and RoPE."""
+    """Split x [B, S, heads, D] into parts of `heads` heads, and apply QK norm and RoPE.
+
+    Part i gets RoPE if `weights` has an entry i, after an RMSNorm if that entry is not None. A
+    further part, the values, passes through unchanged.
+    """
     return _NormRope.apply(x, heads, eps, cos.contiguous(), sin.contiguous(), *weights)

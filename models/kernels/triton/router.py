@@ -1,7 +1,9 @@
 """Fused routing: from logits to the top-k experts, their weights, and the auxiliary losses.
 
-It covers softmax and sigmoid scores, and DeepSeek-V3's bias and group-limited routing. The backward
-pass is one kernel, which adds the auxiliary losses' gradients to that of the weights.
+It covers softmax and sigmoid scores, and the expert bias and group-limited routing of DeepSeek-V3
+(DeepSeek-AI, 2024). The forward pass routes tile by tile, and then reduces the tiles' statistics to
+the load-balancing loss and the z-loss. The backward pass is one kernel, which adds the auxiliary
+losses' gradients to that of the routing weights.
 """
 
 from collections.abc import Callable
@@ -22,18 +24,18 @@ _TILE_ELEMENTS = 2048
 @triton.jit
 def _load_tile(
     logits: tl.tensor,
-    real: tl.tensor,
+    token_mask: tl.tensor,
     length: int,
     E: tl.constexpr,
     T: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> tuple:
-    """This program's tokens [T, 1], which exist, which are not padding, and their logits."""
+    """Return this program's tokens [T, 1], which exist, which are not padding, and their logits."""
     positions = tl.program_id(0) * T + tl.arange(0, T)[:, None]
     tokens, exists = tl.program_id(1).to(tl.int64) * length + positions, positions < length
     experts = tl.arange(0, BLOCK_E)[None, :]
     tile = tl.load(logits + tokens * E + experts, mask=exists & (experts < E), other=0.0)
-    counted = tl.load(real + tokens, mask=exists, other=0) != 0
+    counted = tl.load(token_mask + tokens, mask=exists, other=0) != 0
     return tokens, exists, counted, tl.where(experts < E, tile, -float("inf"))
 
 
@@ -65,11 +67,11 @@ def _scores(logits: tl.tensor, SIGMOID: tl.constexpr) -> tuple:
 
 @triton.jit
 def _best(values: tl.tensor, allowed: tl.tensor) -> tuple:
-    """The largest allowed value of each row, and its first column, which is always allowed."""
+    """Return each row's largest allowed value, and the first allowed column that has it."""
     columns = tl.arange(0, values.shape[1])[None, :]
     largest = tl.max(tl.where(allowed, values, -float("inf")), 1, keep_dims=True)
-    places = tl.where(allowed & (values == largest), columns, values.shape[1])
-    return largest, tl.min(places, 1, keep_dims=True)
+    candidates = tl.where(allowed & (values == largest), columns, values.shape[1])
+    return largest, tl.min(candidates, 1, keep_dims=True)
 
 
 @triton.jit
@@ -81,7 +83,7 @@ def _in_top_groups(
     TOP_GROUPS: tl.constexpr,
     TOP2: tl.constexpr,
 ) -> tl.tensor:
-    """Which experts lie in a token's best groups."""
+    """Return a mask of the experts that lie in each token's TOP_GROUPS best groups."""
     experts = tl.arange(0, preference.shape[1])[None, :]
     ranked = tl.zeros(preference.shape, tl.float32)  # each expert holds its group's score
     for group in range(GROUPS):
@@ -91,16 +93,16 @@ def _in_top_groups(
             score += _best(preference, members & (experts != best))[0]
         ranked = tl.where(members, score, ranked)
     ranked = tl.where(ranked == ranked, ranked, float("inf"))
-    left = allowed
+    remaining = allowed
     for _ in range(TOP_GROUPS):
-        left &= experts // SIZE != _best(ranked, left)[1] // SIZE
-    return allowed & ~left
+        remaining &= experts // SIZE != _best(ranked, remaining)[1] // SIZE
+    return allowed & ~remaining
 
 
 @triton.jit(do_not_specialize=["length"])
 def _route_kernel(
     logits: tl.tensor,
-    real: tl.tensor,
+    token_mask: tl.tensor,
     bias: tl.tensor,
     forced: tl.tensor,
     choices: tl.tensor,
@@ -119,7 +121,8 @@ def _route_kernel(
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tokens, exists, counted, tile = _load_tile(logits, real, length, E, BLOCK_T, BLOCK_E)
+    """Choose the top-k experts for a tile of one sequence, and sum the tile's statistics."""
+    tokens, exists, counted, tile = _load_tile(logits, token_mask, length, E, BLOCK_T, BLOCK_E)
     experts, slots = tl.arange(0, BLOCK_E)[None, :], tl.arange(0, BLOCK_K)[None, :]
     scores, log_scores, probabilities, lse = _scores(tile, SIGMOID)
 
@@ -132,7 +135,7 @@ def _route_kernel(
     if GROUPS > 1 and forced is None:
         allowed = _in_top_groups(preference, allowed, E // GROUPS, GROUPS, TOP_GROUPS, TOP2)
 
-    weighed = log_scores if RENORMALIZE else scores
+    weight_source = log_scores if RENORMALIZE else scores
     ids = tl.zeros((BLOCK_T, BLOCK_K), tl.int32)
     chosen = tl.zeros((BLOCK_T, BLOCK_K), tl.float32)
     taken = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
@@ -141,7 +144,7 @@ def _route_kernel(
             expert = _best(preference, allowed & (taken == 0))[1]
         else:
             expert = tl.load(forced + tokens * K + k, mask=exists, other=0).to(tl.int32)
-        score = tl.sum(tl.where(experts == expert, weighed, 0.0), 1, keep_dims=True)
+        score = tl.sum(tl.where(experts == expert, weight_source, 0.0), 1, keep_dims=True)
         taken += (experts == expert).to(tl.float32)
         ids, chosen = tl.where(slots == k, expert, ids), tl.where(slots == k, score, chosen)
     if RENORMALIZE:
@@ -149,15 +152,15 @@ def _route_kernel(
     tl.store(choices + tokens * K + slots, ids, mask=exists & (slots < K))
     tl.store(weights + tokens * K + slots, chosen * scale, mask=exists & (slots < K))
 
-    # This tile's sums over real tokens: counts [E], probabilities [E], z-loss, entropy.
-    own = partials + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * (2 * E + 2)
+    # This tile's sums, without padding: counts [E], probabilities [E], z-loss, entropy.
+    partial = partials + (tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)) * (2 * E + 2)
     counts = tl.sum(tl.where(counted, taken, 0.0), 0, keep_dims=True)
-    mass = tl.sum(tl.where(counted, probabilities, 0.0), 0, keep_dims=True)
-    tl.store(own + experts, counts, mask=experts < E)
-    tl.store(own + E + experts, mass, mask=experts < E)
-    tl.store(own + 2 * E, tl.sum(tl.where(counted, lse * lse, 0.0)))
+    probability_sums = tl.sum(tl.where(counted, probabilities, 0.0), 0, keep_dims=True)
+    tl.store(partial + experts, counts, mask=experts < E)
+    tl.store(partial + E + experts, probability_sums, mask=experts < E)
+    tl.store(partial + 2 * E, tl.sum(tl.where(counted, lse * lse, 0.0)))
     entropy = -probabilities * tl.log(tl.where(probabilities > 0, probabilities, 1.0))
-    tl.store(own + 2 * E + 1, tl.sum(tl.where(counted, entropy, 0.0)))
+    tl.store(partial + 2 * E + 1, tl.sum(tl.where(counted, entropy, 0.0)))
 
 
 @triton.jit(do_not_specialize=["batch", "pooled_stride"])
@@ -172,18 +175,19 @@ def _losses_kernel(
     E: tl.constexpr,
     BLOCK_E: tl.constexpr,
 ) -> None:
+    """Reduce the per-sequence statistics to tokens per expert and the auxiliary losses."""
     experts = tl.arange(0, BLOCK_E)
     mask, total = experts < E, tl.zeros((BLOCK_E,), tl.int64)
     balance = tl.zeros((BLOCK_E,), tl.float32)
     z_and_entropy = tl.zeros((2,), tl.float32)
     for sequence in range(batch):
-        own = sums + sequence * (2 * E + 2)
-        judged = tl.load(pooled + sequence * pooled_stride + experts, mask=mask, other=0.0)
-        fraction = judged / tl.maximum(tl.sum(judged), 1.0)
+        sequence_sums = sums + sequence * (2 * E + 2)
+        pooled_counts = tl.load(pooled + sequence * pooled_stride + experts, mask=mask, other=0.0)
+        fraction = pooled_counts / tl.maximum(tl.sum(pooled_counts), 1.0)
         tl.store(fractions + sequence * E + experts, fraction, mask=mask)
-        total += tl.load(own + experts, mask=mask, other=0.0).to(tl.int64)
-        balance += fraction * tl.load(own + E + experts, mask=mask, other=0.0)
-        z_and_entropy += tl.load(own + 2 * E + tl.arange(0, 2))
+        total += tl.load(sequence_sums + experts, mask=mask, other=0.0).to(tl.int64)
+        balance += fraction * tl.load(sequence_sums + E + experts, mask=mask, other=0.0)
+        z_and_entropy += tl.load(sequence_sums + 2 * E + tl.arange(0, 2))
     tl.store(counts + experts, total, mask=mask)
     tl.store(losses, tl.sum(balance) * E)
     tl.store(losses + 1 + tl.arange(0, 2), z_and_entropy)
@@ -193,7 +197,7 @@ def _losses_kernel(
 @triton.jit(do_not_specialize=["length"])
 def _route_backward_kernel(
     logits: tl.tensor,
-    real: tl.tensor,
+    token_mask: tl.tensor,
     choices: tl.tensor,
     fractions: tl.tensor,
     loss_scale: tl.tensor,
@@ -211,7 +215,8 @@ def _route_backward_kernel(
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    tokens, exists, counted, tile = _load_tile(logits, real, length, E, BLOCK_T, BLOCK_E)
+    """Compute grad_logits from the routing weights, the load-balancing loss and the z-loss."""
+    tokens, exists, counted, tile = _load_tile(logits, token_mask, length, E, BLOCK_T, BLOCK_E)
     experts = tl.arange(0, BLOCK_E)[None, :]
     scores, log_scores, probabilities, lse = _scores(tile, SIGMOID)
 
@@ -242,10 +247,12 @@ def _route_backward_kernel(
 
 
 class Routed(NamedTuple):
-    weights: Tensor  # [B, S, K]. A backward pass through them also descends the auxiliary losses.
+    """The result of `route`."""
+
+    weights: Tensor  # [B, S, K]. Their backward pass adds the auxiliary losses' gradients.
     choices: Tensor  # [B, S, K]
     counts: Tensor  # [E], int64
-    sums: Tensor  # over real tokens: the balance loss, the z-loss, the entropy, and 0 dropped
+    sums: Tensor  # [4]: load-balancing loss, z-loss, entropy, and dropped tokens (always 0)
 
 
 def _launch_shape(logits: Tensor, moe: MoEConfig) -> tuple[tuple[int, int], dict[str, Any]]:
@@ -271,7 +278,7 @@ class _Route(torch.autograd.Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        real: Tensor,
+        token_mask: Tensor,
         bias: Tensor | None,
         forced: Tensor | None,
         loss_scale: Tensor,
@@ -284,7 +291,7 @@ class _Route(torch.autograd.Function):
         partials = logits.new_empty(batch, grid[0], 2 * experts + 2)
         groups = moe.router.num_groups, moe.router.top_groups, moe.router.group_score == "top2"
         _route_kernel[grid](
-            logits, real, bias, forced, choices, weights, partials, *groups, **options
+            logits, token_mask, bias, forced, choices, weights, partials, *groups, **options
         )
         by_sequence = sum_partials(partials, torch.float32)
         pooled = pool(by_sequence[:, :experts]).expand(batch, -1)
@@ -296,7 +303,7 @@ class _Route(torch.autograd.Function):
             **FUSE,
         )
         ctx.moe = moe
-        ctx.save_for_backward(logits, real, choices, fractions, loss_scale)
+        ctx.save_for_backward(logits, token_mask, choices, fractions, loss_scale)
         ctx.mark_non_differentiable(choices, counts, sums)
         ctx.set_materialize_grads(False)
         return weights, choices, counts, sums
@@ -315,20 +322,20 @@ class _Route(torch.autograd.Function):
 
 def route(
     logits: Tensor,
-    real: Tensor,
+    token_mask: Tensor,
     bias: Tensor | None,
     forced: Tensor | None,
     loss_scale: Tensor | float,
     moe: MoEConfig,
     pool: Callable[[Tensor], Tensor],
 ) -> Routed:
-    """Route by fp32 logits [B, S, E], or to the `forced` experts [B, S, K].
+    """Route tokens by their fp32 logits [B, S, E], or to the `forced` experts [B, S, K].
 
-    `pool` maps each sequence's counts to those that its balance loss takes, and `loss_scale` is
-    what one token's auxiliary loss weighs.
+    `token_mask` [B, S] is false on padding. `pool` maps each sequence's tokens per expert to the
+    counts that its load-balancing loss uses. `loss_scale` multiplies each token's auxiliary loss.
     """
     if not isinstance(loss_scale, Tensor):
         loss_scale = logits.new_full((), loss_scale)
     forced = None if forced is None else forced.contiguous()
-    inputs = logits.contiguous(), real.contiguous(), bias, forced, loss_scale
+    inputs = logits.contiguous(), token_mask.contiguous(), bias, forced, loss_scale
     return Routed(*_Route.apply(*inputs, moe, pool))

@@ -1,7 +1,8 @@
-"""A stable counting sort of the routing's slots into rows, by expert or by rank, in two launches.
+"""A stable counting sort of routing slots into rows, by expert or by rank, in two launches.
 
-A slot is a place in the flattened [T, K] expert ids. Each program counts a chunk of the tokens by
-bucket. It then sums the counts of the chunks before its own, and numbers its rows from there.
+A slot is an index into the flattened [T, K] expert ids, and a bucket is an expert or a rank. In the
+first launch, each program counts one chunk of the tokens by bucket. In the second, it sums the
+counts of all earlier chunks, and numbers its rows from there.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from meshmoe.models.kernels.triton.common import FUSE, NO_SPILLS, row_tile
 
-_MOST_CHUNKS = 128
+_MAX_CHUNKS = 128
 _TILE_ELEMENTS = 2048
 _OPTIONS = {"num_warps": 8} | NO_SPILLS | FUSE
 
@@ -22,7 +23,7 @@ _OPTIONS = {"num_warps": 8} | NO_SPILLS | FUSE
 def _bucket(
     ids: tl.tensor, tokens: tl.tensor, end: tl.tensor, k: int, K: tl.constexpr, PER: tl.constexpr
 ) -> tl.tensor:
-    """The bucket of each token's k-th id, as a column, with PER experts a bucket. -1 has none."""
+    """Return the bucket of each token's k-th id as a column, at PER experts a bucket, or -1."""
     chosen = tl.load(ids + tokens * K + k, mask=tokens < end, other=-1).to(tl.int32)
     return tl.where(chosen < 0, -1, chosen // PER)[:, None]
 
@@ -36,6 +37,7 @@ def _pairs_by_bucket(
     PER: tl.constexpr,
     BLOCK_B: tl.constexpr,
 ) -> tl.tensor:
+    """Return [tokens, buckets]: how many of each token's experts each bucket holds."""
     pairs = tl.zeros((tokens.shape[0], BLOCK_B), tl.int32)
     for k in range(K):
         pairs += (_bucket(ids, tokens, end, k, K, PER) == tl.arange(0, BLOCK_B)).to(tl.int32)
@@ -54,6 +56,7 @@ def _count_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_B: tl.constexpr,
 ) -> None:
+    """Count one chunk's rows and (token, expert) pairs in each bucket."""
     start = tl.program_id(0) * chunk
     end = tl.minimum(start + chunk, num_tokens)
     rows = tl.zeros((BLOCK_T, BLOCK_B), tl.int32)
@@ -86,6 +89,7 @@ def _assign_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_B: tl.constexpr,
 ) -> None:
+    """Give each slot of one chunk its row. A bucket's rows start at a multiple of ALIGN."""
     program, programs, buckets = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK_B)
     sizes = tl.zeros((BLOCK_B,), tl.int32)
     before = tl.zeros((BLOCK_B,), tl.int32)
@@ -114,10 +118,10 @@ def _assign_kernel(
     end = tl.minimum(program * chunk + chunk, num_tokens)
     for first in range(program * chunk, end, BLOCK_T):
         tokens = first + tl.arange(0, BLOCK_T)
-        goes = tl.minimum(_pairs_by_bucket(ids, tokens, end, K, PER, BLOCK_B), 1)
+        in_bucket = tl.minimum(_pairs_by_bucket(ids, tokens, end, K, PER, BLOCK_B), 1)
         # Each row's number plus one. The token's first slot in a bucket takes it, and leaves 0.
-        unclaimed = (next_row + tl.cumsum(goes, 0)) * goes
-        next_row += tl.sum(goes, 0)
+        unclaimed = (next_row + tl.cumsum(in_bucket, 0)) * in_bucket
+        next_row += tl.sum(in_bucket, 0)
         for k in range(K):
             here = _bucket(ids, tokens, end, k, K, PER) == buckets
             rows = tl.sum(tl.where(here, unclaimed, 0), 1) - 1
@@ -133,7 +137,7 @@ class CountingSort:
     def __init__(self, ids: Tensor, experts_per_bucket: int, buckets: int) -> None:
         self._ids, (num_tokens, top_k) = ids.contiguous(), ids.shape
         block_t, block_b = row_tile(buckets, _TILE_ELEMENTS)
-        chunk = block_t * max(1, triton.cdiv(num_tokens, block_t * _MOST_CHUNKS))
+        chunk = block_t * max(1, triton.cdiv(num_tokens, block_t * _MAX_CHUNKS))
         self._grid = (max(1, triton.cdiv(num_tokens, chunk)),)
         self._sizes = num_tokens, chunk, top_k, experts_per_bucket, buckets, block_t, block_b
         # By chunk and bucket: the rows, and the (token, expert) pairs.
@@ -141,7 +145,7 @@ class CountingSort:
         _count_kernel[self._grid](self._ids, self.counts, *self._sizes, **_OPTIONS)
 
     def assign(self, tables: tuple[Tensor, Tensor, Tensor] | None = None, align: int = 1) -> Tensor:
-        """Return each slot's row [T, K], or -1. `tables` are those of `ExpertRows`, to fill."""
+        """Return each slot's row [T, K], or -1, and fill the `tables` of `ExpertRows` if given."""
         row_of_slot = torch.empty_like(self._ids, dtype=torch.int32)
         outputs = (None, None, None, 0) if tables is None else (*tables, len(tables[-1]))
         _assign_kernel[self._grid](
@@ -151,13 +155,13 @@ class CountingSort:
 
 
 class ExpertRows(NamedTuple):
-    """R rows sorted by expert, in int32. Each expert's rows are padded to whole tiles.
+    """Index tables, in int32, of R rows sorted by expert and padded to full tiles per expert.
 
-    R is an upper bound, so that the host need not know the loads. Tiles past the last expert's
-    are never computed.
+    R is an upper bound, so that the host need not know the experts' loads. Tiles past the last
+    expert's are never computed.
     """
 
-    row_of_slot: Tensor  # [T, K], -1 where the expert is not here
+    row_of_slot: Tensor  # [T, K], -1 where the expert is not on this rank
     slot_of_row: Tensor  # [R], unwritten on padding
     bounds: Tensor  # [E, 2]: each expert's first row, and the end of its rows before padding
     tiles: Tensor  # [R / tile rows, 2]: the tile's expert, and that expert's end
@@ -166,7 +170,7 @@ class ExpertRows(NamedTuple):
 def sort_by_expert(
     expert_ids: Tensor, num_experts: int, num_pairs: int, tile_rows: int
 ) -> ExpertRows:
-    """Sort with no host synchronisation. `num_pairs` is at least the count of ids above -1."""
+    """Sort slots by expert with no host sync. `num_pairs` bounds the ids that are not -1."""
     # At worst, each expert's last tile holds one row.
     num_tiles = (num_pairs + min(num_experts, num_pairs) * (tile_rows - 1)) // tile_rows
     sort = CountingSort(expert_ids.reshape(-1, 1), 1, num_experts)
@@ -177,6 +181,7 @@ def sort_by_expert(
 
 @triton.jit
 def count_row_tiles(bounds: tl.tensor, E: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Return the number of row tiles in use, from the end of the last expert's rows."""
     return (tl.load(bounds + 2 * E - 1) + BLOCK_M - 1) // BLOCK_M
 
 

@@ -1,8 +1,8 @@
-"""How a grouped GEMM is tiled and scheduled, and how a tile is loaded and stored.
+"""Tile sizes and launch schedules of the grouped GEMMs, and the loading and storing of tiles.
 
-On sm90 and later the kernels are persistent: a program stays on its multiprocessor and loops over
-tiles, and TMA moves every operand that is not gathered. The plain path, for sm80, launches the same
-kernels with a program a tile and with pointers in place of tensor descriptors.
+On sm90 and later the kernels are persistent: a program stays on its SM and loops over tiles, and
+TMA moves every operand that is not gathered. The fallback, for sm80, launches the same kernels with
+one program per tile and with pointers in place of tensor descriptors.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _LARGE_SHARED_MEMORY = (9, 10, 11)  # 227 KB. The other GPUs' tiles fit 99 KB.
 
 
 class Tile(NamedTuple):
-    """A program's [m, n] block of the result, summed k at a time with `stages` loads under way."""
+    """A program's [m, n] block of the result, reduced k at a time in a pipeline of `stages`."""
 
     m: int
     n: int
@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     stages: int
 
     def options(self) -> dict[str, int]:
+        """Return the keyword arguments of a kernel launch."""
         blocks = {"BLOCK_M": self.m, "BLOCK_N": self.n, "BLOCK_K": self.k}
         return blocks | {"num_warps": self.warps, "num_stages": self.stages} | NO_SPILLS | FUSE
 
@@ -89,6 +90,7 @@ class Schedule(NamedTuple):
         return cls(tiles, tma, gpu.multiprocessors)
 
     def grid(self, num_tiles: int) -> tuple[int]:
+        """Return the launch grid: one program per tile, or with TMA just enough to fill the GPU."""
         if not self.tma:
             return (num_tiles,)
         return (min(num_tiles, self.multiprocessors * self.tiles.programs_per_multiprocessor),)
@@ -100,7 +102,7 @@ class Schedule(NamedTuple):
 
 @triton.jit
 def place_tile(index: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor) -> tuple:
-    """Walk bands 8 tiles high, so that programs that run together share both operands in L2."""
+    """Map a linear index to a tile, in bands 8 tiles high, for reuse of operands in L2."""
     first = index // (8 * tiles_n) * 8
     height = tl.minimum(tiles_m - first, 8)
     within = index % (8 * tiles_n)
@@ -157,7 +159,7 @@ def gather_tile(
 
 @triton.jit
 def halves(tile: tl.tensor) -> tuple:
-    """Split a tile into its left and right columns. An epilogue by parts needs fewer registers."""
+    """Split a tile into its left and right columns, so that an epilogue needs fewer registers."""
     pairs = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
     left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
     return left, right
