@@ -1,4 +1,4 @@
-"""What one launch costs. The rates are assumptions, and stay fixed so that figures compare."""
+"""The roofline cost of one launch. The rates are assumptions, fixed so that figures compare."""
 
 import math
 import re
@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 DENSE_FLOPS, GROUPED_FLOPS, FP32_FLOPS = 680e12, 560e12, 45e12
 ATTENTION_FLOPS, ATTENTION_BACKWARD_FLOPS = 580e12, 480e12
 MEMORY_BANDWIDTH = 2.8e12
-STRIDED, EMBEDDING_BAG = 0.65, 0.4  # shares of that bandwidth
+STRIDED, EMBEDDING_BAG = 0.65, 0.4  # fractions of that bandwidth
 LINK_BANDWIDTH, LINK_LATENCY = 330e9, 20e-6
-LEAST_SECONDS = 2.5e-6  # of a launch
+MIN_SECONDS = 2.5e-6  # of a launch
 
 MEMORY_BOUND, HIDDEN = "memory-bound", "other collectives (hidden)"
+DISPATCH = "dispatch and combine"
 
 _NO_KERNEL = re.compile(
     "empty|new_empty|_unsafe_view|detach|_record|lift|split_with_sizes$|resize_"
@@ -34,7 +35,7 @@ class Launch(NamedTuple):
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
-    """Each element once: a broadcast dimension is not read again."""
+    """Return the tensors' bytes, counting a broadcast dimension once."""
     return sum(
         math.prod(size for size, step in zip(x.shape, x.stride(), strict=True) if step)
         * x.element_size()
@@ -42,13 +43,14 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     )
 
 
-def memory_bound(size: float, share: float = 1) -> Launch:
-    return Launch(MEMORY_BOUND, max(size / MEMORY_BANDWIDTH / share, LEAST_SECONDS), size)
+def memory_bound(size: float, efficiency: float = 1) -> Launch:
+    """Return the cost of moving `size` bytes at a fraction of the memory bandwidth."""
+    return Launch(MEMORY_BOUND, max(size / MEMORY_BANDWIDTH / efficiency, MIN_SECONDS), size)
 
 
 def matmul(kind: str, flops: float, rate: float, size: float) -> Launch:
-    """Its loads and its epilogue hide behind the arithmetic, unless they take longer."""
-    return Launch(kind, max(flops / rate, size / MEMORY_BANDWIDTH, LEAST_SECONDS), flops=flops)
+    """Return a matmul's cost: the longer of its arithmetic and its memory traffic."""
+    return Launch(kind, max(flops / rate, size / MEMORY_BANDWIDTH, MIN_SECONDS), flops=flops)
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -58,7 +60,10 @@ def _tensors(values: Any) -> list[Tensor]:
 def operator_launches(
     op: Any, args: Any, kwargs: dict[str, Any], result: Any, ranks: int, *, in_dispatcher: bool
 ) -> list[Launch]:
-    """Of one torch operator. A collective is over `ranks` GPUs, and a dispatcher's is exposed."""
+    """Return the launches of one torch operator.
+
+    A collective spans `ranks` GPUs. A dispatcher's is exposed, and any other counts as overlapped.
+    """
     name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or _NO_KERNEL.match(name):
         return []
@@ -66,7 +71,7 @@ def operator_launches(
     inputs, outputs = _tensors((args, given)), _tensors(result)
     if op.namespace == "c10d":
         sent = max(bytes_of([x]) for x in inputs) * (ranks - 1) / ranks
-        kind = "dispatch and combine" if in_dispatcher else HIDDEN
+        kind = DISPATCH if in_dispatcher else HIDDEN
         return [Launch(kind, sent / LINK_BANDWIDTH + LINK_LATENCY)]
     if name in _MATMULS:
         left, right = inputs[-2:]
@@ -85,7 +90,7 @@ def operator_launches(
 
 
 def _attention(name: str, args: Any) -> Launch:
-    """Causal, so half of each of the two matmuls. The backward pass has five such."""
+    """Return the cost of causal attention: half of two matmuls forward, and of five backward."""
     backward = "backward" in name
     q = args[1 if backward else 0]
     flops = 2 * q.numel() * q.shape[2 if "dot_product" in name else 1] * (2.5 if backward else 1)

@@ -98,8 +98,8 @@ def charged(function: Callable[..., Any], charge: Charge) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         tensors = [one for one in args if isinstance(one, Tensor)]
         if (key := (function, *((x.shape, x.stride()) for x in tensors))) not in _known:
-            with ThreadPoolExecutor(1) as apart:  # from the caller's recompute and backward pass
-                _known[key] = apart.submit(_lower, function, args).result()
+            with ThreadPoolExecutor(1) as pool:  # outside the caller's recompute and backward pass
+                _known[key] = pool.submit(_lower, function, args).result()
         outputs = _Charged.apply(f"compiled {function.__name__}", _known[key], charge, *tensors)
         return outputs if len(outputs) > 1 else outputs[0]
 

@@ -1,4 +1,4 @@
-"""From overrides to a modelled step, and its breakdown. It runs on pretended GPUs."""
+"""Adds the traced costs up to a modelled step, and formats its breakdown."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from benchmarks.h100_model.trace import HOST_SYNC, Cost, Parts, Table
 from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.preflight import prepare_job
 
@@ -33,6 +34,7 @@ _TITLES = (
 
 
 def modelled_job(overrides: Sequence[str]) -> Job:
+    """Return the default run with these overrides, or refuse one that the model does not cover."""
     typed = {word.partition("=")[0] for word in overrides}
     defaults = [word for word in RUN + TUNED if word.partition("=")[0] not in typed]
     job = prepare_job(App("train", [*defaults, *overrides]).config())
@@ -50,21 +52,21 @@ def modelled_job(overrides: Sequence[str]) -> Job:
     return job
 
 
-def _total(table: Table, *, but: Sequence[str] = (HOST_SYNC,)) -> Cost:
-    rows = [cost for (kind, _), cost in table.items() if kind not in but]
+def _total(part: Table, *, excluding: Sequence[str] = (HOST_SYNC,)) -> Cost:
+    rows = [cost for (kind, _), cost in part.items() if kind not in excluding]
     return Cost(*map(float, map(sum, zip(*rows, strict=True))))
 
 
-def _of_kind(table: Table, kind: str) -> Cost:
-    return _total({key: cost for key, cost in table.items() if key[0] == kind}, but=())
+def _of_kind(part: Table, kind: str) -> Cost:
+    return _total({key: cost for key, cost in part.items() if key[0] == kind}, excluding=())
 
 
 def figures(job: Job, parts: Parts) -> dict[str, float]:
-    """`launches` and `bytes` are of a layer and micro-batch, and the others of a step."""
+    """Return the figures of a step. `launches` and `bytes` are per layer and micro-batch."""
     model, length = job.config.model, job.config.train.seq_length
     repeats = job.micro_batches * model.num_layers, job.micro_batches, model.num_layers, 1
     step = list(zip(repeats, parts, strict=True))
-    seconds = sum(n * _total(part, but=[costs.HIDDEN]).seconds for n, part in step)
+    seconds = sum(n * _total(part, excluding=[costs.HIDDEN]).seconds for n, part in step)
     tokens, layer = job.micro_batches * job.micro_batch_size * length, _total(parts.layer)
     return {
         "tflops": round(tokens * flops_per_token(model, length) / seconds / 1e12, 1),
@@ -75,24 +77,23 @@ def figures(job: Job, parts: Parts) -> dict[str, float]:
     }
 
 
-def _line(name: str, cost: Cost) -> str:
-    sizes = f"{cost.bytes / 1e9:8.3f}{cost.flops / 1e12:8.3f}{cost.seconds * 1e3:9.3f}"
-    return f"{name[:66]:66}{cost.launches:9.0f}{sizes}"
+def _row(kind: str, kernel: str, cost: Cost) -> list[str]:
+    figures = cost.bytes / 1e9, cost.flops / 1e12, cost.seconds * 1e3
+    return [kind, kernel[:64], f"{cost.launches:.0f}", *(f"{figure:.3f}" for figure in figures)]
 
 
 def breakdown(parts: Parts) -> str:
-    """A table for each part: each kind of work, and under it each kernel, the slowest first."""
+    """Return a table for each part: each kind of work and then its kernels, the slowest first."""
     lines = []
-    for title, table in zip(_TITLES, parts, strict=True):
-        lines.append(f"\n{title:66}{'launches':>9}{'GB':>8}{'TFLOP':>8}{'ms':>9}")
-        kinds = {kind: _of_kind(table, kind) for kind, _ in table}
+    for title, part in zip(_TITLES, parts, strict=True):
+        rows = [["kind", "kernel", "launches", "GB", "TFLOP", "ms"]]
+        kinds = {kind: _of_kind(part, kind) for kind, _ in part}
         for kind in sorted(kinds, key=lambda kind: -kinds[kind].seconds):
-            lines.append(_line(f"  {kind}", kinds[kind]))
-            kernels = {name: Cost(*cost) for (its, name), cost in table.items() if its == kind}
+            rows.append(_row(kind, "", kinds[kind]))
+            kernels = {name: Cost(*cost) for (its, name), cost in part.items() if its == kind}
             for name in sorted(kernels, key=lambda name: -kernels[name].seconds):
-                lines.append(_line(f"    {name}", kernels[name]))
-        exposed = _total(table, but=[costs.HIDDEN]).seconds
-        lines.append(
-            _line("  all, without the hidden time", _total(table)._replace(seconds=exposed))
-        )
+                rows.append(_row("", name, kernels[name]))
+        exposed = _total(part, excluding=[costs.HIDDEN]).seconds
+        rows.append(_row("all", "without the hidden time", _total(part)._replace(seconds=exposed)))
+        lines += ["", title, *table(rows, "llrrrr")]
     return "\n".join(lines)

@@ -28,6 +28,7 @@ from meshmoe.trainer.planner.probe.rehearse import _even, _ranks_reached
 from tests.pretend import launches, syncs, tensors
 
 HOST_SYNC = "host sync"
+_DISPATCHERS = "trainer/parallel/expert"  # the folder whose collectives are exposed
 
 
 class Cost(NamedTuple):
@@ -41,6 +42,8 @@ Table = dict[tuple[str, str], np.ndarray]  # a `Cost` for each kind and kernel
 
 
 class Parts(NamedTuple):
+    """A step's costs, split by how often each part repeats."""
+
     layer: Table  # for each micro-batch
     ends: Table  # the embedding, the head and the loss, for each micro-batch
     layer_per_step: Table
@@ -54,6 +57,7 @@ def _minus(left: Table, right: Table) -> Table:
 
 @contextlib.contextmanager
 def _recording(job: Job) -> Iterator[Table]:
+    """Yield a table that collects the cost of every operator, Triton launch and host sync."""
     table: Table = defaultdict(lambda: np.zeros(len(Cost._fields)))
     config = job.config
     chunks = config.ep_plan.num_chunks if config.ep_plan.dispatcher == "mc2" else 1
@@ -64,9 +68,9 @@ def _recording(job: Job) -> Iterator[Table]:
         table[launch.kind, name] += Cost(1, launch.seconds, launch.bytes, launch.flops)
 
     def on_operator(op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        folder, _, where = syncs.product_stack()[0].rpartition("/")
+        folder, _, where = syncs.meshmoe_stack()[0].rpartition("/")
         call = op, args, kwargs, result, job.layout.world_size
-        for launch in costs.operator_launches(*call, in_dispatcher=folder.endswith("dispatch")):
+        for launch in costs.operator_launches(*call, in_dispatcher=folder == _DISPATCHERS):
             add(f"{op.overloadpacket.__name__} in {where}", launch)
 
     def on_triton(kernel: Any, grid: Any, arguments: Any) -> None:
@@ -92,7 +96,12 @@ def _read_even_counts(dispatcher: Any, job: Job) -> None:
     reached = _ranks_reached(job.config.model.moe, job.layout.expert)
     even: Any = _even(dispatcher, reached)
     read = dispatcher._read
-    dispatcher._read = lambda *args: (read(*args), even._read(*args))[1]
+
+    def read_even(*args: Any) -> Any:
+        read(*args)
+        return even._read(*args)
+
+    dispatcher._read = read_even
 
 
 def _steps(job: Job, layers: int) -> tuple[Table, Table]:
@@ -105,10 +114,8 @@ def _steps(job: Job, layers: int) -> tuple[Table, Table]:
         for dispatcher in {id(one.dispatcher): one.dispatcher for one in experts}.values():
             if hasattr(dispatcher, "_read"):
                 _read_even_counts(dispatcher, job)
-        stepper, shape = (
-            build_stepper(job, model),
-            (job.micro_batch_size, job.config.train.seq_length),
-        )
+        stepper = build_stepper(job, model)
+        shape = job.micro_batch_size, job.config.train.seq_length
         tokens = torch.zeros(shape, dtype=torch.int64, device=gpu)
         batch, tables = Batch(tokens, tokens, tokens.bool(), tokens[:, 0]), []
         for micro_batches in (1, 1, 2):  # the first step also sets things up
@@ -120,6 +127,7 @@ def _steps(job: Job, layers: int) -> tuple[Table, Table]:
 
 
 def trace(job: Job) -> Parts:
+    """Trace a job's steps, and return their costs by part."""
     (one, one_per_step), (two, two_per_step) = _steps(job, 1), _steps(job, 2)
     layer, layer_per_step = _minus(two, one), _minus(two_per_step, one_per_step)
     return Parts(layer, _minus(one, layer), layer_per_step, _minus(one_per_step, layer_per_step))

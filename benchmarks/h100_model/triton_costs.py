@@ -29,11 +29,14 @@ _IN_PLACE: dict[str, Callable[[Arguments], list[Tensor]]] = {
 
 
 class TritonCosts:
+    """Prices Triton launches. It remembers the size of the experts' buffers between launches."""
+
     def __init__(self, pairs: int) -> None:
         """`pairs` is how many (token, expert) pairs one call of the experts computes."""
         self._pairs, self._buffer_rows = pairs, 0
 
     def bytes_moved(self, kernel: Any, arguments: Arguments) -> float:
+        """Return the bytes that a launch reads and writes."""
         if arguments.get("slot_of_row") is not None:
             self._buffer_rows = len(arguments["slot_of_row"])
         again = _IN_PLACE.get(kernel.__name__, lambda _: [])(arguments)
@@ -41,10 +44,12 @@ class TritonCosts:
         return sum(costs.bytes_of([tensor]) * self._used(tensor) for tensor in tensors)
 
     def _used(self, tensor: Tensor) -> float:
+        """Return the fraction of a tensor that is touched. Only the experts' buffers have slack."""
         rows = tensor.shape[:-1].numel() if tensor.ndim > 1 else tensor.numel()
         return self._pairs / rows if rows == self._buffer_rows > self._pairs else 1
 
     def launch(self, kernel: Any, arguments: Arguments) -> costs.Launch:
+        """Return the cost of one launch."""
         size = self.bytes_moved(kernel, arguments)
         if kernel.__name__ in _FLOPS_PER_ROW:
             flops = self._pairs * _FLOPS_PER_ROW[kernel.__name__](arguments)

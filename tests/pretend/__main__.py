@@ -23,7 +23,12 @@ def main():
     for name in ("-m", "-c", "script"):
         parser.add_argument(name, nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    command = ["-m", *args.m] if args.m else ["-c", *args.c] if args.c else args.script
+    if args.m:
+        command = ["-m", *args.m]
+    elif args.c:
+        command = ["-c", *args.c]
+    else:
+        command = args.script
     if not command:
         parser.error("give a script, or -m and a module")
     if not 1 <= args.gpus <= 64:

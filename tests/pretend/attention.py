@@ -1,6 +1,6 @@
-"""The flash, memory-efficient and cuDNN attention operators, each with what it refuses.
+"""Emulates the flash, memory-efficient and cuDNN attention operators, with their input limits.
 
-The limits follow torch's sdp_utils.cpp. Tensors are [B, heads, S, D] unless it says otherwise.
+The limits follow torch's sdp_utils.cpp. Tensors are [B, heads, S, D] unless stated otherwise.
 """
 
 import itertools
@@ -25,12 +25,14 @@ def _common_refusal(q, k, v, dtypes):
 
 
 def flash_refusal(q, k, v):
+    """Return why FlashAttention rejects these inputs, or None."""
     if q.shape[-1] != v.shape[-1] or q.shape[-1] > 256:
         return "q, k and v must have one head dimension, of at most 256"
     return _common_refusal(q, k, v, LOW_PRECISION)
 
 
 def efficient_refusal(q, k, v):
+    """Return why memory-efficient attention rejects these inputs, or None."""
     if q.shape[1] != k.shape[1]:
         return "it has no GQA"
     if any(x.shape[-1] * x.element_size() % 16 for x in (q, v)):
@@ -39,6 +41,7 @@ def efficient_refusal(q, k, v):
 
 
 def cudnn_refusal(q, k, v, backward):
+    """Return why cuDNN rejects these inputs, or None."""
     dims, hopper = (q.shape[-1], v.shape[-1]), machine().card.capability == (9, 0)
     if any(dim % 8 or dim > (256 if hopper else 128) for dim in dims):
         return "head dimensions must be multiples of 8, up to 128, or 256 on sm90"
@@ -53,13 +56,13 @@ def _accept(kernel, refusal):
     require(refusal is None, f"{kernel} attention refuses its inputs: {refusal}")
 
 
-def _for_each_query_head(x, q):
+def _repeat_kv(x, q):
     return x.float().repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
 def _scores(q, k, bias, band, scale):
-    """`band` is how far back and ahead of its own index a query sees: None for no limit."""
-    scores = q.float() @ _for_each_query_head(k, q).mT * (scale or q.shape[-1] ** -0.5)
+    """Return masked scores. `band` is how far back and ahead a query sees: None for no limit."""
+    scores = q.float() @ _repeat_kv(k, q).mT * (scale or q.shape[-1] ** -0.5)
     if bias is not None:
         scores += bias
     back, ahead = band
@@ -71,10 +74,10 @@ def _scores(q, k, bias, band, scale):
     return scores
 
 
-def _laid_out_like(model, values):
-    if model.shape == values.shape:
-        return torch.empty_like(model).copy_(values)
-    return values.to(model.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+def _laid_out_like(like, values):
+    if like.shape == values.shape:
+        return torch.empty_like(like).copy_(values)
+    return values.to(like.dtype).transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _forward(q, k, v, bias, band, scale, dropout):
@@ -85,22 +88,22 @@ def _forward(q, k, v, bias, band, scale, dropout):
     top = scores.amax(-1, keepdim=True).nan_to_num(torch.nan, neginf=0.0)
     weights = (scores - top).exp()
     total = weights.sum(-1, keepdim=True).clamp(min=1)  # a query that sees nothing gives 0
-    return _laid_out_like(q, weights.to(q.dtype).float() @ _for_each_query_head(v, q) / total), lse
+    return _laid_out_like(q, weights.to(q.dtype).float() @ _repeat_kv(v, q) / total), lse
 
 
 def _backward(grad, q, k, v, out, lse, bias, band, scale):
-    """From `out` and `lse` as they are given, which ring attention has merged over blocks."""
+    """Return the gradients of q, k and v from `out` and `lse`, which a ring may have merged."""
     require(lse.dtype == torch.float32, "attention's log-sum-exp must be fp32")
     require(grad.dtype == out.dtype == q.dtype, "attention's out and grad must have q's dtype")
     scores, grad = _scores(q, k, bias, band, scale), grad.float()
     weights = (scores - lse[..., None]).exp().masked_fill(scores.isneginf(), 0)
-    centred = grad @ _for_each_query_head(v, q).mT - (grad * out).sum(-1, keepdim=True)
+    centred = grad @ _repeat_kv(v, q).mT - (grad * out).sum(-1, keepdim=True)
     grad_scores = (weights * centred).to(q.dtype).float() * (scale or q.shape[-1] ** -0.5)
     grad_k, grad_v = (
         x.unflatten(1, (k.shape[1], -1)).sum(2)
         for x in (grad_scores.mT @ q.float(), weights.to(q.dtype).float().mT @ grad)
     )
-    grads = grad_scores @ _for_each_query_head(k, q), grad_k, grad_v
+    grads = grad_scores @ _repeat_kv(k, q), grad_k, grad_v
     return tuple(map(_laid_out_like, (q, k, v), grads))
 
 
@@ -137,7 +140,7 @@ def flash_backward(grad, q, k, v, out, lse, *rest, scale=None):
 
 
 def _sequences(offsets, longest, *tensors):
-    """Of [B, S, heads, D], or with offsets of [tokens, heads, D]: each as [B, heads, S, D]."""
+    """Split [B, S, heads, D], or [tokens, heads, D] with offsets, into [B, heads, S, D] views."""
     if offsets is None:
         return [[x.transpose(1, 2) for x in tensors]]
     require(offsets.dtype == torch.int32, "cu_seqlens must have dtype int32")

@@ -1,3 +1,5 @@
+"""Skips these tests unless GPUs are pretended, and provides ranks that each have one."""
+
 import os
 
 import pytest
@@ -13,7 +15,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def gpus():
-    """As `ranks`, each on its own GPU."""
+    """Like the `ranks` fixture, with a GPU for each rank."""
     pools = Ranks("cuda")
     yield pools
     pools.close()

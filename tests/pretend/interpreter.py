@@ -1,4 +1,4 @@
-"""Mends Triton's interpreter, so that it computes what a compiled kernel computes.
+"""Patches Triton's interpreter, so that it computes what a compiled kernel computes.
 
 The interpreter stores bf16 as uint16, does arithmetic on those bits, and truncates where a GPU
 rounds. It also follows any pointer. `install()` needs no pretended GPU, only TRITON_INTERPRET=1.
@@ -19,9 +19,9 @@ _SELECT_OR_COMPUTE = ["binary_op", "ternary_op", "unary_op", "create_fma", "crea
 
 @functools.cache
 def install():
-    """Idempotent, and good before or after the kernels are imported."""
-    _mend_bf16()
-    _mend_scalar_arguments()
+    """Apply the patches, once. It works before or after the kernels are imported."""
+    _patch_bf16()
+    _patch_scalar_arguments()
     _check_bounds()
     _speed_up()
 
@@ -48,7 +48,7 @@ def _upcast(value):
 
 def _in_fp32(method):
     @functools.wraps(method)
-    def mended(builder, *args):
+    def patched(builder, *args):
         if not any(map(_is_bf16, args)):
             return method(builder, *args)
         result = method(builder, *map(_upcast, args))
@@ -56,10 +56,10 @@ def _in_fp32(method):
             return result
         return TensorHandle(_to_bf16(result.data), tl.bfloat16)
 
-    return mended
+    return patched
 
 
-def _mend_bf16():
+def _patch_bf16():
     for name in _SELECT_OR_COMPUTE:
         setattr(InterpreterBuilder, name, _in_fp32(getattr(InterpreterBuilder, name)))
     cast, convert = InterpreterBuilder.cast_impl, InterpreterBuilder.create_fp_to_fp
@@ -98,8 +98,8 @@ def _data_and_type(tensor):
     return tensor.handle.data, tensor.dtype
 
 
-def _mend_scalar_arguments():
-    """A compiled kernel is handed a float as fp32, which promotes the bf16 that it meets."""
+def _patch_scalar_arguments():
+    """Pass a Python float as fp32, as a compiled kernel gets it, so that it promotes bf16."""
     convert = interpreter._implicit_cvt
 
     def implicit_cvt(argument):
@@ -112,7 +112,7 @@ def _mend_scalar_arguments():
 
 
 def tensors_in(arguments):
-    """The tensors that a launch is handed, those behind TMA descriptors included."""
+    """Yield the tensors among a launch's arguments, including those behind TMA descriptors."""
     for argument in arguments:
         if isinstance(argument, tuple):
             yield from tensors_in(argument)
@@ -123,7 +123,7 @@ def tensors_in(arguments):
 
 
 def _check_bounds():
-    """An access outside the arguments' memory raises, where it would corrupt the heap."""
+    """Make an access outside the arguments' memory raise, instead of corrupting the heap."""
     spans = []
     to_host = interpreter.GridExecutor._init_args_hst
 
@@ -171,7 +171,7 @@ def _speed_up():
             known[dtype.name] = numpy_type(dtype)
         return known[dtype.name]
 
-    # Each call of a device function, tl.sum for one, patches the whole language again.
+    # Each call of a device function, tl.sum for one, patches all of triton.language again.
     patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
     def patch_lang(function):

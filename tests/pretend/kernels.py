@@ -1,4 +1,4 @@
-"""Operators that only CUDA has, or that have other rules there, on plain tensors."""
+"""Emulates on CPU tensors the operators that only CUDA has, or that have other rules there."""
 
 import functools
 
@@ -13,6 +13,8 @@ EMULATED = {}
 
 
 def emulates(*ops):
+    """Return a decorator that registers a function as the emulation of these operators."""
+
     def register(function):
         EMULATED.update(dict.fromkeys(ops, function))
         return function
@@ -26,7 +28,7 @@ def require(condition, message):
 
 
 def poison(tensor):
-    """A GPU's allocator hands out used memory, so whatever reads an unwritten float gets NaN."""
+    """Fill uninitialised floats with NaN: a GPU's allocator hands out used memory."""
     if tensor.is_floating_point() and tensor.is_cpu and tensor.numel():
         tensor.untyped_storage().fill_(0xFF)
     return tensor
@@ -42,8 +44,8 @@ def _with_out_dtype(op, *args, out=None, **kwargs):
     )
     require(tensors[0].dtype in (given, dtype), f"{op}: self must have the dtype of mat1 or out")
     require(out is None or out.dtype == dtype, f"{op}: out must have out_dtype")
-    wide = torch.promote_types(dtype, torch.float32)
-    result = op(*(tensor.to(wide) for tensor in tensors), **kwargs).to(dtype)
+    compute_dtype = torch.promote_types(dtype, torch.float32)
+    result = op(*(tensor.to(compute_dtype) for tensor in tensors), **kwargs).to(dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
@@ -78,18 +80,18 @@ def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
 
 @emulates(aten._fused_rms_norm.default)
 def rms_norm(x, shape, weight, eps):
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    eps = torch.finfo(wide.dtype).eps if eps is None else eps
-    rstd = (wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
-    return (wide * rstd * (1 if weight is None else weight)).to(x.dtype), rstd
+    upcast = x.to(torch.promote_types(x.dtype, torch.float32))
+    eps = torch.finfo(upcast.dtype).eps if eps is None else eps
+    rstd = (upcast.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return (upcast * rstd * (1 if weight is None else weight)).to(x.dtype), rstd
 
 
 @emulates(aten._fused_rms_norm_backward.default)
 def rms_norm_backward(grad, x, shape, rstd, weight, wanted):
     normed, grad = x * rstd, grad.to(rstd.dtype)
     scaled = grad if weight is None else grad * weight
-    along = (scaled * normed).mean(tuple(range(-len(shape), 0)), keepdim=True)
-    grads = (scaled - normed * along) * rstd, (grad * normed).reshape(-1, *shape).sum(0)
+    projection = (scaled * normed).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    grads = (scaled - normed * projection) * rstd, (grad * normed).reshape(-1, *shape).sum(0)
     return tuple(one.to(x.dtype) if want else None for one, want in zip(grads, wanted, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""Launches Triton kernels on pretended GPUs, through the interpreter, once it is imported."""
+"""Runs Triton launches on pretended GPUs through the interpreter. Importing this installs it."""
 
 import copy
 import functools

@@ -1,4 +1,7 @@
-"""What is pretended, and how a process comes to see it. Imports no torch."""
+"""Describes the pretended machine, and the environment in which a process sees it.
+
+This imports no torch, because the C++ shim must be loaded first.
+"""
 
 import ctypes
 import functools
@@ -45,7 +48,7 @@ class Machine:
         return CARDS[self.arch]
 
     def environment(self):
-        """In which every Python process sees this machine."""
+        """Return the environment in which every Python process sees this machine."""
         path = [str(HERE / "site"), str(ROOT), os.environ.get("PYTHONPATH")]
         return os.environ | {
             VARIABLE: json.dumps(asdict(self)),
@@ -53,12 +56,13 @@ class Machine:
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "TORCHDYNAMO_DISABLE": "1",  # inductor would write code for a real GPU
             "HF_HOME": os.environ.get("HF_HOME", str(_cache().parent / "huggingface")),
-            "XDG_CACHE_HOME": str(_cache()),  # what a run remembers is not about a real GPU
+            "XDG_CACHE_HOME": str(_cache()),  # keep these kernel trials out of the real cache
         }
 
 
 @functools.cache
 def machine():
+    """Return the machine that this process pretends to run on."""
     return Machine(**json.loads(os.environ[VARIABLE]))
 
 
@@ -69,7 +73,7 @@ def _cache():
 
 
 def shim_path():
-    """Compiles shim.cpp, once for each installation of torch."""
+    """Compile shim.cpp, once for each installation of torch, and return the library's path."""
     torch = Path(importlib.util.find_spec("torch").origin).resolve().parent
     source = HERE / "shim.cpp"
     key = source.read_bytes() + bytes(torch) + (torch / "version.py").read_bytes()
@@ -90,7 +94,7 @@ def shim_path():
 
 @functools.cache
 def shim():
-    """Load it before torch, which looks for CUDA's hooks only once."""
+    """Load the shim. This must precede importing torch, which looks for CUDA's hooks only once."""
     library = ctypes.CDLL(os.environ[f"{VARIABLE}_SHIM"])
     library.set_device_count(machine().gpus)
     return library

@@ -1,4 +1,4 @@
-"""Counts the bytes of the storages on a pretended GPU, at the sizes that they began with."""
+"""Counts the bytes allocated on a pretended GPU. A storage counts at its initial size."""
 
 
 class Allocator:

@@ -1,4 +1,4 @@
-"""NCCL's process groups: gloo moves the data, under NCCL's rules."""
+"""Emulates NCCL's process groups: gloo moves the data, and NCCL's rules are enforced."""
 
 import datetime
 import functools
@@ -35,7 +35,7 @@ def _backend(args):
 
 
 def check(name, args, on_gpu, on_host):
-    """A collective that has a tensor of a GPU."""
+    """Refuse a collective on GPU tensors that NCCL would refuse."""
     backend = _backend(args)
     if name == "barrier":
         return
@@ -69,8 +69,8 @@ def _new_group(create, size, rank, ranks, backend, store, *args, **kwargs):
     return group, store
 
 
-def _object_device(real, group=None):
-    return "cuda" if dist.get_backend(group) == "nccl" else real(group)
+def _object_device(original, group=None):
+    return "cuda" if dist.get_backend(group) == "nccl" else original(group)
 
 
 def install():

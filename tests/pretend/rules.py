@@ -1,4 +1,4 @@
-"""What CUDA refuses that the CPU takes, and which operators make the host wait."""
+"""Rules for operators: what CUDA refuses that the CPU accepts, and what causes a host sync."""
 
 import torch
 
@@ -19,6 +19,7 @@ _FUSED_OPTIMIZERS = {"_fused_adamw_", "_fused_adam_", "_fused_sgd_"}
 
 
 def check_devices(op, name, args, kwargs, on_gpu, on_host):
+    """Refuse an operator whose tensors are on different devices, unless CUDA allows that."""
     devices = {tensor.gpu for tensor in on_gpu}
     if name in _ANY_DEVICES or (len(devices) == 1 and not on_host):
         return
@@ -41,6 +42,7 @@ def _takes_host_scalars(op, name):
 
 
 def check_dtypes(name, args, kwargs):
+    """Refuse dtypes and layouts for which CUDA has no kernel."""
     if name in _MATMULS and not (args[1].is_floating_point() or args[1].is_complex()):
         raise NotImplementedError(f'"{name}_cuda" not implemented for {args[1].dtype}')
     if name in _FUSED_OPTIMIZERS:
@@ -61,6 +63,7 @@ def _strides(tensor):
 
 
 def check_syncs(op, name, args, kwargs):
+    """Report an operator that makes the host wait for the GPU."""
     if name in _READ_VALUES:
         host_waits(name)
     elif name in _COPIES:

@@ -1,4 +1,4 @@
-"""`torch.cuda`: devices, streams, events and memory statistics."""
+"""Emulates `torch.cuda`: devices, streams, events and memory statistics."""
 
 import contextlib
 import time

@@ -2,8 +2,9 @@
 
 import sys
 
-from meshmoe.trainer.checks import collectives, suite, worker
+from meshmoe.trainer.checks import worker
 from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.doctor import collectives, suite
 
 suite._GPU = suite._CPU
 suite.matmul_case = lambda _, case=suite.matmul_case: case("cpu")

@@ -1,4 +1,4 @@
-"""Where the host may wait for a GPU. Any other host synchronisation raises."""
+"""Lists where the host may wait for a GPU. Any other host synchronisation raises."""
 
 import fnmatch
 import sys
@@ -8,7 +8,7 @@ import torch
 
 from tests.pretend.machine import ROOT, machine
 
-# Patterns of "file:function" for the product's innermost frame. Only the first is inside a step.
+# Patterns of "file:function" for meshmoe's innermost frame. Only the first is inside a step.
 ALLOWED = {
     "trainer/parallel/expert/*._read": "NCCL takes an all_to_all's split sizes from the host",
     "trainer/engine/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
@@ -29,8 +29,10 @@ ALLOWED_BELOW = {
     "trainer/planner/probe/*": "a calibration times the GPU",
 }
 
-observers = []  # each is told of every host synchronisation of the product: what, and where
-_PRODUCT = tuple(f"{ROOT}/{package}/" for package in ("meshmoe", "models", "trainer"))
+observers = []  # each is told of every host synchronisation in meshmoe: what, and where
+PACKAGE = f"{ROOT}/meshmoe/"  # modules are imported through its symlinks, which stay unresolved
+# These only start or wrap their caller's work, so a sync is never attributed to them.
+_PASS_THROUGH = f"{PACKAGE}launch/", f"{PACKAGE}trainer/compat"
 _listed = set()
 
 
@@ -41,13 +43,16 @@ class HostSyncError(AssertionError):
 def _frames(frame):
     while frame:
         file, function = frame.f_code.co_filename, frame.f_code.co_qualname
-        if file.startswith(_PRODUCT) and not file.endswith("/compat.py"):
-            yield f"{file.removeprefix(f'{ROOT}/')}:{function}"
+        if file.startswith(PACKAGE) and not file.startswith(_PASS_THROUGH):
+            yield f"{file.removeprefix(PACKAGE)}:{function}"
         frame = frame.f_back
 
 
-def product_stack():
-    """As "file:function", innermost first. Autograd's thread works for the main thread."""
+def meshmoe_stack():
+    """Return meshmoe's frames as "file:function", innermost first.
+
+    On autograd's thread, the frames of the main thread, which called backward, follow.
+    """
     stack = list(_frames(sys._getframe()))
     main = threading.main_thread().ident
     if torch._C._current_graph_task_id() != -1 and threading.get_ident() != main:
@@ -60,7 +65,8 @@ def _matches(frames, patterns):
 
 
 def host_waits(what):
-    if not (stack := product_stack()):  # a test or a script reads its own results
+    """Record a host synchronisation, and raise unless it happens in an allowed place."""
+    if not (stack := meshmoe_stack()):  # a test or a script reads its own results
         return
     for observer in observers:
         observer(what, stack[0])

@@ -1,7 +1,7 @@
-"""Tensors that say that they are on a GPU, and compute on a plain alias of their memory.
+"""A tensor subclass that claims to be on a GPU, and computes on a CPU alias of its memory.
 
-Every factory and every copy to a device ends in `empty`, which makes them. From then on torch
-hands their operators to `run`.
+Every factory and every copy to a device ends in `empty`, which creates these tensors. From then on
+torch dispatches their operators to `run`.
 """
 
 import functools
@@ -60,7 +60,7 @@ class GpuTensor(torch.Tensor):
 
 
 def indexed(device):
-    """A bare "cuda" is the thread's current device."""
+    """Return the device with an index. A bare "cuda" is the thread's current device."""
     index = shim().current_device() if device.index is None else device.index
     if index >= machine().gpus:
         raise RuntimeError(f"CUDA error: invalid device ordinal {index}")
@@ -83,6 +83,7 @@ def _map(function, value):
 
 
 def run(op, args, kwargs):
+    """Check an operator against CUDA's rules, run it on the CPU aliases, and wrap the results."""
     name, on_gpu, on_host = op.overloadpacket.__name__, [], []
 
     def unwrap(tensor):
@@ -134,7 +135,7 @@ def _geometry(tensor):
 
 
 def _follow_host(tensor):
-    """After resize_, squeeze_ and the like, or an `out=` that had another shape."""
+    """Adopt the alias's shape and strides, after resize_, squeeze_ or a resizing `out=`."""
     if _geometry(tensor) != (geometry := _geometry(tensor.host)):
         gpu = vars(tensor).pop("gpu")
         with no_dispatch():

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(autouse=True)
-def nothing_remembered(monkeypatch):
+def empty_cache(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
 
 
@@ -84,7 +84,8 @@ def test_the_doctor_checks_every_kernel_and_nccls_collectives():
     assert report["precision"] == "bf16" and {"collective/all_to_all", "ring/GQA"} < passed
     for key, kernels in KERNELS.items():
         operation = key.replace("ep_plan.backend", "experts").removeprefix("kernels.")
-        # On a GPU, attention's `torch` stands for one of the others.
-        absent = {"megablocks", "flash3", *["torch"] * (operation == "attention")}
+        absent = {"megablocks", "flash3"}
+        if operation == "attention":  # on a GPU, its `torch` stands for one of the others
+            absent.add("torch")
         checked = {name.split("/")[1] for name in passed if name.startswith(f"{operation}/")}
         assert checked == set(kernels) - absent, key

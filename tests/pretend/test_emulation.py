@@ -1,4 +1,4 @@
-"""The operators that stand for CUDA's compute what the CPU's own do."""
+"""The emulations of CUDA's operators compute what the CPU's operators do."""
 
 import pytest
 import torch

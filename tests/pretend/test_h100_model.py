@@ -23,6 +23,8 @@ def test_the_counts_do_not_rise():
     figures = json.loads(Path("model.json").read_text())
     assert figures["tflops"] >= 304 and figures["bytes"] <= 7.6e9
     assert figures["launches"] <= 116 and figures["host_syncs"] <= 768
+    # If the model failed to recognise these, it would count them as free and look faster.
+    assert costs.DISPATCH in done.stdout and figures["host_syncs"] > 0
 
 
 def test_a_compiled_norm_is_charged_as_one_fused_launch():

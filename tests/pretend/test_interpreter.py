@@ -1,4 +1,4 @@
-"""The mended interpreter, judged by torch's bf16."""
+"""The patched interpreter, compared with torch's bf16."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ N = 1024
 
 
 @pytest.fixture(autouse=True)
-def mended(monkeypatch):
+def patched(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # beside pretended GPUs, it allows CPU tensors
     install()
     torch.manual_seed(0)

@@ -32,8 +32,8 @@ BOUNDS = {"fp32": (2e-6, 1e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
 def learn(job, device=None, arch="sm90"):
     """Return the losses and the gradient norms, after all that a run does between its saves."""
     machine().arch = arch
-    for remembered in (gpu_of, usable_kernels):
-        remembered.cache_clear()
+    for cached in (gpu_of, usable_kernels):
+        cached.cache_clear()
     run = build(job, device or torch.device("cuda", torch.cuda.current_device()))
     outcomes, model = [result.outcome for result in train(run)], run.stepper.model
     held_out = evaluate(model, run.loader, run.corpus, 1)["eval_loss"]

@@ -1,6 +1,9 @@
 """Planted faults: the pretended GPUs refuse what a real one would, and take what it would."""
 
+import ast
+import fnmatch
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checks.devices import clock
 from meshmoe.trainer.parallel.world import host_group, joined
 from tests.pretend import syncs
 from tests.pretend.machine import machine
@@ -84,8 +88,8 @@ def test_what_cuda_refuses_fails(message):
 
 
 @pytest.fixture
-def in_the_product(monkeypatch):
-    monkeypatch.setattr(syncs, "product_stack", lambda: ["models/decoder.py:Decoder.forward"])
+def inside_meshmoe(monkeypatch):
+    monkeypatch.setattr(syncs, "meshmoe_stack", lambda: ["models/decoder.py:Decoder.forward"])
 
 
 WAITS = {
@@ -109,19 +113,44 @@ WAITS = {
 
 
 @pytest.mark.parametrize("fault", WAITS)
-def test_a_host_sync_fails(fault, in_the_product):
+def test_a_host_sync_fails(fault, inside_meshmoe):
     with pytest.raises(syncs.HostSyncError, match=r"in models/decoder\.py:Decoder\.forward"):
         WAITS[fault]()
 
 
-def test_grouped_mm_waits_on_sm80_only(in_the_product, monkeypatch):
+def test_a_real_frame_is_named_by_its_path_in_the_package(monkeypatch):
+    seen = []
+    monkeypatch.setattr(syncs, "observers", [lambda what, where: seen.append(where)])
+    clock(torch.device("cuda"))
+    assert seen == ["trainer/checks/devices.py:clock"]
+
+
+def qualified_names(node, prefix=""):
+    for child in node.body:
+        if isinstance(child, ast.ClassDef):
+            yield from qualified_names(child, f"{prefix}{child.name}.")
+        elif isinstance(child, ast.FunctionDef):
+            yield prefix + child.name
+
+
+def test_every_allowed_sync_names_a_function_that_exists():
+    functions = [
+        f"{file.relative_to(syncs.PACKAGE)}:{name}"
+        for file in Path(syncs.PACKAGE, "trainer").rglob("*.py")
+        for name in qualified_names(ast.parse(file.read_text()))
+    ]
+    patterns = syncs.ALLOWED | syncs.ALLOWED_BELOW
+    assert [pattern for pattern in patterns if not fnmatch.filter(functions, pattern)] == []
+
+
+def test_grouped_mm_waits_on_sm80_only(inside_meshmoe, monkeypatch):
     F.grouped_mm(bf16(8, 8), bf16(2, 8, 8), offs=ends())
     monkeypatch.setattr(machine(), "arch", "sm80")
     with pytest.raises(syncs.HostSyncError):
         F.grouped_mm(bf16(8, 8), bf16(2, 8, 8), offs=ends())
 
 
-def test_what_cuda_takes_without_waiting_passes(in_the_product):
+def test_what_cuda_takes_without_waiting_passes(inside_meshmoe):
     x = torch.ones(2).pin_memory().to("cuda", non_blocking=True) * torch.tensor(3.0)
     x[x > 5] = 0
     back = torch.empty(2, pin_memory=True).copy_(x, non_blocking=True)

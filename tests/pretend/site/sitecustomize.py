@@ -1,4 +1,4 @@
-"""Python runs this at its start. It pretends the GPUs as torch and Triton are imported."""
+"""Installs the pretended GPUs when torch and Triton are imported. Python runs this at start-up."""
 
 import importlib
 import importlib.machinery
@@ -14,14 +14,14 @@ def _install(*parts):
 
 AFTER = {
     "torch": lambda _: _install("tensors", "runtime", "sdpa", "nccl"),
-    # Not through TRITON_INTERPRET, which would tell the product that this is no GPU.
+    # Not through TRITON_INTERPRET, which would tell meshmoe that this is no GPU.
     "triton.knobs": lambda knobs: vars(knobs.runtime).update(interpret=True),
     "triton": lambda _: importlib.import_module("tests.pretend.launches"),
 }
 
 
 class AfterImport:
-    """A process that needs no torch, or imports it late, stays as it is."""
+    """An import hook, so that a process that never imports torch is left as it is."""
 
     @staticmethod
     def find_spec(name, path=None, target=None):
