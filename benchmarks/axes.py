@@ -1,4 +1,4 @@
-"""What each axis leaves on the fullest rank, as a share of what one process holds.
+"""Measures the memory of the fullest rank under each parallel axis, relative to one process.
 
 python -m benchmarks.axes [overrides]
 """
@@ -15,6 +15,7 @@ from benchmarks.recompute import NewMemory
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.engine.ranks import run_on_ranks
@@ -36,7 +37,7 @@ _LAYOUTS = [
 
 
 def saved_bytes(job: Job, device: torch.device) -> int:
-    """All that one forward pass makes and still holds as its backward pass begins."""
+    """Return the bytes that one forward pass allocates and still holds when backward begins."""
     run, seen, sizes = build(job, device), NewMemory(), []
     batches = run.batches(1)[:1]
 
@@ -51,21 +52,21 @@ def saved_bytes(job: Job, device: torch.device) -> int:
 
 
 def held_bytes(job: Job, device: torch.device) -> int:
-    """Parameters, with their padding, and the optimizer's state after a step."""
+    """Return the bytes of the local parameters, with padding, and of the optimizer state."""
     run = build(job, device)
     next(train(run))
     weights = (
         local(one) for stage in run.stepper.model.stages for one in stage.module.parameters()
     )
-    state = (one for own in run.stepper.optimizer.state.values() for one in own.values())
+    state = (one for entries in run.stepper.optimizer.state.values() for one in entries.values())
     return sum(tensor.nbytes for tensor in (*weights, *state))
 
 
 def _on_the_fullest_rank(measure: Measure, job: Job, rank: Rank) -> int:
     with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
-        most = torch.tensor(measure(job, device), device=device)
-        torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-        return int(most)
+        largest = torch.tensor(measure(job, device), device=device)
+        torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
+        return int(largest)
 
 
 def _measured(measure: Measure, settings: str, overrides: list[str]) -> int:
@@ -73,12 +74,16 @@ def _measured(measure: Measure, settings: str, overrides: list[str]) -> int:
     return run_on_ranks(partial(_on_the_fullest_rank, measure, job), job)
 
 
+def _cell(size: int, baseline: int) -> str:
+    return f"{size / 1e6:.1f} MB ({size / baseline:.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="as for train.py")
     overrides = parser.parse_args().overrides
-    print(f"{'activations':>18}{'all that is saved':>20}{'weights and state':>20}")
-    alone: tuple[int, ...] = ()
+    rows = [["activations", "all that is saved", "weights and state", "layout"]]
+    baseline: tuple[int, ...] = ()
     for layout in _LAYOUTS:
         long, short = (
             _measured(
@@ -89,13 +94,11 @@ def main() -> None:
         # Gathered weights and the head's gradient are there too, whatever the length.
         activations = (long - short) * _LONG // (_LONG - _SHORT)
         sizes = activations, long, _measured(held_bytes, f"{layout} {_FEW}", overrides)
-        alone = alone or sizes
-        cells = (
-            f"{n / 1e6:>10.1f} MB {n / one:>5.2f}" for n, one in zip(sizes, alone, strict=True)
-        )
-        print(*cells, "", layout, flush=True)
+        baseline = baseline or sizes
+        rows.append([*map(_cell, sizes, baseline), layout])
     held = _measured(held_bytes, f"parallel=pp2_fsdp {_FEW}", overrides)
-    print(f"{held / 1e6:>50.1f} MB {held / alone[2]:>5.2f}  parallel=pp2_fsdp")
+    rows.append(["", "", _cell(held, baseline[2]), "parallel=pp2_fsdp"])
+    print(*table(rows, "rrrl"), sep="\n")
 
 
 if __name__ == "__main__":

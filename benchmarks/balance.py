@@ -1,4 +1,4 @@
-"""Trains on Tiny Shakespeare with no balancing, with the loss and with the bias, and compares them.
+"""Compares no load balancing, the auxiliary loss and the expert bias, on Tiny Shakespeare.
 
 python -m benchmarks.balance TINYSHAKESPEARE.txt [--plot OUT.png] [overrides]
 """
@@ -19,6 +19,7 @@ KEY = "eval_expert_imbalance"
 
 
 def plot(runs: dict[str, Rows], out: Path) -> None:
+    """Plot each run's expert imbalance and held-out loss over the steps."""
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     load, loss = figure.subplots(1, 2)
     for name, rows in runs.items():

@@ -1,8 +1,8 @@
-"""What each dispatcher sends, and how much of that time the experts' work hides.
+"""Measures the bytes that each dispatcher sends, and their overlap with the experts' compute.
 
 python -m benchmarks.dispatch [--trace FOLDER] [overrides]
 
-One MoE layer's forward and backward pass on rank 0, from torch's profiler.
+It profiles one MoE layer's forward and backward pass on rank 0, with torch's profiler.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.engine.step import make_context
@@ -39,12 +40,12 @@ RECIPE = [
 
 @dataclass(frozen=True)
 class Measurement:
-    bytes_share: float  # of sending a copy for each of a token's experts, there and back
-    overlap: dict[str, float]  # by pass: the share of transfer time in which the experts compute
+    relative_bytes: float  # relative to one copy per (token, expert) pair, out and back
+    overlap: dict[str, float]  # by pass: the fraction of transfer time in which the experts compute
 
 
 class _SentBytes(TorchDispatchMode):
-    """Bytes that leave this rank, in a group of `ranks`. They are spread evenly, or nearly."""
+    """Counts the bytes that leave this rank, assuming even splits over a group of `ranks`."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__()
@@ -66,11 +67,12 @@ def _overlap(events: Sequence[Any], phase: str) -> float:
     ]
     transfers = [span for name, span in spans if name.startswith(("gloo:", "nccl:"))]
     experts = [span for name, span in spans if name.startswith("_GroupedExperts")]
-    shared = (min(a.end, b.end) - max(a.start, b.start) for a in experts for b in transfers)
-    return sum(max(0, time) for time in shared) / sum(span.elapsed_us() for span in transfers)
+    overlaps = (min(a.end, b.end) - max(a.start, b.start) for a in experts for b in transfers)
+    return sum(max(0, time) for time in overlaps) / sum(span.elapsed_us() for span in transfers)
 
 
 def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measurement:
+    """Profile one MoE layer's dispatcher. This is a collective."""
     run = build(job, device)
     model, (batch, *_) = run.stepper.model, run.batches(1)
     layer: Any = model.stages[0].module.layers["0"].moe
@@ -82,7 +84,7 @@ def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measur
     for unit in model.stages[0].units.by_name.values():
         unit.unshard()
 
-    def both_passes() -> None:
+    def forward_and_backward() -> None:
         ids, weights = (t.flatten(0, 1) for t in layer.router(x, make_context(batch)))
         tokens = x.flatten(0, 1).requires_grad_()
         with record_function("forward"):
@@ -92,16 +94,16 @@ def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measur
 
     ranks = job.layout.expert
     with _SentBytes(ranks) as sent:
-        both_passes()
+        forward_and_backward()
     with profile() as profiler:
         for _ in range(PASSES):
-            both_passes()
+            forward_and_backward()
     if trace is not None and model.meshes.rank == 0:
         profiler.export_chrome_trace(str(trace))
-    plain = 4 * x.nbytes * job.config.model.moe.top_k * (ranks - 1) / ranks
+    naive_bytes = 4 * x.nbytes * job.config.model.moe.top_k * (ranks - 1) / ranks
     events = profiler.events() or []
     return Measurement(
-        sent.total / plain, {p: _overlap(events, p) for p in ("forward", "backward")}
+        sent.total / naive_bytes, {p: _overlap(events, p) for p in ("forward", "backward")}
     )
 
 
@@ -117,13 +119,14 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if args.trace:
         args.trace.mkdir(parents=True, exist_ok=True)
-    print("dispatcher  bytes, of one copy an expert  overlap forward  overlap backward")
+    rows = [["dispatcher", "bytes, of one copy an expert", "overlap forward", "overlap backward"]]
     for name in ("alltoall", "allgather", "mc2"):
         job = prepare_job(App("train", [*RECIPE, f"ep_plan={name}", *args.overrides]).config())
         trace = args.trace and args.trace / f"{name}.json"
         result = run_on_ranks(partial(_on_rank, job, trace), job)
         forward, backward = result.overlap.values()
-        print(f"{name:<10}  {result.bytes_share:>28.3f}  {forward:>15.0%}  {backward:>16.0%}")
+        rows.append([name, f"{result.relative_bytes:.3f}", f"{forward:.0%}", f"{backward:.0%}"])
+    print(*table(rows, "lrrr"), sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,16 +23,15 @@ from meshmoe.models.context import PassContext
 from meshmoe.models.layers.parameters import initialise
 from meshmoe.models.moe.backends import BACKENDS
 from meshmoe.models.moe.layer import MoE
-from meshmoe.trainer.checks.selection import choose_kernels
-from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
-_WARM_UP, _PASSES_A_ROUND = 3, {"cpu": 5, "cuda": 20}
+_WARM_UP, _PASSES_PER_ROUND = 3, {"cpu": 5, "cuda": 20}
 
 
 class OurLayer(nn.Module):
-    """Called as the peers' layers are. Unlike those, it also works out the router's losses."""
+    """Our MoE layer, called as the peers' are. Unlike those, it computes the router's losses."""
 
     def __init__(self, job: Job, backend: str) -> None:
         super().__init__()
@@ -72,7 +71,7 @@ def _transformers(job: Job) -> Any:
 
 
 def _sides(job: Job) -> dict[str, Callable[[], nn.Module] | str]:
-    """How to make each side's layer, or why it cannot run."""
+    """Return, for each implementation, a function that builds its layer or why it cannot run."""
 
     def megablocks() -> nn.Module:
         return dropless_copy(_transformers(job), job.config.model, balances=False)
@@ -87,18 +86,19 @@ def _sides(job: Job) -> dict[str, Callable[[], nn.Module] | str]:
     return sides
 
 
-def both_passes(layer: nn.Module, x: Tensor, upstream: Tensor) -> tuple[Tensor, float, float]:
+def timed_passes(layer: nn.Module, x: Tensor, grad_output: Tensor) -> tuple[Tensor, float, float]:
+    """Return a layer's output, and the seconds of its forward and of its backward pass."""
     layer.zero_grad()
-    x, upstream = x.clone().requires_grad_(), upstream.clone()  # a layer may work in place
+    x, grad_output = x.clone().requires_grad_(), grad_output.clone()  # a layer may work in place
     started = clock(x.device)
     out = layer(x)
     between = clock(x.device)
-    out.backward(upstream)
+    out.backward(grad_output)
     return out.detach(), between - started, clock(x.device) - between
 
 
 def time_layers(job: Job, rounds: int) -> dict[str, Any]:
-    """By side: its seconds and its output's distance from the first side's, or why it has none."""
+    """Return each side's times and its output's distance from the first's, or why it has none."""
     job = choose_kernels(job, try_kernels(job, Rank()))
     device, dtype, train = torch.device(job.device_type), DTYPES[job.precision], job.config.train
     shape = train.global_batch_size, train.seq_length, job.config.model.hidden_size
@@ -106,7 +106,7 @@ def time_layers(job: Job, rounds: int) -> dict[str, Any]:
     layers: dict[str, nn.Module] = {}
     timings: dict[str, Any] = {}
     first = None
-    x, upstream = torch.randn(2, *shape, device=device).to(dtype)
+    x, grad_output = torch.randn(2, *shape, device=device).to(dtype)
     for name, make in _sides(job).items():
         if isinstance(make, str):
             timings[name] = f"not run: {make}"
@@ -114,18 +114,20 @@ def time_layers(job: Job, rounds: int) -> dict[str, Any]:
         try:
             with device:
                 layer = make().to(dtype)
-            out = both_passes(layer, x, upstream)[0].float()
+            out = timed_passes(layer, x, grad_output)[0].float()
         except Exception as error:  # the other sides are still worth timing
             timings[name] = f"failed: {type(error).__name__}: {error}"
             continue
-        layers[name], first = layer, out if first is None else first
+        layers[name] = layer
+        if first is None:
+            first = out
         difference = float((out - first).norm() / first.norm())
         timings[name] = {"forward": [], "backward": [], "difference": difference}
-    for number in range(-_WARM_UP, rounds * _PASSES_A_ROUND[device.type]):
+    for number in range(-_WARM_UP, rounds * _PASSES_PER_ROUND[device.type]):
         # New tokens each time, as in training: on a CPU each new bf16 shape is compiled anew.
-        x, upstream = torch.randn(2, *shape, device=device).to(dtype)
+        x, grad_output = torch.randn(2, *shape, device=device).to(dtype)
         for name, layer in layers.items():
-            _, forward, backward = both_passes(layer, x, upstream)
+            _, forward, backward = timed_passes(layer, x, grad_output)
             if number >= 0:
                 timings[name]["forward"].append(forward)
                 timings[name]["backward"].append(backward)

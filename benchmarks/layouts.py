@@ -1,4 +1,4 @@
-"""Draws layouts of up to 8 ranks, with plans, schedules and models, and runs `verify` on each.
+"""Runs `verify` on random layouts of up to 8 ranks, with random plans, schedules and models.
 
 python -m benchmarks.layouts [--count 200] [--seed 0] | grep ^==
 """
@@ -18,7 +18,7 @@ from meshmoe.trainer.cli.main import main as meshmoe
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.stages import ScheduleName, Stages
 
-MOST_RANKS = 8
+MAX_RANKS = 8
 # Sizes that 2, 3, 4, 6 and 8 divide, so that a drawn layout is valid without being tried.
 MODEL = (
     "device=cpu model.hidden_size=24 model.num_attention_heads=24 model.head_dim=4 "
@@ -43,17 +43,18 @@ EXTRAS = [
 ]
 
 
-def _factors(rng: random.Random, whole: int, *names: str) -> dict[str, int]:
-    """Deals the prime factors out."""
+def _factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
+    """Split `total` into named factors, by giving each prime factor to a random name."""
     sizes = dict.fromkeys(names, 1)
-    while whole > 1:
-        sizes[rng.choice(names)] *= (prime := divisors(whole)[1])
-        whole //= prime
+    while total > 1:
+        prime = divisors(total)[1]
+        sizes[rng.choice(names)] *= prime
+        total //= prime
     return sizes
 
 
 def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
-    """The layers, the micro-batches, and the overrides."""
+    """Return a random pipeline's number of layers, number of micro-batches, and overrides."""
     if ranks == 1:
         return 2, rng.choice([1, 2, 3]), ""
     schedule = rng.choice(get_args(ScheduleName))
@@ -69,8 +70,9 @@ def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
     return sum(counts), micro_batches, f"parallel.pipeline_schedule={schedule} parallel.{setting}"
 
 
-def draw(rng: random.Random) -> list[str]:
-    world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MOST_RANKS] * 5])
+def random_layout(rng: random.Random) -> list[str]:
+    """Return the overrides of one valid layout."""
+    world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MAX_RANKS] * 5])
     sizes = _factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
     stage = world // sizes["pipeline"]
     sizes |= _factors(rng, stage // sizes["tensor"], "replicate", "fsdp")
@@ -79,8 +81,10 @@ def draw(rng: random.Random) -> list[str]:
     micro, tensor = rng.choice([1, 2]), sizes["tensor"]
     groups = [n for n in divisors(24) if math.gcd(n, tensor) in (n, tensor)]
     extras = [extra for extra in EXTRAS if rng.random() < 0.25]
-    extras += ["fsdp_plan=sublayers"] * (rng.random() < 0.25 and EXTRAS[0] not in extras)
-    extras += ["parallel.sequence_parallel=false"] * (tensor > 1 and rng.random() < 0.4)
+    if rng.random() < 0.25 and "model.tie_embeddings=true" not in extras:
+        extras.append("fsdp_plan=sublayers")
+    if tensor > 1 and rng.random() < 0.4:
+        extras.append("parallel.sequence_parallel=false")
     settings = [
         *(f"{KEYS[axis]}={size}" for axis, size in sizes.items() if axis in KEYS),
         f"{MODEL} model.num_layers={layers} model.num_query_groups={rng.choice(groups)}",
@@ -93,11 +97,13 @@ def draw(rng: random.Random) -> list[str]:
     return " ".join(settings).split()
 
 
-def drawn(seed: int) -> Iterator[list[str]]:
+def random_layouts(seed: int) -> Iterator[list[str]]:
+    """Yield distinct layouts without end."""
     rng, seen = random.Random(seed), set()
     while True:
-        if (key := tuple(overrides := draw(rng))) not in seen:
-            seen.add(key)
+        overrides = random_layout(rng)
+        if tuple(overrides) not in seen:
+            seen.add(tuple(overrides))
             yield overrides
 
 
@@ -108,7 +114,7 @@ def main() -> int:
     args = parser.parse_args()
     failed = 0
     used: Counter[str] = Counter()
-    for number, overrides in enumerate(itertools.islice(drawn(args.seed), args.count), 1):
+    for number, overrides in enumerate(itertools.islice(random_layouts(args.seed), args.count), 1):
         status, values = meshmoe(["verify", *overrides]), dict(o.split("=") for o in overrides)
         axes = [f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"]
         used.update(axis.split()[0] for axis in axes)
@@ -117,7 +123,7 @@ def main() -> int:
             failed += 1
             print(f"== meshmoe verify {shlex.join(overrides)}", flush=True)
     print(f"== {args.count - failed} of {args.count} passed. Layouts with each axis: {dict(used)}")
-    return int(bool(failed))
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

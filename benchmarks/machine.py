@@ -1,4 +1,4 @@
-"""What the benchmark runs on, and the best speed that a matrix product reaches there.
+"""Describes the machine that the benchmark runs on, and measures its peak matmul rate.
 
 python -m benchmarks.machine DEVICE [PRECISION ...]
 """
@@ -17,7 +17,7 @@ from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 _PACKAGES = ("torch", "transformers", "accelerate", "triton", "megablocks")
 _SIZES = {"cpu": (512, 1024, 2048), "cuda": (2048, 4096, 8192)}
-_SECONDS_A_SHAPE = 0.7
+_SECONDS_PER_SHAPE = 0.7
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,18 @@ class Machine:
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """The best of many tries, so that neither warm-up nor a busy moment lowers it."""
-    in_a_row = 1 if device.type == "cpu" else 10  # on a GPU, one product would time its launch
+    """Return the best FLOP/s of many tries, so that neither warm-up nor other load lowers it."""
+    repeats = 1 if device.type == "cpu" else 10  # on a GPU, one matmul would time its launch
     best = 0.0
     for size in _SIZES[device.type]:
         left, right, out = torch.randn(3, size, size, device=device).to(dtype)
         for other in (right, right.T):
-            deadline = clock(device) + _SECONDS_A_SHAPE
+            deadline = clock(device) + _SECONDS_PER_SHAPE
             while (started := clock(device)) < deadline:
-                for _ in range(in_a_row):
+                for _ in range(repeats):
                     torch.mm(left, other, out=out)
-                best = max(best, in_a_row * 2 * size**3 / (clock(device) - started))
-        if 2 * (2 * size) ** 3 / best > _SECONDS_A_SHAPE:  # as with emulated bf16
+                best = max(best, repeats * 2 * size**3 / (clock(device) - started))
+        if 2 * (2 * size) ** 3 / best > _SECONDS_PER_SHAPE:  # as with emulated bf16
             break
     return best
 

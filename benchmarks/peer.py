@@ -1,4 +1,4 @@
-"""transformers' Qwen3-MoE in the shape of one of our configs, and its best training loop.
+"""Trains transformers' Qwen3-MoE in the shape of one of our configs, as a baseline.
 
 python -m benchmarks.peer KIND [--our-allocator] [overrides]
 
@@ -47,6 +47,7 @@ KINDS = {
 
 
 def qwen3_config(model: ModelConfig, experts_implementation: str) -> Any:
+    """Return the transformers config that matches one of ours."""
     return Qwen3MoeConfig(
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
@@ -72,6 +73,7 @@ def qwen3_config(model: ModelConfig, experts_implementation: str) -> Any:
 
 
 def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
+    """Return a transformers model that matches our config, with random weights."""
     return Qwen3MoeForCausalLM(qwen3_config(model, experts_implementation))
 
 
@@ -85,7 +87,7 @@ class _Cast(nn.Module):
 
 
 def _cast_experts(model: Any, dtype: torch.dtype) -> None:
-    """What autocast does for a linear layer: fp32 master weights, cast for each use."""
+    """Cast the experts' fp32 weights for each use, as autocast does for a linear layer."""
     for name, _ in list(model.named_parameters()):
         if ".experts." in name:
             owner, _, weight = name.rpartition(".")
@@ -103,8 +105,8 @@ def _under_fsdp(model: Any, job: Job) -> Any:
     return fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
 
 
-def _under_its_own_plan(model: Any, job: Job, device: torch.device) -> Any:
-    """transformers shards a model only as it loads one."""
+def _under_transformers_ep(model: Any, job: Job, device: torch.device) -> Any:
+    """Reload the model with expert parallelism: transformers shards only while it loads."""
     from transformers.distributed import DistributedConfig
 
     os.environ["LOCAL_RANK"] = str(device.index or 0)  # it picks its GPU by this
@@ -121,6 +123,7 @@ def _under_its_own_plan(model: Any, job: Job, device: torch.device) -> Any:
 
 
 def build_peer(job: Job, kind: str, device: torch.device) -> Any:
+    """Build the peer's model in one of the `KINDS` of set-up."""
     config = job.config.model
     torch.manual_seed(job.config.seed)
     with device:
@@ -128,7 +131,7 @@ def build_peer(job: Job, kind: str, device: torch.device) -> Any:
     if kind == "fsdp":
         return _under_fsdp(model, job)
     if kind == "ep":
-        return _under_its_own_plan(model, job, device)
+        return _under_transformers_ep(model, job, device)
     if kind == "megablocks":
         for layer in (model.model.layers[number] for number in config.moe_layers):
             layer.mlp = peer_megablocks.dropless_copy(layer.mlp, config, balances=True)
@@ -140,14 +143,17 @@ def build_peer(job: Job, kind: str, device: torch.device) -> Any:
 
 
 def _backward(model: Any, job: Job, kind: str, batch: Batch) -> Tensor:
-    """Returns the micro-batch's share of the loss that we log, which has no balance loss in it."""
-    labels, own_router = batch.labels.contiguous(), kind != "megablocks"
+    """Run one micro-batch, and return its term of the logged loss, without the auxiliary loss."""
+    labels, transformers_router = batch.labels.contiguous(), kind != "megablocks"
     mixed = job.precision != "fp32" and kind not in ("fsdp", "ep")  # FSDP2 casts the weights
     with torch.autocast(job.device_type, torch.bfloat16, enabled=mixed):
         out = model(
-            batch.tokens, labels=labels, shift_labels=labels, output_router_logits=own_router
+            batch.tokens,
+            labels=labels,
+            shift_labels=labels,
+            output_router_logits=transformers_router,
         )
-    if own_router:
+    if transformers_router:
         loss, balance = out.loss, model.router_aux_loss_coef * out.aux_loss
     else:
         balance = peer_megablocks.take_balance_loss(model)
@@ -158,16 +164,16 @@ def _backward(model: Any, job: Job, kind: str, batch: Batch) -> Tensor:
 
 
 def _clip(meshes: list[list[nn.Parameter]], max_norm: float) -> None:
-    """`clip_grad_norm_` refuses weights on several meshes."""
+    """Clip gradients by their global norm. `clip_grad_norm_` refuses weights on several meshes."""
     norms = [get_total_norm([w.grad for w in mesh if w.grad is not None]) for mesh in meshes]
-    whole = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
-    total = torch.linalg.vector_norm(torch.stack(whole))
+    unsharded = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
+    total = torch.linalg.vector_norm(torch.stack(unsharded))
     for mesh in meshes:
         clip_grads_with_norm_(mesh, max_norm, total)
 
 
 def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
-    """A collective. The same batches, schedule, clipping and timed span as the trainer's."""
+    """Train with the trainer's batches, schedule, clipping and timed span. This is a collective."""
     config, rank, ranks = job.config, dist.get_rank(), dist.get_world_size()
     train, settings = config.train, config.optimizer
     model = build_peer(job, kind, device)
@@ -203,9 +209,9 @@ def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
 
 
 def _over_ranks(losses: list[Tensor], device: torch.device) -> dict[str, float]:
-    every: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(every, (float(sum(losses)), peak_memory_bytes(device)))
-    loss, memory = zip(*every, strict=True)
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, (float(sum(losses)), peak_memory_bytes(device)))
+    loss, memory = zip(*gathered, strict=True)
     return {"loss": sum(loss) / len(loss), "peak_memory_bytes": max(memory)}
 
 
@@ -221,7 +227,9 @@ def main() -> None:
     if kind not in KINDS:
         sys.exit("\n".join(["KIND is one of:", *(f"  {k}: {v}" for k, v in KINDS.items())]))
     our_allocator = overrides[:1] == ["--our-allocator"]
-    job = make_job(overrides[our_allocator:])
+    if our_allocator:
+        overrides = overrides[1:]
+    job = make_job(overrides)
     try:
         print(json.dumps(run_on_ranks(partial(_on_rank, job, kind, our_allocator), job)))
     except RankFailure as error:

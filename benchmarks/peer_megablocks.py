@@ -1,4 +1,4 @@
-"""MegaBlocks as a peer: its own dropless layer, with its own router, weights and balance loss."""
+"""MegaBlocks as a baseline: its dropless MoE layer, with its router and load-balancing loss."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from meshmoe.models.config import ModelConfig
 
 
 def dropless_copy(block: Any, config: ModelConfig, *, balances: bool) -> Any:
-    """A dMoE with the weights of one of transformers' fp32 MoE blocks.
+    """Return a dMoE with the weights of one of transformers' fp32 MoE blocks.
 
     If it `balances`, every forward pass must be followed by `take_balance_loss`.
     """
@@ -37,13 +37,13 @@ def dropless_copy(block: Any, config: ModelConfig, *, balances: bool) -> Any:
     mlp, (gate, up) = layer.experts.mlp, block.experts.gate_up_proj.chunk(2, dim=1)
     with torch.no_grad():
         layer.router.layer.weight.copy_(block.gate.weight)
-        for own, theirs in ((mlp.w1, gate), (mlp.v1, up), (mlp.w2, block.experts.down_proj.mT)):
-            own.copy_(theirs.flatten(0, 1))
+        for target, source in ((mlp.w1, gate), (mlp.v1, up), (mlp.w2, block.experts.down_proj.mT)):
+            target.copy_(source.flatten(0, 1))
     return layer
 
 
 def take_balance_loss(model: torch.nn.Module) -> Tensor | float:
-    """Its layers leave their statistics in a global list, which this empties."""
+    """Return the load-balancing loss, and clear the global list in which MegaBlocks collects it."""
     from megablocks import dMoE
     from megablocks.layers import moe
 

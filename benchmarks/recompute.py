@@ -1,4 +1,4 @@
-"""What each recompute plan keeps for the backward pass, and what it costs, on 16 layers.
+"""Measures what each recompute plan saves for the backward pass, and its speed, on 16 layers.
 
 python -m benchmarks.recompute [--rounds N] [overrides]
 """
@@ -19,6 +19,7 @@ from benchmarks.runs import run_ours
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.recompute import offload
 from meshmoe.trainer.parallel.world import joined
@@ -39,7 +40,7 @@ PLANS = [
 
 
 class NewMemory(TorchDispatchMode):
-    """Follows each block of memory that an operation makes, until it is freed."""
+    """Tracks each storage that an operator allocates, until it is freed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -59,26 +60,26 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 @contextlib.contextmanager
-def _noting_host_copies(noted: list[torch.UntypedStorage]) -> Iterator[None]:
+def _recording_host_copies(recorded: list[torch.UntypedStorage]) -> Iterator[None]:
     copy = offload.Lane.copy
 
-    def noting(*args: Any) -> Any:
+    def recording(*args: Any) -> Any:
         target, event = copy(*args)
-        noted.append(target.untyped_storage())
+        recorded.append(target.untyped_storage())
         return target, event
 
-    with mock.patch.object(offload.Lane, "copy", noting):
+    with mock.patch.object(offload.Lane, "copy", recording):
         yield
 
 
 def kept_bytes(job: Job, device: torch.device) -> tuple[int, int]:
-    """What the layers' forward pass leaves behind: on the device, and offloaded to the host."""
+    """Return the bytes that the layers' forward pass saves on the device, and on the host."""
     run, seen = build(job, device), NewMemory()
     model, offloaded, sizes = run.stepper.model.stages[0].module, [], []  # type: ignore[var-annotated]
     run_blocks = model.run_blocks
 
     def watched(*args: Any) -> torch.Tensor:
-        with seen, _noting_host_copies(offloaded):
+        with seen, _recording_host_copies(offloaded):
             out = run_blocks(*args)
         sizes.extend(sum(memory.nbytes() for memory in some) for some in (seen.alive, offloaded))
         return out
@@ -95,7 +96,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     commands = {plan: [*RECIPE.split(), *plan.split(), *args.overrides] for plan in PLANS}
     rounds = [{p: run_ours(words) for p, words in commands.items()} for _ in range(args.rounds)]
-    print(f"{'kept MB':>9}{'on host':>9}{'peak GB':>9}{'tokens/s':>10}{'lowest':>8}{'highest':>8}")
+    lines = [["kept MB", "on host", "peak GB", "tokens/s", "lowest", "highest", "plan"]]
     for plan, words in commands.items():
         job = prepare_job(App("train", words).config())
         with joined(Rank(), job.device_type, job.config.parallel.timeout_seconds) as device:
@@ -103,9 +104,10 @@ def main() -> None:
         runs = [one[plan][1:] for one in rounds]
         speeds = [statistics.median(row["tokens_per_second"] for row in rows) for rows in runs]
         peak = max(rows[-1]["peak_memory_bytes"] for rows in runs)
-        sizes = f"{kept / 1e6:>9.0f}{on_host / 1e6:>9.0f}{peak / 1e9:>9.2f}"
-        spread = f"{min(speeds):>8,.0f}{max(speeds):>8,.0f}"
-        print(f"{sizes}{statistics.median(speeds):>10,.0f}{spread}  {plan}", flush=True)
+        sizes = f"{kept / 1e6:.0f}", f"{on_host / 1e6:.0f}", f"{peak / 1e9:.2f}"
+        rates = statistics.median(speeds), min(speeds), max(speeds)
+        lines.append([*sizes, *(f"{rate:,.0f}" for rate in rates), plan])
+    print(*table(lines, "rrrrrrl"), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""From what the runs logged to figures, ratios, verdicts and the lines that show them."""
+"""Turns the benchmark's logged runs into figures, ratios, verdicts and printed tables.
+
+A side is one implementation with its settings, and a row is one comparison between sides.
+"""
 
 import itertools
 import math
@@ -10,8 +13,8 @@ from typing import Any
 
 from benchmarks.rows import Row, Target
 from benchmarks.runs import Rows, RunFailed
+from meshmoe.trainer.display import table
 
-_NAME = 28
 _WORDS = {"speed": "tokens/s", "memory": "peak memory", "time": "time of a step"}
 
 
@@ -31,7 +34,10 @@ Results = Mapping[str, Sequence[Run] | str]
 
 
 def summarise(logged: Rows, step_tokens: int, peak_speed: float) -> Run:
-    """The first third of the steps is warm-up. `peak_speed` is the tokens/s of the matmul peak."""
+    """Reduce a run's log to its figures. The first third of the steps is warm-up.
+
+    `peak_speed` is the tokens/s that the measured matmul peak would give.
+    """
     if any(row.get("skipped") or not math.isfinite(row["loss"]) for row in logged):
         raise RunFailed("its loss or gradient was not finite, so its speed means nothing")
     last = logged[-1]
@@ -47,7 +53,7 @@ def _median(runs: Sequence[Run], figure: str) -> float:
 
 
 def ratios(row: Row, results: Results) -> list[dict[str, Any]]:
-    """Of the medians, for each of our sides over each baseline, where both ran."""
+    """Return the ratios of the medians, for each of our sides over each baseline that ran."""
     found = []
     for side, baseline in itertools.product(row.sides, row.sides):
         ours, theirs = results[side.name], results[baseline.name]
@@ -62,6 +68,7 @@ def ratios(row: Row, results: Results) -> list[dict[str, Any]]:
 
 
 def verdict(target: Target, value: float | None) -> str:
+    """Say whether a ratio meets its target. Higher is better for speed, and lower otherwise."""
     if value is None:
         return "not measured"
     sign = 1 if target.ratio == "speed" else -1
@@ -71,6 +78,7 @@ def verdict(target: Target, value: float | None) -> str:
 
 
 def verdicts(row: Row, results: Results) -> list[dict[str, Any]]:
+    """Judge the row's first side against its first baseline, for each of the row's targets."""
     pair = row.sides[0].name, next(side.name for side in row.sides if side.baseline)
     judged = next((one for one in ratios(row, results) if (one["side"], one["over"]) == pair), {})
     values = [judged.get(target.ratio) for target in row.targets]
@@ -84,22 +92,26 @@ def flop_rate(flops: float) -> str:
     return f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 5e12 else f"{flops / 1e9:,.1f} GFLOP/s"
 
 
-def _absent(name: str, reason: str) -> str:
-    return f"{name:<{_NAME}}{textwrap.indent(reason, '    ').lstrip()}"
+def _absent(sides: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a line for each side that has a reason in place of results."""
+    for name, reason in sides.items():
+        if isinstance(reason, str):
+            yield f"{name}  {textwrap.indent(reason, '    ').lstrip()}"
 
 
 def training_lines(row: Row, results: Results) -> Iterator[str]:
-    heads = "tokens/s", "lowest", "highest", "peak GB", "of peak", "last loss"
-    yield " " * _NAME + "".join(f"{head:>10}" for head in heads)
+    """Yield the table of a training row, and then its ratios."""
+    rows = [["side", "tokens/s", "lowest", "highest", "peak GB", "of peak", "last loss"]]
     for name, runs in results.items():
         if isinstance(runs, str):
-            yield _absent(name, runs)
             continue
         speeds = [run.speed for run in runs]
         cells = [f"{speed:,.0f}" for speed in (statistics.median(speeds), min(speeds), max(speeds))]
         cells.append(f"{_median(runs, 'memory') / 1e9:.2f}")
         cells += f"{_median(runs, 'peak_share'):.0%}", f"{_median(runs, 'loss'):.3f}"
-        yield f"{name:<{_NAME}}" + "".join(f"{cell:>10}" for cell in cells)
+        rows.append([name, *cells])
+    yield from table(rows, "lrrrrrr")
+    yield from _absent(results)
     for one in ratios(row, results):
         yield (
             f"{one['side']} / {one['over']}: tokens/s {one['speed']:.2f} (rounds "
@@ -108,6 +120,7 @@ def training_lines(row: Row, results: Results) -> Iterator[str]:
 
 
 def verdict_lines(row: Row, results: Results) -> Iterator[str]:
+    """Yield a line for each of the row's targets."""
     for one in verdicts(row, results):
         value = "" if one["value"] is None else f" {one['value']:.3f},"
         bound = f"at {'least' if one['ratio'] == 'speed' else 'most'} {one['must']:g}"
@@ -116,13 +129,12 @@ def verdict_lines(row: Row, results: Results) -> Iterator[str]:
 
 
 def layer_lines(timings: Mapping[str, Any], flops: float, peak: float) -> Iterator[str]:
-    """`timings` is what benchmarks.layer prints, and `flops` are those of both passes."""
+    """Yield the table of what benchmarks.layer measured. `flops` are those of both passes."""
     heads = "forward ms", "backward ms", "both ms", "lowest", "highest", "of peak"
-    yield " " * _NAME + "".join(f"{head:>12}" for head in heads) + "  forward, backward"
+    rows = [["side", *heads, "forward, backward"]]
     totals = {}
     for name, timing in timings.items():
         if isinstance(timing, str):
-            yield _absent(name, timing)
             continue
         forward, backward = (statistics.median(timing[key]) for key in ("forward", "backward"))
         both = [a + b for a, b in zip(timing["forward"], timing["backward"], strict=True)]
@@ -130,7 +142,9 @@ def layer_lines(timings: Mapping[str, Any], flops: float, peak: float) -> Iterat
         cells = [f"{1e3 * time:,.2f}" for time in (forward, backward, total, min(both), max(both))]
         cells.append(f"{flops / total / peak:.0%}")
         rates = f"{flop_rate(flops / 3 / forward)}, {flop_rate(2 * flops / 3 / backward)}"
-        yield f"{name:<{_NAME}}" + "".join(f"{cell:>12}" for cell in cells) + f"  {rates}"
+        rows.append([name, *cells, rates])
+    yield from table(rows, "lrrrrrrl")
+    yield from _absent(timings)
     for ours, theirs in itertools.product(totals, totals):
         if ours.startswith("meshmoe") and not theirs.startswith("meshmoe"):
             yield f"{ours} / {theirs}: tokens/s {totals[theirs] / totals[ours]:.2f}"

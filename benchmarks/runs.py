@@ -22,7 +22,7 @@ class RunFailed(Exception):
 
 
 def python(*args: str, done: Callable[[], bool] = lambda: False) -> str:
-    """The output of a fresh interpreter, which is stopped as soon as `done` says so."""
+    """Run a fresh interpreter and return its stdout. It is killed as soon as `done()` is true."""
     pipe = subprocess.PIPE
     command = [sys.executable, *args]
     with subprocess.Popen(command, cwd=ROOT, stdout=pipe, stderr=pipe, text=True) as process:
@@ -46,15 +46,17 @@ def python(*args: str, done: Callable[[], bool] = lambda: False) -> str:
 
 
 def run_module(name: str, *args: str) -> Any:
-    """What a module prints as its last line, in JSON."""
+    """Run a module, and return the JSON value on the last line of its output."""
     return json.loads(python("-m", name, *args).splitlines()[-1])
 
 
 def read_metrics(folder: Path | str) -> Rows:
+    """Return the rows of a run's metrics.jsonl."""
     return list(map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines()))
 
 
 def has_logged(folder: Path | str, step: int) -> bool:
+    """Return whether a run that may still be going has logged this step."""
     try:
         return read_metrics(folder)[-1]["step"] >= step
     except (FileNotFoundError, IndexError, json.JSONDecodeError):  # not yet written
@@ -62,7 +64,10 @@ def has_logged(folder: Path | str, step: int) -> bool:
 
 
 def run_ours(overrides: list[str], last_step: int | None = None) -> Rows:
-    """Given `last_step`, do not wait for the save and the sample, which can outlast a run."""
+    """Run train.py and return its metrics.
+
+    Given `last_step`, stop there: the final save and sample can take longer than the run.
+    """
     with tempfile.TemporaryDirectory() as folder:
 
         def done() -> bool:

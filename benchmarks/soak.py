@@ -1,4 +1,4 @@
-"""Kills a run at random moments, and holds what it learns to an unbroken run's, bit for bit.
+"""Kills a run at random moments, and checks that it ends bit for bit as an uninterrupted run.
 
 python -m benchmarks.soak [--kills N] [--seed N] [overrides]
 """
@@ -24,18 +24,18 @@ RECIPE = (
     "parallel=ep2_fsdp router=sigmoid_bias model.moe.router.jitter=0.01 train.log_every=1 "
     "eval.every=10 eval.batches=1 checkpoint.every=2 checkpoint.keep=2"
 )
-_STEPS_A_KILL, _SECONDS_TO_START = 6, 120
+_STEPS_PER_KILL, _SECONDS_TO_START = 6, 120
 _MOMENTS = {"start-up": 1, "any step": 5, "a save": 4}
 
 
-def learnt(rows: Rows) -> Rows:
-    """Without what a step cost, and the table that only a run's last step is sure to have."""
+def deterministic_metrics(rows: Rows) -> Rows:
+    """Drop the metrics that vary between runs: speed, memory, and the last step's load table."""
     varying = "tokens_per_second", "mfu", "peak_memory_bytes", "expert_load"
     return [{key: value for key, value in row.items() if key not in varying} for row in rows]
 
 
 def rank_processes(parent: int) -> list[psutil.Process]:
-    """Those of a CPU run on Linux, in order. They are the children of its fork server."""
+    """Return the ranks of a CPU run on Linux, in order: the children of its fork server."""
     servers = psutil.Process(parent).children()
     return sorted((rank for one in servers for rank in one.children()), key=lambda rank: rank.pid)
 
@@ -45,6 +45,7 @@ def _saving(folder: Path) -> bool:
 
 
 def _kill_once(command: list[str], folder: Path, log: Path, rng: random.Random) -> str:
+    """Start the run, kill one of its processes at a random moment, and say which and when."""
     (moment,) = rng.choices(list(_MOMENTS), list(_MOMENTS.values()))
     with log.open("w") as out:
         process = subprocess.Popen(command, stdout=out, stderr=subprocess.STDOUT)
@@ -72,7 +73,9 @@ def _kill_once(command: list[str], folder: Path, log: Path, rng: random.Random) 
     if "damaged" in log.read_text():
         sys.exit(f"FAILED: a kill left a damaged checkpoint:\n{log.read_text()}")
     whom = "the parent" if victim.pid == process.pid else "a rank"
-    return f"{whom}, in {'a save' if saving else 'start-up' if moment == 'start-up' else 'a step'}"
+    if saving:
+        return f"{whom}, in a save"
+    return f"{whom}, in start-up" if moment == "start-up" else f"{whom}, in a step"
 
 
 def _final_checksums(folder: Path) -> dict[str, object]:
@@ -87,14 +90,15 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="for the moments and the victims")
     args = parser.parse_intermixed_args()
-    rng, steps = random.Random(args.seed), 40 + _STEPS_A_KILL * args.kills
+    rng, steps = random.Random(args.seed), 40 + _STEPS_PER_KILL * args.kills
     train = [sys.executable, str(ROOT / "train.py"), *RECIPE.split(), f"train.steps={steps}"]
     with tempfile.TemporaryDirectory() as scratch:
-        folders = killed, unbroken = Path(scratch, "killed"), Path(scratch, "unbroken")
+        folders = killed, uninterrupted = Path(scratch, "killed"), Path(scratch, "unbroken")
         commands = [[*train, *args.overrides, f"run_dir={folder}"] for folder in folders]
         kills: Counter[str] = Counter()
         for number in range(1, args.kills + 1):
-            kills[what := _kill_once(commands[0], killed, Path(scratch, f"{number}.log"), rng)] += 1
+            what = _kill_once(commands[0], killed, Path(scratch, f"{number}.log"), rng)
+            kills[what] += 1
             print(
                 f"kill {number}: {what}; at step {max(saved_steps(killed), default=0)}", flush=True
             )
@@ -103,9 +107,10 @@ def main() -> int:
         rows = read_metrics(killed)
         checks = {
             f"each of {steps} steps once": [r["step"] for r in rows] == list(range(1, steps + 1)),
-            "the same metrics": learnt(rows) == learnt(read_metrics(unbroken)),
+            "the same metrics": deterministic_metrics(rows)
+            == deterministic_metrics(read_metrics(uninterrupted)),
             "the same weights and optimizer": _final_checksums(killed)
-            == _final_checksums(unbroken),
+            == _final_checksums(uninterrupted),
             "nothing left over": len(list((killed / CHECKPOINTS).iterdir())) == 2,
         }
     print(*(f"{count:>3} x {what}" for what, count in sorted(kills.items())), sep="\n")

@@ -1,7 +1,9 @@
-"""This trainer beside its peers, in alternating runs. On a GPU the shapes are larger.
+"""Compares this trainer's throughput with its peers', in alternating runs.
 
 python -m benchmarks.throughput [--rows A,B] [--rounds N] [--pair] [--text FILE] [--json FILE]
-    [overrides]
+[overrides]
+
+On a GPU the shapes are larger.
 """
 
 import argparse
@@ -39,7 +41,7 @@ def _run(side: Side, machine: Machine) -> report.Run:
 
 
 def measure(row: Row, rounds: int, machine: Machine) -> report.Results:
-    """A side that fails is not tried again, and the others go on."""
+    """Run a row's sides in turn. A side that fails is not tried again, and the others go on."""
     results: dict[str, list[report.Run] | str] = {
         side.name: f"not run: {side.obstacle}" if side.obstacle else [] for side in row.sides
     }
@@ -110,7 +112,8 @@ def _training_row(
 
 
 def _layer_row(row: Row, rounds: int, machine: Machine) -> dict[str, Any]:
-    job = make_job(overrides := row.sides[0].overrides)
+    overrides = row.sides[0].overrides
+    job = make_job(overrides)
     try:
         sides = run_module("benchmarks.layer", str(rounds), *overrides)
     except RunFailed as error:
@@ -121,7 +124,7 @@ def _layer_row(row: Row, rounds: int, machine: Machine) -> dict[str, Any]:
 
 
 def benchmark(args: argparse.Namespace) -> bool:
-    """Whether no run failed. A missed target is a result, and no failure."""
+    """Measure and print each row. Return whether no run failed: a missed target is no failure."""
     data = ["data=text", f"data.path={args.text.resolve()}"] if args.text else []
     plan = Plan([*data, *args.overrides])
     rows = [plan.row(name) for name in NAMES if name in args.rows]

@@ -13,6 +13,7 @@ from functools import partial
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.parallel.world import joined
 from meshmoe.trainer.run.preflight import prepare_job
@@ -44,7 +45,7 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", help="as for train.py")
     parser.add_argument("--seeds", type=int, default=30)
     args = parser.parse_intermixed_args()
-    print("alarms  worst loss difference  worst gradient, of its bound  layout")
+    rows = [["alarms", "worst loss difference", "worst gradient, of its bound", "layout"]]
     alarms = 0
     for layout in LAYOUTS:
         job = prepare_job(App("verify", [*layout.split(), *args.overrides]).config())
@@ -53,11 +54,10 @@ def main() -> int:
         failed = sum(not report.passed for report in reports)
         loss = max(report.worst("loss").difference for report in reports)
         gradient = max(report.worst("gradient").share for report in reports)
-        print(
-            f"{failed:>3}/{args.seeds:<2}  {loss:>21.1e}  {gradient:>28.4f}  {layout}", flush=True
-        )
+        rows.append([f"{failed}/{args.seeds}", f"{loss:.1e}", f"{gradient:.4f}", layout])
         alarms += failed
-    return int(alarms > 0)
+    print(*table(rows, "rrrl"), sep="\n")
+    return 1 if alarms else 0
 
 
 if __name__ == "__main__":

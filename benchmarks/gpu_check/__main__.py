@@ -18,7 +18,7 @@ from benchmarks.gpu_check.report import Report
 from benchmarks.gpu_check.runner import Part, Runner
 from benchmarks.runs import ROOT
 
-_SURVEY_SHARE = 0.25  # of the time, at most: a first import of torch from a network disk is slow
+_SURVEY_FRACTION = 0.25  # of the time: a first import of torch from a network disk is slow
 _SECONDS_TO_FINISH = 5.0
 
 
@@ -46,6 +46,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def check(args: argparse.Namespace, scratch: Path, report: Report) -> None:
+    """Survey the machine, and then run the chosen parts within the time limit."""
     seconds, out = 60 * args.minutes - _SECONDS_TO_FINISH, args.out.absolute()
     deadline, path = time.monotonic() + seconds, [str(ROOT)]
     if args.wheels:
@@ -60,11 +61,13 @@ def check(args: argparse.Namespace, scratch: Path, report: Report) -> None:
     }
     runner = Runner(out, environment, report.add)
     survey = Part("survey", ("-m", "benchmarks.gpu_check.packages", str(scratch / "survey.json")))
-    if not runner.run_together([survey], _SURVEY_SHARE * seconds):
+    if not runner.run_together([survey], _SURVEY_FRACTION * seconds):
         return
     machine = packages.Survey(**json.loads((scratch / "survey.json").read_text()))
     small = args.small or machine.gpu is None
-    report.say(*machine.lines(), *["The sizes are small, so the speeds mean little."] * small)
+    report.say(*machine.lines())
+    if small:
+        report.say("The sizes are small, so the speeds mean little.")
     runner.missing = set(machine.missing)
     runner.run_stages(stages(machine, out, args.parts or NAMES, small=small), deadline)
 
@@ -72,7 +75,7 @@ def check(args: argparse.Namespace, scratch: Path, report: Report) -> None:
 def main() -> int:
     args = _arguments()
     report = Report(args.out / "report.md")
-    for number in (signal.SIGTERM, signal.SIGHUP):  # the parts are sessions of their own
+    for number in (signal.SIGTERM, signal.SIGHUP):  # the parts do not get our signals
         signal.signal(number, signal.default_int_handler)
     try:
         with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:

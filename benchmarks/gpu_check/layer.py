@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu_check.layer BACKEND [--small]
 
-The rates are read off SonicMoE's own chart.
+The published rates are read off the chart of SonicMoE's authors.
 """
 
 import argparse
@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.layer import OurLayer, both_passes
+from benchmarks.layer import OurLayer, timed_passes
 from benchmarks.report import flop_rate
 from benchmarks.rows import make_job
 from meshmoe.models.flops import moe_layer_flops
 from meshmoe.models.moe.backends import BACKENDS, reference
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.display import table
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 Rates = tuple[float, float]  # TFLOP/s, forward and backward
@@ -50,7 +51,7 @@ _SEQUENCES = 2
 
 
 def _job(shape: Shape, backend: str) -> Job:
-    """Triton's experts go with Triton's routing, and the others with torch's."""
+    """Return the layer's job. Triton's experts get Triton's router, and the others torch's."""
     kernels = "triton" if backend.startswith("triton") else "torch"
     settings = {
         "parallel.world_size": 1,
@@ -67,40 +68,42 @@ def _job(shape: Shape, backend: str) -> Job:
 
 
 def measure(shape: Shape, backend: str, passes: int) -> Measured:
+    """Time the layer, and compare its output with the reference backend's."""
     job = _job(shape, backend)
     device, dtype = torch.device(job.device_type), DTYPES[job.precision]
     torch.manual_seed(job.config.seed)
     size = _SEQUENCES, shape.tokens // _SEQUENCES, shape.hidden
-    x, upstream = torch.randn(2, *size, device=device).to(dtype)
+    x, grad_output = torch.randn(2, *size, device=device).to(dtype)
     with device:
         layer = OurLayer(job, backend).to(dtype)
     for _ in range(min(_WARM_UP, passes)):
-        out = both_passes(layer, x, upstream)[0].float()
-    seconds = [both_passes(layer, x, upstream)[1:] for _ in range(passes)]
+        out = timed_passes(layer, x, grad_output)[0].float()
+    seconds = [timed_passes(layer, x, grad_output)[1:] for _ in range(passes)]
     forward, backward = map(statistics.median, zip(*seconds, strict=True))
     layer.layer.experts.backend = reference
     with torch.no_grad():
         expected = layer(x).float()
     error = float((out - expected).norm() / expected.norm())
-    # Against a fault that only a large shape shows. The doctor has the tight bounds.
+    # This catches a fault that only a large shape shows. The doctor has the tight bounds.
     bound = max(4 * torch.finfo(dtype).eps, 1e-4)
     flops = moe_layer_flops(job.config.model) * shape.tokens
     return Measured(flops / 3 / forward, 2 * flops / 3 / backward, error, bound)
 
 
 def lines(shape: Shape, backend: str, measured: Measured) -> Iterator[str]:
+    """Yield a table of the measured rates beside the published ones."""
     yield (
         f"{shape.tokens:,} tokens, hidden {shape.hidden}, top-{shape.top_k} of {shape.experts} "
         f"experts {shape.width} wide, router included"
     )
-    yield f"{'':<32}{'forward':>16}{'backward':>16}"
     ours = measured.forward, measured.backward
-    yield f"{f'{backend}, measured':<32}" + "".join(f"{flop_rate(rate):>16}" for rate in ours)
+    rows = [["", "forward", "backward", ""], [f"{backend}, measured", *map(flop_rate, ours), ""]]
     for name, rates in shape.published.items():
         theirs = [1e12 * rate for rate in rates]
-        cells = "".join(f"{flop_rate(rate):>16}" for rate in theirs)
         ratios = " and ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
-        yield f"{f'{name}, published, H100':<32}{cells}   ours over it: {ratios}"
+        label = f"{name}, published, H100"
+        rows.append([label, *map(flop_rate, theirs), f"ours over it: {ratios}"])
+    yield from table(rows, "lrrl")
     yield f"distance from the reference backend: {measured.error:.1e}, at most {measured.bound:.1e}"
 
 
@@ -109,16 +112,16 @@ def main() -> int:
     parser.add_argument("backend", choices=BACKENDS)
     parser.add_argument("--small", action="store_true", help="one small shape instead")
     args = parser.parse_args()
-    summary, right = [], True
+    summary, correct = [], True
     for shape in _SMALL if args.small else SHAPES:
         measured = measure(shape, args.backend, _SMALL_PASSES if args.small else _PASSES)
         print(*lines(shape, args.backend, measured), "", sep="\n", flush=True)
         rates = f"{flop_rate(measured.forward)} forward, {flop_rate(measured.backward)} backward"
         within = measured.error <= measured.bound
         summary.append(f"hidden {shape.hidden}: {rates if within else 'WRONG output'}")
-        right &= within
+        correct &= within
     print("; ".join(summary))
-    return 0 if right else 1
+    return 0 if correct else 1
 
 
 if __name__ == "__main__":

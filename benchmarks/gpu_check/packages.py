@@ -19,8 +19,18 @@ from pathlib import Path
 from benchmarks.runs import ROOT
 
 TRAINER = (
-    *("torch", "numpy", "annotated-types", "hydra-core", "msgspec", "omegaconf", "packaging"),
-    *("psutil", "pydantic", "pyyaml", "rich", "safetensors"),
+    "torch",
+    "numpy",
+    "annotated-types",
+    "hydra-core",
+    "omegaconf",
+    "packaging",
+    "psutil",
+    "pydantic",
+    "pyyaml",
+    "rich",
+    "safetensors",
+    "tabulate",
 )
 TESTS = "pytest", "pytest-timeout", "pytest-xdist"
 _ALL = *TRAINER, *TESTS, "transformers", "triton"
@@ -30,6 +40,8 @@ _MODULES = {"hydra-core": "hydra", "pyyaml": "yaml", "pytest-xdist": "xdist"}
 
 @dataclass
 class Survey:
+    """The packages, GPU and expert backends that work on this machine."""
+
     versions: dict[str, str] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)  # with the reason
     unsupported: list[str] = field(default_factory=list)  # requirements that a version here fails
@@ -60,6 +72,7 @@ def requirements() -> dict[str, str]:
 
 
 def survey() -> Survey:
+    """Import each package, and record its version or why it does not work."""
     found = Survey({"Python": platform.python_version()})
     for package in _ALL:
         try:
@@ -94,7 +107,7 @@ def _describe_gpu() -> str | None:
 
 
 def unpack(wheels: Path, target: Path) -> Iterator[str]:
-    """Unzip wheels into a folder for PYTHONPATH, which takes no pip. Yields what to report."""
+    """Unzip wheels into a folder for PYTHONPATH, which needs no pip. Yield what to report."""
     ours, used = f"cp{sys.version_info.major}{sys.version_info.minor}", 0
     for wheel in sorted(wheels.glob("*.whl")):
         abi = re.search(r"-(cp\d+)-[^-]+$", wheel.stem)

@@ -1,4 +1,4 @@
-"""The parts of the check, their order, and their shares of the time."""
+"""Lists the parts of the check, in order, each with its weight in the time budget."""
 
 import os
 import re
@@ -17,59 +17,61 @@ _SMALL_MODEL = (
     *("model.moe.num_experts=4", "model.moe.top_k=2", "model.moe.ffn_hidden_size=32"),
     *("train.global_batch_size=2", "train.seq_length=32"),
 )
-_MOST_TEST_WORKERS = 8
+_MAX_TEST_WORKERS = 8
 _TEST_SECONDS = 120  # for one test, so that a hang leaves time for the others
 # The Triton tests get their mark from a fixture.
 _HAS_A_GPU_TEST = re.compile(r"pytest\.mark\.gpu|from tests\.triton\.helpers import")
-_OWN_ENVIRONMENT = "pretend", "megablocks"  # folders of tests/ that need a make target
+_SEPARATE_LANES = "pretend", "megablocks"  # folders of tests/ that need a make target
 
 
 def gpu_test_files() -> list[str]:
-    """Only these are collected: the other files import packages that need not be here."""
+    """Return the files with GPU tests. The others import packages that need not be here."""
     return [
         str(path.relative_to(ROOT))
         for path in sorted((ROOT / "tests").rglob("test_*.py"))
-        if path.relative_to(ROOT / "tests").parts[0] not in _OWN_ENVIRONMENT
+        if path.relative_to(ROOT / "tests").parts[0] not in _SEPARATE_LANES
         and _HAS_A_GPU_TEST.search(path.read_text(encoding="utf-8"))
     ]
 
 
 def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) -> list[Stage]:
-    """The checks share the GPU, as they mostly wait for compilers. What is timed has it alone."""
+    """Return the stages that run the `wanted` parts.
 
-    def ours(name: str, module: str, *arguments: str, needs: tuple[str, ...] = ()) -> Part:
+    The checks run together, as they mostly wait for compilers. A timed part has the GPU to itself.
+    """
+
+    def python_part(name: str, module: str, *arguments: str, needs: tuple[str, ...] = ()) -> Part:
         return Part(name, ("-m", module, *arguments), (*TRAINER, *needs))
 
     model = _SMALL_MODEL if small else ()
-    workers = min(_MOST_TEST_WORKERS, (os.cpu_count() or 1) // 2)
+    workers = min(_MAX_TEST_WORKERS, (os.cpu_count() or 1) // 2)
     pytest = (
         *("-m", "gpu", "-v", "--tb=short", "--show-capture=no", "-p", "no:cacheprovider"),
         f"--numprocesses={workers}",
         *(f"--timeout={_TEST_SECONDS}", "--continue-on-collection-errors", *gpu_test_files()),
     )
     checks = [
-        ours("doctor", "meshmoe", "doctor", "--json", str(out / "doctor.json")),
-        ours("tests", "pytest", *pytest, needs=TESTS),
-        ours("training", "benchmarks.gpu_check.training", *model),
+        python_part("doctor", "meshmoe", "doctor", "--json", str(out / "doctor.json")),
+        python_part("tests", "pytest", *pytest, needs=TESTS),
+        python_part("training", "benchmarks.gpu_check.training", *model),
     ]
     # A process for each backend, so that one that crashes or hangs leaves the others' figures.
     backends = machine.backends if machine.gpu and machine.backends else ["fused"]
-    layers = [
-        ours(
-            f"layer-{backend}",
-            "benchmarks.gpu_check.layer",
-            *(backend, *["--small"] * small),
-            needs=("triton",) * backend.startswith("triton"),
-        )
-        for backend in backends
-    ]
-    steps = ["train.steps=3"] * small
+    layers = []
+    for backend in backends:
+        arguments = [backend, "--small"] if small else [backend]
+        needs = ("triton",) if backend.startswith("triton") else ()
+        module = "benchmarks.gpu_check.layer"
+        layers.append(python_part(f"layer-{backend}", module, *arguments, needs=needs))
+    steps = ["train.steps=3"] if small else []
     pair = "--rows=bench", "--rounds=1", "--pair", f"--json={out / 'benchmark.json'}"
-    benchmark = ours(
+    benchmark = python_part(
         "benchmark", "benchmarks.throughput", *pair, *model, *steps, needs=("transformers",)
     )
-    profile = ours("profile", "benchmarks.gpu_check.profile", str(out / "trace.json"), *model)
-    every = [
+    profile = python_part(
+        "profile", "benchmarks.gpu_check.profile", str(out / "trace.json"), *model
+    )
+    all_stages = [
         Stage(checks, 200),
         *(Stage([layer], 35) for layer in layers),
         Stage([benchmark], 120),
@@ -77,6 +79,6 @@ def stages(machine: Survey, out: Path, wanted: Collection[str], *, small: bool) 
     ]
     chosen = (
         Stage([part for part in stage.parts if part.name.partition("-")[0] in wanted], stage.weight)
-        for stage in every
+        for stage in all_stages
     )
     return [stage for stage in chosen if stage.parts]

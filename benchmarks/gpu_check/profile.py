@@ -1,4 +1,4 @@
-"""Profile one step of the benchmark's model: the shares of its ranges, and its longest kernels.
+"""Profile one step of the benchmark's model: time in each range, and the longest kernels.
 
 python -m benchmarks.gpu_check.profile TRACE [overrides]
 """
@@ -14,8 +14,9 @@ from typing import Any
 
 from benchmarks.rows import Plan
 from benchmarks.runs import RunFailed, has_logged, python
+from meshmoe.trainer.display import table
 
-_TRACED_STEP, _MOST_KERNELS, _NAME_WIDTH = 5, 25, 100
+_TRACED_STEP, _MAX_KERNELS, _NAME_WIDTH = 5, 25, 100
 _ON_THE_GPU = "kernel", "gpu_memcpy", "gpu_memset"
 
 
@@ -29,9 +30,11 @@ def kernel_lines(events: list[dict[str, Any]]) -> Iterator[str]:
     for kernel in kernels:
         microseconds[kernel["name"]] += kernel["dur"]
     launches, busy = Counter(kernel["name"] for kernel in kernels), microseconds.total()
-    yield f"{'ms':>8}{'share':>8}{'launches':>10}  kernel"
-    for name, time in microseconds.most_common(_MOST_KERNELS):
-        yield f"{time / 1e3:>8.2f}{time / busy:>8.1%}{launches[name]:>10}  {name[:_NAME_WIDTH]}"
+    rows = [["ms", "share", "launches", "kernel"]]
+    for name, time in microseconds.most_common(_MAX_KERNELS):
+        figures = f"{time / 1e3:.2f}", f"{time / busy:.1%}", str(launches[name])
+        rows.append([*figures, name[:_NAME_WIDTH]])
+    yield from table(rows, "rrrl")
     span = max(k["ts"] + k["dur"] for k in kernels) - min(k["ts"] for k in kernels)
     yield f"{len(kernels):,} launches took {busy / 1e3:.1f} ms of a step of {span / 1e3:.1f} ms"
 

@@ -1,15 +1,15 @@
-"""The report: a table of the parts, and what each printed."""
+"""Writes the check's report in Markdown: a table of the parts, and what each printed."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.gpu_check.runner import Result
 
-_MOST_LINES, _MOST_ERROR_LINES = 300, 40
+_MAX_LINES, _MAX_ERROR_LINES = 300, 40
 
 
 class Report:
-    """It is rewritten after each part, so a check that is killed leaves what it had found."""
+    """The report's file. It is rewritten after each part, so a killed check leaves its findings."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._verdict = path, "not finished"
@@ -17,19 +17,21 @@ class Report:
         self._results: list[Result] = []
 
     def say(self, *lines: str) -> None:
+        """Print remarks about the machine, and add them to the report."""
         for line in lines:
             print(line, flush=True)
         self._remarks += lines
         self._write()
 
     def add(self, result: Result) -> None:
+        """Print a part's result, and add it to the report."""
         line = f"{result.name:<22}{result.outcome:<10}{result.seconds:>4.0f} s  {result.summary}"
         print(line, flush=True)
         self._results.append(result)
         self._write()
 
     def finish(self) -> bool:
-        """Return whether every part passed."""
+        """Write the verdict, and return whether every part passed."""
         failed = [result.name for result in self._results if result.outcome != "passed"]
         self._verdict = f"{', '.join(failed)} did not pass" if failed else "every part passed"
         self._write()
@@ -43,17 +45,17 @@ class Report:
         yield from (f"# gpu-check: {self._verdict}", "")
         yield from (f"- {remark}" for remark in self._remarks)
         yield from ("", "| part | outcome | seconds | summary |", "|---|---|---|---|")
-        for one in self._results:
-            summary = one.summary.replace("|", "\\|")
-            yield f"| {one.name} | {one.outcome} | {one.seconds:.0f} | {summary} |"
-        for one in self._results:
-            if one.output or one.errors:
-                yield from ("", f"## {one.name}")
-                yield from _block(one.output, _MOST_LINES, f"{one.name}.out")
-                yield from _block(one.errors, _MOST_ERROR_LINES, f"{one.name}.err")
+        for result in self._results:
+            summary = result.summary.replace("|", "\\|")
+            yield f"| {result.name} | {result.outcome} | {result.seconds:.0f} | {summary} |"
+        for result in self._results:
+            if result.output or result.errors:
+                yield from ("", f"## {result.name}")
+                yield from _block(result.output, _MAX_LINES, f"{result.name}.out")
+                yield from _block(result.errors, _MAX_ERROR_LINES, f"{result.name}.err")
 
 
-def _block(text: str, most: int, file: str) -> list[str]:
+def _block(text: str, limit: int, file: str) -> list[str]:
     lines = text.splitlines()
-    cut = [f"[{len(lines) - most} earlier lines are in {file}]"] if len(lines) > most else []
-    return ["", "````", *cut, *lines[-most:], "````"] if lines else []
+    notice = [f"[{len(lines) - limit} earlier lines are in {file}]"] if len(lines) > limit else []
+    return ["", "````", *notice, *lines[-limit:], "````"] if lines else []

@@ -1,4 +1,4 @@
-"""Runs parts in processes of their own, each within a time limit."""
+"""Runs each part in a separate process, within a time limit."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ class Stage:
     """Parts that run at the same time."""
 
     parts: Sequence[Part]
-    weight: float  # for its share of the time that is left
+    weight: float  # the remaining time is divided in proportion to this
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Result:
 
 
 class Runner:
+    """Runs parts, writes their output under `logs`, and passes each result to `record`."""
+
     def __init__(
         self, logs: Path, environment: Mapping[str, str], record: Callable[[Result], None]
     ) -> None:
@@ -51,13 +53,13 @@ class Runner:
         self.missing: set[str] = set()  # packages
 
     def run_stages(self, stages: Sequence[Stage], deadline: float) -> None:
-        """The time that a stage does not use goes to the later ones."""
+        """Run the stages in order. The time that a stage does not use goes to the later ones."""
         for index, stage in enumerate(stages):
-            share = stage.weight / sum(later.weight for later in stages[index:])
-            self.run_together(stage.parts, share * (deadline - time.monotonic()))
+            fraction = stage.weight / sum(later.weight for later in stages[index:])
+            self.run_together(stage.parts, fraction * (deadline - time.monotonic()))
 
     def run_together(self, parts: Sequence[Part], seconds: float) -> bool:
-        """Return whether all passed."""
+        """Run these parts at the same time, and return whether all passed."""
         started, passed = time.monotonic(), 0
         running: dict[Part, subprocess.Popen[bytes]] = {}
         try:
@@ -70,10 +72,12 @@ class Runner:
                 time.sleep(_POLL_SECONDS)
                 elapsed = time.monotonic() - started
                 for part, process in list(running.items()):
-                    if (status := process.poll()) is not None or elapsed > seconds:
+                    status = process.poll()
+                    if status is not None or elapsed > seconds:
                         _kill_group(running.pop(part))
                         self._record(self._result(part, status, elapsed))
-                        passed += status == 0
+                        if status == 0:
+                            passed += 1
         finally:
             for process in running.values():
                 _kill_group(process)

@@ -10,9 +10,9 @@ import tempfile
 from benchmarks.runs import ROOT, read_metrics
 
 _RUN = "parallel.world_size=1", "train.steps=40", "eval.every=40"
-# Of the first loss. Bytes of Python source start at ln 256 = 5.5, and their frequencies alone give
+# Last loss over first. Bytes of Python source start at ln 256 = 5.5, and unigram frequencies give
 # about 3.3, which a working run passes in its first 40 steps.
-_MOST_LEFT = 0.7
+_MAX_LOSS_RATIO = 0.7
 
 
 def main() -> int:
@@ -32,8 +32,8 @@ def main() -> int:
     if any(row.get("skipped") for row in rows):
         print("steps were skipped for a loss or gradient that was not finite")
         return 1
-    learnt = last < _MOST_LEFT * first
-    verdict = "" if learnt else f", and should be below {_MOST_LEFT * first:.3f}"
+    learnt = last < _MAX_LOSS_RATIO * first
+    verdict = "" if learnt else f", and should be below {_MAX_LOSS_RATIO * first:.3f}"
     print(f"the loss went from {first:.3f} to {last:.3f} in {rows[-1]['step']} steps{verdict}")
     return 0 if learnt else 1
 

@@ -1,3 +1,5 @@
+"""The benchmark's baselines train and compute as our side does."""
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,12 +20,12 @@ def peer_rows(kind, *overrides):
 
 
 def test_the_peer_accumulates_and_logs_at_our_steps():
-    whole = peer_rows("autocast", "model.moe.balance_loss_weight=0")
-    parts = peer_rows(
+    one_batch = peer_rows("autocast", "model.moe.balance_loss_weight=0")
+    accumulated = peer_rows(
         "autocast", "model.moe.balance_loss_weight=0 train.micro_batch_size=1 train.log_every=5"
     )
-    assert column(parts, "step") == [1, 3]
-    assert column(parts, "loss") == pytest.approx(column(whole, "loss")[::2], abs=1e-4)
+    assert column(accumulated, "step") == [1, 3]
+    assert column(accumulated, "loss") == pytest.approx(column(one_batch, "loss")[::2], abs=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("autocast", torch.float32), ("cast", torch.bfloat16)])
