@@ -1,4 +1,4 @@
-"""How long the loop pauses for a save in the background, and for one that blocks.
+"""Measures how long training pauses for an asynchronous save, and for a blocking one.
 
 python -m benchmarks.saving [--rounds N] [overrides]
 """
@@ -9,6 +9,7 @@ import statistics
 import tempfile
 
 from benchmarks.runs import ROOT, python, read_metrics
+from meshmoe.trainer.display import table
 
 _EVERY, _SAVES = 3, 3
 RECIPE = (
@@ -19,7 +20,7 @@ RECIPE = (
 
 
 def measure(background: bool, overrides: list[str]) -> tuple[list[float], list[float]]:
-    """The pauses but for the last step's, which always blocks; and the steps just after them."""
+    """Return the seconds of each pause and of the step after it. The last save is left out."""
     with tempfile.TemporaryDirectory(dir=ROOT, prefix="saving-") as folder:  # /tmp may be in memory
         settings = f"checkpoint.background={background}", f"run_dir={folder}"
         shown = python("train.py", *RECIPE.split(), *overrides, *settings)
@@ -36,13 +37,14 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     kinds = {"background": True, "blocking": False}
     runs = [{k: measure(on, args.overrides) for k, on in kinds.items()} for _ in range(args.rounds)]
-    print(f"{'seconds':<12}{'pause':>8}{'lowest':>8}{'highest':>8}{'next step':>11}")
-    medians = []
+    rows, medians = [["seconds", "pause", "lowest", "highest", "next step"]], []
     for kind in kinds:
-        pauses, after = ([value for one in runs for value in one[kind][n]] for n in (0, 1))
+        pauses = [seconds for run in runs for seconds in run[kind][0]]
+        next_steps = [seconds for run in runs for seconds in run[kind][1]]
         medians.append(statistics.median(pauses))
-        spread = f"{min(pauses):>8.2f}{max(pauses):>8.2f}"
-        print(f"{kind:<12}{medians[-1]:>8.2f}{spread}{statistics.median(after):>11.2f}")
+        figures = medians[-1], min(pauses), max(pauses), statistics.median(next_steps)
+        rows.append([kind, *(f"{seconds:.2f}" for seconds in figures)])
+    print(*table(rows, "lrrrr"), sep="\n")
     print(f"background / blocking: {medians[0] / medians[1]:.2f}")
 
 

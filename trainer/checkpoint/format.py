@@ -1,6 +1,7 @@
-"""What a checkpoint's JSON files hold. docs/checkpoint-format.md describes them for other tools.
+"""The schema of a checkpoint's JSON files. docs/checkpoint-format.md describes it for other tools.
 
-Every later release must open what this one writes: add fields only with a default.
+The field names are the file format. Every later release must open what this one writes, so never
+rename a field, and add one only with a default.
 """
 
 import json
@@ -12,24 +13,33 @@ from pydantic import StringConstraints
 
 FORMAT = 1
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
-SOURCE = "source.json"  # of a run that began with a pretrained model
+SOURCE = "source.json"  # only in a run that began with a pretrained model
+
+# Tensor names.
 MODEL, OPTIMIZER = "model/", "optimizer/"
-ROUTER_BIAS = ".router.bias"  # ends the names under MODEL that are not parameters
-TRAINING_DATA = "train"  # the whole run's count
-DATA_SOURCE, FORMER_SOURCE = "source/", "former/"  # before a name, and before a fingerprint
+ROUTER_BIAS = ".router.bias"  # the suffix of a router's load-balancing bias, which is a buffer
+
+# Keys of `RunState.data`.
+TRAINING_DATA = "train"  # the count over all sources
+DATA_SOURCE = "source/"  # followed by a source's name
+FORMER_SOURCE = "former/"  # followed by the fingerprint of a source that the run has dropped
 
 Kind = Literal["checkpoint", "shards"]
-FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # never outside the folder
+FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]  # cannot leave the folder
 
 
 @dataclass(frozen=True)
 class FileRecord:
+    """The size and checksum of a file, as it was written."""
+
     bytes: int
     sha256: str
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """manifest.json: the format's version, and a record of every other file."""
+
     format: int
     kind: Kind
     files: dict[FileName, FileRecord]
@@ -37,7 +47,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Chunk:
-    """A box within a whole tensor, which `file` holds under the tensor's name."""
+    """A slice of a global tensor, which `file` holds under the tensor's name."""
 
     file: FileName
     offsets: tuple[int, ...]
@@ -46,8 +56,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class TensorRecord:
+    """An entry of tensors.json: a global tensor, and the chunks that tile it. All are fp32."""
+
     shape: tuple[int, ...]
-    axes: tuple[str, ...]
+    axes: tuple[str, ...]  # what each dimension means, such as "expert" or "heads"
     chunks: tuple[Chunk, ...] = ()
 
     @property
@@ -57,25 +69,29 @@ class TensorRecord:
 
 @dataclass(frozen=True)
 class DataCount:
-    samples: int  # read or passed over so far
+    """How far the run has read in some data, and what identifies that data."""
+
+    samples: int  # read or skipped so far
     fingerprint: str
-    checksum: str | None = None  # of all its ids, where that is known
+    checksum: str | None = None  # of all its token ids, where that is known
 
 
 @dataclass(frozen=True)
 class LossScaleState:
+    """The state of fp16's dynamic loss scaling."""
+
     value: float
-    calm_steps: int
+    calm_steps: int  # good steps since the last overflow or increase
 
 
 @dataclass(frozen=True)
 class RunState:
-    """All but the tensors."""
+    """state.json: everything that a resume needs besides the tensors."""
 
     step: int
     tokens: int
     lr: float
-    loss: float | None  # None: not finite
+    loss: float | None  # None if it was not finite
     eval_loss: float | None
     optimizer_updates: int
     loss_scale: LossScaleState | None
@@ -85,9 +101,10 @@ class RunState:
     layout: dict[str, dict[str, int]]
     config: dict[str, Any]
     format: int = FORMAT
-    unseen_fraction: float = 1.0  # of the data's end, on which no step so far has trained
+    unseen_fraction: float = 1.0  # the tail of the data on which no step has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
 
 
 def to_json(value: Any, indent: int | None = 1) -> bytes:
+    """Serialise these dataclasses as strict JSON, which has no NaN."""
     return json.dumps(value, default=asdict, indent=indent, allow_nan=False).encode() + b"\n"

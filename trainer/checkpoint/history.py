@@ -1,31 +1,33 @@
-"""A run's checkpoints as a series: which is the newest good one, and which may go."""
+"""Manages a run's series of checkpoints: lists them, finds the newest good one, prunes old ones."""
 
 import contextlib
-import itertools
+import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
-from meshmoe.trainer.checkpoint.writing import UNFINISHED, aside_in
+from meshmoe.trainer.checkpoint.writing import UNFINISHED, staging_path
 from meshmoe.trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
 
 
 def folder_for(run: Path, step: int) -> Path:
+    """Return the folder of a run's checkpoint at `step`."""
     return run / CHECKPOINTS / f"step-{step:06d}"
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
-    """Newest first."""
+    """Return the folders of a run's checkpoints by step, newest first."""
     parent = run / CHECKPOINTS
-    try:  # a glob would take a folder that cannot be listed for an empty one
+    try:  # a glob would treat a folder that cannot be listed as empty
         paths = list(parent.iterdir()) if parent.exists() else []
     except OSError as error:
         raise UserError(f"{parent} cannot be listed: {error.strerror}.") from None
@@ -34,10 +36,12 @@ def saved_steps(run: Path) -> dict[int, Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Return whether `path` is a checkpoint's folder, even a damaged one."""
     return (path / MANIFEST).exists() or (path / STATE).exists()
 
 
 def existing_folder(key: str, text: str | Path) -> Path:
+    """Return the absolute path of a readable folder that the user gave as `key`, or refuse it."""
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
     try:
         os.scandir(path).close()
@@ -49,7 +53,7 @@ def existing_folder(key: str, text: str | Path) -> Path:
 
 
 def candidates(key: str, text: str | Path) -> list[Path]:
-    """What a user's path stands for: one checkpoint, or a run's, newest first."""
+    """Return the checkpoints that a user's path stands for: itself, or a run's, newest first."""
     path = existing_folder(key, text)
     if is_checkpoint(path):
         return [path]
@@ -59,53 +63,99 @@ def candidates(key: str, text: str | Path) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Found:
+class NewestGood:
+    """The newest intact checkpoint, and what is wrong with each newer one."""
+
     checkpoint: Checkpoint
-    passed_over: dict[Path, str]  # the newer ones, with what is wrong with each
+    damaged: dict[Path, str]
 
     def warnings(self) -> list[str]:
+        """Return a warning for each damaged checkpoint that was skipped."""
         instead = f"Using step {self.checkpoint.state.step}, the last good checkpoint."
-        return [f"{fault} {instead}" for fault in self.passed_over.values()]
+        return [f"{problem} {instead}" for problem in self.damaged.values()]
 
 
-def newest_good(paths: list[Path], check: Callable[[Checkpoint], None]) -> Found:
-    """`check` raises `Damaged` for tensor files that fail their checksums."""
-    passed_over: dict[Path, str] = {}
+def newest_good(paths: list[Path], verify: Callable[[Checkpoint], None]) -> NewestGood:
+    """Return the first of `paths` that opens and passes `verify`, which may raise `Damaged`."""
+    damaged: dict[Path, str] = {}
     for path in paths:
         try:
             checkpoint = Checkpoint.open(path)
             if checkpoint.manifest.kind == "shards":
                 raise UserError(f"{path} holds split shards. Run `meshmoe checkpoint merge` on it.")
-            check(checkpoint)
-            return Found(checkpoint, passed_over)
+            verify(checkpoint)
+            return NewestGood(checkpoint, damaged)
         except Damaged as error:
-            passed_over[path] = str(error)
-    raise Damaged("\n".join(passed_over.values()))
+            damaged[path] = str(error)
+    raise Damaged("\n".join(damaged.values()))
 
 
 def newest_state(path: str | Path | None) -> RunState | None:
-    """Return that of a checkpoint, or of a run's newest. What is wrong with it is said later."""
+    """Return the state of a checkpoint, or of a run's newest, or None if it cannot be read.
+
+    This is for composing a config. Any problem is reported later, when the run starts.
+    """
     with contextlib.suppress(UserError):
         if path is not None:
             return newest_good(candidates("", path), lambda _: None).checkpoint.state
     return None
 
 
-def newest_checked(path: str | Path) -> Checkpoint:
-    """For a command's PATH, with a warning of each newer one that is damaged."""
+def newest_verified(path: str | Path) -> Checkpoint:
+    """Return the newest checkpoint at a command's PATH whose checksums hold, and warn of others."""
     found = newest_good(candidates("PATH", path), Checkpoint.require_checksums)
     for warning in found.warnings():
-        print(f"warning: {warning}", file=sys.stderr)
+        logger.warning(warning)
     return found.checkpoint
 
 
-def set_aside(damaged: Path) -> Path:
-    """It no longer counts as a checkpoint, and is never deleted."""
-    for number in itertools.count(1):
-        target = damaged.with_name(f"{damaged.name}.damaged{f'-{number}' * (number > 1)}")
-        if not target.exists():
-            break
+def quarantine(damaged: Path) -> Path:
+    """Rename a damaged checkpoint so that it is neither loaded nor pruned. Return its new path."""
+    target, number = damaged.with_name(f"{damaged.name}.damaged"), 1
+    while target.exists():
+        number += 1
+        target = damaged.with_name(f"{damaged.name}.damaged-{number}")
     return damaged.rename(target)
+
+
+def clear_unfinished(run: Path) -> None:
+    """Delete the staging folders of interrupted saves. The caller must hold the run's lock."""
+    for path in (run / CHECKPOINTS).glob(f"{UNFINISHED}*"):
+        _delete(path)
+
+
+def permanent_steps(run: Path) -> set[int]:
+    """Return the steps that the run's earlier settings promised never to delete.
+
+    A checkpoint is permanent if the settings in it, or in any later checkpoint, would keep it.
+    """
+    permanent: set[int] = set()
+    keeps_all, intervals = False, set[int]()
+    for step, path in saved_steps(run).items():
+        try:
+            config = read_json(path, STATE, RunState).config["checkpoint"]
+        except UserError:  # without its settings, we cannot tell that it may be deleted
+            permanent.add(step)
+            continue
+        keeps_all |= config["keep"] is None
+        if config["keep_every"]:
+            intervals.add(config["keep_every"])
+        if keeps_all or any(step % interval == 0 for interval in intervals):
+            permanent.add(step)
+    return permanent
+
+
+def prune(
+    run: Path, keep: int | None, keep_every: int | None, permanent: Container[int] = ()
+) -> None:
+    """Delete all but the newest `keep` checkpoints, multiples of `keep_every`, and `permanent`."""
+    if not keep:
+        return
+    for step, path in list(saved_steps(run).items())[keep:]:
+        if step in permanent or (keep_every and step % keep_every == 0):
+            continue
+        # Rename it first, so that a crash cannot leave half a checkpoint under its real name.
+        _delete(path.rename(staging_path(path.parent)))
 
 
 def _delete(path: Path) -> None:
@@ -113,30 +163,3 @@ def _delete(path: Path) -> None:
         path.unlink()
     else:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def clear_unfinished(run: Path) -> None:
-    """Only for the holder of the run's lock."""
-    for path in (run / CHECKPOINTS).glob(f"{UNFINISHED}*"):
-        _delete(path)
-
-
-def kept_for_good(run: Path) -> set[int]:
-    """Return the steps that the run's earlier settings promised never to delete."""
-    steps, kept = saved_steps(run), set[int]()
-    rules = set[tuple[bool, int | None]]()  # of this checkpoint and of later ones
-    for step, path in steps.items():
-        try:
-            config = read_json(path, STATE, RunState).config["checkpoint"]
-            rules.add((config["keep"] is None, config["keep_every"]))
-        except UserError:  # nothing says that it may go
-            kept.add(step)
-        if any(keeps_all or (every and step % every == 0) for keeps_all, every in rules):
-            kept.add(step)
-    return kept
-
-
-def prune(run: Path, keep: int | None, keep_every: int | None, kept: Container[int] = ()) -> None:
-    for step, path in list(saved_steps(run).items())[keep:] if keep else []:
-        if step not in kept and (not keep_every or step % keep_every):
-            _delete(path.rename(aside_in(path.parent)))  # half of one must not be left by its name

@@ -1,4 +1,9 @@
-"""Saves a running job's checkpoints, in the background where host memory allows."""
+"""Saves a running job's checkpoints, asynchronously where host memory allows.
+
+An asynchronous save pauses training only to copy this rank's slices into staging buffers in host
+memory. A thread then writes them, over a gloo group of its own, while training goes on. A rank
+without staging buffers takes part in the same collectives, but from its main thread.
+"""
 
 import shutil
 import threading
@@ -8,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -17,15 +22,14 @@ from torch import Tensor
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
-from meshmoe.trainer.checkpoint.planners import Piece
-from meshmoe.trainer.checkpoint.storage import write_together
-from meshmoe.trainer.checkpoint.writing import aside_in, publish
+from meshmoe.trainer.checkpoint.storage import TensorSlice, save_distributed
+from meshmoe.trainer.checkpoint.writing import publish, staging_path
 from meshmoe.trainer.config.checkpoint import CheckpointConfig
 from meshmoe.trainer.errors import UserError
 
 
-class _Task(threading.Thread):
-    """A daemon: a process that must leave at once does not wait for it."""
+class _BackgroundTask(threading.Thread):
+    """Runs `work` at once and keeps its error. It is a daemon, so it cannot delay a forced exit."""
 
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(name="checkpoint", daemon=True)
@@ -40,121 +44,138 @@ class _Task(threading.Thread):
             self.error = error
 
 
-@dataclass
-class _Save:
+class _PendingSave(NamedTuple):
     folder: Path
-    paused: float = 0.0  # seconds of the loop's
+    pause_seconds: float
 
 
 @dataclass
 class Saver:
-    """Every rank must make the same calls to `save`. One save is under way at a time."""
+    """Saves and prunes a run's checkpoints, one save at a time.
+
+    Every rank must make the same calls to `save`. Leaving it as a context manager waits for the
+    save in progress.
+    """
 
     config: CheckpointConfig
     run_dir: Path
-    token: str  # the same on all ranks, and never that of a dead run's straggler
-    pieces: Mapping[str, Piece]  # those that this rank writes, sharing the live tensors' memory
-    group: dist.ProcessGroup  # on gloo, and used by nothing else
+    token: str
+    """Names the staging folders. It is the same on all ranks and new for each attempt, so that a
+    straggler from a dead attempt cannot write into ours."""
+    slices: Mapping[str, TensorSlice]
+    """What this rank writes, as views of the live tensors."""
+    group: dist.ProcessGroup
+    """A gloo group that nothing else uses, because its collectives run beside training's."""
     device: torch.device
-    say: Callable[[str], None]
-    carried: Mapping[str, bytes]  # files that every checkpoint gets
+    report: Callable[[str], None]
+    """Adds a line to the run's log."""
+    assets: Mapping[str, bytes]
+    """Files that every checkpoint carries, such as the tokenizer's."""
 
     def __post_init__(self) -> None:
-        self._copies: dict[str, Tensor] | None = None
-        self._task: _Task | None = None
-        self._under_way: _Save | None = None
-        self._kept = history.kept_for_good(self.run_dir) if self.group.rank() == 0 else set()
+        self._buffers: dict[str, Tensor] | None = None
+        self._task: _BackgroundTask | None = None
+        self._pending: _PendingSave | None = None
+        self._is_rank_0 = self.group.rank() == 0
+        self._permanent = history.permanent_steps(self.run_dir) if self._is_rank_0 else set()
 
     @property
-    def bytes_of_copies(self) -> int:
-        sizes = [piece.tensor.nbytes for piece in self.pieces.values()]
+    def staging_bytes(self) -> int:
+        """The host memory that this rank's staging buffers would take."""
+        sizes = [one.tensor.nbytes for one in self.slices.values()]
         if self.device.type == "cpu":
             return sum(sizes)
-        return sum(1 << (size - 1).bit_length() for size in sizes)  # as pinned memory is rounded
+        # The pinned-memory allocator rounds each block up to a power of two.
+        return sum(1 << (size - 1).bit_length() for size in sizes)
 
-    def make_room_for_copies(self) -> None:
-        """Lets saves run in the background. Touching the memory now shortens the first pause."""
+    def allocate_staging_buffers(self) -> None:
+        """Make later saves asynchronous. The buffers are allocated in the background."""
 
         def allocate() -> None:
             pinned = self.device.type != "cpu"
             if pinned:  # a new thread starts on GPU 0
                 torch.get_device_module(self.device).set_device(self.device)
             try:
-                copies = {
-                    name: torch.empty(piece.tensor.shape, pin_memory=pinned)
-                    for name, piece in self.pieces.items()
+                buffers = {
+                    name: torch.empty(one.tensor.shape, pin_memory=pinned)
+                    for name, one in self.slices.items()
                 }
-            except (RuntimeError, MemoryError):  # this rank's saves then hold up its loop
+            except (RuntimeError, MemoryError):  # this rank's saves stay synchronous
                 return
-            for copy in copies.values():
-                copy.numpy().fill(0)  # torch would start a second team of threads
-            self._copies = copies
+            # Touch the pages now, to shorten the first pause. It goes through numpy because torch
+            # would start a second thread pool.
+            for buffer in buffers.values():
+                buffer.numpy().fill(0)
+            self._buffers = buffers
 
         self.wait()
-        self._task = _Task(allocate)
+        self._task = _BackgroundTask(allocate)
 
     def save(self, state: RunState, *, last: bool, prune: bool) -> None:
-        """`last`: no step follows, so there is nothing to gain by a copy."""
+        """Save a checkpoint, and with `prune`, delete old ones once it is complete.
+
+        The `last` save is synchronous, because there is no training left to overlap it with.
+        """
         started = time.perf_counter()
         self.wait()
-        save, pieces = _Save(history.folder_for(self.run_dir, state.step)), self.pieces
-        if self._copies is None or last:
-            self._write(save.folder, pieces, state, prune)
-            save.paused = time.perf_counter() - started
-            self._report(save)
+        folder = history.folder_for(self.run_dir, state.step)
+        if self._buffers is None or last:
+            self._write(folder, self.slices, state, prune)
+            self._report_saved(folder, time.perf_counter() - started)
             return
-        pieces = {
-            name: piece._replace(tensor=self._copies[name].copy_(piece.tensor, non_blocking=True))
-            for name, piece in pieces.items()
+        staged = {
+            name: one._replace(tensor=self._buffers[name].copy_(one.tensor, non_blocking=True))
+            for name, one in self.slices.items()
         }
         torch.get_device_module(self.device).synchronize(self.device)
-        save.paused, self._under_way = time.perf_counter() - started, save
-        self._task = _Task(partial(self._write, save.folder, pieces, state, prune))
+        self._pending = _PendingSave(folder, time.perf_counter() - started)
+        self._task = _BackgroundTask(partial(self._write, folder, staged, state, prune))
 
     def poll(self) -> None:
-        """Reports a background save that has ended, or raises its failure."""
+        """Report a background save that has ended, or raise its error. It never blocks."""
         if self._task is not None and not self._task.is_alive():
             self.wait()
 
     def wait(self) -> None:
-        task, save, self._task, self._under_way = self._task, self._under_way, None, None
+        """Wait for the background save, if there is one, and report it or raise its error."""
+        task, pending = self._task, self._pending
+        self._task = self._pending = None
         if task is not None:
             task.join()
             if task.error is not None:
                 raise task.error
-        if save is not None:
-            self._report(save)
+        if pending is not None:
+            self._report_saved(*pending)
 
-    def _report(self, save: _Save) -> None:
-        self.say(
-            f"saved    {save.folder.relative_to(self.run_dir)}, with a pause of {save.paused:.2f} s"
-        )
+    def _report_saved(self, folder: Path, pause_seconds: float) -> None:
+        name = folder.relative_to(self.run_dir)
+        self.report(f"saved    {name}, with a pause of {pause_seconds:.2f} s")
 
     def _write(
-        self, target: Path, pieces: Mapping[str, Piece], state: RunState, prune: bool
+        self, target: Path, slices: Mapping[str, TensorSlice], state: RunState, prune: bool
     ) -> None:
-        aside, first = aside_in(target.parent, f"{self.token}-{state.step}"), self.group.rank() == 0
+        staging = staging_path(target.parent, f"{self.token}-{state.step}")
         try:
-            write_together(aside, pieces, state, self.group, self.carried)
-            if first:
-                publish(aside, target)
+            save_distributed(staging, slices, state, self.group, self.assets)
+            if self._is_rank_0:
+                publish(staging, target)
         except (OSError, UserError) as error:
-            shutil.rmtree(aside, ignore_errors=True)  # on every rank: any may be the first to stop
+            # Every rank cleans up, because the first to exit may end the others.
+            shutil.rmtree(staging, ignore_errors=True)
             cause = getattr(error, "strerror", None) or error
             newest = next(iter(history.saved_steps(self.run_dir)), None)
             left = f"Step {newest} is kept" if newest else "There is no earlier checkpoint"
             raise UserError(
-                f"Cannot save {target}: {cause}. {left}. Mend that, and run again with "
+                f"Cannot save {target}: {cause}. {left}. Fix that, and run again with "
                 f"run_dir={self.run_dir}"
             ) from None
-        if first and prune:
+        if self._is_rank_0 and prune:
+            keep, keep_every = self.config.keep, self.config.keep_every
             try:
                 with waiting_for_disk:
-                    history.prune(
-                        self.run_dir, self.config.keep, self.config.keep_every, self._kept
-                    )
+                    history.prune(self.run_dir, keep, keep_every, self._permanent)
             except OSError as error:
-                self.say(f"warning: cannot delete {error.filename}: {error.strerror}")
+                self.report(f"warning: cannot delete {error.filename}: {error.strerror}")
 
     def __enter__(self) -> Self:
         return self
@@ -165,4 +186,4 @@ class Saver:
         if error is None:
             self.wait()
         elif isinstance(error, Exception) and self._task is not None:
-            self._task.join()  # what went wrong later does not spoil it
+            self._task.join()  # the save is of an earlier, good step, so let it finish

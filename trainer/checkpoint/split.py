@@ -1,4 +1,7 @@
-"""A whole checkpoint to a file for each rank of another tool's layout, and back."""
+"""Splits a checkpoint into a file for each rank of another tool's layout, and merges such files.
+
+Both directions work in one process, one tensor at a time. `meshmoe.shards` does the arithmetic.
+"""
 
 import contextlib
 import itertools
@@ -21,115 +24,146 @@ from meshmoe.shards import (
 )
 from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, TENSORS, RunState, TensorRecord
 from meshmoe.trainer.checkpoint.reading import Checkpoint, read_json
-from meshmoe.trainer.checkpoint.storage import as_bytes, opened, read_whole, write_alone
-from meshmoe.trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header, seal
+from meshmoe.trainer.checkpoint.storage import (
+    fp32_bytes,
+    load_tensor,
+    open_safetensors,
+    save_unsharded,
+)
+from meshmoe.trainer.checkpoint.writing import (
+    ChecksummedFile,
+    atomic_folder,
+    safetensors_header,
+    write_metadata,
+)
 from meshmoe.trainer.errors import UserError
 
-_PLACES = "places"
-_TENSOR_AXES = "heads", "width", "vocabulary"
+_PLACES = "places"  # the key in a file's metadata that holds each tensor's `Place`
+_TENSOR_PARALLEL_AXES = "heads", "width", "vocabulary"
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SplitLayout:
+    """The numbers of tensor-parallel, expert-parallel and ZeRO ranks to split for."""
+
     tp: int = 1
     ep: int = 1
     zero: int = 1
 
     def file_names(self) -> list[str]:
-        """In the order of `unmerge_param`'s shards."""
+        """Return each rank's file name, in the order of `unmerge_param`'s shards."""
         ranks = itertools.product(range(self.zero), range(self.ep), range(self.tp))
         return [f"zero{zero}-ep{ep}-tp{tp}.safetensors" for zero, ep, tp in ranks]
 
 
-def _sharding(name: str, record: TensorRecord, sizes: Sizes, model: dict[str, Any]) -> Sharding:
-    """The expert and tensor ranks together are the library's tensor ranks, experts outermost."""
-    cuts = {dim: sizes.tp for dim, axis in enumerate(record.axes) if axis in _TENSOR_AXES}
+def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
+    """Write the checkpoint's weights and optimizer state to `out`, as a file for each rank."""
+    records, model = checkpoint.tensors, checkpoint.state.config["model"]
+    if layout.ep > 1 and not any("expert" in record.axes for record in records.values()):
+        raise UserError(f"--ep {layout.ep} has nothing to shard: the model has no experts.")
+    shardings = {name: _sharding(name, record, layout, model) for name, record in records.items()}
+    with atomic_folder(out) as folder:
+        files = [
+            ChecksummedFile(folder / name, _header(records, shardings, rank))
+            for rank, name in enumerate(layout.file_names())
+        ]
+        for name, sharding in shardings.items():
+            shards = unmerge_param(load_tensor(checkpoint, name), sharding)
+            for file, shard in zip(files, shards, strict=True):
+                file.append(fp32_bytes(shard.tensor))
+        written = {file.path.name: file.finish() for file in files}
+        index = {name: replace(record, chunks=()) for name, record in records.items()}
+        write_metadata(folder, "shards", written, checkpoint.state, index, checkpoint.read_assets())
+
+
+def _sharding(
+    name: str, record: TensorRecord, layout: SplitLayout, model: dict[str, Any]
+) -> Sharding:
+    """Return how to shard one tensor, from the meaning of its axes.
+
+    The library's tensor ranks are our expert and tensor ranks together, with experts outermost.
+    """
+    parts_by_dim: dict[int, int] = {}
     if "expert" in record.axes:
-        cuts = {record.axes.index("expert"): sizes.ep, **cuts}
-    for dim, parts in list(cuts.items()):
+        parts_by_dim[record.axes.index("expert")] = layout.ep
+    for dim, axis in enumerate(record.axes):
+        if axis in _TENSOR_PARALLEL_AXES:
+            parts_by_dim[dim] = layout.tp
+
+    for dim, parts in list(parts_by_dim.items()):
         axis, count = record.axes[dim], record.shape[dim]
         if axis == "heads" and model.get("latent", {}).get("kv_rank"):
             count = model["num_attention_heads"]
         elif axis == "heads":
             count //= model["head_dim"] or model["hidden_size"] // model["num_attention_heads"]
             if count < min(parts, model["num_attention_heads"]) and parts % count == 0:
-                cuts[dim] = parts = 1  # fewer key-value heads than ranks: all get all of them
+                parts_by_dim[dim] = parts = 1  # fewer KV heads than ranks: replicate them
         if count % parts:
             flag = "--ep" if axis == "expert" else "--tp"
             raise UserError(f"{flag} {parts} does not divide the {axis} axis of {name}, {count}.")
-    plain = Sharding(sizes.zero, sizes.ep * sizes.tp, tuple(cuts), tuple(cuts.values()))
-    if sizes.zero == 1:
-        return plain
-    return replace(plain, zero=ZeroCut.even(plain.part_shape(record.shape), sizes.zero))
+
+    sharding = Sharding(
+        layout.zero, layout.ep * layout.tp, tuple(parts_by_dim), tuple(parts_by_dim.values())
+    )
+    if layout.zero == 1:
+        return sharding
+    return replace(sharding, zero=ZeroCut.even(sharding.part_shape(record.shape), layout.zero))
 
 
-def split(checkpoint: Checkpoint, out: Path, sizes: Sizes) -> None:
-    records, model = checkpoint.tensors, checkpoint.state.config["model"]
-    if sizes.ep > 1 and not any("expert" in record.axes for record in records.values()):
-        raise UserError(f"--ep {sizes.ep} has nothing to spread: the model has no experts.")
-    targets = {name: _sharding(name, record, sizes, model) for name, record in records.items()}
-    with new_folder(out) as folder:
-        files = [
-            ChecksummedFile(folder / name, _header(records, targets, index))
-            for index, name in enumerate(sizes.file_names())
-        ]
-        for name, target in targets.items():
-            shards = unmerge_param(read_whole(checkpoint, name), target)
-            for file, shard in zip(files, shards, strict=True):
-                file.append(as_bytes(shard.tensor))
-        written = {file.path.name: file.finish() for file in files}
-        index = {name: replace(record, chunks=()) for name, record in records.items()}
-        seal(folder, "shards", written, checkpoint.state, index, checkpoint.files)
-
-
-def _header(records: dict[str, TensorRecord], targets: dict[str, Sharding], index: int) -> bytes:
+def _header(records: dict[str, TensorRecord], shardings: dict[str, Sharding], rank: int) -> bytes:
     shapes, places = {}, {}
-    for name, target in targets.items():
-        place = Place(*divmod(index, target.tensor_size), target)
-        shapes[name], places[name] = target.part_shape(records[name].shape), place.to_dict()
-        if target.zero is not None:
-            span = target.zero.span(place.data_rank)
+    for name, sharding in shardings.items():
+        place = Place(*divmod(rank, sharding.tensor_size), sharding)
+        places[name] = place.to_dict()
+        if sharding.zero is None:
+            shapes[name] = sharding.part_shape(records[name].shape)
+        else:
+            span = sharding.zero.span(place.data_rank)
             shapes[name] = (span.stop - span.start,)
     return safetensors_header(shapes, {_PLACES: json.dumps(places)})
 
 
 def merge(source: Path, out: Path) -> RunState:
-    """Without a manifest, as when another tool has written the shards, nothing is checksummed."""
-    paths, carried = sorted(source.glob("*.safetensors")), {}
+    """Join the shard files in `source` into a checkpoint at `out`, and return its state.
+
+    If there is no manifest, as when another tool has rewritten the shards, nothing is checksummed.
+    """
+    paths, assets = sorted(source.glob("*.safetensors")), {}
     if (source / MANIFEST).exists():
-        listed = Checkpoint.open(source)
-        if listed.manifest.kind != "shards":
+        checkpoint = Checkpoint.open(source)
+        if checkpoint.manifest.kind != "shards":
             raise UserError(f"{source} is a checkpoint already. merge takes what split wrote.")
-        listed.require_checksums()
-        carried = listed.files
-        paths = [source / name for name in listed.tensor_files if name not in carried]
+        checkpoint.require_checksums()
+        assets = checkpoint.read_assets()
+        paths = [source / name for name in checkpoint.payload_files if name not in assets]
     elif not paths:
         raise UserError(f"{source} has no .safetensors files. merge takes what split wrote.")
     state = read_json(source, STATE, RunState)
     records = read_json(source, TENSORS, dict[str, TensorRecord])
-    with contextlib.ExitStack() as stack:
-        files = {path: stack.enter_context(opened(path)) for path in paths}
-        places = {path: _places(path, file) for path, file in files.items()}
 
-        def fetch(name: str) -> Tensor:
+    with contextlib.ExitStack() as stack:
+        files = {path: stack.enter_context(open_safetensors(path)) for path in paths}
+        places = {path: _read_places(path, file) for path, file in files.items()}
+
+        def merge_tensor(name: str) -> Tensor:
             try:
-                whole = merge_param(
+                merged = merge_param(
                     Shard(file.get_tensor(name), Place.from_dict(places[path][name]))
                     for path, file in files.items()
                     if name in places[path]
                 )
             except ShardError as error:
                 raise UserError(f"Cannot merge {name} of {source}: {error}.") from None
-            if whole.shape != torch.Size(shape := records[name].shape):
-                raise UserError(f"{name} merges to {tuple(whole.shape)}; {TENSORS} says {shape}.")
-            return whole
+            if merged.shape != torch.Size(shape := records[name].shape):
+                raise UserError(f"{name} merges to {tuple(merged.shape)}; {TENSORS} says {shape}.")
+            return merged
 
-        with new_folder(out) as folder:
-            write_alone(folder, records, fetch, state, carried)
+        with atomic_folder(out) as folder:
+            save_unsharded(folder, records, merge_tensor, state, assets)
     return state
 
 
-def _places(path: Path, file: Any) -> dict[str, Any]:
+def _read_places(path: Path, file: Any) -> dict[str, Any]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         places = dict(json.loads(file.metadata()[_PLACES]))
         if places.keys() == set(file.keys()):

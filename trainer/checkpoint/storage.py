@@ -1,6 +1,12 @@
-"""Storage for `torch.distributed.checkpoint`: a safetensors file for each rank, and JSON.
+"""Saves and loads slices of global tensors through `torch.distributed.checkpoint` (DCP).
 
-Its own storage pickles, and checks nothing that it reads.
+DCP has two extension points, and we supply both:
+
+- The *planners* tell DCP which slice of each global tensor this rank holds. On saving, DCP checks
+  that all ranks' slices tile each tensor. On loading, it works out which stored chunks overlap
+  each slice, which is what lets a run resume in another layout.
+- The *storage* writes a safetensors file for each rank, and JSON. DCP's default storage pickles
+  its metadata and has no checksums.
 """
 
 import contextlib
@@ -11,37 +17,151 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
-from meshmoe.trainer.checkpoint.planners import FP32, LoadPieces, Piece, SavePieces
-from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, require_whole
-from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header, seal
+from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, raise_if_damaged
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header, write_metadata
 from meshmoe.trainer.errors import UserError
 
+_FP32 = TensorProperties(dtype=torch.float32)
 
-def as_bytes(tensor: Tensor) -> memoryview:
+
+class TensorSlice(NamedTuple):
+    """A local tensor, and its position in the global tensor of which it is a slice."""
+
+    tensor: Tensor
+    offsets: tuple[int, ...]
+    global_shape: tuple[int, ...]
+    axes: tuple[str, ...]
+
+    @property
+    def dcp_chunk(self) -> dcp.ChunkStorageMetadata:
+        """The slice's offsets and sizes, as DCP takes them."""
+        return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
+
+
+def save_distributed(
+    folder: Path,
+    slices: Mapping[str, TensorSlice],
+    state: RunState,
+    group: dist.ProcessGroup,
+    assets: Mapping[str, bytes],
+) -> None:
+    """Write a checkpoint from every rank's slices. A collective: rank 0's `state` is saved."""
+    writer = _Writer(folder, group.rank(), slices, state, assets)
+    planner = _SavePlanner(slices, lambda name: slices[name].tensor)
+    with _unwrapped_errors():
+        dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
+
+
+def save_unsharded(
+    folder: Path,
+    tensors: Mapping[str, TensorRecord],
+    fetch: Callable[[str], Tensor],
+    state: RunState,
+    assets: Mapping[str, bytes],
+) -> None:
+    """Write a checkpoint from one process, calling `fetch` for one global tensor at a time."""
+    slices = {name: _empty_global(record, "meta") for name, record in tensors.items()}
+    writer = _Writer(folder, 0, slices, state, assets)
+    with _single_process():
+        dcp.save({}, storage_writer=writer, planner=_SavePlanner(slices, fetch), no_dist=True)
+
+
+def load_slices(checkpoint: Checkpoint, slices: Mapping[str, TensorSlice]) -> None:
+    """Fill the slices in place. It reads only what they cover, and needs no communication."""
+    shapes = {name: record.shape for name, record in checkpoint.tensors.items()}
+    absent = [name for name, one in slices.items() if shapes.get(name) != one.global_shape]
+    raise_if_damaged(checkpoint.folder, [f"{TENSORS} has no {n} of its shape" for n in absent])
+
+    reader = _Reader(checkpoint, list(slices))
+    with _single_process():
+        dcp.load({}, storage_reader=reader, planner=_LoadPlanner(slices), no_dist=True)
+    # DCP silently leaves alone any elements that no chunk covers.
+    unfilled = [n for n, one in slices.items() if reader.elements_read[n] != one.tensor.numel()]
+    raise_if_damaged(checkpoint.folder, [f"the chunks of {n} do not tile it" for n in unfilled])
+
+
+def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
+    """Return one global tensor of a checkpoint, on the CPU."""
+    target = _empty_global(checkpoint.tensors[name], "cpu")
+    load_slices(checkpoint, {name: target})
+    return target.tensor
+
+
+def fp32_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's values as little-endian fp32, without a copy where possible."""
     values = tensor.to("cpu", torch.float32).contiguous().view(-1).numpy()
     return values.astype("<f4", copy=False).view("u1").data
 
 
-def _done(value: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(value)
-    return future
+@contextlib.contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """Open a safetensors file, and raise `Damaged` for any error in reading it."""
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise Damaged(f"{path} cannot be read as safetensors: {error}.") from None
 
 
-class _AsPlanned:
-    """The steps of the storage protocol for which there is nothing to do."""
+class _SavePlanner(dcp.DefaultSavePlanner):
+    """Plans one write for each non-empty slice. Its base class checks the tiling."""
+
+    def __init__(self, slices: Mapping[str, TensorSlice], fetch: Callable[[str], Tensor]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._slices, self._fetch = slices, fetch
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = [
+            dcp.WriteItem(
+                MetadataIndex(name, one.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(one.dcp_chunk, _FP32, torch.Size(one.global_shape)),
+            )
+            for name, one in self._slices.items()
+            if one.tensor.numel()
+        ]
+        return dcp.SavePlan(items)
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._fetch(write_item.index.fqn)
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Plans one read for each overlap between a wanted slice and a stored chunk."""
+
+    def __init__(self, slices: Mapping[str, TensorSlice]) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._slices = {name: one for name, one in slices.items() if one.tensor.numel()}
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        assert self.metadata is not None
+        stored: Any = self.metadata.state_dict_metadata
+        items = []
+        for name, one in self._slices.items():
+            items += create_read_items_for_chunk_list(name, stored[name], [one.dcp_chunk])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._slices[index.fqn].tensor
+
+
+class _NoPlanChanges:
+    """The steps of DCP's storage protocol in which we have nothing to do."""
 
     def reset(self, checkpoint_id: object = None) -> None: ...
 
@@ -56,39 +176,41 @@ class _AsPlanned:
         return True
 
 
-class _Writer(_AsPlanned, dcp.StorageWriter):
+class _Writer(_NoPlanChanges, dcp.StorageWriter):
+    """Every rank writes its file in `write_data`, and then rank 0 writes the JSON in `finish`."""
+
     def __init__(
         self,
         folder: Path,
         rank: int,
-        pieces: Mapping[str, Piece],
+        slices: Mapping[str, TensorSlice],
         state: RunState,
-        carried: Mapping[str, bytes],
+        assets: Mapping[str, bytes],
     ) -> None:
-        self._folder, self._pieces, self._state, self._carried = folder, pieces, state, carried
-        self._name = f"rank-{rank:05d}.safetensors"
+        self._folder, self._slices, self._state, self._assets = folder, slices, state, assets
+        self._file_name = f"rank-{rank:05d}.safetensors"
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        pieces = {item.index.fqn: self._pieces[item.index.fqn] for item in plan.items}
-        # As torch's HuggingFaceStorageReader wants them, so that it can read the folder too.
-        places = {name: {"saved_offsets": piece.offsets} for name, piece in pieces.items()}
-        shapes = {name: piece.tensor.shape for name, piece in pieces.items()}
-        header = safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(places)})
-        file = ChecksummedFile(self._folder / self._name, header)
+        slices = {item.index.fqn: self._slices[item.index.fqn] for item in plan.items}
+        # With this metadata, torch's HuggingFaceStorageReader can read the folder too.
+        sharding_info = {name: {"saved_offsets": one.offsets} for name, one in slices.items()}
+        shapes = {name: one.tensor.shape for name, one in slices.items()}
+        header = safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(sharding_info)})
+        file = ChecksummedFile(self._folder / self._file_name, header)
         for item in plan.items:
-            file.append(as_bytes(planner.resolve_data(item)))
-        record, results = file.finish(), []
-        for item, piece in zip(plan.items, pieces.values(), strict=True):
-            chunk = Chunk(self._name, piece.offsets, tuple(piece.tensor.shape))
-            results.append(
-                WriteResult(item.index, piece.tensor.nbytes, (chunk, piece.axes, record))
-            )
+            file.append(fp32_bytes(planner.resolve_data(item)))
+        record = file.finish()
+
+        results = []
+        for item, one in zip(plan.items, slices.values(), strict=True):
+            chunk = Chunk(self._file_name, one.offsets, tuple(one.tensor.shape))
+            results.append(WriteResult(item.index, one.tensor.nbytes, (chunk, one.axes, record)))
         if not results:
             file.path.unlink()
-        return _done(results)
+        return _completed(results)
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
         files: dict[str, FileRecord] = {}
@@ -100,58 +222,65 @@ class _Writer(_AsPlanned, dcp.StorageWriter):
             chunks.setdefault(result.index.fqn, []).append(chunk)
         if unseen := [name for name in files if not (self._folder / name).exists()]:
             raise UserError(f"rank 0 cannot see {unseen[0]}, so run_dir is not shared by all nodes")
-        tensors = {
-            name: TensorRecord(tuple(metadata.state_dict_metadata[name].size), axes[name], (*own,))
-            for name, own in sorted(chunks.items())
-        }
-        seal(self._folder, "checkpoint", files, self._state, tensors, self._carried)
+        tensors = {}
+        for name in sorted(chunks):
+            shape = tuple(metadata.state_dict_metadata[name].size)
+            tensors[name] = TensorRecord(shape, axes[name], tuple(chunks[name]))
+        write_metadata(self._folder, "checkpoint", files, self._state, tensors, self._assets)
 
 
-class _Reader(_AsPlanned, dcp.StorageReader):
+class _Reader(_NoPlanChanges, dcp.StorageReader):
+    """Reads the named tensors of a checkpoint, and counts the elements that it fills."""
+
     def __init__(self, checkpoint: Checkpoint, names: list[str]) -> None:
         self._folder = checkpoint.folder
         self._tensors = {name: checkpoint.tensors[name] for name in names}
+        self.elements_read: Counter[str] = Counter()
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        def stored(record: TensorRecord) -> dcp.TensorStorageMetadata:
-            boxes = [(torch.Size(c.offsets), torch.Size(c.sizes)) for c in record.chunks]
-            chunks = list(itertools.starmap(dcp.ChunkStorageMetadata, boxes))
-            return dcp.TensorStorageMetadata(FP32, torch.Size(record.shape), chunks)
+        def describe(record: TensorRecord) -> dcp.TensorStorageMetadata:
+            chunks = [
+                dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes))
+                for chunk in record.chunks
+            ]
+            return dcp.TensorStorageMetadata(_FP32, torch.Size(record.shape), chunks)
 
-        return dcp.Metadata({name: stored(record) for name, record in self._tensors.items()})
+        return dcp.Metadata({name: describe(record) for name, record in self._tensors.items()})
 
     def set_up_storage_reader(self, metadata: Any, *args: Any, **kwargs: Any) -> None: ...
 
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
-        self.elements: Counter[str] = Counter()
         by_file: dict[str, list[dcp.ReadItem]] = {}
         for item in plan.items:
-            where = item.storage_index
-            assert where.index is not None
-            by_file.setdefault(self._tensors[where.fqn].chunks[where.index].file, []).append(item)
-            self.elements[where.fqn] += math.prod(item.lengths)
-        for name, items in by_file.items():
-            with waiting_for_disk, opened(self._folder / name) as file:
+            name, chunk = item.storage_index.fqn, item.storage_index.index
+            assert chunk is not None
+            by_file.setdefault(self._tensors[name].chunks[chunk].file, []).append(item)
+            self.elements_read[name] += math.prod(item.lengths)
+        for file_name, items in by_file.items():
+            with waiting_for_disk, open_safetensors(self._folder / file_name) as file:
                 for item in items:
-                    box = zip(item.storage_offsets, item.lengths, strict=True)
-                    part = tuple(slice(start, start + size) for start, size in box)
-                    planner.resolve_tensor(item).copy_(file.get_slice(item.storage_index.fqn)[part])
+                    spans = zip(item.storage_offsets, item.lengths, strict=True)
+                    index = tuple(slice(start, start + size) for start, size in spans)
+                    values = file.get_slice(item.storage_index.fqn)[index]
+                    planner.resolve_tensor(item).copy_(values)
                     note_progress()
-        return _done(None)
+        return _completed(None)
+
+
+def _empty_global(record: TensorRecord, device: str) -> TensorSlice:
+    tensor = torch.empty(record.shape, device=device)
+    return TensorSlice(tensor, (0,) * tensor.ndim, record.shape, record.axes)
+
+
+def _completed(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise Damaged(f"{path} cannot be read as safetensors: {error}.") from None
-
-
-@contextlib.contextmanager
-def _first_failure() -> Iterator[None]:
-    """torch gives every rank all ranks' errors, in a wrapper that is no `Exception`."""
+def _unwrapped_errors() -> Iterator[None]:
+    """Raise the lowest rank's error. DCP wraps all ranks' errors in a `BaseException`."""
     try:
         yield
     except dcp.CheckpointException as wrapper:
@@ -160,60 +289,7 @@ def _first_failure() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    with warnings.catch_warnings(), _first_failure():
+def _single_process() -> Iterator[None]:
+    with warnings.catch_warnings(), _unwrapped_errors():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         yield
-
-
-def write_together(
-    folder: Path,
-    pieces: Mapping[str, Piece],
-    state: RunState,
-    group: dist.ProcessGroup,
-    carried: Mapping[str, bytes],
-) -> None:
-    """A collective. Rank 0's `state` and `carried` files are those that are kept."""
-    writer = _Writer(folder, group.rank(), pieces, state, carried)
-    planner = SavePieces(pieces, lambda name: pieces[name].tensor)
-    with _first_failure():
-        dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
-
-
-def write_alone(
-    folder: Path,
-    tensors: Mapping[str, TensorRecord],
-    fetch: Callable[[str], Tensor],
-    state: RunState,
-    carried: Mapping[str, bytes],
-) -> None:
-    """`fetch` is asked for one whole tensor at a time."""
-    pieces = {name: _whole(record, "meta") for name, record in tensors.items()}
-    writer = _Writer(folder, 0, pieces, state, carried)
-    with _alone():
-        dcp.save({}, storage_writer=writer, planner=SavePieces(pieces, fetch), no_dist=True)
-
-
-def read_into(checkpoint: Checkpoint, pieces: Mapping[str, Piece]) -> None:
-    """Reads only what the pieces cover, with no other rank's help."""
-    shapes = {name: record.shape for name, record in checkpoint.tensors.items()}
-    unfit = [name for name, piece in pieces.items() if shapes.get(name) != piece.whole_shape]
-    require_whole(checkpoint.folder, [f"{TENSORS} has no {name} of its shape" for name in unfit])
-    reader = _Reader(checkpoint, list(pieces))
-    with _alone():
-        dcp.load({}, storage_reader=reader, planner=LoadPieces(pieces), no_dist=True)
-    short = [
-        name for name, piece in pieces.items() if reader.elements[name] != piece.tensor.numel()
-    ]
-    require_whole(checkpoint.folder, [f"the chunks of {name} do not tile it" for name in short])
-
-
-def read_whole(checkpoint: Checkpoint, name: str) -> Tensor:
-    piece = _whole(checkpoint.tensors[name], "cpu")
-    read_into(checkpoint, {name: piece})
-    return piece.tensor
-
-
-def _whole(record: TensorRecord, device: str) -> Piece:
-    tensor = torch.empty(record.shape, device=device)
-    return Piece(tensor, (0,) * tensor.ndim, record.shape, record.axes)

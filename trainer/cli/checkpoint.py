@@ -1,52 +1,66 @@
-"""`meshmoe checkpoint`"""
+"""`meshmoe checkpoint`: inspects, exports, splits and merges checkpoints.
+
+Each action imports torch only after it has checked its PATH, so that mistakes are refused at once.
+"""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
-from meshmoe.trainer.checkpoint.reading import Checkpoint, require_whole
+from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged
 from meshmoe.trainer.cli.arguments import Parser, at_least, local, size
 from meshmoe.trainer.config.fields import DTYPE_NAMES
-from meshmoe.trainer.display import human, human_bytes
+from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import listed
+
+_CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(prog="meshmoe checkpoint")
     actions = parser.add_subparsers(required=True, metavar="{inspect,export,split,merge}")
-    whole = "a checkpoint, or a run's folder for its newest"
-    for action, does, path in (
-        (_inspect, "show the step, the layout, the sizes and whether the checksums hold", whole),
-        (_export, "write a Hugging Face model, for transformers and for servers", whole),
-        (_split, "write a safetensors file for each rank of another layout", whole),
-        (_merge, "join such files into a checkpoint that resumes", "a folder that split wrote"),
-    ):
-        own = actions.add_parser(action.__name__.lstrip("_"), help=does, description=does)
-        own.set_defaults(action=action)
-        own.add_argument("path", type=local, metavar="PATH", help=path)
-        if action is not _inspect:
-            own.add_argument("out", type=local, metavar="OUT", help="a new folder")
-        if action is _export:
-            kinds = {
-                "choices": [*DTYPE_NAMES, *DTYPE_NAMES.values()],
-                "metavar": "{bf16,fp16,fp32}",
-            }
-            own.add_argument("--dtype", help="default: the run's precision", **kinds)  # type: ignore[arg-type]
-            own.add_argument(
-                "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
-            )
-            own.add_argument(
-                "--transformers-only",
-                action="store_true",
-                help="neither convert nor refuse what vLLM would compute wrongly",
-            )
-        if action is _split:
-            for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
-                own.add_argument(
-                    flag, type=at_least(1, 4096), default=1, metavar="N", help=f"{kind} ranks"
-                )
+
+    def add_action(
+        name: str, run: Callable[[argparse.Namespace], None], does: str, path: str
+    ) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=does, description=does)
+        action.set_defaults(action=run)
+        action.add_argument("path", type=local, metavar="PATH", help=path)
+        return action
+
+    does = "show the step, the layout, the sizes and whether the checksums hold"
+    add_action("inspect", _inspect, does, _CHECKPOINT_OR_RUN)
+    does = "write a Hugging Face model, for transformers and for servers"
+    export = add_action("export", _export, does, _CHECKPOINT_OR_RUN)
+    does = "write a safetensors file for each rank of another layout"
+    split = add_action("split", _split, does, _CHECKPOINT_OR_RUN)
+    does = "join such files into a checkpoint that resumes"
+    merge = add_action("merge", _merge, does, "a folder that split wrote")
+
+    for action in (export, split, merge):
+        action.add_argument("out", type=local, metavar="OUT", help="a new folder")
+    export.add_argument(
+        "--dtype",
+        choices=[*DTYPE_NAMES, *DTYPE_NAMES.values()],
+        metavar="{bf16,fp16,fp32}",
+        help="default: the run's precision",
+    )
+    export.add_argument(
+        "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
+    )
+    export.add_argument(
+        "--transformers-only",
+        action="store_true",
+        help="neither convert nor refuse what vLLM would compute wrongly",
+    )
+    for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
+        split.add_argument(
+            flag, type=at_least(1, 4096), default=1, metavar="N", help=f"{kind} ranks"
+        )
+
     args = parser.parse_args(list(argv))
     args.action(args)
     return 0
@@ -55,56 +69,65 @@ def main(argv: Sequence[str]) -> int:
 def _inspect(args: argparse.Namespace) -> None:
     newest, *older = history.candidates("PATH", args.path)
     checkpoint = Checkpoint.open(newest)
+    rows = _describe(checkpoint)
+    if older:
+        rows.append(("older", listed(path.name for path in older)))
+    # Checksumming can take minutes, so show the rest first.
+    print(*table(rows, "ll"), sep="\n", flush=True)
+    problems = checkpoint.find_damage(checkpoint.payload_files)
+    verdict = f"{len(problems)} FAILED" if problems else "ok, all match"
+    print(*table([("checksums", verdict)], "ll"), flush=True)
+    raise_if_damaged(newest, problems)
+
+
+def _describe(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     state, manifest = checkpoint.state, checkpoint.manifest
-    lines = {
-        "folder": f"{newest}: {manifest.kind}, format {manifest.format}",
-        "step": f"{state.step} of {state.config['train']['steps']}: {state.tokens:,} tokens, "
-        f"{state.data[TRAINING_DATA].samples:,} samples",
-        "layout": f"\n{'':<11}".join(
-            f"{view}: {' x '.join(f'{axis} {size}' for axis, size in axes.items())}"
-            for view, axes in state.layout.items()
-        ),
-    }
-    if mixed := state.config["data"].get("sources"):
-        lines["sources"] = ", ".join(f"{n} {state.data[DATA_SOURCE + n].samples:,}" for n in mixed)
+    steps, samples = state.config["train"]["steps"], state.data[TRAINING_DATA].samples
+    meshes = [
+        f"{view}: {' x '.join(f'{axis} {size}' for axis, size in axes.items())}"
+        for view, axes in state.layout.items()
+    ]
+    rows = [
+        ("folder", f"{checkpoint.folder}: {manifest.kind}, format {manifest.format}"),
+        ("step", f"{state.step} of {steps}: {state.tokens:,} tokens, {samples:,} samples"),
+        ("layout", "\n".join(meshes)),
+    ]
+    if sources := state.config["data"].get("sources"):
+        counts = (f"{name} {state.data[DATA_SOURCE + name].samples:,}" for name in sources)
+        rows.append(("sources", listed(counts)))
     for label, prefix in (("weights", MODEL), ("optimizer", OPTIMIZER)):
         sizes = [one.bytes for name, one in checkpoint.tensors.items() if name.startswith(prefix)]
-        lines[label] = (
-            f"{len(sizes)} tensors, {human(sum(sizes) / 4)} values, {human_bytes(sum(sizes))}"
-        )
+        values = human(sum(sizes) / 4)
+        rows.append((label, f"{len(sizes)} tensors, {values} values, {human_bytes(sum(sizes))}"))
     total = sum(record.bytes for record in manifest.files.values())
-    lines["files"] = f"{len(manifest.files)}, {human_bytes(total)}"
-    if older:
-        lines["older"] = listed(path.name for path in older)
-    print(*(f"{label:<11}{text}" for label, text in lines.items()), sep="\n", flush=True)
-    faults = checkpoint.faults(checkpoint.tensor_files)
-    print(f"{'checksums':<11}{f'{len(faults)} FAILED' if faults else 'ok, all match'}", flush=True)
-    require_whole(newest, faults)
+    return [*rows, ("files", f"{len(manifest.files)}, {human_bytes(total)}")]
 
 
 def _export(args: argparse.Namespace) -> None:
-    checkpoint = history.newest_checked(args.path)
+    checkpoint = history.newest_verified(args.path)
     from meshmoe.trainer.pretrained.export import export
 
     out = Path(args.out).expanduser()
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
-    done = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm)
+    summary = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm)
+    files = "file" if summary.num_files == 1 else "files"
     print(
-        f"Exported step {checkpoint.state.step} to {args.out} as {done.family.architecture}: "
-        f"{human_bytes(done.bytes)} of {done.dtype} in {done.shards} file{'s' * (done.shards > 1)}"
+        f"Exported step {checkpoint.state.step} to {args.out} as {summary.family.architecture}: "
+        f"{human_bytes(summary.bytes)} of {summary.dtype} in {summary.num_files} {files}"
     )
-    for note in done.notes:
+    for note in summary.notes:
         print(note)
 
 
 def _split(args: argparse.Namespace) -> None:
-    checkpoint = history.newest_checked(args.path)
-    from meshmoe.trainer.checkpoint.split import Sizes, split
+    checkpoint = history.newest_verified(args.path)
+    from meshmoe.trainer.checkpoint.split import SplitLayout, split
 
-    sizes = Sizes(args.tp, args.ep, args.zero)
-    split(checkpoint, Path(args.out), sizes)
-    step, files = checkpoint.state.step, len(sizes.file_names())
-    print(f"Split step {step} into {files} shard file{'s' * (files > 1)} in {args.out}")
+    layout = SplitLayout(args.tp, args.ep, args.zero)
+    split(checkpoint, Path(args.out), layout)
+    count = len(layout.file_names())
+    files = "file" if count == 1 else "files"
+    print(f"Split step {checkpoint.state.step} into {count} shard {files} in {args.out}")
 
 
 def _merge(args: argparse.Namespace) -> None:
@@ -112,4 +135,4 @@ def _merge(args: argparse.Namespace) -> None:
     from meshmoe.trainer.checkpoint.split import merge
 
     state = merge(source, Path(args.out))
-    print(f"Merged step {state.step}. To go on from it: checkpoint.resume_from={args.out}")
+    print(f"Merged step {state.step}. To resume from it: checkpoint.resume_from={args.out}")

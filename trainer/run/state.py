@@ -1,4 +1,7 @@
-"""A live run as a checkpoint sees it: named pieces of whole tensors, and a little JSON."""
+"""Converts between a live run and a checkpoint: named slices of global tensors, and a `RunState`.
+
+Slices are described by their global offsets, so nothing saved depends on the parallel layout.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,37 +21,40 @@ from meshmoe.trainer.checkpoint.format import (
     LossScaleState,
     RunState,
 )
-from meshmoe.trainer.checkpoint.planners import Piece
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.storage import read_into
+from meshmoe.trainer.checkpoint.storage import TensorSlice, load_slices
 from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.engine.loop import Run, StepResult
 from meshmoe.trainer.metrics.rows import finite
 from meshmoe.trainer.parallel.plans import select_frozen
 
 
-def _pieces(run: Run) -> Iterator[tuple[str, Piece, bool]]:
-    """All that this rank holds, and whether it is the one to write each. Replicas take turns."""
-    model, states = run.stepper.model, run.stepper.optimizer.state
+def _local_slices(run: Run) -> Iterator[tuple[str, TensorSlice, bool]]:
+    """Yield the name of each slice on this rank, the slice, and whether this rank writes it."""
+    model, optimizer_state = run.stepper.model, run.stepper.optimizer.state
     for index, shard in enumerate(model.shards):
-        piece = Piece(shard.weight, shard.offsets, shard.shape, shard.spec.axes)
-        writes = index % shard.replicas == shard.replica
-        yield f"{MODEL}{shard.name}", piece, writes
-        for key, tensor in states.get(shard.name, {}).items():
-            yield f"{OPTIMIZER}{shard.name}/{key}", piece._replace(tensor=tensor), writes
+        weight = TensorSlice(shard.weight, shard.offsets, shard.shape, shard.spec.axes)
+        writes = index % shard.replicas == shard.replica  # replicas take turns, to spread the I/O
+        yield f"{MODEL}{shard.name}", weight, writes
+        for key, tensor in optimizer_state.get(shard.name, {}).items():
+            yield f"{OPTIMIZER}{shard.name}/{key}", weight._replace(tensor=tensor), writes
+    # Buffers are replicated within a pipeline stage, so its first rank writes them.
     for name, buffer in model.buffers().items():
-        whole, axis = torch.atleast_1d(buffer), "choice" if name.endswith(ROUTER_BIAS) else PLAIN
-        piece = Piece(whole, (0,) * whole.ndim, tuple(whole.shape), (axis,) * whole.ndim)
-        yield f"{MODEL}{name}", piece, model.meshes["stage"].rank == 0
+        tensor = torch.atleast_1d(buffer)
+        axes = ("choice" if name.endswith(ROUTER_BIAS) else PLAIN,) * tensor.ndim
+        unsharded = TensorSlice(tensor, (0,) * tensor.ndim, tuple(tensor.shape), axes)
+        yield f"{MODEL}{name}", unsharded, model.meshes["stage"].rank == 0
 
 
-def pieces_to_write(run: Run) -> dict[str, Piece]:
-    return {name: piece for name, piece, writes in _pieces(run) if writes}
+def slices_to_save(run: Run) -> dict[str, TensorSlice]:
+    """Return the slices that this rank writes, as views of the live tensors."""
+    return {name: local for name, local, writes in _local_slices(run) if writes}
 
 
-def describe_state(
+def capture_state(
     run: Run, result: StepResult, eval_loss: float | None, tokens: int, wandb_id: str
 ) -> RunState:
+    """Return everything but the tensors that a checkpoint after this step holds."""
     job, scale = run.job, run.stepper.loss_scale
     config = job.resolved_config()
     batch = config.train.global_batch_size
@@ -83,29 +89,34 @@ def _data_counts(run: Run, samples: int) -> dict[str, DataCount]:
     for name, count in mixture.counts(samples).items():
         tokens = mixture.sources[name].tokens
         counts[DATA_SOURCE + name] = DataCount(count, tokens.fingerprint, tokens.checksum)
-    former = run.start.former.items()
-    return counts | {FORMER_SOURCE + known: DataCount(count, known) for known, count in former}
+    for fingerprint, count in run.start.former.items():
+        counts[FORMER_SOURCE + fingerprint] = DataCount(count, fingerprint)
+    return counts
 
 
-def _frozen_in(run: Run, state: RunState | None) -> list[str]:
+def _previously_frozen(run: Run, state: RunState | None) -> list[str]:
     patterns = state.config["train"].get("freeze") if state else None
     return select_frozen(skeleton(run.job.config.model), patterns) if patterns else []
 
 
 def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
-    """Without `state`, only the weights and the routers' bias."""
-    stepper, saved = run.stepper, checkpoint.tensors
-    same_rule = state and state.config["optimizer"]["kind"] == run.job.config.optimizer.kind
-    thawed = tuple(f"{OPTIMIZER}{name}{end}" for name in _frozen_in(run, state) for end in "./")
-    pieces = {}
-    for name, piece, _ in _pieces(run):
-        # What the run has only now turned on or thawed starts from zero.
-        optional = name.endswith((ROUTER_BIAS, "/momentum")) or name.startswith(thawed)
-        new = optional and name not in saved
-        if not new and (same_rule or name.startswith(MODEL)):
-            pieces[name] = piece
-    read_into(checkpoint, pieces)
-    if state and same_rule:
+    """Load a checkpoint into the run. Without `state`, load only the weights and buffers."""
+    stepper = run.stepper
+    same_optimizer = state and state.config["optimizer"]["kind"] == run.job.config.optimizer.kind
+    frozen = tuple(
+        f"{OPTIMIZER}{name}{end}" for name in _previously_frozen(run, state) for end in "./"
+    )
+    slices = {}
+    for name, local, _ in _local_slices(run):
+        # A router bias, momentum or parameter that has only now been turned on or unfrozen has no
+        # saved state, and starts from zero. Anything else that is missing is damage.
+        optional = name.endswith((ROUTER_BIAS, "/momentum")) or name.startswith(frozen)
+        if optional and name not in checkpoint.tensors:
+            continue
+        if same_optimizer or name.startswith(MODEL):
+            slices[name] = local
+    load_slices(checkpoint, slices)
+    if state and same_optimizer:
         stepper.optimizer.updates.fill_(state.optimizer_updates)
     if state and state.loss_scale and stepper.loss_scale.dynamic:
         stepper.loss_scale.value.fill_(state.loss_scale.value)

@@ -1,3 +1,5 @@
+"""Reference runs that the checkpoint tests share."""
+
 import contextlib
 
 import pytest
@@ -6,13 +8,13 @@ from tests.trainer.checkpoint.helpers import run
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
-    """`unbroken(overrides)` is the folder and the rows of a whole run. Do not change the folder."""
+def uninterrupted(tmp_path_factory):
+    """Given overrides, returns the folder and metrics of a finished run. Treat it as read-only."""
     runs = {}
 
     def get(overrides=""):
         if overrides not in runs:
-            folder = tmp_path_factory.mktemp("unbroken")
+            folder = tmp_path_factory.mktemp("uninterrupted")
             with contextlib.chdir(folder):
                 runs[overrides] = folder / "run", run(folder / "run", overrides)
         return runs[overrides]

@@ -1,3 +1,5 @@
+"""Helpers to run a six-step job, and to read and tamper with its checkpoints."""
+
 import hashlib
 import json
 import shutil
@@ -9,7 +11,7 @@ from safetensors import safe_open
 from benchmarks.soak import learnt
 from tests.helpers import small_run
 
-# A bias, jitter and evaluation, so that all of a run's state counts.
+# A bias, jitter and evaluation, so that every part of a run's state matters.
 SIX = (
     "train.steps=6 checkpoint.every=3 checkpoint.keep=null router=sigmoid_bias "
     "model.moe.router.jitter=0.05 eval.every=2 eval.batches=1"
@@ -35,15 +37,17 @@ def killed_before_the_last_save(source, folder):
 
 
 def tensors(folder):
-    """Whole, and read as docs/checkpoint-format.md says, with none of our code."""
-    whole = {}
+    """Return the global tensors, read as docs/checkpoint-format.md says, with none of our code."""
+    merged = {}
     for name, record in json.loads(Path(folder, "tensors.json").read_text()).items():
-        whole[name] = torch.full(record["shape"], torch.nan)
+        merged[name] = torch.full(record["shape"], torch.nan)
         for chunk in record["chunks"]:
-            box = zip(chunk["offsets"], chunk["sizes"], strict=True)
+            spans = zip(chunk["offsets"], chunk["sizes"], strict=True)
             with safe_open(Path(folder, chunk["file"]), "pt") as file:
-                whole[name][tuple(slice(at, at + size) for at, size in box)] = file.get_tensor(name)
-    return whole
+                merged[name][tuple(slice(at, at + size) for at, size in spans)] = file.get_tensor(
+                    name
+                )
+    return merged
 
 
 def assert_same_tensors(one, other):
@@ -55,7 +59,7 @@ def state(folder):
 
 
 def rewrite(folder, name, content):
-    """Change a file and its entry in the manifest, as someone who meant to would."""
+    """Change a file, and update its entry in the manifest to match."""
     Path(folder, name).write_bytes(content)
     manifest = json.loads(Path(folder, "manifest.json").read_text())
     manifest["files"][name] = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}

@@ -1,4 +1,4 @@
-"""`meshmoe checkpoint`"""
+"""`meshmoe checkpoint inspect`, `split` and `merge`."""
 
 import json
 import shutil
@@ -28,18 +28,21 @@ def checkpoint(*command):
 
 
 @pytest.mark.parametrize("sizes", ["", "--tp 2 --ep 3 --zero 5", "--tp 4", "--zero 40"])
-def test_what_is_split_and_merged_is_the_same_checkpoint(unbroken, sizes):
-    source = step_folder(unbroken(EP4)[0], 3)
+def test_split_then_merge_gives_the_same_checkpoint(uninterrupted, sizes):
+    source = step_folder(uninterrupted(EP4)[0], 3)
     checkpoint("split", source, "shards", sizes)
     checkpoint("merge shards merged")
     assert_same_tensors("merged", source)
     assert Path("merged/state.json").read_bytes() == (source / "state.json").read_bytes()
 
 
-def test_a_shard_holds_its_ranks_part(unbroken):
-    source, _ = unbroken(EP4)
+def test_a_shard_holds_its_ranks_part(uninterrupted):
+    source, _ = uninterrupted(EP4)
     checkpoint("split", source, "shards --tp 2 --ep 3")
-    whole, own = tensors(step_folder(source, 6)), load_file("shards/zero0-ep1-tp1.safetensors")
+    unsharded, local = (
+        tensors(step_folder(source, 6)),
+        load_file("shards/zero0-ep1-tp1.safetensors"),
+    )
     parts = {
         "model/layers.0.moe.experts.w_in": (slice(4, 8), slice(None), slice(8, 16)),
         "optimizer/layers.0.moe.experts.w_out/exp_avg": (slice(4, 8), slice(None), slice(8, 16)),
@@ -49,11 +52,11 @@ def test_a_shard_holds_its_ranks_part(unbroken):
         "model/layers.0.moe.router.weight": slice(None),
     }
     for name, part in parts.items():
-        assert torch.equal(own[name], whole[name][part]), name
+        assert torch.equal(local[name], unsharded[name][part]), name
 
 
-def test_shards_in_any_order_merge_to_a_checkpoint_that_resumes(unbroken):
-    source, rows = unbroken(EP4)
+def test_shards_in_any_order_merge_to_a_checkpoint_that_resumes(uninterrupted):
+    source, rows = uninterrupted(EP4)
     checkpoint("split", step_folder(source, 3), "shards --tp 2 --ep 2 --zero 2")
     with pytest.raises(UserError, match="Run `meshmoe checkpoint merge`"):
         run("run", "checkpoint.resume_from=shards")
@@ -65,8 +68,8 @@ def test_shards_in_any_order_merge_to_a_checkpoint_that_resumes(unbroken):
     assert column(resumed, "loss") == pytest.approx(column(rows, "loss")[3:], abs=1e-5)
 
 
-def test_merge_names_what_is_wrong_and_writes_nothing(unbroken):
-    checkpoint("split", unbroken()[0], "shards --tp 2")
+def test_merge_names_what_is_wrong_and_writes_nothing(uninterrupted):
+    checkpoint("split", uninterrupted()[0], "shards --tp 2")
     last = Path("shards/zero0-ep0-tp1.safetensors")
 
     def refused(message):
@@ -76,14 +79,14 @@ def test_merge_names_what_is_wrong_and_writes_nothing(unbroken):
 
     with safe_open(last, "pt") as file:
         metadata = file.metadata()
-    own = {name: tensor.clone() for name, tensor in load_file(last).items()}
+    local = {name: tensor.clone() for name, tensor in load_file(last).items()}
     assert json.loads(metadata["places"])["model/head.weight"]["tensor_rank"] == 1
-    own["model/norm.weight"] += 1
-    save_file(own, last, metadata)
+    local["model/norm.weight"] += 1
+    save_file(local, last, metadata)
     refused(f"is damaged: {last.name}")
     Path("shards/manifest.json").unlink()
     refused("model/norm.weight .* replicas differ")
-    save_file(own, last)
+    save_file(local, last)
     refused("is no shard")
     last.write_bytes(b"")
     refused("cannot be read as safetensors")
@@ -106,15 +109,15 @@ def test_merge_names_what_is_wrong_and_writes_nothing(unbroken):
         ("", "required"),
     ],
 )
-def test_mistakes(unbroken, command, message):
-    shutil.copytree(unbroken()[0], "run")
+def test_bad_arguments_are_refused_and_nothing_is_written(uninterrupted, command, message):
+    shutil.copytree(uninterrupted()[0], "run")
     with pytest.raises(UserError, match=message):
         checkpoint(command)
     assert [path.name for path in Path().iterdir()] == ["run"]
 
 
-def test_inspect(unbroken, capsys):
-    shutil.copytree(unbroken(EP4)[0], "run")
+def test_inspect(uninterrupted, capsys):
+    shutil.copytree(uninterrupted(EP4)[0], "run")
     checkpoint("inspect run")
     shown = capsys.readouterr().out
     for text in ("format 1", "6 of 6: 2,304 tokens", "x expert 4", "ok, all match", "step-000003"):

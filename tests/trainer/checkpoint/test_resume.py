@@ -1,4 +1,4 @@
-"""A run that is resumed or branched learns what an unbroken one does."""
+"""A run that is resumed or branched learns what an uninterrupted one does."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.storage import write_together
+from meshmoe.trainer.checkpoint.storage import save_distributed
 from meshmoe.trainer.cli.train import train
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.data.position import Position, skips_ahead
@@ -20,7 +20,7 @@ from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train as steps_of
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.resume import agree_on_start
-from meshmoe.trainer.run.state import describe_state, pieces_to_write, restore
+from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
 from tests.helpers import CPU, NO_TRIAL, SMALL, column, compose, read_metrics, small_job, small_run
 from tests.trainer.checkpoint.helpers import (
     SIX,
@@ -48,11 +48,11 @@ FIXTURE = Path(__file__).parent / "format_1"
         pytest.param(f"device=cuda parallel.world_size=1 {NO_TRIAL}", marks=pytest.mark.gpu),
     ],
 )
-def test_the_same_layout_resumes_to_the_bit(unbroken, settings):
-    source, rows = unbroken(settings)
+def test_the_same_layout_resumes_bit_for_bit(uninterrupted, settings):
+    source, rows = uninterrupted(settings)
     resumed = run(killed_before_the_last_save(source, "run"), settings)
     assert column(resumed, "step") == [1, 2, 3, 4, 5, 6]
-    if "cuda" in settings:  # its attention adds up gradients in no fixed order
+    if "cuda" in settings:  # its attention accumulates gradients in no fixed order
         assert column(resumed, "loss") == pytest.approx(column(rows, "loss"), abs=1e-5)
         return
     assert resumed == rows
@@ -73,8 +73,8 @@ def test_the_same_layout_resumes_to_the_bit(unbroken, settings):
         "ep_plan.backend=reference",
     ],
 )
-def test_another_layout_resumes_within_1e_5(unbroken, layout, capfd):
-    source, rows = unbroken(EP4)
+def test_another_layout_resumes_within_1e_5(uninterrupted, layout, capfd):
+    source, rows = uninterrupted(EP4)
     resumed = run(killed_before_the_last_save(source, "run"), layout)
     assert column(resumed, "loss") == pytest.approx(column(rows, "loss"), abs=1e-5)
     assert column(resumed, "tokens") == column(rows, "tokens")
@@ -89,8 +89,8 @@ PADDED_AND_TIED = "model.vocab_size=301 model.tie_embeddings=true"
     "layout",
     ["parallel=ulysses2_ep2_fsdp", "", "parallel=tp2_etp2_fsdp parallel.tensor_parallel_size=4"],
 )
-def test_a_tensor_and_pipeline_checkpoint_resumes_on_other_axes(unbroken, layout):
-    source, rows = unbroken(f"parallel=pp2_tp2_fsdp {PADDED_AND_TIED}")
+def test_a_tensor_and_pipeline_checkpoint_resumes_on_other_axes(uninterrupted, layout):
+    source, rows = uninterrupted(f"parallel=pp2_tp2_fsdp {PADDED_AND_TIED}")
     resumed = run(killed_before_the_last_save(source, "run"), layout, PADDED_AND_TIED)
     for key in ("loss", "eval_loss"):
         assert column(resumed, key) == pytest.approx(column(rows, key), abs=1e-5)
@@ -102,22 +102,25 @@ def test_a_tensor_and_pipeline_checkpoint_resumes_on_other_axes(unbroken, layout
     ]
 
 
-def test_each_rank_writes_its_share_and_torch_reads_it_too(unbroken):
-    folder = step_folder(unbroken(EP4)[0], 6)
-    sizes, whole = [file.stat().st_size for file in folder.glob("*.safetensors")], tensors(folder)
-    assert len(sizes) == 4 and max(sizes) < 0.3 * sum(t.nbytes for t in whole.values())
-    loaded = {name: torch.zeros_like(tensor) for name, tensor in whole.items()}
+def test_each_rank_writes_its_shards_and_torch_can_read_them(uninterrupted):
+    folder = step_folder(uninterrupted(EP4)[0], 6)
+    sizes, unsharded = (
+        [file.stat().st_size for file in folder.glob("*.safetensors")],
+        tensors(folder),
+    )
+    assert len(sizes) == 4 and max(sizes) < 0.3 * sum(t.nbytes for t in unsharded.values())
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in unsharded.items()}
     with pytest.warns(UserWarning, match="single process"):
         dcp.load(loaded, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
-    torch.testing.assert_close(loaded, whole, rtol=0, atol=0)
+    torch.testing.assert_close(loaded, unsharded, rtol=0, atol=0)
 
 
 def expert_tensors(live):
     for shard in live.stepper.model.shards:
         if "expert" in shard.spec.axes:
-            own = shard.weight, *live.stepper.optimizer.state[shard.name].values()
+            local = shard.weight, *live.stepper.optimizer.state[shard.name].values()
             numbers = shard.offsets[0] + torch.arange(len(shard.weight))
-            for kind, tensor in enumerate(own):
+            for kind, tensor in enumerate(local):
                 yield tensor, (100 * kind + numbers).view(-1, *[1] * (tensor.ndim - 1))
 
 
@@ -126,8 +129,8 @@ def save_numbered_experts(job, folder):
     result = next(steps_of(live))
     for tensor, numbers in expert_tensors(live):
         tensor.copy_(numbers)
-    record = describe_state(live, result, None, 0, "id")
-    write_together(folder, pieces_to_write(live), record, dist.group.WORLD, {})
+    record = capture_state(live, result, None, 0, "id")
+    save_distributed(folder, slices_to_save(live), record, dist.group.WORLD, {})
 
 
 def experts_are_in_place(job, folder):
@@ -155,16 +158,16 @@ def first_tokens(job):
 
 @pytest.fixture
 def numbered(monkeypatch):
-    """The settings of data in which sample i is all i, and the samples read in this process."""
+    """Overrides for data in which every token of sample i is i, and a list of the samples read."""
     np.save("ids.npy", np.append(np.arange(240).repeat(16), 0))
     seen, training = [], Loader.training
 
-    def noting(*args):
+    def recording(*args):
         batches = training(*args)
         seen.extend(batches[0].tokens[:, 0].tolist())
         return batches
 
-    monkeypatch.setattr(Loader, "training", noting)
+    monkeypatch.setattr(Loader, "training", recording)
     return f"data=tokens data.path={Path('ids.npy').absolute()} data.eval_fraction=0", seen
 
 
@@ -173,11 +176,11 @@ def test_no_sample_is_skipped_or_repeated_at_another_data_size(ranks, numbered, 
     small_run(data, "run_dir=run train.steps=4")
     later = f"checkpoint.resume_from={tmp_path}/run parallel.world_size=4 train.steps=8"
     later += " train.global_batch_size=36"
-    rest = [token for own in ranks(4, first_tokens, small_job(data, later)) for token in own]
+    rest = [token for local in ranks(4, first_tokens, small_job(data, later)) for token in local]
     assert sorted(seen + rest) == list(range(240))
 
 
-def test_skip_steps_passes_over_batches_once(numbered):
+def test_skip_steps_skips_each_batch_once(numbered):
     data, seen = numbered
     settings = data, "run_dir=run data.shuffle=false data.skip_steps=[[2,4],[4,4]]"
     small_run(*settings, "train.steps=2")
@@ -192,7 +195,7 @@ def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
 
 
 @pytest.mark.parametrize("step", [2, 3, 5, 9])
-def test_a_range_that_is_widened_skips_what_a_run_planned_so_does(step):
+def test_an_extended_skip_range_matches_a_run_planned_with_it(step):
     samples = Position(skips=[(3, 4)]).first_sample(step, 1) + 1
     resumed = Position(step, samples, skips_ahead([(3, 8)], step, earlier=[[3, 4]]))
     assert resumed.first_sample(12, 1) == Position(skips=[(3, 8)]).first_sample(12, 1) == 17
@@ -213,8 +216,8 @@ def test_moved_data_is_the_same_and_a_branch_reads_other_data_from_its_start(num
     assert seen[::24] == [0, 24, 1]
 
 
-def test_a_branched_decay_is_the_run_that_was_planned_so(unbroken, capsys):
-    trunk, _ = unbroken("schedule=constant")
+def test_a_branched_decay_matches_a_run_planned_with_that_decay(uninterrupted, capsys):
+    trunk, _ = uninterrupted("schedule=constant")
     decay = "schedule=wsd schedule.decay_steps=4 train.steps=7"
     planned = run("planned", decay)
     shutil.copytree(step_folder(trunk, 3), "source")
@@ -232,8 +235,8 @@ def test_a_branched_decay_is_the_run_that_was_planned_so(unbroken, capsys):
         run("late", f"checkpoint.resume_from={trunk}")
 
 
-def test_init_from_takes_the_weights_only(unbroken):
-    source, _ = unbroken()
+def test_init_from_takes_the_weights_only(uninterrupted):
+    source, _ = uninterrupted()
     frozen = "optimizer.lr=0 model.moe.router.bias_update_rate=1e-30 train.steps=1"
     assert column(run("run", frozen, f"checkpoint.init_from={source}"), "step") == [1]
     ours, theirs = tensors(step_folder("run", 1)), tensors(step_folder(source, 6))
@@ -247,8 +250,8 @@ def test_init_from_takes_the_weights_only(unbroken):
 
 
 @pytest.mark.parametrize("key", ["run_dir", "checkpoint.resume_from", "checkpoint.init_from"])
-def test_another_shape_is_refused_with_the_keys_that_differ(unbroken, key):
-    killed_before_the_last_save(unbroken()[0], "run")
+def test_another_shape_is_refused_with_the_keys_that_differ(uninterrupted, key):
+    killed_before_the_last_save(uninterrupted()[0], "run")
     with pytest.raises(UserError) as refusal:
         run("new", f"{key}=run model.num_layers=3 model.moe.num_experts=6 optimizer.lr=1")
     assert str(refusal.value).splitlines()[1:-1] == [
@@ -258,8 +261,8 @@ def test_another_shape_is_refused_with_the_keys_that_differ(unbroken, key):
     assert len(read_metrics("run")) == 6 and not Path("new").exists()
 
 
-def test_a_branchs_changes_are_listed(unbroken, capsys):
-    killed_before_the_last_save(unbroken()[0], "run")
+def test_a_branchs_changes_are_listed(uninterrupted, capsys):
+    killed_before_the_last_save(uninterrupted()[0], "run")
     changes = (
         "optimizer=muon model.moe.top_k=1 model.moe.capacity_factor=2 train.micro_batch_size=12"
     )
@@ -268,7 +271,7 @@ def test_a_branchs_changes_are_listed(unbroken, capsys):
     for line in (
         'optimizer.kind: "adamw" -> "muon"',
         "model.moe.top_k: 2 -> 1",
-        "the optimizer's state starts anew",
+        "the optimizer's state is reset",
         "this epoch repeats some",
         "another layout changes what is learnt:\n  train.micro_batch_size: 24 -> 12",
     ):
@@ -276,8 +279,8 @@ def test_a_branchs_changes_are_listed(unbroken, capsys):
     assert state(step_folder("new", 6))["optimizer_updates"] == 3
 
 
-def test_a_finished_run_says_so_and_more_steps_extend_it(unbroken, capsys):
-    source, rows = unbroken()
+def test_a_finished_run_says_so_and_more_steps_extend_it(uninterrupted, capsys):
+    source, rows = uninterrupted()
     shutil.copytree(source, "run")
     files = {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*")}
     config = compose(*SMALL, SIX, "run_dir=run")
@@ -288,8 +291,8 @@ def test_a_finished_run_says_so_and_more_steps_extend_it(unbroken, capsys):
     assert saved("run") == ["step-000003", "step-000006", "step-000008"]
 
 
-def test_a_run_killed_before_its_first_save_starts_over_under_its_id(unbroken):
-    source, rows = unbroken()
+def test_a_run_killed_before_its_first_save_starts_over_under_its_id(uninterrupted):
+    source, rows = uninterrupted()
     shutil.copytree(source, "run", ignore=shutil.ignore_patterns("checkpoints"))
     with Path("run/metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "tok')

@@ -1,4 +1,4 @@
-"""A resume is the same run: what makes a run cannot change under its name."""
+"""A resume continues the same run: its fixed keys cannot change."""
 
 import json
 import shutil
@@ -87,7 +87,7 @@ def test_a_branch_that_holds_out_more_evaluates_on_nothing_that_was_trained_on()
         assert small_run(*branch, f"train.steps={steps}")[-1]["eval_loss"] == first
 
 
-def test_steps_that_are_learnt_cannot_be_skipped():
+def test_steps_already_trained_cannot_be_skipped():
     small_run("run_dir=run")
     with pytest.raises(UserError, match="steps 2 to 3 are learnt already"):
         small_run("run_dir=run train.steps=6 data.skip_steps=[[2,4]]")
@@ -108,7 +108,7 @@ def test_a_sweep_at_another_rate_is_refused_and_ranks_nothing(capfd):
         assert line in errors and "resume_from" in errors and not out
 
 
-def test_a_branch_has_its_parents_model_and_seed_and_a_rate_for_its_own_optimizer():
+def test_a_branch_inherits_the_model_the_seed_and_for_the_same_optimizer_the_rate():
     small_run("run_dir=run seed=3 model.rope.theta=50 optimizer=sgd optimizer.lr=0.5")
     config = compose("checkpoint.resume_from=run")
     assert (config.seed, config.model.rope.theta, config.optimizer.lr) == (3, 50, 0.003)
@@ -143,7 +143,7 @@ def test_a_key_that_the_command_leaves_out_keeps_the_runs_value(capsys):
         ("checkpoint.keep=6", "", range(4, 10)),
     ],
 )
-def test_what_was_kept_for_good_stays(first, later, kept):
+def test_permanent_checkpoints_survive_a_change_of_settings(first, later, kept):
     for more in (f"train.steps=4 {first}", f"train.steps=9 {later}"):
         train(compose(*SMALL, "run_dir=run checkpoint.every=1", more))
     assert saved("run") == [f"step-{step:06d}" for step in kept]
