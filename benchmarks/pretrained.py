@@ -1,4 +1,4 @@
-"""A real model in and out: its loss beside transformers', upcycling, and an export's memory.
+"""Checks a real pretrained model: its loss against transformers, upcycling, and export memory.
 
 python -m benchmarks.pretrained TEXT_FILE [--model NAME] [--steps 30]
 """
@@ -25,8 +25,8 @@ _UPCYCLED = "model.upcycle=true model.moe.num_experts"
 
 
 def _python(*arguments: str) -> int:
-    """Runs it, and returns its peak resident bytes."""
-    # Through a small process, as a child's peak starts from its parent's size.
+    """Run Python with these arguments, and return its peak resident memory in bytes."""
+    # Go through a small process, because a child's peak starts from its parent's size.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -35,8 +35,8 @@ def _python(*arguments: str) -> int:
     return 1024 * int(subprocess.check_output(command))
 
 
-def _with_the_defaults(name: str, text: Path) -> None:
-    """Print the held-out loss around 12 steps with no other key, as transformers scores it."""
+def _fine_tune_with_defaults(name: str, text: Path) -> None:
+    """Print the held-out loss before and after 12 default steps, as transformers scores it."""
     overrides = f"model.path={name}", "data=text", f"data.path={text}", "precision=fp32"
     _python("-m", "meshmoe", "train", *overrides, "train.steps=12", "run_dir=tuned")
     _python("-m", "meshmoe", "checkpoint", "export", "tuned", "tuned-out")
@@ -74,13 +74,16 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        _with_the_defaults(args.model, text)
+        _fine_tune_with_defaults(args.model, text)
         dense = train("dense", "train.steps=1 optimizer=sgd optimizer.lr=0")[0]
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(args.model)
         ids = torch.tensor(tokenizer.encode(text.read_text()[:100_000])[: _BATCH * _LENGTH + 1])
         ids = ids.unfold(0, _LENGTH + 1, _LENGTH)
-        peer = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        print(f"== loss {dense['loss']:.7f}; transformers {peer(ids, labels=ids).loss.item():.7f}")
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=torch.float32
+        )
+        reference_loss = reference(ids, labels=ids).loss.item()
+        print(f"== loss {dense['loss']:.7f}; transformers {reference_loss:.7f}")
 
         rows = train(
             "moe",
@@ -89,22 +92,16 @@ def main() -> None:
         print(f"== upcycled: first loss {rows[0]['loss']:.7f}, last {rows[-1]['loss']:.4f}")
         print(f"== held out: dense {dense['eval_loss']:.4f}, upcycled {rows[-1]['eval_loss']:.4f}")
         _python("-m", "meshmoe", "checkpoint", "export", "moe", "served")
-        write = transformers.pipeline("text-generation", "served", dtype=torch.float32)
-        print(f"== the export's loss on the first batch: {write.model(ids, labels=ids).loss:.4f}")
-        print(f"== it writes: {write('ROMEO:', max_new_tokens=24, do_sample=False)}")
+        generator = transformers.pipeline("text-generation", "served", dtype=torch.float32)
+        print(
+            f"== the export's loss on the first batch: {generator.model(ids, labels=ids).loss:.4f}"
+        )
+        print(f"== it generates: {generator('ROMEO:', max_new_tokens=24, do_sample=False)}")
 
         train("large", f"{_UPCYCLED}=13 train.steps=1 eval.every=0 train.freeze=[*,!norm]")
         idle, started = _python("-c", "import meshmoe.trainer.pretrained.export"), time.monotonic()
-        peak = _python(
-            "-m",
-            "meshmoe",
-            "checkpoint",
-            "export",
-            "large",
-            "out",
-            "--dtype=bf16",
-            "--max-shard-size=500MB",
-        )
+        flags = "--dtype=bf16", "--max-shard-size=500MB"
+        peak = _python("-m", "meshmoe", "checkpoint", "export", "large", "out", *flags)
         size = sum(file.stat().st_size for file in Path("out").glob("*.safetensors"))
         print(
             f"== export of {size / 1e9:.2f} GB in shards of 500 MB: "

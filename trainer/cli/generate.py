@@ -1,4 +1,4 @@
-"""`meshmoe generate`"""
+"""`meshmoe generate`: continues a prompt with a checkpoint's model, in one process and in fp32."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from meshmoe.trainer.errors import UserError
 
 
 def main(argv: Sequence[str]) -> int:
+    """Run the command, and return its exit status."""
     parser = Parser(prog="meshmoe generate", description="Continue a prompt, in one process.")
     add = parser.add_argument
     add("path", type=local, metavar="PATH", help="a checkpoint, or a run's folder for its newest")
@@ -18,12 +19,13 @@ def main(argv: Sequence[str]) -> int:
     )
     add("--seed", type=at_least(0), default=0, metavar="N")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
-    own = "import this class of your own, as module.Class, if the checkpoint needs it"
-    add("--trust", action="append", default=[], metavar="CLASS", help=own)
+    trust = "import this custom class, given as module.Class, if the checkpoint needs it"
+    add("--trust", action="append", default=[], metavar="CLASS", help=trust)
     args = parser.parse_args(list(argv))
     if any("\ud800" <= letter <= "\udfff" for letter in args.prompt):
         raise UserError("--prompt is not valid UTF-8.")
 
+    # Imported late, so that --help and mistakes in the arguments do not wait for torch.
     import torch
 
     from meshmoe.trainer.checkpoint.format import MODEL
@@ -32,17 +34,21 @@ def main(argv: Sequence[str]) -> int:
     from meshmoe.trainer.engine.generate import continue_alone
     from meshmoe.trainer.engine.memory import rank_memory
     from meshmoe.trainer.pretrained.saved import (
+        load_saved_model,
         model_config,
-        saved_model,
         saved_tokenizer_files,
         stop_tokens,
     )
 
-    checkpoint = history.newest_checked(args.path)
+    checkpoint = history.newest_verified(args.path)
     files, config = saved_tokenizer_files(checkpoint), model_config(checkpoint)
     tokenizer = Tokenizer(files, str(checkpoint.folder)) if files else None
-    vocabulary = min(config.vocab_size or 0, tokenizer.size if tokenizer else 1 << 62)
-    prompt = tokenizer.encode_prompt(args.prompt) if tokenizer else _ids(args.prompt)
+    vocabulary = config.vocab_size or 0
+    if tokenizer:
+        vocabulary = min(vocabulary, tokenizer.size)  # the model's other rows are padding
+        prompt = tokenizer.encode_prompt(args.prompt)
+    else:
+        prompt = _parse_ids(args.prompt)
     if not prompt or max(prompt) >= vocabulary:
         raise UserError(f"--prompt needs at least one token, and only ids below {vocabulary}.")
     device = torch.device("cuda" if args.device == "auto" and torch.cuda.is_available() else "cpu")
@@ -53,7 +59,7 @@ def main(argv: Sequence[str]) -> int:
             f"{human_bytes(memory)}. Run `meshmoe checkpoint export`, and serve that."
         )
     tokens = continue_alone(
-        saved_model(checkpoint, device, args.trust, "with --trust CLASS"),
+        load_saved_model(checkpoint, device, args.trust, "with --trust CLASS"),
         prompt,
         count=args.max_new_tokens,
         window=max(
@@ -64,15 +70,14 @@ def main(argv: Sequence[str]) -> int:
         seed=args.seed,
         ends=stop_tokens(checkpoint),
     )
-    print(
-        printable(tokenizer.decode(prompt + tokens))
-        if tokenizer
-        else " ".join(map(str, prompt + tokens))
-    )
+    if tokenizer:
+        print(printable(tokenizer.decode(prompt + tokens)))
+    else:
+        print(*prompt, *tokens)
     return 0
 
 
-def _ids(text: str) -> list[int]:
+def _parse_ids(text: str) -> list[int]:
     if not all(word.isdecimal() for word in text.split()):
         raise UserError("This run had no tokenizer, so --prompt takes token ids, as in '5 17 3'.")
     return [int(word) for word in text.split()]

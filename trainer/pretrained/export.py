@@ -1,4 +1,8 @@
-"""A checkpoint to a folder that transformers and servers load. It holds a few rows at a time."""
+"""Exports a checkpoint as a Hugging Face model that transformers and inference servers load.
+
+It first plans everything: the family, each output tensor's name and dtype, and the config. Then
+it copies the tensors a few million elements at a time, so one process can export any model.
+"""
 
 import json
 import math
@@ -12,214 +16,258 @@ from rich.progress import track
 from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families import vllm
-from meshmoe.models.families.config_out import fitting_family, write_config
-from meshmoe.models.families.families import QWEN2_MOE, Family
-from meshmoe.models.families.names import blanks, parts
+from meshmoe.models.families.base import Conversion, Family
+from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.writing import ChecksummedFile, new_folder, safetensors_header
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder, safetensors_header
 from meshmoe.trainer.config.fields import DTYPE_NAMES
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.pretrained.saved import model_config, saved_tokenizer_files, stop_tokens
-from meshmoe.trainer.pretrained.source import Saved, Shape
+from meshmoe.trainer.pretrained.saved import (
+    json_asset,
+    model_config,
+    saved_tokenizer_files,
+    stop_tokens,
+)
+from meshmoe.trainer.pretrained.source import CheckpointSource, Shape
 
-_ELEMENTS_AT_ONCE = 1 << 22
-_CONTEXT = "max_position_embeddings"
+_CHUNK_ELEMENTS = 1 << 22
 
 
-class _Entry(NamedTuple):
+class _OutputTensor(NamedTuple):
+    """A tensor of the export, and where in the checkpoint its values are."""
+
     shape: Shape
     dtype: torch.dtype
-    ours: str | None = None  # None: it is all zeros
+    our_name: str | None = None  # None: it is all zeros
     our_index: Shape = ()
-    row_order: Shape = (0,)  # which of our rows each row is, within each run of this many
+    row_order: Shape = (0,)  # the permutation of each consecutive group of this many rows
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Exported(NamedTuple):
+_Tensors = dict[str, _OutputTensor]
+
+
+class ExportSummary(NamedTuple):
+    """What was written, for the command to report."""
+
     family: Family
     dtype: str
-    shards: int
+    num_files: int
     bytes: int
     notes: list[str]
 
 
 def export(
     checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, *, for_vllm: bool = True
-) -> Exported:
-    model, source = model_config(checkpoint), json.loads(checkpoint.files.get(SOURCE, b"{}"))
+) -> ExportSummary:
+    """Write the checkpoint's model to the new folder `out`, in files of up to `shard_bytes`.
+
+    With `for_vllm`, settings that vLLM would compute wrongly are converted or refused.
+    """
+    model, source = model_config(checkpoint), json_asset(checkpoint, SOURCE)
+    source_config = source.get("config", {})
     try:
-        source_type = source.get("config", {}).get("model_type")
-        family = fitting_family(model, source_type, for_vllm=for_vllm)
+        family = choose_family(model, source_config.get("model_type"), for_vllm=for_vllm)
     except ValueError as error:
         raise UserError(str(error)) from None
-    served = vllm.converted(model, family) if for_vllm else model
-    row_orders = _interleaving(model) if served.latent != model.latent else {}
-    dtypes, usual = _dtypes(checkpoint, source, dtype)
-    entries = {
-        name: _Entry(shape, getattr(torch, usual)) for name, shape in blanks(family, model).items()
+    conversion = family.convert_for_vllm(model) if for_vllm else Conversion(model, {})
+
+    dtypes, main_dtype = _choose_dtypes(checkpoint, source, dtype)
+    tensors = {
+        name: _OutputTensor(shape, getattr(torch, main_dtype))
+        for name, shape in family.placeholder_tensors(model).items()
     }
-    for name, shape in checkpoint.model_shapes.items():
-        order = row_orders.get(name.partition(".attention.")[2], (0,))
-        untied = name == "embed.weight" and model.tie_embeddings and not served.tie_embeddings
-        head = parts(family, "head.weight", shape) if untied else []
-        for part in (*parts(family, name, shape), *head):
-            entries[part.name] = _Entry(part.shape, dtypes[name], name, part.our_index, order)
+    tensors |= _plan_tensors(checkpoint, family, conversion, dtypes)
+    shards = _plan_shards(tensors, shard_bytes)
+    total_bytes = sum(tensor.bytes for tensor in tensors.values())
 
     files = saved_tokenizer_files(checkpoint)
-    if hub.TEMPLATE in files:  # tools differ in which place they read first
+    if hub.TEMPLATE in files:  # tools differ in where they look first, so leave only one place
         files = with_chat_templates(files, chat_templates(files))
-    config = write_config(served, family, checkpoint.state.config["train"]["seq_length"])
     notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
+
+    config = family.write_config(conversion.model, checkpoint.state.config["train"]["seq_length"])
     if for_vllm:
-        longest = vllm.longest_context(model, family)
-        if longest is not None and config[_CONTEXT] > longest:
-            config[_CONTEXT] = longest
-            notes.append(f"It declares a context of {longest}, where vLLM's YaRN positions end.")
-        if setting := vllm.refuses(model, family):
+        context = family.vllm_max_context(model)
+        if context is not None and config["max_position_embeddings"] > context:
+            config["max_position_embeddings"] = context
+            notes.append(f"It declares a context of {context}, where vLLM's YaRN positions end.")
+        if setting := family.vllm_refusal(model):
             notes.append(f"vLLM does not load this family with {setting}.")
-    marks = {"bos_token_id": _bos_id(source.get("config", {}), files)}
-    generation = marks | {"pad_token_id": model.pad_token_id}
-    generation = json.loads(checkpoint.files.get(hub.GENERATION, b"{}")) or generation
-    # Left out, either would take the family's default.
-    stops = stop_tokens(checkpoint)
-    marks["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), None)
-    if generation.get("eos_token_id") != stops:
-        generation["eos_token_id"] = marks["eos_token_id"]
-    config |= marks | _aux_loss_keys(source.get("config", {}), model, config)
-    config |= {"torch_dtype": usual, "dtype": usual}
-    shards = list(_in_shards(entries, shard_bytes))
-    names = [f"model-{n:05d}-of-{len(shards):05d}.safetensors" for n in range(1, len(shards) + 1)]
-    total = sum(entry.bytes for entry in entries.values())
-    texts = {hub.CONFIG: config, hub.GENERATION: generation}
+    notes += family.export_notes(model)
+    token_ids, generation = _special_tokens(checkpoint, model, source_config, files)
+    config |= token_ids | _aux_loss_keys(source_config, model, config)
+    config |= {"torch_dtype": main_dtype, "dtype": main_dtype}
+
+    documents = {hub.CONFIG: config, hub.GENERATION: generation}
     if len(shards) > 1:
-        places = {tensor: file for file, own in zip(names, shards, strict=True) for tensor in own}
-        texts[hub.INDEX] = {"metadata": {"total_size": total}, "weight_map": places}
-    written = {
-        name: json.dumps(text, indent=2, sort_keys=True).encode() for name, text in texts.items()
-    }
-    written |= files
-
-    with new_folder(out) as folder:
-        for name, content in written.items():
-            ChecksummedFile(folder / name, content).finish()
-        screen, work = (
-            Console(stderr=True),
-            zip(names if len(shards) > 1 else [hub.WEIGHTS], shards, strict=True),
-        )
-        for name, shard in track(
-            list(work), "exporting", console=screen, transient=True, disable=not screen.is_terminal
-        ):
-            _write_shard(folder / name, shard, Saved(checkpoint))
-    if family is QWEN2_MOE and len(set(config.get("layer_types", []))) > 1:
-        notes.append("Only some layers have a window, which needs transformers 5 in this family.")
-    return Exported(family, usual, len(shards), total, notes)
+        weight_map = {name: file for file, shard in shards.items() for name in shard}
+        documents[hub.INDEX] = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    for name, document in documents.items():
+        files[name] = json.dumps(document, indent=2, sort_keys=True).encode()
+    _write_folder(out, files, shards, CheckpointSource(checkpoint))
+    return ExportSummary(family, main_dtype, len(shards), total_bytes, notes)
 
 
-def _dtypes(
-    checkpoint: Checkpoint, source: Mapping[str, Any], wanted: str | None
+def _choose_dtypes(
+    checkpoint: Checkpoint, source: Mapping[str, Any], requested: str | None
 ) -> tuple[dict[str, torch.dtype], str]:
-    """Return each tensor's dtype, and the usual one.
+    """Return the dtype of each of our tensors, and the one that config.json declares.
 
-    Unasked, they are the loaded model's if those hold every value exactly. Otherwise that is the
-    run's precision: an fp32 run's updates may be too small for bf16. What came as fp32 stays so.
+    Unless one is `requested`, the pretrained model's dtypes are kept if they hold every value
+    exactly. Otherwise the run's precision applies, because the updates of an fp32 run may be too
+    small for bf16. What was loaded as fp32 stays so.
     """
-    shapes, saved = checkpoint.model_shapes, Saved(checkpoint)
-    loaded: dict[str, torch.dtype] = {}
-    if source and wanted is None:
+    shapes, weights = checkpoint.model_shapes, CheckpointSource(checkpoint)
+    original: dict[str, torch.dtype] = {}
+    if source and requested is None:
         names = dict.fromkeys(shapes, source["dtype"]) | source["other_dtypes"]
-        loaded = {name: getattr(torch, names[name]) for name in shapes}
-        narrow = (name for name in shapes if loaded[name] != torch.float32)
+        original = {name: getattr(torch, names[name]) for name in shapes}
         if all(
-            torch.equal(rows, rows.to(loaded[name]).float())
-            for name in narrow
-            for rows in _runs_of_rows(_Entry(shapes[name], loaded[name], name), saved)
+            torch.equal(rows, rows.to(dtype).float())
+            for name, dtype in original.items()
+            if dtype != torch.float32
+            for rows in _read_in_chunks(_OutputTensor(shapes[name], dtype, name), weights)
         ):
-            return loaded, source["dtype"]
-    usual = wanted or DTYPE_NAMES[checkpoint.state.config["precision"]]
-    if loaded and source["dtype"] == "float32":
-        usual = "float32"
-    # Rounding the routers' bias would change which experts are chosen.
-    wide = {n for n in shapes if n.endswith(ROUTER_BIAS) or loaded.get(n) == torch.float32}
+            return original, source["dtype"]
+
+    main_dtype = requested or DTYPE_NAMES[checkpoint.state.config["precision"]]
+    if original and source["dtype"] == "float32":
+        main_dtype = "float32"
+    dtypes = dict.fromkeys(shapes, getattr(torch, main_dtype))
+    for name in shapes:
+        # Rounding a router's bias would change which experts are chosen.
+        if name.endswith(ROUTER_BIAS) or original.get(name) == torch.float32:
+            dtypes[name] = torch.float32
+    return dtypes, main_dtype
+
+
+def _plan_tensors(
+    checkpoint: Checkpoint,
+    family: Family,
+    conversion: Conversion,
+    dtypes: Mapping[str, torch.dtype],
+) -> _Tensors:
+    """Return the output tensors that hold the checkpoint's weights, by their exported names."""
+    shapes, tensors = checkpoint.model_shapes, _Tensors()
+    unties_head = "head.weight" not in shapes and not conversion.model.tie_embeddings
+    for name, shape in shapes.items():
+        orders = (order for end, order in conversion.row_orders.items() if name.endswith(end))
+        row_order = next(orders, (0,))
+        locations = family.names.locate(name, shape)
+        if unties_head and name == "embed.weight":
+            locations += family.names.locate("head.weight", shape)
+        for location in locations:
+            tensors[location.name] = _OutputTensor(
+                location.shape, dtypes[name], name, location.our_index, row_order
+            )
+    return tensors
+
+
+def _plan_shards(tensors: _Tensors, max_bytes: int) -> dict[str, _Tensors]:
+    """Group the tensors into files, by file name. A tensor above `max_bytes` gets its own."""
+    shards, size = [_Tensors()], 0
+    for name, tensor in tensors.items():
+        if shards[-1] and size + tensor.bytes > max_bytes:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.bytes
+    if len(shards) == 1:
+        return {hub.WEIGHTS: shards[0]}
     return {
-        name: torch.float32 if name in wide else getattr(torch, usual) for name in shapes
-    }, usual
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
+        for number, shard in enumerate(shards, 1)
+    }
 
 
-def _interleaving(model: ModelConfig) -> dict[str, Shape]:
-    """Return the row orders that turn MLA's RoPE pairs (i, i + half) into (2i, 2i + 1).
+def _special_tokens(
+    checkpoint: Checkpoint,
+    model: ModelConfig,
+    source_config: Mapping[str, Any],
+    tokenizer_files: Mapping[str, bytes],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the BOS and EOS keys of config.json, and the generation config.
 
-    Queries and keys are permuted alike, so every attention score stays as it is.
+    Both keys are written even if they are null, or a reader would take the family's default.
     """
-    half = model.rotated_size // 2
+    bos = source_config.get("bos_token_id")
+    if not source_config and hub.TOKENIZER in tokenizer_files:
+        tokenizer = Tokenizer(tokenizer_files, "the checkpoint")
+        bos = tokenizer.id_of(tokenizer.marks.get("bos_token", ""))
+    stops = stop_tokens(checkpoint)
+    eos = stops if len(stops) > 1 else next(iter(stops), None)
 
-    def after(unrotated: int) -> Shape:
-        pairs = (unrotated + pair + side * half for pair in range(half) for side in (0, 1))
-        return *range(unrotated), *pairs
-
-    query, key = after(model.head_size - model.rotated_size), after(model.latent.kv_rank or 0)
-    return {"q_proj.weight": query, "q_b_proj.weight": query, "kv_a_proj.weight": key}
-
-
-def _bos_id(source: Mapping[str, Any], files: Mapping[str, bytes]) -> Any:
-    if source or hub.TOKENIZER not in files:
-        return source.get("bos_token_id")
-    tokenizer = Tokenizer(files, "the checkpoint")
-    return tokenizer.id_of(tokenizer.marks.get("bos_token", ""))
+    generation = json_asset(checkpoint, hub.GENERATION)
+    if not generation:
+        generation = {"bos_token_id": bos, "pad_token_id": model.pad_token_id}
+    if generation.get("eos_token_id") != stops:
+        generation["eos_token_id"] = eos
+    return {"bos_token_id": bos, "eos_token_id": eos}, generation
 
 
 def _aux_loss_keys(
-    source: Mapping[str, Any], model: ModelConfig, config: Mapping[str, Any]
+    source_config: Mapping[str, Any], model: ModelConfig, config: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the source's own keys of the auxiliary loss, where they still say what was trained."""
-    if "router_aux_loss_coef" not in source.keys() & config.keys():
+    """Return the source's auxiliary-loss keys, where they still describe what was trained."""
+    key = "router_aux_loss_coef"
+    if key not in source_config or key not in config:
         return {}
-    if source.get("output_router_logits"):
+    if source_config.get("output_router_logits"):
         return {"output_router_logits": True}
-    return (
-        {} if model.moe.balance_weight else {"router_aux_loss_coef": source["router_aux_loss_coef"]}
-    )
+    return {} if model.moe.balance_weight else {key: source_config[key]}
 
 
-def _in_shards(entries: Mapping[str, _Entry], most: int) -> Iterator[dict[str, _Entry]]:
-    shard, size = dict[str, _Entry](), 0
-    for name, entry in entries.items():
-        if shard and size + entry.bytes > most:
-            yield shard
-            shard, size = {}, 0
-        shard[name], size = entry, size + entry.bytes
-    yield shard
+def _write_folder(
+    out: Path, files: Mapping[str, bytes], shards: Mapping[str, _Tensors], source: CheckpointSource
+) -> None:
+    console = Console(stderr=True)
+    with atomic_folder(out) as folder:
+        for name, content in files.items():
+            ChecksummedFile(folder / name, content).finish()
+        for name in track(
+            list(shards),
+            "exporting",
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        ):
+            _write_shard(folder / name, shards[name], source)
 
 
-def _write_shard(path: Path, entries: Mapping[str, _Entry], source: Saved) -> None:
-    # The widest first, so that every tensor starts at a multiple of its element's size.
-    ordered = dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
-    shapes = {name: entry.shape for name, entry in ordered.items()}
-    dtypes = {name: str(entry.dtype).removeprefix("torch.") for name, entry in ordered.items()}
+def _write_shard(path: Path, tensors: _Tensors, source: CheckpointSource) -> None:
+    # The largest dtypes go first, so that every tensor is aligned to its element size.
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
     file = ChecksummedFile(path, safetensors_header(shapes, {}, dtypes))
-    for name, entry in ordered.items():
-        for wide in _runs_of_rows(entry, source):
-            rows = wide.to(entry.dtype)
-            if entry.dtype == torch.float16 and (rows.isinf() & wide.isfinite()).any():
+    for name, tensor in tensors.items():
+        for fp32_rows in _read_in_chunks(tensor, source):
+            rows = fp32_rows.to(tensor.dtype)
+            if tensor.dtype == torch.float16 and (rows.isinf() & fp32_rows.isfinite()).any():
                 raise UserError(f"{name} has values too large for fp16. Use --dtype bf16.")
             file.append(rows.view(-1).view(torch.uint8).numpy().data)
     file.finish()
 
 
-def _runs_of_rows(entry: _Entry, source: Saved) -> Iterator[Tensor]:
-    rows, *rest = entry.shape
-    period = len(entry.row_order)
-    count = period * max(1, _ELEMENTS_AT_ONCE // max(1, period * math.prod(rest)))
-    for first in range(0, rows if entry.bytes else 0, count):
-        box = torch.zeros(*[1] * len(entry.our_index), min(count, rows - first), *rest)
-        if entry.ours is not None:
-            source.read(entry.ours, box, (*entry.our_index, first, *[0] * len(rest)))
-        if period > 1:
-            box = box.view(-1, period, *rest)[:, list(entry.row_order)].contiguous()
-        yield box
+def _read_in_chunks(tensor: _OutputTensor, source: CheckpointSource) -> Iterator[Tensor]:
+    """Yield the tensor's values in fp32, in chunks of consecutive rows."""
+    if not tensor.bytes:
+        return
+    num_rows, *row_shape = tensor.shape
+    group = len(tensor.row_order)  # a chunk must not split a group of permuted rows
+    chunk_rows = group * max(1, _CHUNK_ELEMENTS // (group * math.prod(row_shape)))
+    for first in range(0, num_rows, chunk_rows):
+        leading = [1] * len(tensor.our_index)
+        chunk = torch.zeros(*leading, min(chunk_rows, num_rows - first), *row_shape)
+        if tensor.our_name is not None:
+            source.read(tensor.our_name, chunk, (*tensor.our_index, first, *[0] * len(row_shape)))
+        if group > 1:
+            chunk = chunk.view(-1, group, *row_shape)[:, list(tensor.row_order)].contiguous()
+        yield chunk

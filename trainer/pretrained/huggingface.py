@@ -1,4 +1,8 @@
-"""A Hugging Face model's tensors, held against the model that they are to fill."""
+"""Reads a Hugging Face model's weights under our names, after checking that they fit our model.
+
+The check is strict in both directions: each of our tensors must be stored with the right shape,
+and each stored tensor must be used, or be one that is known to change nothing.
+"""
 
 import json
 import math
@@ -12,143 +16,181 @@ from torch import Tensor
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.models.build import skeleton
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.config_in import family_of
-from meshmoe.models.families.names import blanks, parts
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.registry import family_of
+from meshmoe.models.families.tensor_names import HFTensor
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.errors import UserError, listed
-from meshmoe.trainer.pretrained.files import FLOATS, TensorFiles
-from meshmoe.trainer.pretrained.source import Shape, shapes_of
+from meshmoe.trainer.pretrained.source import Shape, saved_shapes
+from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
 
 KEY = "model.path"
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_MOST_SHOWN, _ROWS_AT_ONCE = 3, 2048
+_MAX_NAMES_SHOWN = 3
+_ROWS_PER_READ = 2048
 
 
-class Pretrained:
+class HuggingFaceSource:
+    """The weights at `model.path`. Constructing it downloads them if necessary, and checks them.
+
+    The checks read only the files' headers, except for `compare_tied_head`: if a tied head is
+    stored as well as the embedding, that reads both in full. One process of a run should do so.
+    """
+
     def __init__(self, model: ModelConfig, *, compare_tied_head: bool = True) -> None:
-        """Downloads what is not here yet. Refuses a tensor that is missing, extra or misshapen.
-
-        To compare a stored head with the embedding that it is tied to reads both in full, so one
-        process of a run does that. All other checks read only the files' headers.
-        """
         assert model.path is not None
-        self._model, self._folder = model, hub.small_files(KEY, model.path, model.revision)
-        self._config = config = hub.read_json(KEY, self._folder / hub.CONFIG)
-        self._family, self._compare_tied_head = family_of(config), compare_tied_head
-        block = (config.get("quantization_config") or {}).get("weight_block_size")
-        self._files = files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), block)
-        wanted = shapes_of(skeleton(model.without_own_code()))
-        self._parts = {
-            n: parts(self._family, n, shape, files.tensors) for n, shape in wanted.items()
-        }
-        if config.get("tie_word_embeddings") and _HEAD not in files.tensors:
-            self._parts["head.weight"] = self._parts["embed.weight"]  # the user may untie them
-        elif config.get("tie_word_embeddings") and _EMBEDDING not in files.tensors:
-            shape = wanted["embed.weight"]
-            self._parts["embed.weight"] = parts(self._family, "head.weight", shape, files.tensors)
-        self.shapes = {  # a bias that the user has turned on starts from zero
+        self._model = model
+        self._compare_tied_head = compare_tied_head
+        self._folder = hub.local_folder(KEY, model.path, model.revision)
+        self._config = hub.read_json(KEY, self._folder / hub.CONFIG)
+        self._family = family_of(self._config)
+        fp8_block = (self._config.get("quantization_config") or {}).get("weight_block_size")
+        self._files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), fp8_block)
+
+        # A router bias that the user has turned on, and the family lacks, starts from zero.
+        self.shapes = {
             name: shape
-            for name, shape in wanted.items()
-            if not name.endswith(ROUTER_BIAS) or self._family.model_type == "deepseek_v3"
+            for name, shape in saved_shapes(skeleton(model.without_own_code())).items()
+            if self._family.has_router_bias or not name.endswith(ROUTER_BIAS)
         }
-        self.notes: list[str] = []
-        if faults := list(self._faults()):
-            raise UserError("\n  ".join([f"{KEY}: {model.path} does not fit the model:", *faults]))
-        files.close()
+        self._locations = self._locate_tensors()
+        if mismatches := list(self._mismatches()):
+            heading = f"{KEY}: {model.path} does not fit the model:"
+            raise UserError("\n  ".join([heading, *mismatches]))
+        self._files.close()
 
-    def _faults(self) -> Iterator[str]:
-        stored = self._files.tensors
-        wanted = {part.name: part.shape for name in self.shapes for part in self._parts[name]}
-        extra = [name for name in stored if name not in wanted and not self._is_spare(name)]
-        missing = [name for name in wanted if name not in stored]
-        for what, names in (("missing", missing), ("not used", extra)):
-            if names:
-                short = names if len(names) <= _MOST_SHOWN else summarise(sorted(names))
-                more = f" and {len(short) - _MOST_SHOWN} more" * (len(short) > _MOST_SHOWN)
-                yield f"{what}: {listed(short[:_MOST_SHOWN])}{more}"
-        faults = [
-            f"{name} has the shape {list(stored[name].shape)}, and should have {list(shape)}"
-            if stored[name].shape != shape
-            else self._files.fault(name)
-            for name, shape in wanted.items()
-            if name in stored
-        ]
-        found = [fault for fault in faults if fault]
-        yield from (
-            f"{one}{f' (and {len(found) - 1} more)' * (len(found) > 1)}" for one in found[:1]
-        )
-        if _HEAD in extra and self._model.tie_embeddings:
-            yield f"{_HEAD} differs from the embedding. Add model.tie_embeddings=false."
-        if missing and self._model.moe_layers and not self._family.experts_key:
-            yield "To give a dense model experts, add model.upcycle=true."
-
-    def _is_spare(self, name: str) -> bool:
-        """Whether the model computes the same without it."""
-        stored, layers = self._files.tensors, self._config["num_hidden_layers"]
-        if name == _HEAD:
-            if _EMBEDDING not in stored or stored[_EMBEDDING].shape != stored[name].shape:
-                return False
-            return not self._compare_tied_head or self._head_equals_embedding()
-        drafts = self._config.get("num_nextn_predict_layers") or 0
-        if (layer := re.match(r"model\.layers\.(\d+)\.", name)) and 0 <= int(
-            layer[1]
-        ) - layers < drafts:
-            self.notes[:] = ["the pretrained model's multi-token prediction layers are left out"]
-            return True
-        if name.endswith(".rotary_emb.inv_freq"):
-            return True
-        return (
-            not self._model.shared_width
-            and blanks(self._family, self._model).get(name) == stored[name].shape
-        )
-
-    def _head_equals_embedding(self) -> bool:
-        rows, columns = self._files.tensors[_HEAD].shape
-        for first in range(0, rows, _ROWS_AT_ONCE):
-            box = slice(first, min(rows, first + _ROWS_AT_ONCE)), slice(0, columns)
-            if not torch.equal(*(self._files.read(n, box).float() for n in (_HEAD, _EMBEDDING))):
-                return False
-        return True
+    @property
+    def notes(self) -> list[str]:
+        """Remarks on what was loaded, for the run's summary."""
+        if any(self._is_in_mtp_layer(name) for name in self._files.tensors):
+            return ["the pretrained model's multi-token prediction layers are left out"]
+        return []
 
     @waiting_for_disk
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
-        for part in self._parts[name] if target.numel() else []:
-            depth = len(part.our_index)
-            place = tuple(at - start for at, start in zip(part.our_index, offsets, strict=False))
-            if all(0 <= at < size for at, size in zip(place, target.shape, strict=False)):
-                own, starts = (
-                    target[place],
-                    (offsets[depth] + part.first_row, *offsets[depth + 1 :]),
-                )
-                spans = zip(
-                    (*part.their_index, *starts),
-                    (*[1] * len(part.their_index), *own.shape),
-                    strict=True,
-                )
-                box = [slice(start, start + size) for start, size in spans]
-                own.copy_(self._files.read(part.name, box).view_as(own))
-                note_progress()
+        """Fill `target` with the slice of our tensor `name` that starts at `offsets`."""
+        if target.numel():
+            for location in self._locations[name]:
+                self._read_overlap(location, target, offsets)
         self._files.close()
 
-    def files_to_keep(self) -> dict[str, bytes]:
-        """What an export needs, so that it does not depend on the source being there."""
-        stored = self._files.tensors
-        dtypes = {name: FLOATS.get(stored[self._parts[name][0].name].dtype) for name in self.shapes}
+    def _read_overlap(self, location: HFTensor, target: Tensor, offsets: Shape) -> None:
+        """Copy the part of one stored tensor, such as an expert's matrix, that `target` covers."""
+        local_index = tuple(
+            index - start for index, start in zip(location.our_index, offsets, strict=False)
+        )
+        if not all(0 <= i < size for i, size in zip(local_index, target.shape, strict=False)):
+            return  # another rank holds this expert
+        destination = target[local_index]
+        starts = list(offsets[len(local_index) :])
+        starts[0] += location.first_row
+        index = [slice(i, i + 1) for i in location.their_index]
+        index += [slice(at, at + size) for at, size in zip(starts, destination.shape, strict=True)]
+        destination.copy_(self._files.read(location.name, index).view_as(destination))
+        note_progress()
+
+    def assets(self) -> dict[str, bytes]:
+        """Return the files that checkpoints must carry, so that an export needs no source."""
+        dtypes: dict[str, str] = {}
         elements: Counter[str] = Counter()
-        for name, dtype in dtypes.items():
-            elements[dtype or ""] += math.prod(self.shapes[name])
-        usual = next((dtype for dtype, _ in elements.most_common() if dtype), "bfloat16")
+        for name, shape in self.shapes.items():
+            stored = self._files.tensors[self._locations[name][0].name]
+            if dtype := FLOAT_DTYPES.get(stored.dtype):  # FP8 is not exported again
+                dtypes[name] = dtype
+                elements[dtype] += math.prod(shape)
+        main_dtype = max(elements, key=elements.__getitem__, default="bfloat16")
         record = {
             "name": self._model.path,
             "revision": self._model.revision,
             "config": self._config,
-            "dtype": usual,
-            "other_dtypes": {name: one for name, one in dtypes.items() if one not in (None, usual)},
+            "dtype": main_dtype,
+            "other_dtypes": {name: dtype for name, dtype in dtypes.items() if dtype != main_dtype},
         }
         if (self._folder / hub.GENERATION).exists():
-            hub.read_json(KEY, self._folder / hub.GENERATION)  # or only the export would show it
+            hub.read_json(KEY, self._folder / hub.GENERATION)  # refuse damage now, not at export
         generation = hub.read_files(KEY, self._folder, [hub.GENERATION])
         return {SOURCE: json.dumps(record, indent=1).encode(), **generation}
+
+    def _locate_tensors(self) -> dict[str, list[HFTensor]]:
+        stored, locate = self._files.tensors, self._family.names.locate
+        locations = {name: locate(name, shape, stored) for name, shape in self.shapes.items()}
+        # A tied matrix may be stored under either name, and the user may untie it.
+        if self._config.get("tie_word_embeddings"):
+            if _HEAD not in stored:
+                locations["head.weight"] = locations["embed.weight"]
+            elif _EMBEDDING not in stored:
+                locations["embed.weight"] = locate("head.weight", self.shapes["embed.weight"])
+        return locations
+
+    def _mismatches(self) -> Iterator[str]:
+        """Describe how the stored tensors differ from those that the model needs."""
+        stored = self._files.tensors
+        needed = {one.name: one.shape for name in self.shapes for one in self._locations[name]}
+        missing = [name for name in needed if name not in stored]
+        unused = [name for name in stored if name not in needed and not self._can_skip(name)]
+        if missing:
+            yield f"missing: {_abbreviate(missing)}"
+        if unused:
+            yield f"not used: {_abbreviate(unused)}"
+
+        unreadable = []
+        for name, shape in needed.items():
+            if name not in stored:
+                continue
+            if (actual := stored[name].shape) != shape:
+                unreadable.append(
+                    f"{name} has the shape {list(actual)}, and should have {list(shape)}"
+                )
+            elif reason := self._files.why_unreadable(name):
+                unreadable.append(reason)
+        if len(unreadable) > 1:
+            yield f"{unreadable[0]} (and {len(unreadable) - 1} more)"
+        else:
+            yield from unreadable
+
+        if _HEAD in unused and self._model.tie_embeddings:
+            yield f"{_HEAD} differs from the embedding. Add model.tie_embeddings=false."
+        if missing and self._model.moe_layers and not isinstance(self._family, MoEFamily):
+            yield "To give a dense model experts, add model.upcycle=true."
+
+    def _can_skip(self, name: str) -> bool:
+        """Return whether the model computes the same logits without this stored tensor."""
+        stored = self._files.tensors
+        if name == _HEAD:
+            if _EMBEDDING not in stored or stored[_EMBEDDING].shape != stored[name].shape:
+                return False
+            return not self._compare_tied_head or self._head_equals_embedding()
+        if self._is_in_mtp_layer(name) or name.endswith(".rotary_emb.inv_freq"):
+            return True
+        if self._model.shared_width:
+            return False
+        # An export writes a shared expert of width 0 if the family must have one.
+        return self._family.placeholder_tensors(self._model).get(name) == stored[name].shape
+
+    def _is_in_mtp_layer(self, name: str) -> bool:
+        """Multi-token prediction layers are numbered on from the decoder's last layer."""
+        first = self._config["num_hidden_layers"]
+        count = self._config.get("num_nextn_predict_layers") or 0
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        return layer is not None and first <= int(layer[1]) < first + count
+
+    def _head_equals_embedding(self) -> bool:
+        rows, columns = self._files.tensors[_HEAD].shape
+        for first in range(0, rows, _ROWS_PER_READ):
+            index = slice(first, min(rows, first + _ROWS_PER_READ)), slice(0, columns)
+            head, embedding = (self._files.read(n, index).float() for n in (_HEAD, _EMBEDDING))
+            if not torch.equal(head, embedding):
+                return False
+        return True
+
+
+def _abbreviate(names: list[str]) -> str:
+    if len(names) > _MAX_NAMES_SHOWN:
+        names = summarise(sorted(names))
+    text = listed(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        text += f" and {len(names) - _MAX_NAMES_SHOWN} more"
+    return text

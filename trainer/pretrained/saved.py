@@ -1,7 +1,8 @@
-"""A checkpoint as a model to use: its settings, its tokenizer, and all of it in one process."""
+"""Reads a checkpoint as a model to use: its config, its tokenizer, and its unsharded weights."""
 
 import json
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -15,26 +16,37 @@ from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.config.schema import parse
 from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer, tokenizer_files
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.pretrained.source import Saved, fill_whole
+from meshmoe.trainer.pretrained.source import CheckpointSource, load_unsharded
 
 
 def model_config(checkpoint: Checkpoint) -> ModelConfig:
+    """Return the config of the checkpoint's model."""
     return parse(ModelConfig, checkpoint.state.config["model"], "model.")
 
 
+def json_asset(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """Return a JSON file that the checkpoint carries, or {} if it has none of that name."""
+    return json.loads(checkpoint.read_assets().get(name, b"{}"))
+
+
 def saved_tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the files of the run's tokenizer. For a run on bytes, they are generated."""
     if checkpoint.state.tokenizer.get("name") == BYTES:
         return tokenizer_files(BYTES)
-    return {name: one for name, one in checkpoint.files.items() if name in hub.TOKENIZER_FILES}
+    assets = checkpoint.read_assets()
+    return {name: content for name, content in assets.items() if name in hub.TOKENIZER_FILES}
 
 
 def stop_tokens(checkpoint: Checkpoint) -> list[int]:
-    """Return the ids that end generation: the loaded model's, and those that the run has taught."""
-    files, ids = checkpoint.files, list[int]()
-    source = json.loads(files.get(SOURCE, b"{}")).get("config", {})
-    for settings in (source, json.loads(files.get(hub.GENERATION, b"{}"))):
-        given = settings.get("eos_token_id")
-        ids += given if isinstance(given, list) else [] if given is None else [given]
+    """Return the ids that end generation: the loaded model's, then those of the training data."""
+    ids: list[int] = []
+    source_config = json_asset(checkpoint, SOURCE).get("config", {})
+    for config in (source_config, json_asset(checkpoint, hub.GENERATION)):
+        eos = config.get("eos_token_id")
+        if isinstance(eos, list):
+            ids += eos
+        elif eos is not None:
+            ids.append(eos)
     if not ids and hub.TOKENIZER in (files := saved_tokenizer_files(checkpoint)):
         tokenizer = Tokenizer(files, str(checkpoint.folder))
         if (eos := tokenizer.id_of(tokenizer.marks.get("eos_token", ""))) is not None:
@@ -42,10 +54,14 @@ def stop_tokens(checkpoint: Checkpoint) -> list[int]:
     return list(dict.fromkeys([*ids, *checkpoint.state.tokenizer.get("stop_tokens", [])]))
 
 
-def saved_model(
+def load_saved_model(
     checkpoint: Checkpoint, device: torch.device, trusted: Collection[str], how_to_trust: str
 ) -> Decoder:
-    """Load a checkpoint's model. A class of a user's own is imported only if it is `trusted`."""
+    """Load a checkpoint's model, unsharded and in fp32.
+
+    A custom class that its config names is imported only if it is `trusted`. Otherwise the error
+    ends in `how_to_trust`.
+    """
     config = model_config(checkpoint)
     for target in (config._target_, config.moe.router._target_):
         if target is not None and target not in trusted:
@@ -57,5 +73,5 @@ def saved_model(
         model = whole_model(config, device, seed=None)
     except TargetError as error:
         raise UserError(str(error)) from None
-    fill_whole(model, Saved(checkpoint))
+    load_unsharded(model, CheckpointSource(checkpoint))
     return model

@@ -1,4 +1,7 @@
-"""Where a model's starting weights come from, a box at a time."""
+"""The interface through which a model reads trained weights, one slice at a time.
+
+A rank asks only for the slices that it holds, so no rank needs memory for an unsharded model.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,25 +11,26 @@ from torch import Tensor, nn
 
 from meshmoe.models.layers.parameters import saved_buffers
 from meshmoe.trainer.checkpoint.format import MODEL
-from meshmoe.trainer.checkpoint.planners import Piece
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.storage import read_into
+from meshmoe.trainer.checkpoint.storage import TensorSlice, load_slices
 
 Shape = tuple[int, ...]
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
+    """Trained weights, under our tensor names."""
+
     @property
     def shapes(self) -> Mapping[str, Shape]:
-        """What it gives, under our names."""
+        """The global shape of each tensor that the source provides."""
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
-        """Fill `target`, the box that starts at `offsets`, and read nothing else."""
+        """Fill `target` with the slice of a tensor that starts at `offsets`, and read no more."""
 
 
 @dataclass(frozen=True)
-class Saved:
-    """One of our own checkpoints."""
+class CheckpointSource:
+    """The weights in one of our checkpoints."""
 
     checkpoint: Checkpoint
 
@@ -36,22 +40,25 @@ class Saved:
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
         record = self.checkpoint.tensors[MODEL + name]
-        piece = Piece(target, offsets, record.shape, record.axes)
-        read_into(self.checkpoint, {MODEL + name: piece})
+        wanted = TensorSlice(target, offsets, record.shape, record.axes)
+        load_slices(self.checkpoint, {MODEL + name: wanted})
 
 
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """All that is saved of it. A lone number is saved as a list of one."""
-    buffers = {name: one if one.ndim else one.view(1) for name, one in saved_buffers(model).items()}
-    return {name: weight.detach() for name, weight in model.named_parameters()} | buffers
+def saved_shapes(model: nn.Module) -> dict[str, Shape]:
+    """Return the shape of each parameter and buffer that a checkpoint of `model` holds."""
+    return {name: tuple(tensor.shape) for name, tensor in _saved_tensors(model).items()}
 
 
-def shapes_of(model: nn.Module) -> dict[str, Shape]:
-    return {name: tuple(tensor.shape) for name, tensor in tensors_of(model).items()}
-
-
-def fill_whole(model: nn.Module, source: Source) -> None:
-    given = source.shapes
-    for name, tensor in tensors_of(model).items():
-        if name in given:
+def load_unsharded(model: nn.Module, source: WeightSource) -> None:
+    """Fill an unsharded model from `source`. Tensors that the source lacks keep their values."""
+    available = source.shapes
+    for name, tensor in _saved_tensors(model).items():
+        if name in available:
             source.read(name, tensor, (0,) * tensor.ndim)
+
+
+def _saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    tensors = {name: weight.detach() for name, weight in model.named_parameters()}
+    for name, buffer in saved_buffers(model).items():
+        tensors[name] = buffer if buffer.ndim else buffer.view(1)  # a scalar is saved as [1]
+    return tensors

@@ -1,8 +1,12 @@
-"""A dense model's weights, as those of an MoE that starts by computing the same.
+"""Initialises a MoE from a dense model, so that it starts by computing the same function.
 
-Experts narrower than the dense layer hold its G slices in turn, so each G neighbours make one copy.
-Their router rows start equal, so a token takes whole copies. A slice then gets 1 / G of its copy's
-routing weight, and its output is made G times as large.
+In sparse upcycling (Komatsuzaki et al., 2023), each expert starts as a copy of its layer's dense
+MLP. The routing weights sum to 1, so the choice of experts makes no difference at first.
+
+Experts may also be narrower than the MLP by a factor G, the granularity. Each G consecutive
+experts then hold the G slices of one copy, and their router rows start equal, so that a token
+selects complete copies (the "virtual groups" of He et al., 2024). A slice gets 1 / G of its
+copy's routing weight, so its down projection is multiplied by G.
 """
 
 import re
@@ -16,90 +20,104 @@ from meshmoe.models.config import ModelConfig, MoEConfig
 from meshmoe.models.layers.parameters import ParameterSpec, fill_slice
 from meshmoe.trainer.config.layout import require_divides
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.pretrained.source import Shape, Source, shapes_of
+from meshmoe.trainer.pretrained.source import Shape, WeightSource, saved_shapes
 
-_NEW = re.compile(r"(layers\.\d+)\.moe\.(.*)")
-_ROUTER, _SHARED_OUT = "router.weight", "shared.down_proj.weight"
+_MOE_TENSOR = re.compile(r"(?P<layer>layers\.\d+)\.moe\.(?P<name>.*)")
+_ROUTER, _SHARED_DOWN = "router.weight", "shared.down_proj.weight"
+# A MoE layer's other tensors keep their usual initialisation.
+_PROVIDED = _ROUTER, _SHARED_DOWN, "experts.w_in", "experts.w_out"
 
 
-def dense_form(model: ModelConfig) -> ModelConfig:
+def dense_config(model: ModelConfig) -> ModelConfig:
+    """Return the config of the dense model from which `model` is upcycled."""
     moe = MoEConfig(num_experts=0, gated=model.moe.gated, activation=model.moe.activation)
     width = model.dense_width
     return replace(model, upcycle=False, moe=moe, ffn_hidden_size=width, expansion_ratio=None)
 
 
-def slices(model: ModelConfig) -> int:
+def granularity(model: ModelConfig) -> int:
+    """Return G, the number of experts that hold one copy of a dense MLP, or refuse the sizes."""
     key, width = "model.moe.ffn_hidden_size", model.dense_width
     require_divides(key, model.expert_width, f"the dense layers' width, {width}", width)
-    if model.moe.num_experts % (count := width // model.expert_width):
+    count = width // model.expert_width
+    if model.moe.num_experts % count:
         raise UserError(
             f"model.moe.num_experts={model.moe.num_experts} must be a multiple of {count}: "
-            f"{key}={model.expert_width} cuts a dense layer into {count} experts."
+            f"{key}={model.expert_width} splits a dense layer into {count} experts."
         )
     return count
 
 
 def upcycling_notes(model: ModelConfig) -> Iterator[str]:
-    moe, count = model.moe, slices(model)
-    cut = f", cut in {count}" * (count > 1)
+    """Describe the upcycling for the run's summary, with any setting that changes the function."""
+    moe, count = model.moe, granularity(model)
+    copies = f"{moe.num_experts // count} copies of the dense layer"
+    if count > 1:
+        copies += f", split in {count}"
     new = "routers and shared experts" if moe.num_shared_experts else "routers"
-    copies = moe.num_experts // count
-    yield f"experts start as {copies} copies of the dense layer{cut}; {new} are new"
-    wanted = {
-        f"model.moe.top_k a multiple of {count}": moe.top_k % count,
-        "model.moe.router.renormalize=true": not moe.renormalizes,
-        "model.moe.router.scale=1": moe.router.scale != 1,
-    }
-    if unmet := [setting for setting, differs in wanted.items() if differs]:
-        yield f"it would start at the dense model's loss only with {' and '.join(unmet)}"
+    yield f"experts start as {copies}; {new} are new"
+
+    needed = []
+    if moe.top_k % count:
+        needed.append(f"model.moe.top_k a multiple of {count}")
+    if not moe.renormalizes:
+        needed.append("model.moe.router.renormalize=true")
+    if moe.router.scale != 1:
+        needed.append("model.moe.router.scale=1")
+    if needed:
+        yield f"it would start at the dense model's loss only with {' and '.join(needed)}"
 
 
-class Upcycled:
-    def __init__(self, dense: Source, model: ModelConfig, seed: int) -> None:
-        self._dense, self._model, self._seed, self._slices = dense, model, seed, slices(model)
-        made = _ROUTER, _SHARED_OUT, "experts.w_in", "experts.w_out"
+class UpcycledSource:
+    """Wraps the source of a dense model, and presents it as the weights of the MoE `model`."""
+
+    def __init__(self, dense: WeightSource, model: ModelConfig, seed: int) -> None:
+        self._dense, self._model, self._seed = dense, model, seed
+        self._granularity = granularity(model)
         self.shapes = {
             name: shape
-            for name, shape in shapes_of(skeleton(model.without_own_code())).items()
-            if (new := _NEW.fullmatch(name)) is None or new[2] in made
+            for name, shape in saved_shapes(skeleton(model.without_own_code())).items()
+            if (match := _MOE_TENSOR.fullmatch(name)) is None or match["name"] in _PROVIDED
         }
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
-        if (new := _NEW.fullmatch(name)) is None:
+        if (match := _MOE_TENSOR.fullmatch(name)) is None:
             self._dense.read(name, target, offsets)
-        elif new[2] == _SHARED_OUT:
-            target.zero_()  # so the shared experts add nothing yet
-        elif new[2] == _ROUTER:
-            self._draw_router(name, target, offsets)
+        elif match["name"] == _SHARED_DOWN:
+            target.zero_()  # so that the shared experts add nothing yet
+        elif match["name"] == _ROUTER:
+            self._init_router(name, target, offsets)
         else:
-            for number in range(len(target)):
-                if number < self._slices:
-                    self._read_expert(new[1], target[number], (offsets[0] + number, *offsets[1:]))
-                else:
-                    target[number] = target[number - self._slices]
+            for local in range(len(target)):
+                if local < self._granularity:
+                    expert = offsets[0] + local
+                    self._read_expert(match["layer"], expert, target[local], offsets[1:])
+                else:  # the slices repeat, so each is read from disk once
+                    target[local] = target[local - self._granularity]
 
-    def _read_expert(self, layer: str, target: Tensor, offsets: Shape) -> None:
-        first = offsets[0] % self._slices * self._model.expert_width
+    def _read_expert(self, layer: str, expert: int, target: Tensor, offsets: Shape) -> None:
+        """Fill one expert's shard of `w_out` [H, W], or of `w_in` [gate and up, W, H]."""
+        start = expert % self._granularity * self._model.expert_width  # in the dense width
+        row, column = offsets[-2:]
         if target.ndim == 2:
-            corner = offsets[1], first + offsets[2]
-            self._dense.read(f"{layer}.ffn.down_proj.weight", target, corner)
-            target *= self._slices
+            self._dense.read(f"{layer}.ffn.down_proj.weight", target, (row, start + column))
+            target *= self._granularity
             return
-        for part, kind in zip(target, ("gate", "up")[-len(target) :], strict=True):
-            self._dense.read(
-                f"{layer}.ffn.{kind}_proj.weight", part, (first + offsets[2], offsets[3])
-            )
+        projections = ("gate", "up") if self._model.moe.gated else ("up",)
+        for matrix, projection in zip(target, projections, strict=True):
+            self._dense.read(f"{layer}.ffn.{projection}_proj.weight", matrix, (start + row, column))
 
-    def _draw_router(self, name: str, target: Tensor, offsets: Shape) -> None:
-        spec, shape = ParameterSpec(("choice", "hidden")), self.shapes[name]
-        for number, row in enumerate(target.split(1) if len(target) else [], offsets[0]):
-            corner = number // self._slices, offsets[1]
+    def _init_router(self, name: str, target: Tensor, offsets: Shape) -> None:
+        """Draw one random row for each copy of the MLP, which all of its G experts get."""
+        spec = ParameterSpec(("choice", "hidden"))
+        for local in range(len(target)):
+            copy = (offsets[0] + local) // self._granularity
             fill_slice(
-                row,
+                target[local : local + 1],
                 name,
                 spec,
-                shape=shape,
-                offsets=corner,
+                shape=self.shapes[name],
+                offsets=(copy, offsets[1]),
                 seed=self._seed,
                 std=self._model.init_std,
             )

@@ -1,14 +1,20 @@
-"""Small random models, made and judged by transformers."""
+"""Small random models that transformers builds, and helpers to train, export and compare them."""
 
 import json
 from pathlib import Path
 
+import huggingface_hub
+import pytest
 import torch
 import transformers
+from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.utils import httpx
 from safetensors.torch import load_file, save_file
 
+from meshmoe import load_model
 from meshmoe.trainer.cli.main import main
 from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.run.preflight import prepare_job
 from tests.helpers import compose, read_metrics, words
 
 RUN = (
@@ -17,6 +23,8 @@ RUN = (
 )
 NO_ROUTER_LOSS = "model.moe.balance_loss_weight=0"
 UNCHANGED = "train.steps=1 optimizer.lr=0"
+NO_QK_NORM = "model.qk_norm=none"
+MLA = f"{NO_QK_NORM} model.num_query_groups=null model.latent.kv_rank=8"
 
 _SHAPE = {
     "vocab_size": 260,
@@ -31,7 +39,7 @@ _SHAPE = {
 }
 _MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5}
-_STRETCH = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+_ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 _DEEPSEEK = {
     "num_key_value_heads": 4,
     "moe_intermediate_size": 16,
@@ -41,7 +49,8 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 4,
 }
-# Between them, all that the families' configs use.
+# Config keys for a small model of each family, by model_type and an optional label. Together they
+# use every setting that the families read.
 CASES = {
     "llama": {
         "attention_bias": True,
@@ -51,11 +60,11 @@ CASES = {
             "rope_type": "llama3",
             "low_freq_factor": 0.5,
             "high_freq_factor": 2.0,
-            **_STRETCH,
+            **_ROPE_SCALING,
         },
     },
     "qwen2": {**_WINDOW, "max_window_layers": 1, "num_key_value_heads": 1},
-    "qwen3": {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", **_STRETCH}},
+    "qwen3": {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", **_ROPE_SCALING}},
     "mixtral": {"num_local_experts": 4, "sliding_window": 7},
     "qwen2_moe": {**_MOE, **_WINDOW, "shared_expert_intermediate_size": 20, "mlp_only_layers": [0]},
     "qwen3_moe": {
@@ -74,7 +83,12 @@ CASES = {
         "topk_group": 2,
         "n_shared_experts": 2,
         "first_k_dense_replace": 1,
-        "rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7, **_STRETCH},
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+            **_ROPE_SCALING,
+        },
     },
     "deepseek_v3 plain": {
         **_DEEPSEEK,
@@ -89,9 +103,13 @@ CASES = {
 }
 
 
+def small_hf_config(case, **changes):
+    return transformers.AutoConfig.for_model(case.split()[0], **_SHAPE | CASES[case] | changes)
+
+
 def random_model(case, **changes):
-    """No norm is all ones, and no bias all zeros."""
-    config = transformers.AutoConfig.for_model(case.split()[0], **_SHAPE | CASES[case] | changes)
+    """Return a transformers model in which every tensor is random, norms and biases included."""
+    config = small_hf_config(case, **changes)
     model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator()
     for name, tensor in model.state_dict().items():
         tensor.normal_(float("norm" in name), 0.1, generator=generator)
@@ -104,6 +122,7 @@ def save(case, folder="source", **changes):
 
 
 def load(folder, dtype=torch.float32):
+    """Load a folder in transformers, and require that no tensor is missing or unused."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True
     )
@@ -132,7 +151,27 @@ def some_tokens(length=24):
     return torch.randint(256, (2, length), generator=torch.Generator().manual_seed(0))
 
 
+def assert_same_logits(ours, theirs):
+    """Compare the folder `ours` in meshmoe with the folder `theirs` in transformers."""
+    logits = load_model(ours).logits(some_tokens())
+    torch.testing.assert_close(logits, load(theirs)(some_tokens()).logits, atol=1e-5, rtol=0)
+
+
+def skip_if_hub_unreachable(name):
+    """Probe the hub with none of our code, so that an error of ours fails instead of skipping."""
+    try:
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_hf_file_metadata(url, timeout=30)
+    except (httpx.HTTPError, OfflineModeIsEnabled) as error:
+        pytest.skip(f"the hub does not serve {name} here: {error}")
+
+
+def job_for(folder, *overrides):
+    return prepare_job(compose(RUN, f"model=pretrained model.path={folder}", *overrides))
+
+
 def trained(folder, *overrides):
+    """Train into `folder`, and return the rows of its metrics."""
     train(compose(RUN, f"run_dir={folder}", *overrides))
     return read_metrics(folder)
 

@@ -12,10 +12,11 @@ class MockHub(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits = {}  # each one's files
+        self.commits = {}  # the files of each commit
         self.refs = {}
         self.pushes = []  # commits to which main moves, one after each look-up
         self.look_ups = 0  # of a branch or tag
+        self.downloads = []  # the name of each file that was sent
 
     def publish(self, folder, ref="main"):
         commit = hashlib.sha1(str(folder).encode()).hexdigest()
@@ -46,6 +47,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         files = self.server.commits[commit]
         digests = {file: hashlib.sha1(content).hexdigest() for file, content in files.items()}
         if action == "resolve":
+            if self.command == "GET":
+                self.server.downloads.append(name[0])
             headers = {"X-Repo-Commit": commit, "ETag": f'"{digests[name[0]]}"'}
             return self.answer(200, files[name[0]], headers)
         if action == "tree":

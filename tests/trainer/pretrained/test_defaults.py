@@ -30,7 +30,7 @@ from tests.trainer.pretrained.helpers import (
 )
 
 
-def test_a_pretrained_model_gets_its_own_rate_warm_up_and_length():
+def test_a_pretrained_model_gets_fine_tuning_defaults():
     save("llama", max_position_embeddings=4096)
     config = compose("model=pretrained model.path=source train.steps=12")
     assert (config.optimizer.lr, config.schedule.warmup_steps) == (2e-5, 2)
@@ -55,7 +55,7 @@ def test_init_from_starts_at_a_tenth_of_the_rate_that_trained_the_weights():
 
 
 @pytest.mark.parametrize("name", ["olmoe_1b_7b", "mixtral_8x7b", "qwen3_30b_a3b", "deepseek_v3"])
-def test_each_public_preset_has_a_rate_that_gives_way_to_any_other(name):
+def test_each_public_preset_has_a_learning_rate_that_can_be_overridden(name):
     assert 2e-4 <= compose(f"model={name}").optimizer.lr <= 4e-4
     assert compose(f"model={name} optimizer.lr=0.003").optimizer.lr == 0.003
     assert compose(f"model={name} model.base_lr=1e-5").optimizer.lr == 1e-5
@@ -69,8 +69,8 @@ def test_a_model_with_no_tokenizer_is_not_fed_bytes_unasked():
 
 
 @pytest.mark.parametrize("asked", [False, True])
-def test_the_routers_gradient_is_transformers_own(asked):
-    """For one sequence and one MoE layer, where its pooling over both changes nothing."""
+def test_the_routers_gradient_matches_transformers(asked):
+    """With one sequence and one MoE layer, transformers' pooling over both changes nothing."""
     save("qwen3_moe", router_aux_loss_coef=0.5, output_router_logits=asked)
     ids = some_tokens(17)[:1]
     Path("ids.bin").write_bytes(ids.numpy().astype("<u2").tobytes())
@@ -113,7 +113,7 @@ def test_the_configs_of_qwen3_coder_and_kimi_k2_load(case, changes, keys):
 
 
 def with_tokenizer(rows, **changes):
-    """A model whose folder has a tokenizer of 402 tokens, and the template of another chat."""
+    """Save a model with a tokenizer of 402 tokens, whose chat template is not plain ChatML."""
     tokenizer = make_tokenizer("source", CHATML.replace("m.role", "'old'"))
     random_model("qwen2", vocab_size=rows, eos_token_id=0, **changes).save_pretrained("source")
     return tokenizer
@@ -162,11 +162,11 @@ def test_a_base_model_that_is_tuned_on_chats_stops_and_has_one_template(capsys):
         chat("a"), add_generation_prompt=True, return_tensors="pt"
     )
     ids = load(out).generate(**prompt, max_new_tokens=20, do_sample=False)[0]
-    whole = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>"
-    assert tokenizer.decode(ids) == whole
+    conversation = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nb<|im_end|>"
+    assert tokenizer.decode(ids) == conversation
     capsys.readouterr()
-    assert main(["generate", "run", "--temperature=0", f"--prompt={whole[:-11]}"]) == 0
-    assert capsys.readouterr().out.removesuffix("\n") in (whole, whole[:-10])
+    assert main(["generate", "run", "--temperature=0", f"--prompt={conversation[:-11]}"]) == 0
+    assert capsys.readouterr().out.removesuffix("\n") in (conversation, conversation[:-10])
 
 
 def test_a_short_fine_tune_in_fp32_survives_the_export_of_a_bf16_model():
@@ -186,7 +186,7 @@ class TikTokenTokenizer(transformers.PreTrainedTokenizer):
         ranks = tiktoken.load.load_tiktoken_bpe(vocab_file)
         pattern = r"[\p{Han}]+| ?[\p{L}&&[^\p{Han}]]+|\p{N}{1,3}|\s+|."
         special = {"[EOS]": len(ranks)}
-        self.model = tiktoken.Encoding("own", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
+        self.model = tiktoken.Encoding("custom", pat_str=pattern, mergeable_ranks=ranks, special_tokens=special)
         super().__init__(**settings)
     def get_vocab(self):
         return {"[EOS]": self.model.n_vocab - 1}
@@ -197,13 +197,13 @@ class TikTokenTokenizer(transformers.PreTrainedTokenizer):
 def test_a_tiktoken_folder_is_refused_with_a_command_that_converts_it(monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")
-    pieces = [*(bytes([n]) for n in range(256)), b"th", b"the", b" the"]
+    vocabulary = [*(bytes([n]) for n in range(256)), b"th", b"the", b" the"]
     Path("my kimi").mkdir()
-    lines = (f"{base64.b64encode(piece).decode()} {n}\n" for n, piece in enumerate(pieces))
+    lines = (f"{base64.b64encode(token).decode()} {n}\n" for n, token in enumerate(vocabulary))
     Path("my kimi/tiktoken.model").write_text("".join(lines))
-    Path("my kimi/own.py").write_text(TIKTOKEN_CLASS)
+    Path("my kimi/custom.py").write_text(TIKTOKEN_CLASS)
     settings = {
-        "auto_map": {"AutoTokenizer": ["own.TikTokenTokenizer", None]},
+        "auto_map": {"AutoTokenizer": ["custom.TikTokenTokenizer", None]},
         "eos_token": "[EOS]",
     }
     Path("my kimi/tokenizer_config.json").write_text(json.dumps(settings))

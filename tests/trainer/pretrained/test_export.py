@@ -1,4 +1,4 @@
-"""Models trained here, as transformers then sees them; and `generate`."""
+"""Exports of models that we trained, as transformers loads them, and `meshmoe generate`."""
 
 import shutil
 from pathlib import Path
@@ -11,6 +11,9 @@ import transformers
 from tests.helpers import ROOT, SMALL, column
 from tests.trainer.checkpoint.test_resume import FIXTURE
 from tests.trainer.pretrained.helpers import (
+    MLA,
+    NO_QK_NORM,
+    assert_same_logits,
     config_of,
     exported,
     load,
@@ -19,10 +22,6 @@ from tests.trainer.pretrained.helpers import (
     stored,
     trained,
 )
-from tests.trainer.pretrained.test_loading import same_logits
-
-NO_NORM = "model.qk_norm=none"
-LATENT = f"{NO_NORM} model.num_query_groups=null model.latent.kv_rank=8"
 
 
 @pytest.mark.parametrize(
@@ -31,26 +30,26 @@ LATENT = f"{NO_NORM} model.num_query_groups=null model.latent.kv_rank=8"
         ("qwen3_moe", "parallel=pp2_tp2_fsdp parallel.expert_parallel_size=2"),
         ("qwen3_moe", "model.moe.dense_every=2 model.moe.top_k=1"),
         ("qwen3", "model.moe.num_experts=0 model.sliding_window=4"),
-        ("llama", f"model.moe.num_experts=0 {NO_NORM} model.tie_embeddings=true"),
-        ("mixtral", NO_NORM),
-        ("qwen2_moe", f"{NO_NORM} model.attention_bias=qkv"),
+        ("llama", f"model.moe.num_experts=0 {NO_QK_NORM} model.tie_embeddings=true"),
+        ("mixtral", NO_QK_NORM),
+        ("qwen2_moe", f"{NO_QK_NORM} model.attention_bias=qkv"),
         ("olmoe", "model.qk_norm=all_heads"),
-        ("deepseek_v3", f"{LATENT} router=sigmoid"),
-        ("deepseek_v3", f"{LATENT} router=sigmoid_bias model.moe.num_shared_experts=1"),
+        ("deepseek_v3", f"{MLA} router=sigmoid"),
+        ("deepseek_v3", f"{MLA} router=sigmoid_bias model.moe.num_shared_experts=1"),
     ],
 )
 def test_a_model_from_scratch_exports_as_the_family_that_fits(family, overrides):
     trained("run", *SMALL, "model.init_std=0.1", overrides)
     assert config_of(exported("run", "out", "--dtype fp32"))["model_type"] == family
-    same_logits("run", "out")
-    same_logits("out", "out")
+    assert_same_logits("run", "out")
+    assert_same_logits("out", "out")
 
 
 def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     trained("run", "train.steps=20 optimizer.lr=0.01")
     assert {tensor.dtype for tensor in stored(exported("run")).values()} == {torch.float32}
-    trained("narrow", "precision=bf16")
-    assert {one.dtype for one in stored(exported("narrow", "half")).values()} == {torch.bfloat16}
+    trained("bf16-run", "precision=bf16")
+    assert {one.dtype for one in stored(exported("bf16-run", "half")).values()} == {torch.bfloat16}
     assert "model.layers.1.mlp.experts.23.up_proj.weight" in stored("out")
     tokenizer, text = transformers.AutoTokenizer.from_pretrained("out"), "def é\t世(x):\n"
     assert (
@@ -58,7 +57,7 @@ def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
         and tokenizer.decode(list(text.encode())) == text
     )
 
-    model = load(exported("run", "wide", "--dtype float32"))
+    model = load(exported("run", "fp32", "--dtype float32"))
     capsys.readouterr()
     assert meshmoe("generate run --prompt=def --max-new-tokens 10 --temperature 0") == 0
     ids = model.generate(
@@ -67,7 +66,7 @@ def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     assert capsys.readouterr().out == tokenizer.decode(ids[0]) + "\n"
 
 
-def test_the_tokenizer_and_its_template_travel_with_the_checkpoint(capsys):
+def test_the_checkpoint_carries_the_tokenizer_and_its_template(capsys):
     inner = tokenizers.ByteLevelBPETokenizer()
     inner.train(
         [str(ROOT / "LICENSE")], vocab_size=300, special_tokens=["<end>"], show_progress=False
@@ -85,7 +84,7 @@ def test_the_tokenizer_and_its_template_travel_with_the_checkpoint(capsys):
 
     scratch = trained("scratch", "data.tokenizer=source", text)
     assert (
-        config_of(exported("scratch", "own")).items()
+        config_of(exported("scratch", "scratch-out")).items()
         >= {"vocab_size": 300, "eos_token_id": 0}.items()
     )
     assert column(scratch, "step") == [1, 2, 3]

@@ -1,27 +1,28 @@
-"""Each family, in and out, against transformers."""
+"""Each family's logits, gradients and export, compared with transformers."""
 
 import copy
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional as F
 
 import meshmoe
 from meshmoe.models.build import skeleton
+from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.step import own_pass
-from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, compose
 from tests.trainer.pretrained.helpers import (
     CASES,
     NO_ROUTER_LOSS,
-    RUN,
     UNCHANGED,
     config_of,
     exported,
+    job_for,
     load,
     random_model,
     save,
@@ -31,14 +32,8 @@ from tests.trainer.pretrained.helpers import (
     trained,
 )
 
-DENSE = ("llama", "qwen2", "qwen3")
 
-
-def job_for(folder, *overrides):
-    return prepare_job(compose(RUN, f"model=pretrained model.path={folder}", *overrides))
-
-
-def their_loss(model, job, step=1):
+def transformers_loss(model, job, step=1):
     loader = Loader(260, 4, 4, 0, 1, CPU)
     (batch,) = loader.training(open_corpus(job.config).train, 4 * (step - 1), job.config.seed)
     logits = model(batch.tokens).logits
@@ -55,10 +50,10 @@ def logits_and_gradients(job):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_and_gradients_are_transformers(ranks, case):
+def test_logits_and_gradients_match_transformers(ranks, case):
     folder = save(case)
     model = load(folder)
-    loss, logits = their_loss(model, job_for(folder))
+    loss, logits = transformers_loss(model, job_for(folder))
     loss.backward()
     gradients = copy.deepcopy(model)
     for target, weight in zip(gradients.parameters(), model.parameters(), strict=True):
@@ -66,16 +61,18 @@ def test_logits_and_gradients_are_transformers(ranks, case):
     gradients.save_pretrained("gradients")  # as a model's weights, so that they get our names
     expected = dict(meshmoe.load_model("gradients").named_parameters())
 
-    spread = "parallel=tp2_fsdp" if case in DENSE else "parallel=tp2_ep2_fsdp"
-    for size, layout in ((1, ""), (2, spread)):
-        job = job_for(folder, layout, *[NO_ROUTER_LOSS] * (case not in DENSE))
-        shares, parts = zip(*ranks(size, logits_and_gradients, job), strict=True)
-        ours = torch.cat([torch.from_numpy(share) for share in shares], -1)
+    parallel, overrides = "parallel=tp2_fsdp", ""
+    if job_for(folder).config.model.moe_layers:
+        parallel, overrides = "parallel=tp2_ep2_fsdp", NO_ROUTER_LOSS
+    for size, layout in ((1, ""), (2, parallel)):
+        job = job_for(folder, layout, overrides)
+        logit_shards, parts = zip(*ranks(size, logits_and_gradients, job), strict=True)
+        ours = torch.cat([torch.from_numpy(shard) for shard in logit_shards], -1)
         torch.testing.assert_close(ours, logits, atol=1e-5, rtol=0)
         assert {name for name, _, _ in parts[0]} == expected.keys()
-        for name, offsets, part in (one for own in parts for one in own):
-            box = tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))
-            error = (torch.from_numpy(part) - expected[name][box]).norm()
+        for name, offsets, part in (one for local in parts for one in local):
+            index = tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))
+            error = (torch.from_numpy(part) - expected[name][index]).norm()
             assert error <= 1e-4 * expected[name].norm() / size, name
 
 
@@ -87,7 +84,7 @@ def test_import_then_export_changes_no_bit(case):
             buffer.data = torch.randn(buffer.shape)
     model.save_pretrained("source", max_shard_size="20KB")
     trained("run", "model.path=source", UNCHANGED)
-    flags = ["--transformers-only"] * (case == "deepseek_v3 plain")  # it has biases
+    flags = ["--transformers-only"] if case == "deepseek_v3 plain" else []  # vLLM drops its biases
     out = exported("run", "out", "--max-shard-size 30KB", *flags)
     torch.testing.assert_close(stored(out), stored("source"), rtol=0, atol=0)
     assert (out / "model.safetensors.index.json").exists()
@@ -106,7 +103,7 @@ def test_three_sgd_steps_give_transformers_weights(case):
     model, job = load(folder), job_for(folder)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     for step in (1, 2, 3):
-        their_loss(model, job, step)[0].backward()
+        transformers_loss(model, job, step)[0].backward()
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(
@@ -124,7 +121,7 @@ def test_three_sgd_steps_give_transformers_weights(case):
         ("olmoe", 3, "parallel.world_size=3 train.global_batch_size=3 fsdp_plan.apply_modules=[*]"),
     ],
 )
-def test_each_rank_loads_its_own_part_in_any_layout(ranks, case, size, layout):
+def test_each_rank_loads_its_shards_in_any_layout(ranks, case, size, layout):
     report = ranks(size, compare, job_for(save(case), layout), CPU)[0]
     assert report.passed, "\n".join(report.lines())
 
@@ -138,7 +135,7 @@ def test_stacked_experts_load_too(case):
     torch.testing.assert_close(ours, model(some_tokens()).logits, atol=1e-5, rtol=0)
 
 
-def test_a_window_is_right_over_several_runs_of_queries(monkeypatch):
+def test_a_sliding_window_is_correct_over_several_query_chunks(monkeypatch):
     monkeypatch.setattr("meshmoe.models.attention.sdpa._WINDOW_QUERIES", 5)
     ours = meshmoe.load_model(save("mixtral")).logits(some_tokens())
     torch.testing.assert_close(ours, load("source")(some_tokens()).logits, atol=1e-5, rtol=0)
@@ -154,15 +151,11 @@ def test_a_window_is_right_over_several_runs_of_queries(monkeypatch):
     ],
 )
 def test_the_presets_have_the_published_sizes(preset, family, billions, active):
-    import transformers
-
-    from meshmoe.models.families.config_out import fitting_family, write_config
-
     config = compose(f"model={preset}").model
     total, used = skeleton(config).count_parameters()
     last_digit = 1 if isinstance(active, int) else 0.1
     assert round(total / 1e9, 1) == billions and abs(used / 1e9 - active) < last_digit
-    written = write_config(config, fitting_family(config, None), 1)
+    written = choose_family(config, None).write_config(config, 1)
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**written)

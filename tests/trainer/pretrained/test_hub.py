@@ -5,8 +5,10 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -16,7 +18,7 @@ import transformers
 import yaml
 
 from meshmoe.trainer import hub
-from meshmoe.trainer.checkpoint.changes import Changes
+from meshmoe.trainer.checkpoint.changes import ConfigDiff
 from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, TRAIN, compose, words
@@ -28,6 +30,7 @@ from tests.trainer.pretrained.helpers import (
     load,
     meshmoe,
     save,
+    skip_if_hub_unreachable,
     store,
     stored,
     trained,
@@ -39,7 +42,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 def version(number):
-    """A folder whose config, tokenizer and weights all depend on `number`."""
+    """Save a model whose config, tokenizer and weights all depend on `number`."""
     folder = save("llama", f"version{number}", vocab_size=300, rms_norm_eps=number * 1e-5)
     store(folder, {name: tensor * number for name, tensor in stored(folder).items()})
     inner = tokenizers.ByteLevelBPETokenizer()
@@ -56,7 +59,7 @@ def assert_is(out, folder):
 
 
 def recorded(run):
-    """The revision in the run's config.yaml, which its newest checkpoint has too."""
+    """Return the revision in the run's config.yaml, which its newest checkpoint has too."""
     revision = yaml.safe_load(Path(run, "config.yaml").read_text())["model"]["revision"]
     state = json.loads(max(Path(run).glob("checkpoints/*/state.json")).read_text())
     assert state["config"]["model"]["revision"] == revision
@@ -64,7 +67,7 @@ def recorded(run):
 
 
 def as_a_new_process():
-    hub._fetched.clear()
+    hub._snapshots.clear()
 
 
 @pytest.fixture
@@ -82,7 +85,7 @@ def server(monkeypatch):
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setattr(hub, "_fetched", {})
+        monkeypatch.setattr(hub, "_snapshots", {})
         yield server
         server.shutdown()
 
@@ -104,8 +107,13 @@ def test_two_nodes_load_one_commit_while_main_moves(server):
     server.pushes = list(folders)[:1]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
-    meeting = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0", "MASTER_PORT": port}
-    env = os.environ | meeting | {"MASTER_ADDR": "127.0.0.1"}
+    rendezvous = {
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "1",
+        "LOCAL_RANK": "0",
+        "MASTER_PORT": port,
+    }
+    env = os.environ | rendezvous | {"MASTER_ADDR": "127.0.0.1"}
     command = [*TRAIN, *words(RUN, FROM_HUB, "run_dir=run train.steps=1 optimizer.lr=0")]
     nodes = [
         subprocess.Popen(command, env=env | {"RANK": rank, "HF_HUB_CACHE": f"cache{rank}"})
@@ -116,23 +124,46 @@ def test_two_nodes_load_one_commit_while_main_moves(server):
     finally:
         for node in nodes:
             node.kill()
-    told = [next(Path(f"cache{rank}").glob("*/refs/main")).read_text() for rank in "01"]
-    assert told[0] != told[1] and recorded("run") == told[0]
-    assert_is(exported("run"), folders[told[0]])  # each rank holds half of each tensor
+    resolved = [next(Path(f"cache{rank}").glob("*/refs/main")).read_text() for rank in "01"]
+    assert resolved[0] != resolved[1] and recorded("run") == resolved[0]
+    assert_is(exported("run"), folders[resolved[0]])  # each rank holds half of each tensor
 
 
-def test_ranks_that_share_an_old_cache_ask_the_hub_once_and_agree(server, monkeypatch):
+def test_ranks_that_share_an_old_cache_agree_and_download_each_file_once(server):
     server.publish(version(1))
     hub.weight_files("key", NAME)
-    os.utime(hub._last_request(NAME), (0, 0))
-    newest, server.look_ups = server.publish(version(2)), 0
-    monkeypatch.setenv("WORLD_SIZE", "4")
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    for rank in "2310":
-        monkeypatch.setenv("RANK", rank)
-        as_a_new_process()
-        assert hub.resolve("key", NAME, None) == newest
-    assert server.look_ups == 2  # the first to come, and rank 0
+    newest, server.downloads = server.publish(version(2)), []
+    script = (
+        "from meshmoe.trainer import hub\n"
+        f"commit = hub.resolve_commit('key', '{NAME}', None)\n"
+        f"print(*hub.weight_files('key', '{NAME}', commit))"
+    )
+    env = os.environ | {"WORLD_SIZE": "4", "MASTER_ADDR": "127.0.0.1", "HF_HUB_CACHE": "cache"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script], env=env | {"RANK": rank}, stdout=subprocess.PIPE
+        )
+        for rank in "0123"
+    ]
+    try:
+        files = {rank.communicate(timeout=240)[0].decode().splitlines()[-1] for rank in ranks}
+    finally:
+        for rank in ranks:
+            rank.kill()
+    (weights,) = map(Path, files)
+    assert weights.parent.name == newest
+    assert weights.read_bytes() == server.commits[newest][hub.WEIGHTS]
+    assert sorted(server.downloads) == [hub.CONFIG, hub.WEIGHTS, hub.TOKENIZER]  # the changed ones
+
+
+def test_a_cached_commit_needs_no_request(server, monkeypatch):
+    commit = server.publish(version(1))
+    files = hub.weight_files("key", NAME)
+    as_a_new_process()
+    monkeypatch.setattr(server, "look_up", look_up := mock.Mock(wraps=server.look_up))
+    assert hub.resolve_commit("key", NAME, commit) == commit
+    assert hub.weight_files("key", NAME, commit) == files
+    look_up.assert_not_called()
 
 
 def test_a_start_from_a_checkpoint_keeps_its_commit(server, capsys):
@@ -151,7 +182,7 @@ def test_a_start_from_a_checkpoint_keeps_its_commit(server, capsys):
     assert compose("checkpoint.init_from=run model.path=null").model.revision is None
 
 
-def test_a_sweep_that_goes_on_keeps_each_jobs_commit(server):
+def test_a_resumed_sweep_keeps_each_jobs_commit(server):
     commit = server.publish(version(1))
     assert meshmoe("train -m", RUN, FROM_HUB, "run_dir=sweep seed=1,2 train.steps=1") == 0
     server.publish(version(2))
@@ -164,27 +195,35 @@ def test_a_checkpoint_that_recorded_no_commit_shows_no_change(server):
     server.publish(version(1))
     saved = to_plain(config := compose(FROM_HUB))
     del saved["model"]["revision"]
-    assert not Changes(saved, config).of_model()
+    assert not ConfigDiff(saved, config).in_model()
 
 
-def test_without_the_hub_the_cache_serves(server, monkeypatch):
+@pytest.mark.parametrize("optional_file", ["cached", "absent"])
+@pytest.mark.parametrize("outage", ["offline mode", "server down"])
+def test_without_the_hub_the_cache_serves(server, monkeypatch, outage, optional_file):
     commit = server.publish(version(1))
     files = hub.weight_files("key", NAME)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if optional_file == "absent":  # as when another tool has filled the cache
+        files[0].with_name(hub.GENERATION).unlink()
+    if outage == "offline mode":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    else:
+        server.shutdown()
+        server.server_close()
     for revision in (None, commit):
         as_a_new_process()
-        assert hub.resolve("key", NAME, revision) == commit
+        assert hub.resolve_commit("key", NAME, revision) == commit
         assert hub.weight_files("key", NAME, commit) == files
     with pytest.raises(UserError, match=f"could not be fetched from the hub at {'f' * 40}"):
-        hub.resolve("key", NAME, "f" * 40)
+        hub.resolve_commit("key", NAME, "f" * 40)
 
 
 def test_a_cache_that_another_tool_filled_in_part_is_completed(server):
     server.publish(version(1))
     huggingface_hub.snapshot_download(NAME, allow_patterns=[hub.CONFIG])
-    assert (hub.small_files("key", NAME) / hub.TOKENIZER).exists()
+    assert (hub.local_folder("key", NAME) / hub.TOKENIZER).exists()
     as_a_new_process()
-    assert (hub.small_files("key", NAME) / hub.TOKENIZER).exists() and server.look_ups == 2
+    assert (hub.local_folder("key", NAME) / hub.TOKENIZER).exists() and server.look_ups == 2
 
 
 @pytest.mark.parametrize(
@@ -209,12 +248,22 @@ def test_an_unreachable_hub_is_named(server):
         compose(FROM_HUB)
 
 
+def test_the_probe_skips_only_when_the_hub_is_unreachable(server):
+    server.publish(version(1))
+    try:
+        skip_if_hub_unreachable(NAME)
+    except pytest.skip.Exception as skip:
+        pytest.fail(f"skipped with a working hub: {skip}")
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(pytest.skip.Exception):
+        skip_if_hub_unreachable(NAME)
+
+
 @pytest.mark.hub
 def test_smollm2_has_transformers_loss_on_real_text():
-    try:
-        folder = hub.weight_files("model.path", SMOLLM2)[0].parent
-    except UserError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+    skip_if_hub_unreachable(SMOLLM2)
+    folder = hub.weight_files("model.path", SMOLLM2)[0].parent
     text = f"data=text data.path={ROOT}/LICENSE data.shuffle=false train.seq_length=128"
     cheap = "train.global_batch_size=1 train.steps=1 optimizer=sgd train.freeze=[*,!norm]"
     (row,) = trained("run", f"model=pretrained model.path={SMOLLM2}", text, cheap)

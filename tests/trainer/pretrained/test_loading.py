@@ -11,13 +11,15 @@ import torch
 import meshmoe
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.pretrained.files import TensorFiles
+from meshmoe.trainer.pretrained.tensor_files import TensorFiles
 from tests.helpers import column, compose
 from tests.trainer.pretrained.helpers import (
     UNCHANGED,
+    assert_same_logits,
     config_of,
     edit_config,
     exported,
+    job_for,
     load,
     save,
     some_tokens,
@@ -25,15 +27,9 @@ from tests.trainer.pretrained.helpers import (
     stored,
     trained,
 )
-from tests.trainer.pretrained.test_families import job_for
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 YARN = "model.rope.scaling.kind=yarn model.rope.scaling.factor=4"
-
-
-def same_logits(ours, theirs):
-    logits = meshmoe.load_model(ours).logits(some_tokens())
-    torch.testing.assert_close(logits, load(theirs)(some_tokens()).logits, atol=1e-5, rtol=0)
 
 
 def test_a_config_as_transformers_4_writes_it():
@@ -47,43 +43,44 @@ def test_a_config_as_transformers_4_writes_it():
     assert torch.equal(ours, meshmoe.load_model(save("qwen3", "newer")).logits(some_tokens()))
 
 
-def loaded_boxes(job):
-    boxes, read = [], TensorFiles.read
+def load_and_count(job):
+    """Build the job's model. Return the number of elements read, and this rank's shards."""
+    slices, read = [], TensorFiles.read
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TensorFiles, "read", lambda *args: boxes.append(read(*args)) or boxes[-1])
+        patch.setattr(TensorFiles, "read", lambda *args: slices.append(read(*args)) or slices[-1])
         shards = build(job, torch.device("cpu")).stepper.model.shards
     parts = [(shard.name, shard.offsets, shard.weight.numpy()) for shard in shards]
-    return sum(box.numel() for box in boxes), parts
+    return sum(one.numel() for one in slices), parts
 
 
-def test_block_scaled_fp8_is_widened_and_a_rank_reads_only_its_slices(ranks):
-    tensors, widened = stored(save("deepseek_v3")), {}
+def test_block_scaled_fp8_is_dequantized_and_a_rank_reads_only_its_slices(ranks):
+    tensors, dequantized = stored(save("deepseek_v3")), {}
     for name in [name for name in tensors if "_proj" in name]:
         rows, columns = tensors[name].shape
         scale = torch.rand(-(-rows // 5), -(-columns // 7)) + 0.5
         tensors[name], tensors[f"{name}_scale_inv"] = tensors[name].to(torch.float8_e4m3fn), scale
-        widened[name] = tensors[name].float() * scale.kron(torch.ones(5, 7))[:rows, :columns]
-    store(shutil.copytree("source", "wide"), stored("source") | widened)
+        dequantized[name] = tensors[name].float() * scale.kron(torch.ones(5, 7))[:rows, :columns]
+    store(shutil.copytree("source", "dequantized"), stored("source") | dequantized)
     store("source", tensors | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)})
-    packing = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [5, 7]}
-    edit_config("source", quantization_config=packing, num_nextn_predict_layers=1)
-    same_logits("source", "wide")
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [5, 7]}
+    edit_config("source", quantization_config=quantization, num_nextn_predict_layers=1)
+    assert_same_logits("source", "dequantized")
 
-    whole = dict(meshmoe.load_model("wide").named_parameters())
+    unsharded = dict(meshmoe.load_model("dequantized").named_parameters())
     for read, parts in ranks(
         4,
-        loaded_boxes,
+        load_and_count,
         job_for(Path("source").absolute(), "parallel=tp2_etp2_fsdp parallel.world_size=4"),
     ):
         assert read == sum(part.size for _, _, part in parts) + 8  # and the routers' bias
         for name, offsets, part in parts:
-            box = tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))
-            assert torch.equal(torch.from_numpy(part), whole[name][box]), name
+            index = tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))
+            assert torch.equal(torch.from_numpy(part), unsharded[name][index]), name
 
 
 def test_overrides_beat_the_loaded_config_and_reach_the_export_through_init_from():
     save("mixtral")
-    # 10000 is also the key's default, and must still count as the user's wish.
+    # 10000 is also the key's default, and must still count as the user's choice.
     trained("first", "model=pretrained model.path=source model.rope.theta=10000", UNCHANGED)
     shutil.rmtree("source")
     longer = f"{YARN} model.moe.balance_loss_weight=0.05 train.seq_length=128"
@@ -98,10 +95,10 @@ def test_overrides_beat_the_loaded_config_and_reach_the_export_through_init_from
         >= {"factor": 4, "original_max_position_embeddings": 64}.items()
     )
     assert config["max_position_embeddings"] == 256
-    same_logits("second", "out")
+    assert_same_logits("second", "out")
 
 
-def test_overrides_from_a_recipe_or_a_mapping_beat_it_too():
+def test_overrides_from_a_recipe_or_a_mapping_beat_the_loaded_config():
     save("llama")
     Path("mine").mkdir()
     Path("mine/long.yaml").write_text("model: {path: source, norm_eps: 0.5, rope: {scaling: null}}")
@@ -118,16 +115,16 @@ def test_a_tied_head_may_be_stored_and_may_be_untied():
         stored(exported("run"))["lm_head.weight"], tensors["model.embed_tokens.weight"]
     )
     store("source", tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
-    same_logits("source", "out")
+    assert_same_logits("source", "out")
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     store("source", tensors)
-    same_logits("source", "out")
+    assert_same_logits("source", "out")
 
 
 def test_one_process_compares_a_tied_head_and_the_ranks_read_only_their_shards(ranks, monkeypatch):
     tensors = stored(folder := save("llama"))
     store(folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
-    for read, parts in ranks(2, loaded_boxes, job_for(folder, "parallel.world_size=2")):
+    for read, parts in ranks(2, load_and_count, job_for(folder, "parallel.world_size=2")):
         assert read == sum(part.size for _, _, part in parts)
 
     store(folder, tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
@@ -139,12 +136,12 @@ def test_one_process_compares_a_tied_head_and_the_ranks_read_only_their_shards(r
         job_for(folder)
 
 
-def test_a_new_length_beside_yarn_is_the_stretched_one():
+def test_a_new_length_given_with_yarn_is_the_extended_context():
     model = compose(f"model.path={save('mixtral')} model.max_position_embeddings=256", YARN).model
     assert (model.unstretched_length, model.max_position_embeddings) == (64, 256)
 
 
-def test_a_refused_setting_can_be_passed_over_by_name():
+def test_a_refused_setting_can_be_ignored_by_name():
     edit_config(save("llama"), attention_dropout=0.1)
     assert (
         job_for("source", "model.ignore_settings=[attention_dropout]").config.model.hidden_size
@@ -200,13 +197,15 @@ BAD = {
     "sets is_causal to false": with_config(is_causal=False),
     "router_jitter_noise.*\n.*model.moe.router.jitter": with_config(router_jitter_noise=0.1),
     r"or model.safetensors.index.json\.$": lambda: Path("source/model.safetensors").unlink(),
-    "generation_config.json is not whole": lambda: os.truncate("source/generation_config.json", 9),
-    "model.safetensors is cut short": lambda: os.truncate("source/model.safetensors", 9000),
+    "generation_config.json is not complete": lambda: os.truncate(
+        "source/generation_config.json", 9
+    ),
+    "model.safetensors is truncated": lambda: os.truncate("source/model.safetensors", 9000),
     "00001-of-.* is missing": lose_a_shard,
     "only pytorch_model.bin.\nPickled": lambda: Path("source/model.safetensors").rename(
         "source/pytorch_model.bin"
     ),
-    "config.json is not whole, valid JSON": lambda: os.truncate("source/config.json", 50),
+    "config.json is not complete, valid JSON": lambda: os.truncate("source/config.json", 50),
     "source has no config.json": lambda: Path("source/config.json").unlink(),
     "has no tokenizer.json": lambda: Path("source/tokenizer.model").touch(),
 }

@@ -1,4 +1,4 @@
-"""From a dense model to an MoE; and weights that stay fixed."""
+"""Upcycling a dense model to a MoE, and freezing weights."""
 
 from pathlib import Path
 
@@ -14,19 +14,20 @@ from tests.trainer.pretrained.helpers import (
     UNCHANGED,
     config_of,
     exported,
+    job_for,
     load,
     save,
     some_tokens,
     trained,
 )
-from tests.trainer.pretrained.test_families import job_for
 
 UPCYCLE = "model.upcycle=true model.moe.num_experts=6"
-FINER = "model.moe.ffn_hidden_size=8 model.moe.top_k=3"
+FINE_GRAINED = "model.moe.ffn_hidden_size=8 model.moe.top_k=3"
 
 
 @pytest.mark.parametrize(
-    ("case", "overrides", "family"), [("qwen3", "", "qwen3_moe"), ("qwen2", FINER, "qwen2_moe")]
+    ("case", "overrides", "family"),
+    [("qwen3", "", "qwen3_moe"), ("qwen2", FINE_GRAINED, "qwen2_moe")],
 )
 def test_an_upcycled_model_starts_as_the_dense_one(case, overrides, family):
     dense = load(save(case))
@@ -37,9 +38,9 @@ def test_an_upcycled_model_starts_as_the_dense_one(case, overrides, family):
     assert "routers are new" in Path("run/train.log").read_text()
 
 
-def test_finer_experts_start_alike_in_any_layout(ranks):
+def test_fine_grained_experts_start_the_same_in_any_layout(ranks):
     layout = f"parallel.world_size=4 parallel=etp2_fsdp {EP}=2"
-    report = ranks(4, compare, job_for(save("llama"), UPCYCLE, FINER, layout), CPU)[0]
+    report = ranks(4, compare, job_for(save("llama"), UPCYCLE, FINE_GRAINED, layout), CPU)[0]
     assert report.passed, "\n".join(report.lines())
 
 
@@ -71,16 +72,16 @@ def test_what_cannot_be_upcycled_is_refused(case, overrides, message):
         job_for(save(case), overrides)
 
 
-def test_frozen_weights_stay_get_no_optimizer_state_and_can_thaw():
+def test_frozen_weights_stay_fixed_have_no_optimizer_state_and_can_be_unfrozen():
     settings = *SMALL, "router=sigmoid_bias checkpoint.every=1 checkpoint.keep=null"
     trained("run", *settings, "train.freeze=[*,!layers.1.moe.experts]")
-    trained("thawed", *settings, "train.steps=4 checkpoint.resume_from=run")
+    trained("unfrozen", *settings, "train.steps=4 checkpoint.resume_from=run")
     first, frozen = (tensors(step_folder("run", step)) for step in (1, 3))
-    thawed = tensors(step_folder("thawed", 4))
+    unfrozen = tensors(step_folder("unfrozen", 4))
     moved = [name for name in first if not torch.equal(first[name], frozen[name])]
     assert all("layers.1.moe.experts" in name for name in moved) and len(moved) == 2 * 3
     assert len([name for name in frozen if name.startswith("optimizer/")]) == 2 * 2
-    assert not any(torch.equal(frozen[name], thawed[name]) for name in frozen)
+    assert not any(torch.equal(frozen[name], unfrozen[name]) for name in frozen)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,6 @@ def test_a_partly_frozen_model_learns_what_one_process_learns(ranks, size, overr
     ("patterns", "message"),
     [("*", "every weight"), ("!head", "no weight"), ("router", "matches no")],
 )
-def test_a_freeze_that_cannot_be_meant_is_refused(patterns, message):
+def test_a_freeze_of_everything_or_nothing_is_refused(patterns, message):
     with pytest.raises(UserError, match=message):
         small_job(f"train.freeze=[{patterns}]")

@@ -1,4 +1,4 @@
-"""Exports as vLLM would compute them: in transformers, less all that vLLM 0.36 passes over."""
+"""Exports as vLLM would compute them, emulated in transformers by dropping what vLLM ignores."""
 
 import math
 from pathlib import Path
@@ -8,10 +8,12 @@ import torch
 import transformers
 
 from meshmoe import load_model
-from meshmoe.models.families import vllm
-from meshmoe.models.families.families import DEEPSEEK_V3
+from meshmoe.models.families.deepseek_v3 import DeepseekV3
 from tests.helpers import SMALL, small_config
 from tests.trainer.pretrained.helpers import (
+    MLA,
+    NO_QK_NORM,
+    assert_same_logits,
     config_of,
     exported,
     meshmoe,
@@ -19,26 +21,24 @@ from tests.trainer.pretrained.helpers import (
     stored,
     trained,
 )
-from tests.trainer.pretrained.test_export import LATENT, NO_NORM
-from tests.trainer.pretrained.test_loading import same_logits
 
-DENSE, DEEPSEEK = "model.moe.num_experts=0", f"{LATENT} router=sigmoid"
+DENSE, DEEPSEEK = "model.moe.num_experts=0", f"{MLA} router=sigmoid"
 SCALING = "model.rope.scaling"
-STRETCH = f"{SCALING}.factor=4 model.max_position_embeddings=16"
-YARN = f"{SCALING}.kind=yarn {STRETCH}"
-OWN_CODE = "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"
+EXTENDED = f"{SCALING}.factor=4 model.max_position_embeddings=16"
+YARN = f"{SCALING}.kind=yarn {EXTENDED}"
+VLLM_NATIVE = "qwen3", "qwen3_moe", "mixtral", "deepseek_v3"
 
 
 def deepseek_as_vllm_reads_it(config):
     config |= {"rope_interleave": True, "tie_word_embeddings": False, "attention_bias": False}
     if scaling := config["rope_scaling"]:
         weights = scaling.get("mscale", 1), scaling.get("mscale_all_dim", 0)
-        rotated, whole = (1 + 0.1 * weight * math.log(scaling["factor"]) for weight in weights)
+        rotated, all_dims = (1 + 0.1 * weight * math.log(scaling["factor"]) for weight in weights)
         config["rope_scaling"] = {
             "rope_type": "yarn",
             "factor": scaling["factor"],
             "original_max_position_embeddings": scaling["original_max_position_embeddings"],
-            "attention_factor": rotated / whole,
+            "attention_factor": rotated / all_dims,
             "mscale_all_dim": 0 if scaling.get("attention_factor") == 1 else weights[1],
         }
 
@@ -56,7 +56,7 @@ def vllm_logits(folder):
         folder, config=transformers.AutoConfig.for_model(**config), dtype=torch.float32
     )
     for name, module in model.named_modules():
-        if name.endswith("o_proj") and family in OWN_CODE:
+        if name.endswith("o_proj") and family in VLLM_NATIVE:
             module.bias = None
         if name.endswith("_a_layernorm"):
             module.variance_epsilon = config["rms_norm_eps"]
@@ -68,7 +68,7 @@ def error_in_vllm(run, out):
 
 
 def train(overrides):
-    """One large step, so that no bias is zero."""
+    """Take one large step, so that no bias is zero."""
     trained("run", *SMALL, "model.init_std=0.1 train.steps=1 optimizer.lr=0.03", overrides)
 
 
@@ -79,10 +79,10 @@ def train(overrides):
         (f"{DENSE} model.attention_bias=all", "attention_bias=all"),
         (f"{DEEPSEEK} model.attention_bias=all", "attention_bias=all"),
         ("model.moe.activation=gelu", "activation=gelu"),
-        (f"{NO_NORM} model.moe.activation=relu", "activation=relu"),
+        (f"{NO_QK_NORM} model.moe.activation=relu", "activation=relu"),
         (f"{DENSE} model.sliding_window=4 model.sliding_layers=[0]", "sliding_layers=[0]"),
         (f"{DEEPSEEK} model.norm_eps=0.01", "norm_eps=0.01"),
-        (f"{DEEPSEEK} {SCALING}.kind=llama3 {STRETCH}", "kind=llama3"),
+        (f"{DEEPSEEK} {SCALING}.kind=llama3 {EXTENDED}", "kind=llama3"),
         (f"{DEEPSEEK} {YARN} {SCALING}.truncate=false model.rope.theta=3", "truncate=false"),
         (f"{DEEPSEEK} {YARN} {SCALING}.attention_factor=1.5", "attention_factor=1.5"),
         (f"{DEEPSEEK} {YARN} {SCALING}.mscale_all_dim=1", "mscale_all_dim=1"),
@@ -93,7 +93,7 @@ def test_what_vllm_would_compute_wrongly_is_refused_by_name(capsys, overrides, n
     assert meshmoe("checkpoint export run out") == 1 and not Path("out").exists()
     refusal = capsys.readouterr().err.splitlines()
     assert len(refusal) == 3 and named in refusal[1] and "--transformers-only" in refusal[2]
-    same_logits("run", exported("run", "out", "--dtype fp32 --transformers-only"))
+    assert_same_logits("run", exported("run", "out", "--dtype fp32 --transformers-only"))
     assert error_in_vllm("run", "out") > 1e-3
 
 
@@ -106,11 +106,10 @@ def test_what_vllm_would_compute_wrongly_is_refused_by_name(capsys, overrides, n
     ],
 )
 def test_what_can_be_converted_is_right_in_both(monkeypatch, overrides):
-    monkeypatch.setattr(
-        "meshmoe.trainer.pretrained.export._ELEMENTS_AT_ONCE", 700
-    )  # several runs of rows
+    # Small enough that a tensor is copied in several chunks.
+    monkeypatch.setattr("meshmoe.trainer.pretrained.export._CHUNK_ELEMENTS", 700)
     train(overrides)
-    same_logits("run", exported("run", "out", "--dtype fp32"))
+    assert_same_logits("run", exported("run", "out", "--dtype fp32"))
     assert error_in_vllm("run", "out") < 1e-5
     assert ("lm_head.weight" in stored("out")) and not config_of("out")["tie_word_embeddings"]
     assert error_in_vllm("run", exported("run", "plain", "--dtype fp32 --transformers-only")) > 1e-3
@@ -119,7 +118,7 @@ def test_what_can_be_converted_is_right_in_both(monkeypatch, overrides):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        ("llama", f"{DENSE} {NO_NORM} model.attention_bias=all model.moe.activation=gelu"),
+        ("llama", f"{DENSE} {NO_QK_NORM} model.attention_bias=all model.moe.activation=gelu"),
         ("olmoe", "model.qk_norm=all_heads model.attention_bias=all"),
         ("deepseek_v3", f"{DEEPSEEK} {YARN} {SCALING}.mscale=1 {SCALING}.mscale_all_dim=0.7"),
     ],
@@ -141,14 +140,14 @@ def test_a_family_that_vllm_computes_right_takes_those_settings(family, override
 )
 def test_deepseeks_yarn_is_refused_only_where_the_result_differs(keys, named):
     model = small_config(DEEPSEEK, YARN, *(f"{SCALING}.{key}" for key in keys.split())).model
-    found = [line.split()[0] for line in vllm.miscomputed(model, DEEPSEEK_V3)]
+    found = [line.split()[0] for line in DeepseekV3().vllm_errors(model)]
     assert found == ([f"{SCALING}.{named}"] if named else [])
 
 
-def test_the_context_ends_with_vllms_yarn_table_and_its_own_refusal_is_foretold(capsys):
+def test_the_export_clips_the_context_to_vllms_yarn_table_and_notes_what_vllm_refuses(capsys):
     original = f"{SCALING}.original_max_position_embeddings=2"
     train(f"{DENSE} {YARN} {original} model.moe.activation=gelu")
     assert config_of(exported("run", "out", "--dtype fp32"))["max_position_embeddings"] == 8
     said = capsys.readouterr().out
     assert "context of 8" in said and "does not load this family with model.moe.activation" in said
-    same_logits("run", "out")
+    assert_same_logits("run", "out")
