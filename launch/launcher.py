@@ -1,4 +1,8 @@
-"""Running as one of a launcher's ranks: torchrun's or srun's."""
+"""Finds a rank's position and its rendezvous store when torchrun or srun has started it.
+
+The store is torch's key-value `TCPStore`. torchrun's agent usually hosts it, and then it outlives
+the ranks and their restarts. srun brings none, so there rank 0 hosts it.
+"""
 
 import functools
 import os
@@ -11,49 +15,64 @@ from typing import Any
 from meshmoe.launch.rank import LaunchError, Rank
 from meshmoe.launch.slurm import step
 
-# Takes a host, a port and a timeout, and returns a client of the store that is there.
+# Takes a host, a port and a timeout, and returns a client of the store at that address.
 Connect = Callable[[str, int, timedelta], Any]
 
 # Ranks may start minutes apart, even where a collective should take seconds.
-LEAST_TIME_TO_MEET = timedelta(minutes=5)
+MIN_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 
 
 def rank_from_environment() -> Rank | None:
-    """This process's place, if srun, or a launcher with torchrun's variables, started it."""
+    """Return this process's rank if srun, or a launcher with torchrun's variables, started it."""
     env = os.environ
-    if not _has_torchruns_variables():
+    if not _has_torchrun_variables():
         return step.task_rank()
     index, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
     local_index = int(env.get("LOCAL_RANK", index))
-    task = step.task_rank()  # a container's hook sets the others from SLURM's, but not this one
+    # A container's hook may derive the other variables from SLURM's, but not LOCAL_WORLD_SIZE.
+    task = step.task_rank()
     local_size = task.local_size if task and task.world_size == world_size else world_size
     return Rank(index, world_size, local_index, int(env.get("LOCAL_WORLD_SIZE", local_size)))
 
 
-def _has_torchruns_variables() -> bool:
+def _has_torchrun_variables() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def hosted_by_first_rank() -> bool:
-    """srun brings no store, so rank 0 opens one as soon as any of its threads needs it."""
-    return not _has_torchruns_variables() and step.task_rank() is not None
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def store_outlives_ranks() -> bool:
+    """Return whether torchrun's agent hosts the store, which then survives a restart."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def rank_zero_hosts_store() -> bool:
+    """Return whether rank 0 must open the store as soon as a thread needs it, as under srun."""
+    return not _has_torchrun_variables() and step.task_rank() is not None
 
 
 def store_address() -> tuple[str, int]:
-    if hosted_by_first_rank():
+    """Return the host and port of the rendezvous store."""
+    if rank_zero_hosts_store():
         return step.meeting_host(), step.meeting_port()
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On every interface, unless told loopback: on a node, its own name may resolve to that."""
-    local = host in ("127.0.0.1", "localhost")
-    both = not local and socket.has_dualstack_ipv6()
+    """Return a listening socket for the store that other ranks reach at `host`.
+
+    Unless `host` is loopback, it binds every interface: on the node itself, the node's name may
+    resolve to loopback.
+    """
+    loopback = host in ("127.0.0.1", "localhost")
+    dual_stack = not loopback and socket.has_dualstack_ipv6()
     try:
         return socket.create_server(
-            ("127.0.0.1" if local else "", port),
-            family=socket.AF_INET6 if both else socket.AF_INET,
-            dualstack_ipv6=both,
+            ("127.0.0.1" if loopback else "", port),
+            family=socket.AF_INET6 if dual_stack else socket.AF_INET,
+            dualstack_ipv6=dual_stack,
             backlog=socket.SOMAXCONN,
         )
     except OSError as error:
@@ -63,36 +82,39 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def store_outlives_ranks() -> bool:
-    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-
-
 @functools.cache
 def key_prefix(connect: Connect) -> str:
-    """For this attempt's keys: torchrun's store still has those of the ranks that it restarted.
+    """Return a prefix for store keys that all ranks of this attempt share, and no earlier attempt.
 
-    Its own count of restarts differs between nodes, so rank 0 tells each rank that takes a ticket.
+    After a restart, torchrun's store still holds the old keys, and its restart count differs
+    between nodes. So rank 0 makes a new prefix, and every other rank takes a numbered ticket and
+    waits for rank 0 to write the prefix under that number.
     """
     rank = rank_from_environment()
-    if hosted_by_first_rank():
+    if rank_zero_hosts_store():
         return f"meshmoe/{step.identity()}"
     if rank is None or not store_outlives_ranks():
         return "meshmoe"
-    store = connect(*store_address(), LEAST_TIME_TO_MEET)
-    if rank.index:
-        prefix = store.get(f"meshmoe/ticket/{store.add('meshmoe/tickets', 1)}").decode()
-        store.add(f"{prefix}/told", 1)
-        return prefix
-    prefix, served = f"meshmoe/{store.add('meshmoe/attempts', 1)}", 0
-    deadline = time.monotonic() + LEAST_TIME_TO_MEET.total_seconds()
-    while (missing := rank.world_size - 1 - store.add(f"{prefix}/told", 0)) > 0:
+    store = connect(*store_address(), MIN_RENDEZVOUS_TIMEOUT)
+    if rank.index == 0:
+        return _hand_out_prefix(store, rank.world_size)
+    ticket = store.add("meshmoe/tickets", 1)
+    prefix = store.get(f"meshmoe/ticket/{ticket}").decode()
+    store.add(f"{prefix}/told", 1)
+    return prefix
+
+
+def _hand_out_prefix(store: Any, world_size: int) -> str:
+    """Answer tickets with a new prefix until all other ranks have read it."""
+    prefix, answered = f"meshmoe/{store.add('meshmoe/attempts', 1)}", 0
+    deadline = time.monotonic() + MIN_RENDEZVOUS_TIMEOUT.total_seconds()
+    # Adding 0 reads a counter without waiting for its key to exist.
+    while (missing := world_size - 1 - store.add(f"{prefix}/told", 0)) > 0:
         if time.monotonic() > deadline:
-            raise RuntimeError(f"{missing} of {rank.world_size} ranks have not started in time.")
-        for ticket in range(served + 1, (served := store.add("meshmoe/tickets", 0)) + 1):
+            raise RuntimeError(f"{missing} of {world_size} ranks have not started in time.")
+        taken = store.add("meshmoe/tickets", 0)
+        for ticket in range(answered + 1, taken + 1):
             store.set(f"meshmoe/ticket/{ticket}", prefix)
+        answered = taken
         time.sleep(0.05)
     return prefix

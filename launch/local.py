@@ -1,4 +1,9 @@
-"""Starts ranks on this machine, and sees to it that none outlives the run."""
+"""Starts ranks on this machine, collects their results, and lets none outlive the run.
+
+This is what runs when there is no torchrun or srun. CPU ranks on Linux are forked from
+multiprocessing's fork server, which imports torch once for all of them, and other ranks are
+spawned. The first failure ends all ranks, and is raised in the parent as one `RankFailure`.
+"""
 
 import atexit
 import contextlib
@@ -11,96 +16,58 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, TypeVar
 
+from meshmoe import _logging
 from meshmoe.launch import child, stop
-from meshmoe.launch.rank import Expected, Failure, Rank, RankFailure
-from meshmoe.launch.slurm.step import task_cores
+from meshmoe.launch.rank import ExpectedErrors, Failure, Rank, RankFailure
 
 T = TypeVar("T")
 
-_HURRIED_SECONDS = 0.5
-_MOST_FRAMES = 14
-# A fork server imports torch once for all ranks. macOS's system libraries do not survive a fork.
-_FORK_SERVER = sys.platform == "linux"
+_USE_FORK_SERVER = sys.platform == "linux"  # macOS's system libraries do not survive a fork
+_INTERRUPTED_GRACE_SECONDS = 0.5
+_MAX_FRAMES = 14
 _KILLED_HINT = (
     " The machine may have run out of memory: try a smaller train.micro_batch_size, "
     "recompute_plan=full, or fewer ranks."
 )
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def share_cores(rank: Rank) -> int | None:
-    """Settle this rank among those of its machine, and return its threads (None: the default)."""
-    cores = usable_cores()
-    if rank.local_size > cores and hasattr(os, "SCHED_BATCH"):
-        # gloo's network thread spins on a lock that the thread it has just pre-empted holds.
-        # Batch scheduling turns that pre-emption off, and a small collective is 4 times as fast.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if "OMP_NUM_THREADS" in os.environ:
-        return None
-    if own := task_cores():  # srun may have bound the task to them, and then there is no sharing
-        return min(own, cores)
-    return None if rank.local_size == 1 else max(1, cores // rank.local_size)
-
-
-def warm_up(modules: Sequence[str]) -> None:
-    """Start importing `modules` for the ranks, in the background."""
-    if not _FORK_SERVER:
-        return
-    multiprocessing.set_forkserver_preload(list(modules))
-    # The server ignores our sys.path, and would put the working folder (and its models/) first.
-    path = os.pathsep.join(entry for entry in sys.path if entry)
-    with _environment(PYTHONSAFEPATH="1", PYTHONPATH=path), _starting_a_process():
-        multiprocessing.forkserver.ensure_running()
-
-
-@atexit.register
-def _stop_fork_server() -> None:
-    """It would leave by itself, but only after its imports: seconds after a quick refusal."""
-    pid = getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None)
-    if pid is not None:
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-
-
 class _Child(NamedTuple):
     process: BaseProcess
-    pipe: Connection
-    stacks: Connection
+    pipes: child.Pipes
 
-    def send(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         if self.process.pid is not None and self.process.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
 
+    def log_records(self) -> None:
+        """Hand the records that the rank has forwarded so far to this process's loggers."""
+        while self.pipes.records.poll():
+            try:
+                record = self.pipes.records.recv()
+            except (EOFError, OSError):  # the rank has exited, perhaps in the middle of a record
+                return
+            _logging.log_forwarded(record)
+
 
 class LocalRanks:
-    def __init__(self, world_size: int, expected: Expected = (), *, fork: bool = True) -> None:
-        """Ranks that will use a GPU must not `fork`.
+    """A group of ranks on this machine. Each call of `run` starts new processes.
 
-        If any import so much as counted the GPUs, a forked child can no longer open one.
-        """
-        self._world_size, self._expected, self._fork = world_size, expected, fork and _FORK_SERVER
+    Ranks that will use a GPU must not `fork`: if any import has so much as counted the GPUs, a
+    forked child can no longer open one.
+    """
+
+    def __init__(
+        self, world_size: int, expected: ExpectedErrors = (), *, fork: bool = True
+    ) -> None:
+        self._world_size, self._expected = world_size, expected
+        self._start_method = "forkserver" if fork and _USE_FORK_SERVER else "spawn"
         self._pids: list[int] = []
         self._relayed = 0
-
-    def relay(self, number: int) -> None:
-        """Pass on a request to stop, also to ranks that have yet to start. For a signal handler."""
-        # Ranks get a terminal's Ctrl-C themselves, and would take ours for a second one.
-        self._relayed = signal.SIGUSR1 if number == signal.SIGINT else number
-        for pid in self._pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, self._relayed)
 
     def run(self, target: Callable[[Rank], T]) -> list[T]:
         """Run `target` on each rank and return the results, or raise the first failure."""
@@ -109,7 +76,7 @@ class LocalRanks:
             with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
                 size, address = self._world_size, listener.getsockname()
                 for index in range(size):
-                    rank = Rank(index, size, index, size, address, None if index else listener)
+                    rank = Rank(index, size, index, size, address, listener if index == 0 else None)
                     children.append(self._start(target, rank))
             self._pids = [one.process.pid for one in children if one.process.pid]
             if self._relayed:
@@ -117,65 +84,73 @@ class LocalRanks:
             return _gather_results(children)
         finally:
             self._pids = []
-            hurry = isinstance(sys.exception(), KeyboardInterrupt)
-            with stop.held_back():
-                _stop(children, _HURRIED_SECONDS if hurry else child.GRACE_SECONDS)
+            interrupted = isinstance(sys.exception(), KeyboardInterrupt)
+            with stop.signals_blocked():
+                _stop(children, _INTERRUPTED_GRACE_SECONDS if interrupted else child.GRACE_SECONDS)
+
+    def relay(self, number: int) -> None:
+        """Pass a stop signal on to the ranks, also to later ones. Safe in a signal handler."""
+        # Ranks get a terminal's Ctrl-C themselves, and would take ours for a second one.
+        self._relayed = signal.SIGUSR1 if number == signal.SIGINT else number
+        for pid in self._pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, self._relayed)
 
     def _start(self, target: Callable[[Rank], Any], rank: Rank) -> _Child:
-        context: Any = multiprocessing.get_context("forkserver" if self._fork else "spawn")
-        ours, theirs = zip(*(context.Pipe(duplex=False) for _ in range(2)), strict=True)
-        args = (target, rank, *theirs, self._expected, dict(os.environ))
+        context: Any = multiprocessing.get_context(self._start_method)
+        pairs = [context.Pipe(duplex=False) for _ in child.Pipes._fields]
+        readers = child.Pipes(*(reader for reader, _ in pairs))
+        writers = child.Pipes(*(writer for _, writer in pairs))
+        args = (target, rank, writers, self._expected, dict(os.environ), _logging.forwarded_level())
         process = context.Process(target=child.main, args=args, name=f"rank {rank.index}")
-        with _starting_a_process():
+        with _shielded_from_signals(), _without_missing_main_file():
             process.start()
-        for end in theirs:
-            end.close()
-        return _Child(process, *ours)
+        for writer in writers:
+            writer.close()
+        return _Child(process, readers)
 
 
 def _gather_results(children: list[_Child]) -> list[Any]:
+    """Wait for every rank's result, and log the records that the ranks forward meanwhile."""
     results: dict[_Child, Any] = {}
     while running := [one for one in children if one not in results]:
-        wait([end for one in running for end in (one.pipe, one.process.sentinel)])
+        events: list[Any] = []
         for one in running:
-            # In this order: a rank that is already dead has sent all that it ever will.
-            if one.process.is_alive() and not one.pipe.poll():
+            events += one.pipes.outcome, one.pipes.records, one.process.sentinel
+        wait(events)
+        for one in running:
+            one.log_records()
+            # Test in this order: a rank that is already dead has sent all that it ever will.
+            if one.process.is_alive() and not one.pipes.outcome.poll():
                 continue
-            succeeded, value = _last_word(one)
+            succeeded, value = _read_outcome(one)
             if succeeded:
                 results[one] = value
-            elif death := _sudden_death([other.process for other in running]):
+            elif death := _describe_death([other.process for other in running]):
                 raise RankFailure(death)
             else:
-                stacks = filter(None, (_forced_stack(children[rank]) for rank in value.silent))
-                raise RankFailure("\n".join([value.message, *stacks]), value.lasting)
+                stacks = [_dump_stack(children[rank]) for rank in value.unresponsive]
+                message = "\n".join([value.message, *filter(None, stacks)])
+                raise RankFailure(message, value.permanent)
     return [results[one] for one in children]
 
 
-def _last_word(one: _Child) -> tuple[bool, Any]:
+def _read_outcome(one: _Child) -> tuple[bool, Any]:
     with contextlib.suppress(EOFError):
-        if one.pipe.poll():
-            return one.pipe.recv()
-    return False, Failure(f"{one.process.name} left before the run was over.")
+        if one.pipes.outcome.poll():
+            return one.pipes.outcome.recv()
+    return False, Failure(f"{one.process.name} exited before the run was over.")
 
 
-def _forced_stack(one: _Child) -> str | None:
-    """From a signal handler in C, which works in a rank that was stopped or cannot run Python."""
-    one.send(child.SHOW_STACKS)
-    one.send(signal.SIGCONT)
-    dump = b""
-    while one.stacks.poll(0.2 if dump else 2.0) and (more := os.read(one.stacks.fileno(), 65536)):
-        dump += more
-    main_thread = dump.decode(errors="replace").strip().split("\n\n")[-1].splitlines()[1:]
-    frames = "\n".join(reversed(main_thread[:_MOST_FRAMES]))
-    return f"Stack of {one.process.name}:\n{frames}" if frames else None
+def _describe_death(processes: list[BaseProcess]) -> str | None:
+    """Describe a rank that has died, if any has.
 
-
-def _sudden_death(processes: list[BaseProcess]) -> str | None:
-    """A rank that dies breaks its peers' connections; their errors are not the cause."""
+    Its death breaks its peers' connections, so their errors are only the symptom.
+    """
     wait([process.sentinel for process in processes], timeout=0.5)
     for process in processes:
-        if not (code := process.exitcode):
+        code = process.exitcode
+        if not code:
             continue
         if code > 0:
             return f"{process.name} exited with status {code}."
@@ -184,15 +159,56 @@ def _sudden_death(processes: list[BaseProcess]) -> str | None:
     return None
 
 
+def _dump_stack(one: _Child) -> str | None:
+    """Return the main thread's stack of a rank that is suspended, or stuck outside Python.
+
+    faulthandler's signal handler is written in C, so it runs even where Python code cannot.
+    """
+    one.send_signal(child.DUMP_STACKS)
+    one.send_signal(signal.SIGCONT)
+    dump, pipe = b"", one.pipes.stacks
+    while pipe.poll(0.2 if dump else 2.0) and (more := os.read(pipe.fileno(), 65536)):
+        dump += more
+    # The main thread comes last, with a heading and then its innermost frame.
+    main_thread = dump.decode(errors="replace").strip().split("\n\n")[-1].splitlines()[1:]
+    frames = "\n".join(reversed(main_thread[:_MAX_FRAMES]))
+    return f"Stack of {one.process.name}:\n{frames}" if frames else None
+
+
 def _stop(children: list[_Child], grace_seconds: float) -> None:
+    """Ask the ranks to exit, kill those that have not in time, and log their last records."""
     for one in children:
-        one.send(child.LEAVE)
+        one.send_signal(child.EXIT)
     deadline = time.monotonic() + grace_seconds
     for one in children:
         one.process.join(max(0.0, deadline - time.monotonic()))
     for one in children:
         one.process.kill()
         one.process.join()
+    for one in children:
+        one.log_records()
+
+
+def start_fork_server(modules: Sequence[str]) -> None:
+    """Start the fork server, which imports `modules` in the background for the ranks to inherit."""
+    if not _USE_FORK_SERVER:
+        return
+    multiprocessing.set_forkserver_preload(list(modules))
+    # The server must import the same meshmoe and torch as this process. Python 3.11's ignores the
+    # search path that multiprocessing hands it, and would prefer a copy in the working folder.
+    search_path = os.pathsep.join(sys.path)
+    with _environment(PYTHONSAFEPATH="1", PYTHONPATH=search_path), _shielded_from_signals():
+        multiprocessing.forkserver.ensure_running()
+
+
+@atexit.register
+def _stop_fork_server() -> None:
+    """Kill the server, which would otherwise go on importing for seconds after a quick refusal."""
+    pid = getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None)
+    if pid is not None:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 @contextlib.contextmanager
@@ -210,9 +226,26 @@ def _environment(**values: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _starting_a_process() -> Iterator[None]:
-    """A signal to the whole group must not kill the fork server, or a rank that is importing."""
-    with stop.held_back():  # starting this one lets the signals through again
+def _shielded_from_signals() -> Iterator[None]:
+    """Start processes with the stop signals blocked.
+
+    A signal to the process group must not kill the fork server, or a rank that is still importing.
+    """
+    with stop.signals_blocked():  # starting the tracker unblocks signals, so it goes first
         multiprocessing.resource_tracker.ensure_running()
-    with stop.held_back():
+    with stop.signals_blocked():
         yield
+
+
+@contextlib.contextmanager
+def _without_missing_main_file() -> Iterator[None]:
+    """Keep ranks from importing a script that was read from stdin, whose file is "<stdin>"."""
+    main = sys.modules["__main__"]
+    if getattr(main, "__file__", None) != "<stdin>":
+        yield
+        return
+    del main.__file__
+    try:
+        yield
+    finally:
+        main.__file__ = "<stdin>"

@@ -1,55 +1,67 @@
-"""Who a process is among its peers, and how its failure is worded."""
+"""A rank's position among its peers, and the errors with which it can end a run."""
 
+import logging
 import os
 import socket
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-# Exceptions of these kinds carry a message for the user, and need no traceback.
-Expected = tuple[type[BaseException], ...]
+logger = logging.getLogger(__name__)
+
+# Exceptions of these types carry a message for the user, and are shown without a traceback.
+ExpectedErrors = tuple[type[BaseException], ...]
 
 
 class Failure(NamedTuple):
+    """Why a rank is ending the run."""
+
     message: str
-    lasting: bool = False  # new ranks would meet it again
-    silent: tuple[int, ...] = ()  # ranks that hung, and could not give their stacks
+    permanent: bool = False  # restarted ranks would fail in the same way
+    unresponsive: tuple[int, ...] = ()  # ranks that hung, and could not report their stacks
 
 
-def _abort_alone(failure: Failure) -> NoReturn:
-    print(f"error: {failure.message}", file=sys.stderr, flush=True)
-    os._exit(1)
+def _log_and_exit(failure: Failure) -> NoReturn:
+    try:
+        logger.error(failure.message)
+    finally:
+        os._exit(1)
 
 
 @dataclass(frozen=True)
 class Rank:
+    """One process of a run. The defaults describe a single process with no peers.
+
+    The first four fields are torchrun's RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE.
+    """
+
     index: int = 0
     world_size: int = 1
     local_index: int = 0
     local_size: int = 1
-    # Where the ranks meet. None: as the launcher's environment says, or nowhere for a lone process.
+    # The rendezvous address if meshmoe started the ranks. A launcher's is in the environment.
     address: tuple[str, int] | None = None
-    # Rank 0's, and already bound, so no other run can take the port in between.
+    # On rank 0, a socket already bound to `address`, so that no other run can take the port.
     listener: socket.socket | None = None
-    # Ends the whole run, from any thread.
-    abort: Callable[[Failure], None] = _abort_alone
+    # Ends the run on all ranks. It may be called from any thread.
+    abort: Callable[[Failure], None] = _log_and_exit
 
 
 class LaunchError(Exception):
-    """The message is all that there is to show."""
+    """The ranks could not be started or connected. It is shown without a traceback."""
 
 
 class RankFailure(LaunchError):
-    """A rank ended the run."""
+    """A rank ended the run. If the failure is `permanent`, a restart would not help."""
 
-    def __init__(self, message: str, lasting: bool = False) -> None:
+    def __init__(self, message: str, permanent: bool = False) -> None:
         super().__init__(message)
-        self.lasting = lasting
+        self.permanent = permanent
 
 
-def describe_failure(error: BaseException, rank: Rank, expected: Expected) -> str:
+def describe_failure(error: BaseException, rank: Rank, expected: ExpectedErrors) -> str:
+    """Return an expected error's message, or else the rank's number and the traceback."""
     if isinstance(error, expected):
         return str(error)
     return f"rank {rank.index} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"

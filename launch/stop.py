@@ -1,4 +1,8 @@
-"""The signals that ask a run to save and leave."""
+"""Turns signals into a request to finish the step, save a checkpoint and exit.
+
+Inside `listening`, a stop signal only sets a flag. The training loop reads it once a step, and the
+ranks vote, so that all of them stop after the same step whichever one was signalled.
+"""
 
 import contextlib
 import os
@@ -8,55 +12,68 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
-if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a run goes on
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a run survives a hang-up
     SIGNALS.append(signal.SIGHUP)
 
-_SECONDS_TO_UNWIND = 1.0  # after a second Ctrl-C, to give the terminal its cursor back
-_HINT = b"\nSaving after this step. Ctrl-C again leaves at once.\n"
+_UNWIND_SECONDS = 1.0  # after a second Ctrl-C, for the progress bar to restore the cursor
+_CTRL_C_HINT = b"\nSaving after this step. Ctrl-C again leaves at once.\n"
 
 
 @dataclass
 class StopRequest:
-    number: int = 0  # of the first signal
+    """Whether this process has been asked to stop."""
+
+    number: int = 0  # the first signal received, or 0
     agreed: bool = False  # all ranks have voted to stop, and are saving
 
 
-_requests: list[StopRequest] = []
+_requests: list[StopRequest] = []  # one for each nested `listening`
+
+
+def is_listening() -> bool:
+    """Return whether a stop signal would now lead to a checkpoint, and not to an exit at once."""
+    return bool(_requests)
 
 
 def current() -> StopRequest:
-    """Return what the innermost `listening` has heard."""
-    return next(reversed(_requests), StopRequest())
+    """Return the request of the enclosing `listening`, or an empty one outside any."""
+    return _requests[-1] if _requests else StopRequest()
 
 
 @contextlib.contextmanager
-def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Iterator[StopRequest]:
-    """In here the signals are only noted. A second Ctrl-C raises `KeyboardInterrupt`.
+def listening(
+    *, show_hint: bool, relay: Callable[[int], None] | None = None
+) -> Iterator[StopRequest]:
+    """Record the stop signals in the yielded request instead of dying of them.
 
-    Inside another of these, it has heard what that one has.
+    A second Ctrl-C raises `KeyboardInterrupt`, and with `show_hint` the first one says so. `relay`
+    is called with each signal's number. Nested calls share one request, so a signal that arrives
+    during start-up is not lost. Off the main thread, where Python allows no signal handlers, the
+    signals are left as they are.
     """
-    request, interrupted = _requests[-1] if _requests else StopRequest(), False
+    request, interrupted = current(), False
     if threading.current_thread() is not threading.main_thread():
         yield request
         return
 
-    def note(number: int, frame: object) -> None:
+    def record(number: int, frame: object) -> None:
         nonlocal interrupted
         if number == signal.SIGINT and interrupted:
-            leave_within(_SECONDS_TO_UNWIND, 128 + number)
+            exit_within(_UNWIND_SECONDS, 128 + number)
             raise KeyboardInterrupt
         request.number = request.number or number
         if number == signal.SIGHUP:
-            drop_dead_output()
+            discard_closed_output()
         if number == signal.SIGINT:
             interrupted = True
-            if speak:
+            if show_hint:
+                # Neither logging nor print is safe here: the interrupted code may be inside them.
                 with contextlib.suppress(OSError):
-                    os.write(2, _HINT)  # print could find its own lock taken
+                    os.write(2, _CTRL_C_HINT)
         if relay is not None:
             relay(number)
 
-    handlers = {number: signal.signal(number, note) for number in SIGNALS}
+    handlers = {number: signal.signal(number, record) for number in SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     _requests.append(request)
     try:
@@ -70,18 +87,12 @@ def listening(*, speak: bool, relay: Callable[[int], None] | None = None) -> Ite
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def drop_dead_output() -> None:
-    """Send what would go to a closed terminal nowhere, as printing to one raises an error."""
-    for descriptor in (1, 2):
-        try:
-            os.write(descriptor, b"")
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-
-
 @contextlib.contextmanager
-def held_back() -> Iterator[None]:
-    """The signals wait until this ends. In a process that it starts, until that one listens."""
+def signals_blocked() -> Iterator[None]:
+    """Defer the stop signals until the block ends.
+
+    A process that is started in the block inherits the mask, and keeps it until it is `listening`.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield
@@ -89,7 +100,17 @@ def held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def leave_within(seconds: float, status: int) -> None:
+def discard_closed_output() -> None:
+    """Point stdout and stderr at /dev/null if their terminal has closed, as writes would fail."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def exit_within(seconds: float, status: int) -> None:
+    """End this process with `status` if it is still running after `seconds`."""
     timer = threading.Timer(seconds, os._exit, [status])
     timer.daemon = True
     timer.start()

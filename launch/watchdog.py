@@ -1,14 +1,16 @@
-"""Notices that a rank has stood still for too long, and finds out who is to blame.
+"""Detects a hang, and finds the rank that caused it.
 
-A collective's own timeout names only the rank that waited, and NCCL's aborts the process. So each
-rank watches its main thread. The first to lose patience calls the roll through the store. All
-answer with their stacks and how many collectives they have begun, and those behind have hung.
-The sends and receives of a pipeline or a ring are not counted, so there the stack decides.
-While any rank is in disk I/O, no rank times out.
+A collective's timeout names only the rank that waited, and NCCL's aborts the process. So each rank
+has a thread that watches its main thread. The first rank to time out calls the roll through the
+store, and every rank answers with its stack and the number of collectives that it has begun in
+each group. The ranks that are behind have hung. The sends and receives of a pipeline or of ring
+attention are not counted, so there the stack decides. While any rank is in disk I/O, no rank
+times out.
 """
 
 import contextlib
 import json
+import logging
 import sys
 import threading
 import time
@@ -18,24 +20,29 @@ from types import FrameType, TracebackType
 from typing import Any, NamedTuple, Self
 
 from meshmoe.launch.rank import Failure, Rank
-from meshmoe.launch.stop import leave_within
+from meshmoe.launch.stop import exit_within
 
-# The collectives' own timeouts must be this much longer, or they would speak first.
+logger = logging.getLogger(__name__)
+
+# A collective's timeout must be this much longer than the watchdog's, or it would fire first.
 SECONDS_TO_REPORT = 20.0
 
-_SECONDS_TO_ANSWER, _POLL_SECONDS = 4.0, 0.5
-_MOST_SHOWN, _MOST_FRAMES = 2, 14
+_ROLL_CALL_SECONDS, _POLL_SECONDS = 4.0, 0.5
+_MAX_RANKS_NAMED, _MAX_STACKS, _MAX_FRAMES = 8, 2, 14
 _progress = _steps = 0
 
 
 def note_progress() -> None:
-    """Call it in a loop that may run long. A thread always seen in one place may be busy."""
+    """Tell the watchdog that this rank is working.
+
+    Call it in a loop that may run long, where the thread could be seen at the same line each time.
+    """
     global _progress
     _progress += 1
 
 
 def note_step() -> None:
-    """Progress that all ranks have shared, so none is waiting for another."""
+    """Tell the watchdog that a step has finished, which shows that no rank is holding others up."""
     global _steps
     _steps += 1
     note_progress()
@@ -45,7 +52,7 @@ class _DiskWaits(contextlib.ContextDecorator):
     """Marks a call to the file system. A slow disk is no hang, for this rank or for its peers."""
 
     def __init__(self) -> None:
-        self.under_way: list[None] = []  # appending and popping are atomic
+        self.under_way: list[None] = []  # a counter: `append` and `pop` are atomic, and `+=` is not
 
     def __enter__(self) -> None:
         self.under_way.append(None)
@@ -57,11 +64,9 @@ class _DiskWaits(contextlib.ContextDecorator):
 waiting_for_disk = _DiskWaits()
 
 
-class Answer(NamedTuple):
-    stack: str
-    collectives: dict[str, int]  # begun, by group
-    busy: bool = False
-    waiting: bool = False  # seen inside a call that waits for other ranks
+def activity() -> object:
+    """Return a value that changes whenever this rank makes progress."""
+    return _progress, _position()
 
 
 def _frame(thread: threading.Thread) -> FrameType | None:
@@ -69,87 +74,117 @@ def _frame(thread: threading.Thread) -> FrameType | None:
 
 
 def _autograd_frames() -> list[FrameType]:
-    """On a GPU, the backward pass runs in a thread of torch's own while the main thread waits."""
-    ours = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
-    return [frame for ident, frame in sys._current_frames().items() if ident not in ours]
+    """Return the frames of threads that Python did not start. On a GPU, backward runs in one."""
+    known = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
+    return [frame for ident, frame in sys._current_frames().items() if ident not in known]
 
 
 def _working_frames() -> list[FrameType]:
-    """The main thread's, and then autograd's if that is running Python."""
+    """Return the main thread's frame, and then autograd's if that is running Python code."""
     return [*filter(None, [_frame(threading.main_thread())]), *_autograd_frames()]
 
 
 def _position() -> list[tuple[object, int]]:
-    """Holds no frame, which would keep its tensors alive."""
+    """Return where the working threads are. It holds no frame, which would keep tensors alive."""
     stacks = map(traceback.walk_stack, _working_frames())
     return [(frame.f_code, frame.f_lasti) for stack in stacks for frame, _ in stack]
 
 
-def activity() -> object:
-    """Return a value that stays equal only while this rank stands still."""
-    return _progress, _position()
-
-
-def _is_waiting() -> bool:
-    if not (frames := _working_frames()):
+def _is_waiting_for_peers() -> bool:
+    frames = _working_frames()
+    if not frames:
         return False
-    frame = frames[-1]
-    module = frame.f_globals.get("__name__", "")
-    on_a_transfer = frame.f_code.co_name == "wait" and module != "threading"
-    return on_a_transfer or module.startswith("torch.distributed")
+    module = frames[-1].f_globals.get("__name__", "")
+    in_send_or_receive = frames[-1].f_code.co_name == "wait" and module != "threading"
+    return in_send_or_receive or module.startswith("torch.distributed")
 
 
 def _stacks() -> str:
-    lines = traceback.format_stack(_frame(threading.main_thread()), _MOST_FRAMES)
+    """Format the stacks of the main thread, autograd's, and any busy checkpoint or data thread."""
+    lines = traceback.format_stack(_frame(threading.main_thread()), _MAX_FRAMES)
     for autograd in _autograd_frames():
-        lines += "and its autograd thread:\n", *traceback.format_stack(autograd, _MOST_FRAMES)
+        lines += "and its autograd thread:\n", *traceback.format_stack(autograd, _MAX_FRAMES)
     for thread in threading.enumerate():
         frame = _frame(thread) if thread.name.startswith(("checkpoint", "prefetch")) else None
-        if frame is not None and frame.f_code.co_name != "_worker":  # or it is idle
+        if frame is not None and frame.f_code.co_name != "_worker":  # where an idle pool waits
             lines += f"and its {thread.name} thread:\n", *traceback.format_stack(frame, 6)
     return "".join(lines).rstrip()
 
 
-def laggards(answers: Mapping[int, Answer]) -> list[int]:
-    """The ranks that others wait for, without those that wait in their turn."""
+class RankStatus(NamedTuple):
+    """A rank's answer to the roll call."""
+
+    stack: str
+    collectives: dict[str, int]  # how many it has begun, by process group
+    busy: bool = False  # it has made progress lately
+    waiting: bool = False  # it is inside a call that waits for other ranks
+
+
+def find_hung_ranks(statuses: Mapping[int, RankStatus]) -> list[int]:
+    """Return the ranks that others wait for, leaving out those that are waiting in their turn."""
     by_group: dict[str, dict[int, int]] = {}
-    for rank, answer in answers.items():
-        for group, count in answer.collectives.items():
+    for rank, status in statuses.items():
+        for group, count in status.collectives.items():
             by_group.setdefault(group, {})[rank] = count
     behind, ahead = set(), set()
     for counts in by_group.values():
-        least, most = min(counts.values()), max(counts.values())
+        fewest, most = min(counts.values()), max(counts.values())
         behind |= {rank for rank, count in counts.items() if count < most}
-        ahead |= {rank for rank, count in counts.items() if count > least}
-    elsewhere = {rank for rank, answer in answers.items() if not answer.waiting}
-    suspects = behind - ahead or behind
-    if len(elsewhere) == len(answers):  # as on GPUs, where the host waits in no such call
+        ahead |= {rank for rank, count in counts.items() if count > fewest}
+    # A rank that is behind in one group and ahead in another is blocked in the second.
+    suspects = (behind - ahead) or behind
+    not_waiting = {rank for rank, status in statuses.items() if not status.waiting}
+    if len(not_waiting) == len(statuses):  # as on GPUs, where collectives do not block the host
         return sorted(suspects)
-    return sorted(suspects & elsewhere or elsewhere - ahead or suspects)
+    return sorted((suspects & not_waiting) or (not_waiting - ahead) or suspects)
 
 
-def _ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - 8} more" * (len(ranks) > 8)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
-
-
-def verdict(answers: Mapping[int, Answer], world_size: int, seconds: float) -> Failure:
+def describe_hang(statuses: Mapping[int, RankStatus], world_size: int, seconds: float) -> Failure:
+    """Turn the answers to a roll call into a failure that names ranks and shows their stacks."""
     limit = f"for {seconds:g} s (parallel.timeout_seconds)"
-    if silent := [rank for rank in range(world_size) if rank not in answers]:
+    if missing := [rank for rank in range(world_size) if rank not in statuses]:
         cause = "is stopped, is stuck outside Python, or has lost its node"
-        message = f"{_ranks(silent)} hung {limit}, and cannot answer: it {cause}."
-        return Failure(message, silent=tuple(silent[:_MOST_SHOWN]))
-    hung = laggards(answers) if world_size > 1 else [0]
-    message = f"{_ranks(hung)} hung {limit}."
-    if hung and all(answers[rank].busy for rank in hung):
-        message = f"{_ranks(hung)} kept the others waiting {limit}, but is at work. Raise that."
+        message = f"{_name_ranks(missing)} hung {limit}, and cannot answer: it {cause}."
+        return Failure(message, unresponsive=tuple(missing[:_MAX_STACKS]))
+    hung = find_hung_ranks(statuses) if world_size > 1 else [0]
     if not hung:
         message = f"All ranks hung {limit}, at the same collective."
-    stacks = (f"Stack of rank {r}:\n{answers[r].stack}" for r in hung[:_MOST_SHOWN] or [0])
+    elif all(statuses[rank].busy for rank in hung):
+        message = (
+            f"{_name_ranks(hung)} kept the others waiting {limit}, but is making progress. "
+            "Raise that timeout."
+        )
+    else:
+        message = f"{_name_ranks(hung)} hung {limit}."
+    shown = hung[:_MAX_STACKS] or [0]
+    stacks = [f"Stack of rank {rank}:\n{statuses[rank].stack}" for rank in shown]
     return Failure("\n".join([message, *stacks]))
 
 
+def _name_ranks(ranks: list[int]) -> str:
+    noun = "rank" if len(ranks) == 1 else "ranks"
+    text = f"{noun} {', '.join(map(str, ranks[:_MAX_RANKS_NAMED]))}"
+    if len(ranks) > _MAX_RANKS_NAMED:
+        text += f" and {len(ranks) - _MAX_RANKS_NAMED} more"
+    return text
+
+
+class _Sample(NamedTuple):
+    """All that the watchdog looks at in one tick. If it does not change, the rank is stuck."""
+
+    steps: int
+    progress: int
+    disk_heartbeat: int
+    position: list[tuple[object, int]]
+
+
 class Watchdog:
+    """A context manager that aborts the run if this rank is stuck for `seconds`.
+
+    `connect` returns a new client of the ranks' store, whose keys belong to this attempt.
+    `collectives` returns how many collectives this rank has begun, by process group.
+    """
+
     def __init__(
         self,
         rank: Rank,
@@ -157,12 +192,11 @@ class Watchdog:
         connect: Callable[[], Any],
         collectives: Callable[[], dict[str, int]],
     ) -> None:
-        """`connect` returns a new client of the ranks' store, with keys of this attempt's own."""
         self._rank, self._seconds = rank, seconds
         self._connect, self._collectives = connect, collectives
-        self._over, self._suspicious = threading.Event(), threading.Event()
-        self._idle = 0.0
-        self._disk_heartbeat = 0  # in the store. It rises while any rank is in disk I/O.
+        self._finished, self._hang_suspected = threading.Event(), threading.Event()
+        self._since_progress = 0.0
+        self._disk_heartbeat = 0  # a counter in the store, which rises while any rank is in I/O
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
@@ -171,71 +205,94 @@ class Watchdog:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._over.set()
+        self._finished.set()
 
     def _watch(self) -> None:
-        """It counts its own ticks, so time in which the whole job was suspended is not counted."""
-        tick, answerer = min(1.0, self._seconds / 20), None
-        now, no_step, still, on_disk = (-1, -1, 0, _position()), 0.0, 0.0, 0.0
-        while not self._over.wait(tick):
-            before, now = now, (_steps, _progress, self._disk_heartbeat, _position())
-            no_step = no_step + tick if now[0] == before[0] else 0.0
-            self._idle = self._idle + tick if now[1] == before[1] else 0.0
-            still = still + tick if now == before else 0.0
+        # Count ticks instead of reading a clock, so that a suspended job has not hung on waking.
+        tick, responder = min(1.0, self._seconds / 20), None
+        now = _Sample(-1, -1, 0, _position())
+        since_step = stuck = on_disk = 0.0
+        while not self._finished.wait(tick):
+            before, now = now, _Sample(_steps, _progress, self._disk_heartbeat, _position())
+            since_step = since_step + tick if now.steps == before.steps else 0.0
+            progressed = now.progress != before.progress
+            self._since_progress = 0.0 if progressed else self._since_progress + tick
+            stuck = stuck + tick if now == before else 0.0
             if waiting_for_disk.under_way:
-                still, on_disk = 0.0, on_disk + tick if self._idle else 0.0
+                stuck = 0.0
+                on_disk = 0.0 if progressed else on_disk + tick
             if on_disk >= self._seconds:
                 on_disk = 0.0
-                slow = f"rank {self._rank.index} has waited {self._idle:.0f} s for the disk"
-                with contextlib.suppress(OSError):
-                    print(f"warning: {slow}, and goes on waiting.", file=sys.stderr, flush=True)
-            if no_step < self._seconds / 4 or self._rank.world_size == 1:
-                self._suspicious.clear()  # so a run that advances never calls on the store
-            elif answerer is None or not answerer.is_alive():
-                self._suspicious.set()
-                answerer = _in_a_thread(self._answer_when_called)
-            if still >= self._seconds:
-                self._give_up()
+                self._warn_of_slow_disk()
+            if since_step < self._seconds / 4 or self._rank.world_size == 1:
+                self._hang_suspected.clear()  # a run that advances never polls the store
+            elif responder is None or not responder.is_alive():
+                self._hang_suspected.set()
+                responder = _in_a_thread(self._answer_roll_call)
+            if stuck >= self._seconds:
+                self._abort()
                 return
 
-    def _own_answer(self) -> Answer:
-        busy = self._idle < self._seconds / 2
-        return Answer(_stacks(), self._collectives(), busy, _is_waiting())
+    def _warn_of_slow_disk(self) -> None:
+        with contextlib.suppress(OSError):
+            logger.warning(
+                "rank %d has waited %.0f s for the disk, and goes on waiting.",
+                self._rank.index,
+                self._since_progress,
+            )
 
-    def _answer_when_called(self) -> None:
+    def _status(self) -> RankStatus:
+        busy = self._since_progress < self._seconds / 2
+        return RankStatus(_stacks(), self._collectives(), busy, _is_waiting_for_peers())
+
+    def _answer_roll_call(self) -> None:
+        """While a hang is suspected, exchange the disk heartbeat, and answer if a rank calls."""
         store = self._connect()
         pause = min(_POLL_SECONDS, self._seconds / 10)
-        while self._suspicious.is_set() and not self._over.wait(pause):
+        while self._hang_suspected.is_set() and not self._finished.wait(pause):
             self._disk_heartbeat = store.add("hang/disk", len(waiting_for_disk.under_way))
             if store.check(["hang/callers"]):
-                store.set(f"hang/{self._rank.index}", json.dumps(self._own_answer()))
+                store.set(f"hang/{self._rank.index}", json.dumps(self._status()))
                 return
 
-    def _give_up(self) -> None:
-        rank = self._rank
-        answers, callers = {rank.index: self._own_answer()}, []
+    def _call_roll(self) -> tuple[int | None, dict[int, RankStatus]]:
+        """Return this rank's place among the callers, and the answers if it was the first.
 
-        def call_the_roll() -> None:
+        The place counts from 1, and is None if the store did not respond.
+        """
+        world_size = self._rank.world_size
+        place: int | None = None
+        statuses = {self._rank.index: self._status()}
+
+        def call() -> None:
+            nonlocal place
             store = self._connect()
-            callers.append(store.add("hang/callers", 1))
-            while callers == [1] and len(answers) < rank.world_size:
-                for other in set(range(rank.world_size)) - answers.keys():
-                    if store.check([key := f"hang/{other}"]):
-                        answers[other] = Answer(*json.loads(store.get(key)))
+            place = store.add("hang/callers", 1)
+            while place == 1 and len(statuses) < world_size:
+                for other in set(range(world_size)) - statuses.keys():
+                    if store.check([f"hang/{other}"]):
+                        statuses[other] = RankStatus(*json.loads(store.get(f"hang/{other}")))
                 time.sleep(_POLL_SECONDS / 5)
 
-        if rank.world_size > 1:  # in a thread, because the store may be what hangs
-            _in_a_thread(call_the_roll).join(_SECONDS_TO_ANSWER + rank.world_size / 500)
-        if callers and callers != [1]:
-            self._over.wait(SECONDS_TO_REPORT / 2)  # for the first caller to end the run
-        if rank.world_size > 1 and callers != [1]:
-            waited = f"rank {rank.index} waited {self._seconds:g} s (parallel.timeout_seconds)"
-            suspect = "another rank" if callers else "rank 0 or its node, where the ranks meet,"
-            failure = Failure(f"{waited}, and {suspect} hung.", silent=() if callers else (0,))
+        if world_size > 1:  # in a thread, because the store may be what hangs
+            _in_a_thread(call).join(_ROLL_CALL_SECONDS + world_size / 500)
+        return place, dict(statuses)
+
+    def _abort(self) -> None:
+        """End the run with the best account of the hang that this rank can give."""
+        rank = self._rank
+        place, statuses = self._call_roll()
+        waited = f"rank {rank.index} waited {self._seconds:g} s (parallel.timeout_seconds)"
+        if place == 1 or rank.world_size == 1:
+            failure = describe_hang(statuses, rank.world_size, self._seconds)
+        elif place is None:
+            message = f"{waited}, and rank 0 or its node, which hosts the store, hung."
+            failure = Failure(message, unresponsive=(0,))
         else:
-            failure = verdict(dict(answers), rank.world_size, self._seconds)
-        if not self._over.is_set() or callers == [1]:
-            leave_within(SECONDS_TO_REPORT, 1)
+            self._finished.wait(SECONDS_TO_REPORT / 2)  # for the first caller to end the run
+            failure = Failure(f"{waited}, and another rank hung.")
+        if place == 1 or not self._finished.is_set():
+            exit_within(SECONDS_TO_REPORT, 1)
             rank.abort(failure)
 
 

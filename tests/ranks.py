@@ -1,4 +1,4 @@
-"""Real gloo ranks that stay up from one test to the next."""
+"""Pools of real gloo ranks that stay up from one test to the next, to save their start-up."""
 
 import gc
 import multiprocessing
@@ -14,11 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshmoe.launch.local import LocalRanks
 from meshmoe.launch.rank import RankFailure
-from meshmoe.trainer.engine.ranks import expect_ranks
+from meshmoe.trainer.engine.ranks import preload_for_ranks
 from meshmoe.trainer.parallel.world import joined
 
 
 def _serve(pipes, device_type, rank):
+    """On a rank, run each function that the test sends, until it sends None."""
     pipe = pipes[rank.index]
     gc.freeze()
     with joined(rank, device_type, 120):
@@ -33,7 +34,7 @@ def _serve(pipes, device_type, rank):
 
 
 def _drop_groups():
-    """Each case builds its own meshes, and every group has a thread that polls even when idle."""
+    """Destroy a test's process groups, each of which has a thread that polls even when idle."""
     for group in list(dist.distributed_c10d._world.pg_map):
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
@@ -41,12 +42,14 @@ def _drop_groups():
     for one in gc.get_objects():
         if type(one) is DeviceMesh:  # which DTensor's caches keep
             getattr(one, "_pg_registry", {}).clear()
-    gc.freeze()  # so that the next case's walk is short
+    gc.freeze()  # so that the next test's scan of all objects is short
 
 
 class Pool:
+    """A fixed number of ranks, whose parent is a thread of the test process."""
+
     def __init__(self, size, device_type):
-        expect_ranks(2)
+        preload_for_ranks(2)
         self.device_type = device_type
         self.pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
         self.thread = threading.Thread(target=self._launch, args=(theirs,), daemon=True)

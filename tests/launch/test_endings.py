@@ -37,7 +37,7 @@ def log_in():
 
 @contextlib.contextmanager
 def on_a_terminal(*command):
-    """Yields the process, and a function that closes its terminal."""
+    """Run a command on a pseudo-terminal. Yield the process, and a function that hangs up."""
     ours, theirs = pty.openpty()
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     environment = os.environ | {"TERM": "xterm"}
@@ -57,6 +57,22 @@ def test_a_closed_terminal_saves(layout):
         close()
         assert process.wait(30) == 128 + signal.SIGHUP
     assert_saved_at_its_last_step()
+
+
+def test_a_terminal_shows_a_bar_and_the_log_has_the_lines():
+    ours, theirs = pty.openpty()
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    command = *TRAIN, *SMALL, EP2, "run_dir=run", "checkpoint.every=2"
+    with subprocess.Popen(command, env=os.environ | {"TERM": "xterm"}, **pipes) as process:
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):  # on Linux, the end of a terminal's output
+            while more := os.read(ours, 65536):
+                shown += more
+    os.close(ours)
+    assert process.returncode == 0
+    assert b"3/3" in shown and b"saved" in shown and b"step 2/3" not in shown
+    assert "step 2/3" in Path("run/train.log").read_text()
 
 
 def test_under_nohup_the_run_goes_on():

@@ -10,8 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from meshmoe.launch.local import share_cores
-from meshmoe.launch.rank import Rank
 from meshmoe.trainer.metrics import folder
 from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
 
@@ -38,7 +36,7 @@ def assert_all_leave(processes, seconds=10):
 
 @pytest.fixture
 def training():
-    """A run in mid-flight, and all of its processes."""
+    """Yield a run that has taken a step, and all of its child processes."""
     command = [*TRAIN, *EP2, "train.steps=1e6", "train.log_every=50", "logger=wandb"]
     with subprocess.Popen(command, start_new_session=True, **PIPES) as parent:
         assert any(line.startswith("step") for line in parent.stdout)
@@ -81,7 +79,7 @@ def test_a_ranks_error_is_shown_once():
     assert result.stderr.endswith("ZeroDivisionError: planted on rank one\n")
 
 
-def test_two_runs_at_once_keep_apart_even_with_a_late_rank():
+def test_two_runs_at_once_do_not_mix_even_with_a_late_rank():
     module, env = planted("late rank")
     runs = [
         subprocess.Popen([sys.executable, *module, "train", *EP2, f"seed={seed}"], env=env, **PIPES)
@@ -93,32 +91,24 @@ def test_two_runs_at_once_keep_apart_even_with_a_late_rank():
     assert first != second
 
 
-def test_runs_that_start_in_one_second_get_their_own_folders(monkeypatch):
+def test_runs_that_start_in_one_second_get_different_folders(monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda _: "noon")
     assert [folder.create(None).name for _ in range(3)] == ["noon", "noon_2", "noon_3"]
 
 
-def test_the_working_folders_own_packages_do_not_shadow_ours():
-    for package in ("models", "conf", "launch"):
+def test_ranks_do_not_import_another_meshmoe_from_the_working_folder():
+    for package in ("meshmoe", "models", "conf", "launch"):
         Path(package).mkdir()
         Path(package, "__init__.py").write_text("raise SystemExit('the wrong package')")
-    result = shell(sys.executable, "-m", "meshmoe", "train", *EP2)
+    result = shell(*TRAIN, *EP2)
     assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_ranks_can_be_spawned_as_for_gpus_and_on_macos():
-    script = "import sys, meshmoe.launch.local; meshmoe.launch.local._FORK_SERVER = False\n"
+    script = "import sys, meshmoe.launch.local; meshmoe.launch.local._USE_FORK_SERVER = False\n"
     script += "from meshmoe.trainer.cli.main import main; sys.exit(main())"
     result = shell(sys.executable, "-c", script, "train", *EP2)
     assert (result.returncode, result.stderr) == (0, "")
-
-
-def test_threads_are_shared_out(monkeypatch):
-    monkeypatch.setattr("meshmoe.launch.local.usable_cores", lambda: 16)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert share_cores(Rank(0, 6, 0, 3)) == 5
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    assert share_cores(Rank(0, 6, 0, 3)) is None
 
 
 def free_port():
@@ -127,7 +117,7 @@ def free_port():
 
 
 def on_two_nodes(*overrides, fault="none"):
-    """Two torchruns of two ranks each. Returns their exit statuses, and all that they printed."""
+    """Run two torchruns of two ranks each, and return their exit statuses and all output."""
     port = free_port()
     module, env = planted(fault)
     del env["GLOO_SOCKET_IFNAME"]  # the ranks choose it

@@ -16,7 +16,7 @@ import pytest
 
 from benchmarks.soak import learnt, rank_processes
 from meshmoe.launch import watchdog
-from meshmoe.launch.watchdog import Answer, laggards, verdict
+from meshmoe.launch.watchdog import RankStatus, describe_hang, find_hung_ranks
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics import folder
@@ -57,7 +57,7 @@ def assert_saved_at_its_last_step():
         (EP2, signal.SIGUSR2, "one rank, then all"),
     ],
 )
-def test_a_signal_finishes_the_step_saves_once_and_leaves(layout, number, whom):
+def test_a_signal_finishes_the_step_saves_once_and_exits(layout, number, whom):
     with training(*ENDLESS, layout) as parent:
         family = psutil.Process(parent.pid).children(recursive=True)
         if whom == "one rank, then all":
@@ -78,7 +78,7 @@ def test_a_signal_finishes_the_step_saves_once_and_leaves(layout, number, whom):
 
 
 @pytest.mark.parametrize("layout", ["parallel=fsdp", EP2])
-def test_a_second_ctrl_c_leaves_at_once(layout):
+def test_a_second_ctrl_c_exits_at_once(layout):
     with training(*ENDLESS, layout, fault="hang") as parent:
         family = psutil.Process(parent.pid).children(recursive=True)
         os.killpg(parent.pid, signal.SIGINT)
@@ -180,7 +180,7 @@ def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
 
 
 def terminate_torchrun(fault, ranks, *overrides, pause=0):
-    """After the first step, with a shutdown timeout of 1 s. Returns what the run printed."""
+    """Terminate it after a step, with a shutdown timeout of 1 s, and return the output."""
     module, env = planted(fault)
     torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
     command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
@@ -204,14 +204,14 @@ def test_a_save_outlives_torchruns_shutdown_timeout():
     assert f"stopped  after step {assert_saved_at_its_last_step()}." in printed
 
 
-def test_a_rank_that_stands_still_does_not_outlive_torchrun_for_long():
+def test_a_rank_that_is_stuck_does_not_outlive_torchrun_for_long():
     """As under NCCL, where the others wait for a rank that has died."""
     terminate_torchrun("hang", 1, pause=1)
     assert not Path("run/checkpoints").exists()
 
 
 def test_a_hang_in_autograds_thread_is_seen():
-    """On a GPU that is a thread which Python did not start."""
+    """On a GPU, the backward pass runs in a thread that Python did not start."""
     entered, over = threading.Event(), threading.Event()
 
     def stuck_in_backward():
@@ -227,11 +227,15 @@ def test_a_hang_in_autograds_thread_is_seen():
     assert after > before
 
 
-def test_a_rank_that_is_at_work_is_not_said_to_hang():
-    answers = {0: Answer("hashing", {"a": 1}, busy=True), 1: Answer("waiting", {"a": 2})}
-    assert verdict(answers, 2, 9).message.startswith("rank 0 kept the others waiting for 9 s")
+def test_a_rank_that_is_making_progress_is_not_said_to_hang():
+    statuses = {0: RankStatus("hashing", {"a": 1}, busy=True), 1: RankStatus("waiting", {"a": 2})}
+    assert describe_hang(statuses, 2, 9).message.startswith(
+        "rank 0 kept the others waiting for 9 s"
+    )
 
 
 def test_a_rank_that_waits_for_the_hung_one_is_not_blamed():
     counts = [{"a": 5, "c": 2}, {"a": 4}, {"c": 3}]  # 2 waits for 0, which waits for 1
-    assert laggards({rank: Answer("", own) for rank, own in enumerate(counts)}) == [1]
+    assert find_hung_ranks({rank: RankStatus("", begun) for rank, begun in enumerate(counts)}) == [
+        1
+    ]
