@@ -1,56 +1,119 @@
-"""Finds and builds the class that a `_target_` names."""
+"""Imports and builds the custom model or router class that a `_target_` names.
+
+A class is named as `module.Class`, and its module is installed or in the working folder. A class
+in `__main__`, such as one from a notebook, has no module that another process could import, so it
+is sent to the ranks by value, with cloudpickle.
+"""
 
 import importlib
 import inspect
+import pickle
 import sys
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 from meshmoe.models.config import ModelConfig, RouterConfig
 
 T = TypeVar("T")
 
-_OURS = "models", "trainer", "launch", "conf"
-
 
 class TargetError(Exception):
-    """A user's class cannot be found, or does not meet its protocol."""
+    """A custom class cannot be found, or does not meet its protocol."""
+
+
+def instantiate(key: str, section: ModelConfig | RouterConfig, base: type[T], *args: Any) -> T:
+    """Build `base`, or the subclass that the config section at `key` names, from `args`.
+
+    A subclass also gets the section's `arguments` as keywords.
+    """
+    if section._target_ is None:
+        return base(*args)
+    found = locate(key, section._target_, base)
+    signature = inspect.signature(found)
+    try:
+        signature.bind(*args, **section.arguments)
+    except TypeError as error:
+        names = ", ".join(signature.parameters)
+        raise TargetError(f"{key}: {section._target_}({names}) cannot be built: {error}.") from None
+    return found(*args, **section.arguments)
 
 
 def locate(key: str, target: str, base: type[T]) -> type[T]:
+    """Import the subclass of `base` that `target` names. `key` is its section, for messages."""
     module, _, name = target.rpartition(".")
-    given = f"{key}._target_={target}"
+    setting = f"{key}._target_={target}"
     if not module or module.startswith("."):
-        raise TargetError(f"{given} must be a module and a class, as in my_file.MyClass.")
-    if (folder := str(Path.cwd())) not in sys.path:  # a console script leaves it out
-        sys.path.append(folder)
-    importlib.invalidate_caches()
+        raise TargetError(f"{setting} must be a module and a class, as in my_file.MyClass.")
+    _search_working_folder()
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise TargetError(
-                f"{given}: {module} imports {error.name}, which is missing."
-            ) from None
-        top = module.partition(".")[0]
-        taken = f" meshmoe has a package `{top}` of its own, so rename yours." * (top in _OURS)
-        raise TargetError(
-            f"{given}: no module {module} is installed, or in {folder}.{taken}"
-        ) from None
+        raise TargetError(f"{setting}: {_describe_missing(module, error)}") from None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise TargetError(
-            f"{given}: {module} has no subclass of meshmoe.{base.__name__} by that name."
+            f"{setting}: {module} has no subclass of meshmoe.{base.__name__} by that name."
         )
     return found
 
 
-def instantiate(key: str, section: ModelConfig | RouterConfig, base: type[T], *args: Any) -> T:
-    if section._target_ is None:
-        return base(*args)
-    found = locate(key, section._target_, base)
+def _search_working_folder() -> None:
+    """Make modules in the working folder importable, as `python -m` does and `meshmoe` does not.
+
+    The folder goes last, so that a file in it cannot shadow a library that is imported later.
+    """
+    folder = str(Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()  # the module may have been written after Python started
+
+
+def _describe_missing(module: str, error: ModuleNotFoundError) -> str:
+    if not f"{module}.".startswith(f"{error.name}."):
+        return f"{module} imports {error.name}, which is missing."
+    message = f"no module {module} is installed, or in {Path.cwd()}."
+    package = module.partition(".")[0]
+    if file := getattr(sys.modules.get(package), "__file__", None):  # it may shadow the user's
+        message += f" `{package}` was imported from {file}."
+    return message
+
+
+def pickle_main_classes(config: ModelConfig) -> bytes | None:
+    """Serialise the config's custom classes that live in `__main__`, for `restore_main_classes`.
+
+    Return None if there is nothing to send. Raise a `TargetError` if the ranks could not get them.
+    """
+    main = sys.modules["__main__"]
+    targets = [config._target_, config.moe.router._target_]
+    names = [
+        one.removeprefix("__main__.") for one in targets if one and one.startswith("__main__.")
+    ]
+    if not names:
+        return None
+    import cloudpickle
+
+    # cloudpickle gives all functions of `__main__` one new dict with the globals that they use.
+    # This empty function goes along to lead `restore_main_classes` to that dict.
+    handle = FunctionType((lambda: None).__code__, vars(main))
     try:
-        inspect.signature(found).bind(*args, **section.arguments)
-    except TypeError as error:
-        names = ", ".join(inspect.signature(found).parameters)
-        raise TargetError(f"{key}: {section._target_}({names}) cannot be built: {error}.") from None
-    return found(*args, **section.arguments)
+        return cloudpickle.dumps(({name: getattr(main, name) for name in names}, handle))
+    except Exception as error:  # an object's `__reduce__` may raise anything
+        script = getattr(main, "__file__", None)
+        if script is not None and Path(script).is_file():
+            return None  # ranks import the script again, and find its top-level classes there
+        raise TargetError(
+            f"{' or '.join(f'__main__.{name}' for name in names)} cannot be sent to the ranks, "
+            f"because it uses something that cannot be pickled: {error}. Move the class to a "
+            "file, and name it as my_file.MyClass."
+        ) from None
+
+
+def restore_main_classes(pickled: bytes) -> None:
+    """On a rank, define in `__main__` the classes that `pickle_main_classes` has serialised."""
+    classes, handle = pickle.loads(pickled)
+    main = vars(sys.modules["__main__"])
+    # torch.compile looks a method's globals up in the module that the method names.
+    main.update(
+        {key: value for key, value in handle.__globals__.items() if not key.startswith("__")}
+    )
+    main.update(classes)

@@ -1,12 +1,14 @@
-"""What the user sees, and `train.log`: a progress bar on a terminal, plain lines anywhere else."""
+"""Shows a run's progress, and keeps a copy of its output in `train.log`.
+
+On a terminal the steps appear as a progress bar. Anywhere else, and whenever the application has
+configured logging, each logged step is a line. `train.log` gets the lines in both cases.
+"""
 
 import contextlib
-import errno
-import os
-import signal
+import logging
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,88 +16,91 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from meshmoe.launch.stop import drop_dead_output
+from meshmoe import _logging
+
+logger = logging.getLogger(__name__)
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends a `tee` that reads us. That must not cost the run its last save."""
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        signal.raise_signal(signal.SIGTERM)
+class _LogFile(logging.FileHandler):
+    """Appends to `train.log`. It ignores errors: the writes that matter will report a full disk."""
 
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, encoding="utf-8", errors="replace")
+        self.setFormatter(_logging.ConsoleFormatter())
 
-@contextlib.contextmanager
-def _surviving_a_hangup() -> Iterator[None]:
-    """A terminal may close before its SIGHUP comes, or send none. `train.log` has every line."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-        drop_dead_output()
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
 
 
 class Screen:
+    """Rank 0's output. Until `close`, all that the trainer logs is copied to the file `log`."""
+
     def __init__(self, log: Path, steps: int) -> None:
-        self._log = log.open("a", encoding="utf-8", buffering=1)
         self._steps = steps
-        self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self._file = _LogFile(log)
+        self._copying = contextlib.ExitStack()
+        self._copying.enter_context(_logging.copying_to(self._file))
+        # While the bar is live, rich routes stdout and stderr through this console, above the bar.
+        console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         columns = BarColumn(bar_width=24), MofNCompleteColumn(), TextColumn("{task.description}")
-        self._bar = Progress(*columns, console=self._console, refresh_per_second=4, transient=True)
+        self._bar = Progress(*columns, console=console, refresh_per_second=4, transient=True)
         self._task = self._bar.add_task("starting", total=steps)
-        self._live = self._console.is_terminal and self._console.is_interactive
-        self._first_step: tuple[int, float] | None = None
-        self._left = ""
+        on_a_terminal = console.is_terminal and console.is_interactive
+        self._shows_bar = on_a_terminal and _logging.prints_to_console()
+        self._first_step: tuple[int, float] | None = None  # its number, and when it ended
+        self._time_left = ""
 
     def say(self, text: str) -> None:
-        encoding = self._console.encoding
-        with _surviving_a_hangup():
-            self._console.print(text.encode(encoding, "replace").decode(encoding))
-        self.record(text)
+        """Log `text`, at the level WARNING if it starts with "warning: "."""
+        if text.startswith("warning: "):
+            logger.warning(text.removeprefix("warning: "), extra=_logging.ON_STDOUT)
+        else:
+            logger.info(text)
 
     def record(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # a write that matters reports a full disk
-            print(text, file=self._log)
+        """Write `text` to the log file only."""
+        self._file.handle(logging.makeLogRecord({"msg": text, "levelno": logging.INFO}))
 
     def advance(self, step: int, loss: float, tokens_per_second: float) -> None:
-        """After every step."""
+        """Update the progress bar and the estimate of the time left, after every step."""
         if self._first_step is None:  # it is slower than the rest, so the clock starts after it
             self._first_step = step, time.monotonic()
-            if self._live:
-                with _surviving_a_hangup():
+            if self._shows_bar:
+                with _logging.surviving_closed_output(sys.stdout):
                     self._bar.start()
         else:
             first, since = self._first_step
             seconds = (time.monotonic() - since) / (step - first) * (self._steps - step)
-            self._left = f"  {timedelta(seconds=round(seconds))} left"
-        status = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s{self._left}"
+            self._time_left = f"  {timedelta(seconds=round(seconds))} left"
+        status = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s{self._time_left}"
         self._bar.update(self._task, completed=step, description=status)
 
     def write(self, row: Mapping[str, Any]) -> None:
-        """After a logged step."""
-        losses = [f"{key} {value:.4f}" for key, value in row.items() if key.startswith("eval_loss")]
-        line = "  ".join(
-            [
-                f"step {row['step']:>{len(str(self._steps))}}/{self._steps}",
-                f"loss {row['loss']:.4f}",
-                *losses,
-                f"grad_norm {row['grad_norm']:.3g}",
-                f"lr {row['lr']:.2e}",
-                *([f"mfu {row['mfu']:.1%}"] if "mfu" in row else []),
-                f"{row['tokens_per_second']:,.0f} tokens/s{self._left}",
-                *([f"dropped {row['dropped_fraction']:.1%}"] if row["dropped_fraction"] else []),
-                *(["FORCED BALANCE"] if row.get("forced_balance") else []),
-            ]
-        )
-        (self.record if self._live and not losses else self.say)(line)
+        """Show a logged step's metrics as one line. Beside the bar, only evaluations are shown."""
+        evaluations = [key for key in row if key.startswith("eval_loss")]
+        fields = [f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"]
+        fields += [f"{key} {row[key]:.4f}" for key in ["loss", *evaluations]]
+        fields += [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['lr']:.2e}"]
+        if "mfu" in row:
+            fields.append(f"mfu {row['mfu']:.1%}")
+        fields.append(f"{row['tokens_per_second']:,.0f} tokens/s{self._time_left}")
+        if row["dropped_fraction"]:
+            fields.append(f"dropped {row['dropped_fraction']:.1%}")
+        if row.get("forced_balance"):
+            fields.append("FORCED BALANCE")
+        if self._shows_bar and not evaluations:
+            self.record("  ".join(fields))
+        else:
+            logger.info("  ".join(fields))
 
     def end_progress(self) -> None:
-        if self._live:
-            with _surviving_a_hangup():
+        """Remove the progress bar."""
+        if self._shows_bar:
+            with _logging.surviving_closed_output(sys.stdout):
                 self._bar.stop()
 
     def close(self) -> None:
-        self.end_progress()
+        self._copying.close()
         with contextlib.suppress(OSError):
-            self._log.close()
+            self._file.close()
+        self.end_progress()

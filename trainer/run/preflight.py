@@ -1,4 +1,9 @@
-"""Checks a config against its data and this machine, before any rank starts."""
+"""Turns a config into a `Job`, by checking it against its data and this machine.
+
+This happens once, before any rank starts, so that a mistake is reported once and within seconds.
+It resolves what the config leaves open: the vocabulary, the number of steps, the device, the
+precision, the layout and the micro-batch size.
+"""
 
 import math
 from dataclasses import replace
@@ -26,36 +31,30 @@ from meshmoe.trainer.data.vocabulary import resolve_vocabulary
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.auto import choose_layout
 
-_MOST_LOCAL_RANKS = 512
+_MAX_LOCAL_RANKS = 512
 
 
 class Allocation(NamedTuple):
-    """Ranks that will be started on other machines."""
+    """Ranks that will be started on other machines, as by a SLURM submission."""
 
     nodes: int
     ranks_per_node: int
     device_type: DeviceType
 
 
-def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
-    model = config.model
-    try:
-        size = resolve_vocabulary(model.vocab_size, corpus, model.revision_of(corpus.tokenizer))
-        model = replace(model, vocab_size=size)
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    return replace(config, model=model, data=replace(config.data, tokenizer=corpus.tokenizer))
-
-
 def prepare_job(
     config: RunConfig, corpus: Corpus | None = None, allocation: Allocation | None = None
 ) -> Job:
-    """With an `allocation` the job is only for checking: its ranks settle the rest themselves."""
-    ranks = least_world_size(config)
-    if ranks > _MOST_LOCAL_RANKS and allocation is None and rank_from_environment() is None:
+    """Resolve the config's open values and return the job, or raise a `UserError`.
+
+    With an `allocation` the job serves only as a check: the ranks prepare it again on their nodes.
+    """
+    launched = allocation is not None or rank_from_environment() is not None
+    ranks = min_world_size(config)
+    if ranks > _MAX_LOCAL_RANKS and not launched:
         raise UserError(
             f"This layout has {ranks:,} ranks, and the limit on one machine is "
-            f"{_MOST_LOCAL_RANKS}. Use a launcher, or trace it with `meshmoe plan +rehearse=true`."
+            f"{_MAX_LOCAL_RANKS}. Use a launcher, or trace it with `meshmoe plan +rehearse=true`."
         )
     corpus = corpus or open_corpus(config)
     config = with_vocabulary(config, corpus)
@@ -65,22 +64,18 @@ def prepare_job(
     if config.parallel.search:
         config, reasons = choose_layout(config, corpus.separates_documents, allocation)
     if allocation is None:
-        device_type, devices, precision = hardware(config)
-        layout = _layout(config, devices)
+        device_type, gpus, precision = hardware(config)
+        layout = _layout_here(config, gpus)
     else:
         nodes, per_node, device_type = allocation
         likely: Precision = "fp32" if device_type == "cpu" else "bf16"
         precision = likely if config.precision == "auto" else config.precision
         layout = resolve_layout(nodes * per_node, per_node, config.parallel.sizes)
-    train = config.train
-    batch = train.global_batch_size, train.micro_batch_size, layout.size("data")
-    if layout.pipeline > 1:
-        micro = config.parallel.stages(config.model.num_layers).micro_batch_size(*batch)
-    else:
-        micro = resolve_micro_batch(*batch)
+    micro_batch_size = _micro_batch_size(config, layout)
     check_patterns(config)
-    if device_type == "cpu":  # on a GPU, each `auto` is settled by a trial on the ranks
+    if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
         config = with_plain_kernels(config)
+    # Where the tensor-parallel size does not divide the KV heads, this many ranks hold each head.
     twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
     layout = replace(layout, twins=twins)
     job = Job(
@@ -89,75 +84,93 @@ def prepare_job(
         device_type,
         precision,
         steps,
-        micro,
+        micro_batch_size,
         corpus.separates_documents,
         tuple(reasons),
     )
-    if isinstance(pooled := config.model.moe.lbl_process_group, int):
-        what = "a pipeline stage's ranks" if layout.pipeline > 1 else "the world size"
-        require_divides(
-            "model.moe.lbl_process_group", pooled, f"{what}, {layout.stage}", layout.stage
-        )
-    if (traced := config.profile.steps) and traced[-1] > steps:
-        key = "step_end" if config.profile.step_end else "step_start"
-        raise UserError(f"profile.{key}={traced[-1]} is after the run's last step, {steps}.")
-    require_tools(job, launched=allocation is not None or rank_from_environment() is not None)
-    _check_first_weights(config)
-    return job if allocation else _settle_gathering(job)
+    _check_balance_group(job)
+    _check_profiled_steps(job)
+    require_tools(job, launched=launched)
+    _check_initial_weights(config)
+    return job if allocation else _resolve_keep_weights_gathered(job)
 
 
-def local_ranks(job: Job) -> int:
+def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
+    """Return the config with the vocabulary size and the tokenizer that its data implies."""
+    model = config.model
+    try:
+        size = resolve_vocabulary(model.vocab_size, corpus, model.revision_of(corpus.tokenizer))
+        model = replace(model, vocab_size=size)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    return replace(config, model=model, data=replace(config.data, tokenizer=corpus.tokenizer))
+
+
+def min_world_size(config: RunConfig) -> int:
+    """Return `parallel.world_size`, or for `auto` the fewest ranks that the layout needs."""
+    requested = config.parallel.world_size
+    return fewest_ranks(config.parallel.sizes) if requested == "auto" else requested
+
+
+def local_world_size(job: Job) -> int:
+    """Return how many of the job's ranks run on this machine."""
     rank = rank_from_environment()
     return job.layout.world_size if rank is None else rank.local_size
 
 
-def _settle_gathering(job: Job) -> Job:
-    parallel, plan = job.config.parallel, job.config.fsdp_plan
-    if parallel.keep_weights_gathered != "auto":
-        return job
-
-    def keeping(keep: bool) -> Job:
-        settled = replace(parallel, keep_weights_gathered=keep)
-        return replace(job, config=replace(job.config, parallel=settled))
-
-    asked_to_free = plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules
-    if job.micro_batches == 1 or asked_to_free:
-        return keeping(False)
-    from meshmoe.trainer.engine.memory import affords_gathering, rank_memory
-
-    return keeping(affords_gathering(keeping(True), rank_memory(job.device_type, local_ranks(job))))
-
-
-def least_world_size(config: RunConfig) -> int:
-    wish = config.parallel.world_size
-    return fewest_ranks(config.parallel.sizes) if wish == "auto" else wish
-
-
-def _layout(config: RunConfig, devices: int | None) -> Layout:
-    wish, needed = config.parallel.world_size, least_world_size(config)
-    if (rank := rank_from_environment()) is not None:
+def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
+    """Lay the job out on a launcher's ranks, on this machine's GPUs, or on CPU processes."""
+    requested, rank = config.parallel.world_size, rank_from_environment()
+    if rank is not None:
         world, per_node = rank.world_size, rank.local_size
-        if wish not in ("auto", world):
+        if requested not in ("auto", world):
             raise UserError(
-                f"parallel.world_size={wish}, but the launcher started {world} ranks. "
+                f"parallel.world_size={requested}, but the launcher started {world} ranks. "
                 "Leave it at auto."
             )
+    elif gpus and requested == "auto":
+        world = per_node = gpus
     else:
-        world = per_node = devices if devices and wish == "auto" else needed
+        world = per_node = min_world_size(config)
     try:
-        if devices and per_node > devices and not gpus_are_bound():
+        if gpus and per_node > gpus and not gpus_are_bound():
             raise UserError(f"{per_node} ranks on this machine need a GPU each.")
         return resolve_layout(world, per_node, config.parallel.sizes)
     except UserError as error:
-        if devices is None:
+        if gpus is None:
             raise
         raise UserError(
-            f"{error}\nGPUs visible here: {devices}. Add device=cpu to rehearse on the CPU."
+            f"{error}\nGPUs visible here: {gpus}. Add device=cpu to rehearse on the CPU."
         ) from None
 
 
-def _check_first_weights(config: RunConfig) -> None:
-    """Downloads them, if the run will need them."""
+def _micro_batch_size(config: RunConfig, layout: Layout) -> int:
+    sizes = config.train.global_batch_size, config.train.micro_batch_size, layout.size("data")
+    if layout.pipeline > 1:  # the schedule has a say in the number of micro-batches
+        return config.parallel.stages(config.model.num_layers).micro_batch_size(*sizes)
+    return resolve_micro_batch(*sizes)
+
+
+def _check_balance_group(job: Job) -> None:
+    """Refuse a group for the load-balancing loss whose size does not divide a stage's ranks."""
+    size, layout = job.config.model.moe.lbl_process_group, job.layout
+    if isinstance(size, int):
+        what = "a pipeline stage's ranks" if layout.pipeline > 1 else "the world size"
+        key = "model.moe.lbl_process_group"
+        require_divides(key, size, f"{what}, {layout.stage}", layout.stage)
+
+
+def _check_profiled_steps(job: Job) -> None:
+    profile = job.config.profile
+    if profile.steps and profile.steps[-1] > job.steps:
+        key = "step_end" if profile.step_end else "step_start"
+        raise UserError(
+            f"profile.{key}={profile.steps[-1]} is after the run's last step, {job.steps}."
+        )
+
+
+def _check_initial_weights(config: RunConfig) -> None:
+    """Check the pretrained weights that the run starts from, if any, and download them."""
     model, checkpoint = config.model, config.checkpoint
     if model.path is None and not model.upcycle:
         return
@@ -165,7 +178,7 @@ def _check_first_weights(config: RunConfig) -> None:
     from meshmoe.trainer.pretrained.upcycle import slices
 
     if model.upcycle:
-        slices(model)
+        slices(model)  # refuses an expert width that does not divide the dense one
     resumes = config.run_dir and history.saved_steps(Path(config.run_dir).absolute())
     if resumes or checkpoint.init_from or checkpoint.resume_from:
         return
@@ -175,3 +188,22 @@ def _check_first_weights(config: RunConfig) -> None:
         )
     rank = rank_from_environment()
     first_weights(config, compare_tied_head=rank is None or rank.index == 0)
+
+
+def _resolve_keep_weights_gathered(job: Job) -> Job:
+    """Resolve `auto`: keep FSDP's weights unsharded between micro-batches if memory allows."""
+    parallel, plan = job.config.parallel, job.config.fsdp_plan
+    if parallel.keep_weights_gathered != "auto":
+        return job
+
+    def with_setting(keep: bool) -> Job:
+        resolved = replace(parallel, keep_weights_gathered=keep)
+        return replace(job, config=replace(job.config, parallel=resolved))
+
+    asked_to_reshard = plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules
+    if job.micro_batches == 1 or asked_to_reshard:
+        return with_setting(False)
+    from meshmoe.trainer.engine.memory import can_keep_weights_gathered, rank_memory
+
+    memory = rank_memory(job.device_type, local_world_size(job))
+    return with_setting(can_keep_weights_gathered(with_setting(True), memory))

@@ -1,3 +1,5 @@
+"""The count of a rank's model state, and the advice when memory runs out."""
+
 import re
 from unittest import mock
 
@@ -11,21 +13,21 @@ from meshmoe.trainer.optim.optimizer import Optimizer
 from tests.helpers import CPU, small_job, small_run
 
 
-def really_held(job):
+def allocated_state_bytes(job):
     run = build(job, CPU)
     run.stepper.backward(run.batches(1))
     shards, state = run.stepper.model.shards, run.stepper.optimizer.state
     return {
         "weights": sum(shard.weight.nbytes for shard in shards),
         "gradients": sum(shard.grad.nbytes for shard in shards),
-        "optimizer state": sum(t.nbytes for own in state.values() for t in own.values()),
+        "optimizer state": sum(t.nbytes for named in state.values() for t in named.values()),
     }
 
 
 @pytest.mark.parametrize("settings", ["parallel=ep2_fsdp", "parallel=hsdp optimizer=muon"])
-def test_what_is_said_to_be_held_is_held(ranks, settings):
+def test_the_counted_state_is_what_a_rank_allocates(ranks, settings):
     job = small_job("parallel.world_size=4 fsdp_plan.ignored_modules=[embed]", settings)
-    assert memory.held_bytes(job) == ranks(4, really_held, job)[0]
+    assert memory.model_state_bytes(job) == ranks(4, allocated_state_bytes, job)[0]
 
 
 @pytest.mark.parametrize(
