@@ -1,4 +1,13 @@
-"""meshmoe's Python API: docs/own-models.md. Each name is imported when it is first used."""
+"""Train Mixture-of-Experts language models in any parallel layout.
+
+    config = meshmoe.compose("parallel=ep2_fsdp", "train.steps=20", "run_dir=runs/api")
+    loss = meshmoe.train(config)
+    model = meshmoe.load_model("runs/api")
+
+The names in `__all__` are the public API, which docs/python-api.md describes. Each is imported
+when it is first used, so `import meshmoe` does not import torch. The subpackages `trainer`,
+`models` and `launch` are internal.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from meshmoe import _logging
 
 if TYPE_CHECKING:
+    from meshmoe import shards
     from meshmoe._api import compose, load_model, train, verify
     from meshmoe.models.basic import RMSNorm
     from meshmoe.models.config import ModelConfig, Span
@@ -32,20 +42,28 @@ __all__ = [
     "compose",
     "load_model",
     "make_attention",
+    "shards",
     "train",
     "verify",
 ]
 
-_HOMES = {
-    **dict.fromkeys(("Block", "Decoder", "make_attention"), "meshmoe.models.decoder"),
-    **dict.fromkeys(("ModelConfig", "Span"), "meshmoe.models.config"),
+_DEFINED_IN = {
+    "Block": "meshmoe.models.decoder",
+    "Decoder": "meshmoe.models.decoder",
     "FeedForward": "meshmoe.models.layers.feed_forward",
     "MoE": "meshmoe.models.moe.layer",
+    "ModelConfig": "meshmoe.models.config",
     "PassContext": "meshmoe.models.context",
     "RMSNorm": "meshmoe.models.basic",
     "Router": "meshmoe.models.moe.router",
     "RunConfig": "meshmoe.trainer.config.run",
+    "Span": "meshmoe.models.config",
     "UserError": "meshmoe.trainer.errors",
+    "compose": "meshmoe._api",
+    "load_model": "meshmoe._api",
+    "make_attention": "meshmoe.models.decoder",
+    "train": "meshmoe._api",
+    "verify": "meshmoe._api",
 }
 
 _logging.install_console_handler()
@@ -56,6 +74,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name == "shards":
+        return importlib.import_module("meshmoe.shards")
+    if name not in _DEFINED_IN:
         raise AttributeError(f"module 'meshmoe' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES.get(name, "meshmoe._api")), name)
+    return getattr(importlib.import_module(_DEFINED_IN[name]), name)

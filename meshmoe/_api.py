@@ -1,3 +1,5 @@
+"""The functions of the Python API. `train` and `verify` are those that the commands call."""
+
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,14 +18,15 @@ __all__ = ["compose", "load_model", "train", "verify"]
 
 
 def compose(*arguments: str) -> RunConfig:
-    """The config that `meshmoe train` would run, given these overrides and flags."""
+    """Return the config that `meshmoe train` would run with these overrides and flags."""
     return App("train", arguments).config()
 
 
 def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] = ()) -> "Decoder":
-    """A checkpoint, a run's newest, or a Hugging Face name or folder: whole, and in fp32.
+    """Load a model onto one device, unsharded and in fp32.
 
-    `trust` names the classes of your own that a checkpoint may import, as `module.Class`.
+    `path` is a checkpoint, a run's folder (for its newest checkpoint), or a Hugging Face name or
+    folder. `trust` names the custom classes that a checkpoint may import, as `module.Class`.
     """
     import torch
 
@@ -38,6 +41,7 @@ def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] 
         checkpoint = history.newest_checked(folder)
         return saved_model(checkpoint, torch.device(device), names, "in the argument `trust`")
     config = pretrained_config(str(folder) if folder.is_dir() else str(path))
-    source, model = Pretrained(config), whole_model(config, torch.device(device), seed=None)
+    source = Pretrained(config)
+    model = whole_model(config, torch.device(device), seed=None)
     fill_whole(model, source)
     return model
