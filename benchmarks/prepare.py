@@ -1,4 +1,4 @@
-"""`meshmoe prepare` beside `datasets.map`, and with ten times the input.
+"""Times `meshmoe prepare` against `datasets.map`, and measures its memory at two input sizes.
 
 python -m benchmarks.prepare [--megabytes 100] [--rounds 3] [--tokenizer NAME]
 """
@@ -25,30 +25,31 @@ _DOCUMENT_CHARACTERS = 4000
 
 
 def _documents() -> Iterator[str]:
-    """Distinct text that every installation has: the sources of its Python packages."""
+    """Yield varied text that every installation has: the sources of its Python packages."""
     for file in sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")):
         text = file.read_text(errors="replace")
         for first in range(0, len(text), _DOCUMENT_CHARACTERS):
-            if (piece := text[first : first + _DOCUMENT_CHARACTERS]).strip():
-                yield piece
+            if (chunk := text[first : first + _DOCUMENT_CHARACTERS]).strip():
+                yield chunk
 
 
 def _write_input(path: Path, size: float) -> None:
     with path.open("w") as file:
         while True:
             for text in _documents():
-                if (size := size - file.write(json.dumps({"text": text}) + "\n")) <= 0:
+                size -= file.write(json.dumps({"text": text}) + "\n")
+                if size <= 0:
                     return
 
 
 def _measure(*arguments: object) -> tuple[float, int]:
-    """Seconds, and the peak of the resident bytes of all its processes."""
+    """Run Python, and return its seconds and the peak resident bytes of its process tree."""
     started, peak = time.monotonic(), 0
     with psutil.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL) as parent:
         while parent.poll() is None:
             try:
-                family = [parent, *parent.children(recursive=True)]
-                peak = max(peak, sum(one.memory_info().rss for one in family))
+                tree = [parent, *parent.children(recursive=True)]
+                peak = max(peak, sum(process.memory_info().rss for process in tree))
             except psutil.Error:
                 pass
             time.sleep(0.25)
@@ -58,7 +59,7 @@ def _measure(*arguments: object) -> tuple[float, int]:
 
 
 def _peer(name: str, source: str, out: str, processes: int) -> None:
-    """Saves the seconds of `map` alone, and its tokens. A lone process tokenises on threads."""
+    """Tokenise with `datasets.map`, and save the tokens and the seconds of that call alone."""
     import datasets
     import pyarrow.compute
     import transformers
@@ -73,7 +74,8 @@ def _peer(name: str, source: str, out: str, processes: int) -> None:
         return {"ids": [ids + end for ids in encoded["input_ids"]]}
 
     rows = datasets.Dataset.from_json(source, cache_dir=f"{out}.cache")
-    started, workers = time.monotonic(), processes if processes > 1 else None
+    workers = processes if processes > 1 else None  # a single process tokenises on threads
+    started = time.monotonic()
     rows = rows.map(tokenise, batched=True, num_proc=workers, remove_columns=["text"])
     seconds = time.monotonic() - started
     np.savez(out, seconds=seconds, ids=pyarrow.compute.list_flatten(rows.data["ids"]).to_numpy())
@@ -95,28 +97,32 @@ def main() -> None:
 
 
 def _compare(folder: Path, tokenizer: str, megabytes: float, rounds: int) -> None:
+    """Alternate the two tools for some rounds, and check that their tokens are equal."""
+
     def ours(source: Path, out: Path) -> tuple[float, int]:
         return _measure("-m", "meshmoe", "prepare", source, "--tokenizer", tokenizer, "--out", out)
 
-    _write_input(whole := folder / "whole.jsonl", megabytes * 1e6)
-    _write_input(tenth := folder / "tenth.jsonl", megabytes * 1e5)
+    full, tenth = folder / "full.jsonl", folder / "tenth.jsonl"
+    _write_input(full, megabytes * 1e6)
+    _write_input(tenth, megabytes * 1e5)
     small, large, ratios = ours(tenth, folder / "tenth"), [], []
-    for turn in range(rounds):
-        large.append(ours(whole, out := folder / f"ours-{turn}"))
+    for round_index in range(rounds):
+        out = folder / f"ours-{round_index}"
+        large.append(ours(full, out))
         tokens, maps = open_prepared("ours", out), []
         line = f"meshmoe prepare {large[-1][0]:.1f} s, {len(tokens):,} tokens"
         for processes in sorted({1, usable_cores()}):
-            saved = folder / f"peer-{turn}-{processes}.npz"
-            peer = "--tokenizer", tokenizer, "--peer", whole, saved, processes
+            saved = folder / f"peer-{round_index}-{processes}.npz"
+            peer = "--tokenizer", tokenizer, "--peer", full, saved, processes
             seconds, _ = _measure("-m", "benchmarks.prepare", *peer)
             with np.load(saved) as theirs:
                 same = np.array_equal(theirs["ids"], tokens.ids(0, len(tokens)))
                 maps.append(float(theirs["seconds"]))
-            line += f"; {processes} x map {maps[-1]:.1f} s (its whole script {seconds:.1f} s), "
+            line += f"; {processes} x map {maps[-1]:.1f} s (its script {seconds:.1f} s), "
             line += "the same tokens" if same else "OTHER TOKENS"
         ratios.append(min(maps) / large[-1][0])
         print(line, flush=True)
-    print(f"our whole command is {statistics.median(ratios):.2f} times as fast as the best map")
+    print(f"our full command is {statistics.median(ratios):.2f} times as fast as the best map")
     taken, peak = (statistics.median(column) for column in zip(*large, strict=True))
     print(f"{megabytes / 10:g} MB: {small[0]:.1f} s in {small[1] / 1e6:.0f} MB")
     print(f"{megabytes:g} MB: {taken:.1f} s in {peak / 1e6:.0f} MB")

@@ -1,4 +1,4 @@
-"""What reading data costs: the checksums' share of a step, and the memory of tokenising a text.
+"""Measures the cost of reading data: the time of the checksums, and the memory of tokenising.
 
 python -m benchmarks.reading TEXT_FILE [--tokenizer NAME] [--megabytes 30 300]
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.runs import read_metrics
-from meshmoe.trainer.data.arrays import OnDisk
+from meshmoe.trainer.data.arrays import DiskArray
 from meshmoe.trainer.data.prepared import open_prepared
 from meshmoe.trainer.data.samples import Windows
 from meshmoe.trainer.data.tokens import Tokens
@@ -35,29 +35,35 @@ def _meshmoe(*arguments: str) -> int:
 
 
 def _seconds_to_read(tokens: Tokens) -> float:
+    """Return the median time to read one batch."""
     samples, times = Windows(tokens, range(len(tokens)), _LENGTH), []
     for step in range(_STEPS):
         started = time.perf_counter()
-        samples.drawn(np.arange(_BATCH) + step * _BATCH, 0, 256)
+        samples.draw(np.arange(_BATCH) + step * _BATCH, 0, 256)
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 
 
 def _checksums(text: str) -> None:
+    """Print the time to read a batch with and without checksums, relative to a step."""
     Path("rows.jsonl").write_text(f"{json.dumps({'text': text})}\n" * (10**8 // len(text)))
     _meshmoe("prepare", "rows.jsonl", "--tokenizer=bytes", "--out=corpus")
     _meshmoe("train", "data=tokens", "data.path=corpus", "run_dir=run", "train.steps=50")
     step = _BATCH * _LENGTH / max(row["tokens_per_second"] for row in read_metrics("run"))
     checked = open_prepared("corpus", Path("corpus"))
-    bare = [
+    unchecked_parts = [
         part._replace(ids=replace(part.ids, checksums=None))
         for part in checked.parts
-        if isinstance(part.ids, OnDisk)
+        if isinstance(part.ids, DiskArray)
     ]
-    with_them, without = _seconds_to_read(checked), _seconds_to_read(Tokens("corpus", bare))
+    verified, unverified = (
+        _seconds_to_read(checked),
+        _seconds_to_read(Tokens("corpus", unchecked_parts)),
+    )
     print(
-        f"== a batch is read in {with_them * 1e3:.2f} ms, and in {without * 1e3:.2f} ms unchecked. "
-        f"The checksums are {(with_them - without) / step:.2%} of a step of {step * 1e3:.0f} ms."
+        f"== a batch is read in {verified * 1e3:.2f} ms, and in {unverified * 1e3:.2f} ms "
+        f"unchecked. The checksums are {(verified - unverified) / step:.2%} of a step of "
+        f"{step * 1e3:.0f} ms."
     )
 
 

@@ -1,4 +1,8 @@
-"""The benchmark's rows: who runs what, and the figures to reach."""
+"""Defines the throughput benchmark: which runs are compared, and the ratios to reach.
+
+A row is one comparison, such as a model shape or a layout. Its sides are the implementations that
+run it: this trainer in one or more settings, and peers such as transformers.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,23 +49,28 @@ _LAYER_ON_A_GPU = [
     "train.seq_length=4096",
 ]
 _GPU_STEPS = 30
-_CPU_STEPS = {"bench": 9, "fp32": 9, "accumulate": 3}  # the others, 6
+_CPU_STEPS = {"bench": 9, "fp32": 9, "accumulate": 3}  # the other rows run 6
 _ACCUMULATED = 10
 
 
 @dataclass(frozen=True)
 class Side:
+    """One implementation's run in a row."""
+
     name: str
     overrides: tuple[str, ...]
     peer: str | None = None  # one of benchmarks.peer.KINDS. None: this trainer
     baseline: bool = False  # the other sides' ratios are taken over it
     obstacle: str | None = None  # why it cannot run here
-    our_allocator: bool = False  # the peer is lent the trainer's malloc settings
+    our_allocator: bool = False  # the peer runs with the trainer's malloc settings
 
 
 @dataclass(frozen=True)
 class Target:
-    """For the row's first side over its first baseline. Only speed is better when higher."""
+    """A bound on the ratio of a row's first side to its first baseline.
+
+    `must` is required and `aim` is the goal. Only speed is better when higher.
+    """
 
     ratio: Literal["speed", "memory", "time"]
     must: float
@@ -70,6 +79,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Row:
+    """One comparison: the sides to run, and the targets for their ratio."""
+
     name: str
     title: str
     sides: tuple[Side, ...] = ()
@@ -83,21 +94,25 @@ class Row:
 
 
 def make_job(overrides: Sequence[str]) -> Job:
+    """Compose and validate a training job from Hydra overrides."""
     return prepare_job(App("train", list(overrides)).config())
 
 
 def missing(*packages: str) -> str | None:
+    """Say which of the packages are not installed, or return None if all are."""
     absent = [package for package in packages if find_spec(package) is None]
     return f"needs {listed(absent)}, not installed here" if absent else None
 
 
 def megablocks_obstacle(precision: str) -> str | None:
+    """Say why MegaBlocks cannot run here, or return None if it can."""
     if precision != "bf16":
-        return "its grouped products are bf16 only"
+        return "its grouped GEMMs are bf16 only"
     return missing("triton", "stk", "megablocks", "grouped_gemm")
 
 
 def _require_peer_can_follow(config: RunConfig) -> None:
+    """Refuse settings that the peer lacks, which would make the comparison unfair."""
     moe = config.model.moe
     unmatched = {
         "no experts": not moe.num_experts,
@@ -107,14 +122,14 @@ def _require_peer_can_follow(config: RunConfig) -> None:
         "this router": moe.router != RouterConfig(renormalize=moe.router.renormalize),
         "an optimizer other than AdamW": config.optimizer.kind != "adamw",
         "fp16": config.precision == "fp16",
-        "a world size of its own (the ep2 row has 2 ranks)": config.parallel.world_size != 1,
+        "another world size (the ep2 row has 2 ranks)": config.parallel.world_size != 1,
     }
     if found := [what for what, differs in unmatched.items() if differs]:
         raise UserError(f"The peer cannot be compared with a run that has {listed(found)}.")
 
 
 class Plan:
-    """The user's overrides change the base run, and each row is derived from that."""
+    """Derives every row from one base run, which the user's overrides can change."""
 
     def __init__(self, overrides: Sequence[str]) -> None:
         self._user = list(overrides)
@@ -127,6 +142,7 @@ class Plan:
         self._config = App("train", self._base()).config() if self._gpu else job.config
 
     def row(self, name: str) -> Row:
+        """Return the row with this name, one of `NAMES`. On a GPU it has no targets."""
         steps = _GPU_STEPS if self._gpu else _CPU_STEPS.get(name, 6)
         base, config = self._base(f"train.steps={steps}"), self._config
         experts, width = config.model.moe.num_experts, config.model.expert_width
@@ -169,8 +185,8 @@ class Plan:
         return [*_RECIPE, *(_ON_A_GPU if self._gpu else []), *defaults, *self._user]
 
     def _speed(self, must: float, aim: float) -> Target:
-        """The higher figures presume bf16."""
-        return Target("speed", *((must, aim) if self.precision == "bf16" else (1.2, 1.5)))
+        """Return a speed target. The given ratios apply to bf16, and lower ones to fp32."""
+        return Target("speed", must, aim) if self.precision == "bf16" else Target("speed", 1.2, 1.5)
 
     def _ours(self, run: list[str]) -> list[Side]:
         sides = [Side("meshmoe", tuple(run))]
@@ -185,7 +201,7 @@ class Plan:
     ) -> tuple[Side, ...]:
         peers: list[tuple[str, str, str | None]]
         if self._gpu:
-            # Autocast alone leaves its experts in fp32, which on a GPU would be a straw man.
+            # Autocast alone leaves its experts in fp32, which on a GPU would be unfair to it.
             peers = [
                 ("transformers", "cast", None),
                 ("transformers, compiled", "compiled", missing("triton")),
@@ -199,7 +215,7 @@ class Plan:
         return (*self._ours(run), *theirs, *self._with_our_allocator(theirs[0]))
 
     def _with_our_allocator(self, peer: Side) -> list[Side]:
-        """Shows how much of a CPU's ratio is the allocator's."""
+        """Rerun a peer with our malloc settings, to show how much of a CPU speedup they explain."""
         name = "transformers, our allocator"
         return [] if self._gpu else [replace(peer, name=name, our_allocator=True)]
 

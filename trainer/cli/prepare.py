@@ -1,13 +1,15 @@
-"""`meshmoe prepare`"""
+"""`meshmoe prepare`: tokenise text or conversations into a corpus for `data=tokens`."""
 
 import argparse
 import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 from meshmoe.launch.local import usable_cores
@@ -16,7 +18,9 @@ from meshmoe.trainer.data.prepare.options import Format, Options, Split
 from meshmoe.trainer.display import human, printable
 from meshmoe.trainer.errors import UserError, listed
 
-_LARGEST_TEMPLATE = 1_000_000
+logger = logging.getLogger(__name__)
+
+_MAX_TEMPLATE_BYTES = 1_000_000
 
 
 def _parser() -> Parser:
@@ -34,7 +38,7 @@ def _parser() -> Parser:
         "--out",
         type=local_path,
         metavar="DIR",
-        help="a new folder, or an unfinished one to go on with",
+        help="a new folder, or an unfinished one to resume",
     )
     add("--field", metavar="NAME", help="holds the text; or PROMPT,COMPLETION")
     add("--format", choices=get_args(Format), help="default: by each file's name")
@@ -44,7 +48,7 @@ def _parser() -> Parser:
     add("--chat-template", type=local_path, metavar="FILE", help="Jinja; default: the tokenizer's")
     add("--seq-length", type=at_least(1), metavar="N", help="report the packing at this length")
     add("--show", type=at_least(1), metavar="N", help="print the first N, with their labels marked")
-    add("--skip-bad", action="store_true", help="count broken rows, and go on")
+    add("--skip-bad", action="store_true", help="count broken rows, and skip them")
     for flag, what in (("--max-document-size", "characters"), ("--shard-tokens", "tokens")):
         default = getattr(Options, flag[2:].replace("-", "_"))
         add(flag, type=size, default=default, metavar="N", help=f"default: {human(default)} {what}")
@@ -53,10 +57,11 @@ def _parser() -> Parser:
 
 
 def main(argv: Sequence[str]) -> int:
+    """Show sample documents, write the corpus, or both."""
     args = _parser().parse_intermixed_args(list(argv))
     if args.out is None and not args.show:
         raise UserError("Give --out DIR to write the corpus, or --show N to look at it first.")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # processes share out the cores better
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # worker processes use the cores better
 
     from meshmoe.trainer.data.prepare import report
     from meshmoe.trainer.data.prepare.encode import Encoder
@@ -65,26 +70,27 @@ def main(argv: Sequence[str]) -> int:
     from meshmoe.trainer.data.tokenizer import tokenizer_files, with_chat_templates
 
     options, out = _options(args), args.out and args.out.expanduser()
-    files, passed_over, held_out = find_files(args.inputs, out)
-    _refuse_idle_flags(options, {options.format or named_format(file) for file in files})
-    if passed_over:
-        print(f"note     not read as data: {listed(passed_over[:5])}")
+    files, not_data, held_out = find_files(args.inputs, out)
+    _refuse_unused_flags(options, {options.format or named_format(file) for file in files})
+    if not_data:
+        logger.info("note     not read as data: %s", listed(not_data[:5]))
     if held_out:
-        print(f"note     not read, as they are named for evaluation: {listed(held_out[:5])}")
-    kept = tokenizer_files(options.tokenizer, "--tokenizer")
+        logger.info("note     not read, as they are named for evaluation: %s", listed(held_out[:5]))
+    tokenizer = tokenizer_files(options.tokenizer, "--tokenizer")
     if options.chat_template is not None:  # so that it reaches the checkpoints and the export
-        kept = with_chat_templates(kept, {"default": options.chat_template})
-    encoder = Encoder(kept, options)
+        tokenizer = with_chat_templates(tokenizer, {"default": options.chat_template})
+    encoder = Encoder(tokenizer, options)
     for sample in itertools.islice(report.samples(files, encoder), args.show or 0):
-        print(printable(sample).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
+        encoding = sys.stdout.encoding  # the terminal may lack some characters
+        print(printable(sample).encode(encoding, "replace").decode(encoding))
     if out is not None:
         manifest = prepare(files, encoder, out, args.workers or usable_cores())
-        print(*report.closing_lines(manifest, out, args.seq_length), sep="\n")
+        print(*report.summary(manifest, out, args.seq_length), sep="\n")
     return 0
 
 
-def _refuse_idle_flags(options: Options, formats: set[Format | None]) -> None:
-    """A format of None shows only when its file is read."""
+def _refuse_unused_flags(options: Options, formats: set[Format | None]) -> None:
+    """Refuse a flag that applies to no input. None is a format that only the content will show."""
     for flag, given, kind, used in (
         ("--field", options.field, "rows", formats - {"text"}),
         ("--split", options.split != "file", "text", formats & {"text", None}),
@@ -95,20 +101,27 @@ def _refuse_idle_flags(options: Options, formats: set[Format | None]) -> None:
 
 
 def _options(args: argparse.Namespace) -> Options:
-    from meshmoe.trainer.data.files import read_text
-
+    """Collect the options from the flags, and read the chat template's file."""
     args.template_file = args.chat_template and str(args.chat_template)
     options = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
-    options["tokenizer"] = os.path.expanduser(args.tokenizer)  # noqa: PTH111 (it may be no path)
-    if (path := args.chat_template) is not None:
-        if not path.is_file() or path.stat().st_size > _LARGEST_TEMPLATE:
-            raise UserError(f"--chat-template: {path} is no file of up to 1 MB. Give a Jinja file.")
-        try:
-            options["chat_template"] = b"".join(read_text("--chat-template", path)).decode()
-        except UnicodeError:
-            raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
-        with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-            options["chat_template"] = json.loads(options["chat_template"])["chat_template"]
-        if not isinstance(options["chat_template"], str):
-            raise UserError(f"--chat-template: {path} holds no one template. Give a Jinja file.")
+    options["tokenizer"] = os.path.expanduser(args.tokenizer)  # noqa: PTH111 (it may be a hub name)
+    if args.chat_template is not None:
+        options["chat_template"] = _read_template(args.chat_template)
     return Options(**options)
+
+
+def _read_template(path: Path) -> str:
+    """Read a Jinja file, or the `chat_template` of a JSON file such as `tokenizer_config.json`."""
+    from meshmoe.trainer.data.text_files import read_text
+
+    if not path.is_file() or path.stat().st_size > _MAX_TEMPLATE_BYTES:
+        raise UserError(f"--chat-template: {path} is not a file of up to 1 MB. Give a Jinja file.")
+    try:
+        template = b"".join(read_text("--chat-template", path)).decode()
+    except UnicodeError:
+        raise UserError(f"--chat-template: {path} is not UTF-8 text.") from None
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        template = json.loads(template)["chat_template"]
+    if not isinstance(template, str):
+        raise UserError(f"--chat-template: {path} holds no single template. Give a Jinja file.")
+    return template

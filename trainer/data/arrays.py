@@ -1,6 +1,9 @@
-"""Arrays in files, checked as they are read.
+"""One-dimensional arrays on disk that detect damage as they are read.
 
-They are read with `pread` and not mapped: a mapped file that is cut short kills the process.
+Each read is verified against a CRC-32 for each block if the file has checksums, and otherwise
+against the size and modification time that the file had when it was opened. Reads use `pread`
+rather than `mmap`, because touching a mapped file that has been truncated kills the process with
+SIGBUS, before it can save a checkpoint.
 """
 
 import functools
@@ -16,111 +19,127 @@ import numpy as np
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.errors import UserError
 
-BLOCK_BYTES = 8192  # that one checksum covers
+BLOCK_BYTES = 8192  # covered by one checksum
 CHECKSUM_TYPE = "<u4"
 
-_MOST_OPEN_FILES = 96
-_PAGE, _MOST_PAGES = 1024, 1024  # single elements come from cached pages of this many
-_MOST_READ = 1 << 30  # Linux reads under 2 GiB in one call
+_MAX_OPEN_FILES = 96
+_MAX_READ_BYTES = 1 << 30  # Linux reads less than 2 GiB in one call
+# Single elements, as a binary search reads them, come from a cache of pages.
+_PAGE_ELEMENTS = 1024
+_MAX_CACHED_PAGES = 1024
 
-Stamp = tuple[int, int]  # a file's size, and when it was last written
+Stamp = tuple[int, int]  # a file's size and modification time
 
 
 class DamagedData(UserError):
-    """A file does not hold what it did. A run that finds this saves before it stops."""
+    """A data file has changed or is corrupt. The training loop saves before it stops on this."""
 
 
 class Array(Protocol):
+    """What `np.ndarray` and `DiskArray` have in common."""
+
     def __len__(self) -> int: ...
     def __getitem__(self, key: Any, /) -> Any: ...
 
 
 class BlockChecksums:
-    """The CRC-32 of each block of a stream of bytes."""
+    """Computes the CRC-32 of each block of bytes that arrive in chunks of any size."""
 
     def __init__(self) -> None:
-        self._values, self._size = list[int](), 0
+        self._checksums: list[int] = []
+        self._size = 0
 
     def add(self, data: bytes | memoryview) -> None:
+        """Append bytes, continuing the last block if it is not full."""
         rest = memoryview(data).cast("B")
         while rest:
             filled = self._size % BLOCK_BYTES
-            part, rest = rest[: BLOCK_BYTES - filled], rest[BLOCK_BYTES - filled :]
-            self._values.append(zlib.crc32(part, self._values.pop() if filled else 0))
-            self._size += len(part)
+            chunk, rest = rest[: BLOCK_BYTES - filled], rest[BLOCK_BYTES - filled :]
+            running_crc = self._checksums.pop() if filled else 0
+            self._checksums.append(zlib.crc32(chunk, running_crc))
+            self._size += len(chunk)
 
     def array(self) -> np.ndarray:
-        return np.array(self._values, CHECKSUM_TYPE)
+        """Return the checksums as they are stored on disk."""
+        return np.array(self._checksums, CHECKSUM_TYPE)
 
 
 def count_blocks(size: int) -> int:
+    """Return how many checksums cover `size` bytes. The last block may be short."""
     return -(-size // BLOCK_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
-class OnDisk:
-    """A 1-D array in a file. Each read is held to the `checksums` or the `stamp`, if given."""
+class DiskArray:
+    """A 1-D array in a file. Each read is verified against `checksums` or `stamp`, if given."""
 
     path: Path
     dtype: str
     length: int
-    offset: int = 0
-    checksums: Array | None = None  # of the file's blocks, from its first byte
+    offset: int = 0  # in bytes
+    checksums: Array | None = None  # of the file's blocks, counted from its first byte
     stamp: Stamp | None = None
-    remedy: str = "Restore it"
+    remedy: str = "Restore it"  # ends the error message
 
     @classmethod
-    def unchanging(cls, path: Path, dtype: str, length: int, offset: int = 0) -> "OnDisk":
-        """Open an array that has no checksums. Its file must stay as it is now."""
+    def stamped(cls, path: Path, dtype: str, length: int, offset: int = 0) -> "DiskArray":
+        """Open an array that has no checksums. Reads fail once its file is modified."""
         return cls(path, dtype, length, offset, stamp=_stamp(path.stat()))
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, key: Any) -> Any:
+        """Read a contiguous slice, an array of nearby indices, or one element."""
         if isinstance(key, slice):
             start, stop, _ = key.indices(self.length)
             return self._read(start, stop)
         if isinstance(key, np.ndarray):
             first = key.min(initial=self.length)
             return self[first : key.max(initial=-1) + 1][key - first]
-        page, place = divmod(range(self.length)[key], _PAGE)
-        return _page(self, page)[place]
+        index = range(self.length)[key]  # checks the bounds, and resolves a negative index
+        page, index_in_page = divmod(index, _PAGE_ELEMENTS)
+        return _read_page(self, page)[index_in_page]
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         if stop <= start:
             return np.empty(0, self.dtype)
-        width = np.dtype(self.dtype).itemsize
-        first, last = self.offset + start * width, self.offset + stop * width
-        low, high = first, last
-        if self.checksums is not None:
-            low, high = first - first % BLOCK_BYTES, last + -last % BLOCK_BYTES
-        data = self._bytes(low, high)
-        if len(data) < last - low:
+        itemsize = np.dtype(self.dtype).itemsize
+        begin, end = self.offset + start * itemsize, self.offset + stop * itemsize
+        read_begin, read_end = begin, end
+        if self.checksums is not None:  # only complete blocks can be verified
+            read_begin, read_end = begin - begin % BLOCK_BYTES, count_blocks(end) * BLOCK_BYTES
+        data = self._read_bytes(read_begin, read_end)
+        if len(data) < end - read_begin:
             raise DamagedData(f"{self.path} has been cut short. {self.remedy}.")
         if self.checksums is not None:
-            self._verify(memoryview(data), low, self.checksums)
-        return np.frombuffer(data, self.dtype, stop - start, first - low)
+            self._verify(memoryview(data), read_begin, self.checksums)
+        return np.frombuffer(data, self.dtype, stop - start, begin - read_begin)
 
-    def _bytes(self, low: int, high: int) -> bytes:
+    def _read_bytes(self, begin: int, end: int) -> bytes:
         try:
             with waiting_for_disk:
-                file = _opened(self)
-                starts = range(low, high, _MOST_READ)
-                parts = [os.pread(file.number, min(_MOST_READ, high - at), at) for at in starts]
-                changed = self.stamp and self.stamp != _stamp(os.fstat(file.number))
+                file = _open_file(self)
+                chunks = [
+                    os.pread(file.descriptor, min(_MAX_READ_BYTES, end - position), position)
+                    for position in range(begin, end, _MAX_READ_BYTES)
+                ]
+                changed = self.stamp and self.stamp != _stamp(os.fstat(file.descriptor))
         except OSError as error:
             raise DamagedData(f"Cannot read {self.path}: {error.strerror}.") from None
         if changed:
-            raise DamagedData(f"{self.path} was cut or rewritten while in use. {self.remedy}.")
-        return b"".join(parts)
+            raise DamagedData(
+                f"{self.path} was truncated or rewritten while in use. {self.remedy}."
+            )
+        return b"".join(chunks)
 
-    def _verify(self, data: memoryview, low: int, checksums: Array) -> None:
-        for at in range(0, len(data), BLOCK_BYTES):
-            if zlib.crc32(data[at : at + BLOCK_BYTES]) != checksums[(low + at) // BLOCK_BYTES]:
+    def _verify(self, data: memoryview, begin: int, checksums: Array) -> None:
+        for start in range(0, len(data), BLOCK_BYTES):
+            expected = checksums[(begin + start) // BLOCK_BYTES]
+            if zlib.crc32(data[start : start + BLOCK_BYTES]) != expected:
                 raise DamagedData(
-                    f"{self.path} is damaged: the block at byte {low + at:,} fails its checksum. "
-                    f"{self.remedy}."
+                    f"{self.path} is damaged: the block at byte {begin + start:,} fails its "
+                    f"checksum. {self.remedy}."
                 )
 
 
@@ -129,18 +148,18 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 
 class _OpenFile:
-    """Stays open while any thread reads from it, even after it has left the cache."""
+    """A descriptor that stays open while any thread reads from it, even after cache eviction."""
 
     def __init__(self, path: Path) -> None:
-        self.number = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.number)
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
 
 
-@functools.lru_cache(_MOST_OPEN_FILES)
-def _opened(array: OnDisk) -> _OpenFile:
+@functools.lru_cache(_MAX_OPEN_FILES)
+def _open_file(array: DiskArray) -> _OpenFile:
     return _OpenFile(array.path)
 
 
-@functools.lru_cache(_MOST_PAGES)
-def _page(array: OnDisk, number: int) -> np.ndarray:
-    return array[number * _PAGE : (number + 1) * _PAGE]
+@functools.lru_cache(_MAX_CACHED_PAGES)
+def _read_page(array: DiskArray, page: int) -> np.ndarray:
+    return array[page * _PAGE_ELEMENTS : (page + 1) * _PAGE_ELEMENTS]

@@ -1,4 +1,9 @@
-"""A run's data: what is trained on, and what is held out."""
+"""Splits a run's sources into training and evaluation samples, and sizes the vocabulary.
+
+The last `data.eval_fraction` of each source is held out whether or not the run evaluates, so that
+turning evaluation on never changes what is trained on. Data that cannot serve the config, because
+it is too short or its ids do not fit, is refused here, before any rank starts.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,110 +14,133 @@ import numpy as np
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.mixture import Mixture
 from meshmoe.trainer.data.samples import Packs, Samples, Windows
-from meshmoe.trainer.data.sources import ONLY, Opened, open_sources
-from meshmoe.trainer.data.tokens import Tokens
+from meshmoe.trainer.data.sources import SINGLE_SOURCE, OpenedSources, open_sources
+from meshmoe.trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
+from meshmoe.trainer.data.tokens import MAX_SCANNED_TOKENS, Tokens, require_known_ids
 from meshmoe.trainer.errors import UserError
 
-MOST_DROPPED = 0.01  # of a source's conversations, without `data.too_long`
+MAX_DROPPED_FRACTION = 0.01  # of a source's conversations, unless `data.too_long` is set
+
+_MAX_INFERRED_VOCABULARY = 1 << 22
+_MAX_SEARCHED_TOKENS = 1 << 34  # in a search for the largest id
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """All the data of a run."""
+
     train: Mixture
-    evaluation: dict[str, Samples]  # each source's held-out end under its name, and `eval.sets`
+    evaluation: dict[str, Samples]  # each source's held-out tail under its name, and `eval.sets`
     tokenizer: str | None  # a value for data.tokenizer
     tokenizer_fingerprint: str | None
-    passed_over: list[Path]  # files in a training folder that are named for evaluation
+    skipped_files: list[Path]  # in a training folder, but named as an evaluation split
 
     @property
     def held_out(self) -> dict[str, float]:
-        """The evaluation sets that are the sources' own ends, each with its share of the run."""
-        shares = self.train.shares.items()
-        return {name: float(share) for name, share in shares if name in self.evaluation}
+        """The mixture proportion of each source whose held-out tail is evaluated."""
+        proportions = self.train.proportions.items()
+        return {name: float(value) for name, value in proportions if name in self.evaluation}
 
     @property
     def fingerprint(self) -> str:
+        """The fingerprint of the only source, or "mixture"."""
         sources = self.train.sources
-        return sources[ONLY].tokens.fingerprint if ONLY in sources else "mixture"
+        return sources[SINGLE_SOURCE].tokens.fingerprint if SINGLE_SOURCE in sources else "mixture"
 
     @property
     def separates_documents(self) -> bool:
+        """Whether any sample needs document masking."""
         return any(samples.separates_documents for samples in self.all_samples())
 
     def all_samples(self) -> Iterator[Samples]:
+        """Yield each training source, and then each evaluation set."""
         yield from self.train.sources.values()
         yield from self.evaluation.values()
 
 
 def open_corpus(config: RunConfig) -> Corpus:
+    """Open the config's data, and split it into samples."""
     return split_corpus(config, open_sources(config))
 
 
-def split_corpus(config: RunConfig, opened: Opened, unseen: float = 1.0) -> Corpus:
-    """Cut the sources into samples. Only the last `unseen` of each may be evaluated on."""
-    data, evaluated = config.data, min(config.data.eval_fraction, unseen)
-    weights = {name: source.weight for name, source in data.sources.items()} or {ONLY: 1.0}
+def split_corpus(config: RunConfig, opened: OpenedSources, unseen: float = 1.0) -> Corpus:
+    """Split opened sources into samples.
+
+    Evaluation uses at most the last `unseen` fraction of each source. That is less than the
+    held-out tail if an earlier run in this checkpoint's history trained on part of the tail.
+    """
+    data = config.data
+    evaluated_fraction = min(data.eval_fraction, unseen)
     train, evaluation = {}, {}
     for name, tokens in opened.sets.items():
         _, evaluation[name] = _split(config, opened, tokens, 1.0)
-        _require_a_sample(evaluation[name], "it has", "Lower that, or use a longer file.")
+        _require_evaluation_sample(evaluation[name], "it has", "Lower that, or use a longer file.")
     for name, tokens in opened.sources.items():
         train[name], held_out = _split(config, opened, tokens, data.eval_fraction)
-        _require_enough(train[name], config.train.global_batch_size if name == ONLY else 1)
-        if evaluated < data.eval_fraction:
-            _, held_out = _split(config, opened, tokens, evaluated)
-        if evaluated and config.eval.every:
-            holds = f"data.eval_fraction={data.eval_fraction} holds out"
-            _require_a_sample(held_out, holds, "Raise the fraction, or set eval.every=0.")
+        needed = config.train.global_batch_size if name == SINGLE_SOURCE else 1
+        _require_training_samples(train[name], needed)
+        if evaluated_fraction < data.eval_fraction:
+            _, held_out = _split(config, opened, tokens, evaluated_fraction)
+        if evaluated_fraction and config.eval.every:
+            subject = f"data.eval_fraction={data.eval_fraction} holds out"
+            remedy = "Raise the fraction, or set eval.every=0."
+            _require_evaluation_sample(held_out, subject, remedy)
             evaluation[name] = held_out
-    unmarked = [one for one in opened.sources.values() if not opened.has_borders(one)]
-    if len(unmarked) < len(opened.sources):  # beside others, a text file may be one document
-        unmarked = [one for one in unmarked if not one.is_text]
-    if data.mask_documents and unmarked:
-        raise UserError(
-            f"data.mask_documents=true, but {unmarked[0].source} does not "
-            "say where its documents end. Set data.end_token to the id that ends them, or use "
-            "`meshmoe prepare`."
-        )
+    if data.mask_documents:
+        _require_document_boundaries(opened)
+    weights = {name: source.weight for name, source in data.sources.items()}
+    mixture = Mixture(train, weights or {SINGLE_SOURCE: 1.0})
     return Corpus(
-        Mixture(train, weights),
-        evaluation,
-        opened.tokenizer,
-        opened.fingerprint,
-        opened.passed_over,
+        mixture, evaluation, opened.tokenizer, opened.tokenizer_fingerprint, opened.skipped_files
     )
 
 
 def _split(
-    config: RunConfig, opened: Opened, tokens: Tokens, fraction: float
+    config: RunConfig, opened: OpenedSources, tokens: Tokens, fraction: float
 ) -> tuple[Samples, Samples]:
-    """All but the last `fraction`, and that."""
-    length, size = config.train.seq_length, len(tokens)
+    """Return the samples before the last `fraction` of a source, and those in it."""
+    seq_length = config.train.seq_length
     if tokens.is_chat:
-        edges, too_long = conversation_edges(tokens), config.data.too_long
-        count, truncate = len(edges) - 1, too_long == "truncate"
-        if too_long is None:
-            _require_room(tokens.source, np.diff(edges), length)
-        cut = count - max(round(count * fraction), fraction > 0)
+        offsets, truncate = conversation_offsets(tokens), config.data.too_long == "truncate"
+        if config.data.too_long is None:
+            _require_conversations_fit(tokens.source, np.diff(offsets), seq_length)
+        count = len(offsets) - 1
+        held_out = max(round(count * fraction), 1) if fraction > 0 else 0
+        boundary = count - held_out
         return (
-            Packs(tokens, edges[: cut + 1], length, truncate),
-            Packs(tokens, edges[cut:], length, truncate),
+            Packs(tokens, offsets[: boundary + 1], seq_length, truncate),
+            Packs(tokens, offsets[boundary:], seq_length, truncate),
         )
-    masked, cut = config.data.mask_documents, size - round(size * fraction)
-    end_token = opened.end_token_of(tokens) if masked else None
+    mask_documents = config.data.mask_documents
+    end_token = opened.end_token if mask_documents and not tokens.has_documents else None
+    boundary = len(tokens) - round(len(tokens) * fraction)
     return (
-        Windows(tokens, range(cut), length, masked, end_token),
-        Windows(tokens, range(cut, size), length, masked, end_token),
+        Windows(tokens, range(boundary), seq_length, mask_documents, end_token),
+        Windows(tokens, range(boundary, len(tokens)), seq_length, mask_documents, end_token),
     )
 
 
-def conversation_edges(tokens: Tokens) -> np.ndarray:
-    """Return where each conversation starts, and where the last one ends."""
+def conversation_offsets(tokens: Tokens) -> np.ndarray:
+    """Return where each conversation starts, followed by where the last one ends."""
     return np.append(tokens.starts(0, len(tokens)), len(tokens))
 
 
-def _require_room(source: str, lengths: np.ndarray, seq_length: int) -> None:
-    if (dropped := int((lengths > seq_length).sum())) > MOST_DROPPED * len(lengths):
+def _require_document_boundaries(opened: OpenedSources) -> None:
+    if opened.end_token is not None:
+        return
+    unmarked = [tokens for tokens in opened.sources.values() if not tokens.has_documents]
+    if len(unmarked) < len(opened.sources):  # beside other sources, a text file is one document
+        unmarked = [tokens for tokens in unmarked if not tokens.is_text]
+    if unmarked:
+        raise UserError(
+            f"data.mask_documents=true, but {unmarked[0].source} does not say where its documents "
+            "end. Set data.end_token to the id that ends them, or use `meshmoe prepare`."
+        )
+
+
+def _require_conversations_fit(source: str, lengths: np.ndarray, seq_length: int) -> None:
+    dropped = int((lengths > seq_length).sum())
+    if dropped > MAX_DROPPED_FRACTION * len(lengths):
         raise UserError(
             f"{source}: {dropped:,} of {len(lengths):,} conversations are longer than "
             f"train.seq_length={seq_length}, and the longest has {lengths.max():,} tokens. Raise "
@@ -120,10 +148,10 @@ def _require_room(source: str, lengths: np.ndarray, seq_length: int) -> None:
         )
 
 
-def _require_enough(samples: Samples, count: int) -> None:
-    source, length = samples.tokens.source, samples.seq_length
+def _require_training_samples(samples: Samples, count: int) -> None:
     if len(samples) >= count:
         return
+    source, length = samples.tokens.source, samples.seq_length
     step = f"one step of train.global_batch_size={count} x " if count > 1 else "one sample of "
     if isinstance(samples, Packs):
         remedy = "Raise the length" if samples.packing.too_long else "Lower those"
@@ -137,16 +165,66 @@ def _require_enough(samples: Samples, count: int) -> None:
     )
 
 
-def _require_a_sample(samples: Samples, holds: str, remedy: str) -> None:
-    source, length = samples.tokens.source, samples.seq_length
+def _require_evaluation_sample(samples: Samples, subject: str, remedy: str) -> None:
     if len(samples):
         return
+    source, length = samples.tokens.source, samples.seq_length
     if isinstance(samples, Packs):
         raise UserError(
-            f"{source} gives nothing to evaluate on: {holds} no conversation that fits "
+            f"{source} gives nothing to evaluate on: {subject} no conversation that fits "
             f"train.seq_length={length}. Raise that, or set eval.every=0."
         )
     raise UserError(
-        f"{source} is too short to evaluate on: {holds} {len(samples.span):,} tokens, and one "
+        f"{source} is too short to evaluate on: {subject} {len(samples.span):,} tokens, and one "
         f"sample of train.seq_length={length} needs {length + 1}. {remedy}"
     )
+
+
+def resolve_vocabulary(wanted: int | None, corpus: Corpus, revision: str | None = None) -> int:
+    """Return the vocabulary size: `wanted`, else the tokenizer's, else the largest id plus one.
+
+    The data's ids are checked against it. `revision` is the hub revision of the tokenizer.
+    """
+    size = _infer_vocabulary(corpus, revision) if wanted is None else wanted
+    for samples in corpus.all_samples():
+        if isinstance(samples, Windows) and (samples.end_token or 0) >= size:
+            raise UserError(
+                f"data.end_token is {samples.end_token}, and the vocabulary has {size} ids, so it "
+                "would end no document."
+            )
+    for tokens in dict.fromkeys(samples.tokens for samples in corpus.all_samples()):
+        prepared = tokens.prepared
+        if prepared and prepared.vocab_size > size:
+            raise UserError(
+                f"{tokens.source} was made with the tokenizer {prepared.tokenizer_name}, of "
+                f"{prepared.vocab_size} ids, and the model has {size} (model.vocab_size). "
+                "Prepare it with the model's tokenizer, or set that to null."
+            )
+        # A larger source is only checked batch by batch, as it is read.
+        if not prepared and len(tokens) <= MAX_SCANNED_TOKENS:
+            require_known_ids(tokens.source, *tokens.id_range(), size)
+    return size
+
+
+def _infer_vocabulary(corpus: Corpus, revision: str | None) -> int:
+    if corpus.tokenizer == BYTES:
+        return BYTE_VOCABULARY
+    if corpus.tokenizer is not None:
+        return open_tokenizer(corpus.tokenizer, revision=revision).size
+    # Only the training sources count, so that adding an evaluation set never changes the model.
+    return 1 + max(_largest_id(samples.tokens) for samples in corpus.train.sources.values())
+
+
+def _largest_id(tokens: Tokens) -> int:
+    if len(tokens) > _MAX_SEARCHED_TOKENS:
+        raise UserError(
+            f"{tokens.source} has {len(tokens):,} tokens, too many to search for the largest id. "
+            "Set data.tokenizer or model.vocab_size."
+        )
+    _, largest = tokens.id_range()
+    if largest >= _MAX_INFERRED_VOCABULARY:
+        raise UserError(
+            f"{tokens.source} holds the token id {largest}, which is more likely a padding mark "
+            "than a token. Take it out, or set model.vocab_size."
+        )
+    return largest

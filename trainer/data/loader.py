@@ -1,8 +1,13 @@
-"""Hands a rank its micro-batches."""
+"""Loads a data-parallel rank's micro-batches onto its device, one step ahead of training.
 
-from collections.abc import Iterator
+The loader is stateless: the caller says at which sample the global batch starts, and rank r reads
+the r-th contiguous slice of it. So the global batch is the same for any number of ranks.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,72 +18,108 @@ from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.trainer.data.mixture import Mixture
 from meshmoe.trainer.data.samples import Rows, Samples
 
+T = TypeVar("T")
+
 
 class Batch(NamedTuple):
-    """Each is [B, S]."""
+    """One micro-batch, on the device."""
 
-    tokens: Tensor
-    labels: Tensor  # IGNORED_LABEL where there is nothing to learn
-    real: Tensor  # false on padding
-    samples: Tensor  # [B]: each sequence's number in the run
-    documents: Documents | None = None  # None: each row is one
+    tokens: Tensor  # [B, S]
+    labels: Tensor  # [B, S]: the next token, or IGNORED_LABEL where there is no loss
+    token_mask: Tensor  # [B, S]: true on tokens that are not padding
+    samples: Tensor  # [B]: each sequence's position in the run, which keys its random numbers
+    documents: Documents | None = None  # None: each sequence is one document
 
 
 @dataclass(frozen=True)
 class Loader:
-    """Rank r takes the r-th run of each global batch. There is no cursor to save or to lose."""
+    """Reads one data-parallel rank's slice of each global batch, split into micro-batches."""
 
-    vocabulary: int
+    vocabulary: int  # its size, against which the ids are checked
     global_batch_size: int
     micro_batch_size: int
-    rank: int
-    ranks: int
+    rank: int  # in the data-parallel group
+    ranks: int  # the size of that group
     device: torch.device
     separates_documents: bool = False
 
     def training(self, samples: Mixture | Samples, first: int, seed: int | None) -> list[Batch]:
-        """The step that starts with the run's sample number `first`."""
-        positions = first + self._own_rows()
-        return self._micro_batches(samples.drawn(positions, seed, self.vocabulary), positions)
+        """Return the micro-batches of the step whose global batch starts at sample `first`."""
+        positions = first + self._local_rows()
+        return self._micro_batches(samples.draw(positions, seed, self.vocabulary), positions)
 
     def evaluation(self, samples: Samples, batches: int | None) -> Iterator[Batch]:
+        """Yield the micro-batches of `batches` global batches, or of all samples for None."""
         for rows, positions in self.evaluation_rows(samples, batches):
             yield from self._micro_batches(rows, positions)
 
     def evaluation_rows(
         self, samples: Samples, batches: int | None
     ) -> Iterator[tuple[Rows, np.ndarray]]:
-        """The same samples in any layout. Padding fills the last batch, so all ranks run alike."""
-        count = min(len(samples), batches * self.global_batch_size) if batches else len(samples)
+        """Yield this rank's rows of each evaluation batch, on the host, with their positions.
+
+        The samples are spread evenly over the set. The last batch is padded, so that every rank
+        runs the same number of forward passes.
+        """
+        count = len(samples)
+        if batches:
+            count = min(count, batches * self.global_batch_size)
         for first in range(0, count, self.global_batch_size):
-            positions = first + self._own_rows()
+            positions = first + self._local_rows()
             indices = np.minimum(positions, count - 1) * len(samples) // count
             rows = samples.read(indices, self.vocabulary)
-            rows.real[positions >= count] = rows.labelled[positions >= count] = False
+            is_padding = positions >= count
+            rows.token_mask[is_padding] = rows.loss_mask[is_padding] = False
             yield rows, positions
 
-    def _own_rows(self) -> np.ndarray:
-        share = self.global_batch_size // self.ranks
-        return np.arange(self.rank * share, (self.rank + 1) * share)
+    def _local_rows(self) -> np.ndarray:
+        local_batch_size = self.global_batch_size // self.ranks
+        return np.arange(self.rank * local_batch_size, (self.rank + 1) * local_batch_size)
 
-    def _on_device(self, tensor: Tensor) -> Tensor:
-        """A copy from memory that is not pinned may make the host wait."""
-        pinned = tensor.pin_memory() if self.device.type == "cuda" else tensor
-        return pinned.to(self.device, non_blocking=True)
-
-    def _micro_batches(self, rows: Rows, numbers: np.ndarray) -> list[Batch]:
-        labels = np.where(rows.labelled, rows.ids, IGNORED_LABEL)[:, 1:]
-        parts = (
-            self._on_device(torch.from_numpy(array)).split(self.micro_batch_size)
-            for array in (rows.ids[:, :-1], labels, rows.real[:, :-1], numbers)
+    def _micro_batches(self, rows: Rows, positions: np.ndarray) -> list[Batch]:
+        labels = np.where(rows.loss_mask, rows.ids, IGNORED_LABEL)[:, 1:]
+        columns = (
+            self._to_device(torch.from_numpy(array)).split(self.micro_batch_size)
+            for array in (rows.ids[:, :-1], labels, rows.token_mask[:, :-1], positions)
         )
         starts = torch.from_numpy(rows.starts[:, :-1]).split(self.micro_batch_size)
-        return [Batch(*one) for one in zip(*parts, map(self._documents, starts), strict=True)]
+        documents = map(self._documents, starts)
+        return [Batch(*fields) for fields in zip(*columns, documents, strict=True)]
 
     def _documents(self, starts: Tensor) -> Documents | None:
         if not self.separates_documents:
             return None
         documents = Documents(starts)
-        documents.positions = self._on_device(documents.positions)
-        documents.offsets = self._on_device(documents.offsets)
+        documents.positions = self._to_device(documents.positions)
+        documents.offsets = self._to_device(documents.offsets)
         return documents
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cuda":  # a copy from pageable memory may block the host
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
+
+
+def prefetch(
+    read: Callable[[int], T], steps: range, device: torch.device, check: Callable[[int], None]
+) -> Generator[tuple[T, list[Future]], None, None]:
+    """Yield `read(step)` for each step, while a thread runs `check(step)` and the next read.
+
+    Each result comes with the futures of that background work. An error in a read is raised only
+    when its step is reached, so the steps before it still run.
+    """
+    with ThreadPoolExecutor(1, "prefetch", _set_device, (device,)) as pool:
+        upcoming = pool.submit(read, steps.start) if steps else Future()
+        for step in steps:
+            batches = upcoming.result()
+            background: list[Future] = [pool.submit(check, step)]
+            if step + 1 in steps:
+                upcoming = pool.submit(read, step + 1)
+                background.append(upcoming)
+            yield batches, background
+
+
+def _set_device(device: torch.device) -> None:
+    # A new thread starts on GPU 0, and pinning memory would create a context there.
+    if device.type != "cpu":
+        torch.get_device_module(device).set_device(device)

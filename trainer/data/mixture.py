@@ -1,4 +1,11 @@
-"""Deals a run's samples out to its sources. Whose turn it is follows from the number alone."""
+"""Blends several sources by weight, and tracks a run's position in the blend.
+
+Which source supplies sample i follows from i and the weights by exact arithmetic. The sources are
+split into two halves, the first half gets its proportion of the first i samples rounded to the
+nearest integer, and each half is split again in the same way. One more sample then raises exactly
+one source's count by one. So no blending index is built, and one count for each source is all the
+data state that a checkpoint holds.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,69 +16,108 @@ import numpy as np
 
 from meshmoe.trainer.data.samples import Rows, Samples
 
-
-def dealt(total: int, weights: Sequence[Fraction]) -> list[int]:
-    """How many of the first `total` samples each source has had, within about one of its share.
-
-    The two halves of the sources split them by rounding, and so on down. One more sample so raises
-    exactly one count by one.
-    """
-    if len(weights) == 1 or not total:
-        return [total] + [0] * (len(weights) - 1)
-    half = len(weights) // 2
-    (first,) = _had_by_first_half([total], weights)
-    return dealt(first, weights[:half]) + dealt(total - first, weights[half:])
-
-
-def _had_by_first_half(totals: Iterable[int], weights: Sequence[Fraction]) -> list[int]:
-    top, bottom = Fraction(sum(weights[: len(weights) // 2]), sum(weights)).as_integer_ratio()
-    return [(2 * total * top + bottom) // (2 * bottom) for total in totals]
+Ranges = Sequence[tuple[int, int]]  # of steps, each with its first and its last
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """The training samples of all sources, interleaved by weight."""
+
     sources: Mapping[str, Samples]
     weights: Mapping[str, float]
-    # By source, what it has read beyond its deal: under earlier weights, or beside other sources.
-    leads: Mapping[str, int] = field(default_factory=dict)
+    # By source: the samples it has really supplied, minus those that these weights imply. This is
+    # not zero after a resume with other weights or other sources.
+    source_offsets: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
-    def shares(self) -> dict[str, Fraction]:
-        """In the order of the names, so that the order in a config changes nothing."""
+    def proportions(self) -> dict[str, Fraction]:
+        """The normalised weights, sorted by name so that their order in a config has no effect."""
         exact = {name: Fraction(str(self.weights[name])) for name in sorted(self.sources)}
         return {name: weight / sum(exact.values()) for name, weight in exact.items()}
 
     def __len__(self) -> int:
         return sum(len(samples) for name, samples in self.sources.items() if self.weights[name])
 
-    def led_by(self, leads: Mapping[str, int]) -> "Mixture":
-        return replace(self, leads=leads)
+    def with_offsets(self, source_offsets: Mapping[str, int]) -> "Mixture":
+        """Return this mixture as a resumed run continues it."""
+        return replace(self, source_offsets=source_offsets)
 
     def counts(self, total: int) -> dict[str, int]:
-        """What each source has read before the run's sample number `total`."""
-        deal = zip(self.shares, dealt(total, list(self.shares.values())), strict=True)
-        return {name: count + self.leads.get(name, 0) for name, count in deal}
+        """Return how many samples each source has supplied before the run's sample `total`."""
+        counts = _apportion(total, list(self.proportions.values()))
+        return {
+            name: count + self.source_offsets.get(name, 0)
+            for name, count in zip(self.proportions, counts, strict=True)
+        }
 
-    def drawn(self, numbers: np.ndarray, seed: int | None, vocabulary: int) -> Rows:
-        """`numbers` are consecutive."""
-        first = int(numbers[0])
-        before, after = self.counts(first), self.counts(first + len(numbers))
-        parts = [
-            self.sources[name].drawn(np.arange(count, after[name]), seed, vocabulary)
+    def draw(self, positions: np.ndarray, seed: int | None, vocabulary: int) -> Rows:
+        """Read the run's samples at these positions, which must be consecutive."""
+        first = int(positions[0])
+        before, after = self.counts(first), self.counts(first + len(positions))
+        by_source = [
+            self.sources[name].draw(np.arange(count, after[name]), seed, vocabulary)
             for name, count in before.items()
         ]
-        order = _order(first, len(numbers), list(self.shares.values()))
-        return Rows(*(np.concatenate(columns)[order] for columns in zip(*parts, strict=True)))
+        order = _interleave(first, len(positions), list(self.proportions.values()))
+        return Rows(*(np.concatenate(arrays)[order] for arrays in zip(*by_source, strict=True)))
 
 
-def _order(first: int, count: int, weights: Sequence[Fraction]) -> np.ndarray:
-    """For each of these samples, its place when they are sorted by source."""
+def _apportion(total: int, weights: Sequence[Fraction]) -> list[int]:
+    """Divide the first `total` samples among the sources, each within about one of its quota."""
+    if len(weights) == 1 or not total:
+        return [total] + [0] * (len(weights) - 1)
+    half = len(weights) // 2
+    (count,) = _first_half_counts([total], weights)
+    return _apportion(count, weights[:half]) + _apportion(total - count, weights[half:])
+
+
+def _first_half_counts(totals: Iterable[int], weights: Sequence[Fraction]) -> list[int]:
+    """Return, for each total, how many samples come from the first half of the sources."""
+    proportion = Fraction(sum(weights[: len(weights) // 2]), sum(weights))
+    numerator, denominator = proportion.as_integer_ratio()
+    return [(2 * total * numerator + denominator) // (2 * denominator) for total in totals]
+
+
+def _interleave(first: int, count: int, weights: Sequence[Fraction]) -> np.ndarray:
+    """Return, for `count` samples from `first` on, each one's index when grouped by source."""
     if len(weights) == 1 or not count:
         return np.arange(count)
     half = len(weights) // 2
-    had = _had_by_first_half(range(first, first + count + 1), weights)
-    in_first, taken = np.diff(had) > 0, had[-1] - had[0]
+    counts = _first_half_counts(range(first, first + count + 1), weights)
+    in_first_half, taken = np.diff(counts) > 0, counts[-1] - counts[0]
     order = np.empty(count, np.int64)
-    order[in_first] = _order(had[0], taken, weights[:half])
-    order[~in_first] = taken + _order(first - had[0], count - taken, weights[half:])
+    order[in_first_half] = _interleave(counts[0], taken, weights[:half])
+    order[~in_first_half] = taken + _interleave(first - counts[0], count - taken, weights[half:])
     return order
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where in the data a run starts or resumes. Every later batch follows from it."""
+
+    step: int = 0  # the last completed step
+    samples: int = 0  # consumed or skipped by the end of that step
+    skips: Ranges = ()  # the part of `data.skip_steps` that is still ahead
+    source_offsets: Mapping[str, int] = field(default_factory=dict)  # see `Mixture`
+    # The counts of sources that have left the mixture, by fingerprint, in case they come back.
+    former: Mapping[str, int] = field(default_factory=dict)
+    # The tail of each source that no run in this checkpoint's history has trained on.
+    unseen_fraction: float = 1.0
+
+    def first_sample(self, step: int, batch_size: int) -> int:
+        """Return the position of the first sample of a later step's global batch."""
+        skipped = sum(last - first + 1 for first, last in self.skips if first <= step)
+        return self.samples + (step - 1 - self.step + skipped) * batch_size
+
+
+def remaining_skips(wanted: Ranges, step: int, earlier: Ranges) -> Ranges:
+    """Return what is left to skip of `wanted` after `step`, in a run that had `earlier` so far."""
+    applied = {first: last for first, last in earlier if first <= step}
+    remaining = []
+    for first, last in wanted:
+        # If the range has been applied already, only its extension since then is left.
+        covered_until = applied.get(first, max(first - 1, step))
+        if last > covered_until:
+            start = max(first, step + 1)
+            remaining.append((start, start + last - covered_until - 1))
+    return remaining

@@ -1,6 +1,7 @@
-"""What `meshmoe prepare` writes. docs/data-format.md describes it for other tools.
+"""The on-disk format that `meshmoe prepare` writes, and how a run opens it.
 
-Every later release must open what this one writes: add fields only with a default.
+A corpus is a folder of shards with a JSON manifest, which docs/data-format.md specifies for other
+tools. Every later release must open what this one writes, so a new field needs a default.
 """
 
 import json
@@ -8,42 +9,49 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+import numpy as np
 from annotated_types import Ge
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
-from meshmoe.trainer.data.arrays import CHECKSUM_TYPE, OnDisk, count_blocks
+from meshmoe.trainer.data.arrays import CHECKSUM_TYPE, DiskArray, count_blocks
 from meshmoe.trainer.data.tokenizer import BYTES
-from meshmoe.trainer.data.tokens import Maker, Part, Tokens
+from meshmoe.trainer.data.tokens import Part, PreparedInfo, Tokens
 from meshmoe.trainer.errors import UserError
 
 FORMAT = 2
 MANIFEST = "corpus.json"  # written last
-UNFINISHED = "unfinished.json"  # there until then
+UNFINISHED = "unfinished.json"  # the progress so far, until the manifest is written
 IDS, OFFSETS, LABELS, CHECKSUMS = ".tokens", ".offsets", ".labels", ".checksums"
 OFFSET_TYPE = "<i8"
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 
 Kind = Literal["text", "chat"]
-Whole = Annotated[int, Ge(0)]
+NonNegative = Annotated[int, Ge(0)]
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A shard's entry in the manifest."""
+
     name: Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$")]  # never outside the folder
-    documents: Whole
-    tokens: Whole
+    documents: NonNegative
+    tokens: NonNegative
 
 
 @dataclass(frozen=True)
 class TokenizerRecord:
+    """The tokenizer's entry in the manifest."""
+
     name: str
     fingerprint: str
-    vocab_size: Whole
-    end_token: Whole | None  # None: conversations end as their template has it
+    vocab_size: NonNegative
+    end_token: NonNegative | None  # None for conversations, which their template ends
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of `corpus.json`."""
+
     format: int
     kind: Kind
     dtype: Literal["uint16", "uint32"]
@@ -52,22 +60,26 @@ class Manifest:
     counts: dict[str, int]
     recipe: str  # a digest of the inputs and the settings
     # From format 2 on.
-    crc32: Whole | None = None  # of all shards' ids, in order
-    stop_tokens: list[Whole] | None = None  # the ids that end the learnt turns of conversations
-
-
-def is_prepared(folder: Path) -> bool:
-    """Whole or not."""
-    return any((folder / name).is_file() for name in (UNFINISHED, f"00000{OFFSETS}")) or (
-        (folder / MANIFEST).is_file() and any(folder.glob(f"*{IDS}"))
+    crc32: NonNegative | None = None  # of all shards' ids, in order
+    stop_tokens: list[NonNegative] | None = (
+        None  # the ids that end the labelled turns of conversations
     )
 
 
+def is_prepared(folder: Path) -> bool:
+    """Return whether the folder holds a prepared corpus, finished or not."""
+    if (folder / UNFINISHED).is_file() or (folder / f"00000{OFFSETS}").is_file():
+        return True
+    return (folder / MANIFEST).is_file() and any(folder.glob(f"*{IDS}"))
+
+
 def read_manifest(key: str, folder: Path) -> Manifest:
+    """Read and validate a corpus's manifest. `key` names the path's setting in errors."""
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
-        if isinstance(version := content["format"], int) and version > FORMAT:
+        version = content["format"]
+        if isinstance(version, int) and version > FORMAT:
             raise UserError(
                 f"{key}: {path} says data format {version}, and this meshmoe reads up to format "
                 f"{FORMAT}. Upgrade meshmoe."
@@ -76,7 +88,7 @@ def read_manifest(key: str, folder: Path) -> Manifest:
     except FileNotFoundError:
         raise UserError(
             f"{key}: {folder} is unfinished: it has no {MANIFEST}. Run its `meshmoe prepare` "
-            "command again, which goes on from the last whole shard."
+            "command again, which resumes after the last complete shard."
         ) from None
     except OSError as error:
         raise UserError(f"{key}: cannot read {path}: {error.strerror}.") from None
@@ -85,8 +97,8 @@ def read_manifest(key: str, folder: Path) -> Manifest:
 
 
 def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, int]:
-    """Return each file's size by suffix, in the order that the checksum file covers them."""
-    sizes = {IDS: shard.tokens * int(ID_TYPES[dtype][-1]), OFFSETS: 8 * (shard.documents + 1)}
+    """Return the size of each of a shard's files by suffix, in the order of their checksums."""
+    sizes = {IDS: shard.tokens * np.dtype(dtype).itemsize, OFFSETS: 8 * (shard.documents + 1)}
     if kind == "chat":
         sizes[LABELS] = shard.tokens
     if version > 1:
@@ -95,6 +107,7 @@ def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, 
 
 
 def find_fault(folder: Path, shard: Shard, sizes: dict[str, int]) -> str | None:
+    """Describe the first file of a shard that is missing or has the wrong size, if any."""
     for suffix, written in sizes.items():
         name = shard.name + suffix
         try:
@@ -113,29 +126,30 @@ def _open_shard(folder: Path, shard: Shard, dtype: str, sizes: dict[str, int]) -
     for suffix, shape in shapes.items():
         path, blocks = folder / (shard.name + suffix), count_blocks(sizes[suffix])
         if CHECKSUMS in sizes:
-            checksums = OnDisk(path.with_suffix(CHECKSUMS), CHECKSUM_TYPE, blocks, offset)
-            arrays.append(OnDisk(path, *shape, checksums=checksums, remedy=remedy))
+            checksums = DiskArray(path.with_suffix(CHECKSUMS), CHECKSUM_TYPE, blocks, offset)
+            arrays.append(DiskArray(path, *shape, checksums=checksums, remedy=remedy))
             offset += 4 * blocks
         else:
-            arrays.append(OnDisk.unchanging(path, *shape))
+            arrays.append(DiskArray.stamped(path, *shape))
     return Part(*arrays)
 
 
 def open_prepared(key: str, folder: Path) -> Tokens:
-    manifest, parts, home = read_manifest(key, folder), [], folder.absolute()
+    """Open a prepared corpus. File sizes are checked now, and contents as they are read."""
+    manifest, parts = read_manifest(key, folder), []
     for shard in manifest.shards:
         sizes = file_sizes(shard, manifest.kind, manifest.dtype, manifest.format)
         if fault := find_fault(folder, shard, sizes):
             raise UserError(f"{key}: {folder} is damaged: {fault}. Restore it, or prepare again.")
-        parts.append(_open_shard(home, shard, manifest.dtype, sizes))
+        parts.append(_open_shard(folder.absolute(), shard, manifest.dtype, sizes))
     record = manifest.tokenizer
     stops = manifest.stop_tokens if record.end_token is None else [record.end_token]
-    maker = Maker(
+    info = PreparedInfo(
         record.name,
         record.fingerprint,
         record.vocab_size,
-        kept_in=BYTES if record.name == BYTES and manifest.kind == "text" else str(folder),
+        tokenizer_path=BYTES if record.name == BYTES and manifest.kind == "text" else str(folder),
         stop_tokens=None if stops is None else tuple(stops),
         checksum=None if manifest.crc32 is None else f"{manifest.dtype}:{manifest.crc32}",
     )
-    return Tokens(f"{key}: {folder}", parts, maker)
+    return Tokens(f"{key}: {folder}", parts, info)

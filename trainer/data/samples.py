@@ -1,69 +1,83 @@
-"""Numbered samples of one source: windows of running text, or packs of whole conversations."""
+"""Indexes one source as fixed-length samples, and shuffles them.
 
+Running text is sliced into `Windows`, and conversations are packed into `Packs`. The shuffle is a
+pseudorandom permutation of each epoch that is computed for the positions asked for. Unlike
+Megatron's shuffle index it is never stored, so a run starts at any step of any corpus at once.
+"""
+
+import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from meshmoe.trainer.data.order import sample_order
 from meshmoe.trainer.data.packing import Packing
 from meshmoe.trainer.data.tokens import Tokens, require_known_ids
 
+_FEISTEL_ROUNDS = 6
+
 
 class Rows(NamedTuple):
-    """Each is [n, S + 1]: a place's label is the next place's id."""
+    """Samples on the host. Each array is `[B, S + 1]`, as a position's label is the next id."""
 
     ids: np.ndarray
-    labelled: np.ndarray  # whether this token is to be predicted
-    real: np.ndarray  # false on padding
-    starts: np.ndarray  # whether a document begins here, that may not see what is before it
+    loss_mask: np.ndarray  # true on tokens that are to be predicted
+    token_mask: np.ndarray  # true on tokens that are not padding
+    starts: np.ndarray  # true where a document begins that must not attend to earlier tokens
 
     @classmethod
-    def blank(cls, count: int, length: int) -> "Rows":
-        shape = count, length + 1
+    def padding(cls, count: int, seq_length: int) -> "Rows":
+        """Return `count` rows that hold nothing but padding."""
+        shape = count, seq_length + 1
         return cls(np.zeros(shape, np.int64), *np.zeros((3, *shape), bool))
 
 
 @dataclass(eq=False)
 class Samples(ABC):
+    """A map-style dataset over a range of one source's tokens."""
+
     tokens: Tokens
-    span: range  # of the tokens
+    span: range  # of token offsets
     seq_length: int
 
     @property
     @abstractmethod
-    def separates_documents(self) -> bool: ...
+    def separates_documents(self) -> bool:
+        """Whether attention and positions restart at each document in a row."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def _fill(self, index: int, row: Rows) -> None: ...
+    def _fill(self, index: int, row: Rows) -> None:
+        """Write sample `index` into a row of padding, whose arrays are `[S + 1]`."""
 
     def read(self, indices: np.ndarray, vocabulary: int) -> Rows:
-        rows = Rows.blank(len(indices), self.seq_length)
+        """Read the samples with these indices, and check their ids against the vocabulary size."""
+        rows = Rows.padding(len(indices), self.seq_length)
         for index, *row in zip(indices.tolist(), *rows, strict=True):
             self._fill(index, Rows(*row))
         lowest, highest = int(rows.ids.min(initial=0)), int(rows.ids.max(initial=0))
         require_known_ids(self.tokens.source, lowest, highest, vocabulary)
-        return rows._replace(labelled=rows.labelled & ~rows.starts)
+        # A document's first token would be predicted from the document before it.
+        return rows._replace(loss_mask=rows.loss_mask & ~rows.starts)
 
-    def drawn(self, numbers: np.ndarray, seed: int | None, vocabulary: int) -> Rows:
-        """The samples that a run takes at these turns."""
-        return self.read(sample_order(numbers, len(self), seed), vocabulary)
+    def draw(self, positions: np.ndarray, seed: int | None, vocabulary: int) -> Rows:
+        """Read the samples at these positions of the shuffled order, which runs over all epochs."""
+        return self.read(sample_order(positions, len(self), seed), vocabulary)
 
 
 @dataclass(eq=False)
 class Windows(Samples):
-    """Sample i is tokens i x S to i x S + S inclusive: S inputs and S labels."""
+    """Running text. Sample i is tokens `i * S` to `i * S + S` inclusive: S inputs and S labels."""
 
-    masked: bool = False
-    end_token: int | None = None  # ends a document, where the files do not say
+    mask_documents: bool = False
+    end_token: int | None = None  # ends a document, for files that store no boundaries
 
     @property
     def separates_documents(self) -> bool:
-        return self.masked
+        return self.mask_documents
 
     def __len__(self) -> int:
         return max(0, len(self.span) - 1) // self.seq_length
@@ -71,26 +85,29 @@ class Windows(Samples):
     def _fill(self, index: int, row: Rows) -> None:
         start = self.span.start + index * self.seq_length
         stop = start + self.seq_length + 1
-        row.ids[:], row.labelled[:], row.real[:] = self.tokens.ids(start, stop), True, True
-        if self.masked:
+        row.ids[:] = self.tokens.ids(start, stop)
+        row.loss_mask[:] = row.token_mask[:] = True
+        if self.mask_documents:
             row.starts[self.tokens.starts(start, stop) - start] = True
         if self.end_token is not None:
             row.starts[1:] |= row.ids[:-1] == self.end_token
 
 
 class Packs(Samples):
-    """Conversations, whole and apart, and then padding."""
+    """Packed conversations. A sample is a few unsplit conversations, followed by padding."""
 
     separates_documents = True
 
     def __init__(
-        self, tokens: Tokens, edges: np.ndarray, seq_length: int, truncate: bool = False
+        self, tokens: Tokens, offsets: np.ndarray, seq_length: int, truncate: bool = False
     ) -> None:
-        """`edges` are where these conversations start, and where the last one ends."""
-        super().__init__(tokens, range(edges[0], edges[-1]), seq_length)
-        self._edges, lengths = edges, np.diff(edges)
-        self.truncated = int((lengths > seq_length).sum()) if truncate else 0
+        """`offsets` are where the conversations start, followed by where the last one ends."""
+        super().__init__(tokens, range(offsets[0], offsets[-1]), seq_length)
+        self._offsets = offsets
+        lengths = np.diff(offsets)
+        self.truncated = 0
         if truncate:
+            self.truncated = int((lengths > seq_length).sum())
             lengths = np.minimum(lengths, seq_length)
         self._by_length = np.argsort(lengths, kind="stable")
         sizes, counts = np.unique(lengths, return_counts=True)
@@ -100,12 +117,45 @@ class Packs(Samples):
         return self.packing.packs
 
     def _fill(self, index: int, row: Rows) -> None:
-        place = 0
+        filled = 0
         for conversation in self._by_length[self.packing.members(index)]:
-            start, stop = self._edges[conversation : conversation + 2].tolist()
+            start, stop = self._offsets[conversation : conversation + 2].tolist()
             stop = min(stop, start + self.seq_length)
-            own = slice(place, place + stop - start)
-            row.ids[own] = self.tokens.ids(start, stop)
-            row.labelled[own] = self.tokens.labelled(start, stop)
-            row.starts[place], place = True, own.stop
-        row.real[:place] = row.starts[place] = True
+            target = slice(filled, filled + stop - start)
+            row.ids[target] = self.tokens.ids(start, stop)
+            row.loss_mask[target] = self.tokens.loss_mask(start, stop)
+            row.starts[filled] = True
+            filled = target.stop
+        row.token_mask[:filled] = True
+        row.starts[filled] = True  # the padding is a document of its own
+
+
+def sample_order(positions: np.ndarray, size: int, seed: int | None) -> np.ndarray:
+    """Return which of `size` samples the run takes at each position. No seed means no shuffle."""
+    epochs, indices = np.divmod(positions, size)
+    if seed is not None:
+        for epoch in np.unique(epochs):
+            in_epoch = epochs == epoch
+            indices[in_epoch] = _permute(indices[in_epoch], size, f"{seed}/{epoch}")
+    return indices
+
+
+def _permute(indices: np.ndarray, size: int, key: str) -> np.ndarray:
+    """Map indices through a keyed permutation of `range(size)`.
+
+    A Feistel network permutes the integers below a power of four. A result that is not below `size`
+    is permuted again until it is, which is known as cycle walking (Black and Rogaway, 2002).
+    """
+    digest = hashlib.blake2b(key.encode(), digest_size=8 * _FEISTEL_ROUNDS).digest()
+    half_bits = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    values, pending = indices.astype(np.uint64), np.ones(len(indices), bool)
+    while pending.any():
+        left, right = values[pending] >> half_bits, values[pending] & mask
+        for round_key in np.frombuffer(digest, "<u8"):
+            mixed = (right + round_key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half_bits))
+        values[pending] = (left << half_bits) | right
+        pending = values >= size
+    return values.astype(np.int64)

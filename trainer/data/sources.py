@@ -1,4 +1,8 @@
-"""Opens the paths that a config names, and sees to it that one tokenizer is behind them all."""
+"""Opens every data path in a config as `Tokens`, and makes sure that they use one tokenizer.
+
+Token files are opened first, because a prepared corpus brings its tokenizer. Text is then tokenised
+with that one. Paths are held by their config key, such as `eval.sets.val`, which errors name.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -6,133 +10,79 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.data.files import stdlib_files, text_files
 from meshmoe.trainer.data.splits import training_files
 from meshmoe.trainer.data.text import Text
+from meshmoe.trainer.data.text_files import stdlib_files, text_files
 from meshmoe.trainer.data.token_files import holds_tokens, open_token_files, token_files
 from meshmoe.trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
-from meshmoe.trainer.data.tokens import Maker, Tokens
+from meshmoe.trainer.data.tokens import PreparedInfo, Tokens
 from meshmoe.trainer.errors import IdleKey, UserError
 
-ONLY = ""  # the name of a source that is not in a mixture
+SINGLE_SOURCE = ""  # the name of the source in a run that has no mixture
 
 
 @dataclass(frozen=True)
-class Opened:
-    sources: dict[str, Tokens]
-    sets: dict[str, Tokens]
-    tokenizer: str | None
-    fingerprint: str | None  # the tokenizer's
-    end_token: int | None
-    passed_over: list[Path]  # in a training folder, and named for evaluation
+class OpenedSources:
+    """A run's data as tokens, before it is split into samples."""
 
-    def end_token_of(self, tokens: Tokens) -> int | None:
-        return None if tokens.has_documents else self.end_token
-
-    def has_borders(self, tokens: Tokens) -> bool:
-        return tokens.has_documents or self.end_token is not None
+    sources: dict[str, Tokens]  # for training, by name
+    sets: dict[str, Tokens]  # `eval.sets`, by name
+    tokenizer: str | None  # a value for data.tokenizer
+    tokenizer_fingerprint: str | None
+    end_token: int | None  # ends a document, in files that store no boundaries
+    skipped_files: list[Path]  # in a training folder, but named as an evaluation split
 
 
-def open_sources(config: RunConfig) -> Opened:
+def open_sources(config: RunConfig) -> OpenedSources:
+    """Open the training sources and the evaluation sets, and check that they fit together."""
     data = config.data
-    keys = {name: f"data.sources.{name}.path" for name in data.sources} or {ONLY: "data.path"}
-    paths = {keys[name]: source.path for name, source in data.sources.items()}
-    paths = paths or {"data.path": data.path}
-    paths |= {f"eval.sets.{name}": path for name, path in config.eval.sets.items()}
-    ready = {
-        key: open_token_files(key, Path(path), for_training=key in keys.values())
-        for key, path in paths.items()
-        if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path)))
-    }
-    revision_of = config.model.revision_of
-    tokenizer, fingerprint = _one_tokenizer(
-        data.tokenizer, revision_of(data.tokenizer), list(ready.values())
-    )
-    revision = revision_of(tokenizer)
-    if tokenizer is None and not ready:
-        tokenizer = BYTES
-    # Text has no such token, and a prepared corpus needs none.
-    raw_ids = any(not tokens.has_documents for tokens in ready.values())
-    files = {key: token_files(Path(path)) for key, path in paths.items() if path and key in ready}
-    passed_over: list[Path] = []
+    paths: dict[str, str | None]  # None: data=stdlib
+    if data.sources:
+        train_keys = {name: f"data.sources.{name}.path" for name in data.sources}
+        paths = {train_keys[name]: source.path for name, source in data.sources.items()}
+    else:
+        train_keys, paths = {SINGLE_SOURCE: "data.path"}, {"data.path": data.path}
+    eval_keys = {name: f"eval.sets.{name}" for name in config.eval.sets}
+    paths |= {eval_keys[name]: path for name, path in config.eval.sets.items()}
+
+    opened, files = {}, {}
     for key, path in paths.items():
-        if key not in ready:
-            files[key] = stdlib_files() if path is None else text_files(key, Path(path))
-            if path is not None and key in keys.values() and Path(path).is_dir():
-                files[key], apart = training_files(key, files[key], Path(path))
-                passed_over += apart
-            ready[key] = _open_text(key, path, files[key], tokenizer, revision)
-    if config.eval.sets:
-        resolved = {key: {file.resolve() for file in own} for key, own in files.items()}
-        for name in config.eval.sets:
-            _require_held_out(f"eval.sets.{name}", resolved, keys.values())
-    _require_one_template(ready[key] for key in keys.values())
-    end_token = data.end_token
-    if tokenizer not in (None, BYTES):
-        assert tokenizer is not None
-        fingerprint = fingerprint or open_tokenizer(tokenizer, revision=revision).fingerprint
-        if data.mask_documents and end_token is None and raw_ids:
-            end_token = open_tokenizer(tokenizer, revision=revision).end_token
-    if data.end_token is not None and all(tokens.has_documents for tokens in ready.values()):
-        idle = "data.end_token would do nothing: the data marks its own documents."
-        raise IdleKey(idle, "data.end_token")
-    sets = {name: ready[f"eval.sets.{name}"] for name in config.eval.sets}
-    sources = {name: ready[key] for name, key in keys.items()}
-    return Opened(sources, sets, tokenizer, fingerprint, end_token, passed_over)
-
-
-def _require_held_out(key: str, files: dict[str, set[Path]], sources: Iterable[str]) -> None:
-    """A set that is a whole source is so by choice: it measures the training loss."""
-    for source in sources:
-        theirs = files.get(source, set())
-        if (both := files[key] & theirs) and files[key] != theirs:
-            raise UserError(f"{key}: {min(both)} is in {source} too, and so not held out. Move it.")
-
-
-def _one_tokenizer(
-    wanted: str | None, revision: str | None, opened: list[Tokens]
-) -> tuple[str | None, str | None]:
-    """Return the name of the run's tokenizer, and its fingerprint if the data gives one.
-
-    If one source's tokenizer extends the others with added tokens, the run uses that one.
-    """
-    # A chat corpus first: its copy of the tokenizer has the template that it was made with.
-    made = [(one, one.maker) for one in sorted(opened, key=lambda t: not t.is_chat) if one.maker]
-    if not made:
-        return wanted, None
-    first, largest = made[0] if made[0][0].is_chat else max(made, key=lambda p: p[1].vocabulary)
-    name, fingerprint = largest.kept_in, largest.fingerprint
-    if wanted:
-        theirs = open_tokenizer(wanted, revision=revision)
-        same = theirs.fingerprint == fingerprint
-        if not first.is_chat and (same or theirs.extends(open_tokenizer(name))):
-            name, fingerprint = wanted, theirs.fingerprint
-        elif not (same or open_tokenizer(name).extends(theirs)):
-            raise _other_ids(first, largest, f"the model's is {wanted}", wanted)
-    for tokens, maker in made:
-        if maker.fingerprint not in (fingerprint, largest.fingerprint):
-            if open_tokenizer(largest.kept_in).extends(open_tokenizer(maker.kept_in)):
-                continue
-            raise _other_ids(tokens, maker, f"{first.source} with {largest.name}", largest.name)
-    return name, fingerprint
-
-
-def _other_ids(tokens: Tokens, maker: Maker, other: str, wanted: str) -> UserError:
-    return UserError(
-        f"{tokens.source} was made with the tokenizer {maker.name}, and {other}. Their ids "
-        f"differ. Prepare it again with --tokenizer {wanted}."
+        if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path))):
+            opened[key] = open_token_files(key, Path(path), for_training=key in train_keys.values())
+            files[key] = token_files(Path(path))
+    # Only such files can use the tokenizer's end token: it is never added to text.
+    has_flat_files = any(not tokens.has_documents for tokens in opened.values())
+    tokenizer, fingerprint = _choose_tokenizer(
+        data.tokenizer, config.model.revision_of(data.tokenizer), list(opened.values())
     )
+    revision = config.model.revision_of(tokenizer)
+    if tokenizer is None and not opened:
+        tokenizer = BYTES
 
+    skipped_files: list[Path] = []
+    for key, path in paths.items():
+        if key in opened:
+            continue
+        files[key] = stdlib_files() if path is None else text_files(key, Path(path))
+        if path is not None and key in train_keys.values() and Path(path).is_dir():
+            files[key], skipped = training_files(key, files[key], Path(path))
+            skipped_files += skipped
+        opened[key] = _open_text(key, path, files[key], tokenizer, revision)
 
-def _require_one_template(sources: Iterable[Tokens]) -> None:
-    """An export holds one chat template, so the model must learn no other."""
-    chats = [(one.source, one.maker.kept_in) for one in sources if one.is_chat and one.maker]
-    for (one, its_folder), (other, theirs) in itertools.pairwise(chats):
-        if chat_templates(tokenizer_files(its_folder)) != chat_templates(tokenizer_files(theirs)):
-            raise UserError(
-                f"{one} and {other} were made with different chat templates, and a model has one. "
-                "Prepare them with the same."
-            )
+    for key in eval_keys.values():
+        _require_held_out(key, files, train_keys.values())
+    _require_one_template(opened[key] for key in train_keys.values())
+    end_token = data.end_token
+    if tokenizer is not None and tokenizer != BYTES:
+        fingerprint = fingerprint or open_tokenizer(tokenizer, revision=revision).fingerprint
+        if data.mask_documents and end_token is None and has_flat_files:
+            end_token = open_tokenizer(tokenizer, revision=revision).end_token
+    if data.end_token is not None and all(tokens.has_documents for tokens in opened.values()):
+        message = "data.end_token would do nothing: the data marks its own documents."
+        raise IdleKey(message, "data.end_token")
+    sources = {name: opened[key] for name, key in train_keys.items()}
+    sets = {name: opened[key] for name, key in eval_keys.items()}
+    return OpenedSources(sources, sets, tokenizer, fingerprint, end_token, skipped_files)
 
 
 def _open_text(
@@ -142,7 +92,78 @@ def _open_text(
     if tokenizer is None:
         raise UserError(f"{source} is text, but data.tokenizer is null. Set it, or give tokens.")
     encoder = None if tokenizer == BYTES else open_tokenizer(tokenizer, revision=revision)
-    tokens = Tokens(source, [Text(key, files, encoder, ended=len(files) > 1).open()], text=True)
+    text = Text(key, files, encoder, final_newline=len(files) > 1)
+    tokens = Tokens(source, [text.open()], is_text=True)
     if not len(tokens):
         raise UserError(f"{source} is empty. Point it at some text.")
     return tokens
+
+
+def _choose_tokenizer(
+    requested: str | None, revision: str | None, opened: list[Tokens]
+) -> tuple[str | None, str | None]:
+    """Return the name of the run's tokenizer, and its fingerprint if the data records one.
+
+    If one tokenizer extends the others with added tokens, the run uses that one.
+    """
+    chats_first = sorted(opened, key=lambda tokens: not tokens.is_chat)
+    corpora = [(tokens, tokens.prepared) for tokens in chats_first if tokens.prepared]
+    if not corpora:
+        return requested, None
+    # A chat corpus wins, because its copy of the tokenizer has the template that it was made with.
+    main, main_info = corpora[0]
+    if not main.is_chat:
+        main, main_info = max(corpora, key=lambda pair: pair[1].vocab_size)
+    name, fingerprint = main_info.tokenizer_path, main_info.tokenizer_fingerprint
+    if requested:
+        configured = open_tokenizer(requested, revision=revision)
+        same = configured.fingerprint == fingerprint
+        if not main.is_chat and (same or configured.extends(open_tokenizer(name))):
+            name, fingerprint = requested, configured.fingerprint
+        elif not (same or open_tokenizer(name).extends(configured)):
+            raise _mismatch(main, main_info, f"the model's is {requested}", requested)
+    for tokens, info in corpora:
+        if info.tokenizer_fingerprint in (fingerprint, main_info.tokenizer_fingerprint):
+            continue
+        main_tokenizer = open_tokenizer(main_info.tokenizer_path)
+        if not main_tokenizer.extends(open_tokenizer(info.tokenizer_path)):
+            wanted = main_info.tokenizer_name
+            raise _mismatch(tokens, info, f"{main.source} with {wanted}", wanted)
+    return name, fingerprint
+
+
+def _mismatch(tokens: Tokens, info: PreparedInfo, other: str, wanted: str) -> UserError:
+    return UserError(
+        f"{tokens.source} was made with the tokenizer {info.tokenizer_name}, and {other}. Their "
+        f"ids differ. Prepare it again with --tokenizer {wanted}."
+    )
+
+
+def _require_held_out(key: str, files: dict[str, list[Path]], train_keys: Iterable[str]) -> None:
+    """Refuse an evaluation set that overlaps a training source.
+
+    A set that is exactly a source is allowed, as a deliberate measure of the training loss.
+    """
+    evaluated = {file.resolve() for file in files[key]}
+    for train_key in train_keys:
+        trained = {file.resolve() for file in files[train_key]}
+        if evaluated & trained and evaluated != trained:
+            example = min(evaluated & trained)
+            raise UserError(
+                f"{key}: {example} is in {train_key} too, and so not held out. Move it."
+            )
+
+
+def _require_one_template(sources: Iterable[Tokens]) -> None:
+    """Refuse chat corpora with different templates, because an export can hold only one."""
+    chats = [
+        (tokens.source, tokens.prepared.tokenizer_path)
+        for tokens in sources
+        if tokens.is_chat and tokens.prepared
+    ]
+    for (source, folder), (other, other_folder) in itertools.pairwise(chats):
+        if chat_templates(tokenizer_files(folder)) != chat_templates(tokenizer_files(other_folder)):
+            raise UserError(
+                f"{source} and {other} were made with different chat templates, and a model has "
+                "one. Prepare them with the same."
+            )

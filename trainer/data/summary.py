@@ -1,45 +1,57 @@
-"""What the start-up summary says of the data."""
+"""The lines about the data in a run's start-up summary."""
 
 from collections.abc import Iterator
 
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus
-from meshmoe.trainer.data.position import Position
-from meshmoe.trainer.data.samples import Packs, Windows
-from meshmoe.trainer.data.sources import ONLY
-from meshmoe.trainer.display import human
+from meshmoe.trainer.data.mixture import Position
+from meshmoe.trainer.data.samples import Packs, Samples, Windows
+from meshmoe.trainer.data.sources import SINGLE_SOURCE
+from meshmoe.trainer.display import human, table
 from meshmoe.trainer.errors import listed
 
 _INDENT = " " * 11
 
 
 def describe_data(job: Job, corpus: Corpus, start: Position) -> Iterator[str]:
-    data, batch = job.config.data, job.config.train.global_batch_size
-    mixture = corpus.train.led_by(start.leads)
-    by_the_end = mixture.counts(start.first_sample(job.steps, batch) + batch)
-    if data.sources:
-        yield "data     a mixture, with each source's share and its epochs by the last step"
-    width = max(map(len, mixture.sources))
+    """Yield each source's size, and how many epochs of it the run will have read by its end."""
+    data, batch_size = job.config.data, job.config.train.global_batch_size
+    mixture = corpus.train.with_offsets(start.source_offsets)
+    final_counts = mixture.counts(start.first_sample(job.steps, batch_size) + batch_size)
+    if SINGLE_SOURCE in mixture.sources:
+        size, *details = _describe(mixture.sources[SINGLE_SOURCE], final_counts[SINGLE_SOURCE])
+        yield f"data     {data.path or data.kind}: {size}"
+        yield from (_INDENT + line for line in details)
+        return
+    rows = []
     for name, samples in mixture.sources.items():
-        packing = samples.packing if isinstance(samples, Packs) else None
-        size = packing.tokens if packing else len(samples) * samples.seq_length
-        facts = f"{human(size)} tokens to train on, {by_the_end[name] / len(samples):.2f} epochs"
-        if name == ONLY:
-            yield f"data     {data.path or data.kind}: {facts}"
-        else:
-            share = f"{float(mixture.shares[name]):6.1%}"
-            yield f"{_INDENT}{name:<{width}} {share}  {data.sources[name].path}: {facts}"
-        if packing:
-            indent = _INDENT + ("" if name == ONLY else " " * (width + 9))
-            count = samples.truncated if isinstance(samples, Packs) else 0
-            yield f"{indent}{packing}{f'; {count:,} truncated' if count else ''}"
+        size, *details = _describe(samples, final_counts[name])
+        proportion = f"{float(mixture.proportions[name]):.1%}"
+        rows.append([name, proportion, f"{data.sources[name].path}: {size}"])
+        rows += [["", "", line] for line in details]
+    yield "data     a mixture, with each source's share and its epochs by the last step"
+    yield from (_INDENT + line for line in table(rows, "lrl"))
+
+
+def _describe(samples: Samples, consumed: int) -> Iterator[str]:
+    """Yield a source's size and epochs, and then its packing if it holds conversations."""
+    tokens = (
+        samples.packing.tokens if isinstance(samples, Packs) else len(samples) * samples.seq_length
+    )
+    yield f"{human(tokens)} tokens to train on, {consumed / len(samples):.2f} epochs"
+    if isinstance(samples, Packs):
+        truncated = f"; {samples.truncated:,} truncated" if samples.truncated else ""
+        yield f"{samples.packing}{truncated}"
 
 
 def data_notes(job: Job, corpus: Corpus) -> Iterator[str]:
+    """Yield a note for each data setting that is valid but probably not what the user meant."""
     config = job.config
-    if corpus.passed_over:
-        yield f"not trained on, as they are named for evaluation: {listed(corpus.passed_over[:5])}"
-    if config.data.too_long and not any(one.tokens.is_chat for one in corpus.all_samples()):
+    if corpus.skipped_files:
+        examples = listed(corpus.skipped_files[:5])
+        yield f"not trained on, as they are named for evaluation: {examples}"
+    has_chats = any(samples.tokens.is_chat for samples in corpus.all_samples())
+    if config.data.too_long and not has_chats:
         yield "data.too_long does nothing here: the data has no conversations"
     for first, last in config.data.skip_steps:
         if first > job.steps:
@@ -52,7 +64,8 @@ def data_notes(job: Job, corpus: Corpus) -> Iterator[str]:
     for name in config.eval.sets:
         if corpus.evaluation[name].tokens.fingerprint in trained:
             yield f"eval.sets.{name} is also trained on, so its loss is not a held-out one"
-    for one in corpus.train.sources.values():
-        unmarked = isinstance(one, Windows) and one.masked and one.end_token is None
-        if unmarked and not one.tokens.has_documents:
-            yield f"{one.tokens.source} counts as one document. data.end_token would cut it"
+    for samples in corpus.train.sources.values():
+        if not (isinstance(samples, Windows) and samples.mask_documents):
+            continue
+        if samples.end_token is None and not samples.tokens.has_documents:
+            yield f"{samples.tokens.source} counts as one document. data.end_token would split it"

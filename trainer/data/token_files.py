@@ -1,4 +1,9 @@
-"""Opens ids that are on disk: a prepared corpus, `.npy`, Megatron's pairs and flat `.bin` files."""
+"""Opens token ids that are already on disk, in our format or another tool's.
+
+It reads a prepared corpus, a `.npy` file, Megatron's indexed dataset (`.bin` with `.idx`), and flat
+`.bin` files as nanoGPT and llm.c write them. A flat file with no header does not state its dtype,
+so that is inferred from its first bytes.
+"""
 
 import glob
 import struct
@@ -8,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from meshmoe.trainer.data.arrays import OnDisk
+from meshmoe.trainer.data.arrays import DiskArray
 from meshmoe.trainer.data.prepared import MANIFEST, is_prepared, open_prepared
-from meshmoe.trainer.data.splits import glob_root, held_out
+from meshmoe.trainer.data.splits import glob_root, held_out_files
 from meshmoe.trainer.data.tokens import Part, Tokens
 from meshmoe.trainer.errors import UserError, listed
 
@@ -20,38 +25,43 @@ _REMEDY = (
     "text, use data=text."
 )
 
-# Megatron's index: a mark, a version, a type, and the counts of sequences and of document entries.
-_INDEX_HEAD = struct.Struct("<9sQBQQ")
-_INDEX_MARK = b"MMIDIDX\0\0"
-_INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-# llm.c and modded-nanogpt put 256 int32s first: a mark, a version and the count.
-_HEADED_TYPES, _HEAD_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
-_SNIFFED_BYTES = 1 << 16
+# Megatron's index starts with a magic string, a version, a dtype code, and the numbers of sequences
+# and of document entries.
+_INDEX_HEADER = struct.Struct("<9sQBQQ")
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+# llm.c and modded-nanogpt write 256 int32s first: a magic number, a version and the token count.
+_LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
+_LLMC_HEADER_BYTES = 1024
+_INSPECTED_BYTES = 1 << 16
 
 
 def holds_tokens(path: Path) -> bool:
+    """Return whether a path, prefix or glob names token files rather than text."""
     if path.is_dir():
         return is_prepared(path) or bool(_matches(path))
     return path.suffix.lower() in _SUFFIXES or (not path.exists() and bool(_matches(path)))
 
 
 def _matches(path: Path) -> list[Path]:
-    """The token files of a folder, of a Megatron prefix, or of a glob."""
+    """Return the token files of a folder, a Megatron prefix or a glob, in order."""
     if path.is_dir():
         found = [file for file in path.iterdir() if not file.name.startswith(".")]
     elif (pair := Path(f"{path}.bin")).exists():
         found = [pair]
     else:
-        found = list(map(Path, glob.glob(str(path))))  # noqa: PTH207 (Path's takes no absolute one)
+        found = list(map(Path, glob.glob(str(path))))  # noqa: PTH207 (Path.glob is relative)
     kept = (file for file in found if file.suffix.lower() in _SUFFIXES)
     return sorted({file.with_suffix(".bin") if file.suffix == ".idx" else file for file in kept})
 
 
 def token_files(path: Path) -> list[Path]:
+    """Return the files that a path, prefix or glob names."""
     return [path] if path.is_file() else _matches(path)
 
 
 def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
+    """Open token files as one source. For training, evaluation splits among them are refused."""
     try:
         if path.is_dir() and is_prepared(path):
             return open_prepared(key, path)
@@ -63,9 +73,10 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
         if not files:
             raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
         root = glob_root(path) if for_training else None
-        if apart := [file.name for file in held_out(key, files, root)] if root else []:
+        splits = [file.name for file in held_out_files(key, files, root)] if root else []
+        if splits:
             raise UserError(
-                f"{key}: {path} takes in {listed(apart[:3])}, which is not for training. Give the "
+                f"{key}: {path} includes {listed(splits[:3])}, which is not for training. Give the "
                 "training file, or a glob such as '*train*.bin', and the other as eval.sets.val."
             )
         tokens = Tokens(f"{key}: {path}", [_open_file(key, file) for file in files])
@@ -78,32 +89,34 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
 
 def _open_file(key: str, path: Path) -> Part:
     if path.suffix.lower() not in (".bin", ".idx"):
-        return _npy(key, path)
+        return _open_npy(key, path)
     if (index := path.with_suffix(".idx")).exists():
-        return _megatron(key, index.absolute(), path.with_suffix(".bin").absolute())
-    return _flat(key, path.absolute())
+        return _open_megatron(key, index.absolute(), path.with_suffix(".bin").absolute())
+    return _open_flat(key, path.absolute())
 
 
-def _npy(key: str, path: Path) -> Part:
+def _open_npy(key: str, path: Path) -> Part:
     if not path.stat().st_size:
         raise UserError(f"{key}: {path} is empty. {_REMEDY}")
     try:
         ids = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError):
-        raise UserError(f"{key}: {path} is not a whole .npy file. {_REMEDY}") from None
+        raise UserError(f"{key}: {path} is not a complete .npy file. {_REMEDY}") from None
     if ids.ndim != 1 or ids.dtype.kind not in "iu":
         raise UserError(f"{key}: {path} holds {ids.dtype} of shape {ids.shape}. {_REMEDY}")
-    return Part(OnDisk.unchanging(path.absolute(), ids.dtype.str, len(ids), ids.offset))
+    return Part(DiskArray.stamped(path.absolute(), ids.dtype.str, len(ids), ids.offset))
 
 
-def _flat(key: str, path: Path) -> Part:
+def _open_flat(key: str, path: Path) -> Part:
     size = path.stat().st_size
     with path.open("rb") as file:
-        head = file.read(_SNIFFED_BYTES)
-    mark, _, count = struct.unpack("<III", head[:12].ljust(12))
-    if dtype := _HEADED_TYPES.get(mark):
-        _require_size(key, path, _HEAD_BYTES + count * np.dtype(dtype).itemsize, "its header")
-        return Part(OnDisk.unchanging(path, dtype, count, _HEAD_BYTES))
+        head = file.read(_INSPECTED_BYTES)
+    magic, _, count = struct.unpack("<III", head[:12].ljust(12))
+    if dtype := _LLMC_DTYPES.get(magic):
+        _require_size(
+            key, path, _LLMC_HEADER_BYTES + count * np.dtype(dtype).itemsize, "its header"
+        )
+        return Part(DiskArray.stamped(path, dtype, count, _LLMC_HEADER_BYTES))
     if head.startswith((b"PK\x03\x04", b"\x93NUMPY")):
         raise UserError(f"{key}: {path} was saved by torch or numpy.save, and is not flat ids.")
     if _are_single_bytes(head):
@@ -111,29 +124,38 @@ def _flat(key: str, path: Path) -> Part:
             f"{key}: {path} seems to hold 8-bit ids or text, and a flat file's ids have 16 bits or "
             'more. Save it with its type: np.save("ids.npy", np.fromfile(FILE, DTYPE)).'
         )
-    # Read as 16 bits, ids of 32 would have a tiny number in every second place, and only there.
-    low, high = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2).T
-    wide = low.any() and (not high.any() or high.max() < 16 <= np.median(low))
-    dtype = "<u4" if wide else "<u2"
-    if low.any() and len(low) > 2 and not (low[1::2].any() or high[1::2].any()):
-        dtype = "<i8"
+    dtype = _infer_dtype(head)
     count, rest = divmod(size, np.dtype(dtype).itemsize)
     if rest:
-        raise UserError(f"{key}: {path} is cut short: {size:,} bytes are no whole number of ids.")
-    return Part(OnDisk.unchanging(path, dtype, count))
+        raise UserError(f"{key}: {path} is cut short: {size:,} bytes end inside an id.")
+    return Part(DiskArray.stamped(path, dtype, count))
+
+
+def _infer_dtype(head: bytes) -> str:
+    """Infer the dtype of ids from their upper bits, which are almost all zero in a wider type."""
+    low, high = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2).T
+    if not low.any():
+        return "<u2"
+    if len(low) > 2 and not (low[1::2].any() or high[1::2].any()):
+        return "<i8"
+    if not high.any() or high.max() < 16 <= np.median(low):
+        return "<u4"
+    return "<u2"
 
 
 def _are_single_bytes(head: bytes) -> bool:
-    """Return whether even and odd bytes follow one distribution, and that is not uniform.
+    """Return whether the bytes look like 8-bit ids or text.
 
-    The low and the high byte of wider ids differ in theirs, unless both are uniform.
+    Their even and odd bytes then follow the same distribution, and it is not uniform. The low and
+    high bytes of 16-bit ids have different distributions, unless both are uniform.
     """
     pairs = np.frombuffer(head[: len(head) // 2 * 2], np.uint8).reshape(-1, 2)
-    pairs = pairs[pairs.any(1)]  # not padding, nor the upper half of a wide id
-    if (count := len(pairs)) < 128:
+    pairs = pairs[pairs.any(1)]  # drops padding, and the upper half of a 32-bit id
+    count = len(pairs)
+    if count < 128:
         return False
     even, odd = (np.bincount(side, minlength=256) for side in pairs.T)
-    # The chances that two bytes are equal: from the same side, and from different sides.
+    # The probability that two bytes are equal, if of the same parity and if of different ones.
     within = (even @ (even - 1) + odd @ (odd - 1)) / (2 * count * (count - 1))
     across = even @ odd / count**2
     return bool(across > 0.9 * within and across > 1.2 / 256)
@@ -141,38 +163,42 @@ def _are_single_bytes(head: bytes) -> bool:
 
 @dataclass(frozen=True)
 class _DocumentStarts:
-    sequences: OnDisk  # each document's first
-    pointers: OnDisk  # in bytes, by sequence
-    width: int
+    """The token offset of each document in a Megatron index, looked up on demand."""
+
+    sequences: DiskArray  # the index of each document's first sequence
+    pointers: DiskArray  # each sequence's offset in bytes
+    itemsize: int
 
     def __len__(self) -> int:
         return len(self.sequences)
 
     def __getitem__(self, key: Any) -> Any:
         # Empty documents at the end point past the last sequence.
-        return self.pointers[np.minimum(self.sequences[key], len(self.pointers) - 1)] // self.width
+        sequences = np.minimum(self.sequences[key], len(self.pointers) - 1)
+        return self.pointers[sequences] // self.itemsize
 
 
-def _megatron(key: str, index: Path, data: Path) -> Part:
+def _open_megatron(key: str, index: Path, data: Path) -> Part:
+    """Open Megatron's indexed dataset. The index holds lengths, pointers and then documents."""
     with index.open("rb") as file:
-        head = file.read(_INDEX_HEAD.size).ljust(_INDEX_HEAD.size)
-    mark, version, code, sequences, entries = _INDEX_HEAD.unpack(head)
-    if (mark, version) != (_INDEX_MARK, 1):
+        head = file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size)
+    magic, version, code, sequences, entries = _INDEX_HEADER.unpack(head)
+    if (magic, version) != (_INDEX_MAGIC, 1):
         raise UserError(f"{key}: {index} is not a memory-mapped Megatron index of version 1.")
-    if (dtype := _INDEX_TYPES.get(code)) is None:
+    if (dtype := _INDEX_DTYPES.get(code)) is None:
         raise UserError(f"{key}: {index} has the type code {code}, which is not that of ids.")
-    width, first = np.dtype(dtype).itemsize, _INDEX_HEAD.size
+    itemsize, first = np.dtype(dtype).itemsize, _INDEX_HEADER.size
     if index.stat().st_size < first + 12 * sequences + 8 * entries:
         raise UserError(f"{key}: {index} is cut short. Restore it.")
-    lengths = OnDisk.unchanging(index, "<i4", sequences, first)
-    pointers = OnDisk.unchanging(index, "<i8", sequences, first + 4 * sequences)
-    count = int(pointers[-1]) // width + int(lengths[-1]) if sequences else 0
-    _require_size(key, data, count * width, index.name)
-    documents = OnDisk.unchanging(index, "<i8", max(0, entries - 1), first + 12 * sequences)
-    starts = _DocumentStarts(documents, pointers, width) if len(documents) else None
-    return Part(OnDisk.unchanging(data, dtype, count), starts)
+    lengths = DiskArray.stamped(index, "<i4", sequences, first)
+    pointers = DiskArray.stamped(index, "<i8", sequences, first + 4 * sequences)
+    count = int(pointers[-1]) // itemsize + int(lengths[-1]) if sequences else 0
+    _require_size(key, data, count * itemsize, index.name)
+    documents = DiskArray.stamped(index, "<i8", max(0, entries - 1), first + 12 * sequences)
+    starts = _DocumentStarts(documents, pointers, itemsize) if len(documents) else None
+    return Part(DiskArray.stamped(data, dtype, count), starts)
 
 
-def _require_size(key: str, path: Path, size: int, witness: str) -> None:
+def _require_size(key: str, path: Path, size: int, stated_by: str) -> None:
     if (found := path.stat().st_size) != size:
-        raise UserError(f"{key}: {path} has {found:,} bytes, and {witness} says {size:,}.")
+        raise UserError(f"{key}: {path} has {found:,} bytes, and {stated_by} says {size:,}.")

@@ -1,4 +1,8 @@
-"""Text to ids and back, with a Hugging Face tokenizer or as bytes."""
+"""Loads a Hugging Face tokenizer, or the built-in byte tokenizer, and its chat templates.
+
+It uses the `tokenizers` library directly, so transformers is not needed. A tokenizer is held as the
+contents of its files, which are copied into prepared corpora, checkpoints and exports.
+"""
 
 import contextlib
 import functools
@@ -17,129 +21,147 @@ BYTES, BYTE_VOCABULARY = "bytes", 256
 BYTE_END = 255  # UTF-8 never has this byte, so it can end a document
 
 _KEY = "data.tokenizer"
-_USUAL_ENDS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+_COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
 
 
 class Tokenizer:
+    """Encodes and decodes with a `tokenizer.json`, with its truncation and padding off."""
+
     def __init__(self, files: Mapping[str, bytes], source: str, key: str = _KEY) -> None:
-        """`files` are those of a model's folder, by name."""
+        """`files` are a model folder's, by name. `source` and `key` name it in errors."""
         import tokenizers
 
         if hub.TOKENIZER not in files:
             raise UserError(
-                f"{key}: {source} has no {hub.TOKENIZER}. {_missing_file(files, source)}"
+                f"{key}: {source} has no {hub.TOKENIZER}. {_conversion_advice(files, source)}"
             )
         try:
             self._inner = tokenizers.Tokenizer.from_str(files[hub.TOKENIZER].decode("utf-8-sig"))
-        except Exception as error:  # it raises no narrower kind
+        except Exception as error:  # `tokenizers` raises plain Exceptions
             raise UserError(f"{key}: cannot read {source}'s {hub.TOKENIZER}: {error}.") from None
         self._inner.no_truncation()
         self._inner.no_padding()
         self.files = files
-        # Some files leave it to their settings to say that a token is special.
+        # Some tokenizers declare a token as special only in their config file.
         self._inner.add_special_tokens(
             [
                 tokenizers.AddedToken(text, special=True, normalized=False)
-                for text in {*self.marks.values()} - {*self.special_ids}
+                for text in {*self.special_tokens_map.values()} - {*self.special_ids}
                 if self.id_of(text) is not None
             ]
         )
-        del self.special_ids
+        del self.special_ids  # cached above, and now out of date
 
     @functools.cached_property
-    def _table(self) -> dict[str, int]:
+    def _vocab(self) -> dict[str, int]:
         return self._inner.get_vocab()
 
     @property
     def size(self) -> int:
-        return max(self._table.values(), default=-1) + 1
+        """The vocabulary size, with added tokens."""
+        return max(self._vocab.values(), default=-1) + 1
 
     @property
     def fingerprint(self) -> str:
-        """Of what each id means. Prepared data and checkpoints hold it, so it cannot change."""
-        table = sorted((number, token) for token, number in self._table.items())
+        """A hash of what each id means. Corpora and checkpoints store it, so it cannot change."""
+        table = sorted((token_id, token) for token, token_id in self._vocab.items())
         return hashlib.sha256(json.dumps(table).encode()).hexdigest()[:32]
 
     def extends(self, other: "Tokenizer") -> bool:
-        """Return whether each id of the other's means the same here."""
-        return other._table.items() <= self._table.items()
+        """Return whether every id of `other` means the same token here."""
+        return other._vocab.items() <= self._vocab.items()
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
+        """`special_tokens_map.json`, overridden by `tokenizer_config.json`."""
         merged: dict[str, Any] = {}
         for name in ("special_tokens_map.json", hub.TOKENIZER_CONFIG):
-            merged |= {k: v for k, v in _json(self.files, name).items() if v is not None}
+            merged |= {k: v for k, v in _read_json(self.files, name).items() if v is not None}
         return merged
 
     @property
-    def marks(self) -> dict[str, str]:
-        """`eos_token` and its like, as text."""
+    def special_tokens_map(self) -> dict[str, str]:
+        """The text of `eos_token`, `bos_token` and the other named tokens."""
         named = {key: value for key, value in self.settings.items() if key.endswith("_token")}
         texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
         return {key: text for key, text in texts.items() if isinstance(text, str) and text}
 
     @functools.cached_property
     def special_ids(self) -> dict[str, int]:
+        """The id of each special token, by its text."""
         added = self._inner.get_added_tokens_decoder().items()
-        return {token.content: number for number, token in added if token.special}
+        return {token.content: token_id for token_id, token in added if token.special}
 
     @functools.cached_property
     def added_ids(self) -> dict[str, int]:
-        """The tokens that are matched whole, special or not."""
+        """The id of each added token, special or not, by its text."""
         added = self._inner.get_added_tokens_decoder().items()
-        return {token.content: number for number, token in added if token.content.strip()}
+        return {token.content: token_id for token_id, token in added if token.content.strip()}
 
     @property
     def end_token(self) -> int | None:
-        ends = (self.id_of(text) for text in (self.marks.get("eos_token"), *_USUAL_ENDS) if text)
-        return next((number for number in ends if number is not None), None)
+        """The id of `eos_token`, or else of a common end-of-text token, if there is one."""
+        ends = (
+            self.id_of(text)
+            for text in (self.special_tokens_map.get("eos_token"), *_COMMON_END_TOKENS)
+            if text
+        )
+        return next((token_id for token_id in ends if token_id is not None), None)
 
-    def opening(self) -> list[int]:
-        """What it puts before any text, such as Llama's begin-of-text token."""
+    def prefix_ids(self) -> list[int]:
+        """Return the ids that it puts before any text, such as Llama's begin-of-text token."""
         probe = self._inner.encode("a")
         return probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
-        """No special token is added, and text that spells one stays text."""
+        """Encode plain texts. No special token is added, and text that spells one stays text."""
         self._inner.encode_special_tokens = True
         encoded = self._inner.encode_batch_fast(texts, add_special_tokens=False)
-        found = [one.ids for one in encoded]
-        if (spelling := self._in_the_model) is not None:
+        found = [encoding.ids for encoding in encoded]
+        spelling = self._special_in_model
+        if spelling is not None:  # split the text inside each, so that the model cannot match it
             for index, text in enumerate(texts):
-                if cuts := [match.start() + 1 for match in spelling.finditer(text)]:
-                    parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+                if splits := [match.start() + 1 for match in spelling.finditer(text)]:
+                    parts = [text[a:b] for a, b in zip([0, *splits], [*splits, None], strict=True)]
                     encoded = self._inner.encode_batch_fast(parts, add_special_tokens=False)
-                    found[index] = [number for one in encoded for number in one.ids]
+                    found[index] = [token_id for encoding in encoded for token_id in encoding.ids]
         return found
 
     @functools.cached_property
-    def _in_the_model(self) -> re.Pattern[str] | None:
-        """Special tokens that even plain text would come out as, as with Unigram."""
+    def _special_in_model(self) -> re.Pattern[str] | None:
+        """A pattern for the special tokens that the model itself emits, as Unigram does."""
         texts = [text for text in self.special_ids if len(text) > 1]
         pairs = zip(texts, self._inner.encode_batch(texts, add_special_tokens=False), strict=True)
-        spelt = [re.escape(text) for text, one in pairs if self.special_ids[text] in one.ids]
+        spelt = [
+            re.escape(text) for text, encoding in pairs if self.special_ids[text] in encoding.ids
+        ]
         return re.compile("|".join(spelt)) if spelt else None
 
-    def encode_marked(
+    def encode_with_offsets(
         self, text: str, *, as_text: bool = False
     ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Also returns each token's characters. Special tokens count as such, unless `as_text`."""
+        """Return the ids, and each token's span of characters.
+
+        Text that spells a special token becomes that token, unless `as_text` is set.
+        """
         self._inner.encode_special_tokens = as_text
         encoded = self._inner.encode(text, add_special_tokens=False)
         return encoded.ids, encoded.offsets
 
     def encode_prompt(self, text: str) -> list[int]:
+        """Encode a prompt for generation, with the special tokens that the tokenizer adds."""
         self._inner.encode_special_tokens = False
         return self._inner.encode(text).ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of the ids, special tokens included."""
         return self._inner.decode(list(ids), skip_special_tokens=False)
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)
 
 
-def _missing_file(files: Mapping[str, bytes], source: str) -> str:
+def _conversion_advice(files: Mapping[str, bytes], source: str) -> str:
     """Say how to make the `tokenizer.json` that a folder lacks."""
     by_tiktoken = b"tiktoken" in files.get(hub.TOKENIZER_CONFIG, b"").lower()
     if not (by_tiktoken or any(Path(source).glob("*tiktoken*"))):
@@ -163,26 +185,32 @@ def _missing_file(files: Mapping[str, bytes], source: str) -> str:
 
 
 def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> dict[str, bytes]:
-    """Read a tokenizer's files. Named chat templates move into its settings, which hold a list."""
+    """Return the contents of a tokenizer's files by name, from a folder, the hub or `bytes`.
+
+    Named chat templates move from their subfolder into `tokenizer_config.json`, as a list.
+    """
     if name == BYTES:
         return _byte_files()
     folder = hub.small_files(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
     paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
     if named := hub.read_files(key, folder, paths):
-        templates = chat_templates(files) | {Path(n).stem: _text(one) for n, one in named.items()}
+        templates = chat_templates(files) | {
+            Path(n).stem: _decode_template(data) for n, data in named.items()
+        }
         return with_chat_templates(files, templates)
     return files
 
 
-def _text(template: bytes) -> str:
+def _decode_template(template: bytes) -> str:
     try:
         return template.decode("utf-8-sig")
     except UnicodeError:
         raise UserError("A chat template of the tokenizer's is not UTF-8 text.") from None
 
 
-def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+def _read_json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    """Parse an optional JSON file. One that is missing or malformed counts as empty."""
     with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):
         return dict(json.loads(files[name]))
     return {}
@@ -191,49 +219,51 @@ def _json(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
 def chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Return the templates that transformers would use, by name: `default`, `tool_use` and more."""
     if hub.TEMPLATE in files:
-        return {"default": _text(files[hub.TEMPLATE])}
-    places = (_json(files, name) for name in (hub.TEMPLATE_JSON, hub.TOKENIZER_CONFIG))
+        return {"default": _decode_template(files[hub.TEMPLATE])}
+    places = (_read_json(files, name) for name in (hub.TEMPLATE_JSON, hub.TOKENIZER_CONFIG))
     found = next(filter(None, (place.get("chat_template") for place in places)), None)
     if isinstance(found, list):
-        return {one["name"]: one["template"] for one in found}
+        return {entry["name"]: entry["template"] for entry in found}
     return {"default": found} if found else {}
 
 
 def with_chat_templates(files: Mapping[str, bytes], templates: dict[str, str]) -> dict[str, bytes]:
     """Return a tokenizer's files with these templates in one place, and no others."""
     kept = {
-        name: one for name, one in files.items() if name not in (hub.TEMPLATE, hub.TEMPLATE_JSON)
+        name: data for name, data in files.items() if name not in (hub.TEMPLATE, hub.TEMPLATE_JSON)
     }
-    settings = _json(files, hub.TOKENIZER_CONFIG)
+    settings = _read_json(files, hub.TOKENIZER_CONFIG)
     others = {key: value for key, value in settings.items() if key != "chat_template"}
     if set(templates) == {"default"}:
         kept[hub.TEMPLATE] = templates["default"].encode()
     else:
-        others["chat_template"] = [{"name": n, "template": one} for n, one in templates.items()]
+        others["chat_template"] = [{"name": n, "template": text} for n, text in templates.items()]
     if others != settings:
         kept[hub.TOKENIZER_CONFIG] = json.dumps(others, indent=2).encode()
     return kept
 
 
 def open_tokenizer(name: str, key: str = _KEY, revision: str | None = None) -> Tokenizer:
-    return _loaded(tuple(tokenizer_files(name, key, revision).items()), name, key)
+    """Load a tokenizer by name. It is parsed again only if its files have changed."""
+    return _parse_cached(tuple(tokenizer_files(name, key, revision).items()), name, key)
 
 
 @functools.lru_cache(2)
-def _loaded(files: tuple[tuple[str, bytes], ...], name: str, key: str) -> Tokenizer:
+def _parse_cached(files: tuple[tuple[str, bytes], ...], name: str, key: str) -> Tokenizer:
     return Tokenizer(dict(files), name, key)
 
 
 @functools.cache
 def _byte_files() -> dict[str, bytes]:
-    """A tokenizer whose ids are the text's UTF-8 bytes, for other tools."""
+    """Build the files of a tokenizer whose ids are UTF-8 bytes, so that other tools can load it."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    # Its byte-level alphabet spells a visible Latin-1 byte as itself, and the others in order.
+    # The byte-level alphabet spells a printable Latin-1 byte as itself, and maps the others in
+    # order to characters from U+0100 on.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     stand_ins = (letter for letter in alphabet if ord(letter) >= BYTE_VOCABULARY)
     letters = [chr(n) if chr(n) in alphabet else next(stand_ins) for n in range(BYTE_VOCABULARY)]
-    letters[BYTE_END] = end = _USUAL_ENDS[0]
+    letters[BYTE_END] = end = _COMMON_END_TOKENS[0]
     tokenizer: Any = Tokenizer(models.BPE({letter: n for n, letter in enumerate(letters)}, []))
     tokenizer.add_special_tokens([end])
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -1,4 +1,8 @@
-"""One source's ids as a single run, however many files hold them. Nothing is read until needed."""
+"""One source's token ids as a single sequence, however many files hold them.
+
+Every kind of input (text, a prepared corpus, Megatron's files, `.npy`) is opened as `Tokens`, so
+the code above this module does not know the kinds apart. Nothing is read until it is asked for.
+"""
 
 import bisect
 import functools
@@ -13,80 +17,89 @@ import numpy as np
 from meshmoe.trainer.data.arrays import Array
 from meshmoe.trainer.errors import UserError
 
-# A file with more tokens is never read through at start-up, unless the vocabulary depends on it.
-LARGEST_SCAN = 1 << 28
-_PROBES, _PROBE_TOKENS = 64, 4096
-_TOKENS_AT_ONCE = 1 << 20
+# A larger source is not scanned at start-up, unless the vocabulary size depends on it.
+MAX_SCANNED_TOKENS = 1 << 28
+
+_PROBES, _PROBE_TOKENS = 64, 4096  # the evenly spaced slices that a fingerprint hashes
+_CHUNK_TOKENS = 1 << 20
+_SAMPLED_CONVERSATIONS = 64
 
 
 class Part(NamedTuple):
+    """The tokens of one file or shard."""
+
     ids: Array
-    starts: Array | None = None  # of its documents, in order from 0
-    labelled: Array | None = None  # 1 for each token that is to be learnt
+    starts: Array | None = None  # each document's offset, in order from 0
+    loss_mask: Array | None = None  # for conversations: true on tokens that are to be predicted
 
 
-class Maker(NamedTuple):
-    """The tokenizer of a prepared corpus."""
+class PreparedInfo(NamedTuple):
+    """What a prepared corpus records about its tokenizer and its ids."""
 
-    name: str
-    fingerprint: str
-    vocabulary: int
-    kept_in: str  # a value for data.tokenizer
+    tokenizer_name: str  # as given to `prepare`, for messages
+    tokenizer_fingerprint: str
+    vocab_size: int
+    tokenizer_path: str  # the corpus's copy of the tokenizer, as a value for data.tokenizer
     stop_tokens: tuple[int, ...] | None  # that end its documents or turns. None: not recorded
-    checksum: str | None  # of all its ids, as `Tokens.checksum` is
+    checksum: str | None  # see `Tokens.checksum`
 
 
 class Tokens:
+    """The concatenation of a source's parts, addressed by token offset."""
+
     def __init__(
-        self, source: str, parts: Sequence[Part], maker: Maker | None = None, *, text: bool = False
+        self,
+        source: str,
+        parts: Sequence[Part],
+        prepared: PreparedInfo | None = None,
+        *,
+        is_text: bool = False,
     ) -> None:
-        """`source` is for messages. With `text`, the ids were made from text for this run."""
-        self.source, self.maker, self.is_text = source, maker, text
+        """`source` names it in messages. `is_text` means that this run tokenised it from text."""
+        self.source, self.prepared, self.is_text = source, prepared, is_text
         self.parts = [part for part in parts if len(part.ids)]
-        self._edges = [0, *itertools.accumulate(len(part.ids) for part in self.parts)]
+        self._part_offsets = [0, *itertools.accumulate(len(part.ids) for part in self.parts)]
         self.has_documents = all(part.starts is not None for part in self.parts)
-        self.is_chat = any(part.labelled is not None for part in self.parts)
+        self.is_chat = any(part.loss_mask is not None for part in self.parts)
 
     def __len__(self) -> int:
-        return self._edges[-1]
-
-    def _within(self, start: int, stop: int) -> Iterator[tuple[Part, int, slice]]:
-        """Each part that the range touches, where it begins, and its share of the range."""
-        for index in range(bisect.bisect_right(self._edges, start) - 1, len(self.parts)):
-            if (first := self._edges[index]) >= stop:
-                return
-            yield self.parts[index], first, slice(max(0, start - first), stop - first)
+        return self._part_offsets[-1]
 
     def ids(self, start: int, stop: int) -> np.ndarray:
-        pieces = [part.ids[own] for part, _, own in self._within(start, stop)]
-        return np.concatenate(pieces, dtype=np.int64, casting="unsafe")
+        """Return the ids in `[start, stop)`, as int64."""
+        slices = [part.ids[local] for part, _, local in self._overlapping(start, stop)]
+        return np.concatenate(slices, dtype=np.int64, casting="unsafe")
 
-    def labelled(self, start: int, stop: int) -> np.ndarray:
-        within = self._within(start, stop)
-        return np.concatenate([p.labelled[own] for p, _, own in within if p.labelled is not None])
+    def loss_mask(self, start: int, stop: int) -> np.ndarray:
+        """Return which tokens in `[start, stop)` are to be predicted. Only for conversations."""
+        slices = [
+            part.loss_mask[local]
+            for part, _, local in self._overlapping(start, stop)
+            if part.loss_mask is not None
+        ]
+        return np.concatenate(slices)
 
     def starts(self, start: int, stop: int) -> np.ndarray:
-        """Where documents begin in the range. A file's start always counts."""
+        """Return the offsets in `[start, stop)` at which a document or a file begins."""
         found = []
-        for part, first, own in self._within(start, stop):
+        for part, offset, local in self._overlapping(start, stop):
             starts: Any = np.zeros(1, np.int64) if part.starts is None else part.starts
-            low, high = (bisect.bisect_left(starts, edge) for edge in (own.start, own.stop))
-            found.append(starts[low:high].astype(np.int64) + first)
+            low = bisect.bisect_left(starts, local.start)
+            high = bisect.bisect_left(starts, local.stop)
+            found.append(starts[low:high].astype(np.int64) + offset)
         return np.concatenate(found)
 
-    def _chunks(self) -> Iterator[np.ndarray]:
-        for part in self.parts:
-            for start in range(0, len(part.ids), _TOKENS_AT_ONCE):
-                yield part.ids[start : start + _TOKENS_AT_ONCE]
-
-    def extremes(self) -> tuple[int, int]:
-        """The lowest id and the highest. It reads everything."""
-        pairs = [(int(ids.min()), int(ids.max())) for ids in self._chunks()]
-        return min(low for low, _ in pairs), max(high for _, high in pairs)
+    def id_range(self) -> tuple[int, int]:
+        """Return the lowest id and the highest. This reads every token."""
+        ranges = [(int(ids.min()), int(ids.max())) for ids in self._chunks()]
+        return min(low for low, _ in ranges), max(high for _, high in ranges)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Knows the same tokens under another path. Checkpoints hold it, so it cannot change."""
+        """The length and a hash of a few slices, which recognise the data under another path.
+
+        Checkpoints store it, so its definition must never change.
+        """
         digest = hashlib.sha256()
         for probe in range(_PROBES):
             start = probe * len(self) // _PROBES
@@ -95,36 +108,52 @@ class Tokens:
 
     @functools.cached_property
     def checksum(self) -> str | None:
-        """Return `DTYPE:CRC` of every id as stored, which sees what the fingerprint's probes miss.
+        """`DTYPE:CRC` of all ids as stored, which detects changes between the fingerprint's probes.
 
-        None where that would take a pass over a large corpus.
+        It is None where computing it would take a pass over a large corpus.
         """
-        if self.maker is not None:
-            return self.maker.checksum
-        if len(self) > LARGEST_SCAN and not self.is_text:
+        if self.prepared is not None:
+            return self.prepared.checksum
+        if len(self) > MAX_SCANNED_TOKENS and not self.is_text:
             return None
-        crc = functools.reduce(lambda so_far, ids: zlib.crc32(ids.data, so_far), self._chunks(), 0)
+        crc = 0
+        for ids in self._chunks():
+            crc = zlib.crc32(ids.data, crc)
         return f"{self.parts[0].ids[:0].dtype.name}:{crc}"
 
     def stop_tokens(self) -> set[int]:
         """Return the ids with which this corpus teaches a model to stop."""
-        if self.maker is None:
+        if self.prepared is None:
             return set()
-        if self.maker.stop_tokens is not None:
-            return set(self.maker.stop_tokens)
-        # Conversations of format 1: the last label of each, among the first few.
-        starts = self.parts[0].starts
-        assert starts is not None
-        edges = [*starts[: _PROBES + 1].tolist(), len(self.parts[0].ids)][: _PROBES + 1]
-        spans = itertools.pairwise(edges)
-        return {int(self.ids(*span)[self.labelled(*span)][-1]) for span in spans}
+        if self.prepared.stop_tokens is not None:
+            return set(self.prepared.stop_tokens)
+        # Format 1 does not record them, so take the last label of each of the first conversations.
+        first, count = self.parts[0], _SAMPLED_CONVERSATIONS + 1
+        assert first.starts is not None
+        offsets = [*first.starts[:count].tolist(), len(first.ids)][:count]
+        spans = itertools.pairwise(offsets)
+        return {int(self.ids(*span)[self.loss_mask(*span)][-1]) for span in spans}
+
+    def _overlapping(self, start: int, stop: int) -> Iterator[tuple[Part, int, slice]]:
+        """Yield each part that overlaps the range, its global offset, and the local slice."""
+        for index in range(bisect.bisect_right(self._part_offsets, start) - 1, len(self.parts)):
+            offset = self._part_offsets[index]
+            if offset >= stop:
+                return
+            yield self.parts[index], offset, slice(max(0, start - offset), stop - offset)
+
+    def _chunks(self) -> Iterator[np.ndarray]:
+        for part in self.parts:
+            for start in range(0, len(part.ids), _CHUNK_TOKENS):
+                yield part.ids[start : start + _CHUNK_TOKENS]
 
 
-def require_known_ids(source: str, lowest: int, highest: int, vocabulary: int) -> None:
+def require_known_ids(source: str, lowest: int, highest: int, vocab_size: int) -> None:
+    """Refuse ids that lie outside the vocabulary."""
     if lowest < 0:
         raise UserError(f"{source} holds the token id {lowest}. Ids cannot be negative.")
-    if highest >= vocabulary:
+    if highest >= vocab_size:
         raise UserError(
-            f"{source} holds the token id {highest}, past the vocabulary of {vocabulary}. "
+            f"{source} holds the token id {highest}, past the vocabulary of {vocab_size}. "
             f"Set model.vocab_size to at least {highest + 1}."
         )

@@ -34,7 +34,7 @@ def corpus():
     return Path("out/00000.tokens").read_bytes()
 
 
-def test_a_run_saves_before_a_damaged_block_and_goes_on_once_it_is_restored(corpus):
+def test_a_run_saves_before_a_damaged_block_and_resumes_once_it_is_restored(corpus):
     overwrite("out/00000.tokens", 20_000, bytes(100))  # its block begins in step 6, on rank 0
     command = *TRAIN, *SMALL, *IN_ORDER.split(), "parallel=ep2_fsdp", "train.steps=9"
     result = shell(*command)
@@ -58,7 +58,7 @@ def test_a_flipped_bit_in_any_file_is_found(suffix):
     path = Path(f"out/00000.{suffix}")
     overwrite(path, 9, bytes([path.read_bytes()[9] ^ 1]))
     with pytest.raises(DamagedData, match="fails its checksum"):
-        documents("out"), open_prepared("test", Path("out")).labelled(0, 5)
+        documents("out"), open_prepared("test", Path("out")).loss_mask(0, 5)
 
 
 def test_starting_reads_a_small_part_of_a_corpus(corpus, monkeypatch):
@@ -69,7 +69,7 @@ def test_starting_reads_a_small_part_of_a_corpus(corpus, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["text", "npy", "prepared"])
-@pytest.mark.parametrize("damage", ["cut", "rewritten"])
+@pytest.mark.parametrize("damage", ["truncated", "rewritten"])
 def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monkeypatch):
     Path("in.txt").write_text(LICENSE * 100)
     np.save("in.npy", np.frombuffer(Path("in.txt").read_bytes(), np.uint8))
@@ -82,7 +82,7 @@ def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monke
     evaluate = driver._evaluate_if_due
 
     def damaging(run, step):
-        if step == 2 and damage == "cut":
+        if step == 2 and damage == "truncated":
             os.truncate(path, 200)
         elif step == 2:
             overwrite(path, 200, b"\1" * (Path(path).stat().st_size - 200))
@@ -125,15 +125,17 @@ def test_8_bit_ids_are_not_read_as_16_bit_ones(size):
 
 
 @pytest.mark.parametrize("line", [LICENSE, "世界、こんにちは。\n", "one line with no end "])
-def test_text_that_is_tokenised_in_pieces_has_the_ids_of_the_whole(line, monkeypatch):
-    monkeypatch.setattr(text, "_PIECE_BYTES", 1000)
-    monkeypatch.setattr(text, "_LARGEST_IN_MEMORY", 0)
+def test_tokenising_in_segments_changes_no_id(line, monkeypatch):
+    monkeypatch.setattr(text, "_SEGMENT_BYTES", 1000)
+    monkeypatch.setattr(text, "_MAX_IN_MEMORY_BYTES", 0)
     monkeypatch.setenv("XDG_CACHE_HOME", "cache")
-    whole = line * (30_000 // len(line))
-    Path("in.txt").write_text(whole)
-    wanted = make_tokenizer("bpe").encode(whole).ids
+    content = line * (30_000 // len(line))
+    Path("in.txt").write_text(content)
+    wanted = make_tokenizer("bpe").encode(content).ids
     for _ in range(2):
-        opened = text.Text("key", [Path("in.txt")], open_tokenizer("bpe"), ended=False).open()
+        opened = text.Text(
+            "key", [Path("in.txt")], open_tokenizer("bpe"), final_newline=False
+        ).open()
         assert opened.ids[:].tolist() == wanted
         monkeypatch.setattr(text.Text, "_write", None)  # the second time, it is in the cache
 
@@ -143,7 +145,7 @@ def test_text_takes_the_same_memory_at_ten_times_the_size():
     script = (
         "from pathlib import Path; from meshmoe.trainer.data.text import Text; "
         "from meshmoe.trainer.data.tokenizer import open_tokenizer; "
-        "Text('', [Path('in.txt')], open_tokenizer('bpe'), ended=False).open(); "
+        "Text('', [Path('in.txt')], open_tokenizer('bpe'), final_newline=False).open(); "
         "print(*[l.split()[1] for l in open('/proc/self/status') if 'VmHWM' in l])"
     )
     peaks, environment = [], os.environ | {"XDG_CACHE_HOME": "cache", "PYTHONPATH": str(ROOT)}

@@ -1,3 +1,5 @@
+"""The sample order, the loader, the held-out split, and text files."""
+
 import gzip
 from pathlib import Path
 
@@ -8,9 +10,8 @@ import torch
 from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
-from meshmoe.trainer.data.order import sample_order
-from meshmoe.trainer.data.samples import Windows
-from meshmoe.trainer.data.sources import ONLY, open_sources
+from meshmoe.trainer.data.samples import Windows, sample_order
+from meshmoe.trainer.data.sources import SINGLE_SOURCE, open_sources
 from meshmoe.trainer.data.tokens import Part, Tokens
 from meshmoe.trainer.errors import UserError
 from tests.helpers import CPU, small_config, small_job
@@ -43,10 +44,12 @@ def test_sample_i_is_tokens_is_to_is_plus_s():
     assert batch.labels.tolist() == [[97, 98, 99, 100], [1, 2, 3, 4]]
 
 
-def test_ranks_share_out_one_global_batch():
-    (whole,) = Loader(101, 12, 12, 0, 1, CPU).training(NUMBERED, 18, seed=1)
-    parts = [b for r in range(3) for b in Loader(101, 12, 2, r, 3, CPU).training(NUMBERED, 18, 1)]
-    assert torch.equal(torch.cat([part.tokens for part in parts]), whole.tokens)
+def test_ranks_read_slices_of_one_global_batch():
+    (global_batch,) = Loader(101, 12, 12, 0, 1, CPU).training(NUMBERED, 18, seed=1)
+    micro_batches = [
+        b for r in range(3) for b in Loader(101, 12, 2, r, 3, CPU).training(NUMBERED, 18, 1)
+    ]
+    assert torch.equal(torch.cat([part.tokens for part in micro_batches]), global_batch.tokens)
 
 
 def test_evaluation_labels_each_sample_once():
@@ -62,8 +65,8 @@ def test_held_out_data_is_the_end_and_never_trained_on():
     job = small_job("data=tokens data.path=ids.npy data.eval_fraction=0.1 eval.every=1")
     corpus = open_corpus(job.config)
     trained, held_out = (
-        samples.drawn(np.arange(200), 0, 1000).ids
-        for samples in (corpus.train, corpus.evaluation[ONLY])
+        samples.draw(np.arange(200), 0, 1000).ids
+        for samples in (corpus.train, corpus.evaluation[SINGLE_SOURCE])
     )
     assert (trained.min(), trained.max(), held_out.min(), held_out.max()) == (0, 896, 900, 996)
     assert job.config.model.vocab_size == 1000

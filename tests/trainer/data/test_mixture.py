@@ -1,3 +1,5 @@
+"""Mixtures: the proportions, resuming with other weights, and evaluation by source."""
+
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -33,25 +35,25 @@ def source_of(sample):
     return "a" if sample < 400 else "b" if sample < 500 else "c"
 
 
-def drawn(settings, first, count):
+def draw_samples(settings, first, count):
     config = small_config(settings)
     return (
-        open_corpus(config).train.drawn(np.arange(first, first + count), 0, 700).ids[:, 0].tolist()
+        open_corpus(config).train.draw(np.arange(first, first + count), 0, 700).ids[:, 0].tolist()
     )
 
 
 @pytest.mark.parametrize("first", [0, 12_345, 10**15])
 def test_weights_hold_over_any_window_and_each_source_has_its_own_epochs(first):
-    samples = drawn(settings := mixture(a=0.55, b=0.3, c=0.15), first, 2000)
+    samples = draw_samples(settings := mixture(a=0.55, b=0.3, c=0.15), first, 2000)
     for start, length in ((0, 2000), (7, 100), (1001, 20)):
         counts = Counter(map(source_of, samples[start : start + length]))
         assert counts == {"a": length * 55 // 100, "b": length * 3 // 10, "c": length * 15 // 100}
     visits = Counter(samples)
     assert {visits[400 + n] for n in range(30)} <= ({20} if not first else {19, 20, 21})
-    assert [drawn(settings, first + n, 1)[0] for n in (0, 5, 1999)] == [
+    assert [draw_samples(settings, first + n, 1)[0] for n in (0, 5, 1999)] == [
         samples[n] for n in (0, 5, 1999)
     ]
-    assert drawn(mixture(c=3, b=6, a=11), first, 50) == samples[:50]
+    assert draw_samples(mixture(c=3, b=6, a=11), first, 50) == samples[:50]
 
 
 def samples_ahead(job):
@@ -68,11 +70,11 @@ def test_resumed_at_another_data_size_it_reads_the_same_samples_in_the_same_orde
     small_run(*settings)
     later = small_job(*settings, "parallel.world_size=3 train.steps=7")
     steps = zip(*ranks(3, samples_ahead, later), strict=True)
-    ahead = [sample for step in steps for own in step for sample in own]
-    assert ahead == drawn(settings[0], 3 * 24, 4 * 24)
+    ahead = [sample for step in steps for local in step for sample in local]
+    assert ahead == draw_samples(settings[0], 3 * 24, 4 * 24)
 
 
-def test_a_changed_mixture_goes_on_from_each_count_and_repeats_nothing(ranks, tmp_path, capsys):
+def test_a_changed_mixture_resumes_from_each_count_and_repeats_nothing(ranks, tmp_path, capsys):
     alone = mixture(a=1).replace("data=mixture", "data=tokens").replace("sources.a.path", "path")
     phases = [alone.rpartition(" ")[0], mixture(a=1, c=2), mixture(c=1), mixture(a=5, c=1)]
     seen = []
@@ -81,8 +83,8 @@ def test_a_changed_mixture_goes_on_from_each_count_and_repeats_nothing(ranks, tm
         (steps,) = ranks(1, samples_ahead, small_job(*settings))
         seen += [sample for step in steps for sample in step]
         small_run(*settings)
-    assert [n for n in seen if n < 400] == drawn(mixture(a=1), 0, 48 + 16 + 40)
-    assert [n for n in seen if n >= 400] == drawn(mixture(c=1), 0, 32 + 48 + 8)
+    assert [n for n in seen if n < 400] == draw_samples(mixture(a=1), 0, 48 + 16 + 40)
+    assert [n for n in seen if n >= 400] == draw_samples(mixture(c=1), 0, 32 + 48 + 8)
     assert len(set(seen)) == len(seen)
     printed = capsys.readouterr().out
     assert printed.count("read from its start") == 1

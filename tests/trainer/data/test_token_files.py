@@ -48,11 +48,12 @@ def test_megatron_pairs_with_documents_of_several_sequences(path, dtype):
 
 @pytest.mark.parametrize("ids", [IDS, IDS % 4, IDS % 65])
 @pytest.mark.parametrize("dtype", ["<u2", "<u4"])
-@pytest.mark.parametrize("headed", [False, True])
-def test_flat_files_of_either_width(ids, dtype, headed):
+@pytest.mark.parametrize("has_header", [False, True])
+def test_flat_files_of_either_width(ids, dtype, has_header):
     for name, part in (("train_1.bin", ids[:601]), ("train_2.bin", ids[601:])):
         head = struct.pack("<3i", 20240520 if dtype == "<u2" else 20240801, 1, len(part))
-        Path(name).write_bytes(head.ljust(1024, b"\0") * headed + part.astype(dtype).tobytes())
+        header = head.ljust(1024, b"\0") if has_header else b""
+        Path(name).write_bytes(header + part.astype(dtype).tobytes())
     assert opened("train_*.bin").ids(0, 2000).tolist() == ids.tolist()
 
 

@@ -1,1 +1,10 @@
-"""`meshmoe prepare`: files of rows, to a corpus of tokens. No torch."""
+"""`meshmoe prepare`: tokenises files of text or conversations into a corpus, without torch.
+
+Start with `run`, which drives these stages:
+
+1. `inputs` finds and opens the files. `readers`, `json_stream` and `tables` yield their rows,
+   `fields` chooses what to read from a row, and `batches` groups the rows.
+2. `encode` tokenises each batch in a worker process. A conversation is normalised by
+   `conversations`, rendered by `template`, labelled by `turns` and tokenised by `chat`.
+3. `output` writes the shards, and `report` describes the result.
+"""

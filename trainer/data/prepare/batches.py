@@ -1,4 +1,8 @@
-"""Cuts a file into batches of rows, in the same places whoever then works on them."""
+"""Reads a file as batches of rows, which are the unit of work and of resuming.
+
+The boundaries between batches depend only on the file and the options. So the corpus is the same
+for any number of workers, and a resumed command can skip a given number of batches.
+"""
 
 import contextlib
 import itertools
@@ -8,79 +12,86 @@ from pathlib import Path
 from typing import IO, Any
 
 from meshmoe.trainer.data.prepare import readers
-from meshmoe.trainer.data.prepare.fields import Fields, choose_fields, parse_json
-from meshmoe.trainer.data.prepare.inputs import as_text, reading, settle_format
-from meshmoe.trainer.data.prepare.options import BadRow, Options
+from meshmoe.trainer.data.prepare.fields import Fields, choose_fields, parse_json, text_size
+from meshmoe.trainer.data.prepare.inputs import detect_format, open_text, reading
+from meshmoe.trainer.data.prepare.json_stream import json_rows
+from meshmoe.trainer.data.prepare.options import BadRow, Format, Options
 from meshmoe.trainer.data.prepare.readers import Row
 from meshmoe.trainer.data.prepare.tables import table_rows
 
-_BATCH_SIZE = 1 << 18  # in characters, roughly
-_ROW_SIZE = 64  # what a row costs besides them
-_SAMPLE_ROWS, _MOST_ROWS_SAMPLED = 32, 1000
+_BATCH_CHARACTERS = 1 << 18
+_ROW_OVERHEAD = 64  # in characters, so that a batch of empty rows ends too
+# The fields are chosen from this many good rows, which are sought among the first rows only.
+_SAMPLE_ROWS, _MAX_SEARCHED_ROWS = 32, 1000
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Consecutive rows of one file."""
+
     path: Path
-    unit: str  # what the rows' numbers count
+    unit: str  # what the rows' numbers count: "line" or "row"
     rows: list[Row]
-    is_json: bool  # still to be parsed, which is left to the workers
+    is_json: bool  # the rows are JSON text, which the workers parse
     fields: Fields
-    bytes_read: int  # of the file, so far
+    bytes_read: int  # of the file so far, for the progress bar
 
 
 def read_batches(path: Path, options: Options) -> Iterator[Batch]:
+    """Yield a file's rows in batches, with the fields that its first rows point to."""
     with reading(path), path.open("rb") as raw:
-        form = options.format or settle_format(path, raw)
-        rows, is_json = _rows(path, raw, form, options), form in ("json", "jsonl")
-        first, sample = _first_rows(rows, is_json)
-        fields = Fields((), chat=False)
-        if form != "text":
-            fields = choose_fields(path, sample, options.field)
-        if form == "parquet":  # again, without the columns that are not needed
-            rows = readers.parquet_rows(path, raw, fields.read, with_texts=fields.guessed)
+        file_format = options.format or detect_format(path, raw)
+        is_json = file_format in ("json", "jsonl")
+        rows = _open_rows(path, raw, file_format, options)
+        consumed, sample = _sample_rows(rows, is_json)
+        if file_format == "text":
+            fields = Fields((), chat=False)
         else:
-            rows = itertools.chain(first, rows)
-        size, unit = min(_BATCH_SIZE, options.shard_tokens), "row" if form == "parquet" else "line"
-        while taken := _take(rows, size):
+            fields = choose_fields(path, sample, options.field)
+        if file_format == "parquet":  # start again, without the columns that are not needed
+            rows = readers.parquet_rows(path, raw, fields.columns, all_strings=fields.guessed)
+        else:
+            rows = itertools.chain(consumed, rows)
+        unit = "row" if file_format == "parquet" else "line"
+        batch_size = min(_BATCH_CHARACTERS, options.shard_tokens)
+        while taken := _take(rows, batch_size):
             yield Batch(path, unit, taken, is_json, fields, raw.tell())
 
 
-def _rows(path: Path, raw: IO[bytes], form: str, options: Options) -> Iterator[Row]:
-    if form == "parquet":
+def _open_rows(path: Path, raw: IO[bytes], file_format: Format, options: Options) -> Iterator[Row]:
+    if file_format == "parquet":
         return readers.parquet_rows(path, raw, None)
-    if form == "text":
-        return readers.text_rows(as_text(path, raw), options)
-    if form in ("csv", "tsv"):
-        return table_rows(path, as_text(path, raw), options, tabs=form == "tsv")
-    if readers.is_one_value_a_line(as_text(path, raw)):
-        return readers.filled_lines(as_text(path, raw), options)
-    return readers.json_values(path, as_text(path, raw), options)
+    text = open_text(path, raw)
+    if file_format == "text":
+        return readers.text_rows(text, options)
+    if file_format in ("csv", "tsv"):
+        return table_rows(path, text, options, tabs=file_format == "tsv")
+    # Both suffixes are used for both layouts, so the content decides.
+    head = text.read(readers.BLOCK_CHARACTERS).lstrip()
+    text = open_text(path, raw)
+    if readers.is_json_lines(head):
+        return readers.nonblank_lines(text, options)
+    return json_rows(path, text, options)
 
 
-def _first_rows(rows: Iterator[Row], is_json: bool) -> tuple[list[Row], list[Any]]:
-    """Also the values of those that are not broken."""
-    first, sample = [], []
-    for number, value in itertools.islice(rows, _MOST_ROWS_SAMPLED):
-        first.append((number, value))
-        with contextlib.suppress(BadRow):
-            if not isinstance(value, BadRow):
+def _sample_rows(rows: Iterator[Row], is_json: bool) -> tuple[list[Row], list[Any]]:
+    """Consume the first rows. Return them, and the parsed values of those that are not broken."""
+    consumed, sample = [], []
+    for number, value in itertools.islice(rows, _MAX_SEARCHED_ROWS):
+        consumed.append((number, value))
+        if not isinstance(value, BadRow):
+            with contextlib.suppress(BadRow):
                 sample.append(parse_json(value, chat=False) if is_json else value)
-        if len(sample) == _SAMPLE_ROWS or size_of(sample) > _BATCH_SIZE:
+        if len(sample) == _SAMPLE_ROWS or text_size(sample) > _BATCH_CHARACTERS:
             break
-    return first, sample
+    return consumed, sample
 
 
-def _take(rows: Iterator[Row], size: int) -> list[Row]:
+def _take(rows: Iterator[Row], characters: int) -> list[Row]:
     taken = []
-    for row in rows:
-        taken.append(row)
-        if (size := size - _ROW_SIZE - size_of(row[1])) <= 0:
+    for number, value in rows:
+        taken.append((number, value))
+        characters -= _ROW_OVERHEAD + text_size(value)
+        if characters <= 0:
             break
     return taken
-
-
-def size_of(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0

@@ -1,31 +1,42 @@
-"""A conversation's tokens, and which of them are labels."""
+"""Tokenises a conversation, and turns its labelled spans of characters into a loss mask.
+
+A message may spell a special token, such as `<|im_end|>`. That must stay text, or the data could
+forge the end of a turn. So each such spelling is escaped before the template sees it, by moving its
+first character into a private-use plane, which keeps all offsets. After tokenisation, the stretches
+that hold an escape are restored and tokenised again as plain text.
+"""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from meshmoe.trainer.data.prepare.conversations import Conversation
-from meshmoe.trainer.data.prepare.fields import one_of
+from meshmoe.trainer.data.prepare.fields import literal_pattern, map_strings
 from meshmoe.trainer.data.prepare.options import Options
-from meshmoe.trainer.data.prepare.template import Template
-from meshmoe.trainer.data.prepare.turns import Document, Turns
+from meshmoe.trainer.data.prepare.template import Span, Template
+from meshmoe.trainer.data.prepare.turns import Document, TurnLabeller
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates
 from meshmoe.trainer.errors import UserError
 
-SPELLS_A_TOKEN, SPLIT = "spelling a special token", "split"
-_DISGUISE = 0x100000  # a private plane
+SPELLS_A_TOKEN, SPLIT = "spelling a special token", "split"  # keys of the manifest's `counts`
+_PRIVATE_PLANE = 0x100000
 
 
-class Labelled(NamedTuple):
+class EncodedChat(NamedTuple):
+    """One tokenised document of a conversation."""
+
     ids: list[int]
-    labelled: np.ndarray
-    stop_tokens: set[int]
+    loss_mask: np.ndarray
+    stop_tokens: set[int]  # the ids that end its labelled turns
 
 
 class ChatEncoder:
+    """Encodes conversations with a tokenizer's chat templates."""
+
     def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
-        self._tokenizer, sources = tokenizer, chat_templates(tokenizer.files)
+        self._tokenizer = tokenizer
+        sources = chat_templates(tokenizer.files)
         if not sources:
             raise UserError(
                 f"These rows are conversations, and the tokenizer {options.tokenizer} has no chat "
@@ -33,62 +44,72 @@ class ChatEncoder:
                 "instruct version."
             )
         name = f"the chat template of {options.template_file or options.tokenizer}"
-        plain = Template(sources.get("default") or next(iter(sources.values())), tokenizer.marks)
-        self._plain = self._with_tools = Turns(plain, tokenizer, name)
+        default_source = sources.get("default") or next(iter(sources.values()))
+        default = Template(default_source, tokenizer.special_tokens_map)
+        self._default = self._tool_use = TurnLabeller(default, tokenizer, name)
         if "tool_use" in sources:
-            self._with_tools = Turns(
-                Template(sources["tool_use"], tokenizer.marks), tokenizer, name
-            )
-        # A message that spells a special token must not become one, so it passes through the
-        # template and the tokenizer in a disguise of the same length.
-        texts = set(tokenizer.special_ids) - plain.tags
-        self._disguises = {
-            text: chr(_DISGUISE + ord(text[0]) % 0xFFFE) + text[1:] for text in texts
+            tool_use = Template(sources["tool_use"], tokenizer.special_tokens_map)
+            self._tool_use = TurnLabeller(tool_use, tokenizer, name)
+        # A token that the template looks for in messages, such as `</think>`, is meant as one.
+        self._escapes = {
+            text: chr(_PRIVATE_PLANE + ord(text[0]) % 0xFFFE) + text[1:]
+            for text in set(tokenizer.special_ids) - default.tags
         }
-        self._faces = {disguise: text for text, disguise in self._disguises.items()}
-        self._spelt, self._disguised = one_of(self._disguises), one_of(self._faces)
+        self._originals = {escape: text for text, escape in self._escapes.items()}
+        self._special_pattern = literal_pattern(self._escapes)
+        self._escape_pattern = literal_pattern(self._originals)
 
-    def _in_disguise(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._spelt.sub(lambda match: self._disguises[match[0]], value)
-        if isinstance(value, dict):
-            return {self._in_disguise(k): self._in_disguise(inner) for k, inner in value.items()}
-        return list(map(self._in_disguise, value)) if isinstance(value, list) else value
+    def encode(self, conversation: Conversation, counts: Counter[str]) -> list[EncodedChat]:
+        """Return one document, or several if the template rewrites earlier turns."""
+        escaped = Conversation(
+            *(map_strings(part, self._escape, keys=True) for part in conversation)
+        )
+        has_escapes = escaped != conversation
+        labeller = self._tool_use if conversation.variables.get("tools") else self._default
+        encoded = [
+            self._tokenise(document, has_escapes) for document in labeller.documents(escaped)
+        ]
+        if has_escapes:
+            counts[SPELLS_A_TOKEN] += 1
+        if len(encoded) > 1:
+            counts[SPLIT] += 1
+        return encoded[::-1]
 
-    def encode(self, given: Conversation, counts: Counter[str]) -> list[Labelled]:
-        """Return one document, or more where the template rewrites earlier turns."""
-        conversation = Conversation(*map(self._in_disguise, given))
-        turns = self._with_tools if given.variables.get("tools") else self._plain
-        disguised = conversation != given
-        documents = [self._labelled(one, disguised) for one in turns.documents(conversation)]
-        counts.update({SPELLS_A_TOKEN: disguised, SPLIT: len(documents) > 1})
-        return documents[::-1]
+    def _escape(self, text: str) -> str:
+        return self._special_pattern.sub(lambda match: self._escapes[match[0]], text)
 
-    def _labelled(self, document: Document, disguised: bool) -> Labelled:
-        document.text.encode()  # a lone surrogate fails here, and not in the tokenizer
-        ids, places = self._tokenizer.encode_marked(document.text)
-        if disguised:
-            ids, places = self._unmasked(document.text, ids, places)
-        starts, stops = np.array(places).reshape(-1, 2).T
-        labelled, stop_tokens = np.zeros(len(ids), bool), set()
-        for start, stop in document.spans:
+    def _unescape(self, text: str) -> str:
+        return self._escape_pattern.sub(lambda match: self._originals[match[0]], text)
+
+    def _tokenise(self, document: Document, has_escapes: bool) -> EncodedChat:
+        document.text.encode()  # raises for a lone surrogate, more clearly than the tokenizer
+        ids, offsets = self._tokenizer.encode_with_offsets(document.text)
+        if has_escapes:
+            ids, offsets = self._retokenise_escapes(document.text, ids, offsets)
+        starts, stops = np.array(offsets).reshape(-1, 2).T
+        loss_mask, stop_tokens = np.zeros(len(ids), bool), set()
+        for start, stop in document.spans:  # label each token that overlaps the span
             first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
-            labelled[first:end] = True
+            loss_mask[first:end] = True
             stop_tokens.add(ids[end - 1])
-        return Labelled(ids, labelled, stop_tokens)
+        return EncodedChat(ids, loss_mask, stop_tokens)
 
-    def _unmasked(
-        self, text: str, ids: list[int], places: list[tuple[int, int]]
-    ) -> tuple[list[int], list[tuple[int, int]]]:
-        """Between the true special tokens, each stretch with a disguise is done again as text."""
-        special, tokens, first = set(self._tokenizer.special_ids.values()), [], 0
-        for last in [*(n for n, number in enumerate(ids) if number in special), len(ids)]:
-            start = places[first - 1][1] if first else 0
-            stretch = text[start : places[last][0] if last < len(ids) else None]
-            own = list(zip(ids[first:last], places[first:last], strict=True))
-            if (plain := self._disguised.sub(lambda m: self._faces[m[0]], stretch)) != stretch:
-                again = zip(*self._tokenizer.encode_marked(plain, as_text=True), strict=True)
-                own = [(number, (start + a, start + b)) for number, (a, b) in again]
-            tokens += [*own, *zip(ids[last : last + 1], places[last : last + 1], strict=True)]
-            first = last + 1
-        return [number for number, _ in tokens], [place for _, place in tokens]
+    def _retokenise_escapes(
+        self, text: str, ids: list[int], offsets: list[Span]
+    ) -> tuple[list[int], list[Span]]:
+        """Tokenise again, as text, each stretch between special tokens that holds an escape."""
+        special_ids = set(self._tokenizer.special_ids.values())
+        special_indices = [index for index, token_id in enumerate(ids) if token_id in special_ids]
+        new_ids, new_offsets, first = [], [], 0
+        for end in [*special_indices, len(ids)]:
+            start = offsets[first - 1][1] if first else 0
+            stop = offsets[end][0] if end < len(ids) else len(text)
+            stretch_ids, stretch_offsets = ids[first:end], offsets[first:end]
+            original = self._unescape(text[start:stop])
+            if original != text[start:stop]:
+                stretch_ids, local = self._tokenizer.encode_with_offsets(original, as_text=True)
+                stretch_offsets = [(start + low, start + high) for low, high in local]
+            new_ids += stretch_ids + ids[end : end + 1]
+            new_offsets += stretch_offsets + offsets[end : end + 1]
+            first = end + 1
+        return new_ids, new_offsets

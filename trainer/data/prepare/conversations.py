@@ -1,15 +1,27 @@
-"""Reads a row as a conversation, in the form in which a server hands one to a chat template."""
+"""Normalises a row into the messages that an inference server would give a chat template.
+
+Datasets come as OpenAI's `messages`, ShareGPT's `conversations`, Alpaca's `instruction` and
+`output`, or a prompt and its completion. All become a list of `role` and `content`, with tool calls
+in OpenAI's form, together with the indices of the turns to train on.
+"""
 
 import contextlib
 from typing import Any, NamedTuple
 
-from meshmoe.trainer.data.prepare.fields import CONTEXTS, Decimal, Fields, find, parse_json, values
+from meshmoe.trainer.data.prepare.fields import (
+    CONTEXTS,
+    Fields,
+    TypedFloat,
+    field_values,
+    find_field,
+    parse_json,
+)
 from meshmoe.trainer.data.prepare.options import BadRow
 
 Message = dict[str, Any]
 
-REASONING = "reasoning_content", "reasoning", "thinking"
-MOST_MESSAGES = 4096
+REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_MAX_MESSAGES = 4096
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -18,75 +30,97 @@ _ROLES = {
     **dict.fromkeys(["function_call", "tool_call"], "assistant"),
     "human": "user",
 }
-# A turn's flags, each with the value that says that it is learnt.
+# The flags that a turn may have, each with the value that means that it is trained on.
 _FLAGS = {
     **dict.fromkeys(["weight", "loss", "loss_weight", "loss_mask", "step_loss_mask"], True),
     **dict.fromkeys(["train", "training", "trainable", "learn"], True),
     "masked": False,
 }
-_TRUTHS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+_BOOLEANS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 class Conversation(NamedTuple):
+    """A row in the form that a chat template takes."""
+
     messages: list[Message]
-    learnt: list[int]  # the assistant's turns that are labelled
+    trained_turns: list[int]  # the indices of the assistant's messages that get labels
     variables: dict[str, Any]  # for the template: `tools`, `documents` and `chat_template_kwargs`
 
 
 def read_conversation(row: Any, fields: Fields) -> Conversation:
-    *prompt, last = values(row, fields)
-    contexts = [_optional(row, name) for name in CONTEXTS] if fields.takes_context else []
-    if any(one is not None for one in contexts):
-        parts = map(_text, [prompt[0], *contexts])
-        prompt = ["\n\n".join(part for part in parts if part.strip())]
-    given = _messages(prompt[0], "user") if prompt else []
-    said = _messages(last, "assistant" if prompt else None)
-    if len(said) > len(given) and said[: len(given)] == given:  # the completion repeats the prompt
-        said = said[len(given) :]
-    given = _history(_optional(row, "history")) + given
-    if system := _optional(row, "system") or _optional(row, "system_prompt"):
-        opening = {"role": "system", "content": _text(system)}
-        if (first := [*given, *said, opening][0])["role"] != "system":
-            given = [opening, *given]
-        elif first["content"].strip() != opening["content"].strip():
-            raise BadRow("has two different system prompts: a field, and its first message")
-    if len(messages := given + said) > MOST_MESSAGES:
-        raise BadRow(f"has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}")
-    learnt = [n for n in range(len(given), len(messages)) if _is_learnt(messages[n])]
-    if not learnt:
+    """Read a row as a conversation. Where it has a prompt, only the completion is trained on."""
+    *prompt_field, completion_field = field_values(row, fields)
+    if prompt_field:
+        prompt = _messages(_with_context(prompt_field[0], row, fields), "user")
+        completion = _messages(completion_field, "assistant")
+    else:
+        prompt, completion = [], _messages(completion_field, None)
+    if len(completion) > len(prompt) and completion[: len(prompt)] == prompt:
+        completion = completion[len(prompt) :]  # it repeats the prompt
+    prompt = _history(_optional(row, "history")) + prompt
+    prompt = _system_message(row, prompt + completion) + prompt
+    messages = prompt + completion
+    if len(messages) > _MAX_MESSAGES:
+        raise BadRow(f"has {len(messages):,} messages, and the limit is {_MAX_MESSAGES:,}")
+    turns = [index for index in range(len(prompt), len(messages)) if _is_trained(messages[index])]
+    if not turns:
         raise BadRow("has no turn of the assistant's to learn from")
-    return Conversation(messages, learnt, _variables(row))
+    return Conversation(messages, turns, _variables(row))
+
+
+def _with_context(prompt: Any, row: Any, fields: Fields) -> Any:
+    """Append the row's `input` and `context` to its instruction, as Alpaca and Dolly intend."""
+    contexts = [_optional(row, name) for name in CONTEXTS] if fields.takes_context else []
+    if all(context is None for context in contexts):
+        return prompt
+    parts = map(_text, [prompt, *contexts])
+    return "\n\n".join(part for part in parts if part.strip())
+
+
+def _system_message(row: Any, messages: list[Message]) -> list[Message]:
+    """Return the message to prepend for the row's `system` field, if it needs one."""
+    system = _optional(row, "system") or _optional(row, "system_prompt")
+    if not system or not messages:
+        return []
+    content = _text(system)
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": content}]
+    if messages[0]["content"].strip() != content.strip():
+        raise BadRow("has two different system prompts: a field, and its first message")
+    return []
 
 
 def _optional(row: Any, name: str) -> Any:
+    """Return a field's value, or None if it is missing or empty."""
     with contextlib.suppress(KeyError):
-        if isinstance(row, dict) and (value := find(row, name)) not in ("", [], {}):
+        if isinstance(row, dict) and (value := find_field(row, name)) not in ("", [], {}):
             return value
     return None
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell holds a list or an object as JSON."""
+    """Parse a string as JSON, which is how a table cell holds a list or an object."""
     return parse_json(value, chat=True) if type(value) is str else value
 
 
 def _variables(row: Any) -> dict[str, Any]:
+    """Return the row's variables for the template, other than the messages."""
     names = "tools", "documents", "functions", "chat_template_kwargs"
-    tools, documents, functions, more = (_parsed(_optional(row, name)) for name in names)
-    if not isinstance(more or {}, dict) or not isinstance(functions or [], list):
-        raise BadRow("has chat_template_kwargs that are no object, or functions that are no list")
+    tools, documents, functions, kwargs = (_parsed(_optional(row, name)) for name in names)
+    if not isinstance(kwargs or {}, dict) or not isinstance(functions or [], list):
+        raise BadRow("has chat_template_kwargs that are not an object, or functions not in a list")
     if functions and not tools:
-        tools = [{"type": "function", "function": one} for one in functions]
+        tools = [{"type": "function", "function": function} for function in functions]
     variables = {"tools": tools or None, "documents": documents}
     if effort := _optional(row, "reasoning_effort"):
         variables["reasoning_effort"] = effort
-    return variables | (more or {})
+    return variables | (kwargs or {})
 
 
 def _history(value: Any) -> list[Message]:
-    """Earlier turns, as messages or as pairs of a question and its answer."""
+    """Read earlier turns, raw as messages or as pairs of a question and its answer."""
     turns = _parsed(value) or []
-    if isinstance(turns, list) and all(isinstance(one, list) and len(one) == 2 for one in turns):
+    if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         roles = "user", "assistant"
         return [
             {"role": role, "content": _text(text)}
@@ -96,13 +130,15 @@ def _history(value: Any) -> list[Message]:
     return _messages(turns, None)
 
 
-def _is_learnt(message: Message) -> bool:
+def _is_trained(message: Message) -> bool:
+    """Return whether a message is the assistant's, and no flag excludes it from the loss."""
     if message["role"] != "assistant":
         return False
-    if _TRUTHS.get(str(message.get("mask")).lower()) is not None:
+    if _BOOLEANS.get(str(message.get("mask")).lower()) is not None:
         raise BadRow('has a turn with "mask", which tools read in opposite ways. Use "loss"')
     for flag in _FLAGS.keys() & message.keys():
-        if (truth := _TRUTHS.get(str(message[flag]).strip().lower())) is None:
+        truth = _BOOLEANS.get(str(message[flag]).strip().lower())
+        if truth is None:
             raise BadRow(f'has a turn with "{flag}": {message[flag]}. It takes 0, 1, true or false')
         if truth != _FLAGS[flag]:
             return False
@@ -110,19 +146,20 @@ def _is_learnt(message: Message) -> bool:
 
 
 def _messages(value: Any, role: str | None) -> list[Message]:
-    """With a `role`, plain text is one message."""
+    """Normalise a list of messages. With a `role`, plain text counts as one message."""
     if isinstance(value, str | int | float) and role:
         return [{"role": role, "content": _text(value)}]
     if isinstance(value, dict) and role:
         value = [value]
     value = _parsed(value)
-    if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise BadRow(f"has no text for the {role}" if role else "has no list of messages")
     return list(map(_message, value))
 
 
-def _message(given: Message) -> Message:
-    message = {key.lower(): value for key, value in given.items()}
+def _message(raw: Message) -> Message:
+    """Normalise one message's role, content, reasoning and tool calls."""
+    message = {key.lower(): value for key, value in raw.items()}
     speaker = str(message.pop("from", None) or message.get("role")).strip().lower()
     if speaker not in _ROLES:
         raise BadRow(
@@ -137,19 +174,25 @@ def _message(given: Message) -> Message:
     if speaker in ("function_call", "tool_call") and content is not None:
         calls, content = _text(content), None
     calls = _parsed(calls)
-    calls = [_call(one) for one in (calls if isinstance(calls, list) else [calls])]
+    calls = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if content is None and not calls and _ROLES[speaker] == "assistant":
         raise BadRow("has a message of the assistant's with no content")
-    kept = {k: v for k, v in message.items() if v is not None and k != "function_call"}
-    kept |= {key: _text(kept[key]) for key in REASONING if isinstance(kept.get(key), list)}
-    kept |= {
+    normalised = {k: v for k, v in message.items() if v is not None and k != "function_call"}
+    normalised |= {
+        key: _text(normalised[key])
+        for key in REASONING_KEYS
+        if isinstance(normalised.get(key), list)
+    }
+    normalised |= {
         "role": _ROLES[speaker],
         "content": None if calls and content is None else _text(content),
     }
-    return kept | {"tool_calls": calls} if calls else kept
+    if calls:
+        normalised["tool_calls"] = calls
+    return normalised
 
 
-def _call(call: Any) -> dict[str, Any]:
+def _tool_call(call: Any) -> dict[str, Any]:
     """Return a tool call in OpenAI's form, but with its arguments as an object."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -166,11 +209,14 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _text(content: Any) -> str:
+    """Return content as a string, whether it is text, a number or a list of text parts."""
     if isinstance(content, list):
         if all(_is_text_part(part) for part in content):
             return "".join(part["text"] for part in content)
-    elif isinstance(content, Decimal | bool):
-        return content.typed if isinstance(content, Decimal) else str(content).lower()
+    elif isinstance(content, TypedFloat):
+        return content.typed
+    elif isinstance(content, bool):
+        return str(content).lower()
     elif not isinstance(content, dict):
         return "" if content is None else str(content)
     raise BadRow("has a message whose content is not text")

@@ -1,16 +1,33 @@
-"""A batch of rows to tokens. This is what the workers do."""
+"""Tokenises batches of rows, in worker processes, and returns the results in order.
+
+`Encoder` turns one batch into arrays. `encode_in_order` runs it in a process pool with a bounded
+number of batches in flight, so memory does not grow with the input.
+"""
 
 import functools
 import itertools
-from collections import Counter
+import multiprocessing
+import os
+import signal
+import threading
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from meshmoe.trainer.data.prepare.batches import Batch, size_of
+from meshmoe.trainer.data.prepare.batches import Batch
 from meshmoe.trainer.data.prepare.conversations import read_conversation
-from meshmoe.trainer.data.prepare.fields import is_marked_bad, parse_json, unread_prose, values
+from meshmoe.trainer.data.prepare.fields import (
+    field_values,
+    has_false_label,
+    parse_json,
+    text_size,
+    unread_prose,
+)
 from meshmoe.trainer.data.prepare.options import BadRow, Options, too_large
 from meshmoe.trainer.data.prepared import ID_TYPES
 from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer
@@ -19,105 +36,221 @@ from meshmoe.trainer.errors import UserError
 if TYPE_CHECKING:
     from meshmoe.trainer.data.prepare.chat import ChatEncoder
 
-EMPTY, BAD = "empty", "bad"
+T = TypeVar("T")
+
+EMPTY, BAD = "empty", "bad"  # keys of the manifest's `counts`
+
+_BATCHES_PER_WORKER = 3  # in flight
+_TOKENS_BEFORE_WORKERS = 30_000
 
 
 @dataclass
 class Encoded:
-    ids: np.ndarray
-    lengths: np.ndarray  # by document
-    labelled: np.ndarray | None  # for conversations
+    """The tokens of one batch."""
+
+    ids: np.ndarray  # of all its documents, concatenated
+    lengths: np.ndarray  # of each document
+    loss_mask: np.ndarray | None  # for conversations
     counts: Counter[str]
-    faults: list[str]
-    stop_tokens: set[int]  # that end the labelled turns
+    errors: list[str]  # a message for each bad row
+    stop_tokens: set[int]  # the ids that end the labelled turns
 
 
 class Encoder:
+    """Tokenises batches of text or of conversations."""
+
     def __init__(self, files: dict[str, bytes], options: Options) -> None:
-        self.options, self.tokenizer = options, Tokenizer(files, options.tokenizer, "--tokenizer")
+        """`files` are the tokenizer's."""
+        self.options = options
+        self.tokenizer = Tokenizer(files, options.tokenizer, "--tokenizer")
         self.dtype = "uint16" if self.tokenizer.size <= 1 << 16 else "uint32"
 
     @functools.cached_property
     def end_token(self) -> int:
-        tokenizer, name, wish = self.tokenizer, self.options.tokenizer, self.options.end_token
-        if (number := tokenizer.end_token if wish is None else tokenizer.id_of(wish)) is not None:
-            return number
-        if wish is None:
+        """The id that ends each document of text."""
+        name, text = self.options.tokenizer, self.options.end_token
+        token_id = self.tokenizer.end_token if text is None else self.tokenizer.id_of(text)
+        if token_id is not None:
+            return token_id
+        if text is None:
             raise UserError(f"{name} names no end-of-text token. Give one with --end-token TEXT.")
-        raise UserError(f"--end-token: {name} has no token '{wish}'.")
+        raise UserError(f"--end-token: {name} has no token '{text}'.")
 
     @functools.cached_property
     def _chat(self) -> "ChatEncoder":
-        from meshmoe.trainer.data.prepare.chat import ChatEncoder
+        from meshmoe.trainer.data.prepare.chat import ChatEncoder  # text needs no Jinja
 
         return ChatEncoder(self.tokenizer, self.options)
 
     def __call__(self, batch: Batch) -> Encoded:
-        counts, faults, documents, chat = Counter[str](), [], [], batch.fields.chat
+        """Tokenise a batch. Without `--skip-bad`, stop at the first bad row."""
+        counts = Counter[str]()
+        documents, errors = self._read_batch(batch, counts)
+        loss_mask, stop_tokens = None, set[int]()
+        if batch.fields.chat:
+            segments: list[tuple[Sequence[int], ...]] = [(chat.ids,) for chat in documents]
+            loss_mask = np.concatenate([np.zeros(0, bool), *(chat.loss_mask for chat in documents)])
+            stop_tokens.update(*(chat.stop_tokens for chat in documents))
+            counts["labelled"] = int(loss_mask.sum())
+        else:
+            segments = self._tokenise_texts(documents)
+        lengths = np.array([sum(map(len, document)) for document in segments], np.int64)
+        flat = itertools.chain.from_iterable(itertools.chain.from_iterable(segments))
+        ids = np.fromiter(flat, ID_TYPES[self.dtype], lengths.sum())
+        counts.update(documents=len(lengths), tokens=len(ids))
+        return Encoded(ids, lengths, loss_mask, counts, errors, stop_tokens)
+
+    def _read_batch(self, batch: Batch, counts: Counter[str]) -> tuple[list[Any], list[str]]:
+        """Return the documents of the good rows, and a message for each bad one."""
+        documents, errors = [], []
         for number, row in batch.rows:
             try:
-                documents += self._documents(batch, number, row, counts)
+                documents += self._read_row(batch, number, row, counts)
                 continue
             except BadRow as error:
-                fault = str(error)
+                problem = str(error)
             except RecursionError:
-                fault = "is nested too deeply"
+                problem = "is nested too deeply"
             except UnicodeEncodeError as error:
-                # In a whole file, the place in the document tells the line.
-                whole = not (batch.is_json or batch.fields.names)
-                number += error.object.count("\n", 0, error.start) * whole
-                fault = "is not UTF-8 text. Save the file as UTF-8"
+                if not (batch.is_json or batch.fields.names):  # plain text: find the exact line
+                    number += error.object.count("\n", 0, error.start)
+                problem = "is not UTF-8 text. Save the file as UTF-8"
             counts[BAD] += 1
-            faults.append(f"{batch.path}, {batch.unit} {number} {fault}.")
+            errors.append(f"{batch.path}, {batch.unit} {number} {problem}.")
             if not self.options.skip_bad:
                 break
-        labelled = None
-        if chat:
-            labelled = np.concatenate([np.zeros(0, bool), *(one.labelled for one in documents)])
-            counts["labelled"] = int(labelled.sum())
-        pieces = [(one.ids,) for one in documents] if chat else self._texts(documents)
-        lengths = np.array([sum(map(len, parts)) for parts in pieces], np.int64)
-        every = itertools.chain.from_iterable(itertools.chain.from_iterable(pieces))
-        ids = np.fromiter(every, ID_TYPES[self.dtype], lengths.sum())
-        counts.update(documents=len(lengths), tokens=len(ids))
-        stop_tokens = {n for one in documents for n in one.stop_tokens} if chat else set()
-        return Encoded(ids, lengths, labelled, counts, faults, stop_tokens)
+        return documents, errors
 
-    def _documents(self, batch: Batch, number: int, row: Any, counts: Counter[str]) -> list[Any]:
-        """Return a row's text, or a conversation's ids and labels."""
+    def _read_row(self, batch: Batch, number: int, row: Any, counts: Counter[str]) -> list[Any]:
+        """Return a row's documents: its text, or its conversation as `EncodedChat`s."""
         if isinstance(row, BadRow):
             raise row
         if batch.is_json:
             row = parse_json(row, chat=batch.fields.chat)
-        found = values(row, batch.fields)
-        if batch.unit == "row" and size_of(found) > self.options.max_document_size:
+        values = field_values(row, batch.fields)
+        # Only Parquet counts rows. The other readers have checked the size already.
+        if batch.unit == "row" and text_size(values) > self.options.max_document_size:
             raise too_large(self.options)
-        if batch.fields.guessed and batch.fields.chat and is_marked_bad(row):
-            raise UserError(
-                f"{batch.path} holds preference rows: the 'label' of {batch.unit} {number} marks "
-                "its answer as bad, and meshmoe has no preference training yet. Take such rows "
-                f"out. If it means something else, add --field {','.join(batch.fields.names)}."
-            )
-        if batch.fields.guessed and (other := unread_prose(row, batch.fields)):
-            read = ",".join(batch.fields.names)
-            raise UserError(
-                f"{batch.path}, {batch.unit} {number} has prose in '{other}', and only {read} "
-                f"would be read. To read just that, add --field {read}. For a prompt and its "
-                "answer, add --field NAME,NAME."
-            )
-        if all(one in (None, []) or (isinstance(one, str) and not one.strip()) for one in found):
+        if batch.fields.guessed:
+            _require_safe_guess(batch, number, row)
+        if all(map(_is_empty, values)):
             counts[EMPTY] += 1
             return []
         if batch.fields.chat:
             return self._chat.encode(read_conversation(row, batch.fields), counts)
-        if type(text := found[0]) is int or isinstance(text, str):
-            (text := str(text)).encode()
+        value = values[0]
+        if type(value) is int or isinstance(value, str):
+            text = str(value)
+            text.encode()  # raises for a lone surrogate, which stands for a byte that is not UTF-8
             return [text]
-        kind = {"list": "a list", "dict": "an object"}.get(type(text).__name__, repr(text))
+        kind = {"list": "a list", "dict": "an object"}.get(type(value).__name__, repr(value))
         raise BadRow(f"has {kind} where its text should be")
 
-    def _texts(self, texts: list[str]) -> list[tuple[Any, ...]]:
-        opening, end = self.tokenizer.opening(), [self.end_token]
+    def _tokenise_texts(self, texts: list[str]) -> list[tuple[Sequence[int], ...]]:
+        """Return each document's ids in segments, which spares a copy of each list."""
+        prefix, end = self.tokenizer.prefix_ids(), [self.end_token]
         if self.options.tokenizer == BYTES:
             return [(text.encode(), end) for text in texts]
-        return [(opening, ids, end) for ids in self.tokenizer.encode_texts(texts)]
+        return [(prefix, ids, end) for ids in self.tokenizer.encode_texts(texts)]
+
+
+def _is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value in (None, [])
+
+
+def _require_safe_guess(batch: Batch, number: int, row: Any) -> None:
+    """Refuse a row which shows that the fields guessed from the first rows are not all there is."""
+    names = ",".join(batch.fields.names)
+    if batch.fields.chat and has_false_label(row):
+        raise UserError(
+            f"{batch.path} holds preference rows: the 'label' of {batch.unit} {number} marks "
+            "its answer as bad, and meshmoe has no preference training yet. Take such rows "
+            f"out. If it means something else, add --field {names}."
+        )
+    if unread := unread_prose(row, batch.fields):
+        raise UserError(
+            f"{batch.path}, {batch.unit} {number} has prose in '{unread}', and only {names} "
+            f"would be read. To read just that, add --field {names}. For a prompt and its "
+            "answer, add --field NAME,NAME."
+        )
+
+
+def encode_in_order(
+    encoder: Encoder, tagged: Iterator[tuple[T, Batch]], workers: int
+) -> Generator[tuple[T, Batch, Encoded], None, None]:
+    """Encode each batch, and yield it with its tag and its result, in the order given.
+
+    The first batches are encoded in this process, so that a small input starts no workers and a
+    wrong option is reported at once.
+    """
+    tokens = 0
+    for tag, batch in tagged:
+        encoded = encoder(batch)
+        yield tag, batch, encoded
+        tokens += len(encoded.ids)
+        if tokens > _TOKENS_BEFORE_WORKERS and workers > 1:
+            yield from _encode_in_pool(encoder, tagged, workers)
+            return
+
+
+def _encode_in_pool(
+    encoder: Encoder, tagged: Iterator[tuple[T, Batch]], workers: int
+) -> Iterator[tuple[T, Batch, Encoded]]:
+    arguments = dict(encoder.tokenizer.files), encoder.options
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, arguments)
+    pending: deque[tuple[T, Batch, Future[Encoded]]] = deque()
+
+    def drain(keep: int) -> Iterator[tuple[T, Batch, Encoded]]:
+        while len(pending) > keep:
+            tag, batch, future = pending.popleft()
+            yield tag, batch, future.result()
+
+    try:
+        while True:
+            try:
+                tag, batch = next(tagged)
+            except StopIteration:
+                break
+            except UserError:  # the batches before an unreadable file are still written
+                yield from drain(0)
+                raise
+            pending.append((tag, batch, _submit(pool, batch)))
+            yield from drain(_BATCHES_PER_WORKER * workers)
+        yield from drain(0)
+    except BrokenProcessPool:
+        raise UserError(
+            "A worker was killed, perhaps for lack of memory. Run this again to resume, with fewer "
+            "--workers or a smaller --max-document-size."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _submit(pool: ProcessPoolExecutor, batch: Batch) -> Future[Encoded]:
+    # A worker spawned here inherits the signal mask, so Ctrl-C cannot interrupt its imports.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return pool.submit(_encode_in_worker, batch)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+
+
+_worker_encoder: Encoder
+
+
+def _start_worker(files: dict[str, bytes], options: Options) -> None:
+    global _worker_encoder
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _worker_encoder = Encoder(files, options)
+
+
+def _exit_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)
+
+
+def _encode_in_worker(batch: Batch) -> Encoded:
+    return _worker_encoder(batch)

@@ -1,5 +1,11 @@
-"""Which of a row's fields hold the text or the conversation."""
+"""Chooses which of a row's fields hold the text or the conversation, and reads them.
 
+Without `--field`, the choice is a guess from the names and values in a file's first rows. A wrong
+guess would drop data in silence, so an ambiguous file is refused, and each later row is checked for
+prose in a field that is not read.
+"""
+
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,20 +18,23 @@ from meshmoe.trainer.errors import UserError, listed
 # In the order of preference. A pair is a prompt and its completion.
 _CHATS = ("messages",), ("conversations",), ("conversation",)
 _PAIRS = (
-    *(("prompt", "completion"), ("prompt", "response")),
-    *(("instruction", "output"), ("instruction", "response")),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("instruction", "output"),
+    ("instruction", "response"),
 )
 _TEXTS = "text", "content", "document", "body"
-# Beside one of these, no other field is the row's whole text, however short their values are.
+# A row with one of these has two parts, so no single field is its text.
 _ANSWERS = "output", "response", "answer", "answers", "completion", "solution", "target"
 CONTEXTS = "input", "context"  # they follow an instruction
 _PROMPTS = "prompt", "instruction", "question", "input", "messages", "conversations", "conversation"
-# Whatever these hold is a part of the row, prose or not.
-_PARTS = re.compile(
+# These hold content rather than metadata, even if it does not look like prose.
+_CONTENT_NAMES = re.compile(
     rf"({'|'.join([*_ANSWERS, *CONTEXTS, *_PROMPTS[:3]])}|reasoning|rationale|explanation|code)s?"
 )
-_LABEL = "label"  # false for an answer that is not to be learnt
-BESIDE_A_CHAT = (
+_LABEL = "label"  # in preference data, false for a bad answer
+# The optional fields of a conversation.
+_CHAT_EXTRAS = (
     *("tools", "functions", "system", "system_prompt", "history"),
     *("chat_template_kwargs", "documents", "reasoning_effort"),
 )
@@ -37,15 +46,15 @@ _PROSE = re.compile(
     rf"|(?<!\S){_WORD},? {_WORD}[.!?](?!\S)"
     r"|\S\S[ \t]*\n\s*\S\S|[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{10}"
 )
-_PROSE_SEARCHED = 2000  # characters of a value
+_SEARCHED_CHARACTERS = 2000  # characters of a value
 
 
-class Number(str):
-    """A JSON number, as it was typed."""
+class TypedNumber(str):
+    """A JSON number in a row of text, kept as it was typed."""
 
 
-class Decimal(float):
-    """In a conversation: a number to a template, and `typed` where it is a message."""
+class TypedFloat(float):
+    """A JSON decimal in a conversation: a float to the template, and `typed` as a message."""
 
     typed: str
 
@@ -54,27 +63,30 @@ class Decimal(float):
 
 
 class Fields(NamedTuple):
-    names: tuple[str, ...]  # none: the row itself is the value
+    """The fields to read from each row of a file."""
+
+    names: tuple[str, ...]  # one field, or a prompt and its completion. Empty: the row itself
     chat: bool
-    guessed: bool = False  # so each row must hold no prose elsewhere
+    guessed: bool = False  # then each row is checked for prose in other fields
 
     @property
     def takes_context(self) -> bool:
         """Whether an `input` or a `context` belongs to the prompt."""
-        return len(self.names) == 2 and (self.guessed or _plain(self.names[0]) == "instruction")
+        return len(self.names) == 2 and (self.guessed or _normalise(self.names[0]) == "instruction")
 
     @property
-    def read(self) -> list[str]:
-        """The names of all top-level fields that are read, in lower case."""
+    def columns(self) -> list[str]:
+        """The normalised names of all the top-level fields that are read."""
         names = [*self.names, *(name.partition(".")[0] for name in self.names)]
         if self.chat:
-            names += *BESIDE_A_CHAT, _LABEL
+            names += *_CHAT_EXTRAS, _LABEL
         if self.takes_context:
             names += CONTEXTS
-        return list(map(_plain, names))
+        return list(map(_normalise, names))
 
 
 def parse_json(text: str, *, chat: bool) -> Any:
+    """Parse a row or a cell. Numbers keep their spelling, so that `1.50` stays `1.50`."""
     try:
         return (_CHAT_JSON if chat else _TEXT_JSON).decode(text)
     except json.JSONDecodeError as error:
@@ -84,43 +96,48 @@ def parse_json(text: str, *, chat: bool) -> Any:
         raise BadRow("is JSON that is too deep, or has a number that is too long") from None
 
 
-_CHAT_JSON = json.JSONDecoder(strict=False, parse_float=Decimal)
-_TEXT_JSON = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number)
+_CHAT_JSON = json.JSONDecoder(strict=False, parse_float=TypedFloat)
+_TEXT_JSON = json.JSONDecoder(strict=False, parse_int=TypedNumber, parse_float=TypedNumber)
 
 
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
     return name.strip().casefold()
 
 
 def is_wanted(name: str, field: str | None) -> bool:
-    usual = [*_TEXTS, *(one for names in (*_CHATS, *_PAIRS) for one in names)]
-    return _plain(name) in (map(_plain, [field, *field.split(",")]) if field else usual)
+    """Return whether a column is named by `--field`, or without that, has a common name."""
+    if field:
+        return _normalise(name) in map(_normalise, [field, *field.split(",")])
+    return _normalise(name) in itertools.chain(_TEXTS, *_CHATS, *_PAIRS)
 
 
-def find(row: Mapping[str, Any], name: str) -> Any:
-    """Raises KeyError. Letter case is no matter, and a dot leads into an object."""
+def find_field(row: Mapping[str, Any], name: str) -> Any:
+    """Return a field's value, or raise KeyError. Case is ignored, and `a.b` looks inside `a`."""
     if name in row:
         return row[name]
-    alike = [key for key in row if _plain(key) == _plain(name)]
-    if len(alike) > 1:
-        raise BadRow(f"has both '{alike[0]}' and '{alike[1]}'. Name one with --field")
+    matches = [key for key in row if _normalise(key) == _normalise(name)]
+    if len(matches) > 1:
+        raise BadRow(f"has both '{matches[0]}' and '{matches[1]}'. Name one with --field")
+    if matches:
+        return row[matches[0]]
     outer, dot, inner = name.partition(".")
-    if not alike and dot and isinstance(within := find(row, outer), dict):
-        return find(within, inner)
-    return row[alike[0] if alike else name]
+    if dot and isinstance(nested := find_field(row, outer), dict):
+        return find_field(nested, inner)
+    raise KeyError(name)
 
 
-def values(row: Any, fields: Fields) -> list[Any]:
+def field_values(row: Any, fields: Fields) -> list[Any]:
+    """Return the value of each chosen field, or the row itself if it has no fields."""
     if isinstance(row, dict) != bool(fields.names):
         raise BadRow("is not an object" if fields.names else "is an object, unlike the first rows")
     try:
-        return [find(row, name) for name in fields.names] or [row]
+        return [find_field(row, name) for name in fields.names] or [row]
     except KeyError as error:
         raise BadRow(f"has no '{error.args[0]}', only {listed(row) or 'an empty object'}") from None
 
 
 def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Fields:
-    """`sample` holds a file's first rows."""
+    """Choose the fields from `--field`, or guess them from `sample`, a file's first rows."""
     rows = [row for row in sample if isinstance(row, dict)]
     if not rows:
         if field is not None and sample:
@@ -131,15 +148,15 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
         found = []
         for row in rows:
             try:
-                found.append(find(row, name))
+                found.append(find_field(row, name))
             except KeyError:
                 continue
             except BadRow as error:
                 raise UserError(f"{path} {error}.") from None
         return found
 
-    every = list(dict.fromkeys(name for row in rows for name in row))
-    if len(sample) == 1 and (inner := _holder_of_rows(rows[0], field)):
+    all_names = list(dict.fromkeys(name for row in rows for name in row))
+    if len(sample) == 1 and (inner := _wrapped_rows_key(rows[0], field)):
         raise UserError(
             f"{path} is one object, with rows inside '{inner}'. Save those as an array, or as JSON "
             f"Lines: jq -c '.{inner}[]' does."
@@ -147,31 +164,32 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
     if field is not None:
         names = (field,) if column(field) else tuple(field.split(",", 1))
         if missing := [name for name in names if not column(name)]:
-            raise UserError(f"{path} has no field '{missing[0]}', only {listed(every)}.")
+            raise UserError(f"{path} has no field '{missing[0]}', only {listed(all_names)}.")
         return Fields(names, len(names) > 1 or any(map(_is_chat, column(names[0]))))
     _refuse_preferences(path, column)
     for names in (*_CHATS, *_PAIRS):
         if all(map(column, names)) and (len(names) > 1 or any(map(_is_chat, column(names[0])))):
             return Fields(names, chat=True, guessed=True)
-    strings = {name: [v for v in column(name) if _is_words(v)] for name in every}
-    prose = [n for n, found in strings.items() if 2 * sum(" " in v for v in found) > len(rows)]
-    usual = [name for name in _TEXTS if column(name)]
-    answers = [name for name in _ANSWERS if any(one not in (None, "") for one in column(name))]
-    if (
-        "text" not in usual
-        and any(strings[name] for name in every if _plain(name) not in answers[:1])
-        and answers
-    ):
-        usual, prose = [], every
-    for fitting in (usual[:1] * ("text" in usual), usual, prose, [n for n in every if strings[n]]):
-        if len(fitting) == 1:
-            return Fields((fitting[0],), chat=False, guessed=True)
-        if fitting:
-            break
+    candidates = _text_candidates(all_names, column, len(rows))
+    if len(candidates) == 1:
+        return Fields((candidates[0],), chat=False, guessed=True)
     raise UserError(
-        f"{path} has the fields {listed(every)}, and it is not clear which is the text. Name it "
-        "with --field NAME, or a prompt and its answer with --field NAME,NAME."
+        f"{path} has the fields {listed(all_names)}, and it is not clear which is the text. "
+        "Name it with --field NAME, or a prompt and its answer with --field NAME,NAME."
     )
+
+
+def _text_candidates(names: list[str], column: Callable[[str], list[Any]], rows: int) -> list[str]:
+    """Return the fields that could be the text, by the first rule that finds any."""
+    if column("text"):
+        return ["text"]
+    strings = {name: list(filter(_has_letters, column(name))) for name in names}
+    answers = [name for name in _ANSWERS if any(value not in (None, "") for value in column(name))]
+    if answers and any(strings[name] for name in names if _normalise(name) != answers[0]):
+        return names  # a question with its answer, under names that we do not know as a pair
+    common = [name for name in _TEXTS if column(name)]
+    prose = [name for name in names if 2 * sum(" " in text for text in strings[name]) > rows]
+    return common or prose or [name for name in names if strings[name]]
 
 
 def _refuse_preferences(path: Path, column: Callable[[str], list[Any]]) -> None:
@@ -185,72 +203,102 @@ def _refuse_preferences(path: Path, column: Callable[[str], list[Any]]) -> None:
             )
 
 
-def texts_in(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield every string in a JSON value, except the keys."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(inner)
+            yield from strings_in(inner)
 
 
-def one_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for any of these literal texts. The longest wins."""
+def map_strings(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+    """Return a copy of a JSON value with each string changed, and with `keys`, each key too."""
+    if isinstance(value, dict):
+        return {
+            change(key) if keys else key: map_strings(inner, change, keys=keys)
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [map_strings(inner, change, keys=keys) for inner in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def text_size(value: Any) -> int:
+    """Return the total length of the strings in a JSON value."""
+    if isinstance(value, dict | list):
+        return sum(map(text_size, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def literal_pattern(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of these literal texts, preferring the longest."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def is_prose(text: str) -> bool:
-    return bool(_PROSE.search(text, 0, _PROSE_SEARCHED))
+    """Return whether a string looks like natural language rather than an id, a URL or a tag."""
+    return bool(_PROSE.search(text, 0, _SEARCHED_CHARACTERS))
 
 
-def is_marked_bad(row: Mapping[str, Any]) -> bool:
-    labels = (value for name, value in row.items() if _plain(name) == _LABEL)
+def has_false_label(row: Mapping[str, Any]) -> bool:
+    """Return whether the row has a false `label`, as KTO's preference data does."""
+    labels = (value for name, value in row.items() if _normalise(name) == _LABEL)
     return any(str(value).lower() in ("false", "0") for value in labels)
 
 
 def unread_prose(row: Mapping[str, Any], fields: Fields) -> str | None:
     """Return a field whose prose would be lost. One that repeats what is read loses nothing."""
-    read = fields.read
+    columns = fields.columns
     for name, value in row.items():
-        if _plain(name) in read:
+        if _normalise(name) in columns:
             continue
-        for text in texts_in(value):
-            if is_prose(text) or (text.strip() and _PARTS.fullmatch(_plain(name))):
-                kept = [*texts_in([one for key, one in row.items() if _plain(key) in read])]
-                if not any(text.strip() in one for one in kept) and not (
-                    _plain(name) == "text" and fields.chat and _is_formatted(text, row, fields)
-                ):
-                    return name
+        for text in strings_in(value):
+            if not (
+                is_prose(text) or (text.strip() and _CONTENT_NAMES.fullmatch(_normalise(name)))
+            ):
+                continue
+            read = strings_in([inner for key, inner in row.items() if _normalise(key) in columns])
+            if any(text.strip() in other for other in read):
+                continue
+            if _normalise(name) == "text" and fields.chat and _is_formatted(text, row, fields):
+                continue
+            return name
     return None
 
 
 def _is_formatted(text: str, row: Mapping[str, Any], fields: Fields) -> bool:
-    """Return whether `text` is the same conversation in some template, as Alpaca's is."""
-    said = values(row, fields)
-    if isinstance(said[0], list):
-        said = [one.get("content", one.get("value")) for one in said[0] if isinstance(one, dict)]
-    return all(one.strip() in text for one in texts_in(said))
+    """Return whether `text` is just the row's conversation in some template, as in Alpaca."""
+    contents = field_values(row, fields)
+    if isinstance(contents[0], list):
+        contents = [
+            turn.get("content", turn.get("value")) for turn in contents[0] if isinstance(turn, dict)
+        ]
+    return all(content.strip() in text for content in strings_in(contents))
 
 
-def _holder_of_rows(row: Mapping[str, Any], field: str | None) -> str | None:
-    """The key of a list of objects, in a row that has no text of its own."""
+def _wrapped_rows_key(row: Mapping[str, Any], field: str | None) -> str | None:
+    """Return the key of a list of rows, if the object only wraps such a list."""
     if any(is_wanted(name, field) and not _are_rows(value) for name, value in row.items()):
         return None
-    asked = _plain(field.partition(".")[0]) if field else None
-    return next((k for k, v in row.items() if _are_rows(v) and asked in (None, _plain(k))), None)
+    asked = _normalise(field.partition(".")[0]) if field else None
+    return next(
+        (k for k, v in row.items() if _are_rows(v) and asked in (None, _normalise(k))), None
+    )
 
 
 def _are_rows(value: Any) -> bool:
-    filled = isinstance(value, list) and any(isinstance(one, dict) for one in value)
-    return filled and not _is_chat(value)
+    has_objects = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+    return has_objects and not _is_chat(value)
 
 
-def _is_words(value: Any) -> bool:
+def _has_letters(value: Any) -> bool:
     return type(value) is str and any(letter.isalpha() for letter in value)
 
 
 def _is_chat(value: Any) -> bool:
-    """A table's cell holds one as JSON."""
+    """Return whether a value is a list of messages, or a table cell that holds one as JSON."""
     if isinstance(value, str) and value.lstrip().startswith("[{"):
         return '"role"' in value or '"from"' in value
-    objects = (one for one in value if isinstance(one, dict)) if isinstance(value, list) else ()
-    return any({"role", "from"} & {*map(_plain, one)} for one in objects)
+    objects = (item for item in value if isinstance(item, dict)) if isinstance(value, list) else ()
+    return any({"role", "from"} & {*map(_normalise, item)} for item in objects)

@@ -1,4 +1,4 @@
-"""What decides the tokens of a prepared corpus."""
+"""The options that determine a prepared corpus, and the error for a row that cannot be used."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,23 +9,26 @@ Split = Literal["file", "paragraph", "line"]
 
 @dataclass(frozen=True)
 class Options:
+    """The command's flags. Their names and order are hashed into a corpus's `recipe`."""
+
     tokenizer: str
     field: str | None = None
     format: Format | None = None
     split: Split = "file"
     plain_quotes: bool = False
     end_token: str | None = None
-    chat_template: str | None = None  # its text
-    template_file: str | None = None  # for messages
+    chat_template: str | None = None  # the template's source
+    template_file: str | None = None  # its path, for messages
     shard_tokens: int = 100_000_000
-    max_document_size: int = 16_000_000  # characters
+    max_document_size: int = 16_000_000  # in characters
     skip_bad: bool = False
 
 
 class BadRow(Exception):
-    """Its text follows "FILE, line N". `--skip-bad` passes over such a row."""
+    """A row that `--skip-bad` can skip. The message completes a sentence after "FILE, line N"."""
 
 
 def too_large(options: Options) -> BadRow:
+    """Return the error for a row that exceeds `--max-document-size`."""
     size = options.max_document_size
     return BadRow(f"holds a document of more than {size:,} characters (--max-document-size)")

@@ -1,4 +1,9 @@
-"""Writes a corpus a shard at a time, so that a killed command loses one shard at most."""
+"""Writes a corpus shard by shard, so that a killed command loses one shard at most.
+
+After each shard, `unfinished.json` records how far the inputs have been read, with a digest of the
+options and of those inputs. A later command keeps the shards whose digest still matches, and
+continues after them. The manifest is written last, and marks the corpus as finished.
+"""
 
 import contextlib
 import hashlib
@@ -25,7 +30,7 @@ from meshmoe.trainer.data.prepared import Kind, Manifest, Shard, TokenizerRecord
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import LOCK, replace_file
 
-Place = tuple[int, int]  # a file's number, and how many of its batches are done
+Cursor = tuple[int, int]  # a file's index, and how many of its batches are done
 
 _SUFFIXES = prepared.IDS, prepared.OFFSETS, prepared.LABELS, prepared.CHECKSUMS
 _SHARD_FILE = re.compile(rf"\d+({'|'.join(map(re.escape, _SUFFIXES))})")
@@ -36,29 +41,41 @@ def _digest(*values: Any) -> str:
 
 
 class Recipe:
-    """Tells whether what is on disk came from this command and these very files."""
+    """Digests that tell whether what is on disk came from these options and these files."""
 
-    def __init__(self, files: Sequence[Path], options: Options, kept: Mapping[str, bytes]) -> None:
-        # Neither limit changes a shard for which no row was skipped.
-        loose = replace(options, skip_bad=False, max_document_size=0)
-        settings = {key: value for key, value in asdict(loose).items() if key != "template_file"}
-        self.command = _digest(settings, sorted(kept.items()), [f.resolve() for f in files])
+    def __init__(
+        self, files: Sequence[Path], options: Options, tokenizer_files: Mapping[str, bytes]
+    ) -> None:
+        # The limits are left out, so that adding --skip-bad after an error keeps earlier shards.
+        without_limits = replace(options, skip_bad=False, max_document_size=0)
+        settings = {
+            key: value for key, value in asdict(without_limits).items() if key != "template_file"
+        }
+        self.command = _digest(
+            settings, sorted(tokenizer_files.items()), [f.resolve() for f in files]
+        )
         self._limits = options.skip_bad, options.max_document_size
         stamps = ((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
+        # For each file, a digest of the command and of the files up to it.
         self._up_to = list(itertools.accumulate(stamps, _digest, initial=self.command))[1:]
 
-    def of(self, file: int, counts: Mapping[str, int]) -> str:
-        """Of all that is made from the files up to this one."""
+    def digest(self, file: int, counts: Mapping[str, int]) -> str:
+        """Return the digest for output made from the files up to index `file`.
+
+        The limits count only if a row was skipped.
+        """
         return _digest(self._up_to[file], counts.get(BAD) and self._limits)
 
 
 @dataclass(frozen=True)
-class _Done:
+class _FinishedShard:
+    """A finished shard, and the state from which the next one continues."""
+
     shard: Shard
     kind: Kind
-    place: Place
+    place: Cursor
     recipe: str
-    # From the first shard on.
+    # Totals, from the first shard on.
     counts: dict[str, int]
     crc32: int
     stop_tokens: list[int]
@@ -66,12 +83,17 @@ class _Done:
 
 @dataclass(frozen=True)
 class _Unfinished:
+    """The contents of `unfinished.json`."""
+
     command: str
-    done: list[_Done]
+    done: list[_FinishedShard]
 
 
 def already_prepared(folder: Path, recipe: Recipe) -> Manifest | None:
-    """Refuses a folder that holds anything else."""
+    """Return the manifest if the folder holds this recipe's finished corpus.
+
+    Return None if it is empty or unfinished, and refuse a folder that holds anything else.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--out: {folder} is a file. Give a folder.")
     names = {path.name for path in folder.glob("[!.]*")}
@@ -80,7 +102,7 @@ def already_prepared(folder: Path, recipe: Recipe) -> Manifest | None:
     if prepared.MANIFEST not in names:
         raise UserError(f"--out: {folder} is not empty. Choose a new folder.")
     manifest = prepared.read_manifest("--out", folder)
-    if manifest.recipe != recipe.of(-1, manifest.counts):
+    if manifest.recipe != recipe.digest(-1, manifest.counts):
         raise UserError(
             f"--out: {folder} holds a corpus made from other files or settings. Choose a new "
             "folder, or delete that one."
@@ -90,26 +112,32 @@ def already_prepared(folder: Path, recipe: Recipe) -> Manifest | None:
 
 
 class Writer:
+    """Appends encoded batches to shards. The caller must hold the folder's lock."""
+
     def __init__(self, folder: Path, recipe: Recipe, dtype: str, shard_tokens: int) -> None:
-        """Takes over the whole shards that are there. The caller holds the folder's lock."""
-        self._folder, self._recipe, self._dtype, self._size = folder, recipe, dtype, shard_tokens
-        self.done = self._whole_shards()
-        last = self.done[-1] if self.done else None
-        self.place: Place = last.place if last else (0, 0)
-        self.kind: Kind | None = last.kind if last else None
-        self.counts = Counter(last.counts if last else {})
-        self._crc32, self._stop_tokens = (last.crc32, {*last.stop_tokens}) if last else (0, set())
-        self._open: dict[str, IO[bytes]] = {}
+        """Keep the usable shards of an earlier attempt, and delete the rest of its output."""
+        self._folder, self._recipe = folder, recipe
+        self._dtype, self._shard_tokens = dtype, shard_tokens
+        self.finished = self._usable_shards()
+        self.cursor: Cursor = (0, 0)
+        self.kind: Kind | None = None
+        self.counts, self._crc32, self._stop_tokens = Counter[str](), 0, set[int]()
+        if self.finished:
+            last = self.finished[-1]
+            self.cursor, self.kind, self.counts = last.place, last.kind, Counter(last.counts)
+            self._crc32, self._stop_tokens = last.crc32, set(last.stop_tokens)
+        self._files: dict[str, IO[bytes]] = {}
         self._checksums: dict[str, BlockChecksums] = {}
-        self._documents = self._tokens = 0
-        self._note_progress()
-        kept = {one.shard.name for one in self.done}
+        self._documents = self._tokens = 0  # in the current shard
+        self._save_progress()
+        kept_shards = {entry.shard.name for entry in self.finished}
         for path in folder.iterdir():
-            stale = _SHARD_FILE.fullmatch(path.name) and path.stem not in kept
+            stale = _SHARD_FILE.fullmatch(path.name) and path.stem not in kept_shards
             if stale or path.name in (prepared.MANIFEST, *hub.TOKENIZER_FILES):
                 path.unlink()
 
-    def _whole_shards(self) -> list[_Done]:
+    def _usable_shards(self) -> list[_FinishedShard]:
+        """Return the leading shards of an earlier attempt that are intact and still current."""
         try:
             text = (self._folder / prepared.UNFINISHED).read_bytes()
             earlier = TypeAdapter(_Unfinished).validate_json(text)
@@ -121,20 +149,21 @@ class Writer:
                 "that command again, choose a new folder, or delete that one."
             )
 
-        def holds(one: _Done) -> bool:
-            sizes = prepared.file_sizes(one.shard, one.kind, self._dtype, prepared.FORMAT)
-            whole = not prepared.find_fault(self._folder, one.shard, sizes)
-            return whole and one.recipe == self._recipe.of(one.place[0], one.counts)
+        def is_usable(entry: _FinishedShard) -> bool:
+            sizes = prepared.file_sizes(entry.shard, entry.kind, self._dtype, prepared.FORMAT)
+            intact = not prepared.find_fault(self._folder, entry.shard, sizes)
+            return intact and entry.recipe == self._recipe.digest(entry.place[0], entry.counts)
 
-        return list(itertools.takewhile(holds, earlier.done))
+        return list(itertools.takewhile(is_usable, earlier.done))
 
-    def _note_progress(self) -> None:
-        state = asdict(_Unfinished(self._recipe.command, self.done))
+    def _save_progress(self) -> None:
+        state = asdict(_Unfinished(self._recipe.command, self.finished))
         replace_file(self._folder / prepared.UNFINISHED, json.dumps(state).encode())
 
-    def add(self, encoded: Encoded, place: Place) -> None:
+    def add(self, encoded: Encoded, cursor: Cursor) -> None:
+        """Append the batch that ends at `cursor`, and end the shard if it is full."""
         self.counts += encoded.counts
-        self.place = place
+        self.cursor = cursor
         if not len(encoded.lengths):
             return
         ends = self._tokens + encoded.lengths.cumsum()
@@ -143,48 +172,49 @@ class Writer:
         self._stop_tokens |= encoded.stop_tokens
         offsets = ends if self._documents else np.append(0, ends)
         self._write(prepared.OFFSETS, offsets.astype(prepared.OFFSET_TYPE))
-        if encoded.labelled is not None:
-            self._write(prepared.LABELS, encoded.labelled)
+        if encoded.loss_mask is not None:
+            self._write(prepared.LABELS, encoded.loss_mask)
         self._documents, self._tokens = self._documents + len(ends), int(ends[-1])
-        if self._tokens >= self._size:
+        if self._tokens >= self._shard_tokens:
             self._end_shard()
 
     def _write(self, suffix: str, array: np.ndarray) -> None:
-        if suffix not in self._open:
-            self._open[suffix] = (self._folder / f"{len(self.done):05d}{suffix}").open("wb")
+        if suffix not in self._files:
+            self._files[suffix] = (self._folder / f"{len(self.finished):05d}{suffix}").open("wb")
             self._checksums[suffix] = BlockChecksums()
-        self._open[suffix].write(array.data)
+        self._files[suffix].write(array.data)
         self._checksums[suffix].add(array.data)
 
     def _end_shard(self) -> None:
         assert self.kind is not None
-        checksums = [self._checksums[suffix].array() for suffix in self._open]
+        checksums = [self._checksums[suffix].array() for suffix in self._files]
         self._write(prepared.CHECKSUMS, np.concatenate(checksums))
-        for file in self._open.values():
+        for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
         self.close()
-        shard = Shard(f"{len(self.done):05d}", self._documents, self._tokens)
-        recipe = self._recipe.of(self.place[0], self.counts)
+        shard = Shard(f"{len(self.finished):05d}", self._documents, self._tokens)
+        recipe = self._recipe.digest(self.cursor[0], self.counts)
         totals = dict(self.counts), self._crc32, sorted(self._stop_tokens)
-        self.done.append(_Done(shard, self.kind, self.place, recipe, *totals))
+        self.finished.append(_FinishedShard(shard, self.kind, self.cursor, recipe, *totals))
         self._documents = self._tokens = 0
-        self._note_progress()
+        self._save_progress()
 
-    def finish(self, tokenizer: TokenizerRecord, kept: Mapping[str, bytes]) -> Manifest:
+    def finish(self, tokenizer: TokenizerRecord, tokenizer_files: Mapping[str, bytes]) -> Manifest:
+        """Write the last shard, the tokenizer's files and then the manifest."""
         if self._documents:
             self._end_shard()
-        for name, content in kept.items():
+        for name, content in tokenizer_files.items():
             replace_file(self._folder / name, content)
-        last = self.done[-1]
+        last = self.finished[-1]
         manifest = Manifest(
             prepared.FORMAT,
             last.kind,
             self._dtype,  # type: ignore[arg-type]
             tokenizer,
-            shards=[one.shard for one in self.done],
+            shards=[entry.shard for entry in self.finished],
             counts=dict(sorted(self.counts.items())),
-            recipe=self._recipe.of(-1, self.counts),
+            recipe=self._recipe.digest(-1, self.counts),
             crc32=last.crc32,
             stop_tokens=last.stop_tokens if last.kind == "chat" else None,
         )
@@ -195,6 +225,7 @@ class Writer:
         return manifest
 
     def close(self) -> None:
-        while self._open:
-            with contextlib.suppress(OSError):  # what matters has been flushed
-                self._open.popitem()[1].close()
+        """Close the current shard's files."""
+        while self._files:
+            with contextlib.suppress(OSError):  # a finished shard has been flushed already
+                self._files.popitem()[1].close()

@@ -1,4 +1,4 @@
-"""What `meshmoe prepare` prints: samples, and the counts at its end."""
+"""Formats what `meshmoe prepare` shows: sample documents for `--show`, and the final summary."""
 
 import itertools
 import shlex
@@ -13,43 +13,54 @@ from meshmoe.trainer.data import prepared
 from meshmoe.trainer.data.packing import Packing
 from meshmoe.trainer.data.prepare.chat import SPELLS_A_TOKEN, SPLIT
 from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, Encoder
-from meshmoe.trainer.data.prepare.run import batches_from, require_good_rows
+from meshmoe.trainer.data.prepare.run import batches_from, name_inputs, require_good_rows
 from meshmoe.trainer.data.prepared import Manifest
+from meshmoe.trainer.data.tokenizer import Tokenizer
 from meshmoe.trainer.errors import UserError
 
-_MOST_SHOWN = 1000  # tokens of a text, all of which are labels
-_USUAL_LENGTHS = [1 << power for power in range(7, 14)]
+_MAX_SHOWN_TOKENS = 1000  # of a text. A conversation is shown in full.
+_COMMON_SEQ_LENGTHS = [1 << power for power in range(7, 14)]
 
 
 def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
-    """Each document as its tokens spell it, with its labels in brackets."""
+    """Yield each document, decoded from its tokens, with its labels in brackets."""
     number = 0
-    opening, closing = "⟦⟧" if sys.stdout.encoding.lower().startswith("utf") else ("[[", "]]")
     for _, batch in batches_from(files, encoder.options):
-        require_good_rows(encoded := encoder(batch), encoder.options)
+        encoded = encoder(batch)
+        require_good_rows(encoded, encoder.options)
         for start, stop in itertools.pairwise([0, *encoded.lengths.cumsum()]):
-            ids, rest = encoded.ids[start:stop].tolist(), ""
-            if encoded.labelled is None:
-                labelled, rest = [True] * len(ids), " ..." * (len(ids) > _MOST_SHOWN)
+            ids = encoded.ids[start:stop].tolist()
+            if encoded.loss_mask is None:
+                loss_mask, shown = [True] * len(ids), ids[:_MAX_SHOWN_TOKENS]
             else:
-                labelled = encoded.labelled[start:stop].tolist()
-            pairs = list(zip(ids, labelled, strict=True))[: _MOST_SHOWN if rest else None]
-            text = "".join(
-                f"{opening * label}{encoder.tokenizer.decode([n for n, _ in run])}{closing * label}"
-                for label, run in itertools.groupby(pairs, lambda pair: pair[1])
-            )
-            counts = f"{len(ids):,} tokens, {sum(labelled):,} labelled"
-            yield f"--- {(number := number + 1)}, of {batch.path}: {counts}\n{text}{rest}\n"
+                loss_mask, shown = encoded.loss_mask[start:stop].tolist(), ids
+            text = _bracket_labels(encoder.tokenizer, shown, loss_mask)
+            if len(shown) < len(ids):
+                text += " ..."
+            number += 1
+            counts = f"{len(ids):,} tokens, {sum(loss_mask):,} labelled"
+            yield f"--- {number}, of {batch.path}: {counts}\n{text}\n"
     if not number:
-        raise UserError(f"There is no document in {files[0]}{' ...' * (len(files) > 1)}.")
+        raise UserError(f"There is no document in {name_inputs(files)}.")
 
 
-def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[str]:
-    counts, chat, shards = Counter(manifest.counts), manifest.kind == "chat", len(manifest.shards)
-    labelled = f" ({counts['labelled']:,} labelled)" * chat
+def _bracket_labels(tokenizer: Tokenizer, ids: list[int], loss_mask: list[bool]) -> str:
+    opening, closing = "⟦⟧" if sys.stdout.encoding.lower().startswith("utf") else ("[[", "]]")
+    parts = []
+    for is_label, run in itertools.groupby(zip(ids, loss_mask, strict=False), lambda pair: pair[1]):
+        text = tokenizer.decode([token_id for token_id, _ in run])
+        parts.append(f"{opening}{text}{closing}" if is_label else text)
+    return "".join(parts)
+
+
+def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[str]:
+    """Yield the lines that say what was written, what was skipped, and how to train on it."""
+    counts, is_chat = Counter(manifest.counts), manifest.kind == "chat"
+    labelled = f" ({counts['labelled']:,} labelled)" if is_chat else ""
+    shards = "1 shard" if len(manifest.shards) == 1 else f"{len(manifest.shards)} shards"
     yield (
-        f"wrote    {counts['documents']:,} documents, {counts['tokens']:,} tokens{labelled}, in "
-        f"{shards} shard{'s' * (shards > 1)}"
+        f"wrote    {counts['documents']:,} documents, {counts['tokens']:,} tokens{labelled}, "
+        f"in {shards}"
     )
     empty, bad = counts[EMPTY], counts[BAD]
     yield f"skipped  {empty + bad:,} rows: {empty:,} empty, {bad:,} bad"
@@ -58,19 +69,25 @@ def closing_lines(manifest: Manifest, out: Path, seq_length: int | None) -> Iter
     if count := counts[SPLIT]:
         yield (
             f"note     {count:,} conversations became several documents, as the template writes "
-            "an earlier turn otherwise than the model would"
+            "an earlier turn differently from how the model would generate it"
         )
     if manifest.format < prepared.FORMAT:
         yield f"note     this is format {manifest.format}. Prepare into a new folder for checksums"
-    if seq_length and not chat:
+    if seq_length and not is_chat:
         yield "note     --seq-length does nothing here: text fills rows of any length"
-    if chat:
-        lengths = Counter[int]()
-        for shard in manifest.shards:
-            edges = np.fromfile(out / (shard.name + prepared.OFFSETS), prepared.OFFSET_TYPE)
-            lengths.update(np.diff(edges).tolist())
-        enough = sum(room < max(lengths) for room in _USUAL_LENGTHS)
-        for room in [seq_length] if seq_length else _USUAL_LENGTHS[: enough + 1][-3:]:
-            yield f"packs    {Packing(lengths, room)}"
-    length = f" train.seq_length={seq_length}" if chat and seq_length else ""
+    if is_chat:
+        yield from (f"packs    {packing}" for packing in _packings(manifest, out, seq_length))
+    length = f" train.seq_length={seq_length}" if is_chat and seq_length else ""
     yield f"next     meshmoe train data=tokens {shlex.quote(f'data.path={out}')}{length}"
+
+
+def _packings(manifest: Manifest, out: Path, seq_length: int | None) -> list[Packing]:
+    """Pack at `seq_length`, or at three common lengths up to the first that fits everything."""
+    histogram = Counter[int]()
+    for shard in manifest.shards:
+        offsets = np.fromfile(out / (shard.name + prepared.OFFSETS), prepared.OFFSET_TYPE)
+        histogram.update(np.diff(offsets).tolist())
+    if seq_length:
+        return [Packing(histogram, seq_length)]
+    too_short = [length for length in _COMMON_SEQ_LENGTHS if length < max(histogram)]
+    return [Packing(histogram, length) for length in _COMMON_SEQ_LENGTHS[: len(too_short) + 1][-3:]]

@@ -1,43 +1,33 @@
-"""From the input files to a whole corpus."""
+"""Runs `meshmoe prepare`: reads the input files, tokenises their rows and writes the corpus."""
 
 import contextlib
 import itertools
-import sys
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from meshmoe.trainer.data.prepare.batches import Batch, read_batches
-from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, Encoded, Encoder
+from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, Encoded, Encoder, encode_in_order
 from meshmoe.trainer.data.prepare.inputs import reading
 from meshmoe.trainer.data.prepare.options import Options
-from meshmoe.trainer.data.prepare.output import Place, Recipe, Writer, already_prepared
-from meshmoe.trainer.data.prepare.workers import encode_in_order
+from meshmoe.trainer.data.prepare.output import Cursor, Recipe, Writer, already_prepared
 from meshmoe.trainer.data.prepared import Kind, Manifest, TokenizerRecord
 from meshmoe.trainer.display import human
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import locked, writing_to
 
-_MOST_FAULTS_SHOWN = 10
+logger = logging.getLogger(__name__)
+
+_MAX_SHOWN_ERRORS = 10
 _SECONDS_BETWEEN_LINES = 30
 
 
-def batches_from(
-    files: Sequence[Path], options: Options, place: Place = (0, 0)
-) -> Iterator[tuple[Place, Batch]]:
-    """What is before `place` in its file is read again, but not tokenised."""
-    for number in range(place[0], len(files)):
-        batches = enumerate(read_batches(files[number], options), 1)
-        for count, batch in itertools.islice(batches, place[1] * (number == place[0]), None):
-            yield (number, count), batch
-
-
-def require_good_rows(encoded: Encoded, options: Options) -> None:
-    if encoded.faults and not options.skip_bad:
-        raise UserError(f"{encoded.faults[0]}\nMend it, or add --skip-bad to pass over such rows.")
-
-
 def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) -> Manifest:
+    """Write the corpus to `out`, resuming an earlier attempt, and return its manifest.
+
+    If `out` already holds the finished corpus, nothing is written.
+    """
     options, tokenizer = encoder.options, encoder.tokenizer
     with reading(files[0]):
         recipe = Recipe(files, options, tokenizer.files)
@@ -45,76 +35,107 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
         if not already_prepared(out, recipe):
             out.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(out, "--out", "a command"))
-        if manifest := already_prepared(out, recipe):  # another command may have held the lock
-            print(f"{out} is already prepared from these files.")
+        # Check again, because another command may have finished while this one waited for the lock.
+        if manifest := already_prepared(out, recipe):
+            logger.info("%s is already prepared from these files.", out)
             return manifest
         writer = Writer(out, recipe, encoder.dtype, options.shard_tokens)
         stack.callback(writer.close)
-        if writer.done:
-            print(f"resumes  after {len(writer.done)} whole shards", flush=True)
-        _fill(writer, files, encoder, workers)
+        if writer.finished:
+            logger.info("resumes  after %d complete shards", len(writer.finished))
+        _write_documents(writer, files, encoder, workers)
         if not writer.counts["documents"]:
             skipped = f"{writer.counts[EMPTY]:,} rows are empty and {writer.counts[BAD]:,} are bad"
-            raise UserError(
-                f"There is no document in {files[0]}{' ...' * (len(files) > 1)}: {skipped}."
-            )
+            raise UserError(f"There is no document in {name_inputs(files)}: {skipped}.")
         end = encoder.end_token if writer.kind == "text" else None
         record = TokenizerRecord(options.tokenizer, tokenizer.fingerprint, tokenizer.size, end)
         return writer.finish(record, tokenizer.files)
 
 
-def _fill(writer: Writer, files: Sequence[Path], encoder: Encoder, workers: int) -> None:
-    options, told = encoder.options, set()
-    before = [0, *itertools.accumulate(file.stat().st_size for file in files)]
-    results = encode_in_order(encoder, batches_from(files, options, writer.place), workers)
-    with _progress(before[-1]) as advance, contextlib.closing(results):
-        for place, batch, encoded in results:
+def batches_from(
+    files: Sequence[Path], options: Options, start: Cursor = (0, 0)
+) -> Iterator[tuple[Cursor, Batch]]:
+    """Yield the batches after `start`, each with the cursor that follows it.
+
+    A compressed file cannot seek, so the earlier batches of the first file are read and dropped.
+    """
+    first_file, batches_done = start
+    for index in range(first_file, len(files)):
+        for count, batch in enumerate(read_batches(files[index], options), 1):
+            if index > first_file or count > batches_done:
+                yield (index, count), batch
+
+
+def require_good_rows(encoded: Encoded, options: Options) -> None:
+    """Raise the first bad row's error, unless `--skip-bad` is set."""
+    if encoded.errors and not options.skip_bad:
+        raise UserError(f"{encoded.errors[0]}\nFix it, or add --skip-bad to skip such rows.")
+
+
+def name_inputs(files: Sequence[Path]) -> str:
+    """Name the input files in a message, by the first of them."""
+    return f"{files[0]} ..." if len(files) > 1 else str(files[0])
+
+
+def _write_documents(writer: Writer, files: Sequence[Path], encoder: Encoder, workers: int) -> None:
+    options, announced_fields = encoder.options, set()
+    file_offsets = [0, *itertools.accumulate(file.stat().st_size for file in files)]
+    results = encode_in_order(encoder, batches_from(files, options, writer.cursor), workers)
+    with _progress(file_offsets[-1]) as advance, contextlib.closing(results):
+        for cursor, batch, encoded in results:
             require_good_rows(encoded, options)
-            for fault in encoded.faults[: max(0, _MOST_FAULTS_SHOWN - writer.counts[BAD])]:
-                print(f"warning: skipped: {fault}", file=sys.stderr)
+            for error in encoded.errors[: max(0, _MAX_SHOWN_ERRORS - writer.counts[BAD])]:
+                logger.warning("skipped: %s", error)
             if len(encoded.lengths):
-                writer.kind = _settle_kind(writer.kind, batch, options)
-            if batch.fields.names and batch.fields.names not in told:
-                told.add(batch.fields.names)
-                print(
-                    f"reads    {' and '.join(batch.fields.names)}, as in {batch.path}", flush=True
-                )
-            writer.add(encoded, place)
-            advance(before[place[0]] + batch.bytes_read, writer.counts["tokens"])
+                writer.kind = _corpus_kind(writer.kind, batch, options)
+            names = batch.fields.names
+            if names and names not in announced_fields:
+                announced_fields.add(names)
+                logger.info("reads    %s, as in %s", " and ".join(names), batch.path)
+            writer.add(encoded, cursor)
+            advance(file_offsets[cursor[0]] + batch.bytes_read, writer.counts["tokens"])
 
 
-def _settle_kind(so_far: Kind | None, batch: Batch, options: Options) -> Kind:
+def _corpus_kind(so_far: Kind | None, batch: Batch, options: Options) -> Kind:
+    """Return the batch's kind, and refuse it if earlier batches or the flags call for the other."""
     kind: Kind = "chat" if batch.fields.chat else "text"
-    what = "conversations" if batch.fields.chat else "plain text"
+    content = "conversations" if kind == "chat" else "plain text"
     if so_far not in (None, kind):
         raise UserError(
-            f"{batch.path} holds {what}, and the files before it do not. Prepare each kind apart, "
-            "and train on both with data=mixture."
+            f"{batch.path} holds {content}, and the files before it do not. Prepare each kind "
+            "separately, and train on both with data=mixture."
         )
-    if options.end_token if batch.fields.chat else options.chat_template:
-        flag = "--end-token" if batch.fields.chat else "--chat-template"
-        raise UserError(f"{flag} would do nothing: {batch.path} holds {what}.")
+    if kind == "chat" and options.end_token:
+        raise UserError(f"--end-token would do nothing: {batch.path} holds {content}.")
+    if kind == "text" and options.chat_template:
+        raise UserError(f"--chat-template would do nothing: {batch.path} holds {content}.")
     return kind
 
 
 @contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal, and a line now and then anywhere else."""
+def _progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function that reports progress: as a bar on a terminal, else as occasional lines."""
     from rich import progress
     from rich.console import Console
 
-    console, due = Console(stderr=True), time.monotonic() + _SECONDS_BETWEEN_LINES
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
-    rest = progress.TimeRemainingColumn(), "{task.description}"
-    quiet = not console.is_interactive
-    with progress.Progress(*columns, *rest, console=console, transient=True, disable=quiet) as bar:
-        task = bar.add_task("", total=total)
+    console = Console(stderr=True)
+    has_bar = console.is_interactive
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    )
+    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+    with progress.Progress(*columns, console=console, transient=True, disable=not has_bar) as bar:
+        task = bar.add_task("", total=total_bytes)
 
-        def advance(done: int, tokens: int) -> None:
-            nonlocal due
-            bar.update(task, completed=done, description=f"{human(tokens)} tokens")
-            if quiet and time.monotonic() > due:
-                due = time.monotonic() + _SECONDS_BETWEEN_LINES
-                print(f"{done / total:.0%} read, {human(tokens)} tokens", file=sys.stderr)
+        def advance(bytes_read: int, tokens: int) -> None:
+            nonlocal next_line
+            bar.update(task, completed=bytes_read, description=f"{human(tokens)} tokens")
+            if not has_bar and time.monotonic() > next_line:
+                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                logger.info("%.0f%% read, %s tokens", 100 * bytes_read / total_bytes, human(tokens))
 
         yield advance

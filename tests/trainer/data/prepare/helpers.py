@@ -1,3 +1,5 @@
+"""Helpers that write inputs and tokenizers, run `meshmoe prepare`, and read its output."""
+
 import itertools
 import json
 from pathlib import Path
@@ -16,6 +18,7 @@ CHATML = (
 
 
 def prepare(*arguments, out="out", tokenizer="bytes"):
+    """Run the command, and return the ids of each document that it wrote."""
     assert main([*map(str, arguments), "--tokenizer", str(tokenizer), "--out", str(out)]) == 0
     return documents(out)
 
@@ -27,6 +30,7 @@ def documents(folder):
 
 
 def as_bytes(texts):
+    """Return the documents that the byte tokenizer makes of these texts."""
     return [[*text.encode(), END] for text in texts]
 
 
@@ -56,5 +60,6 @@ def make_tokenizer(folder, template=CHATML, size=400):
 
 
 def chat(*texts):
+    """Return messages that alternate between the user and the assistant."""
     roles = ["user", "assistant"] * len(texts)
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]

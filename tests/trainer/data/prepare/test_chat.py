@@ -44,7 +44,7 @@ FORGETFUL = """\
 
 def labelled_runs(tokenizer, folder="out"):
     tokens = open_prepared("test", Path(folder))
-    pairs = zip(tokens.ids(0, len(tokens)).tolist(), tokens.labelled(0, len(tokens)), strict=True)
+    pairs = zip(tokens.ids(0, len(tokens)).tolist(), tokens.loss_mask(0, len(tokens)), strict=True)
     runs = itertools.groupby(pairs, lambda pair: pair[1])
     decode = tokenizer.decode
     return [decode([n for n, _ in run], skip_special_tokens=False) for on, run in runs if on]
@@ -57,7 +57,7 @@ def check(name, messages, expected, tools=None, theirs=None):
     assert labelled_runs(theirs) == expected
 
 
-def test_a_turn_whose_reasoning_the_template_drops_is_learnt_where_it_is_the_last():
+def test_a_turn_whose_reasoning_is_dropped_is_labelled_in_a_second_document():
     tokenizer = make_tokenizer("bpe", FORGETFUL)
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained("bpe").apply_chat_template
     ours = prepare(write_rows("in.jsonl", [{"messages": TURNS, "tools": TOOLS}]), tokenizer="bpe")
@@ -104,7 +104,7 @@ TEMPLATES = {
         "{% endfor %}<|im_end|>",
         ["the Work<|im_end|>", "You<|im_end|>"],
     ),
-    "its own tags": (
+    "generation tags": (
         LOOP + "<|im_start|>{% if m.role == 'user' %}{{ m.content }}{% else %}"
         "{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|im_end|>{% endfor %}",
         ["the Work<|im_end|>", "You<|im_end|>"],
@@ -160,7 +160,8 @@ def test_each_form_of_row_gives_the_same(form):
     Path("csv.csv").write_text("question;answer\nHi;Yes?\n")
     Path("parquet.parquet").write_bytes(parquet([{"messages": chat("Hi", "Yes?"), "n": 1}]))
     name = write_rows("in.jsonl", [ROWS[form]] * 2) if form in ROWS else f"{form}.{form}"
-    ids, *_ = prepare(name, *["--field=question,answer"] * (form == "csv"), tokenizer="bpe")
+    flags = ["--field=question,answer"] if form == "csv" else []
+    ids, *_ = prepare(name, *flags, tokenizer="bpe")
     text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
     assert ids == tokenizer.encode(text).ids
     assert set(labelled_runs(tokenizer)) == {"Yes?<|im_end|>"}
@@ -175,7 +176,15 @@ def test_an_answer_that_is_a_number_stays_as_typed():
     assert labelled_runs(tokenizer) == ["1.50<|im_end|>", "true<|im_end|>"]
 
 
-def test_a_prompts_own_turns_and_those_of_no_weight_are_not_learnt():
+def test_an_array_of_conversations_gives_the_tokens_of_json_lines():
+    make_tokenizer("bpe", FORGETFUL)
+    rows = [{"messages": TURNS, "tools": TOOLS}, {"messages": chat("😀?", 0.25), "n": float("nan")}]
+    Path("in.json").write_text(json.dumps(rows, indent=1))
+    expected = prepare(write_rows("in.jsonl", rows), tokenizer="bpe", out="lines")
+    assert prepare("in.json", tokenizer="bpe") == expected
+
+
+def test_turns_in_the_prompt_or_of_zero_weight_are_not_labelled():
     tokenizer = make_tokenizer("bpe")
     later = chat("", "b", "?", "c")[1:]
     later[0]["weight"] = 0

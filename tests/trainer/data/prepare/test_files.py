@@ -5,13 +5,16 @@ import gzip
 import io
 import json
 import time
+import tracemalloc
 from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from meshmoe.trainer.data.prepare import readers
+from meshmoe.trainer.data.prepare import json_stream
+from meshmoe.trainer.data.prepare.batches import read_batches
+from meshmoe.trainer.data.prepare.options import Options
 from meshmoe.trainer.errors import UserError
 from tests.trainer.data.prepare.helpers import as_bytes, prepare, write_rows
 
@@ -45,6 +48,7 @@ SAVED = {
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last newline": lambda text: text[:-1].encode(),
     "letter case": lambda text: text.replace("text", "TEXT").encode(),
+    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
     "zstd": lambda text: pyarrow.compress(text.encode("utf-16"), "zstd", asbytes=True),
 }
@@ -94,6 +98,8 @@ FORMS = {
     "strings.json": json.dumps(TEXTS, indent=1),
     "spread.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "numbers.jsonl": LINES.replace('"1.50"', "1.50"),
+    "numbers.json": json.dumps(ROWS).replace('"1.50"', "1.50"),
+    "joined.json": json.dumps(ROWS[:2]) + json.dumps(ROWS[2:-1]) + json.dumps(ROWS[-1]),
     "only-words.jsonl": LINES.replace('"text"', '"story"'),
     "joined.jsonl": LINES.replace("}\n{", "}\n\ufeff{"),
 }
@@ -106,8 +112,28 @@ def test_other_forms_give_the_same_documents(name):
 
 @pytest.mark.parametrize("block", [1, 7, 50])
 def test_an_array_is_read_across_blocks(monkeypatch, block):
-    monkeypatch.setattr(readers, "_BLOCK", block)
-    assert prepare(write("a.json", json.dumps(ROWS))) == as_bytes(TEXTS)
+    monkeypatch.setattr(json_stream, "BLOCK_CHARACTERS", block)
+    texts = [*TEXTS, "😀 한", r"\ud83d is an escape", "\\😀", "NaN", "\\NaN"]
+    rows = [{"score": float("nan"), "text": text} for text in texts]
+    assert prepare(write("a.json", json.dumps(rows))) == as_bytes(texts)
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 5])
+def test_a_bare_number_stays_as_typed_across_blocks(monkeypatch, block):
+    monkeypatch.setattr(json_stream, "BLOCK_CHARACTERS", block)
+    numbers = ["1.50", "12.5e-07", "-0", "1" * 5000]
+    assert prepare(write("a.json", f"[{', '.join(numbers)}]")) == as_bytes(numbers)
+
+
+def test_an_array_takes_the_same_memory_at_ten_times_the_size():
+    peaks, row = [], json.dumps({"text": "word " * 2000})
+    for count in (200, 2000):
+        path = Path(write("a.json", f"[{','.join([row] * count)}]"))
+        tracemalloc.start()
+        assert sum(len(batch.rows) for batch in read_batches(path, Options("bytes"))) == count
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +152,7 @@ def test_a_cell_that_spells_a_usual_name_is_no_header(first):
     assert prepare(write("a.csv", "\n".join(["id,review,kind", *rows]))) == as_bytes(reviews)
 
 
-def test_flags_settle_what_a_file_leaves_open():
+def test_flags_resolve_what_a_file_leaves_ambiguous():
     write_rows("a.jsonl", [{"text": "no", "meta": {"Body": "yes"}}])
     assert prepare("a.jsonl", "--field=META.body") == as_bytes(["yes"])
     write("a.tsv", 'id\ttext\n1\t"Stop," he said\n')
@@ -156,6 +182,9 @@ BROKEN = {
     "half.jsonl": (GOOD + '{"text": "\\ud83d"}\n' + GOOD, "line 2 is not UTF-8"),
     "long.jsonl": (GOOD + json.dumps({"text": "b" * 99}) + "\n" + GOOD, "line 2 holds .* than 50"),
     "field.json": (f'[\n{GOOD},\n{{"b": 1}},{GOOD}]', "line 4 has no 'text'"),
+    "latin.json": (f'[{GOOD},{{"text": "é"}},{GOOD}]'.encode("latin-1"), "line 2 is not UTF-8"),
+    "half.json": (f'[{GOOD},{{"text": "\\ud83d\\u0041"}},{GOOD}]', "line 2 is not UTF-8"),
+    "long.json": (json.dumps([{"text": t} for t in ("a", "b" * 99, "a")]), "line 1 holds a doc"),
     "cells.csv": ('id,text\n"1\n1",a\n2,b,c\n3,a\n', "line 4 has 3 cells, and the header has 2"),
     "few.csv": ("id,text\n1,a\n2\n3,a\n", "line 3 has 1 of the header's 2"),
     "quote.tsv": ('id\ttext\n1\ta\n2\t"b" c\n3\ta\n', "line 3 has a quote .* --plain-quotes"),
@@ -187,9 +216,11 @@ REFUSED = {
     "wrapped.json": (json.dumps({"about": "My set", "data": ROWS}), "rows inside 'data'"),
     "pair.jsonl": ('{"question": "Add up", "answer": "Two"}', "it is not clear"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-40], r"line 2\d is not valid JSON: it ends early"),
+    "colon.json": (f'[{GOOD},{{"text" "{"é" * 40}"}}]', "line 2 is not valid JSON: Expecting"),
+    "deep.json": ("[" * 100_000, "line 1 is nested too deeply"),
     "open.json": (json.dumps(ROWS)[:-1], "it ends early"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "damaged or cut short"),
-    "cut.parquet": (parquet(ROWS)[:-20], "not a whole Parquet file"),
+    "cut.parquet": (parquet(ROWS)[:-20], "not a complete Parquet file"),
     "unmarked.csv": (table().encode("utf-16-le"), "UTF-16 with no byte-order mark"),
     "latin.txt": ("a\nb\né".encode("latin-1"), "line 3 is not UTF-8"),
     "a.xlsx": (b"PK\x03\x04\0", "zip or Excel"),

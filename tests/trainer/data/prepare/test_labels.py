@@ -1,4 +1,4 @@
-"""Drawn conversations under templates in the styles of seven families.
+"""Random conversations under templates in the styles of seven families.
 
 Each text is a word that occurs nowhere else, so the labels can be judged from the tokens alone.
 """
@@ -56,12 +56,12 @@ def tokenizer_of(style):
     return tokenizer
 
 
-class Draw:
+class RandomConversation:
     """A conversation, and the words that must be labelled."""
 
     def __init__(self, seed, style):
         self.random, self.style, self.numbers = random.Random(seed), style, itertools.count()
-        self.messages, self.learnt, self.turns = [], [], 0
+        self.messages, self.labelled_words, self.turns = [], [], 0
         if self.chance(0.3):
             self.messages.append({"role": "system", "content": self.text()})
         for _ in range(self.random.randint(1, 3)):
@@ -77,8 +77,8 @@ class Draw:
         if self.chance(0.1):
             self.messages.append({"role": "user", "content": self.text()})
 
-    def chance(self, share):
-        return self.random.random() < share
+    def chance(self, probability):
+        return self.random.random() < probability
 
     def word(self):
         return f"Q{next(self.numbers)}Q"
@@ -106,7 +106,7 @@ class Draw:
         if self.turns and self.chance(0.15):
             message |= self.random.choice([{"weight": 0}, {"loss": False}])
         else:
-            self.learnt += WORD.findall(json.dumps(message))
+            self.labelled_words += WORD.findall(json.dumps(message))
             self.turns += 1
         self.messages.append(message)
         return calls
@@ -124,36 +124,36 @@ def runs_of(chats, messages):
         yield from ([number for number, _ in run] for on, run in runs if on)
 
 
-def assert_right_labels(runs, draw, tokenizer):
-    stops = {tokenizer.token_to_id(stop) for stop in draw.style.stops}
-    assert len(runs) == draw.turns
+def assert_right_labels(runs, sample, tokenizer):
+    stops = {tokenizer.token_to_id(stop) for stop in sample.style.stops}
+    assert len(runs) == sample.turns
     for run in runs:
         assert run[-1] in stops and not stops & set(run[:-1])
         assert tokenizer.token_to_id("<|tool_end|>") not in run
     text = "".join(tokenizer.decode(run) for run in runs)
-    assert Counter(WORD.findall(text)) == Counter(draw.learnt)
+    assert Counter(WORD.findall(text)) == Counter(sample.labelled_words)
 
 
 @pytest.mark.parametrize("name", STYLES)
-def test_all_that_a_learnt_turn_says_is_labelled_once_with_its_stop_and_nothing_else(name):
+def test_each_trained_turn_is_labelled_once_with_its_stop_token_and_nothing_else_is(name):
     tokenizer, chats = tokenizer_of(name), encoder()
     for seed in range(200):
-        draw = Draw(seed, STYLES[name])
-        assert_right_labels(list(runs_of(chats, draw.messages)), draw, tokenizer)
+        sample = RandomConversation(seed, STYLES[name])
+        assert_right_labels(list(runs_of(chats, sample.messages)), sample, tokenizer)
 
 
 @pytest.mark.parametrize("name", ["llama3", "mistral", "deepseek_r1", "gpt_oss"])
 def test_what_a_template_cannot_show_is_refused(name):
     tokenizer, chats, refused = tokenizer_of(name), encoder(), 0
     for seed in range(100):
-        draw = Draw(seed, Style(STYLES[name].stops))
+        sample = RandomConversation(seed, Style(STYLES[name].stops))
         try:
-            runs = list(runs_of(chats, draw.messages))
+            runs = list(runs_of(chats, sample.messages))
         except BadRow as error:
             assert "chat template" in str(error)
             refused += 1
         else:
-            assert_right_labels(runs, draw, tokenizer)
+            assert_right_labels(runs, sample, tokenizer)
     assert 0 < refused < 100
 
 
@@ -162,9 +162,9 @@ def test_each_document_is_what_transformers_makes_of_the_conversation_so_far(nam
     tokenizer_of(name)
     theirs = transformers.PreTrainedTokenizerFast.from_pretrained("bpe")
     messages = chat("One?", "Yes.", "Two?", "No.")
-    *earlier, whole = prepare(write_rows("in.jsonl", [{"messages": messages}]), tokenizer="bpe")
+    *earlier, full = prepare(write_rows("in.jsonl", [{"messages": messages}]), tokenizer="bpe")
     added = [theirs.convert_tokens_to_ids("<|user|>")] if name == "glm45" else []
-    assert whole == theirs.apply_chat_template(messages, return_dict=False) + added
+    assert full == theirs.apply_chat_template(messages, return_dict=False) + added
     first = theirs.apply_chat_template(messages[:2], return_dict=False)
     assert earlier == ([first] if name == "gpt_oss" else [])
 
@@ -180,7 +180,7 @@ def test_reasoning_that_the_template_strips_is_refused_with_the_templates_name(t
         prepare("in.jsonl", f"--chat-template={TEMPLATES}/deepseek_r1.jinja", tokenizer="bpe")
 
 
-def test_a_rows_own_variables_and_the_named_templates_are_used_as_transformers_does():
+def test_row_variables_and_named_templates_are_used_as_transformers_uses_them():
     tokenizer_of("qwen3")
     Path("bpe/chat_template.jinja").write_text(
         "{{ mood }}" + (TEMPLATES / "qwen3.jinja").read_text()

@@ -56,13 +56,13 @@ def test_the_tokens_are_transformers_with_an_end_and_a_special_token_stays_text(
     assert "2 rows: 2 empty, 0 bad" in printed
 
 
-def test_a_tokenizer_with_its_own_marks_and_a_large_vocabulary():
-    pieces = ["<unk>", "<s>", "</s>", *"a</s>", *(f"w{n}" for n in range(70_000))]
-    tokenizer = Tokenizer(models.Unigram([(p, -1.0) for p in dict.fromkeys(pieces)], 0))
+def test_a_tokenizer_with_a_post_processor_and_a_large_vocabulary():
+    vocabulary = ["<unk>", "<s>", "</s>", *"a</s>", *(f"w{n}" for n in range(70_000))]
+    tokenizer = Tokenizer(models.Unigram([(p, -1.0) for p in dict.fromkeys(vocabulary)], 0))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(pieces[:3])
-    marks = [("<s>", 1), ("</s>", 2)]
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=marks)
+    tokenizer.add_special_tokens(vocabulary[:3])
+    special = [("<s>", 1), ("</s>", 2)]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=special)
     Path("uni").mkdir()
     tokenizer.save("uni/tokenizer.json")
     write_rows("in.jsonl", [{"text": "w69999 </s>"}])
@@ -70,7 +70,7 @@ def test_a_tokenizer_with_its_own_marks_and_a_large_vocabulary():
     assert prepare("in.jsonl", "--end-token=a", tokenizer="uni", out="a")[0][-1] == 3
 
 
-def test_a_killed_command_goes_on_and_no_count_of_workers_changes_a_byte(capsys):
+def test_a_killed_command_resumes_and_the_worker_count_changes_no_byte(capsys):
     make_tokenizer("bpe")
     corpus(count=12_000)
     flags = "in.jsonl", "--shard-tokens=100K"
@@ -80,10 +80,10 @@ def test_a_killed_command_goes_on_and_no_count_of_workers_changes_a_byte(capsys)
         while not Path("out/00003.tokens").exists():
             assert process.poll() is None
             time.sleep(0.005)
-        family = psutil.Process(process.pid).children()
+        children = psutil.Process(process.pid).children()
         process.kill()
-    assert len(family) >= 3
-    assert_all_leave(family)
+    assert len(children) >= 3
+    assert_all_leave(children)
     with pytest.raises(UserError, match="out is unfinished"):
         small_job("data=tokens data.path=out")
     with pytest.raises(UserError, match="unfinished work of other files or settings"):
@@ -96,7 +96,7 @@ def test_a_killed_command_goes_on_and_no_count_of_workers_changes_a_byte(capsys)
     assert "resumes  after" in capsys.readouterr().out
 
 
-def test_a_mended_file_costs_only_its_own_shards():
+def test_fixing_a_file_keeps_the_shards_of_earlier_files():
     first, second = corpus("a.jsonl"), corpus("b.jsonl", 40)
     with Path("b.jsonl").open("a") as file:
         file.write("{broken")
@@ -180,11 +180,11 @@ def test_a_run_takes_its_vocabulary_and_tokenizer_from_the_corpus_and_refuses_an
         small_job("data=tokens data.path=out model.vocab_size=300")
 
 
-def test_format_1_opens_whole():
+def test_format_1_is_still_read():
     """Never write these files again: every version must read them as they are."""
     assert documents(FIXTURE / "text") == as_bytes(["Où est la plume?", "two\nlines", "007"] * 4)
     tokens = open_prepared("test", FIXTURE / "chat")
-    ids, labelled = tokens.ids(0, len(tokens)), tokens.labelled(0, len(tokens))
+    ids, labelled = tokens.ids(0, len(tokens)), tokens.loss_mask(0, len(tokens))
     assert bytes(ids.tolist()) == b"user: Hi\xffassistant: Yes?\xffuser: 1+1\xffassistant: 2\xff"
     assert bytes(ids[labelled].tolist()) == b"Yes?\xff2\xff"
     assert tokens.starts(0, len(tokens)).tolist() == [0, 25]
@@ -195,12 +195,12 @@ def test_format_1_opens_whole():
     assert json.loads((FIXTURE / "text/corpus.json").read_text())["format"] == 1
 
 
-def test_format_2_opens_whole():
+def test_format_2_is_still_read():
     """Never write these files again either."""
     folder = FIXTURE.with_name("format_2")
     assert documents(folder / "text") == as_bytes(["Où est la plume?", "ab " * 2000] * 3)
     tokens = open_prepared("test", folder / "chat")
-    ids, labelled = tokens.ids(0, len(tokens)), tokens.labelled(0, len(tokens))
+    ids, labelled = tokens.ids(0, len(tokens)), tokens.loss_mask(0, len(tokens))
     assert bytes(ids.tolist()) == b"user: Hi\xffassistant: Yes?\xffuser: 1+1\xffassistant: 2\xff"
     assert bytes(ids[labelled].tolist()) == b" Yes?\xff 2\xff"
     assert tokens.stop_tokens() == open_prepared("test", FIXTURE / "chat").stop_tokens() == {255}

@@ -1,4 +1,4 @@
-"""A row is read whole, or refused. Nothing is lost, and nothing that is held out is read."""
+"""A row is read in full, or refused. Nothing is lost, and nothing that is held out is read."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from meshmoe.trainer.data.corpus import open_corpus
-from meshmoe.trainer.data.sources import ONLY
+from meshmoe.trainer.data.sources import SINGLE_SOURCE
 from meshmoe.trainer.errors import UserError
 from tests.helpers import small_config
 from tests.trainer.data.prepare.helpers import (
@@ -42,7 +42,7 @@ INSTRUCTIONS = {
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize("row", INSTRUCTIONS.values(), ids=INSTRUCTIONS)
-def test_an_instruction_row_is_a_whole_conversation(row, suffix):
+def test_an_instruction_row_becomes_a_conversation(row, suffix):
     tokenizer = make_tokenizer("bpe")
     write_rows("in.jsonl", [row] * 2)
     Path("in.parquet").write_bytes(parquet([row] * 2))
@@ -145,7 +145,11 @@ def test_files_that_are_named_for_evaluation_are_not_trained_on(trained, held_ou
         assert prepare(pattern, out=str(out)) == as_bytes(wanted)
     assert ("named for evaluation" in capsys.readouterr().out) == bool(held_out)
     sets = [f"eval.sets.a=in/{name}" for name in held_out[:1]]
-    tokens = open_corpus(small_config("data=text data.path=in", *sets)).train.sources[ONLY].tokens
+    tokens = (
+        open_corpus(small_config("data=text data.path=in", *sets))
+        .train.sources[SINGLE_SOURCE]
+        .tokens
+    )
     assert bytes(tokens.ids(0, len(tokens)).tolist()).decode() == "".join(wanted)
 
 
