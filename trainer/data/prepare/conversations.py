@@ -118,7 +118,7 @@ def _variables(row: Any) -> dict[str, Any]:
 
 
 def _history(value: Any) -> list[Message]:
-    """Read earlier turns, raw as messages or as pairs of a question and its answer."""
+    """Read earlier turns, given as messages or as pairs of a question and its answer."""
     turns = _parsed(value) or []
     if isinstance(turns, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
         roles = "user", "assistant"
