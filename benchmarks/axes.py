@@ -19,8 +19,8 @@ from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.parallel.shards import local
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.placement import local
+from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.run.preflight import prepare_job
 
 Measure = Callable[[Job, torch.device], int]
@@ -63,7 +63,7 @@ def held_bytes(job: Job, device: torch.device) -> int:
 
 
 def _on_the_fullest_rank(measure: Measure, job: Job, rank: Rank) -> int:
-    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         largest = torch.tensor(measure(job, device), device=device)
         torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
         return int(largest)

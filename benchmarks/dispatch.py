@@ -23,7 +23,7 @@ from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.engine.step import make_context
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.run.preflight import prepare_job
 
 PASSES = 10
@@ -66,7 +66,9 @@ def _overlap(events: Sequence[Any], phase: str) -> float:
         if any(one.start <= event.time_range.start < one.end for one in passes)
     ]
     transfers = [span for name, span in spans if name.startswith(("gloo:", "nccl:"))]
-    experts = [span for name, span in spans if name.startswith("_GroupedExperts")]
+    experts = [
+        span for name, span in spans if name.startswith(("_GroupedExperts", "_BlockedExperts"))
+    ]
     overlaps = (min(a.end, b.end) - max(a.start, b.start) for a in experts for b in transfers)
     return sum(max(0, time) for time in overlaps) / sum(span.elapsed_us() for span in transfers)
 
@@ -108,7 +110,7 @@ def measure(job: Job, device: torch.device, trace: Path | None = None) -> Measur
 
 
 def _on_rank(job: Job, trace: Path | None, rank: Rank) -> Measurement:
-    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         return measure(job, device, trace)
 
 

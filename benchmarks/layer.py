@@ -48,7 +48,7 @@ class OurLayer(nn.Module):
             torch.arange(batch),
             training=True,
             dtype=DTYPES[job.precision],
-            router_loss_scale=1 / (batch * length),
+            aux_loss_scale=1 / (batch * length),
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from benchmarks import peer_megablocks
 from benchmarks.machine import clock
 from benchmarks.rows import make_job
 from benchmarks.runs import Rows
-from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank, RankFailure
 from meshmoe.models.config import ModelConfig
 from meshmoe.trainer.config.job import Job
@@ -34,7 +34,7 @@ from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.metrics.tally import peak_memory_bytes
 from meshmoe.trainer.optim.schedule import lr_factor
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 
 KINDS = {
     "autocast": "under autocast, which does not reach grouped_mm: the experts compute in fp32",
@@ -218,7 +218,7 @@ def _over_ranks(losses: list[Tensor], device: torch.device) -> dict[str, float]:
 def _on_rank(job: Job, kind: str, our_allocator: bool, rank: Rank) -> Rows:
     if our_allocator:
         keep_freed_memory()
-    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         return train_peer(job, kind, device)
 
 

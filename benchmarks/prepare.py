@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from meshmoe.launch.local import usable_cores
+from meshmoe.launch.cpu import usable_cores
 from meshmoe.trainer.data.prepared import open_prepared
 
 _DOCUMENT_CHARACTERS = 4000

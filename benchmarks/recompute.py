@@ -22,7 +22,7 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.recompute import offload
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.run.preflight import prepare_job
 
 RECIPE = (
@@ -61,14 +61,14 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 
 @contextlib.contextmanager
 def _recording_host_copies(recorded: list[torch.UntypedStorage]) -> Iterator[None]:
-    copy = offload.Lane.copy
+    copy = offload.CopyStream.copy
 
     def recording(*args: Any) -> Any:
         target, event = copy(*args)
         recorded.append(target.untyped_storage())
         return target, event
 
-    with mock.patch.object(offload.Lane, "copy", recording):
+    with mock.patch.object(offload.CopyStream, "copy", recording):
         yield
 
 
@@ -99,7 +99,9 @@ def main() -> None:
     lines = [["kept MB", "on host", "peak GB", "tokens/s", "lowest", "highest", "plan"]]
     for plan, words in commands.items():
         job = prepare_job(App("train", words).config())
-        with joined(Rank(), job.device_type, job.config.parallel.timeout_seconds) as device:
+        with init_distributed(
+            Rank(), job.device_type, job.config.parallel.timeout_seconds
+        ) as device:
             kept, on_host = kept_bytes(job, device)
         runs = [one[plan][1:] for one in rounds]
         speeds = [statistics.median(row["tokens_per_second"] for row in rows) for rows in runs]

@@ -15,7 +15,7 @@ from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.verify.compare import compare
 from meshmoe.trainer.verify.low_precision import compare_in_low_precision
@@ -35,7 +35,7 @@ LAYOUTS = [
 
 def _over_seeds(job: Job, seeds: int, rank: Rank) -> list[Report]:
     jobs = [replace(job, config=replace(job.config, seed=seed)) for seed in range(seeds)]
-    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         check = compare if job.lowest_precision == "fp32" else compare_in_low_precision
         return [check(job, device) for job in jobs]
 
@@ -53,7 +53,7 @@ def main() -> int:
         reports = run_on_ranks(partial(_over_seeds, job, args.seeds), job)
         failed = sum(not report.passed for report in reports)
         loss = max(report.worst("loss").difference for report in reports)
-        gradient = max(report.worst("gradient").share for report in reports)
+        gradient = max(report.worst("gradient").ratio for report in reports)
         rows.append([f"{failed}/{args.seeds}", f"{loss:.1e}", f"{gradient:.4f}", layout])
         alarms += failed
     print(*table(rows, "rrrl"), sep="\n")

@@ -56,7 +56,7 @@ def rank_zero_hosts_store() -> bool:
 def store_address() -> tuple[str, int]:
     """Return the host and port of the rendezvous store."""
     if rank_zero_hosts_store():
-        return step.meeting_host(), step.meeting_port()
+        return step.rendezvous_host(), step.rendezvous_port()
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
@@ -92,7 +92,7 @@ def key_prefix(connect: Connect) -> str:
     """
     rank = rank_from_environment()
     if rank_zero_hosts_store():
-        return f"meshmoe/{step.identity()}"
+        return f"meshmoe/{step.attempt_id()}"
     if rank is None or not store_outlives_ranks():
         return "meshmoe"
     store = connect(*store_address(), MIN_RENDEZVOUS_TIMEOUT)

@@ -17,11 +17,12 @@ from meshmoe import _logging
 if TYPE_CHECKING:
     from meshmoe import shards
     from meshmoe._api import compose, load_model, train, verify
-    from meshmoe.models.basic import RMSNorm
+    from meshmoe.models.attention.mixer import TokenMixer
     from meshmoe.models.config import ModelConfig, Span
     from meshmoe.models.context import PassContext
     from meshmoe.models.decoder import Block, Decoder, make_attention
     from meshmoe.models.layers.feed_forward import FeedForward
+    from meshmoe.models.layers.norms import RMSNorm
     from meshmoe.models.moe.layer import MoE
     from meshmoe.models.moe.router import Router
     from meshmoe.trainer.config.run import RunConfig
@@ -38,6 +39,7 @@ __all__ = [
     "Router",
     "RunConfig",
     "Span",
+    "TokenMixer",
     "UserError",
     "compose",
     "load_model",
@@ -54,10 +56,11 @@ _DEFINED_IN = {
     "MoE": "meshmoe.models.moe.layer",
     "ModelConfig": "meshmoe.models.config",
     "PassContext": "meshmoe.models.context",
-    "RMSNorm": "meshmoe.models.basic",
+    "RMSNorm": "meshmoe.models.layers.norms",
     "Router": "meshmoe.models.moe.router",
     "RunConfig": "meshmoe.trainer.config.run",
     "Span": "meshmoe.models.config",
+    "TokenMixer": "meshmoe.models.attention.mixer",
     "UserError": "meshmoe.trainer.errors",
     "compose": "meshmoe._api",
     "load_model": "meshmoe._api",

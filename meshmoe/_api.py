@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.cli.train import train
-from meshmoe.trainer.cli.verify import verify
 from meshmoe.trainer.compose.app import App
-from meshmoe.trainer.compose.loaded import pretrained_config
+from meshmoe.trainer.compose.inherit import pretrained_config
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.run.commands import train, verify
 
 if TYPE_CHECKING:
     from meshmoe.models.decoder import Decoder
@@ -30,18 +29,18 @@ def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] 
     """
     import torch
 
-    from meshmoe.models.build import whole_model
-    from meshmoe.trainer.pretrained.huggingface import Pretrained
-    from meshmoe.trainer.pretrained.saved import saved_model
-    from meshmoe.trainer.pretrained.source import fill_whole
+    from meshmoe.models.build import unsharded_model
+    from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
+    from meshmoe.trainer.pretrained.saved import load_saved_model
+    from meshmoe.trainer.pretrained.source import load_unsharded
 
     folder = Path(path).expanduser()
     if history.is_checkpoint(folder) or history.saved_steps(folder):
         names = [trust] if isinstance(trust, str) else trust
-        checkpoint = history.newest_checked(folder)
-        return saved_model(checkpoint, torch.device(device), names, "in the argument `trust`")
+        checkpoint = history.newest_verified(folder)
+        return load_saved_model(checkpoint, torch.device(device), names, "in the argument `trust`")
     config = pretrained_config(str(folder) if folder.is_dir() else str(path))
-    source = Pretrained(config)
-    model = whole_model(config, torch.device(device), seed=None)
-    fill_whole(model, source)
+    source = HuggingFaceSource(config)
+    model = unsharded_model(config, torch.device(device), seed=None)
+    load_unsharded(model, source)
     return model

@@ -58,7 +58,7 @@ def parts_on_cpu(config: ModelConfig, span: Span, seed: int) -> Iterator[Decoder
 
 def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Yield a user's parameters and all buffers, unsharded, as their constructors leave them."""
-    if not config.has_own_code:
+    if not config.has_custom_code:
         return
     for model in parts_on_cpu(config, span, seed):
         specs = parameter_specs(model)

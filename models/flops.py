@@ -32,7 +32,7 @@ def _attention_weights(config: ModelConfig) -> int:
     hidden, heads, size = config.hidden_size, config.num_attention_heads, config.head_size
     if not (rank := config.latent.kv_rank):
         return 2 * (heads + config.key_value_heads) * size * hidden
-    q_rank, rope_size, value = config.latent.q_rank, config.rotated_size, config.value_size
+    q_rank, rope_size, value = config.latent.q_rank, config.rotary_dim, config.value_size
     queries = q_rank * (hidden + heads * size) if q_rank else hidden * heads * size
     keys_and_values = hidden * (rank + rope_size) + rank * heads * (size - rope_size + value)
     return queries + keys_and_values + heads * value * hidden

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from meshmoe.launch.local import share_cores, usable_cores
+from meshmoe.launch.cpu import share_cores, usable_cores
 from meshmoe.launch.rank import Rank
 from tests.ranks import Ranks
 
@@ -37,3 +37,9 @@ def ranks():
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def console_output(monkeypatch):
+    """Print log records as the commands do, although pytest has put handlers on the root logger."""
+    monkeypatch.setattr("meshmoe._logging._application_has_handlers", lambda: False)

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
-from meshmoe.models.attention.gqa import Attention
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.attention.base import Attention
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer.cli.main import main
 from meshmoe.trainer.engine import loop
 from meshmoe.trainer.engine.step import Stepper
@@ -79,8 +79,8 @@ elif FAULT == "slow disk":
 elif FAULT == "killed in an export":
     os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
 elif FAULT == "late rank":
-    joined = driver.joined
-    driver.joined = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)
+    joined = driver.init_distributed
+    driver.init_distributed = lambda rank, *args: time.sleep(2 * rank.index) or joined(rank, *args)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -15,14 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from meshmoe.launch.local import LocalRanks
 from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.engine.ranks import preload_for_ranks
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 
 
 def _serve(pipes, device_type, rank):
     """On a rank, run each function that the test sends, until it sends None."""
     pipe = pipes[rank.index]
     gc.freeze()
-    with joined(rank, device_type, 120):
+    with init_distributed(rank, device_type, 120):
         while (request := pipe.recv()) is not None:
             try:
                 pipe.send((True, request()))

@@ -18,7 +18,7 @@ from tests.trainer.checkpoint.helpers import (
     step_folder,
     tensors,
 )
-from tests.trainer.parallel.test_layouts import ACCUMULATE, EP, check
+from tests.trainer.parallel.helpers import ACCUMULATE, EP, assert_matches_reference
 from tests.trainer.pretrained.helpers import save, trained
 
 ROUTER = "model.moe.router._target_=examples.cosine_router.CosineRouter"
@@ -40,7 +40,7 @@ def test_both_examples_verify_from_the_working_folder():
     ],
 )
 def test_a_users_classes_learn_what_one_process_learns(ranks, overrides):
-    check(ranks, 4, overrides)
+    assert_matches_reference(ranks, 4, overrides)
 
 
 def test_a_routers_parameter_state_loss_and_metric_are_trained_saved_and_logged():
@@ -131,7 +131,7 @@ def test_a_submission_keeps_a_copy_of_the_users_modules():
     Path("queued.py").write_text("import meshmoe\nclass Mine(meshmoe.Router): ...\n")
     small_job("model.moe.router._target_=queued.Mine")
     snapshot = Snapshot(Path("slurm"))
-    snapshot.add_users_modules()
+    snapshot.add_user_modules()
     snapshot.write()
     assert [file.name for file in snapshot.folder.glob("*.py")] == ["queued.py"]
 

@@ -166,14 +166,16 @@ def _cached_tokenizer(name: str, revision: str | None) -> Path | None:
 
 
 def _download_small_files(name: str, revision: str | None) -> Path:
-    from huggingface_hub.errors import LocalEntryNotFoundError
+    from huggingface_hub import errors
 
     try:
         return _download(name, revision, _SMALL_FILES)
-    except LocalEntryNotFoundError:
-        # The hub is unreachable, and the cache lacks some of the files. Most are optional, and
-        # the reader of a required one reports it, so any snapshot of the revision will do.
-        with contextlib.suppress(LocalEntryNotFoundError):
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        raise
+    except Exception:
+        # A proxy refuses, as on many compute nodes, or the hub is unreachable and the cache lacks
+        # some files. Most are optional, so any cached snapshot of the revision will do.
+        with contextlib.suppress(errors.LocalEntryNotFoundError):
             return _download(name, revision, [], cache_only=True)
         raise
 

@@ -16,7 +16,7 @@ import torch
 from benchmarks.h100_model import costs, inductor
 from benchmarks.h100_model.triton_costs import TritonCosts
 from meshmoe.models.kernels.compiled import compiled
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch

@@ -25,7 +25,7 @@ class LatentAttention(Attention):
         latent, hidden, heads = config.latent, config.hidden_size, config.num_attention_heads
         assert latent.kv_rank is not None
         self.kv_rank, self.interleaved = latent.kv_rank, latent.interleaved
-        self.rope_size = config.rotated_size
+        self.rope_size = config.rotary_dim
         self.nope_size = self.head_size - self.rope_size
         scaling, bias = config.rope.scaling, config.attention_bias != "none"
         self.q_scale = scaling.gain(scaling.mscale_all_dim) ** 2  # YaRN's attention temperature

@@ -15,7 +15,7 @@ from meshmoe.models.config import ModelConfig
 
 def _interpolation_ramp(frequencies: Tensor, config: ModelConfig) -> Tensor | float:
     """Return how far to interpolate each frequency: from 0 (unchanged) to 1 (over the factor)."""
-    scaling, length, size = config.rope.scaling, config.unstretched_length, config.rotated_size
+    scaling, length, size = config.rope.scaling, config.original_context_length, config.rotary_dim
     if scaling.kind == "linear" or length is None:
         return 1.0
     if scaling.kind == "llama3":
@@ -38,7 +38,7 @@ def rope_tables(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]
 
     Element i of a head pairs with element i + D / 2, so the first half of sin is negated.
     """
-    size, scaling = config.rotated_size, config.rope.scaling
+    size, scaling = config.rotary_dim, config.rope.scaling
     exponents = torch.arange(0, size, 2, device=positions.device) / size
     frequencies = 1.0 / config.rope.theta**exponents
     if scaling.kind != "none":

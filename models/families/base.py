@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, get_args
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.config.attention import SCALING_KEYS
-from meshmoe.models.config.fields import MOST_LAYERS, ActivationName
+from meshmoe.models.config.fields import MAX_LAYERS, ActivationName
 from meshmoe.models.families.hf_config import HFConfig, UnsupportedConfig, not_implemented
 from meshmoe.models.families.tensor_names import Shape, TensorNames
 
@@ -249,8 +249,8 @@ def empty_shared_expert(model: ModelConfig) -> dict[str, Shape]:
 
 
 def _read_common(hf: HFConfig) -> Keys:
-    if (layers := hf["num_hidden_layers"]) > MOST_LAYERS:
-        raise UnsupportedConfig(f"has {layers:,} layers, and the limit is {MOST_LAYERS:,}.")
+    if (layers := hf["num_hidden_layers"]) > MAX_LAYERS:
+        raise UnsupportedConfig(f"has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
     keys = {
         "hidden_size": hf["hidden_size"],
         "num_layers": layers,
@@ -305,7 +305,7 @@ def _write_rope_scaling(model: ModelConfig) -> Keys | None:
     scaling = model.rope.scaling
     if scaling.kind == "none":
         return None
-    values = vars(scaling) | {"original_max_position_embeddings": model.unstretched_length}
+    values = vars(scaling) | {"original_max_position_embeddings": model.original_context_length}
     keys = {key: values[key] for key in SCALING_KEYS[scaling.kind] if values[key]}
     # Older readers do not know `truncate`, so it is written only when it is not the default.
     keys.pop("truncate", None)
@@ -315,7 +315,7 @@ def _write_rope_scaling(model: ModelConfig) -> Keys | None:
 
 
 def _yarn_context(model: ModelConfig) -> float:
-    return (model.unstretched_length or 0) * model.rope.scaling.factor
+    return (model.original_context_length or 0) * model.rope.scaling.factor
 
 
 def _count_moe_layers(moe: Keys, num_layers: int) -> int:

@@ -69,8 +69,8 @@ class DeepseekV3(MoEFamily):
             "num_key_value_heads": model.num_attention_heads,
             "kv_lora_rank": model.latent.kv_rank or 1,
             "q_lora_rank": model.latent.q_rank,
-            "qk_rope_head_dim": model.rotated_size,
-            "qk_nope_head_dim": model.head_size - model.rotated_size,
+            "qk_rope_head_dim": model.rotary_dim,
+            "qk_nope_head_dim": model.head_size - model.rotary_dim,
             "v_head_dim": model.value_size,
             "rope_interleave": model.latent.interleaved,
         }
@@ -130,8 +130,8 @@ class DeepseekV3(MoEFamily):
         if model.latent.interleaved:
             return Conversion(converted, {})
         # Queries and keys get the same permutation, so no attention score changes.
-        query = _interleaved_rows(model.head_size - model.rotated_size, model.rotated_size)
-        key = _interleaved_rows(model.latent.kv_rank or 0, model.rotated_size)
+        query = _interleaved_rows(model.head_size - model.rotary_dim, model.rotary_dim)
+        key = _interleaved_rows(model.latent.kv_rank or 0, model.rotary_dim)
         orders = {".q_proj.weight": query, ".q_b_proj.weight": query, ".kv_a_proj.weight": key}
         return Conversion(converted, orders)
 

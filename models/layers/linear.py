@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, fused_linear, linear
 from meshmoe.models.layers.module import Module, runs_only
@@ -44,6 +44,11 @@ class Linear(Module):
     def forward(self, x: Tensor) -> Tensor:
         out = linear(x, self.matmul.weight(self.weight, x.dtype), self.matmul)
         return out if self.bias is None else out.add(self.bias.to(x.dtype), alpha=self.bias_scale)
+
+
+def is_column_parallel(module: nn.Module) -> bool:
+    """Return whether this is a `Linear` whose outputs are heads or width, as fused ones are."""
+    return isinstance(module, Linear) and module.specs["weight"].axes[0] in TENSOR_PARALLEL_AXES
 
 
 def _can_fuse(layers: tuple[Linear, ...]) -> bool:

@@ -8,14 +8,14 @@ from benchmarks.layer import time_layers
 from benchmarks.peer import train_peer
 from benchmarks.report import layer_lines
 from meshmoe.launch.rank import Rank
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, column, small_job
 
 FEW = "model.num_layers=1 train.global_batch_size=2"
 
 
 def peer_rows(kind, *overrides):
-    with joined(Rank(), "cpu", 60):
+    with init_distributed(Rank(), "cpu", 60):
         return train_peer(small_job(FEW, *overrides), kind, CPU)
 
 

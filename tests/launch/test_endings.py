@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from meshmoe.trainer.errors import UserError
-from tests.helpers import SMALL, TRAIN, planted, read_metrics, shell, small_run
+from tests.helpers import SMALL, TRAIN, read_metrics, shell, small_run, with_fault
 from tests.launch.test_survival import ENDLESS, EP2, assert_saved_at_its_last_step, training
 from tests.trainer.checkpoint.helpers import saved
 
@@ -86,7 +86,7 @@ def test_under_nohup_the_run_goes_on():
 
 @pytest.mark.parametrize("background", ["true", "false"])
 def test_a_slow_disk_is_waited_for(background):
-    module, env = planted("slow disk")
+    module, env = with_fault("slow disk")
     settings = EP2, "run_dir=run", "parallel.timeout_seconds=2", "checkpoint.every=2"
     command = "train", *SMALL, *settings, f"checkpoint.background={background}"
     result = shell(sys.executable, *module, *command, env=env)
@@ -113,7 +113,7 @@ def test_a_run_that_ends_in_nan_fails_each_time(settings):
 
 def test_the_next_export_clears_what_a_killed_one_left():
     small_run("run_dir=run")
-    module, env = planted("killed in an export")
+    module, env = with_fault("killed in an export")
     assert (
         shell(sys.executable, *module, "checkpoint", "export", "run", "a", env=env).returncode == -9
     )

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from meshmoe.trainer.metrics import folder
-from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
+from tests.helpers import SMALL, TRAIN, column, read_metrics, shell, small_run, with_fault
 
 EP2 = [*SMALL, "parallel=ep2_fsdp"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -69,7 +69,7 @@ def test_a_killed_rank_is_named_and_ends_the_rest(training):
 
 
 def test_a_ranks_error_is_shown_once():
-    module, env = planted("exception")
+    module, env = with_fault("exception")
     result = shell(
         sys.executable, *module, "train", *SMALL, "parallel=ep4_fsdp", env=env, timeout=60
     )
@@ -80,7 +80,7 @@ def test_a_ranks_error_is_shown_once():
 
 
 def test_two_runs_at_once_do_not_mix_even_with_a_late_rank():
-    module, env = planted("late rank")
+    module, env = with_fault("late rank")
     runs = [
         subprocess.Popen([sys.executable, *module, "train", *EP2, f"seed={seed}"], env=env, **PIPES)
         for seed in (0, 1)
@@ -119,7 +119,7 @@ def free_port():
 def on_two_nodes(*overrides, fault="none"):
     """Run two torchruns of two ranks each, and return their exit statuses and all output."""
     port = free_port()
-    module, env = planted(fault)
+    module, env = with_fault(fault)
     del env["GLOO_SOCKET_IFNAME"]  # the ranks choose it
     torchrun = (
         f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()

@@ -14,13 +14,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.soak import learnt, rank_processes
+from benchmarks.soak import deterministic_metrics, rank_processes
 from meshmoe.launch import watchdog
 from meshmoe.launch.watchdog import RankStatus, describe_hang, find_hung_ranks
+from meshmoe.trainer import files
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics import folder
-from tests.helpers import SMALL, TRAIN, column, planted, read_metrics, shell, small_run
+from tests.helpers import SMALL, TRAIN, column, read_metrics, shell, small_run, with_fault
 from tests.launch.test_launch import PIPES, assert_all_leave, free_port, on_two_nodes
 from tests.trainer.checkpoint.helpers import saved, step_folder
 
@@ -30,7 +30,7 @@ ENDLESS = "train.steps=1e6", "schedule=constant", "checkpoint.every=0", "run_dir
 
 @contextlib.contextmanager
 def training(*overrides, fault="none", until="step "):
-    module, env = planted(fault)
+    module, env = with_fault(fault)
     command = [sys.executable, *module, "train", *SMALL, *overrides]
     with subprocess.Popen(command, env=env, start_new_session=True, **PIPES) as parent:
         try:
@@ -92,21 +92,23 @@ def test_a_second_ctrl_c_exits_at_once(layout):
 def test_a_live_run_is_refused_and_a_killed_one_comes_back_under_its_id(monkeypatch):
     settings = *ENDLESS, EP2, "checkpoint.every=4", "logger=wandb"
     with training(*settings, until="saved") as parent:
-        monkeypatch.setattr(folder, "_SECONDS_TO_DIE", 0.2)
+        monkeypatch.setattr(files, "_LOCK_WAIT_SECONDS", 0.2)
         with pytest.raises(UserError, match=r"in use by a run that is still going \(process \d+"):
             small_run(*settings)
         parent.kill()
     steps = f"train.steps={len(read_metrics('run')) + 2}"
     result = shell(*TRAIN, *SMALL, *settings, steps)
     assert result.returncode == 0 and "resumes  after step" in result.stdout, result.stderr
-    assert learnt(read_metrics("run")) == learnt(small_run("schedule=constant", EP2, steps))
+    assert deterministic_metrics(read_metrics("run")) == deterministic_metrics(
+        small_run("schedule=constant", EP2, steps)
+    )
     identity = json.loads(Path("run/run.json").read_text())["wandb_id"]
     assert [file.name for file in Path("run").rglob("*.wandb")] == [f"run-{identity}.wandb"] * 2
 
 
 def test_max_restarts_brings_the_ranks_back_to_the_same_folder():
     settings = EP2, "train.steps=6", "checkpoint.every=2", "checkpoint.background=false"
-    module, env = planted("dies at steps 4 and 6, once each")
+    module, env = with_fault("dies at steps 4 and 6, once each")
     result = shell(
         sys.executable, *module, "train", *SMALL, *settings, "launch.max_restarts=1", env=env
     )
@@ -116,7 +118,9 @@ def test_max_restarts_brings_the_ranks_back_to_the_same_folder():
         result.stderr.count("restart 1 of 1") == result.stdout.count("resumes  after step 2") == 1
     )
     (run,) = Path("runs").iterdir()
-    assert learnt(small_run(*settings, f"run_dir={run}")) == learnt(small_run(*settings))
+    assert deterministic_metrics(small_run(*settings, f"run_dir={run}")) == deterministic_metrics(
+        small_run(*settings)
+    )
 
 
 def test_a_users_mistake_is_not_restarted():
@@ -162,7 +166,7 @@ def test_under_torchrun_a_hang_is_named_once():
 
 
 def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
-    module, env = planted("dies at steps 4 and 6, once each")
+    module, env = with_fault("dies at steps 4 and 6, once each")
     Path("died at 6").touch()
     torchrun = (
         "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1"
@@ -181,7 +185,7 @@ def test_torchrun_restarts_resume_and_its_ranks_die_with_it():
 
 def terminate_torchrun(fault, ranks, *overrides, pause=0):
     """Terminate it after a step, with a shutdown timeout of 1 s, and return the output."""
-    module, env = planted(fault)
+    module, env = with_fault(fault)
     torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
     command = [sys.executable, *torchrun.split(), f"--master-port={free_port()}", *module, "train"]
     env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "1"

@@ -10,7 +10,12 @@ from meshmoe.trainer.parallel.expert.apply import build_dispatcher
 from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend, require_megablocks
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, SMALL, TRAIN, column, read_metrics, shell, small_job, small_run
-from tests.trainer.parallel.test_dispatch import EXPERTS, inputs, run, world_axis
+from tests.trainer.parallel.expert.helpers import (
+    EXPERTS,
+    dispatch_inputs,
+    forward_and_backward,
+    world_axis,
+)
 
 # The interpreter runs one Python program for each token.
 FEW_TOKENS = "train.global_batch_size=4 train.seq_length=4"
@@ -21,11 +26,11 @@ def against_reference(config, reach):
     import grouped_gemm
 
     axis = world_axis()
-    ids, tensors, upstream = inputs([6] * axis.size, reach)
+    ids, tensors, upstream = dispatch_inputs([6] * axis.size, reach)
     if config.ep_plan.dispatcher == "megablocks":
         ids = ids.clamp(min=0)  # it is dropless
     tensors = {name: tensor / 2 for name, tensor in tensors.items()}
-    expected = run(reference, ids, tensors, upstream)
+    expected = forward_and_backward(reference, ids, tensors, upstream)
 
     def own(tensor):
         return tensor.chunk(axis.size)[axis.rank]
@@ -34,7 +39,9 @@ def against_reference(config, reach):
     backend = megablocks_backend(config.model, EXPERTS // axis.size)
     mine = {name: own(tensor) for name, tensor in tensors.items()}
     grouped_gemm.calls.clear()
-    actual = run(lambda *args: dispatch(*args, backend, None), own(ids), mine, own(upstream))
+    actual = forward_and_backward(
+        lambda *args: dispatch(*args, backend, None), own(ids), mine, own(upstream)
+    )
     errors = {
         name: (actual[name] - own(tensor)).abs().max().item() for name, tensor in expected.items()
     }

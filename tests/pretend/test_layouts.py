@@ -8,15 +8,17 @@ from meshmoe.models.attention.kernels import usable_kernels
 from meshmoe.models.kernels.triton.common import gpu_of
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
-from meshmoe.trainer.engine.generate import continue_tokens
+from meshmoe.trainer.engine.generate import generate_sharded
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, NO_TRIAL, small_job
 from tests.pretend.machine import machine
-from tests.trainer.parallel.test_axes import ETP, PP, RING, TP, ULYSSES
-from tests.trainer.parallel.test_documents import LATENT, data  # noqa: F401
-from tests.trainer.parallel.test_layouts import EP, RICH_LAYER
+from tests.trainer.parallel.context.helpers import (
+    LATENT,
+    data,  # noqa: F401
+)
+from tests.trainer.parallel.helpers import EP, ETP, PP, RICH_LAYER, RING, TP, ULYSSES
 
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
@@ -37,12 +39,12 @@ def learn(job, device=None, arch="sm90"):
     run = build(job, device or torch.device("cuda", torch.cuda.current_device()))
     outcomes, model = [result.outcome for result in train(run)], run.stepper.model
     held_out = evaluate(model, run.loader, run.corpus, 1)["eval_loss"]
-    continue_tokens(model, [1, 2], count=1, window=16, vocabulary=256, seed=0, seconds=1)
+    generate_sharded(model, [1, 2], count=1, window=16, vocabulary=256, seed=0, seconds=1)
     return [*(one.totals.loss for one in outcomes), held_out], [one.grad_norm for one in outcomes]
 
 
 def on_the_cpu(*overrides):
-    with joined(Rank(), "cpu", 60):
+    with init_distributed(Rank(), "cpu", 60):
         return learn(small_job(*overrides, NO_TRIAL), CPU)
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.checks.devices import clock
-from meshmoe.trainer.parallel.world import host_group, joined
+from meshmoe.trainer.parallel.world import init_distributed, new_gloo_group
 from tests.pretend import syncs
 from tests.pretend.machine import machine
 from tests.pretend.test_interpreter import N, copy
@@ -181,11 +181,11 @@ def test_memory_is_counted():
 
 
 def test_collectives_keep_to_their_backend():
-    with joined(Rank(), "cuda", 60):
+    with init_distributed(Rank(), "cuda", 60):
         with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
             dist.all_reduce(torch.ones(2))
         with pytest.raises(RuntimeError, match="on a gloo group"):
-            dist.all_reduce(gpu(2), group=host_group(60))
+            dist.all_reduce(gpu(2), group=new_gloo_group(60))
         with pytest.raises(ValueError, match="contiguous"):
             dist.all_reduce(gpu(2, 2).T)
         with pytest.raises(TypeError, match="not supported for NCCL"):

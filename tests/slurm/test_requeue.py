@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.soak import learnt
+from benchmarks.soak import deterministic_metrics
 from meshmoe.trainer.run import slurm_task
 from tests.helpers import read_metrics, small_run, words
 from tests.slurm.helpers import (
@@ -37,12 +37,12 @@ SLOW = "time.sleep(0.5 * (ATTEMPT == 0))"
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     os.chdir(tmp_path_factory.mktemp("uninterrupted"))
-    return learnt(small_run(STEPS, "parallel=ep4_fsdp"))
+    return deterministic_metrics(small_run(STEPS, "parallel=ep4_fsdp"))
 
 
 def assert_requeued_once(job, uninterrupted):
     assert ended(job, 240) == ("COMPLETED", 1)
-    assert learnt(read_metrics("run")) == uninterrupted
+    assert deterministic_metrics(read_metrics("run")) == uninterrupted
     assert len(list(Path("run/checkpoints").iterdir())) == 2
     assert not Path("run/metrics.undone.jsonl").exists()
     files, expected = wandb_files()
@@ -100,7 +100,7 @@ def test_after_sigkill_the_same_command_resumes_with_the_same_wandb_id(uninterru
     assert result.returncode == 1 and "task 1: Killed" in result.stderr
     assert submit(train, RUN, saving).returncode == 0
     assert "resumes  after step 100" in record()[1].read_text()
-    assert learnt(read_metrics("run")) == uninterrupted
+    assert deterministic_metrics(read_metrics("run")) == uninterrupted
     files, expected = wandb_files()
     assert files == [expected] * 2
 

@@ -7,12 +7,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from meshmoe.models.kernels.gradient_sum import GradientSum
-from meshmoe.models.kernels.postponed import Postponed
 from meshmoe.models.kernels.triton import tiles
 from meshmoe.models.kernels.triton.common import Gpu
 from meshmoe.models.kernels.triton.experts import triton_experts
 from meshmoe.models.kernels.triton.sort import sort_by_expert
+from meshmoe.models.kernels.wgrad import DeferredWgrads, GradientSum
 from meshmoe.models.moe.backends import Matrices, Routing, reference
 from tests.triton.helpers import DTYPES, ON_GPU, assert_close
 
@@ -137,7 +136,7 @@ def test_wgrads_add_up_in_an_fp32_running_sum(device, deferred):
     for name in ("w_in", "w_out"):
         sums[name] = torch.empty_like(inputs[name], dtype=torch.float32)
         GradientSum(sums[name]).attach(inputs[name])
-    deferred_wgrads = Postponed() if deferred else None
+    deferred_wgrads = DeferredWgrads() if deferred else None
     for _ in range(3):
         out = triton_experts(
             leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", deferred_wgrads

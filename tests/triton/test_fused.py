@@ -6,12 +6,12 @@ from torch.nn import functional as F
 
 pytest.importorskip("triton")
 
-from meshmoe.models.build import use_kernels, whole_model
+from meshmoe.models.build import unsharded_model, use_kernels
 from meshmoe.models.config import KernelsConfig, ModelConfig, MoEConfig
 from meshmoe.models.kernels import loss
 from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
 from meshmoe.models.kernels.rope import apply_rope, qk_norm_rope
-from meshmoe.trainer.parallel.expert.permute import plan_permutation
+from meshmoe.trainer.parallel.expert.routing import plan_permutation
 from tests.triton.helpers import DTYPES, check_against
 
 EPS = 0.01
@@ -121,13 +121,17 @@ def loss_inputs(device, dtype, vocabulary):
 
 
 @each_dtype
-@pytest.mark.parametrize(("vocabulary", "at_once"), [(50, True), (50, False), (4100, True)])
-def test_cross_entropy(device, monkeypatch, dtype, vocabulary, at_once):
+@pytest.mark.parametrize(
+    ("vocabulary", "grads_in_forward"), [(50, True), (50, False), (4100, True)]
+)
+def test_cross_entropy(device, monkeypatch, dtype, vocabulary, grads_in_forward):
     monkeypatch.setattr(loss, "loss_chunk", lambda on_cpu: 8)
     inputs, labels, reference = loss_inputs(device, dtype, vocabulary)
     check_against(
         reference,
-        lambda x, w: loss.summed_cross_entropy(x, w, labels, at_once=at_once, kernel="triton"),
+        lambda x, w: loss.summed_cross_entropy(
+            x, w, labels, grads_in_forward=grads_in_forward, kernel="triton"
+        ),
         inputs,
     )
 
@@ -142,7 +146,7 @@ def test_cross_entropy_over_vocabulary_shards_with_padding(device):
             first, rows = 32 * index, [32, 18, 0][index]
             others = torch.cat([weight[:first], weight[first + rows :]])
             join = (x @ others.T).detach().logsumexp(-1).logaddexp
-            vocabulary_shard = loss.VocabularyShare(first, rows, join)
+            vocabulary_shard = loss.VocabShard(first, rows, join)
             total += loss.summed_cross_entropy(x, shard, labels, vocabulary_shard, kernel="triton")
         return total
 
@@ -152,7 +156,7 @@ def test_cross_entropy_over_vocabulary_shards_with_padding(device):
 @pytest.mark.parametrize("name", ["ffn_norm", "attention.q_norm"])
 def test_a_fused_kernel_does_not_bypass_a_users_hook(device, name):
     config = ModelConfig(vocab_size=32, hidden_size=32, num_layers=1, moe=MoEConfig(num_experts=0))
-    model, calls = whole_model(config, torch.device(device), 0), []
+    model, calls = unsharded_model(config, torch.device(device), 0), []
     use_kernels(model, KernelsConfig(norm="triton", rope="triton"))
     model.layers["0"].get_submodule(name).register_forward_hook(lambda *_: calls.append(name))
     model.logits(torch.zeros(1, 4, dtype=torch.long, device=device))

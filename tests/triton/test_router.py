@@ -45,7 +45,7 @@ def routed(device, kernel, moe, router, forced=None, poison=False, level=0):
         token_mask,
         torch.arange(3, device=device),
         training=True,
-        router_loss_scale=torch.tensor(0.4, device=device),
+        aux_loss_scale=torch.tensor(0.4, device=device),
         forced_choices=None if forced is None else {0: forced},
     )
     ids, weights = module(x.requires_grad_(), context)

@@ -24,7 +24,7 @@ from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.checkpoint.storage import TensorSlice, save_distributed
 from meshmoe.trainer.checkpoint.writing import publish, staging_path
-from meshmoe.trainer.config.checkpoint import CheckpointConfig
+from meshmoe.trainer.config.operations import CheckpointConfig
 from meshmoe.trainer.errors import UserError
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from meshmoe.launch.slurm.snapshot import HOME
+from meshmoe.launch.slurm.snapshot import IMPORT_ROOT
 from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.checks.devices import versions
 from meshmoe.trainer.checks.result import Result
@@ -38,7 +38,7 @@ def folder() -> Path:
 
 @functools.cache
 def _source_digest() -> str:
-    files = sorted(file for pattern in _SOURCES for file in (HOME / "meshmoe").glob(pattern))
+    files = sorted(file for pattern in _SOURCES for file in (IMPORT_ROOT / "meshmoe").glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import get_args, get_type_hints
 
 from meshmoe.models.config import KernelsConfig
-from meshmoe.trainer.config.ep_plan import EpPlanConfig
+from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 
 BACKEND = "ep_plan.backend"

@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from meshmoe.models.config.fields import Precision
 from meshmoe.trainer.checks import bounds
 from meshmoe.trainer.checks.case import Case, RandomTensors, Tensors
 from meshmoe.trainer.checks.devices import best_seconds
 from meshmoe.trainer.checks.result import Result, combined
-from meshmoe.trainer.config.fields import Precision
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 

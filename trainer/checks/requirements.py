@@ -4,8 +4,8 @@ Nothing falls back silently. torch is imported inside the functions, so that `--
 errors do not wait for it.
 """
 
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.checks.candidates import missing_compiler, obstacle, settings
-from meshmoe.trainer.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
@@ -34,19 +34,21 @@ def hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
 
 def check_patterns(config: RunConfig) -> None:
     """Build the model on the meta device, and check its `_target_`s and the plans' patterns."""
-    from meshmoe.models.build import require_protocol, skeleton
+    from meshmoe.models.build import meta_model
+    from meshmoe.models.protocol import require_protocol
     from meshmoe.models.targets import TargetError
-    from meshmoe.trainer.optim.optimizer import select_undecayed
+    from meshmoe.trainer.optim.optimizer import select_no_decay
+    from meshmoe.trainer.parallel.context.plan import require_tokenwise
     from meshmoe.trainer.parallel.plans import select_modules
 
     try:
-        model = skeleton(config.model)
-        if config.model.has_own_code:
+        model = meta_model(config.model)
+        if config.model.has_custom_code:
             require_protocol(model)
     except TargetError as error:
         raise UserError(str(error)) from None
-    select_modules(model, config)
-    select_undecayed(model, config.optimizer)
+    require_tokenwise(model, config, select_modules(model, config).tensor)
+    select_no_decay(model, config.optimizer)
 
 
 def require_tools(job: Job, *, launched: bool) -> None:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from meshmoe.launch.launcher import LEAST_TIME_TO_MEET
+from meshmoe.launch.launcher import MIN_RENDEZVOUS_TIMEOUT
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.checks import cache, candidates
 from meshmoe.trainer.checks.check import KernelCheck
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_PER_CHECK = 120.0  # with its compilation
 # Ranks with cached results wait at the rendezvous for the others, and must not time out there.
-_SECONDS_FOR_ALL_CHECKS = 0.8 * LEAST_TIME_TO_MEET.total_seconds()
+_SECONDS_FOR_ALL_CHECKS = 0.8 * MIN_RENDEZVOUS_TIMEOUT.total_seconds()
 _NOT_EVERYWHERE = Result("untried", message="another node cannot run it")
 
 

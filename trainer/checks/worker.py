@@ -20,9 +20,9 @@ from typing import Any, NoReturn, Self
 import torch
 
 from meshmoe.launch import stop
-from meshmoe.launch.local import share_cores
+from meshmoe.launch.cpu import share_cores
 from meshmoe.launch.rank import Rank
-from meshmoe.launch.slurm.snapshot import HOME
+from meshmoe.launch.slurm.snapshot import IMPORT_ROOT
 from meshmoe.trainer.checks.devices import device_of
 from meshmoe.trainer.checks.result import Result
 
@@ -41,8 +41,8 @@ def _environment() -> dict[str, str]:
     `python train.py` runs the checkout's code, which may not be the installed one.
     """
     environment = os.environ | _NO_TF32
-    if (HOME / "train.py").exists():
-        paths = [str(HOME), os.environ.get("PYTHONPATH")]
+    if (IMPORT_ROOT / "train.py").exists():
+        paths = [str(IMPORT_ROOT), os.environ.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return environment
 
@@ -74,7 +74,7 @@ class Worker:
         self._pipe, child_pipe = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         # It inherits the signal mask: a request to save and stop must not look like a crash.
-        with child_pipe, stop.held_back():
+        with child_pipe, stop.signals_blocked():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", *PROGRAM, str(child_pipe.fileno())],
                 stdin=subprocess.PIPE,

@@ -104,7 +104,7 @@ def _rope(job: Job) -> Workload:
     heads, kv_heads = _local_heads(model, layout.tensor)
     qk_norm = model.qk_norm == "head" and not model.latent.kv_rank
     sizes = job.micro_batch_size, length, heads, 1 if model.latent.kv_rank else kv_heads
-    return [(RopeCase(*sizes, model.rotated_size, qk_norm), 1)]
+    return [(RopeCase(*sizes, model.rotary_dim, qk_norm), 1)]
 
 
 def _attention(job: Job) -> Workload:

@@ -7,11 +7,11 @@ import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from meshmoe.models.config.fields import DTYPE_NAMES
+from meshmoe.trainer.arguments import Parser, at_least, path_string, size
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
 from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged
-from meshmoe.trainer.cli.arguments import Parser, at_least, local, size
-from meshmoe.trainer.config.fields import DTYPE_NAMES
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import listed
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     ) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=does, description=does)
         action.set_defaults(action=run)
-        action.add_argument("path", type=local, metavar="PATH", help=path)
+        action.add_argument("path", type=path_string, metavar="PATH", help=path)
         return action
 
     does = "show the step, the layout, the sizes and whether the checksums hold"
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     merge = add_action("merge", _merge, does, "a folder that split wrote")
 
     for action in (export, split, merge):
-        action.add_argument("out", type=local, metavar="OUT", help="a new folder")
+        action.add_argument("out", type=path_string, metavar="OUT", help="a new folder")
     export.add_argument(
         "--dtype",
         choices=[*DTYPE_NAMES, *DTYPE_NAMES.values()],

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from meshmoe.trainer.arguments import Parser, at_least, path_string
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.cli.arguments import Parser, at_least, local
 from meshmoe.trainer.errors import UserError
 
 
@@ -11,7 +11,12 @@ def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(prog="meshmoe generate", description="Continue a prompt, in one process.")
     add = parser.add_argument
-    add("path", type=local, metavar="PATH", help="a checkpoint, or a run's folder for its newest")
+    add(
+        "path",
+        type=path_string,
+        metavar="PATH",
+        help="a checkpoint, or a run's folder for its newest",
+    )
     add("--prompt", required=True, metavar="TEXT", help="or token ids, where there is no tokenizer")
     add("--max-new-tokens", type=at_least(1), default=64, metavar="N", help="default: 64")
     add(
@@ -31,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     from meshmoe.trainer.checkpoint.format import MODEL
     from meshmoe.trainer.data.tokenizer import Tokenizer
     from meshmoe.trainer.display import human_bytes, printable
-    from meshmoe.trainer.engine.generate import continue_alone
+    from meshmoe.trainer.engine.generate import generate
     from meshmoe.trainer.engine.memory import rank_memory
     from meshmoe.trainer.pretrained.saved import (
         load_saved_model,
@@ -58,7 +63,7 @@ def main(argv: Sequence[str]) -> int:
             f"The model is {human_bytes(size)} in fp32, and the {device.type} has "
             f"{human_bytes(memory)}. Run `meshmoe checkpoint export`, and serve that."
         )
-    tokens = continue_alone(
+    tokens = generate(
         load_saved_model(checkpoint, device, args.trust, "with --trust CLASS"),
         prompt,
         count=args.max_new_tokens,

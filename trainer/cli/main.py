@@ -54,7 +54,7 @@ def _dispatch(argv: list[str]) -> int:
         choices = " or ".join(nearest(command, COMMANDS) or COMMANDS)
         raise UserError(f"Unknown command '{command}'. Did you mean {choices}?")
     if command == "train":
-        from meshmoe.launch.torchrun import fork_the_rank
+        from meshmoe.launch.torchrun import fork_rank_from_proxy
 
-        fork_the_rank()  # before the command's imports, which may start threads
+        fork_rank_from_proxy()  # before the command's imports, which may start threads
     return importlib.import_module(f"meshmoe.trainer.cli.{command}").main(arguments)

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from meshmoe.launch.local import usable_cores
-from meshmoe.trainer.cli.arguments import Parser, at_least, local, local_path, size
+from meshmoe.launch.cpu import usable_cores
+from meshmoe.trainer.arguments import Parser, at_least, local_path, path_string, size
 from meshmoe.trainer.data.prepare.options import Format, Options, Split
 from meshmoe.trainer.display import human, printable
 from meshmoe.trainer.errors import UserError, listed
@@ -26,10 +26,10 @@ _MAX_TEMPLATE_BYTES = 1_000_000
 def _parser() -> Parser:
     parser = Parser(prog="meshmoe prepare", description="Tokenises a corpus, for data=tokens.")
     add = parser.add_argument
-    add("inputs", nargs="+", type=local, metavar="INPUT", help="files, folders or globs")
+    add("inputs", nargs="+", type=path_string, metavar="INPUT", help="files, folders or globs")
     add(
         "--tokenizer",
-        type=local,
+        type=path_string,
         required=True,
         metavar="NAME",
         help="a Hugging Face name, a folder or bytes",

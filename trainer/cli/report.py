@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshmoe.trainer.arguments import Parser, path_string
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.folder import replace_file, writing_to
+from meshmoe.trainer.files import replace_file, writing_to
 
 logger = logging.getLogger(__name__)
 

@@ -18,13 +18,12 @@ import numpy as np
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
-from meshmoe.trainer.config.optimizer import OptimizerConfig
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import by_key, parse, resume_rules, set_keys, to_plain
-from meshmoe.trainer.config.train import TrainConfig, count_steps
-from meshmoe.trainer.data.corpus import MOST_DROPPED, conversation_edges, split_corpus
-from meshmoe.trainer.data.sources import Opened, open_sources
+from meshmoe.trainer.config.train import OptimizerConfig, TrainConfig, count_steps
+from meshmoe.trainer.data.corpus import MAX_DROPPED_FRACTION, conversation_offsets, split_corpus
+from meshmoe.trainer.data.sources import OpenedSources, open_sources
 from meshmoe.trainer.data.tokenizer import BYTES, open_tokenizer
 from meshmoe.trainer.errors import UserError, listed
 
@@ -214,7 +213,7 @@ def _default_lr(config: RunConfig) -> float | None:
 
 
 def _batch_shapes(
-    config: RunConfig, data: Opened | None, explicit: Collection[str]
+    config: RunConfig, data: OpenedSources | None, explicit: Collection[str]
 ) -> list[TrainConfig]:
     """Return candidates for the sequence length and the batch size, the longest sequences first."""
     train = config.train
@@ -242,19 +241,19 @@ def _batch_shapes(
     return shapes
 
 
-def _length_for_conversations(data: Opened) -> int:
+def _length_for_conversations(data: OpenedSources) -> int:
     """Return the sequence length that fits the data's conversations, or 0 if it has none."""
     longest = 0
     for tokens in (*data.sources.values(), *data.sets.values()):
         if tokens.is_chat:
-            lengths = np.diff(conversation_edges(tokens))
-            quantile = int(np.quantile(lengths, 1 - MOST_DROPPED, method="inverted_cdf"))
+            lengths = np.diff(conversation_offsets(tokens))
+            quantile = int(np.quantile(lengths, 1 - MAX_DROPPED_FRACTION, method="inverted_cdf"))
             longest = max(longest, int(lengths[lengths <= max(quantile, _OUTLIER_LENGTH)].max()))
     return longest + -longest % _BASE_SEQ_LENGTH  # rounded up to a multiple
 
 
 def _first_that_fits(
-    config: RunConfig, data: Opened | None, shapes: list[TrainConfig]
+    config: RunConfig, data: OpenedSources | None, shapes: list[TrainConfig]
 ) -> tuple[TrainConfig, int]:
     """Return the first shape for which there is enough data, and its count of training samples."""
     if data is None:
@@ -265,7 +264,7 @@ def _first_that_fits(
     return shapes[-1], 0
 
 
-def _tokenizer_size(config: RunConfig, data: Opened) -> int:
+def _tokenizer_size(config: RunConfig, data: OpenedSources) -> int:
     name = data.tokenizer
     if name is None or name == BYTES:
         return 0

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from meshmoe.models.config import ModelConfig, RopeScaling
-from meshmoe.models.families.config_in import Unsupported, read_config
+from meshmoe.models.families.hf_config import UnsupportedConfig
+from meshmoe.models.families.registry import read_config
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.compose.provenance import Provenance
 from meshmoe.trainer.config.patterns import is_within
-from meshmoe.trainer.config.schema import flatten, key_value, parse, set_keys, to_plain
+from meshmoe.trainer.config.schema import flatten, parse, set_keys, to_plain, validate_key
 from meshmoe.trainer.data.tokenizer import BYTES
 from meshmoe.trainer.errors import UserError
 
@@ -44,7 +45,7 @@ def inherit_model(
     """Write the loaded model's settings into `values`, except at keys that the user has set."""
     flat = dict(flatten(values))
     path, revision, init_from, resume_from, run_dir = (
-        key_value(key, flat.get(key))
+        validate_key(key, flat.get(key))
         for key in (_PATH, _REVISION, _INIT_FROM, _RESUME_FROM, "run_dir")
     )
     run_dir = job_dir or run_dir
@@ -54,7 +55,7 @@ def inherit_model(
         if path is None:
             loaded = _checkpoint_settings(_INIT_FROM, init_from)
         else:
-            ignored = key_value("model.ignore_settings", flat.get("model.ignore_settings", []))
+            ignored = validate_key("model.ignore_settings", flat.get("model.ignore_settings", []))
             if not hub.is_commit(revision):  # a branch may have moved since the run began
                 revision = _recorded_commit(path, [run_dir, resume_from, init_from]) or revision
             loaded = _pretrained_settings(path, revision, ignored)
@@ -87,7 +88,7 @@ def inherit_model(
 
 def pretrained_config(name: str) -> ModelConfig:
     """Return the model config of a Hugging Face name or folder."""
-    settings = _pretrained_settings(key_value(_PATH, name), revision=None, ignored=[])
+    settings = _pretrained_settings(validate_key(_PATH, name), revision=None, ignored=[])
     values: dict[str, Any] = {}
     set_keys(values, settings | {_PATH: name})
     return parse(ModelConfig, values["model"], "model.")
@@ -95,8 +96,8 @@ def pretrained_config(name: str) -> ModelConfig:
 
 def _pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> dict[str, Any]:
     """Return the dotted keys that a Hugging Face model's config.json and tokenizer imply."""
-    commit = hub.resolve(_PATH, name, revision)
-    folder = hub.small_files(_PATH, name, commit)
+    commit = hub.resolve_commit(_PATH, name, revision)
+    folder = hub.local_folder(_PATH, name, commit)
     file = folder / hub.CONFIG
     if not file.exists():
         message = f"{_PATH}: {name} has no {hub.CONFIG}."
@@ -105,7 +106,7 @@ def _pretrained_settings(name: str, revision: str | None, ignored: list[str]) ->
         raise UserError(message)
     try:
         model = read_config(hub.read_json(_PATH, file), ignored)
-    except Unsupported as error:
+    except UnsupportedConfig as error:
         raise UserError(f"{_PATH}: {name}'s {hub.CONFIG} {error}") from None
     settings = {f"model.{key}": value for key, value in model.items()}
     settings[_REVISION] = commit

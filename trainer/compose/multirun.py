@@ -17,7 +17,7 @@ from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.compose.limits import require_few_jobs
 from meshmoe.trainer.compose.overrides import quote
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.schema import key_value
+from meshmoe.trainer.config.schema import validate_key
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import SWEPT
@@ -41,7 +41,7 @@ class Multirun:
             self.is_search = not sweeper._target_.endswith(".BasicSweeper")
             require_few_jobs(overrides.values(), sweeper.get("n_trials"))
             folder = composed.run_dir or composed.hydra.sweep.dir
-        self.folder: str | None = key_value("run_dir", folder or None)
+        self.folder: str | None = validate_key("run_dir", folder or None)
 
         self._name_keys = set(self.swept_keys)  # the keys that appear in a job's name
         if self.folder is not None and app.args.multirun:

@@ -16,10 +16,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from meshmoe.trainer.compose.limits import require_shallow
 from meshmoe.trainer.compose.user_files import without_suffix
 from meshmoe.trainer.config.schema import (
-    alternatives,
     entry_type,
     field_types,
     key_types,
+    union_members,
     unknown_key,
 )
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
@@ -86,7 +86,7 @@ def _quote_for_type(value: str, annotation: Any, *, sweep: bool) -> str:
         if re.fullmatch(r"\[[^][]+\]", value):  # one list, with none nested in it
             return f"[{_quote_items(value[1:-1], split=True)}]"
         return value
-    accepted = [kind for kind, _ in alternatives(annotation)]
+    accepted = [kind for kind, _ in union_members(annotation)]
     if str not in accepted or (bool in accepted and value in ("true", "false")):
         return value
     return _quote_items(value, split=sweep)

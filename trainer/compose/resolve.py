@@ -15,7 +15,7 @@ from meshmoe.trainer.compose.provenance import Provenance
 from meshmoe.trainer.config.parallel import Searched
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.schema import flatten, key_value, parse
+from meshmoe.trainer.config.schema import flatten, parse, validate_key
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.planner.search.choice import PINS
 
@@ -62,7 +62,7 @@ def _narrow_search(values: dict[str, Any], provenance: Provenance, *, planning: 
     if not isinstance(values.get("parallel"), dict):  # validation will report this
         return
     on_command_line = _SEARCH in provenance.command_line
-    searched = key_value(_SEARCH, values["parallel"].get("search", []))
+    searched = validate_key(_SEARCH, values["parallel"].get("search", []))
     if planning and not searched and not on_command_line:  # `plan` searches everything by default
         searched = get_args(Searched)
     explicit = provenance.explicit_keys()

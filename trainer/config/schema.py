@@ -30,7 +30,7 @@ from meshmoe.models.config.fields import (
 )
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
-from meshmoe.trainer.errors import IdleKey, UserError, listed, nearest, require_local
+from meshmoe.trainer.errors import NoEffectError, UserError, listed, nearest, require_local
 
 T = TypeVar("T")
 
@@ -170,7 +170,7 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
     try:
         return cls(**fields)
     except NoEffect as error:
-        raise IdleKey(str(error), error.key) from None
+        raise NoEffectError(str(error), error.key) from None
     except ValueError as error:
         raise UserError(str(error)) from None
 

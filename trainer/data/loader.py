@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.trainer.data.mixture import Mixture
 from meshmoe.trainer.data.samples import Rows, Samples

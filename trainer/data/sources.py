@@ -16,7 +16,7 @@ from meshmoe.trainer.data.text_files import stdlib_files, text_files
 from meshmoe.trainer.data.token_files import holds_tokens, open_token_files, token_files
 from meshmoe.trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
 from meshmoe.trainer.data.tokens import PreparedInfo, Tokens
-from meshmoe.trainer.errors import IdleKey, UserError
+from meshmoe.trainer.errors import NoEffectError, UserError
 
 SINGLE_SOURCE = ""  # the name of the source in a run that has no mixture
 
@@ -79,7 +79,7 @@ def open_sources(config: RunConfig) -> OpenedSources:
             end_token = open_tokenizer(tokenizer, revision=revision).end_token
     if data.end_token is not None and all(tokens.has_documents for tokens in opened.values()):
         message = "data.end_token would do nothing: the data marks its own documents."
-        raise IdleKey(message, "data.end_token")
+        raise NoEffectError(message, "data.end_token")
     sources = {name: opened[key] for name, key in train_keys.items()}
     sets = {name: opened[key] for name, key in eval_keys.items()}
     return OpenedSources(sources, sets, tokenizer, fingerprint, end_token, skipped_files)

@@ -191,7 +191,7 @@ def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> 
     """
     if name == BYTES:
         return _byte_files()
-    folder = hub.small_files(key, name, revision)
+    folder = hub.local_folder(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
     paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
     if named := hub.read_files(key, folder, paths):

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from meshmoe.launch.rank import LaunchError, Rank
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.checks.devices import device_name, device_of
 from meshmoe.trainer.checks.result import Result
 from meshmoe.trainer.checks.worker import SECONDS_TO_START, Task, Worker
-from meshmoe.trainer.config.fields import DeviceType, Precision
 from meshmoe.trainer.doctor import collectives, suite
 from meshmoe.trainer.doctor.store import StoreClient, StoreLocation
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshmoe.launch.rank import Rank
+from meshmoe.models.config.fields import Precision
 from meshmoe.trainer import compat
 from meshmoe.trainer.checks import bounds
 from meshmoe.trainer.checks.case import Tensors
@@ -23,11 +24,10 @@ from meshmoe.trainer.checks.cases.attention import AttentionCase
 from meshmoe.trainer.checks.check import Problem
 from meshmoe.trainer.checks.devices import seconds_of
 from meshmoe.trainer.checks.result import Result, combined
-from meshmoe.trainer.config.fields import Precision
-from meshmoe.trainer.parallel.context.ring import ring_attention, ring_positions
+from meshmoe.trainer.parallel.context.ring import ring_attention, zigzag_positions
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.parallel.mesh import Axis
-from meshmoe.trainer.parallel.world import host_group, joined
+from meshmoe.trainer.parallel.world import init_distributed, new_gloo_group
 
 PROGRESS_TOPIC = "begun"
 
@@ -56,7 +56,7 @@ def join(
 
     key, progress = f"{PROGRESS_TOPIC}/{rank.index}", connect()
     progress.set(key, "0")
-    _process_group.enter_context(joined(rank, device.type, seconds, connect()))
+    _process_group.enter_context(init_distributed(rank, device.type, seconds, connect()))
     threading.Thread(target=_post_progress, args=(progress, key), daemon=True).start()
     dist.barrier()
     return Result("passed")
@@ -69,7 +69,7 @@ def _post_progress(store: dist.Store, key: str) -> None:
     """
     posted = 0
     while True:
-        started = sum(compat.collectives_begun().values())
+        started = sum(compat.collective_counts().values())
         if started != posted:
             store.set(key, str(started))
             posted = started
@@ -79,7 +79,7 @@ def _post_progress(store: dist.Store, key: str) -> None:
 def check_host_group(seconds: float, device: torch.device) -> Result:
     """Check the gloo group, which stop votes and background saves use on any device."""
     count = torch.ones(1)
-    dist.all_reduce(count, group=host_group(seconds))
+    dist.all_reduce(count, group=new_gloo_group(seconds))
     return _compare_exactly(count, torch.full((1,), dist.get_world_size()))
 
 
@@ -235,7 +235,7 @@ class RingCheck:
         group, _ = dist.new_subgroups(size)
         axis = Axis(group.rank(), size, group)
         problem = Problem(self.case, device, DTYPES[self.precision])
-        positions = ring_positions(self.case.length, axis.rank, size, device)
+        positions = zigzag_positions(self.case.length, axis.rank, size, device)
         masks = self.case.masks(device)
 
         def call(x: Tensors) -> Tensors:

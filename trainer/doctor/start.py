@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.rank import LaunchError, Rank
-from meshmoe.launch.torchrun import leave_with_torchrun
+from meshmoe.launch.torchrun import exit_with_torchrun
 from meshmoe.trainer.checks.requirements import hardware
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
 
 if TYPE_CHECKING:  # these import torch, which help and most errors do not need
-    from meshmoe.trainer.doctor.board import Place
-    from meshmoe.trainer.doctor.examine import Settings
+    from meshmoe.trainer.doctor.agent import Settings
+    from meshmoe.trainer.doctor.store import StoreLocation
 
 logger = logging.getLogger(__name__)
 
@@ -28,16 +28,16 @@ _CPU_RANKS = 2  # the fewest that can test collectives
 
 def run_doctor(config: RunConfig, timeout: float, json_path: Path | None) -> int:
     """Run all checks and return the exit status. A failed check fails only rank 0."""
-    from meshmoe.trainer.doctor.board import open_place
-    from meshmoe.trainer.doctor.conduct import Conductor
-    from meshmoe.trainer.doctor.examine import Settings
+    from meshmoe.trainer.doctor.agent import Settings
+    from meshmoe.trainer.doctor.coordinator import Coordinator
+    from meshmoe.trainer.doctor.store import open_store
 
     device_type, gpus, precision = hardware(config)
     settings = Settings(device_type, precision, timeout)
     launched = rank_from_environment()
     world_size = _world_size(config, launched, gpus)
-    leave_with_torchrun()
-    rendezvous, _store = open_place(launched)  # the store lives as long as this reference
+    exit_with_torchrun()
+    rendezvous, _store = open_store(launched)  # the store lives as long as this reference
     if launched is not None and launched.index != 0:
         return _run_rank(launched, rendezvous, settings)
 
@@ -49,7 +49,7 @@ def run_doctor(config: RunConfig, timeout: float, json_path: Path | None) -> int
     for rank in ranks:  # a rank only waits for its worker process, so a thread is enough
         threading.Thread(target=_run_rank, args=(rank, rendezvous, settings), daemon=True).start()
     try:
-        return 0 if Conductor(ranks[0], rendezvous, settings, json_path).run() else 1
+        return 0 if Coordinator(ranks[0], rendezvous, settings, json_path).run() else 1
     except UserError as error:
         logger.error("%s", error)
         return 1
@@ -73,14 +73,14 @@ def _world_size(config: RunConfig, launched: Rank | None, gpus: int | None) -> i
     return requested
 
 
-def _run_rank(rank: Rank, rendezvous: "Place", settings: "Settings") -> int:
+def _run_rank(rank: Rank, rendezvous: "StoreLocation", settings: "Settings") -> int:
     """Run the checks that rank 0 assigns to this rank, and return an exit status."""
     from torch.distributed import DistError
 
-    from meshmoe.trainer.doctor.examine import examine
+    from meshmoe.trainer.doctor.agent import run_agent
 
     try:
-        examine(rank, rendezvous, settings)
+        run_agent(rank, rendezvous, settings)
     except LaunchError as error:
         message = str(error)
     except DistError:

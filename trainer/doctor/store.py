@@ -65,13 +65,13 @@ def open_store(launched: Rank | None) -> tuple[StoreLocation, dist.Store | None]
 
     Unlike a training run's rendezvous, this waits for no other rank: any of them may be absent.
     """
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", step.identity())
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", step.attempt_id())
     prefix = f"meshmoe/doctor/{attempt}"
     if launched is None:
         store = _start_server("127.0.0.1", 0)
         return StoreLocation(("127.0.0.1", store.port), prefix), store
     address = launcher.store_address()
-    has_server = launcher.store_outlives_ranks() or launcher.hosted_by_first_rank()
+    has_server = launcher.store_outlives_ranks() or launcher.rank_zero_hosts_store()
     if has_server or launched.index != 0:
         return StoreLocation(address, prefix), None
     return StoreLocation(address, prefix), _start_server(*address)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshmoe.models.config import RouterConfig
+from meshmoe.models.config.fields import Precision
 from meshmoe.trainer.checks.candidates import BACKEND, KERNELS, obstacle
 from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
@@ -15,7 +16,6 @@ from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.optimizer import MuonCase, UpdateCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.checks.check import KernelCheck
-from meshmoe.trainer.config.fields import Precision
 from meshmoe.trainer.doctor.collectives import RingCheck, ring_size
 
 MATMUL = "matmul"

@@ -7,19 +7,19 @@ from meshmoe.models.attention.kernels import attention_candidates
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus, open_corpus
 from meshmoe.trainer.data.loader import Loader
-from meshmoe.trainer.data.position import Position
+from meshmoe.trainer.data.mixture import Position
 from meshmoe.trainer.engine.loop import Run
 from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.optim.loss_scale import LossScale
+from meshmoe.trainer.optim.gradients import LossScale
 from meshmoe.trainer.optim.optimizer import Optimizer, weight_decays
 from meshmoe.trainer.parallel.apply import shard_model
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
-from meshmoe.trainer.pretrained.source import Source
-from meshmoe.trainer.pretrained.start import FirstWeights, first_weights
+from meshmoe.trainer.pretrained.initial import InitialWeights, initial_weights
+from meshmoe.trainer.pretrained.source import WeightSource
 
 
 def _require_attention_kernel(job: Job, device: torch.device) -> None:
@@ -38,7 +38,7 @@ def _require_attention_kernel(job: Job, device: torch.device) -> None:
         )
 
 
-def _load(model: ShardedModel, source: Source) -> None:
+def _load(model: ShardedModel, source: WeightSource) -> None:
     """Read each local shard and buffer from the source."""
     targets = {shard.name: (shard.weight, shard.offsets) for shard in model.shards}
     targets |= {name: (buffer, (0,) * buffer.ndim) for name, buffer in model.buffers().items()}
@@ -66,7 +66,7 @@ def build(
     job: Job,
     device: torch.device,
     corpus: Corpus | None = None,
-    first: FirstWeights | None = None,
+    first: InitialWeights | None = None,
     timeout: float | None = None,
 ) -> Run:
     """Build this rank's `Run`. Every rank must call it, with the process group initialised.
@@ -80,7 +80,7 @@ def build(
     corpus = corpus or open_corpus(config)
     timeout = timeout or config.parallel.timeout_seconds + SECONDS_TO_REPORT
     meshes = Meshes(job.layout, device, timeout, job.balance_ranks)
-    source = (first or first_weights(config)).source
+    source = (first or initial_weights(config)).source
     model = shard_model(job, meshes, given=source.shapes if source else ())
     if source is not None:
         _load(model, source)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from meshmoe.launch.watchdog import note_progress
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.loader import Loader
-from meshmoe.trainer.data.sources import ONLY
+from meshmoe.trainer.data.sources import SINGLE_SOURCE
 from meshmoe.trainer.engine.step import Stepper, local_micro_batch
 from meshmoe.trainer.metrics.load import Load
 
@@ -42,6 +42,6 @@ def evaluate(
         dist.all_reduce(tensor)
     losses = dict(zip(sets, (sums[:, 0] / sums[:, 1]).tolist(), strict=True))
     overall = sum(weight * losses[name] for name, weight in weights.items() if weight)
-    named = {f"eval_loss/{name}": loss for name, loss in losses.items() if name != ONLY}
+    named = {f"eval_loss/{name}": loss for name, loss in losses.items() if name != SINGLE_SOURCE}
     load = Load(layers, tokens_per_expert.long().cpu())
     return {"eval_loss": overall} | named | load.imbalance("eval_expert_imbalance")

@@ -87,7 +87,7 @@ def generate(
     device, tokens = next(model.parameters()).device, list(prompt)
     generator = torch.Generator().manual_seed(seed % 2**63)
     # A user's layer may mix tokens without knowing of the cache.
-    cache = None if model.config.has_own_code else KVCache()
+    cache = None if model.config.has_custom_code else KVCache()
     for _ in range(count):
         if len(tokens) > window:  # the context now slides, which changes every cached key
             cache = None

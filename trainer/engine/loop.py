@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from torch.profiler import record_function
 
@@ -13,10 +12,10 @@ from meshmoe.launch.watchdog import note_progress, note_step
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.arrays import DamagedData
 from meshmoe.trainer.data.corpus import Corpus
-from meshmoe.trainer.data.loader import Batch, Loader
-from meshmoe.trainer.data.position import Position
-from meshmoe.trainer.data.prefetch import fetched_ahead
+from meshmoe.trainer.data.loader import Batch, Loader, prefetch
+from meshmoe.trainer.data.mixture import Position
 from meshmoe.trainer.engine.step import Outcome, PendingOutcome, Stepper
+from meshmoe.trainer.engine.vote import StopVote
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.profile import STEP
 from meshmoe.trainer.optim.schedule import lr_factor
@@ -25,16 +24,6 @@ AFTER_DIVERGING = (
     "Try a wider precision, or in a new run_dir a lower optimizer.lr or a longer "
     "schedule.warmup_steps. checkpoint.resume_from starts that from an earlier checkpoint."
 )
-
-
-class Vote(Protocol):
-    """How the ranks agree to stop. `meshmoe.trainer.run.vote` implements it."""
-
-    def report(self, fault: str | None) -> None:
-        """Ask for a stop at the next vote, because of this fault."""
-
-    def cast(self) -> Callable[[], int]:
-        """Start the vote. Return a function that waits for its stop signal, or 0 to go on."""
 
 
 @dataclass
@@ -53,7 +42,9 @@ class Run:
         config = self.job.config
         first = self.start.first_sample(step, config.train.global_batch_size)
         seed = config.seed if config.data.shuffle else None
-        return self.loader.training(self.corpus.train.led_by(self.start.leads), first, seed)
+        return self.loader.training(
+            self.corpus.train.with_offsets(self.start.source_offsets), first, seed
+        )
 
     def check_evaluation(self, step: int) -> None:
         """Verify this step's evaluation data early, while the ranks can still agree to save."""
@@ -84,7 +75,7 @@ class StepResult:
         return self.outcome.skipped and not self.outcome.overflowed
 
 
-def train(run: Run, vote: Vote | None = None) -> Generator[StepResult, None, None]:
+def train(run: Run, vote: StopVote | None = None) -> Generator[StepResult, None, None]:
     """Train, and yield every step's result in order.
 
     The host runs ahead of the device, so results come in bursts. The model is as a step left it
@@ -104,7 +95,7 @@ def train(run: Run, vote: Vote | None = None) -> Generator[StepResult, None, Non
             )
 
 
-def _cast(vote: Vote, reads: list[Future]) -> Callable[[], int]:
+def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
     """Vote on stopping after this step. A rank whose prefetch found damaged data asks to stop."""
     for read in reads:
         if isinstance(error := read.exception(), DamagedData):
@@ -112,12 +103,12 @@ def _cast(vote: Vote, reads: list[Future]) -> Callable[[], int]:
     return vote.cast()
 
 
-def _results(run: Run, vote: Vote | None) -> Iterator[StepResult]:
+def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     """Run the steps, and read their outcomes from the device only at each pause."""
     stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
     pending: dict[int, PendingOutcome] = {}
     started = time.perf_counter()
-    ahead = fetched_ahead(run.batches, steps, run.loader.device, run.check_evaluation)
+    ahead = prefetch(run.batches, steps, run.loader.device, run.check_evaluation)
     with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.job import Job
@@ -30,11 +30,11 @@ _MAX_GATHERED_FRACTION, _MAX_STATE_FRACTION = 0.15, 0.5
 
 def model_state_bytes(job: Job) -> dict[str, int]:
     """Return the bytes of model state on the fullest rank's device, by kind."""
-    selection = select_modules(skeleton(job.config.model), job.config)
+    selection = select_modules(meta_model(job.config.model), job.config)
     by_pipeline_rank: list[Counter[str]] = [Counter() for _ in range(job.layout.pipeline)]
     for stage, span in enumerate(job.stages.spans):
-        model = skeleton(job.config.model, span)
-        by_pipeline_rank[job.stages.home(stage)] += _stage_state_bytes(model, job, selection)
+        model = meta_model(job.config.model, span)
+        by_pipeline_rank[job.stages.rank_of(stage)] += _stage_state_bytes(model, job, selection)
     return dict(max(by_pipeline_rank, key=lambda state: state.total()))
 
 
@@ -43,7 +43,7 @@ def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counte
     offloads = config.fsdp_plan.cpu_offload and job.device_type != "cpu"
     state: Counter[str] = Counter()
     for name, placement in place_all(model, job, selection).items():
-        local_elements = placement.most_elements
+        local_elements = placement.max_local_elements
         trained = not is_within(name, selection.frozen)
         resident = is_resident(name, job, selection)
         if resident or not offloads:

@@ -33,7 +33,7 @@ class Objective:
     def count(self, batches: Sequence[Batch]) -> Tensor:
         """Count the labelled tokens, and the tokens that are not padding: [2], int64."""
         counts = [
-            torch.stack([(batch.labels != IGNORED_LABEL).sum(), batch.real.sum()])
+            torch.stack([(batch.labels != IGNORED_LABEL).sum(), batch.token_mask.sum()])
             for batch in batches
         ]
         return torch.stack(counts).sum(0)

@@ -12,7 +12,7 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
-from meshmoe.trainer.engine.generate import continue_tokens
+from meshmoe.trainer.engine.generate import generate_sharded
 from meshmoe.trainer.engine.memory import host_memory, model_state_bytes
 from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.errors import UserError
@@ -22,7 +22,7 @@ from meshmoe.trainer.errors import UserError
 _PHASES = {
     build.__name__: "while building the model",
     evaluate.__name__: "in evaluation",
-    continue_tokens.__name__: "while sampling",
+    generate_sharded.__name__: "while sampling",
     Stepper.update.__name__: "in the optimizer step",
     "_engine_run_backward": "in the backward pass",
     Stepper.backward.__name__: "in the forward pass",

@@ -17,8 +17,7 @@ from meshmoe.models.moe.router import Router
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.metrics.tally import StepSums, StepTotals, Tally
-from meshmoe.trainer.optim.clip import clip_divisor, own_squared_norm
-from meshmoe.trainer.optim.loss_scale import LossScale
+from meshmoe.trainer.optim.gradients import LossScale, clip_divisor, local_squared_norm
 from meshmoe.trainer.optim.optimizer import Optimizer
 from meshmoe.trainer.parallel.context.attention import local_positions
 from meshmoe.trainer.parallel.model import ShardedModel
@@ -28,7 +27,9 @@ from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, StepWork
 def make_context(batch: Batch, **settings: Any) -> PassContext:
     """Build the context for running full sequences through an unsharded model."""
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
-    return PassContext(positions, batch.real, batch.samples, documents=batch.documents, **settings)
+    return PassContext(
+        positions, batch.token_mask, batch.samples, documents=batch.documents, **settings
+    )
 
 
 def local_micro_batch(
@@ -43,7 +44,7 @@ def local_micro_batch(
 
     context = PassContext(
         positions[None],
-        local(batch.real),
+        local(batch.token_mask),
         batch.samples,
         seq_length=seq_length,
         documents=batch.documents,
@@ -123,7 +124,7 @@ class Stepper:
         """
         model, scale = self.model, self.loss_scale
         with record_function("optimizer"):
-            sums = tally.over_all_ranks(own_squared_norm(model.trained, model.meshes.device))
+            sums = tally.all_reduce(local_squared_norm(model.trained, model.meshes.device))
             norm, finite_losses = sums.squared_norm.sqrt() / scale.value, sums.finite_losses()
             finite = finite_losses & norm.isfinite()
             self.optimizer.step(lr, scale.value * clip_divisor(norm, self.max_grad_norm), ~finite)

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
+from meshmoe.models.layers.linear import is_column_parallel
 from meshmoe.trainer.config.operations import ProfileConfig
 from meshmoe.trainer.display import table
 
@@ -69,6 +70,8 @@ def _add_module_ranges(stages: Iterable[nn.Module]) -> list[Any]:
         open_ranges.pop().__exit__(None, None, None)
 
     for name, module in (pair for stage in stages for pair in stage.named_modules()):
+        if is_column_parallel(module):  # a hook would split the fused GEMM that it is part of
+            continue
 
         def enter(*_: object, name: str = name or "model") -> None:
             open_ranges.append(record_function(f"module {name}").__enter__())

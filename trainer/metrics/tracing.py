@@ -31,13 +31,15 @@ def _sent(name: str, args: tuple[Any, ...]) -> tuple[str, float] | None:
     if name == "send":
         return "send", _size(args[0])
     if name == "allreduce_":
-        return "all_reduce", 2 * _size(args[0]) * (1 - 1 / compat.group_of(args[1]).size())
+        return "all_reduce", 2 * _size(args[0]) * (
+            1 - 1 / compat.unbox_process_group(args[1]).size()
+        )
     if name == "_allgather_base_":
         return "all_gather", _size(args[0]) - _size(args[1])
     if name == "_reduce_scatter_base_":
         return "reduce_scatter", _size(args[1]) - _size(args[0])
     if name == "alltoall_base_":
-        group = compat.group_of(args[2])
+        group = compat.unbox_process_group(args[2])
         rows = args[4] or [1] * group.size()
         return "all_to_all", _size(args[1]) * (1 - rows[group.rank()] / max(1, sum(rows)))
     return None
@@ -58,7 +60,7 @@ class Trace(compat.DispatchMode):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # with more, the kernels hand work to other threads
         try:
-            with compat.told_of_resizes(self._resized), self:
+            with compat.on_storage_resize(self._resized), self:
                 yield self
         finally:
             torch.set_num_threads(threads)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.trainer import compat
-from meshmoe.trainer.parallel.shards import ParameterShard
+from meshmoe.trainer.parallel.placement import ParameterShard
 
 _INITIAL_SCALE = 2.0**16
 _GROWTH_INTERVAL = 1000  # updates without an overflow, after which the loss scale doubles

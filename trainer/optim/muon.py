@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshmoe.trainer.config.optimizer import MUON_ELEMENTS
+from meshmoe.trainer.config.train import MUON_ELEMENTS
 from meshmoe.trainer.optim.rules import UpdateRule
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
@@ -96,7 +96,7 @@ class Muon(UpdateRule):
 
     def _orthogonalise_tp_shards(self, stack: Tensor, placement: Placement) -> Tensor:
         """Orthogonalise `[N, rows, columns]`, whose matrices may be tensor-parallel shards."""
-        for dim, axis_name in placement.cuts:
+        for dim, axis_name in placement.sharded_dims:
             dim_from_end = dim - len(placement.shape)
             if dim_from_end >= -2:  # rows or columns, and not the expert dimension
                 axis = self.meshes[axis_name]

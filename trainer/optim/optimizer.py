@@ -11,13 +11,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from meshmoe.models.layers.parameters import ParameterSpec
-from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.models.layers.module import ParameterSpec
 from meshmoe.trainer.config.patterns import is_within, select
+from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim.muon import Muon
 from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
 from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.shards import ParameterShard
+from meshmoe.trainer.parallel.placement import ParameterShard
 
 RuleName = Literal["adamw", "sgd", "muon"]
 

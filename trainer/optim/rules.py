@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from meshmoe.trainer import compat
-from meshmoe.trainer.config.optimizer import OptimizerConfig
-from meshmoe.trainer.parallel.shards import ParameterShard
+from meshmoe.trainer.config.train import OptimizerConfig
+from meshmoe.trainer.parallel.placement import ParameterShard
 
 
 @dataclass

@@ -6,7 +6,7 @@ The rate is a pure function of the step, so a checkpoint holds no scheduler stat
 import math
 from collections.abc import Callable
 
-from meshmoe.trainer.config.schedule import ScheduleConfig
+from meshmoe.trainer.config.train import ScheduleConfig
 
 # Each falls from 1 to 0 as the decay's progress rises from 0 to 1.
 _DECAY_SHAPES: dict[str, Callable[[float], float]] = {

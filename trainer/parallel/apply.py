@@ -28,7 +28,7 @@ from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
 from meshmoe.models.runtime import Runtime, bind
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.parallel.compile import compile_regions, has_static_attention
 from meshmoe.trainer.parallel.context.attention import attention_core
 from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner

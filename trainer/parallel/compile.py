@@ -29,7 +29,7 @@ def compile_regions(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     reduces_qk_norm = job.layout.tensor > 1 and config.qk_norm == "all_heads"
     has_collectives = reduces_qk_norm or job.balance_ranks > 1 or not has_static_attention(job)
     # Where no graph break is expected, make one an error, so that it cannot cost speed unnoticed.
-    fullgraph = not (has_collectives or config.has_own_code)
+    fullgraph = not (has_collectives or config.has_custom_code)
     compiled = partial(torch.compile, fullgraph=fullgraph, dynamic=False)
 
     inside_a_graph: list[str] = []

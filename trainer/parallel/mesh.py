@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshmoe.trainer import compat
-from meshmoe.trainer.config.layout import Layout, Line
+from meshmoe.trainer.config.layout import AxisLayout, Layout
 
 # Axes with the same ranks share a process group, except that these never share one with an axis
 # that carries activations. A group runs its collectives in order, so an FSDP prefetch would delay
@@ -64,10 +64,10 @@ class Meshes:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
         assert dist.group.WORLD is not None
         # A group is identified by its ranks and by whether it carries weights.
-        groups = {(Line(layout.world_size, 1), False): dist.group.WORLD}
+        groups = {(AxisLayout(layout.world_size, 1), False): dist.group.WORLD}
         self._axes: dict[str, Axis] = {}
-        for name, line in (layout.lines | {"balance": Line(balance_ranks, 1)}).items():
-            key = (line, name in _WEIGHT_AXES) if line.size > 1 else (Line(1, 1), False)
+        for name, line in (layout.lines | {"balance": AxisLayout(balance_ranks, 1)}).items():
+            key = (line, name in _WEIGHT_AXES) if line.size > 1 else (AxisLayout(1, 1), False)
             if key not in groups:
                 groups[key] = _new_group_along(line, layout.world_size)
             self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
@@ -102,7 +102,7 @@ class Meshes:
         )
 
 
-def _new_group_along(line: Line, world_size: int) -> dist.ProcessGroup:
+def _new_group_along(line: AxisLayout, world_size: int) -> dist.ProcessGroup:
     """Create all the groups along one axis, and return the one that this rank is in."""
     members = [line.members(rank) for rank in range(world_size) if line.coordinate(rank) == 0]
     group, _ = dist.new_subgroups_by_enumeration(members)

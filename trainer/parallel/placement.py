@@ -95,7 +95,7 @@ def _place(
         if is_within(name, selection.ignored):
             fsdp_axes = "alone", "dense_copies"
         if "kv_heads" in spec.axes and "kv_heads" in mesh_axes:
-            tensor_replicas = "twins"  # with fewer KV heads than ranks, several hold each
+            tensor_replicas = "kv_replicas"  # with fewer KV heads than ranks, several hold each
         elif any(axis in mesh_axes for axis in spec.axes):
             tensor_replicas = "alone"
         else:

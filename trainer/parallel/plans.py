@@ -10,10 +10,9 @@ from torch import nn
 from meshmoe.models.decoder import EMBEDDING, Decoder
 from meshmoe.models.layers.module import style_of
 from meshmoe.models.layers.parameters import parameter_specs
-from meshmoe.trainer.config.ep_plan import EVERY_EXPERT
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.patterns import is_within, select, summarise
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.plans import ALL_EXPERTS, RecomputePlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.parallel.context.plan import require_context_styles
@@ -104,7 +103,7 @@ def _select_experts(
     experts = list(dict.fromkeys(owners))
 
     def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
-        if not experts and patterns == [EVERY_EXPERT]:  # the default suits a dense model too
+        if not experts and patterns == [ALL_EXPERTS]:  # the default suits a dense model too
             return []
         enclosing = {outer for name in among for outer in _ancestors(name)}
         holders = [name for name in modules if name in enclosing]

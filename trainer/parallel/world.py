@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 
 from meshmoe.launch import launcher
-from meshmoe.launch.launcher import LEAST_TIME_TO_MEET, key_prefix, store_address
-from meshmoe.launch.local import share_cores
+from meshmoe.launch.cpu import share_cores
+from meshmoe.launch.launcher import MIN_RENDEZVOUS_TIMEOUT, key_prefix, store_address
 from meshmoe.launch.network import gloo_interface
 from meshmoe.launch.rank import Rank
 from meshmoe.launch.watchdog import SECONDS_TO_REPORT, Watchdog
@@ -49,7 +49,7 @@ def init_distributed(
     if (threads := share_cores(rank)) is not None:
         torch.set_num_threads(threads)
     device = _set_device(rank, device_type)
-    timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), LEAST_TIME_TO_MEET)
+    timeout = max(timedelta(seconds=timeout_seconds + SECONDS_TO_REPORT), MIN_RENDEZVOUS_TIMEOUT)
     store = store or _rendezvous(rank, timeout)
     master = store_address() if rank.address is None and rank.world_size > 1 else None
     with gloo_interface(rank, store, master, nccl=device_type == "cuda"):
@@ -101,7 +101,7 @@ def broadcast_object(value: T) -> T:
 
 def connect_store(host: str, port: int, timeout: timedelta) -> dist.Store:
     """Connect to the job's store. Under srun, rank 0 first starts the server if it is not up."""
-    if launcher.hosted_by_first_rank():
+    if launcher.rank_zero_hosts_store():
         rank = launcher.rank_from_environment()
         if rank is not None and rank.index == 0:
             with _store_server_lock:
@@ -131,7 +131,7 @@ def _rendezvous(rank: Rank, timeout: timedelta) -> dist.Store:
         return connect_store(*rank.address, timeout)
     if rank.world_size == 1:
         return dist.HashStore()
-    if launcher.store_outlives_ranks() or launcher.hosted_by_first_rank():
+    if launcher.store_outlives_ranks() or launcher.rank_zero_hosts_store():
         return _connect_with_prefix(rank, timeout)
     store, _, _ = next(dist.rendezvous("env://", rank.index, rank.world_size, timeout=timeout))
     return store
@@ -157,4 +157,4 @@ def _serve_store(
 
 @cache  # starts the server once, and keeps it alive for the life of the process
 def _serve_store_for_srun(host: str, port: int) -> dist.Store:
-    return _serve_store((host, port), launcher.listen(host, port), LEAST_TIME_TO_MEET)
+    return _serve_store((host, port), launcher.listen(host, port), MIN_RENDEZVOUS_TIMEOUT)

@@ -16,13 +16,13 @@ from rich.progress import track
 from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.config.fields import DTYPE_NAMES
 from meshmoe.models.families.base import Conversion, Family
 from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder, safetensors_header
-from meshmoe.trainer.config.fields import DTYPE_NAMES
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.saved import (
@@ -200,7 +200,7 @@ def _special_tokens(
     bos = source_config.get("bos_token_id")
     if not source_config and hub.TOKENIZER in tokenizer_files:
         tokenizer = Tokenizer(tokenizer_files, "the checkpoint")
-        bos = tokenizer.id_of(tokenizer.marks.get("bos_token", ""))
+        bos = tokenizer.id_of(tokenizer.special_tokens_map.get("bos_token", ""))
     stops = stop_tokens(checkpoint)
     eos = stops if len(stops) > 1 else next(iter(stops), None)
 

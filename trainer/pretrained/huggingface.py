@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families.base import MoEFamily
 from meshmoe.models.families.registry import family_of
@@ -53,7 +53,7 @@ class HuggingFaceSource:
         # A router bias that the user has turned on, and the family lacks, starts from zero.
         self.shapes = {
             name: shape
-            for name, shape in saved_shapes(skeleton(model.without_own_code())).items()
+            for name, shape in saved_shapes(meta_model(model.without_custom_code())).items()
             if self._family.has_router_bias or not name.endswith(ROUTER_BIAS)
         }
         self._locations = self._locate_tensors()

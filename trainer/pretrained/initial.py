@@ -7,7 +7,7 @@ source is wrapped if the vocabulary has grown, and again if a dense model is upc
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS
@@ -108,9 +108,9 @@ def _open_pretrained(model: ModelConfig, compare_tied_head: bool) -> HuggingFace
 
 def _check_custom_modules(model: ModelConfig, source: WeightSource) -> Iterator[str]:
     """Refuse a user's class that drops loaded tensors, and yield a note on any that it adds."""
-    if not model.has_own_code:
+    if not model.has_custom_code:
         return
-    shapes = saved_shapes(skeleton(model))
+    shapes = saved_shapes(meta_model(model))
     if dropped := [name for name, shape in source.shapes.items() if shapes.get(name) != shape]:
         target = model._target_ or model.moe.router._target_
         raise UserError(f"{KEY}: {target} has no place for {listed(summarise(dropped)[:3])}.")

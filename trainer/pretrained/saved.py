@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from meshmoe.models.build import whole_model
+from meshmoe.models.build import unsharded_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.targets import TargetError
@@ -49,7 +49,7 @@ def stop_tokens(checkpoint: Checkpoint) -> list[int]:
             ids.append(eos)
     if not ids and hub.TOKENIZER in (files := saved_tokenizer_files(checkpoint)):
         tokenizer = Tokenizer(files, str(checkpoint.folder))
-        if (eos := tokenizer.id_of(tokenizer.marks.get("eos_token", ""))) is not None:
+        if (eos := tokenizer.id_of(tokenizer.special_tokens_map.get("eos_token", ""))) is not None:
             ids.append(eos)
     return list(dict.fromkeys([*ids, *checkpoint.state.tokenizer.get("stop_tokens", [])]))
 
@@ -70,7 +70,7 @@ def load_saved_model(
                 f"code. If you trust it, name it {how_to_trust}."
             )
     try:
-        model = whole_model(config, device, seed=None)
+        model = unsharded_model(config, device, seed=None)
     except TargetError as error:
         raise UserError(str(error)) from None
     load_unsharded(model, CheckpointSource(checkpoint))

@@ -15,9 +15,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig, MoEConfig
-from meshmoe.models.layers.parameters import ParameterSpec, fill_slice
+from meshmoe.models.layers.module import ParameterSpec
+from meshmoe.models.layers.parameters import initialise_shard
 from meshmoe.trainer.config.layout import require_divides
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.source import Shape, WeightSource, saved_shapes
@@ -76,7 +77,7 @@ class UpcycledSource:
         self._granularity = granularity(model)
         self.shapes = {
             name: shape
-            for name, shape in saved_shapes(skeleton(model.without_own_code())).items()
+            for name, shape in saved_shapes(meta_model(model.without_custom_code())).items()
             if (match := _MOE_TENSOR.fullmatch(name)) is None or match["name"] in _PROVIDED
         }
 
@@ -112,7 +113,7 @@ class UpcycledSource:
         spec = ParameterSpec(("choice", "hidden"))
         for local in range(len(target)):
             copy = (offsets[0] + local) // self._granularity
-            fill_slice(
+            initialise_shard(
                 target[local : local + 1],
                 name,
                 spec,

@@ -19,6 +19,7 @@ from meshmoe.trainer.engine.ranks import (
     starts_processes,
     with_main_classes,
 )
+from meshmoe.trainer.files import LOCK, lock_folder
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.preflight import local_world_size, min_world_size, prepare_job
 
@@ -56,8 +57,8 @@ def check_folder(job: Job, corpus: Corpus) -> "Start":
     run_dir = job.config.run_dir
     require_run_dir(run_dir)
     with contextlib.ExitStack() as stack:
-        if run_dir is not None and Path(run_dir, run_folder.LOCK).exists():
-            stack.enter_context(run_folder.locked(Path(run_dir).absolute()))
+        if run_dir is not None and Path(run_dir, LOCK).exists():
+            stack.enter_context(lock_folder(Path(run_dir).absolute()))
         return find_start(job, corpus, lambda checkpoint: None)
 
 

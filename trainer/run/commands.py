@@ -12,10 +12,10 @@ from meshmoe.launch.launcher import under_torchrun
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.engine.ranks import expect_ranks, run_on_ranks
+from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.run.attempt import check_and_attempt
-from meshmoe.trainer.run.preflight import least_world_size, prepare_job
+from meshmoe.trainer.run.attempt import check_and_train
+from meshmoe.trainer.run.preflight import min_world_size, prepare_job
 from meshmoe.trainer.verify.precision import in_fp32
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def train(config: RunConfig) -> float | None:
 
     After a stop signal the run saves a checkpoint, and this raises `SystemExit`.
     """
-    ending = check_and_attempt(config)
+    ending = check_and_train(config)
     if ending.stop_signal:
         # A failing status keeps a script from running its next command on an unfinished run.
         # torchrun is the exception, as it would restart ranks that fail.
@@ -43,7 +43,7 @@ def verify(config: RunConfig) -> bool:
             f"verify has no reference for this run: with {' and '.join(settings)}, what is "
             "learnt depends on the layout by design. Verify the layout without that."
         )
-    expect_ranks(least_world_size(config))
+    preload_for_ranks(min_world_size(config))
     job = prepare_job(config)
     return run_on_ranks(partial(_verify_rank, job), job)
 
@@ -52,10 +52,9 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
     """Compare in fp32 and, if that passes, in the run's low precision. Runs on every rank."""
     import torch
 
-    from meshmoe.trainer.checks.selection import choose_kernels
-    from meshmoe.trainer.checks.trials import try_kernels
+    from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
     from meshmoe.trainer.metrics.summary import rank_tables
-    from meshmoe.trainer.parallel.world import from_first_rank, joined
+    from meshmoe.trainer.parallel.world import broadcast_object, init_distributed
     from meshmoe.trainer.verify.compare import compare
     from meshmoe.trainer.verify.low_precision import compare_in_low_precision
     from meshmoe.trainer.verify.shrink import free_memory, shrink_to_fit
@@ -65,14 +64,14 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
             logger.info("\n".join(lines))
 
     trials = try_kernels(job, rank)
-    with joined(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
         job = choose_kernels(job, trials)
         # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
         ranks_sharing_memory = rank.local_size if device.type == "cpu" else 1
         shrunk = None
         if rank.index == 0:
             shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory)
-        job, changes = from_first_rank(shrunk)  # type: ignore[misc]
+        job, changes = broadcast_object(shrunk)  # type: ignore[misc]
 
         log(_heading(job, device.type))
         log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout))

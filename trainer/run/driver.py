@@ -22,8 +22,7 @@ from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.saver import Saver
-from meshmoe.trainer.checks.selection import choose_kernels
-from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus, split_corpus
 from meshmoe.trainer.data.sources import open_sources
@@ -33,23 +32,24 @@ from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.loop import AFTER_DIVERGING, Run, StepResult, train
 from meshmoe.trainer.engine.memory import free_host_memory
 from meshmoe.trainer.engine.out_of_memory import explaining_out_of_memory
+from meshmoe.trainer.engine.vote import FAULT, StopVote
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import lock_folder, writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.metrics.log import RunLog
 from meshmoe.trainer.metrics.profile import Profiler
 from meshmoe.trainer.metrics.summary import describe_run, notes
 from meshmoe.trainer.parallel.world import (
     WATCHED_TIMEOUT,
-    from_first_rank,
-    host_group,
-    joined,
-    watchdog,
+    broadcast_object,
+    init_distributed,
+    make_watchdog,
+    new_gloo_group,
 )
-from meshmoe.trainer.pretrained.start import first_weights
+from meshmoe.trainer.pretrained.initial import initial_weights
 from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
 from meshmoe.trainer.run.sample_text import sample_text
-from meshmoe.trainer.run.state import describe_state, pieces_to_write, restore
-from meshmoe.trainer.run.vote import FAULT, StopVote
+from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
 
 logger = logging.getLogger(__name__)
 
@@ -76,15 +76,15 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
         contextlib.ExitStack() as stack,
     ):
         trials = try_kernels(job, rank)
-        device = stack.enter_context(joined(rank, job.device_type, timeout))
+        device = stack.enter_context(init_distributed(rank, job.device_type, timeout))
         job = choose_kernels(job, trials)
-        with watchdog(rank, max(timeout, _MIN_STARTUP_TIMEOUT)):
-            vote = StopVote(request, host_group(WATCHED_TIMEOUT))
-            save_group = host_group(WATCHED_TIMEOUT)
+        with make_watchdog(rank, max(timeout, _MIN_STARTUP_TIMEOUT)):
+            vote = StopVote(request, new_gloo_group(WATCHED_TIMEOUT))
+            save_group = new_gloo_group(WATCHED_TIMEOUT)
             has_lock = False
             if rank.index == 0:
                 job, has_lock = _claim_folder(job, stack)
-            job = from_first_rank(job)  # nodes may have resolved an `auto` differently
+            job = broadcast_object(job)  # nodes may have resolved an `auto` differently
 
             sources = open_sources(job.config)
             corpus = split_corpus(job.config, sources)
@@ -97,7 +97,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
                 corpus = split_corpus(job.config, sources, unseen)
 
             stack.enter_context(explaining_out_of_memory(job, device))
-            weights = first_weights(job.config, start.checkpoint, resumes=start.state is not None)
+            weights = initial_weights(job.config, start.checkpoint, resumes=start.state is not None)
             run = build(job, device, corpus, weights, WATCHED_TIMEOUT)
             run = replace(run, start=start.position, stop_tokens=_stop_tokens(corpus, start))
             if start.checkpoint is not None and weights.source is None:
@@ -108,7 +108,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
                 warnings = _tidy_folder(_folder(run), start, has_lock)
                 log = stack.enter_context(_open_log(run, start))
                 _log_summary(run, start, weights.notes, warnings)
-        with watchdog(rank, timeout):
+        with make_watchdog(rank, timeout):
             result = _train(run, rank, vote, save_group, log, weights.files)
     return result._replace(stop_signal=result.stop_signal or request.number)
 
@@ -122,7 +122,7 @@ def _claim_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool]:
     """Create and lock the run's folder. Return the job in it, and whether locks work there."""
     require_run_dir(job.config.run_dir)
     folder = run_folder.create(job.config.run_dir)
-    return job.in_folder(str(folder)), stack.enter_context(run_folder.locked(folder))
+    return job.in_folder(str(folder)), stack.enter_context(lock_folder(folder))
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
@@ -132,7 +132,7 @@ def _require_same_data(corpus: Corpus, rank: Rank) -> None:
     """
     sets = [samples.tokens for samples in corpus.all_samples()]
     marks = [(len(tokens), tokens.fingerprint, tokens.checksum) for tokens in sets]
-    for tokens, local, first in zip(sets, marks, from_first_rank(marks), strict=True):
+    for tokens, local, first in zip(sets, marks, broadcast_object(marks), strict=True):
         if local != first:
             raise UserError(
                 f"{tokens.source} gives rank {rank.index} {local[0]:,} tokens and rank 0 "
@@ -170,9 +170,9 @@ def _stop_tokens(corpus: Corpus, start: Start) -> frozenset[int]:
 
 def _tidy_folder(folder: Path, start: Start, has_lock: bool) -> list[str]:
     """Delete unfinished checkpoints, move damaged ones aside, and return what to warn of."""
-    with run_folder.writing_to(folder):
+    with writing_to(folder):
         history.clear_unfinished(folder)
-        warnings = [f"moved aside as {history.set_aside(path)}" for path in start.damaged]
+        warnings = [f"moved aside as {history.quarantine(path)}" for path in start.damaged]
     if not has_lock:
         warnings.append("this file system has no locks, so a second run here is not refused")
     return warnings
@@ -196,7 +196,7 @@ def _log_summary(run: Run, start: Start, weight_notes: list[str], warnings: list
     remarks += data_notes(job, run.corpus)
 
     data = describe_data(job, run.corpus, run.start)
-    lines = [describe_run(job, model.whole.count_parameters(), model.selection.by_key(), data)]
+    lines = [describe_run(job, model.meta_model.count_parameters(), model.selection.by_key(), data)]
     lines += [f"note     {remark}" for remark in remarks]
     lines.append(f"folder   {_folder(run)}")
     if start.checkpoint is None:
@@ -224,7 +224,7 @@ def _train(
     job, folder, model = run.job, _folder(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
-    token, to_save = from_first_rank(secrets.token_hex(6)), pieces_to_write(run)
+    token, to_save = broadcast_object(secrets.token_hex(6)), slices_to_save(run)
     config = job.config.checkpoint
     saver = Saver(config, folder, token, to_save, save_group, device, say, model_files)
     modules = [stage.module for stage in model.stages]
@@ -242,7 +242,7 @@ def _train(
             if report := profiler.after(result.step):
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
-                saver.make_room_for_copies()  # only now that a step has taken the memory it needs
+                saver.allocate_staging_buffers()  # now that a step has taken what it needs
             if (result.stop_signal or job.saves_at(result.step)) and not result.fatal:
                 _save(saver, run, result, losses.get("eval_loss"), log)
             saver.poll()
@@ -271,7 +271,7 @@ def _train(
 def _evaluate_if_due(run: Run, step: int) -> dict[str, float]:
     if not (run.job.evaluates_at(step) and run.corpus.evaluation):
         return {}
-    return evaluate(run.stepper.model, run.loader, run.corpus, run.job.config.eval.batches)
+    return evaluate(run.stepper, run.loader, run.corpus, run.job.config.eval.batches)
 
 
 def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, float]) -> None:
@@ -301,7 +301,7 @@ def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:
         return False  # the last save has no training to overlap with
     if config.background != "auto":
         return bool(config.background)
-    return saver.bytes_of_copies * rank.local_size <= _MAX_STAGING_FRACTION * free_host_memory()
+    return saver.staging_bytes * rank.local_size <= _MAX_STAGING_FRACTION * free_host_memory()
 
 
 def _save(
@@ -311,7 +311,7 @@ def _save(
     if log is not None:
         log.flush_to_disk()
         tokens, wandb_id = log.tokens, log.wandb_id
-    state = describe_state(run, result, eval_loss, tokens, wandb_id)
+    state = capture_state(run, result, eval_loss, tokens, wandb_id)
     last = bool(result.stop_signal) or result.step == run.job.steps
     # A run whose loss is not finite may be beyond recovery, so its checkpoints must not push out
     # the earlier ones.

@@ -36,7 +36,7 @@ def exit_status(command: Callable[[], int]) -> int:
             from meshmoe.trainer.engine.ranks import failure_board
 
             message = describe_failure(error, rank, _SHOWN_WITHOUT_TRACEBACK)
-            failure_board(rank).fail(f"error: {message}")
+            failure_board(rank).fail(message)
         if not isinstance(error, _SHOWN_WITHOUT_TRACEBACK):
             raise
         sys.stderr.write(f"error: {error}\n")

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checks.candidates import with_plain_kernels
+from meshmoe.trainer.checks.candidates import with_default_kernels
 from meshmoe.trainer.checks.requirements import check_patterns, hardware, require_tools
-from meshmoe.trainer.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.layout import (
     Layout,
@@ -26,8 +26,7 @@ from meshmoe.trainer.config.layout import (
 )
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
-from meshmoe.trainer.data.corpus import Corpus, open_corpus
-from meshmoe.trainer.data.vocabulary import resolve_vocabulary
+from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.auto import choose_layout
 
@@ -74,10 +73,10 @@ def prepare_job(
     micro_batch_size = _micro_batch_size(config, layout)
     check_patterns(config)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
-        config = with_plain_kernels(config)
+        config = with_default_kernels(config)
     # Where the tensor-parallel size does not divide the KV heads, this many ranks hold each head.
-    twins = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
-    layout = replace(layout, twins=twins)
+    kv_replicas = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
+    layout = replace(layout, kv_replicas=kv_replicas)
     job = Job(
         config,
         layout,
@@ -174,11 +173,11 @@ def _check_initial_weights(config: RunConfig) -> None:
     model, checkpoint = config.model, config.checkpoint
     if model.path is None and not model.upcycle:
         return
-    from meshmoe.trainer.pretrained.start import first_weights
-    from meshmoe.trainer.pretrained.upcycle import slices
+    from meshmoe.trainer.pretrained.initial import initial_weights
+    from meshmoe.trainer.pretrained.upcycle import granularity
 
     if model.upcycle:
-        slices(model)  # refuses an expert width that does not divide the dense one
+        granularity(model)  # refuses an expert width that does not divide the dense one
     resumes = config.run_dir and history.saved_steps(Path(config.run_dir).absolute())
     if resumes or checkpoint.init_from or checkpoint.resume_from:
         return
@@ -187,7 +186,7 @@ def _check_initial_weights(config: RunConfig) -> None:
             "model.upcycle=true needs a dense model: model.path or checkpoint.init_from."
         )
     rank = rank_from_environment()
-    first_weights(config, compare_tied_head=rank is None or rank.index == 0)
+    initial_weights(config, compare_tied_head=rank is None or rank.index == 0)
 
 
 def _resolve_keep_weights_gathered(job: Job) -> Job:

@@ -17,19 +17,19 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.changes import WEIGHT_SOURCE_KEYS, ConfigDiff
 from meshmoe.trainer.checkpoint.format import DATA_SOURCE, ROUTER_BIAS, TRAINING_DATA, RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, raise_if_damaged
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus
-from meshmoe.trainer.data.position import Position, skips_ahead
-from meshmoe.trainer.data.sources import ONLY
+from meshmoe.trainer.data.mixture import Position, remaining_skips
+from meshmoe.trainer.data.sources import SINGLE_SOURCE
 from meshmoe.trainer.data.tokens import Tokens
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.metrics.folder import require_usable
-from meshmoe.trainer.parallel.world import from_first_rank
+from meshmoe.trainer.parallel.world import broadcast_object
 from meshmoe.trainer.pretrained.added_tokens import with_stored_vocabulary
 from meshmoe.trainer.pretrained.initial import is_dense
 from meshmoe.trainer.pretrained.source import saved_shapes
@@ -60,15 +60,6 @@ class Start:
             return None
         return self.checkpoint.state
 
-    def lines(self) -> list[str]:
-        """Return the lines for the run's summary."""
-        warnings = [f"warning: {warning}" for warning in self.warnings]
-        if self.checkpoint is None:
-            return warnings
-        if self.state is None:
-            return [f"starts   with the weights of {self.checkpoint.folder}", *warnings]
-        return [f"resumes  after step {self.position.step} of {self.checkpoint.folder}", *warnings]
-
 
 def require_run_dir(run_dir: str | None) -> None:
     """Refuse a `run_dir` that cannot be a run's folder."""
@@ -85,10 +76,10 @@ def agree_on_start(job: Job, corpus: Corpus) -> Start:
     work of checksumming it, and finally it broadcasts its decision.
     """
     if dist.get_rank() == 0:
-        start = find_start(job, corpus, lambda one: _verify_on_all_ranks(from_first_rank(one)))
-        return from_first_rank(start)
+        start = find_start(job, corpus, lambda one: _verify_on_all_ranks(broadcast_object(one)))
+        return broadcast_object(start)
     message: Any
-    while isinstance(message := from_first_rank(None), Checkpoint):
+    while isinstance(message := broadcast_object(None), Checkpoint):
         with contextlib.suppress(Damaged):
             _verify_on_all_ranks(message)
     return message
@@ -213,7 +204,7 @@ def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, diff: 
         model = with_stored_vocabulary(model, checkpoint.state.config["model"]["vocab_size"])
     needed, saved = (
         {name: shape for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS)}
-        for shapes in (saved_shapes(skeleton(model)), checkpoint.model_shapes)
+        for shapes in (saved_shapes(meta_model(model)), checkpoint.model_shapes)
     )
     if needed == saved:
         return
@@ -279,7 +270,7 @@ def _data_position(
             offsets[name] = read[tokens.fingerprint] - drawn
 
     dropped = {fingerprint: n for fingerprint, n in read.items() if fingerprint not in in_use}
-    skips = skips_ahead(job.config.data.skip_steps, state.step, diff.saved["data.skip_steps"])
+    skips = remaining_skips(job.config.data.skip_steps, state.step, diff.saved["data.skip_steps"])
     position = Position(state.step, samples, skips, offsets, dropped)
     if len(new_sources) < len(offsets):  # evaluation must keep clear of what has been trained on
         unseen = min(state.unseen_fraction, diff.saved["data.eval_fraction"])
@@ -299,12 +290,12 @@ def _is_rewritten(tokens: Tokens, state: RunState) -> bool:
 
 def _replaced_data(corpus: Corpus, state: RunState, new_sources: list[str]) -> list[str]:
     """Describe each source that has kept its name but not its tokens. Added sources are allowed."""
-    files = listed(corpus.passed_over[:3])
+    files = listed(corpus.skipped_files[:3])
     hint = f". If it has trained on {files}, rename those: they count as held out" if files else ""
     return [
         f"{corpus.train.sources[name].tokens.source} is not the data that the run has read{hint}"
         for name in new_sources
-        if name == ONLY or DATA_SOURCE + name in state.data
+        if name == SINGLE_SOURCE or DATA_SOURCE + name in state.data
     ]
 
 
@@ -314,7 +305,7 @@ def _describe_changes(
     """Return the changed keys that affect what is learnt, followed by their side effects."""
     config, lines = job.config, diff.in_training()
     for name in new_sources:
-        what = "the data" if name == ONLY else f"data.sources.{name}"
+        what = "the data" if name == SINGLE_SOURCE else f"data.sources.{name}"
         lines.append(f"{what} is not what the checkpoint read, so it is read from its start")
     if diff.saved["optimizer.kind"] != config.optimizer.kind:
         lines.append("the optimizer's state is reset")

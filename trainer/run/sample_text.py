@@ -7,7 +7,7 @@ from meshmoe.trainer import hub
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, Tokenizer
 from meshmoe.trainer.display import printable
-from meshmoe.trainer.engine.generate import continue_tokens
+from meshmoe.trainer.engine.generate import generate_sharded
 from meshmoe.trainer.engine.loop import Run
 
 _PROMPT_SEARCH_TOKENS, _PROMPT_TOKENS = 8192, 24
@@ -29,7 +29,7 @@ def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -
     prompt = _choose_prompt(run.corpus, as_bytes)
     window = min(config.train.seq_length, _MAX_WINDOW)
     padding = -window % config.parallel.sizes.length_multiple  # so that the layout can shard it
-    tokens = continue_tokens(
+    tokens = generate_sharded(
         run.stepper.model,
         prompt,
         count=_SAMPLE_BYTES if as_bytes else _SAMPLE_TOKENS,

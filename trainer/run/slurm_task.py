@@ -17,7 +17,8 @@ from meshmoe.launch import stop
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm import queue
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.metrics.folder import REQUEUED, replace_file
+from meshmoe.trainer.files import replace_file
+from meshmoe.trainer.metrics.folder import REQUEUED
 from meshmoe.trainer.run.exit_status import exit_status
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def run_submitted(submitted: dict[str, Any]) -> NoReturn:
         config = parse(RunConfig, submitted["config"])
         return train_under_srun(config, requeue_on=[queue.TIME_LIMIT_SIGNAL, signal.SIGTERM])
 
-    with stop.listening(speak=False):
+    with stop.listening(show_hint=False):
         sys.exit(exit_status(train))
 
 
@@ -44,10 +45,10 @@ def train_under_srun(config: RunConfig, requeue_on: Collection[int]) -> int:
 
     A signal that arrives during start-up takes effect at the end of the first step.
     """
-    with stop.listening(speak=False):
-        from meshmoe.trainer.run.attempt import check_and_attempt
+    with stop.listening(show_hint=False):
+        from meshmoe.trainer.run.attempt import check_and_train
 
-        ending = check_and_attempt(config)
+        ending = check_and_train(config)
         rank = rank_from_environment()
         # The other ranks exit 0, or srun would kill rank 0 before it has requeued the job.
         status = 0

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.layers.parameters import PLAIN
 from meshmoe.trainer.checkpoint.format import (
     DATA_SOURCE,
@@ -25,7 +25,7 @@ from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.storage import TensorSlice, load_slices
 from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.engine.loop import Run, StepResult
-from meshmoe.trainer.metrics.rows import finite
+from meshmoe.trainer.metrics.jsonl import finite_or_none
 from meshmoe.trainer.parallel.plans import select_frozen
 
 
@@ -33,7 +33,7 @@ def _local_slices(run: Run) -> Iterator[tuple[str, TensorSlice, bool]]:
     """Yield the name of each slice on this rank, the slice, and whether this rank writes it."""
     model, optimizer_state = run.stepper.model, run.stepper.optimizer.state
     for index, shard in enumerate(model.shards):
-        weight = TensorSlice(shard.weight, shard.offsets, shard.shape, shard.spec.axes)
+        weight = TensorSlice(shard.weight, shard.offsets, shard.shape, shard.spec.stored_axes)
         writes = index % shard.replicas == shard.replica  # replicas take turns, to spread the I/O
         yield f"{MODEL}{shard.name}", weight, writes
         for key, tensor in optimizer_state.get(shard.name, {}).items():
@@ -64,8 +64,8 @@ def capture_state(
         step=result.step,
         tokens=tokens,
         lr=result.lr,
-        loss=finite(result.outcome.totals.loss),
-        eval_loss=finite(eval_loss),
+        loss=finite_or_none(result.outcome.totals.loss),
+        eval_loss=finite_or_none(eval_loss),
         optimizer_updates=int(run.stepper.optimizer.updates),
         loss_scale=scaling,
         data=_data_counts(run, samples),
@@ -84,7 +84,7 @@ def capture_state(
 
 
 def _data_counts(run: Run, samples: int) -> dict[str, DataCount]:
-    mixture = run.corpus.train.led_by(run.start.leads)
+    mixture = run.corpus.train.with_offsets(run.start.source_offsets)
     counts = {TRAINING_DATA: DataCount(samples, run.corpus.fingerprint)}
     for name, count in mixture.counts(samples).items():
         tokens = mixture.sources[name].tokens
@@ -96,7 +96,7 @@ def _data_counts(run: Run, samples: int) -> dict[str, DataCount]:
 
 def _previously_frozen(run: Run, state: RunState | None) -> list[str]:
     patterns = state.config["train"].get("freeze") if state else None
-    return select_frozen(skeleton(run.job.config.model), patterns) if patterns else []
+    return select_frozen(meta_model(run.job.config.model), patterns) if patterns else []
 
 
 def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:

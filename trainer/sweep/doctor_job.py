@@ -22,6 +22,7 @@ from meshmoe.trainer.config.schema import parse, to_plain
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.doctor.start import run_doctor
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.exit_status import exit_status
 from meshmoe.trainer.sweep.monitor import log_submission, wait_for_result
@@ -57,7 +58,7 @@ def submit_doctor(
             logger.info("# Nothing was submitted.\n%s", batch.script(1))
             return 0
         batch.check(1)
-        with run_folder.writing_to(folder):
+        with writing_to(folder):
             snapshot.write()
         argument = {"config": to_plain(request.config), "timeout": timeout, "path": str(results)}
         (job,) = batch.submit(run_submitted, [argument])

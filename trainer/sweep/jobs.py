@@ -15,7 +15,7 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.curves import read_curves
+from meshmoe.trainer.metrics.jsonl import read_curves
 
 if TYPE_CHECKING:  # it imports torch
     from meshmoe.trainer.run.resume import Start
@@ -126,7 +126,7 @@ class Trial:
             self.state = "finished"
             self.is_eval_loss = saved.eval_loss is not None
             self.loss = saved.eval_loss if self.is_eval_loss else saved.loss
-            self.tokens_per_second = read_curves(self.folder).usual_speed()
+            self.tokens_per_second = read_curves(self.folder).median_speed()
             if saved.diverged or saved.loss is None:
                 self.loss = None
                 self.fail("its last loss is not finite.")

@@ -14,7 +14,7 @@ from meshmoe.trainer.config.layout import require_divides
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.run.preflight import Allocation, least_world_size
+from meshmoe.trainer.run.preflight import Allocation, min_world_size
 
 _CORES_PER_GPU = 4  # for the training loop, the data loader, a background save and NCCL's proxy
 
@@ -75,7 +75,7 @@ def build_request(config: RunConfig, slurm: SlurmConfig, default_name: str) -> R
 
 def _world_size(config: RunConfig, slurm: SlurmConfig) -> int:
     """Return the size that the config fixes, or a rank for each GPU, or the smallest that works."""
-    parallel, needed = config.parallel, least_world_size(config)
+    parallel, needed = config.parallel, min_world_size(config)
     if parallel.world_size != "auto" or parallel.data_parallel_size != "auto":
         require_divides(f"{PREFIX}nodes", slurm.nodes, f"the world size, {needed}", needed)
         return needed

@@ -16,10 +16,10 @@ from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.corpus import open_corpus
-from meshmoe.trainer.engine.ranks import expect_ranks
+from meshmoe.trainer.engine.ranks import preload_for_ranks
 from meshmoe.trainer.errors import NoEffectError, UserError, listed
 from meshmoe.trainer.metrics import folder as run_folder
-from meshmoe.trainer.run.attempt import attempt, check_folder
+from meshmoe.trainer.run.attempt import check_folder, supervise
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.sweep.jobs import Proposal, Trial, job_name, with_job_folder
 from meshmoe.trainer.sweep.slurm import SlurmRunner
@@ -179,12 +179,12 @@ class _Sweep:
 def _validate_locally(trial: Trial, config: RunConfig) -> None:
     """Check a job's config, data, memory and folder on this machine, and set `trial.job`."""
     if config.device == "cpu":
-        expect_ranks(2)  # every job runs in child processes, even with a single rank
-    from meshmoe.trainer.engine.memory import require_room
+        preload_for_ranks(2)  # every job runs in child processes, even with a single rank
+    from meshmoe.trainer.engine.out_of_memory import require_host_memory
 
     corpus = open_corpus(config)
     trial.job = job = prepare_job(config, corpus)
-    require_room(job, job.layout.world_size)
+    require_host_memory(job, job.layout.world_size)
     trial.check_start(check_folder(job, corpus), explicit_precision=config.precision != "auto")
 
 
@@ -196,7 +196,7 @@ def _run_locally(trials: Sequence[Trial]) -> None:
         trial.state = "stopped"  # unless it finishes or fails below
         try:
             # In new processes, so that a crash costs one job and no job inherits another's memory.
-            ending = attempt(trial.job, apart=True)
+            ending = supervise(trial.job, isolated=True)
         except RankFailure as failure:
             trial.fail(str(failure))
             continue

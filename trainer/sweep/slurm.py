@@ -20,6 +20,7 @@ from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import replace_file, writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder
 from meshmoe.trainer.run.preflight import prepare_job
@@ -66,7 +67,7 @@ class SlurmRunner:
         train = replace(config.train, steps=job.steps, tokens=None, epochs=None)
         config_to_submit = replace(request.config, model=job.config.model, train=train)
         self._requests[trial.folder] = request = request._replace(config=config_to_submit)
-        if config.model.has_own_code:  # preparing the job has imported the user's classes
+        if config.model.has_custom_code:  # preparing the job has imported the user's classes
             self._snapshot.add_user_modules()
 
         earlier = None if self.dry_run else _last_submitted(trial.folder)
@@ -111,7 +112,7 @@ class SlurmRunner:
         chained = sum(map(len, arrays)) > cap
         previous_id = None
         for array in arrays:
-            with run_folder.writing_to(self._sweep_folder):
+            with writing_to(self._sweep_folder):
                 jobs = self._submit_array(array, after=previous_id)
             if chained:
                 previous_id = jobs[0].job_id.partition("_")[0]
@@ -128,7 +129,7 @@ class SlurmRunner:
             self._log("submitted", trial)
             record = job._replace(digest=self._requests[trial.folder].digest)._asdict()
             content = json.dumps(record).encode() + b"\n"
-            run_folder.replace_file(trial.folder / run_folder.SUBMITTED, content)
+            replace_file(trial.folder / run_folder.SUBMITTED, content)
         return jobs
 
     def _batch(self, array: list[Trial], after: str | None = None) -> Batch:

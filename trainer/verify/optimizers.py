@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshmoe.models.layers.parameters import parameter_specs
-from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim import muon
 from meshmoe.trainer.optim.optimizer import rule_for, weight_decays
 

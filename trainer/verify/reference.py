@@ -22,9 +22,9 @@ from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.engine.step import make_context
 from meshmoe.trainer.errors import unused_parameter
 from meshmoe.trainer.parallel.plans import select_frozen
-from meshmoe.trainer.pretrained.source import fill_whole
-from meshmoe.trainer.pretrained.start import first_weights
-from meshmoe.trainer.verify.optimizers import plain_optimizers
+from meshmoe.trainer.pretrained.initial import initial_weights
+from meshmoe.trainer.pretrained.source import load_unsharded
+from meshmoe.trainer.verify.optimizers import reference_optimizers
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Reference:
         self.model = unsharded_model(config.model, device, config.seed)
         self._objective = Objective()
         self._objective.attach([self.model])
-        if (source := first_weights(config).source) is not None:
-            fill_whole(self.model, source)
+        if (source := initial_weights(config).source) is not None:
+            load_unsharded(self.model, source)
         frozen = select_frozen(self.model, config.train.freeze)
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(not is_within(name, frozen))
         for module in self.model.modules():
             if isinstance(module, Experts):
                 module.backend = reference
-        self._optimizers = plain_optimizers(self.model, config.optimizer, dtype)
+        self._optimizers = reference_optimizers(self.model, config.optimizer, dtype)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
         """Compute the gradient of the global batch."""
@@ -83,7 +83,7 @@ class Reference:
                 raise unused_parameter(name)
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         ids = {layer: torch.cat(parts) for layer, parts in choices.items()}
-        token_mask = torch.cat([batch.real for batch in batches]).cpu()
+        token_mask = torch.cat([batch.token_mask for batch in batches]).cpu()
         experts = self._config.model.moe.num_experts
         counts = {n: ids[n][token_mask].flatten().bincount(minlength=experts) for n in ids}
         means: dict[int, dict[str, float]] = {

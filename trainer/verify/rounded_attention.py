@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshmoe.models.attention.documents import Documents
 from meshmoe.models.attention.kernels import repeat_kv
+from meshmoe.models.attention.mixer import Documents
 
 _MAX_SCORES = 1 << 24  # attention scores that are materialised at once
 

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import human_bytes
@@ -73,7 +73,7 @@ def _settings(job: Job) -> dict[str, int | str]:
 def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
     """Roughly estimate the model state and the activations of the reference plus the ranks."""
     model, layout = job.config.model, job.layout
-    parameters, _ = skeleton(model).count_parameters()
+    parameters, _ = meta_model(model).count_parameters()
     # These count fp32 copies of the parameters. In low precision, the reference also holds a second
     # gradient and the cast weights.
     reference_copies = 5 if job.lowest_precision == "fp32" else 6.5
@@ -118,7 +118,7 @@ def _narrower(job: Job) -> Job:
         sizes: dict[str, Any] = {
             "kv_rank": _halved(latent.kv_rank),
             "q_rank": _halved(latent.q_rank) if latent.q_rank else latent.q_rank,
-            "rope_dim": min(_halved(model.rotated_size), head_size),
+            "rope_dim": min(_halved(model.rotary_dim), head_size),
             "value_dim": _halved(model.value_size),
         }
         latent = replace(latent, **sizes)
@@ -141,7 +141,7 @@ def _fewer_tokens(job: Job) -> Job:
     """Reduce the batch to its minimum or, if it is already there, halve the sequence length."""
     # Two sequences still test batching, and two micro-batches still test gradient accumulation.
     micro_batch_size = min(job.micro_batch_size, 2)
-    micro_batches = 2 if job.layout.pipeline == 1 else 2 * job.stages.least_micro_batches
+    micro_batches = 2 if job.layout.pipeline == 1 else 2 * job.stages.min_micro_batches
     batch_size = min(job.micro_batches, micro_batches) * micro_batch_size * job.layout.size("data")
     train = job.config.train
     length = train.seq_length

@@ -71,7 +71,7 @@ def sync_buffers(run: Run, reference: Reference | None, step: int) -> list[Findi
     """
     model, findings = run.stepper.model, []
     local = model.buffers()
-    for name, template in saved_buffers(model.whole).items():
+    for name, template in saved_buffers(model.meta_model).items():
         if reference is not None:
             expected = reference.model.get_buffer(name)
         else:
@@ -85,7 +85,7 @@ def sync_buffers(run: Run, reference: Reference | None, step: int) -> list[Findi
         difference = max_over_ranks(error)
         if difference < 0:  # none does
             difference = math.inf
-        if name.endswith(ROUTER_BIAS) and not model.whole.config.has_own_code:
+        if name.endswith(ROUTER_BIAS) and not model.meta_model.config.has_custom_code:
             findings.append(Finding("router bias", step, difference, 0.0, name))
         else:
             bound = TENSOR_RTOL * float(expected.double().norm())
@@ -111,7 +111,7 @@ def _sync(
         norms[name] = float(torch.linalg.vector_norm(unsharded, dtype=torch.float64))
         row = 0.0, 0.0, 0
         if name in local:
-            actual, wanted = local[name], shards[name].cut(unsharded)
+            actual, wanted = local[name], shards[name].slice_of(unsharded)
             error = float((actual.to(device) / scale - wanted).double().square().sum())
             row = (error, error, actual.numel()) if shards[name].counted else (error, 0.0, 0)
             actual.copy_(wanted).mul_(scale)

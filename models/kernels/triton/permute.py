@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshmoe.models.kernels.rows import Permutation
+from meshmoe.models.kernels.permute import Permutation
 from meshmoe.models.kernels.triton.common import FUSE, row_tile
 
 _TILE_ELEMENTS, _MAX_COLUMNS = 2048, 512

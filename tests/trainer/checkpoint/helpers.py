@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from benchmarks.soak import learnt
+from benchmarks.soak import deterministic_metrics
 from tests.helpers import small_run
 
 # A bias, jitter and evaluation, so that every part of a run's state matters.
@@ -19,7 +19,7 @@ SIX = (
 
 
 def run(folder, *overrides):
-    return learnt(small_run(SIX, f"run_dir={folder}", *overrides))
+    return deterministic_metrics(small_run(SIX, f"run_dir={folder}", *overrides))
 
 
 def step_folder(run_dir, step):

@@ -15,7 +15,7 @@ from meshmoe.trainer.checkpoint import history, saver
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.rows import JsonLines
+from meshmoe.trainer.metrics.jsonl import JsonLines
 from meshmoe.trainer.run import driver
 from tests.helpers import column, read_metrics
 from tests.trainer.checkpoint.helpers import (

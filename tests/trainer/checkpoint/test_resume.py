@@ -13,12 +13,12 @@ from torch.distributed import checkpoint as dcp
 
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.storage import save_distributed
-from meshmoe.trainer.cli.train import train
 from meshmoe.trainer.data.loader import Loader
-from meshmoe.trainer.data.position import Position, skips_ahead
+from meshmoe.trainer.data.mixture import Position, remaining_skips
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train as steps_of
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.run.resume import agree_on_start
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
 from tests.helpers import CPU, NO_TRIAL, SMALL, column, compose, read_metrics, small_job, small_run
@@ -189,7 +189,7 @@ def test_skip_steps_skips_each_batch_once(numbered):
 
 
 def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
-    skips = skips_ahead([(1, 2), (3, 7), (9, 9)], 4, earlier=[[9, 9]])
+    skips = remaining_skips([(1, 2), (3, 7), (9, 9)], 4, earlier=[[9, 9]])
     assert skips == [(5, 7), (9, 9)]
     assert Position(4, 40, skips).first_sample(5, 10) == 70
 
@@ -197,7 +197,7 @@ def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
 @pytest.mark.parametrize("step", [2, 3, 5, 9])
 def test_an_extended_skip_range_matches_a_run_planned_with_it(step):
     samples = Position(skips=[(3, 4)]).first_sample(step, 1) + 1
-    resumed = Position(step, samples, skips_ahead([(3, 8)], step, earlier=[[3, 4]]))
+    resumed = Position(step, samples, remaining_skips([(3, 8)], step, earlier=[[3, 4]]))
     assert resumed.first_sample(12, 1) == Position(skips=[(3, 8)]).first_sample(12, 1) == 17
 
 

@@ -11,10 +11,10 @@ import pytest
 import meshmoe
 from meshmoe.models.config.fields import free
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.cli.train import train
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.schema import by_key, key_types, resume_rules, to_plain
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.run.commands import train
 from tests.helpers import SMALL, column, compose, read_metrics, small_run, words
 from tests.trainer.checkpoint.helpers import rewrite, saved, state, step_folder
 from tests.trainer.pretrained.helpers import save, trained
@@ -130,7 +130,7 @@ def test_a_key_that_the_command_leaves_out_keeps_the_runs_value(capsys):
     config = compose("run_dir=run")
     assert (config.seed, config.optimizer.kind, config.checkpoint.keep) == (3, "muon", 7)
     assert (config.train.steps, config.model.hidden_size) == (3, 32)
-    assert "as in the checkpoint" in capsys.readouterr().err
+    assert "as in the checkpoint" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

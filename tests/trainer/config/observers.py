@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.cli.train import train as train_config
 from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.loggers.process import RunInfo
+from meshmoe.trainer.run.commands import train as train_config
 from tests.helpers import CPU, ROOT, SMALL, compose, read_metrics, small_config, small_job, words
 
 SHORT = "eval.every=2 eval.batches=1 train.steps=3 train.global_batch_size=4"

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshmoe.launch.rank import Rank
 from meshmoe.models.kernels import rehearsal
-from meshmoe.trainer.data.prefetch import fetched_ahead
+from meshmoe.trainer.data.loader import prefetch
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.engine.step import PendingOutcome
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, small_job
 
 # These make the host wait for an accelerator: for a value, or for the size of their result.
@@ -81,7 +81,7 @@ def test_a_step_never_waits_for_a_gpu(optimizer):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("torch's grouped GEMM waits for its sizes on this GPU")
     job = small_job(f"device=cuda precision=bf16 parallel.world_size=1 optimizer={optimizer}")
-    with joined(Rank(), "cuda", 60) as device:
+    with init_distributed(Rank(), "cuda", 60) as device:
         run = build(job, device)
         run.stepper.update(run.stepper.backward(run.batches(1)), 1e-3).wait()
         torch.cuda.set_sync_debug_mode("error")
@@ -135,7 +135,7 @@ def test_the_next_step_is_read_meanwhile_and_its_error_waits_its_turn():
             raise OSError("unreadable")
         return step
 
-    steps = fetched_ahead(read, range(1, 4), CPU, check=lambda step: None)
+    steps = prefetch(read, range(1, 4), CPU, check=lambda step: None)
     assert next(steps)[0] == 1
     assert reached.wait(10)
     with pytest.raises(OSError, match="unreadable"):

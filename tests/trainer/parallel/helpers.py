@@ -53,7 +53,7 @@ class RaggedLoader(Loader):
             labelled = torch.tensor([0, 3, 100, 0, 0, 0])[batch.samples % 6, None]
             positions = torch.arange(batch.tokens.shape[1])
             labels = batch.labels.where(positions < labelled, IGNORED_LABEL)
-            batches.append(batch._replace(labels=labels, real=positions < labelled * 2))
+            batches.append(batch._replace(labels=labels, token_mask=positions < labelled * 2))
         return batches
 
 
@@ -83,6 +83,6 @@ def graphs_and_report(job):
     with mock.patch.object(torch, "compile", partial(torch.compile, backend=counter)):
         run = build(job, CPU)
     report = compare_run(run)
-    evaluate(run.stepper.model, run.loader, run.corpus, 1)
+    evaluate(run.stepper, run.loader, run.corpus, 1)
     # Dynamo may restart tracing a function, which leaves an empty graph behind.
     return sum(len(module.graph.nodes) > 0 for module in counter.graphs), report

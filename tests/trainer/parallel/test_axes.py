@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from benchmarks.axes import held_bytes
-from benchmarks.layouts import drawn
+from benchmarks.layouts import random_layouts
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.run.preflight import prepare_job
@@ -34,7 +34,7 @@ def pairs_in(overrides):
 
 def layouts_covering_every_pair():
     """Greedily choose a few of the layouts that `python -m benchmarks.layouts` verifies."""
-    layouts, left = list(itertools.islice(drawn(0), 200)), set(PAIRS)
+    layouts, left = list(itertools.islice(random_layouts(0), 200)), set(PAIRS)
     while left:
         best = max(layouts, key=lambda overrides: len(pairs_in(overrides) & left))
         assert pairs_in(best) & left, f"no drawn layout has {left}"

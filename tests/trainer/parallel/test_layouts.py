@@ -117,7 +117,7 @@ def clip_lopsided_gradients(job):
         shard.grad.fill_(10 if heavy and "expert" in shard.spec.axes else 1)
     norm = run.stepper.update(tally, lr=1.0).wait().grad_norm
     moved = (before[-1] - shards[-1].weight).mean().item()
-    return norm, moved, run.stepper.model.whole.count_parameters()[0]
+    return norm, moved, run.stepper.model.meta_model.count_parameters()[0]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed import pipelining
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import actions
+from meshmoe.trainer.parallel.pipeline.schedules import compute_order
 from meshmoe.trainer.planner.cost.order import fullest_moments, moments
 
 OWN = {"interleaved_1f1b": (2, 3), "zero_bubble": (1, 2), "zbv": (2,), "dualpipev": (2,)}
@@ -47,7 +47,7 @@ def test_the_orders_are_torchs(schedule):
         for own in OWN[schedule]:
             plan = Stages(schedule, ranks, (1,) * ranks * own)
             for count in filter(plan.takes, range(1, 4 * ranks + 1)):
-                ours = [list(actions(plan, count, rank)) for rank in range(ranks)]
+                ours = [list(compute_order(plan, count, rank)) for rank in range(ranks)]
                 assert ours == list(torchs_orders(plan, count)), (ranks, own, count)
 
 

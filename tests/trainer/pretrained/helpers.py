@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from meshmoe import load_model
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.cli.train import train
+from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.run.preflight import prepare_job
 from tests.helpers import compose, read_metrics, words
 

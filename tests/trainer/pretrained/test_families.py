@@ -8,12 +8,12 @@ import transformers
 from torch.nn import functional as F
 
 import meshmoe
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
-from meshmoe.trainer.engine.step import own_pass
+from meshmoe.trainer.engine.step import local_micro_batch
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, compose
 from tests.trainer.pretrained.helpers import (
@@ -44,7 +44,7 @@ def logits_and_gradients(job):
     run = build(job, CPU)
     model = run.stepper.model
     with model.inference():
-        logits = model.forward(own_pass(model, run.batches(1)[0])._replace(labels=None))
+        logits = model.forward(local_micro_batch(model, run.batches(1)[0])._replace(labels=None))
     run.stepper.backward(run.batches(1))
     return logits.numpy(), [(one.name, one.offsets, one.grad.numpy()) for one in model.shards]
 
@@ -152,7 +152,7 @@ def test_a_sliding_window_is_correct_over_several_query_chunks(monkeypatch):
 )
 def test_the_presets_have_the_published_sizes(preset, family, billions, active):
     config = compose(f"model={preset}").model
-    total, used = skeleton(config).count_parameters()
+    total, used = meta_model(config).count_parameters()
     last_digit = 1 if isinstance(active, int) else 0.1
     assert round(total / 1e9, 1) == billions and abs(used / 1e9 - active) < last_digit
     written = choose_family(config, None).write_config(config, 1)

@@ -138,7 +138,7 @@ def test_one_process_compares_a_tied_head_and_the_ranks_read_only_their_shards(r
 
 def test_a_new_length_given_with_yarn_is_the_extended_context():
     model = compose(f"model.path={save('mixtral')} model.max_position_embeddings=256", YARN).model
-    assert (model.unstretched_length, model.max_position_embeddings) == (64, 256)
+    assert (model.original_context_length, model.max_position_embeddings) == (64, 256)
 
 
 def test_a_refused_setting_can_be_ignored_by_name():

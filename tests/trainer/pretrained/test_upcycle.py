@@ -9,7 +9,13 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, SMALL, small_job
 from tests.trainer.checkpoint.helpers import step_folder, tensors
-from tests.trainer.parallel.test_layouts import ACCUMULATE, EP, REENTRANT, RICH_LAYER, check
+from tests.trainer.parallel.helpers import (
+    ACCUMULATE,
+    EP,
+    REENTRANT,
+    RICH_LAYER,
+    assert_matches_reference,
+)
 from tests.trainer.pretrained.helpers import (
     UNCHANGED,
     config_of,
@@ -97,7 +103,7 @@ def test_frozen_weights_stay_fixed_have_no_optimizer_state_and_can_be_unfrozen()
     ],
 )
 def test_a_partly_frozen_model_learns_what_one_process_learns(ranks, size, overrides):
-    check(ranks, size, overrides)
+    assert_matches_reference(ranks, size, overrides)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from meshmoe.launch import launcher
-from meshmoe.launch.local import share_cores
+from meshmoe.launch.cpu import share_cores
 from meshmoe.launch.rank import Rank
 from meshmoe.launch.slurm import step
 from meshmoe.trainer.cli.main import main
@@ -126,7 +126,7 @@ def srun(monkeypatch):
 
 def test_a_task_knows_its_rank_its_cores_and_its_gpu(srun, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("meshmoe.launch.local.usable_cores", lambda: 6)
+    monkeypatch.setattr("meshmoe.launch.cpu.usable_cores", lambda: 6)
     rank = launcher.rank_from_environment()
     assert rank == Rank(9, 11, 1, 3) and launcher.store_address()[0] == "127.0.0.1"
     assert (step.gpus_are_bound(), share_cores(rank)) == (False, 2)

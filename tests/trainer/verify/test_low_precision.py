@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from meshmoe.models.attention.documents import Documents
-from meshmoe.models.attention.gqa import Attention
+from meshmoe.models.attention.base import Attention
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import causal_attention
-from meshmoe.models.basic import Linear
-from meshmoe.models.kernels.lookup import lookup
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.layers.embedding import lookup
+from meshmoe.models.layers.linear import Linear
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.verify.low_precision import (
     compare_in_low_precision,

@@ -14,7 +14,7 @@ from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.verify.compare import compare, compare_run
 from meshmoe.trainer.verify.shrink import shrink_to_fit
-from tests.helpers import CPU, NO_TRIAL, SMALL, planted, shell, small_job
+from tests.helpers import CPU, NO_TRIAL, SMALL, shell, small_job, with_fault
 
 VERIFY = [sys.executable, "-m", "meshmoe", "verify"]
 GPUS = torch.cuda.device_count()
@@ -41,7 +41,7 @@ def test_verify_fails_on_a_fault_that_only_low_precision_meets(capfd, monkeypatc
 
 
 def test_verify_catches_a_wrong_expert_divisor():
-    module, env = planted("expert divisor")
+    module, env = with_fault("expert divisor")
     layout = "parallel=ep2_fsdp", "parallel.world_size=4"
     result = shell(sys.executable, *module, "verify", *SMALL, *layout, env=env)
     assert result.returncode == 1

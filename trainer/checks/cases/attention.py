@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshmoe.models.attention.documents import Documents
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.parallel.context.attention import local_attention
-from meshmoe.trainer.parallel.context.blocks import Mask, attend, attend_backward
-from meshmoe.trainer.parallel.context.ring import ring_attention, ring_kernel
+from meshmoe.trainer.parallel.context.blocks import Mask, block_attention, block_attention_backward
+from meshmoe.trainer.parallel.context.ring import choose_ring_kernel, ring_attention
 from meshmoe.trainer.parallel.mesh import Axis
 
 
@@ -63,7 +63,7 @@ class AttentionCase(Case):
         return self.window, documents
 
     def obstacle(self, kernel: str, x: Tensors) -> str | None:
-        choose = ring_kernel if self.ring else choose_kernel
+        choose = choose_ring_kernel if self.ring else choose_kernel
         masked = self.window is not None or self.documents
         q, v = x["q"].transpose(1, 2), x["v"].transpose(1, 2)
         taken = choose(kernel, q, v, masked=masked)
@@ -122,8 +122,8 @@ class RingTileCase(AttentionCase):
             grad = F.pad(grad, (0, v.shape[3] - self.value_size))
             block = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3).transpose(1, 2)
             k, v = block.split([k.shape[3], v.shape[3]], 3)
-            out, lse = attend(q, k, v, Mask(), kernel)
-            _, grad_k, grad_v = attend_backward([grad, q, out, lse], k, v, Mask(), kernel)
+            out, lse = block_attention(q, k, v, Mask(), kernel)
+            _, grad_k, grad_v = block_attention_backward([grad, q, out, lse], k, v, Mask(), kernel)
             return {
                 "out": out[..., : self.value_size],
                 "lse": lse,

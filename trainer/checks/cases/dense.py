@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshmoe.models.kernels.loss import IGNORED_LABEL, VocabularyShare, summed_cross_entropy
+from meshmoe.models.kernels.loss import IGNORED_LABEL, VocabShard, summed_cross_entropy
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 
 _PADDING_ROWS, _IGNORED_FRACTION = 5, 0.1
@@ -64,7 +64,7 @@ class LossCase(Case):
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         shard = (
-            VocabularyShare(self._unpadded_rows, self._unpadded_rows, _add_other_shards)
+            VocabShard(self._unpadded_rows, self._unpadded_rows, _add_other_shards)
             if self.sharded
             else None
         )

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from meshmoe.models.config import ModelConfig, MoEConfig
 from meshmoe.models.config.fields import ActivationName
-from meshmoe.models.kernels.gradient_sum import GradientSum
+from meshmoe.models.kernels.wgrad import GradientSum
 from meshmoe.models.moe.backends import BACKENDS, Backend, Matrices, Routing
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
-from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim import muon
 from meshmoe.trainer.optim.rules import AdamW, Sgd
 
@@ -96,9 +96,9 @@ class MuonCase(Case):
         return lambda x: {"update": muon.orthogonalise(x["matrices"].float(), x["matrices"].dtype)}
 
     def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
-        a, b, c = muon.COEFFICIENTS
+        a, b, c = muon.NS_COEFFICIENTS
         update = rounded(x["matrices"] / x["matrices"].square().sum((1, 2), keepdim=True).sqrt())
-        for _ in range(muon.STEPS):
+        for _ in range(muon.NS_STEPS):
             gram = rounded(update @ update.mT)
             update = rounded(a * update + rounded(b * gram + c * gram @ gram) @ update)
         return {"update": update}

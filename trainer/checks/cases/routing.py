@@ -10,11 +10,11 @@ from torch.nn import functional as F
 
 from meshmoe.models.config import KernelsConfig, MoEConfig, RouterConfig
 from meshmoe.models.context import PassContext
-from meshmoe.models.moe.balance import attach_loss
+from meshmoe.models.moe.aux_loss import attach_loss
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.checks.cases.experts import choose_experts, minimal_model_config
-from meshmoe.trainer.parallel.expert.permute import plan_permutation
+from meshmoe.trainer.parallel.expert.routing import plan_permutation
 
 # Far above a run's, so that the auxiliary losses' gradients are as large as the weights'.
 _BALANCE_WEIGHT, _Z_WEIGHT = 0.5, 0.05
@@ -92,7 +92,7 @@ class RouterCase(Case):
         def call(x: Tensors) -> Tensors:
             router.weight, router.bias = x["weight"], x.get("bias")
             context = PassContext(
-                positions, x["token_mask"], samples, training=True, router_loss_scale=scale
+                positions, x["token_mask"], samples, training=True, aux_loss_scale=scale
             )
             ids, weights, report = router.route(x["x"], None, context)
             losses = {"balance_loss": report.balance_loss, "z_loss": report.z_loss}

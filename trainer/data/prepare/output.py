@@ -28,7 +28,7 @@ from meshmoe.trainer.data.prepare.encode import BAD, Encoded
 from meshmoe.trainer.data.prepare.options import Options
 from meshmoe.trainer.data.prepared import Kind, Manifest, Shard, TokenizerRecord
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.folder import LOCK, replace_file
+from meshmoe.trainer.files import LOCK, replace_file
 
 Cursor = tuple[int, int]  # a file's index, and how many of its batches are done
 

@@ -15,7 +15,7 @@ from meshmoe.trainer.data.prepare.output import Cursor, Recipe, Writer, already_
 from meshmoe.trainer.data.prepared import Kind, Manifest, TokenizerRecord
 from meshmoe.trainer.display import human
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.folder import locked, writing_to
+from meshmoe.trainer.files import lock_folder, writing_to
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
     with writing_to(out), contextlib.ExitStack() as stack:
         if not already_prepared(out, recipe):
             out.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(out, "--out", "a command"))
+            stack.enter_context(lock_folder(out, "--out", "a command"))
         # Check again, because another command may have finished while this one waited for the lock.
         if manifest := already_prepared(out, recipe):
             logger.info("%s is already prepared from these files.", out)

@@ -130,9 +130,9 @@ class LoggerProcess:
         pipe, child_pipe = context.Pipe()
         process = context.Process(target=_run_logger, args=(run, child_pipe), name=self._kind)
         # Both processes inherit blocked stop signals. Starting the tracker unblocks some again.
-        with stop.held_back():
+        with stop.signals_blocked():
             multiprocessing.resource_tracker.ensure_running()
-        with child_pipe, stop.held_back(), _standalone_child():
+        with child_pipe, stop.signals_blocked(), _standalone_child():
             process.start()
         self._process = process
         if not pipe.poll(_START_SECONDS):

@@ -17,14 +17,18 @@ from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
 from meshmoe.trainer import compat
 from meshmoe.trainer.parallel import collectives
-from meshmoe.trainer.parallel.context.ring import ring_attention, ring_kernel, ring_positions
+from meshmoe.trainer.parallel.context.ring import (
+    choose_ring_kernel,
+    ring_attention,
+    zigzag_positions,
+)
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 
 
 def local_positions(length: int, meshes: Meshes) -> Tensor:
     """Return this rank's positions in a sequence: its Ulysses chunk of its ring chunks."""
     ring, ulysses = meshes["ring"], meshes["ulysses"]
-    positions = ring_positions(length, ring.rank, ring.size, meshes.device)
+    positions = zigzag_positions(length, ring.rank, ring.size, meshes.device)
     return positions.view(ulysses.size, -1)[ulysses.rank]
 
 
@@ -32,7 +36,7 @@ def attention_core(meshes: Meshes) -> AttentionCore:
     """Return the function that attends over the full sequence from this rank's q, k and v."""
     ring, ulysses = meshes["ring"], meshes["ulysses"]
     core = partial(ring_attention, ring) if ring.size > 1 else local_attention
-    choose = ring_kernel if ring.size > 1 else choose_kernel
+    choose = choose_ring_kernel if ring.size > 1 else choose_kernel
     return partial(_ulysses, ulysses, core, choose) if ulysses.size > 1 else core
 
 
@@ -86,9 +90,9 @@ def _ulysses(
         k, v = (x.transpose(1, 2).repeat_interleave(copies, 2).transpose(1, 2) for x in (k, v))
     # q, k and v share one all_to_all. Each becomes [ranks, B, S, a rank's heads x D].
     parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4).flatten(3) for x in (q, k, v)]
-    qkv = collectives.swap(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
+    qkv = collectives.all_to_all(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
     received = zip(qkv.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True)
     q, k, v = (x.unflatten(2, (-1, sent.shape[3])).transpose(1, 2) for x, sent in received)
     out = core(q, k, v, window, documents, kernel)
-    out = collectives.swap(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
+    out = collectives.all_to_all(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
     return unpad_heads(out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2), unpadded)

@@ -34,7 +34,7 @@ def require_context_styles(modules: Mapping[str, nn.Module], config: RunConfig) 
 
 def require_tokenwise(model: Decoder, config: RunConfig, tensor: TensorSelection) -> None:
     """Refuse a user's module that would get a shard of the sequence and mixes tokens unstated."""
-    if not config.model.has_own_code:
+    if not config.model.has_custom_code:
         return
     inside = None
     if settings := _settings(config, "ulysses", "ring"):

@@ -30,8 +30,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshmoe.models.attention.documents import Documents
 from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, unpad_heads
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.trainer.parallel.context.blocks import Mask, block_attention, block_attention_backward
 from meshmoe.trainer.parallel.mesh import Axis
 

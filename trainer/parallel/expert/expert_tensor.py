@@ -26,8 +26,8 @@ class ExpertTensorParallel(Dispatcher[Any, Any]):
 
     def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> Any:
         with record_function("dispatch"):
-            rows = collectives.gather(tokens, self.axis, 0)
-            packed = collectives.gather(pack(routing), self.axis, 0)
+            rows = collectives.all_gather(tokens, self.axis, 0)
+            packed = collectives.all_gather(pack(routing), self.axis, 0)
         ids, weights = packed.chunk(2, dim=1)
         num_pairs = None if routing.num_pairs is None else ids.numel()  # known only if dropless
         return self.inner.dispatch(rows, Routing(ids.long(), weights, num_pairs), num_local_experts)
@@ -38,4 +38,4 @@ class ExpertTensorParallel(Dispatcher[Any, Any]):
     def combine(self, computed: Any) -> Tensor:
         out = self.inner.combine(computed)
         with record_function("combine"):
-            return collectives.scatter_sum(out, self.axis, 0)
+            return collectives.reduce_scatter(out, self.axis, 0)

@@ -53,7 +53,7 @@ class ResidentWeights:
         if cast:  # an fp32 copy shares its master's memory
             copies = [local(self._copies[name]) for name in cast]
             masters = [local(self._masters[name]) for name in cast]
-            compat.copy_each(copies, masters)
+            compat.foreach_copy(copies, masters)
         for total in self._sums:
             total.restart()
         self._install(self._copies)

@@ -22,9 +22,9 @@ from torch.distributed.fsdp import (
 
 from meshmoe.models.layers.module import style_of
 from meshmoe.trainer import compat
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.plans import Selection
 
@@ -64,9 +64,11 @@ class Units:
         resident_experts = [
             name for name in selection.parallel_experts if is_resident(name, self._job, selection)
         ]
-        mesh_of = dict.fromkeys(["", *selection.units], meshes.for_fsdp("replicate", "fsdp"))
-        efsdp_mesh = meshes.for_fsdp("expert_replicate", "expert_fsdp")
-        replicated_mesh = meshes.for_fsdp("expert_copies", "alone")
+        mesh_of = dict.fromkeys(
+            ["", *selection.units], meshes.fsdp_device_mesh("replicate", "fsdp")
+        )
+        efsdp_mesh = meshes.fsdp_device_mesh("expert_replicate", "expert_fsdp")
+        replicated_mesh = meshes.fsdp_device_mesh("expert_copies", "alone")
         for name in selection.parallel_experts:
             sharded = name in selection.efsdp_experts
             mesh_of[name] = efsdp_mesh if sharded else replicated_mesh

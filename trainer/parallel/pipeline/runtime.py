@@ -16,7 +16,7 @@ from meshmoe.launch.watchdog import note_progress
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.pipeline.p2p import Links, Transfer
+from meshmoe.trainer.parallel.pipeline.p2p import P2PCommunicator, P2PHandle
 from meshmoe.trainer.parallel.pipeline.schedules import Kind, program
 from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, Stage, StepWork
 from meshmoe.trainer.parallel.plans import Selection
@@ -79,14 +79,14 @@ class _Queues:
     """A stage's micro-batches within a step, oldest first."""
 
     runner: StageRunner
-    inputs: deque[Transfer] = field(default_factory=deque)
-    grad_outputs: deque[Transfer] = field(default_factory=deque)
+    inputs: deque[P2PHandle] = field(default_factory=deque)
+    grad_outputs: deque[P2PHandle] = field(default_factory=deque)
     # Between forward and backward: the input, the output, and the output's send.
-    in_flight: deque[tuple[Tensor | None, Tensor, Transfer | None]] = field(default_factory=deque)
+    in_flight: deque[tuple[Tensor | None, Tensor, P2PHandle | None]] = field(default_factory=deque)
     wgrads: deque[Callable[[], None]] = field(default_factory=deque)
-    sent_grad: Transfer | None = None
+    sent_grad: P2PHandle | None = None
 
-    def received(self, kind: Kind) -> deque[Transfer]:
+    def received(self, kind: Kind) -> deque[P2PHandle]:
         return self.inputs if kind == "F" else self.grad_outputs
 
 
@@ -103,7 +103,7 @@ class Pipeline:
         self._batch = job.micro_batch_size
         self._length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
         self._program = program(job.stages, job.micro_batches, self._rank)
-        self._links = Links(meshes)
+        self._links = P2PCommunicator(meshes)
 
     def _hidden_buffer(self, batch: int, length: int, device: torch.device | str) -> Tensor:
         shape = batch, length // self._sequence_shards, self._hidden
@@ -127,20 +127,20 @@ class Pipeline:
             if queue.sent_grad is not None:
                 queue.sent_grad.wait()
 
-    def _receive(self, kind: Kind, stage: int) -> Transfer:
-        source = self._plan.home(stage - 1 if kind == "F" else stage + 1)
+    def _receive(self, kind: Kind, stage: int) -> P2PHandle:
+        source = self._plan.rank_of(stage - 1 if kind == "F" else stage + 1)
         return self._links.receive(
             self._hidden_buffer(self._batch, self._length, self._device), source
         )
 
     def _send(
         self, queues: dict[int, _Queues], kind: Kind, target: int, tensor: Tensor
-    ) -> Transfer | None:
+    ) -> P2PHandle | None:
         """Start a send. Return None if the target stage is on this rank, as at the turn of a V."""
         if target in queues:
-            queues[target].received(kind).append(Transfer(tensor))
+            queues[target].received(kind).append(P2PHandle(tensor))
             return None
-        return self._links.send(tensor, self._plan.home(target))
+        return self._links.send(tensor, self._plan.rank_of(target))
 
     def _is_last(self, stage: int) -> bool:
         return stage == len(self._plan.layer_counts) - 1
@@ -177,12 +177,12 @@ class Pipeline:
         x = batch.tokens
         for stage in self._stages:
             span = stage.module.span
-            if not span.first and (source := self._plan.home(stage.index - 1)) != self._rank:
+            if not span.first and (source := self._plan.rank_of(stage.index - 1)) != self._rank:
                 x = self._hidden_buffer(len(batch.tokens), batch.tokens.shape[1], self._device)
                 self._links.receive(x, source).wait()
             x = stage.module(x, batch.context, batch.labels)
             if span.last:
                 return x
-            if (target := self._plan.home(stage.index + 1)) != self._rank:
+            if (target := self._plan.rank_of(stage.index + 1)) != self._rank:
                 self._links.send(x.to(self._dtype).contiguous(), target).wait()
         return None

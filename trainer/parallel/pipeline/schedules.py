@@ -203,7 +203,7 @@ def program(stages: Stages, micro_batches: int, rank: int) -> list[Instruction]:
         target = next_stage(stages, action.kind, action.stage)
         if owner == rank:
             instructions.append(action)
-        elif target is not None and stages.home(target) == rank:
+        elif target is not None and stages.rank_of(target) == rank:
             instructions.append(Instruction(action.kind, target, receive=True))
     return instructions
 

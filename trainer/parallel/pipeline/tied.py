@@ -29,7 +29,7 @@ class TiedEmbedding:
 
         last = len(plan.layer_counts) - 1
         self._parameter, self.copy = held(0), held(last)
-        self._ranks, self._meshes = (plan.home(0), plan.home(last)), meshes
+        self._ranks, self._meshes = (plan.rank_of(0), plan.rank_of(last)), meshes
 
     def share_weights(self) -> None:
         """Overwrite the copy with the parameter."""

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from meshmoe.trainer.parallel.shards import local
+from meshmoe.models.layers.module import Forward, wrap
+from meshmoe.trainer.parallel.placement import local
 
 # Tensors below this fraction of a module's input, such as a norm's statistics, stay on the device.
 _MIN_SIZE_FRACTION = 1 / 8
@@ -24,12 +25,12 @@ def offload(model: nn.Module, modules: Iterable[nn.Module], device: torch.device
     stream = CopyStream(device)
     earlier: list[_SavedActivations] = []  # of the current forward pass of the model
 
-    def offloading_forward(module: nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+    def offloading_forward(module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return forward(*args)
+            return forward(*args, **kwargs)
         saved = _SavedActivations(stream, module, min_bytes=args[0].nbytes * _MIN_SIZE_FRACTION)
         with saved_tensors_hooks(saved.pack, lambda unpack: unpack()):
-            out = forward(*args)
+            out = forward(*args, **kwargs)
         saved.end_forward()
         this_and_previous = [saved, *earlier[-1:]]
         earlier.append(saved)
@@ -42,8 +43,11 @@ def offload(model: nn.Module, modules: Iterable[nn.Module], device: torch.device
         last_output.register_hook(prefetch)
         return out
 
+    def offloading(module: nn.Module, forward: Forward) -> Forward:
+        return partial(offloading_forward, module, forward)
+
     for module in modules:
-        module.forward = partial(offloading_forward, module, module.forward)
+        wrap(module, partial(offloading, module))
     model.register_forward_hook(lambda *_: earlier.clear())
 
 

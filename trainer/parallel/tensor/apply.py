@@ -35,8 +35,8 @@ Collective = Callable[[Tensor], Tensor]
 
 def tensor_group(axis: Axis) -> TensorGroup:
     """Describe the tensor axis to the modules that run a collective inside themselves."""
-    all_reduce = torch.compiler.disable(partial(collectives.add_up, axis=axis))
-    all_gather = partial(collectives.gather, axis=axis, dim=0)
+    all_reduce = torch.compiler.disable(partial(collectives.all_reduce, axis=axis))
+    all_gather = partial(collectives.all_gather, axis=axis, dim=0)
     return TensorGroup(axis.rank, axis.size, all_reduce, all_gather)
 
 
@@ -71,7 +71,11 @@ def tensor_wrappers(model: nn.Module, selection: TensorSelection, axis: Axis) ->
         return {}
     all_gather, reduce_scatter, local_chunk = (
         partial(collective, axis=axis, dim=_TOKEN_DIM)
-        for collective in (collectives.gather, collectives.scatter_sum, collectives.own_part)
+        for collective in (
+            collectives.all_gather,
+            collectives.reduce_scatter,
+            collectives.local_chunk,
+        )
     )
     sequence_parallel = bool(selection.sequence)
     # Megatron's f and g: into a module that needs every token, and out of one with partial sums.
@@ -79,7 +83,7 @@ def tensor_wrappers(model: nn.Module, selection: TensorSelection, axis: Axis) ->
     leave: Collective = reduce_scatter
     on_token_shard = _between(_identity, _identity)
     if not sequence_parallel:
-        leave = partial(collectives.add_up, axis=axis)
+        leave = partial(collectives.all_reduce, axis=axis)
         on_token_shard = _between(local_chunk, all_gather)
 
     modules = dict(model.named_modules())

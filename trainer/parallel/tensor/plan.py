@@ -12,16 +12,15 @@ from torch import nn
 from meshmoe.models.layers.linear import TENSOR_PARALLEL_AXES
 from meshmoe.models.layers.module import ParameterSpec, style_of
 from meshmoe.models.layers.parameters import parameter_specs
-from meshmoe.trainer.config.cuts import require_heads, require_length
-from meshmoe.trainer.config.layout import KEYS, require_divides
+from meshmoe.trainer.config.layout import KEYS, require_divides, require_heads, require_length
 from meshmoe.trainer.config.patterns import select
+from meshmoe.trainer.config.plans import COLUMN_PARALLEL, ROW_PARALLEL, TpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.tp_plan import COLUMNS, ROWS, TpPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 
 _ACCEPTED = {
-    "colwise_parallel": f"the projections {listed(COLUMNS)}",
-    "rowwise_parallel": f"the projections {listed(ROWS)}",
+    "colwise_parallel": f"the projections {listed(COLUMN_PARALLEL)}",
+    "rowwise_parallel": f"the projections {listed(ROW_PARALLEL)}",
     "sequence_parallel": "the norms between layers",
 }
 

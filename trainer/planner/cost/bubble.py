@@ -48,5 +48,5 @@ def played(stages: Stages, count: int, by_stage: Sequence[Seconds]) -> float:
         free[rank] = max(free[rank], ends[source]) + by_stage[stage][kind]
         ends.append(free[rank])
     for stage, seconds in enumerate(by_stage):
-        busy[stages.home(stage)] += count * sum(seconds)
+        busy[stages.rank_of(stage)] += count * sum(seconds)
     return max(free) - max(busy)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 import msgspec
 
-from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.errors import UserError
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import Kind, actions
+from meshmoe.trainer.parallel.pipeline.schedules import Kind, compute_order
 
 
 class Moment(NamedTuple):
@@ -30,7 +30,7 @@ def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
     own = len(stages.layer_counts) // stages.ranks
     done = {kind: [0] * own for kind in "FBW"}
     finished = done["W" if stages.splits_backward else "B"]
-    for kind, stage in actions(stages, count, rank):
+    for kind, stage in compute_order(stages, count, rank):
         yield Moment(kind, stage, tuple(done["F"]), tuple(done["B"]), tuple(finished))
         done[kind][stage] += 1
 
@@ -70,7 +70,7 @@ def in_a_row(stages: Stages, count: int, rank: int) -> list[int]:
     """By stage: how often weights' gradients are finished with no backward pass since the last."""
     own = len(stages.layer_counts) // stages.ranks
     latest, times = ["W"] * own, [0] * own
-    for kind, stage in actions(stages, count - steady(stages, count), rank):
+    for kind, stage in compute_order(stages, count - steady(stages, count), rank):
         if kind != "F":
             times[stage] += kind == latest[stage] == "W"
             latest[stage] = kind

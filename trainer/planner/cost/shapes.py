@@ -8,8 +8,8 @@ from typing import NamedTuple
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.flops import attention_core_flops
 from meshmoe.models.kernels.sizes import CPU_ROW_MULTIPLE
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.planner.cost.machine import Machine
@@ -60,7 +60,9 @@ def _unit(shapes: Iterable[tuple[int, int, str]], ranks: int) -> Weights:
     """Each of `shapes` is rows, columns, and who else holds it."""
     sizes = [(rows * cols, -(-rows // ranks) * cols, held) for rows, cols, held in shapes if rows]
     wholes = [whole for whole, _, _ in sizes]
-    alike, twinned = (sum(s for _, s, held in sizes if held == by) for by in ("tensor", "twins"))
+    alike, twinned = (
+        sum(s for _, s, held in sizes if held == by) for by in ("tensor", "kv_replicas")
+    )
     shard = sum(shard for _, shard, _ in sizes)
     return Weights(sum(wholes), shard, len(sizes), max(wholes, default=0), alike, twinned)
 
@@ -70,18 +72,18 @@ def _attention_weights(model: ModelConfig, layout: Layout) -> list[tuple[int, in
     queries = heads * model.head_size
     shapes = [(hidden, heads * model.value_size, "")]
     if rank := model.latent.kv_rank:
-        narrow, rotated = model.latent.q_rank or 0, model.rotated_size
+        narrow, rotated = model.latent.q_rank or 0, model.rotary_dim
         keys = heads * (model.head_size - rotated + model.value_size)
         whole = (narrow, hidden), (narrow, 1), (rank + rotated, hidden), (rank, 1)
         shapes += (queries, narrow or hidden, ""), (keys, rank, "")
         return shapes + [(*shape, "tensor") for shape in whole]
     keys = model.key_value_heads // layout.size("key_value") * model.head_size
-    shapes += (queries, hidden, ""), (keys, hidden, "twins"), (keys, hidden, "twins")
+    shapes += (queries, hidden, ""), (keys, hidden, "kv_replicas"), (keys, hidden, "kv_replicas")
     if model.attention_bias != "none":
-        shapes += (queries, 1, ""), (keys, 1, "twins"), (keys, 1, "twins")
+        shapes += (queries, 1, ""), (keys, 1, "kv_replicas"), (keys, 1, "kv_replicas")
         shapes += [(hidden * (model.attention_bias == "all"), 1, "tensor")]
     if model.qk_norm == "all_heads":
-        shapes += (queries, 1, ""), (keys, 1, "twins")
+        shapes += (queries, 1, ""), (keys, 1, "kv_replicas")
     return shapes + [(model.head_size, 1, "tensor")] * 2 * (model.qk_norm == "head")
 
 
@@ -190,9 +192,9 @@ class Shapes:
                 layer = Layer(n in self.sparse, recompute.kind if chosen else "none")
                 count = runs.pop()[1] if runs and runs[-1][0] == layer else 0
                 runs.append((layer, count + 1))
-            home, beside = stages.home(index), {index - 1, index + 1} - {-1, len(spans)}
-            neighbours = sum(stages.home(other) != home for other in beside)
-            sends = not span.first and stages.home(index - 1) != home
+            home, beside = stages.rank_of(index), {index - 1, index + 1} - {-1, len(spans)}
+            neighbours = sum(stages.rank_of(other) != home for other in beside)
+            sends = not span.first and stages.rank_of(index - 1) != home
             parts.append(Part(span.first, span.last, tuple(runs), neighbours, sends))
         return parts
 
@@ -200,7 +202,7 @@ class Shapes:
         """The pipeline ranks that differ, with their stages. The first of a kind is fullest."""
         held: list[list[Part]] = [[] for _ in range(stages.ranks)]
         for index, part in enumerate(self.parts(stages, recompute)):
-            held[stages.home(index)].append(part)
+            held[stages.rank_of(index)].append(part)
         ranks = {parts: held.index(list(parts)) for parts in dict.fromkeys(map(tuple, held))}
         return {rank: parts for parts, rank in ranks.items()}
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from meshmoe.trainer.config.layout import Line
+from meshmoe.trainer.config.layout import AxisLayout
 from meshmoe.trainer.planner.cost import bubble, work
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.shapes import Layer, Part, Setting, count_layers
@@ -26,14 +26,14 @@ class Time(NamedTuple):
         return self.compute + self.recompute + exposed + self.optimizer + self.bubble
 
 
-def on_a_node(line: Line, machine: Machine) -> int:
+def on_a_node(line: AxisLayout, machine: Machine) -> int:
     """Of a group's ranks, how many share a node. If all do, it does not cross the network."""
     if machine.nodes == 1 or machine.per_node % (line.size * line.stride) == 0:
         return line.size
     return max(1, min(line.size // 2, machine.per_node // line.stride))
 
 
-def _seconds(flow: Flow, line: Line, machine: Machine) -> float:
+def _seconds(flow: Flow, line: AxisLayout, machine: Machine) -> float:
     ranks, near, speeds = line.size, on_a_node(line, machine), machine.speeds
     sent, steps = flow.sent(ranks), 1 if flow.collective == "send" else (1 + math.log2(ranks)) / 2
     if near == ranks:

@@ -53,7 +53,7 @@ def _of_a_unit(
         yield Flow(f"{prefix}replicate", "all_reduce", meetings, size, after)
     share = 1 / setting.model.num_layers  # of one call for them all
     yield Flow("tensor", "all_reduce", share, weights.alike * shapes.reduced / share)
-    yield Flow("twins", "all_reduce", share, weights.twinned * shapes.reduced / share)
+    yield Flow("kv_replicas", "all_reduce", share, weights.twinned * shapes.reduced / share)
     if shapes.config.optimizer.kind == "muon" and not root:
         yield from _for_muon(setting, weights, experts=experts)
 
@@ -163,7 +163,7 @@ def _end_flows(setting: Setting, part: Part, spared: int) -> list[Flow]:
         sums = 4 * setting.tokens * setting.layout.tensor / chunks
         flows.append(Flow("tensor", "all_gather", count * chunks, sums))
     stages = setting.choice.stages
-    apart = stages.home(0) != stages.home(len(stages.layer_counts) - 1)
+    apart = stages.rank_of(0) != stages.rank_of(len(stages.layer_counts) - 1)
     if setting.model.tie_embeddings and apart and (part.first or part.last):
         flows.append(Flow("pipeline", "send", 1, 4 * setting.units["first"].shard))
     return _moving(setting, flows)

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from meshmoe.models.config import KernelsConfig, MoEConfig
 from meshmoe.models.kernels.rehearsal import evenly, imitating
-from meshmoe.models.moe import choice
-from meshmoe.models.moe.experts import Dispatcher, Experts
+from meshmoe.models.moe import top_k
+from meshmoe.models.moe.dispatcher import Dispatcher
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
@@ -20,8 +21,8 @@ from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
-from meshmoe.trainer.parallel.expert.expert_tensor import ByWidth
-from meshmoe.trainer.parallel.expert.routes import pairs_by_rank
+from meshmoe.trainer.parallel.expert.expert_tensor import ExpertTensorParallel
+from meshmoe.trainer.parallel.expert.routing import pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.planner.probe.replay import Replay
@@ -58,17 +59,15 @@ class _EvenAllGather(AllGather):
 def _ranks_reached(moe: MoEConfig, ranks: int) -> float:
     """By a token, on average, when the router's own rule chooses among scores that favour none."""
     if moe.router.force_balance:
-        ids = choice.in_turn(torch.arange(moe.num_experts), moe)
+        ids = top_k.round_robin(torch.arange(moe.num_experts), moe)
     else:
         random = torch.Generator().manual_seed(0)
-        ids = choice.top_experts(
-            torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random), moe
-        )
+        ids = top_k.top_experts(torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random), moe)
     return float(pairs_by_rank(ids, moe.num_experts // ranks, ranks).count_nonzero() / len(ids))
 
 
 def _even(dispatcher: Dispatcher, reached: float) -> Dispatcher:
-    if isinstance(dispatcher, ByWidth):
+    if isinstance(dispatcher, ExpertTensorParallel):
         return replace(dispatcher, inner=_even(dispatcher.inner, reached))
     if isinstance(dispatcher, AllToAll):
         return _EvenAllToAll(dispatcher.axis, dispatcher.chunks, reached)

@@ -14,8 +14,8 @@ from torch import Tensor
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, Runner, stream_dtype
-from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
+from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, StageRunner, hidden_dtype
+from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.parallel.pipeline.stage import Stage, StepWork
 from meshmoe.trainer.parallel.plans import Selection
 from meshmoe.trainer.planner.cost.machine import COLLECTIVES
@@ -82,39 +82,39 @@ class Replay(Pipeline):
     ) -> None:
         self._trace, self._stages, self._job = trace, stages, job
         self._device, self._hidden = meshes.device, job.config.model.hidden_size
-        self._dtype, self._place = stream_dtype(job, selection), meshes["pipeline"].rank
-        self._parts = job.layout.tensor if selection.tensor.sequence else 1
+        self._dtype, self._rank = hidden_dtype(job, selection), meshes["pipeline"].rank
+        self._sequence_shards = job.layout.tensor if selection.tensor.sequence else 1
         length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
-        self._arrived = self._stream(job.micro_batch_size, length, self._device)
+        self._arrived = self._hidden_buffer(job.micro_batch_size, length, self._device)
         self._one = self._arrived.numel() * self._arrived.element_size()
 
     def _neighbours(self, stage: Stage) -> int:
         plan = self._job.stages
         beside = {stage.index - 1, stage.index + 1} - {-1, len(plan.layer_counts)}
-        return sum(plan.home(other) != self._place for other in beside)
+        return sum(plan.rank_of(other) != self._rank for other in beside)
 
     def forward_and_backward(self, work: StepWork) -> None:
         trace, job = self._trace, self._job
         held, peak, count = trace.held, trace.peak, job.micro_batches
         traced = [self._alone(stage, work) for stage in self._stages]
-        repeats = in_a_row(job.stages, count, self._place)
+        repeats = in_a_row(job.stages, count, self._rank)
         for stage, one, times in zip(self._stages, traced, repeats, strict=True):
             for kind in COLLECTIVES:
                 trace.sent[kind] += one.more_sent(kind, count, times)
             trace.sent["send"] += count * self._neighbours(stage) * self._one
-        levels = (self._level(traced, now) for now in moments(job.stages, count, self._place))
+        levels = (self._level(traced, now) for now in moments(job.stages, count, self._rank))
         trace.peak = max(peak, held + max(levels))
 
     def _level(self, traced: list[_Traced], moment: Moment) -> int:
         plan = self._job.stages
-        total = most_waiting(plan, self._job.micro_batches) * self._one
+        total = max_pending_receives(plan, self._job.micro_batches) * self._one
         by_stage = zip(moment.forwards, moment.backwards, moment.finished, strict=True)
         for index, (stage, one, counts) in enumerate(
             zip(self._stages, traced, by_stage, strict=True)
         ):
             kind = moment.kind if index == moment.stage else None
             total += one.level(counts, kind, self._job.micro_batches)
-            if counts[1] and stage.index and plan.home(stage.index - 1) != self._place:
+            if counts[1] and stage.index and plan.rank_of(stage.index - 1) != self._rank:
                 total += self._one  # the latest gradient that it has sent
         return total
 
@@ -124,9 +124,11 @@ class Replay(Pipeline):
 
     def _alone(self, stage: Stage, work: StepWork) -> _Traced:
         trace, splits = self._trace, self._job.stages.splits_backward
-        script, runner = _APART if splits else _TOGETHER, Runner(stage, self._dtype)
+        script, runner = _APART if splits else _TOGETHER, StageRunner(stage, self._dtype)
         runner.begin(
-            work._replace(micro_batches=script.count("F"), make_pass=lambda _: work.make_pass(0))
+            work._replace(
+                micro_batches=script.count("F"), make_micro_batch=lambda _: work.make_micro_batch(0)
+            )
         )
         outputs: deque[Tensor] = deque()
         put_off: deque[Callable[[], None]] = deque()

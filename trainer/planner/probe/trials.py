@@ -15,6 +15,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import to_plain, to_yaml
 from meshmoe.trainer.display import human, human_bytes
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.cost.limits import unmodelled
@@ -41,7 +42,7 @@ def rehearsed(estimate: Estimate) -> dict[str, Any]:
     from meshmoe.trainer.planner.probe.rehearse import rehearse
 
     check_patterns((job := job_of(estimate)).config)
-    alike = not job.config.model.has_own_code
+    alike = not job.config.model.has_custom_code
     places = list(estimate.setting.ranks if alike else range(job.layout.pipeline))
     traces = []
     for place in places:
@@ -108,17 +109,17 @@ def require_here(config: RunConfig, machine: Machine) -> None:
 
 
 def _measured_in(folder: Path, estimate: Estimate) -> "Measured | str":
-    from meshmoe.trainer.engine.memory import require_room
+    from meshmoe.trainer.engine.out_of_memory import require_host_memory
     from meshmoe.trainer.planner.probe.measure import measure
 
     job = prepare_job(replace(job_of(estimate).config, run_dir=str(run_folder.create(str(folder)))))
     result: Measured | str
     try:
-        require_room(job, job.layout.world_size)
+        require_host_memory(job, job.layout.world_size)
         result = measure(job)
     except (RankFailure, UserError) as error:
         result = str(error)
-    with run_folder.writing_to(folder):
+    with writing_to(folder):
         config = to_yaml(to_plain(replace(job.resolved_config(), run_dir=None)))
         (folder / run_folder.CONFIG).write_text(config)
         if isinstance(result, str):

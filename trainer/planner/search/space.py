@@ -8,19 +8,20 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from meshmoe.models.config import divisors
-from meshmoe.trainer.config.cuts import require_heads, require_length
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.layout import (
     KEYS,
     Layout,
     Sizes,
     require_divides,
+    require_heads,
+    require_length,
     resolve_layout,
     resolve_micro_batch,
 )
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.stages import ScheduleName, Stages, deal_layers, plan_stages
+from meshmoe.trainer.config.stages import ScheduleName, Stages, distribute_layers, plan_stages
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
@@ -91,7 +92,7 @@ class Space:
             shapes = [(*chosen, option) for chosen in shapes for option in self.options(chosen)]
         for stages, sharers in {(chosen[4], math.prod(chosen[:4])) for chosen in shapes}:
             step = self.world_size // sharers * (train.micro_batch_size or 1)
-            near, most = train.global_batch_size // step, stages.least_micro_batches + stages.ranks
+            near, most = train.global_batch_size // step, stages.min_micro_batches + stages.ranks
             counts = range(max(1, near - most), near + most + 1)
             found |= {count * step for count in counts if stages.takes(count)}
         if train.global_batch_size in found:
@@ -114,8 +115,8 @@ class Space:
 
     def _layout(self, sizes: Sizes) -> Layout:
         layout = resolve_layout(self.world_size, self.per_node, sizes)
-        twins = layout.tensor // math.gcd(layout.tensor, self.config.model.key_value_heads)
-        return replace(layout, twins=twins)
+        kv_replicas = layout.tensor // math.gcd(layout.tensor, self.config.model.key_value_heads)
+        return replace(layout, kv_replicas=kv_replicas)
 
     def _sizes(self, *shape: int, **more: Any) -> Sizes:
         """What is not chosen yet is as pinned, or else 1."""
@@ -160,7 +161,7 @@ class Space:
             """The head may be worth several layers, so the last stage is also offered fewer."""
             (schedule, own, light), dealt = option, counts
             if own and not (each or counts) and ranks * own <= layers + 2:
-                dealt = deal_layers(layers, stages := ranks * own)
+                dealt = distribute_layers(layers, stages := ranks * own)
                 if light and dealt[-1] and max(dealt[:-1]) > min(dealt[:-1]):
                     dealt[max(n for n in range(stages - 1) if dealt[n] < max(dealt))] += 1
                     dealt[-1] -= 1

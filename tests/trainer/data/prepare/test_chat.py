@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import transformers
 
-from meshmoe.trainer import hub
 from meshmoe.trainer.cli.prepare import main
 from meshmoe.trainer.data.prepared import open_prepared
 from meshmoe.trainer.errors import UserError
 from tests.trainer.data.prepare.helpers import CHATML, chat, make_tokenizer, prepare, write_rows
 from tests.trainer.data.prepare.test_files import parquet
+from tests.trainer.pretrained.helpers import skip_if_hub_unreachable
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Köln", "n": 2}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Looks <outside>"}}]
@@ -70,10 +70,7 @@ def test_a_turn_whose_reasoning_is_dropped_is_labelled_in_a_second_document():
 @pytest.mark.hub
 def test_smollm2s_template():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        hub.small_files("test", name)
-    except UserError as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+    skip_if_hub_unreachable(name)
     turns = [dict(turn) for turn in TURNS[1:]]
     with pytest.raises(UserError, match=f"{name} does not write all of the tool calls"):
         prepare(write_rows("in.jsonl", [{"messages": turns}]), tokenizer=name, out="refused")

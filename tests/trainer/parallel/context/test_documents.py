@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import causal_attention
-from meshmoe.models.build import whole_model
+from meshmoe.models.build import unsharded_model
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
@@ -24,7 +24,7 @@ NO_AUX_LOSSES = "model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0 model
 
 def separate_documents(job, batch):
     """Run each document separately. One starts after an end-of-text token or at a user's turn."""
-    model, losses = whole_model(job.config.model, CPU, job.config.seed), []
+    model, losses = unsharded_model(job.config.model, CPU, job.config.seed), []
     for tokens, labels in zip(batch.tokens, batch.labels, strict=True):
         after_an_end = (tokens[:-1] == 0).nonzero()[:, 0] + 1
         edges = sorted({*after_an_end.tolist(), *(tokens == 1).nonzero()[::2, 0].tolist()} - {0})

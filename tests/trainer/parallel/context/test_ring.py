@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.context import ring
 from tests.helpers import CPU, small_job

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks.dispatch import RECIPE, measure
-from meshmoe.models.kernels import groups
+from meshmoe.models.kernels import rehearsal
 from meshmoe.models.moe.backends import fused, reference
-from meshmoe.trainer.parallel.expert import transfer
+from meshmoe.trainer.parallel.expert import async_collective
 from meshmoe.trainer.parallel.expert.apply import build_dispatcher
 from tests.helpers import CPU, assert_within_bounds, small_job
 from tests.trainer.parallel.expert.helpers import (
@@ -62,7 +62,7 @@ def count_host_syncs(config):
     recording = mock.patch.object(
         torch.Tensor, "tolist", lambda t: copies.append("tolist") or tolist(t)
     )
-    accelerators_path = mock.patch.object(groups, "in_blocks", lambda device: False)
+    accelerators_path = mock.patch.object(rehearsal, "takes_cpu_path", lambda device: False)
     with torch.profiler.profile() as profiler, recording, accelerators_path:
         forward_and_backward(lambda *args: dispatch(*args, fused, None), ids, tensors, grad_out)
     waits = ("aten::item", "aten::nonzero", "aten::bincount", "aten::masked_select")
@@ -91,13 +91,13 @@ def test_each_dispatcher_uses_its_own_collectives(ranks):
 
 def test_a_token_is_sent_to_a_rank_only_once(ranks):
     job = small_job(*RECIPE, "model.hidden_size=256 precision=bf16 train.seq_length=64")
-    assert 0.24 < ranks(2, measure, job, CPU)[0].bytes_share <= 0.3
+    assert 0.24 < ranks(2, measure, job, CPU)[0].relative_bytes <= 0.3
 
 
 def pending_collectives(config):
     """Count the collectives in progress as each computation runs, forward and then backward."""
     in_progress, seen = set(), []
-    start, land = transfer._Flight.start, transfer._Flight.land
+    start, land = async_collective._Pending.start, async_collective._Pending.wait
 
     def recording(name, function):
         def work(*args):
@@ -113,7 +113,7 @@ def pending_collectives(config):
     dispatch = build_dispatcher(config, world_axis())
     work = recording("experts", fused), recording("shared", torch.sin)
     with mock.patch.multiple(
-        transfer._Flight,
+        async_collective._Pending,
         start=lambda flight, *args: in_progress.add(flight) or start(flight, *args),
         land=lambda flight: in_progress.remove(flight) or land(flight),
     ):

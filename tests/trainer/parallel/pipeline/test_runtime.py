@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from meshmoe.models.kernels.postponed import Postponed
+from meshmoe.models.kernels.wgrad import DeferredWgrads
 from meshmoe.trainer.config.stages import ScheduleName
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.pipeline.p2p import P2PCommunicator, P2PHandle
@@ -46,7 +46,7 @@ def test_an_idle_expert_rank_reduces_when_its_busy_peers_do(ranks):
 
 def order_of_work(job):
     """Return an F and a B for each pass through the first layer, and a W for deferred wgrad."""
-    run, order, take = build(job, CPU), [], Postponed.take
+    run, order, take = build(job, CPU), [], DeferredWgrads.take
     stage = run.stepper.model.stages[0]
 
     def record_forward(module, args, out):
@@ -64,7 +64,7 @@ def order_of_work(job):
         return record_and_finish
 
     next(iter(stage.module.layers.values())).register_forward_hook(record_forward)
-    with mock.patch.object(Postponed, "take", recording_take):
+    with mock.patch.object(DeferredWgrads, "take", recording_take):
         run.stepper.backward(run.batches(1))
     return "".join(order)
 

@@ -27,7 +27,7 @@ def plans(schedule):
 def source_of(plan, instruction):
     """Return the rank from which this action takes its input, if any."""
     stage = next_stage(plan, {"F": "B", "B": "F", "W": "W"}[instruction.kind], instruction.stage)
-    return None if stage is None else plan.home(stage)
+    return None if stage is None else plan.rank_of(stage)
 
 
 def transfers(plan, count, rank):
@@ -36,8 +36,8 @@ def transfers(plan, count, rank):
         target = next_stage(plan, instruction.kind, instruction.stage)
         if instruction.receive:
             yield source_of(plan, instruction), False, (instruction.kind, instruction.stage)
-        elif target is not None and plan.home(target) != rank:
-            yield plan.home(target), True, (instruction.kind, target)
+        elif target is not None and plan.rank_of(target) != rank:
+            yield plan.rank_of(target), True, (instruction.kind, target)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -92,10 +92,10 @@ def makespan(plan, count, stream_of):
                 cost[name] = 2 if instruction.kind == "B" and not plan.splits_backward else 1
                 waits_for[name] += [*latest, (instruction.kind, instruction.stage, True, name[-1])]
                 latest = [name]
-                if target is not None and plan.home(target) != rank:
+                if target is not None and plan.rank_of(target) != rank:
                     transfer, ranks = (
                         (instruction.kind, target, True, name[-1]),
-                        (rank, plan.home(target)),
+                        (rank, plan.rank_of(target)),
                     )
             if transfer:
                 stream = stream_of(*ranks) or transfer

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.moe.backends import fused
-from meshmoe.models.moe.experts import Experts
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll

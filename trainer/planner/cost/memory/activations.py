@@ -55,7 +55,7 @@ def _attention(setting: Setting, cheap: bool) -> float:
         if model.value_size < size:
             out += setting.heads * model.value_size * (not swapped)
         elif not (swapped or ring):  # the values are a view of a wider product
-            core += setting.heads * (model.head_size - model.rotated_size)
+            core += setting.heads * (model.head_size - model.rotary_dim)
     elif model.qk_norm == "none":
         before, core = 0, queries + 2 * keys
     else:
@@ -140,7 +140,7 @@ def put_off(setting: Setting, layer: Layer) -> tuple[float, float]:
     elements = 2 * hidden + heads * model.value_size
     if rank := model.latent.kv_rank:
         elements += 2 * (model.latent.q_rank or 0) + 2 * rank
-        elements += heads * (2 * model.head_size - model.rotated_size + model.value_size)
+        elements += heads * (2 * model.head_size - model.rotary_dim + model.value_size)
     else:
         elements += (heads + 2 * setting.groups) * model.head_size
     if width := model.shared_width if layer.sparse else model.dense_width:

@@ -4,8 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from meshmoe.trainer.config.optimizer import MUON_ELEMENTS
-from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
+from meshmoe.trainer.config.train import MUON_ELEMENTS
+from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
 from meshmoe.trainer.planner.cost.memory.parts import Bytes, Scale
 from meshmoe.trainer.planner.cost.memory.stage import StageBytes, Term
@@ -58,7 +58,7 @@ def peak_memory(setting: Setting, enough: float = math.inf) -> Memory:
     kinds = count_layers(part for own in setting.ranks.values() for part in own)
     layers = {layer: LayerBytes(setting, layer, scale) for layer in kinds}
     stage_of = functools.cache(lambda part: StageBytes(setting, part, layers, scale))
-    waiting = Bytes(pipeline=most_waiting(plan, count) * setting.stream * setting.row)
+    waiting = Bytes(pipeline=max_pending_receives(plan, count) * setting.stream * setting.row)
     peak, most = Bytes(), 0.0
     for rank, parts in setting.ranks.items():
         stages = list(map(stage_of, parts))
