@@ -10,13 +10,17 @@ MEGABLOCKS_VENV ?= .venv-megablocks
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-launch test-megablocks test-triton test-pretend test-slurm test-browser test-docs bench gpu-check gpu-wheels lint docs bytecode
+.PHONY: train test test-slow test-launch test-megablocks test-triton test-pretend test-slurm test-browser test-docs bench gpu-check gpu-wheels lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
 
 test: $(VENV)/.installed-test bytecode
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal -m "not slow" $(ARGS)
+
+# The full matrices, and the commands from end to end.
+test-slow: $(VENV)/.installed-test bytecode
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal -m slow $(ARGS)
 
 # Signals, kills and hangs. They are timed, so they have the machine to themselves.
 test-launch: $(VENV)/.installed-test bytecode

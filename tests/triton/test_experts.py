@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from meshmoe.models.kernels.matmul import Matmul
 from meshmoe.models.kernels.triton import tiles
 from meshmoe.models.kernels.triton.common import Gpu
 from meshmoe.models.kernels.triton.experts import triton_experts
@@ -137,9 +138,10 @@ def test_wgrads_add_up_in_an_fp32_running_sum(device, deferred):
         sums[name] = torch.empty_like(inputs[name], dtype=torch.float32)
         GradientSum(sums[name]).attach(inputs[name])
     deferred_wgrads = DeferredWgrads() if deferred else None
+    matmul = Matmul(deferred_wgrads)
     for _ in range(3):
         out = triton_experts(
-            leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", deferred_wgrads
+            leaves[0], SMALL.ids.to(device), leaves[1], None, *leaves[2:], "silu", matmul
         )
         out.backward(inputs["grad"])
         if deferred:

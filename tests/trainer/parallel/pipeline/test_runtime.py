@@ -53,8 +53,8 @@ def order_of_work(job):
         order.append("F")
         out.register_hook(lambda _: order.append("B"))
 
-    def recording_take(postponed):
-        waiting, finish = len(postponed._waiting), take(postponed)
+    def recording_take(deferred):
+        waiting, finish = len(deferred._waiting), take(deferred)
 
         def record_and_finish():
             if waiting:
