@@ -12,9 +12,9 @@ from typing import Any
 
 from benchmarks.planner.models import MODELS
 from benchmarks.planner.trials import measure_in_turn, search_for
-from meshmoe.trainer.planner.report import layout_words
+from meshmoe.trainer.planner.report import describe_layout
+from meshmoe.trainer.planner.search.best_first import Estimate
 from meshmoe.trainer.planner.search.choice import Choice
-from meshmoe.trainer.planner.search.search import Estimate
 
 BOUND = 0.1
 _BATCH = "train.global_batch_size=8 train.seq_length=256"
@@ -22,7 +22,10 @@ _AXES = "pipeline", "tensor", "ulysses", "ring", "expert", "expert_tensor", "exp
 
 
 def draw(rng: random.Random, model: str, axis: str) -> Estimate:
-    """One that uses `axis`. Half of the choices are the plainest, or few would have a data axis."""
+    """Draw a layout that uses `axis`.
+
+    Half of the choices take the first option, or few layouts would have a data-parallel axis.
+    """
     precision = rng.choice(["fp32"] * 5 + ["bf16"])
     ranks = rng.choice([2, 4, 4, 8])
     search = search_for(model, _BATCH, f"parallel.world_size={ranks} precision={precision}")
@@ -37,14 +40,15 @@ def draw(rng: random.Random, model: str, axis: str) -> Estimate:
 
 
 def errors(seed: int) -> Iterator[float]:
+    """Print and yield the relative error of a drawn layout for each model and axis."""
     rng = random.Random(seed)
     for name, axis in itertools.product(MODELS, _AXES):
         estimate = draw(rng, MODELS[name], axis)
         ours, real = estimate.memory.peak, measure_in_turn([estimate], steps=1)[0].peak_memory_bytes
         sizes = f"{ours / 1e6:6.1f} MB predicted, {real / 1e6:6.1f} measured"
-        words = f"{name}, {estimate.setting.shapes.machine.precision}"
+        words = f"{name}, {estimate.setting.workload.machine.precision}"
         print(
-            f"{ours / real - 1:+6.1%} {sizes}: {words}, {layout_words(estimate.setting)}",
+            f"{ours / real - 1:+6.1%} {sizes}: {words}, {describe_layout(estimate.setting)}",
             flush=True,
         )
         yield ours / real - 1

@@ -10,14 +10,14 @@ import sys
 
 from benchmarks.planner.models import MODELS
 from benchmarks.planner.trials import measure_beside, measure_in_turn, search_for
-from meshmoe.trainer.planner.report import layout_words
-from meshmoe.trainer.planner.search.search import Estimate
+from meshmoe.trainer.planner.report import describe_layout
+from meshmoe.trainer.planner.search.best_first import Estimate
 
 BOUND = 0.9
 _RANKS = "parallel.world_size=2 train.global_batch_size=4"
 _LENGTHS = {"grouped": 128, "latent": 256, "wide": 256}
 _LIMITS = {"latent": 28_000_000}
-_DOUBT = 1.1  # what the planner judges too large by no more than this is run too
+_DOUBT = 1.1  # layouts that the planner puts over the limit by at most this factor are run too
 _FINALISTS, _FINAL_STEPS = 12, 25
 
 
@@ -25,11 +25,12 @@ def _fitting(name: str, limit: float | None) -> list[Estimate]:
     memory = f"cluster.memory_bytes={round(limit)}" if limit else ""
     search = search_for(MODELS[name], _RANKS, f"train.seq_length={_LENGTHS[name]}", memory)
     fit = [one for one in search.ranked() if not one.excess]
-    assert search.whole
+    assert search.exhaustive
     return fit
 
 
 def compare(name: str) -> bool:
+    """Time a model's candidates, and return whether the pick is near the best and within memory."""
     limit = _LIMITS.get(name)
     candidates = _fitting(name, limit)
     pick, free = candidates[0], _fitting(name, None)[0]
@@ -48,18 +49,18 @@ def compare(name: str) -> bool:
         speeds = (
             f"{result.tokens_per_second:,.0f} tokens/s, {estimate.tokens_per_second:,.0f} predicted"
         )
-        print(f"  {speeds}: {layout_words(estimate.setting)}")
-    share = results[0].tokens_per_second / max(one.tokens_per_second for one in results)
+        print(f"  {speeds}: {describe_layout(estimate.setting)}")
+    ratio = results[0].tokens_per_second / max(one.tokens_per_second for one in results)
     middle, peak = (
-        inside[len(inside) // 2][1].tokens_per_second * share,
+        inside[len(inside) // 2][1].tokens_per_second * ratio,
         results[0].peak_memory_bytes,
     )
     print(
         f"{name}: of {len(candidates)} candidates, the median reaches {middle:.2f} of the best, "
-        f"and the pick {share:.2f}, in {peak / 1e6:.1f} MB",
+        f"and the pick {ratio:.2f}, in {peak / 1e6:.1f} MB",
         flush=True,
     )
-    return share >= BOUND and (not limit or peak <= limit)
+    return ratio >= BOUND and (not limit or peak <= limit)
 
 
 if __name__ == "__main__":

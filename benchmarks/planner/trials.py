@@ -12,15 +12,17 @@ from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.parallel.world import joined
 from meshmoe.trainer.planner.probe.cluster import machine_for
 from meshmoe.trainer.planner.probe.measure import Measured, Trial
-from meshmoe.trainer.planner.probe.trials import job_of
-from meshmoe.trainer.planner.search.search import Estimate, Search
+from meshmoe.trainer.planner.probe.profiler import Profiler
+from meshmoe.trainer.planner.probe.validate import job_of
+from meshmoe.trainer.planner.search.best_first import Estimate, Search
 
 _AT_ONCE = 24
 
 
 def search_for(*settings: str) -> Search:
     config = App("plan", " ".join(settings).split()).config()
-    return Search(config, machine_for(config))
+    machine = machine_for(config)
+    return Search(config, machine, Profiler(config, machine, document_length=None))
 
 
 def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[Measured]:
@@ -35,7 +37,7 @@ def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[
 
 
 def measure_in_turn(estimates: Sequence[Estimate], steps: int, warm_up: int = 2) -> list[Measured]:
-    """All are for the same ranks. They take a step each in turn, so drift hits all alike."""
+    """Time layouts of one world size. They take steps in turn, so drift affects all equally."""
     jobs = list(map(job_of, estimates))
     return run_on_ranks(partial(_in_turn, jobs, steps, warm_up), jobs[0], apart=True)
 
@@ -43,7 +45,7 @@ def measure_in_turn(estimates: Sequence[Estimate], steps: int, warm_up: int = 2)
 def measure_beside(
     reference: Estimate, estimates: Sequence[Estimate], steps: int
 ) -> list[Measured]:
-    """A few at a time. Each speed is a share of the reference's in the same group."""
+    """Time layouts in groups. Each speed is relative to the reference's in the same group."""
     results = []
     for first in range(0, len(estimates), _AT_ONCE):
         one, *others, other = measure_in_turn(

@@ -1,4 +1,4 @@
-"""`meshmoe plan`"""
+"""`meshmoe plan`: lists the layouts that fit a run on a cluster, fastest first."""
 
 import json
 import shlex
@@ -11,21 +11,23 @@ from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus
-from meshmoe.trainer.display import human_bytes
+from meshmoe.trainer.display import human_bytes, table
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.options import HELP, Options, split_options
-from meshmoe.trainer.planner.probe import trials
-from meshmoe.trainer.planner.probe.cluster import machine_for, measure_anew
-from meshmoe.trainer.planner.ranking import NothingFits, fitting
-from meshmoe.trainer.planner.search.search import Estimate, Search
-from meshmoe.trainer.run.preflight import with_vocabulary
+from meshmoe.trainer.planner.probe import validate
+from meshmoe.trainer.planner.probe.cluster import calibrate_this_machine, machine_for
+from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
+from meshmoe.trainer.planner.search.best_first import Estimate, Search
+from meshmoe.trainer.planner.search.ranking import NothingFits, fitting
+from meshmoe.trainer.planner.search.space import Space
+from meshmoe.trainer.run.preflight import prepare_job, with_vocabulary
 
 _SHOWN = 5
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # one layout, as `+json` writes it
 
 
 def main(argv: Sequence[str]) -> int:
@@ -36,48 +38,32 @@ def main(argv: Sequence[str]) -> int:
     if app.show():
         return 0
     rank = rank_from_environment()
+    is_first_rank = rank is None or rank.index == 0
     if options.calibrate:
-        calibration = measure_anew(app.config())
-        if rank is None or rank.index == 0:
-            _write(options.calibrate, calibration.encoded())
+        calibration = calibrate_this_machine(app.config())
+        if is_first_rank:
+            _write(options.calibrate, calibration.to_json())
             print(f"Plan with cluster.calibration={shlex.quote(str(options.calibrate))}")
-    elif rank is None or rank.index == 0:
+    elif is_first_rank:
         _plan(app.config(), options)
     return 0
 
 
-def _write(path: Path, content: bytes) -> None:
-    with run_folder.writing_to(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-
-
-def _corpus(config: RunConfig) -> Corpus | None:
-    """Only the vocabulary cannot do without it, so a run can be planned far from its data."""
-    if config.model.vocab_size is None:
-        return open_corpus(config)
-    try:
-        matters = config.train.epochs or config.data.kind in ("tokens", "mixture")
-        return open_corpus(config) if matters else None
-    except UserError:
-        return None
-
-
 def _plan(config: RunConfig, options: Options) -> None:
-    corpus, train = _corpus(config), config.train
+    corpus = _corpus_if_needed(config)
     if corpus is not None:
         config = with_vocabulary(config, corpus)
-    steps = (
-        None
-        if train.epochs and not corpus
-        else count_steps(train, len(corpus.train) if corpus else 0)
-    )
-    apart = corpus.separates_documents if corpus else config.data.mask_documents
-    unmeasured = machine_for(config, measures=False)
-    Search(config, unmeasured).any_layout()
+        steps: int | None = count_steps(config.train, len(corpus.train))
+    else:
+        steps = None if config.train.epochs else count_steps(config.train, 0)
+    # Refuse what can be refused before the machine is measured and the model is traced.
+    machine = machine_for(config, measures=False)
+    Space(config, machine.world_size, machine.per_node).any_layout()
     if options.measure:
-        trials.require_here(config, unmeasured)
-    search = Search(config, machine_for(config), apart)
+        validate.require_measurable(config, machine)
+
+    profile = Profiler(config, machine, typical_document_length(config, corpus))
+    search = Search(config, machine_for(config), profile)
     try:
         fit = fitting(search)
     except NothingFits as error:
@@ -86,34 +72,49 @@ def _plan(config: RunConfig, options: Options) -> None:
         _save(options, [])
         raise
     print(*report.heading(search, len(fit)), sep="\n", flush=True)
-    ranked = [(one, _entry(one, steps)) for one in fit[: None if options.json else _SHOWN]]
     if options.measure:
-        measured = trials.measured(fit[: options.measure])
+        measured = validate.measured(fit[: options.measure], prepare_job)
         ranked = [(one, _entry(one, steps, **result._asdict())) for one, result in measured]
+    else:
+        ranked = [(one, _entry(one, steps)) for one in (fit if options.json else fit[:_SHOWN])]
     if not ranked:
         _save(options, [])
         raise UserError("No layout ran to the end within the memory. The lines above say why.")
-    print(*_lines(ranked[: options.measure or _SHOWN]), sep="\n", flush=True)
-    notes = [*report.notes(search)][bool(options.measure) and search.machine.device_type != "cpu" :]
+    print(*_result_lines(ranked[: options.measure or _SHOWN]), sep="\n", flush=True)
+
+    notes = list(report.notes(search, measured=bool(options.measure)))
     if steps is None:
         notes.append("the time to finish is not known: train.epochs needs the data")
+    if corpus is None and (config.data.mask_documents or config.data.kind in ("tokens", "mixture")):
+        notes.append("the data could not be read, so each sequence is taken for one document")
     for note in notes:
         print(*report.labelled("note", note), sep="\n", flush=True)
     if options.rehearse:
         best, entry = ranked[0]
-        entry["rehearsed"] = trials.rehearsed(best)
-        print("", *trials.rehearsal_lines(best, entry["rehearsed"]), sep="\n")
+        entry["rehearsed"] = validate.rehearsed(best)
+        print("", *validate.rehearsal_lines(best, entry["rehearsed"]), sep="\n")
     _save(options, [entry for _, entry in ranked])
+
+
+def _corpus_if_needed(config: RunConfig) -> Corpus | None:
+    """Open the data if it matters. Only an unknown vocabulary makes its absence an error."""
+    if config.model.vocab_size is None:
+        return open_corpus(config)
+    may_be_packed = config.data.mask_documents or config.data.kind in ("tokens", "mixture")
+    try:
+        return open_corpus(config) if config.train.epochs or may_be_packed else None
+    except UserError:
+        return None
 
 
 def _fits_when_traced(smallest: Estimate, steps: int | None, options: Options) -> bool:
     """Trace a layout that the estimate rules out. If it fits after all, print and save it."""
-    entry = _entry(smallest, steps) | {"rehearsed": trials.rehearsed(smallest)}
-    print(*trials.rehearsal_lines(smallest, entry["rehearsed"]), sep="\n")
+    entry = _entry(smallest, steps) | {"rehearsed": validate.rehearsed(smallest)}
+    print(*validate.rehearsal_lines(smallest, entry["rehearsed"]), sep="\n")
     peak = entry["rehearsed"]["peak_memory_bytes"] + smallest.memory.parts.margin
-    if peak > smallest.setting.shapes.machine.usable:
+    if peak > smallest.setting.workload.machine.usable:
         return False
-    print(f"\nAs traced, {report.layout_words(smallest.setting)} fits.")
+    print(f"\nAs traced, {report.describe_layout(smallest.setting)} fits.")
     print(f"Add {shlex.join(entry['overrides'])}")
     _save(options, [entry | {"peak_memory_bytes": round(peak)}])
     return True
@@ -124,24 +125,29 @@ def _save(options: Options, entries: list[Entry]) -> None:
         _write(options.json, f"{json.dumps(entries, indent=1)}\n".encode())
 
 
+def _write(path: Path, content: bytes) -> None:
+    with run_folder.writing_to(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
 def _entry(estimate: Estimate, steps: int | None, **measured: Any) -> Entry:
+    """Describe a layout. Figures that were `measured` replace the predicted ones."""
     setting, memory = estimate.setting, estimate.memory
-    config, ranks = setting.shapes.config, setting.shapes.machine.world_size
+    config, ranks = setting.workload.config, setting.workload.machine.world_size
     predicted = {
         "peak_memory_bytes": round(memory.peak),
         "tokens_per_second": estimate.tokens_per_second,
         "sent_bytes": round(sum(sent_bytes(setting).values())),
     }
     figures = predicted | {key: value for key, value in measured.items() if value is not None}
-    speed, tokens = (
-        figures["tokens_per_second"],
-        config.train.global_batch_size * config.train.seq_length,
-    )
+    speed = figures["tokens_per_second"]
+    step_tokens = config.train.global_batch_size * config.train.seq_length
     return {
         "overrides": estimate.choice.overrides(config, ranks),
         **figures,
         "mfu": report.mfu(setting, speed),
-        "seconds_to_finish": steps and steps * tokens / speed,
+        "seconds_to_finish": steps * step_tokens / speed if steps else None,
         "measured": bool(measured),
         **({"predicted": predicted} if measured else {}),
         "memory_parts": {name: round(size) for name, size in memory.parts._asdict().items()},
@@ -149,23 +155,28 @@ def _entry(estimate: Estimate, steps: int | None, **measured: Any) -> Entry:
     }
 
 
-def _lines(ranked: list[tuple[Estimate, Entry]]) -> Iterator[str]:
+def _result_lines(ranked: list[tuple[Estimate, Entry]]) -> Iterator[str]:
+    """Yield the table of layouts, their overrides, and the best one's memory and time by part."""
     best, measured = ranked[0][0], ranked[0][1]["measured"]
-    rows = [
-        (
-            str(number),
-            human_bytes(entry["peak_memory_bytes"]),
-            f"{entry['tokens_per_second']:,.0f}",
-            *[f"{estimate.tokens_per_second:,.0f}"] * measured,
-            f"{entry['mfu']:.0%}",
-            report.duration(seconds) if (seconds := entry["seconds_to_finish"]) else "?",
-            report.layout_words(estimate.setting),
-        )
-        for number, (estimate, entry) in enumerate(ranked, 1)
-    ]
     speeds = ["measured tokens/s", "predicted"] if measured else ["tokens/s"]
+    rows = [["", "memory", *speeds, "MFU", "to finish", "layout"]]
+    for number, (estimate, entry) in enumerate(ranked, 1):
+        speeds = [f"{entry['tokens_per_second']:,.0f}"]
+        if measured:
+            speeds.append(f"{estimate.tokens_per_second:,.0f}")
+        seconds = entry["seconds_to_finish"]
+        rows.append(
+            [
+                str(number),
+                human_bytes(entry["peak_memory_bytes"]),
+                *speeds,
+                f"{entry['mfu']:.0%}",
+                report.duration(seconds) if seconds else "?",
+                report.describe_layout(estimate.setting),
+            ]
+        )
     yield ""
-    yield from report.table(["", "memory", *speeds, "MFU", "to finish", "layout"], rows)
+    yield from table(rows, "r" * (len(rows[0]) - 1) + "l")
     yield "\noverrides, to add to the same arguments of train.py"
     for number, (_, entry) in enumerate(ranked, 1):
         yield f"{number}  {shlex.join(entry['overrides'])}"

@@ -1,4 +1,4 @@
-"""`parallel=auto`: settles all that `parallel.search` leaves open, before the run is checked."""
+"""Implements `parallel=auto`: chooses what `parallel.search` leaves open, before a run starts."""
 
 import contextlib
 from dataclasses import replace
@@ -7,17 +7,51 @@ from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import parse
+from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.probe.cluster import machine_for
-from meshmoe.trainer.planner.ranking import fitting
+from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
+from meshmoe.trainer.planner.search.best_first import Search
 from meshmoe.trainer.planner.search.choice import Choice
-from meshmoe.trainer.planner.search.search import Search
+from meshmoe.trainer.planner.search.ranking import fitting
 
 
-def _saved_config(config: RunConfig) -> RunConfig | None:
-    """That of the checkpoint from which the run goes on. What is wrong with one is said later."""
+def choose_layout(
+    config: RunConfig, corpus: Corpus, allocation: tuple[int, int, str] | None
+) -> tuple[RunConfig, list[str]]:
+    """Return the config with its layout chosen, and lines that say why.
+
+    With an `allocation` (a SLURM job's nodes and ranks on each), the result is only for checking
+    the run: the job plans again when it starts.
+    """
+    started = allocation[:2] if allocation else None
+    machine = machine_for(config, started, measures=False)
+    profile = Profiler(config, machine, typical_document_length(config, corpus))
+    search, ranks = Search(config, machine, profile), machine.world_size
+    if config.cluster.gpu is None and config.cluster.calibration is None:
+        if allocation:  # its devices are not known here
+            return search.space.any_layout().applied(config, ranks), []
+        if machine.nodes > 1 and rank_from_environment() is None:
+            raise UserError(
+                f"A run on {machine.nodes} nodes needs a launcher, such as "
+                "hydra/launcher=slurm. For ranks on this machine, set only parallel.world_size."
+            )
+    saved = _checkpoint_config(config)
+    choice, lines = _checkpoint_layout(search, saved) if saved else (None, [])
+    if saved and choice:
+        # A choice holds only the kinds of recompute that the cost model knows.
+        plan = (saved if "recompute" in config.parallel.search else config).recompute_plan
+        return replace(choice.applied(config, ranks), recompute_plan=plan), lines
+    search.space.any_layout()  # a refusal need not wait for the machine to be measured
+    search = Search(config, machine_for(config, started), profile)
+    fit = fitting(search, submitted=allocation is not None)
+    return fit[0].choice.applied(config, ranks), [*report.explain_choice(search, fit), *lines]
+
+
+def _checkpoint_config(config: RunConfig) -> RunConfig | None:
+    """Return the config of the checkpoint that the run resumes. A bad one is reported later."""
     places = config.run_dir, config.checkpoint.resume_from
     with contextlib.suppress(UserError):
         for state in filter(None, map(history.newest_state, places)):
@@ -25,7 +59,8 @@ def _saved_config(config: RunConfig) -> RunConfig | None:
     return None
 
 
-def _kept(search: Search, saved: RunConfig) -> tuple[Choice | None, list[str]]:
+def _checkpoint_layout(search: Search, saved: RunConfig) -> tuple[Choice | None, list[str]]:
+    """Return the checkpoint's layout if the run can keep it, and lines that say so or why not."""
     ranks = search.machine.world_size
     if saved.parallel.world_size != ranks:
         cause = f"the checkpoint is of {saved.parallel.world_size} ranks, and there are {ranks}"
@@ -33,37 +68,10 @@ def _kept(search: Search, saved: RunConfig) -> tuple[Choice | None, list[str]]:
         cause = "the checkpoint's is not among those that this command allows"
     else:
         estimate = search.estimate(choice)
-        lines = report.labelled("chose", report.layout_words(estimate.setting))
+        lines = report.labelled("chose", report.describe_layout(estimate.setting))
         lines += report.labelled("why", "a resumed run on the same ranks keeps its layout")
         if estimate.excess:
             over = f"it may need {human_bytes(estimate.excess)} too much. Pin another to leave it"
             lines += report.labelled("note", over)
         return choice, lines
     return None, report.labelled("note", f"the layout is chosen anew: {cause}")
-
-
-def choose_layout(
-    config: RunConfig, separates_documents: bool, allocation: tuple[int, int, str] | None
-) -> tuple[RunConfig, list[str]]:
-    """Also the lines that say why. With an `allocation`, it is only for checking the run."""
-    started = allocation[:2] if allocation else None
-    search = Search(config, machine_for(config, started, measures=False), separates_documents)
-    ranks = search.machine.world_size
-    if config.cluster.gpu is None and config.cluster.calibration is None:
-        if allocation:  # its devices are not known here
-            return search.any_layout().applied(config, ranks), []
-        if search.machine.nodes > 1 and rank_from_environment() is None:
-            raise UserError(
-                f"A run on {search.machine.nodes} nodes needs a launcher, such as "
-                "hydra/launcher=slurm. For ranks on this machine, set only parallel.world_size."
-            )
-    saved = _saved_config(config)
-    choice, lines = _kept(search, saved) if saved else (None, [])
-    if saved and choice:
-        # A choice holds only the kinds of recompute that the cost model knows.
-        plan = (saved if "recompute" in config.parallel.search else config).recompute_plan
-        return replace(choice.applied(config, ranks), recompute_plan=plan), lines
-    search.any_layout()  # a refusal need not wait for the machine to be measured
-    search = Search(config, machine_for(config, started), separates_documents)
-    fit = fitting(search, submitted=allocation is not None)
-    return fit[0].choice.applied(config, ranks), [*report.why(search, fit), *lines]

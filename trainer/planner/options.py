@@ -1,4 +1,4 @@
-"""The `+key=value` arguments of `meshmoe plan`. They are the command's, and no part of a run."""
+"""Parses the `+key=value` options of `meshmoe plan`, which are no part of a run's config."""
 
 import os
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Options(NamedTuple):
     calibrate: Path | None = None
 
 
-def _file(key: str, text: str) -> Path:
+def _writable_file(key: str, text: str) -> Path:
     require_local(f"+{key}", text)
     path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
     try:
@@ -35,7 +35,7 @@ def _file(key: str, text: str) -> Path:
     return path
 
 
-def _value(key: str, text: str) -> object:
+def _parse_value(key: str, text: str) -> object:
     if key == "rehearse":
         if text.lower() not in ("true", "false"):
             raise UserError(f"+rehearse takes true or false, not '{text}'.")
@@ -44,16 +44,16 @@ def _value(key: str, text: str) -> object:
         if not text.isdecimal():
             raise UserError(f"+measure takes how many layouts to run, such as 3, not '{text}'.")
         return int(text)
-    return _file(key, text)
+    return _writable_file(key, text)
 
 
 def split_options(argv: Sequence[str]) -> tuple[Options, list[str]]:
-    """Also the arguments that are left."""
+    """Return the command's options, and the remaining arguments, which are for Hydra."""
     options, rest = Options(), []
     for word in argv:
         key, _, text = word.lstrip("+").partition("=")
         if key in Options._fields:
-            options = options._replace(**{key: _value(key, text)})  # type: ignore[arg-type]
+            options = options._replace(**{key: _parse_value(key, text)})  # type: ignore[arg-type]
         elif word.startswith("+") and (meant := nearest(key, Options._fields, 1, cutoff=0.75)):
             raise UserError(f"Unknown option +{key}. Did you mean +{meant[0]}?")
         else:

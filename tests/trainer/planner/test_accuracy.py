@@ -5,10 +5,10 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from meshmoe.trainer.config.layout import KEYS
-from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.probe.measure import take_steps
-from meshmoe.trainer.planner.probe.trials import job_of, rehearsed
+from meshmoe.trainer.planner.probe.tracer import Tracer
+from meshmoe.trainer.planner.probe.validate import job_of, rehearsed
 from tests.helpers import CPU
 from tests.trainer.planner.helpers import DEEPSEEK, QWEN, plan, search
 
@@ -42,14 +42,14 @@ def overrides(short):
     return f"{pinned} parallel.search=[]"
 
 
-def test_the_trace_counts_what_torchs_tracker_does():
+def test_the_tracer_counts_what_torchs_tracker_does():
     def work():
         weight = torch.ones(256, 512, requires_grad=True)
         kept = [(torch.ones(128, 256) @ weight).relu() for _ in range(3)]
         kept[0].untyped_storage().resize_(0)
         torch.cat(kept[1:]).square().sum().backward()
 
-    with Trace().watching() as trace:
+    with Tracer().watching() as trace:
         work()
     with (tracker := MemTracker()):
         work()

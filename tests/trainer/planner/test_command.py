@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import sys
@@ -13,6 +14,7 @@ from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.cli import plan as command
 from meshmoe.trainer.cli import train
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.planner.cost.machine import Calibration
 from meshmoe.trainer.planner.probe import cluster, measure
 from tests.helpers import shell, words
 from tests.trainer.planner.helpers import DEEPSEEK, LITTLE, QWEN, plan, search, values
@@ -21,18 +23,19 @@ PINNED = "parallel=ep8_fsdp cluster.nodes=2 train.micro_batch_size=1 recompute_p
 PUBLISHED = "train.max_grad_norm=null parallel=ep8_fsdp"
 
 
-@pytest.fixture(autouse=True)
-def one_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-
-
-def test_the_largest_plan_needs_no_torch_and_little_time():
+def test_the_largest_plan_is_quick_and_then_needs_no_torch():
     script = "import sys, time; from meshmoe.trainer.cli.main import main; main()"
-    script += "; assert 'torch' not in sys.modules; print(time.process_time())"
+    script += "; print('torch' in sys.modules, time.process_time())"
     settings = words(DEEPSEEK, "cluster.nodes=256 train.global_batch_size=15360 +json=out.json")
-    done = shell(sys.executable, "-c", script, "plan", *settings)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout.split()[-1]) < 10
+    environment = os.environ | {"XDG_CACHE_HOME": str(Path("empty").absolute())}
+    outputs = []
+    for imports_torch, most_seconds in (("True", 60), ("False", 10)):
+        done = shell(sys.executable, "-c", script, "plan", *settings, env=environment, timeout=280)
+        assert done.returncode == 0, done.stderr
+        *output, imported, seconds = done.stdout.split()
+        assert imported == imports_torch and float(seconds) < most_seconds
+        outputs.append(output)
+    assert outputs[0] == outputs[1]
     for text in ("GPU times are estimates", "margin for uneven routing", "to finish", "MFU"):
         assert text in done.stdout
     entries = json.loads(Path("out.json").read_text())
@@ -69,7 +72,7 @@ def test_the_recipes_and_the_published_runs_fit(settings, ranks, monkeypatch):
 def test_a_recipe_leaves_a_tenth_of_an_h100_free(recipe, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     best = search(f"experiment={recipe}").ranked()[0]
-    assert best.setting.shapes.machine.memory == int(79.11 * 2**30)
+    assert best.setting.workload.machine.memory == int(79.11 * 2**30)
     assert best.memory.peak <= 0.9 * 79.11 * 2**30
 
 
@@ -211,10 +214,10 @@ def test_a_submitted_job_is_left_to_plan_for_itself(capsys):
         )
 
 
-def test_a_resumed_run_keeps_a_recompute_plan_of_its_own():
-    own = "recompute_plan=full recompute_plan.apply_modules=[layers.0]"
+def test_a_resumed_run_keeps_a_custom_recompute_plan():
+    custom = "recompute_plan=full recompute_plan.apply_modules=[layers.0]"
     plans = []
-    for more in (own, "train.steps=4"):
+    for more in (custom, "train.steps=4"):
         train.main(words(LITTLE, "parallel=auto run_dir=run", more))
         plans.append(yaml.safe_load(Path("run/config.yaml").read_text())["recompute_plan"])
     assert plans[0] == plans[1] and plans[1]["apply_modules"] == ["layers.0"]
@@ -247,12 +250,51 @@ def test_where_a_recipes_pins_are_the_cause_it_names_them():
     assert planned(settings, overrides)["peak_memory_bytes"] < 40e9
 
 
-def test_where_frozen_weights_are_the_cause_a_rehearsal_shows_that_it_fits():
+def test_a_plan_fits_once_the_experts_are_frozen():
     settings = "model=bench cluster=h100 cluster.devices_per_node=1 cluster.memory_bytes=7e8"
-    frozen = settings, "train.freeze=[*.experts] train.seq_length=16"
-    with pytest.raises(UserError, match=r"leaves out what train\.freeze saves.*\+rehearse=true"):
-        planned(*frozen)
-    assert planned(*frozen, "+rehearse=true")["peak_memory_bytes"] < 7e8
+    with pytest.raises(UserError, match="Nothing fits"):
+        planned(settings, "train.seq_length=16")
+    frozen = planned(settings, "train.seq_length=16 train.freeze=[*.experts] +rehearse=true")
+    assert max(frozen["peak_memory_bytes"], frozen["rehearsed"]["peak_memory_bytes"]) < 7e8
+
+
+def test_where_an_unmodelled_plan_saves_memory_a_rehearsal_shows_that_it_fits():
+    settings = (
+        LITTLE,
+        "cluster=h100 cluster.devices_per_node=1 cluster.reserved_bytes=0 model.num_layers=4",
+        "train.micro_batch_size=24 train.seq_length=256 recompute_plan=full",
+    )
+    limit = round(1.1 * planned(*settings)["peak_memory_bytes"])
+    settings += "recompute_plan.apply_modules=[layers.*]", f"cluster.memory_bytes={limit}"
+    with pytest.raises(UserError, match=r"leaves out what recompute_plan saves.*\+rehearse=true"):
+        planned(*settings)
+    assert "rehearsed" in planned(*settings, "+rehearse=true")
+
+
+def test_a_calibration_file_of_format_1_loads_and_a_damaged_one_is_refused():
+    link = {"latency": 1e-05, "bandwidth": 300000000000}
+    speeds = {"matmul": 6e14, "attention": 3e14, "memory": 2e12, "operation": 1e-05}
+    saved = {"format": 1, "name": "X", "device_type": "cuda", "precision": "bf16", "per_node": 2}
+    saved |= {"memory": 10**10, "speeds": speeds | {"within": {"send": link}, "across": {}}}
+    path = Path("ours.json")
+    path.write_text(json.dumps(saved), encoding="utf-8-sig")
+    assert json.loads(Calibration.read(path).to_json()) == saved
+    for damage in ({"format": 2}, {"per_node": "2"}, {"memory": 0}, {"speeds": speeds}):
+        path.write_text(json.dumps(saved | damage))
+        with pytest.raises(UserError, match=f"is not from .* at {next(iter(damage))}"):
+            Calibration.read(path)
+    for content in (b"", b"\xff", b"[" * 10**5, json.dumps(saved).replace("1e-05", "NaN").encode()):
+        path.write_bytes(content)
+        with pytest.raises(UserError, match="is not from"):
+            Calibration.read(path)
+
+
+@pytest.mark.parametrize("arguments", ["--help", f"{QWEN} train.micro_batch_size=3"])
+def test_help_and_simple_refusals_need_no_torch(arguments):
+    script = "import sys; from meshmoe.trainer.cli.main import main; main()"
+    script += "; assert 'torch' not in sys.modules"
+    done = shell(sys.executable, "-c", script, "plan", *arguments.split())
+    assert done.returncode == 0, done.stderr
 
 
 def test_offloading_is_slower_where_all_fits_without():

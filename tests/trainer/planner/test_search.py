@@ -56,20 +56,20 @@ def test_best_first_finds_what_trying_everything_does():
     pins = "cluster.nodes=4 parallel.ring_attention_size=1 parallel.ulysses_parallel_size=1"
     pins += " parallel.expert_tensor_parallel_size=1 parallel.tensor_parallel_size=1"
     settings = QWEN, pins, "train.global_batch_size=64 ep_plan=alltoall"
-    whole, some = search(*settings), search(*settings)
-    best, found = whole.ranked(most_tried=10**6)[0], some.ranked(most_tried=500)[0]
-    assert whole.whole and some.tried < whole.tried / 3
+    every, some = search(*settings), search(*settings)
+    best, found = every.ranked(most_tried=10**6)[0], some.ranked(most_tried=500)[0]
+    assert every.exhaustive and some.tried < every.tried / 3
     assert not found.excess and found.time.total <= 1.01 * best.time.total
 
 
 def test_less_memory_brings_recompute_and_costs_time():
     pins = "parallel=ep8_fsdp train.micro_batch_size=2 cluster.nodes=8"
-    roomy, tight = (
+    ample, tight = (
         search(QWEN, pins, f"cluster.memory_bytes={size}e9").ranked()[0] for size in (200, 40)
     )
-    assert roomy.choice.recompute.kind == "none" and not roomy.time.recompute
+    assert ample.choice.recompute.kind == "none" and not ample.time.recompute
     assert (
-        tight.time.recompute and tight.memory.peak <= 38e9 and tight.time.total > roomy.time.total
+        tight.time.recompute and tight.memory.peak <= 38e9 and tight.time.total > ample.time.total
     )
 
 

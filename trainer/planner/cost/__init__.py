@@ -1,0 +1,7 @@
+"""The cost model: the peak memory and the step time of one layout, in about a millisecond.
+
+What a block saves, computes and sends comes from a trace (`profile.py`), scaled to the layout
+(`setting.py`). Formulas cover what surrounds the blocks: the dispatcher's buffers (`experts.py`),
+FSDP's and the loss's (`memory/`), pipeline schedules (`schedule.py`) and the links (`timing.py`).
+Nothing here imports torch.
+"""

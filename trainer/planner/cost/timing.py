@@ -1,22 +1,25 @@
-"""The seconds of a step on its slowest rank, by part."""
+"""Estimates the time of a step on its slowest rank, from its computation and its communication."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from meshmoe.trainer.config.layout import Line
-from meshmoe.trainer.planner.cost import bubble, work
-from meshmoe.trainer.planner.cost.machine import Machine
-from meshmoe.trainer.planner.cost.shapes import Layer, Part, Setting, count_layers
-from meshmoe.trainer.planner.cost.traffic import Beside, Flow, flows_by_rank
+from meshmoe.trainer.planner.cost import compute, schedule
+from meshmoe.trainer.planner.cost.compute import Passes
+from meshmoe.trainer.planner.cost.machine import Machine, latency_steps
+from meshmoe.trainer.planner.cost.setting import Layer, Setting, StageShape, count_layers
+from meshmoe.trainer.planner.cost.traffic import Flow, Overlap, flows_by_rank
 
 
 class Time(NamedTuple):
+    """The seconds of a step, by part. The fields are JSON keys."""
+
     compute: float
     recompute: float
     traffic: dict[str, float]  # by axis
-    hidden: float  # of the traffic, behind computation
+    hidden: float  # of the traffic, what overlaps computation
     optimizer: float
     bubble: float = 0
 
@@ -26,114 +29,128 @@ class Time(NamedTuple):
         return self.compute + self.recompute + exposed + self.optimizer + self.bubble
 
 
-def on_a_node(line: Line, machine: Machine) -> int:
-    """Of a group's ranks, how many share a node. If all do, it does not cross the network."""
+def ranks_on_a_node(line: Line, machine: Machine) -> int:
+    """Count the ranks of an axis's group that share a node. If all do, it needs no network."""
     if machine.nodes == 1 or machine.per_node % (line.size * line.stride) == 0:
         return line.size
     return max(1, min(line.size // 2, machine.per_node // line.stride))
 
 
-def _seconds(flow: Flow, line: Line, machine: Machine) -> float:
-    ranks, near, speeds = line.size, on_a_node(line, machine), machine.speeds
-    sent, steps = flow.sent(ranks), 1 if flow.collective == "send" else (1 + math.log2(ranks)) / 2
-    if near == ranks:
-        link = speeds.within[flow.collective]
-        return flow.calls * steps * link.latency + sent / link.bandwidth
-    # A ring leaves a node once, and has all of its ranks' links for that.
-    shares = {"send": 1, "all_to_all": (ranks - near) / (ranks - 1)}
-    link = speeds.across[flow.collective]
-    seconds = sent * shares.get(flow.collective, 1 / near) / link.bandwidth
-    if near > 1:
-        seconds = max(seconds, sent / speeds.within[flow.collective].bandwidth)
-    return flow.calls * steps * link.latency + seconds
+def _flow_seconds(setting: Setting, flow: Flow) -> float:
+    machine, line = setting.workload.machine, setting.layout.lines[flow.axis]
+    ranks, local, sent = line.size, ranks_on_a_node(line, machine), flow.sent(line.size)
+    link = machine.speeds.within[flow.collective]
+    transfer = sent / link.bandwidth if local > 1 else 0
+    if local < ranks:
+        if flow.collective == "send":
+            between_nodes = sent
+        elif flow.collective == "all_to_all":
+            between_nodes = sent * (ranks - local) / (ranks - 1)
+        else:  # a ring leaves a node once, and can use the links of all its ranks for that
+            between_nodes = sent / local
+        link = machine.speeds.across[flow.collective]
+        transfer = max(transfer, between_nodes / link.bandwidth)
+    latency = latency_steps(flow.collective, ranks) * link.latency
+    return transfer + flow.calls * (latency + setting.workload.overheads.straggler_seconds)
 
 
-def _of_a_layer(setting: Setting, layer: Layer) -> tuple[work.Passes, float, float]:
-    units = list(enumerate(setting.layer_units(layer)))
-    copies, update = (
-        sum(cost(setting, unit, experts=bool(n), root=False) for n, unit in units)
-        for cost in (work.sharding, work.update)
+class _Work(NamedTuple):
+    """The seconds of a layer, or of a stage's ends: for a micro-batch, and once a step."""
+
+    passes: Passes
+    copies: float
+    optimizer: float
+
+
+def _layer_work(setting: Setting, layer: Layer) -> _Work:
+    units, passes = setting.units.blocks[layer.kind], compute.layer_passes(setting, layer)
+    copies = sum(compute.copy_seconds(setting, u, has_backward=passes.dgrad > 0) for u in units)
+    return _Work(passes, copies, sum(compute.optimizer_seconds(setting, u) for u in units))
+
+
+def _end_work(setting: Setting, stage: StageShape) -> _Work:
+    root = setting.root(stage)
+    copies = compute.copy_seconds(setting, root, has_backward=True)
+    return _Work(
+        compute.end_passes(setting, stage), copies, compute.optimizer_seconds(setting, root)
     )
-    return work.layer_passes(setting, layer), copies, update
 
 
-def _of_the_ends(setting: Setting, part: Part) -> tuple[work.Passes, float, float]:
-    copies, update = (
-        cost(setting, setting.root(part), experts=False, root=True)
-        for cost in (work.sharding, work.update)
-    )
-    return work.end_passes(setting, part), copies, update
+def _sum_of(terms: Iterable[tuple[Sequence[float], int]]) -> Passes:
+    rows = ([seconds * times for seconds in passes] for passes, times in terms)
+    return Passes(*map(sum, zip(*rows, strict=True)))
 
 
-def _hidden(setting: Setting, waits: dict[Beside, float], passes: work.Passes, depth: int) -> float:
-    """A CPU moves data with the cores that compute, so there nothing is hidden."""
-    if setting.shapes.on_cpu:
+def _overlapped(
+    setting: Setting, traffic: dict[Overlap, float], passes: Passes, depth: int
+) -> float:
+    """Return the seconds of traffic that computation hides."""
+    if setting.workload.on_cpu:  # it moves data with the cores that compute
         return 0
-    count, one = setting.micro_batches, sum(passes[:4])
-    but_one = 1 - 1 / (depth + 1)  # the first gather and the last reduction have no cover
-    covers: dict[Beside, tuple[float, float]] = {
-        "layers": (count * one, but_one),
-        "one pass": (one, but_one),
+    count = setting.micro_batches
+    all_but_one = 1 - 1 / (depth + 1)  # nothing hides the first gather and the last reduction
+    # The computation that each kind of traffic can overlap, and the fraction that does.
+    covers: dict[Overlap, tuple[float, float]] = {
+        "layers": (count * passes.total, all_but_one),
+        "one pass": (passes.total, all_but_one),
         "attention": (count * passes.attention, 1 - 1 / (2 * setting.layout.ring)),
-        "experts": (count * passes.experts, 1 - 1 / setting.chunks),
+        "experts": (count * passes.experts, 1 - 1 / setting.workload.config.ep_plan.num_chunks),
     }
-    return sum(min(cover, waits.get(key, 0)) * share for key, (cover, share) in covers.items())
+    return sum(min(cover, traffic[key]) * fraction for key, (cover, fraction) in covers.items())
 
 
 def _bubble(
-    setting: Setting, slowest: work.Passes, waiting: float, of_layer: Callable[[Layer], work.Passes]
+    setting: Setting, slowest: Passes, exposed: float, layer_work: Callable[[Layer], _Work]
 ) -> float:
-    """`waiting` is for a micro-batch's traffic, on the rank whose passes are `slowest`."""
-    stages, count = setting.choice.stages, setting.micro_batches
-    if stages.ranks == 1:
+    """`exposed` is a micro-batch's traffic on the slowest rank. Others' is in proportion."""
+    plan, count = setting.choice.stages, setting.micro_batches
+    if plan.ranks == 1:
         return 0
 
-    def seconds(passes: work.Passes) -> bubble.Seconds:
-        half = waiting / 2 * sum(passes[:4]) / sum(slowest[:4])
-        inputs = passes.inputs + passes.again
-        return bubble.Seconds(passes.forward + half, inputs + half, passes.weights)
+    def with_traffic(passes: Passes) -> schedule.Seconds:
+        half = exposed / 2 * passes.total / slowest.total
+        dgrad = passes.dgrad + passes.recompute
+        return schedule.Seconds(passes.forward + half, dgrad + half, passes.wgrad)
 
     @functools.cache
-    def of_stage(part: Part) -> bubble.Seconds:
-        rows = [[times * one for one in of_layer(layer)] for layer, times in part.layers]
-        ends = work.end_passes(setting, part)
-        return seconds(work.Passes(*map(sum, zip(ends, *rows, strict=True))))
+    def stage_seconds(stage: StageShape) -> schedule.Seconds:
+        layers = [(layer_work(layer).passes, times) for layer, times in stage.layers]
+        return with_traffic(_sum_of([(compute.end_passes(setting, stage), 1), *layers]))
 
-    if not bubble.playable(stages, count):
-        return bubble.when_even(stages, count, seconds(slowest))
-    parts = setting.shapes.parts(stages, setting.choice.recompute)
-    return bubble.played(stages, count, list(map(of_stage, parts)))
+    if not schedule.is_quick_to_simulate(plan, count):
+        return schedule.bubble_of_even_stages(plan, count, with_traffic(slowest))
+    stages = setting.workload.stages(plan, setting.choice.recompute)
+    return schedule.simulated_bubble(plan, count, list(map(stage_seconds, stages)))
 
 
 def step_time(setting: Setting) -> Time:
-    machine, lines, count = setting.shapes.machine, setting.layout.lines, setting.micro_batches
-    of_layer = functools.cache(functools.partial(_of_a_layer, setting))
-    late = setting.shapes.costs.late
-    timed: dict[int, list[tuple[Flow, float]]] = {}
-    ranks: list[tuple[Time, work.Passes, float]] = []
+    """Time each distinct pipeline rank, and add the pipeline bubble to the slowest."""
+    count = setting.micro_batches
+    layer_work = functools.cache(functools.partial(_layer_work, setting))
+    flow_seconds = functools.cache(functools.partial(_flow_seconds, setting))
+    ranks: list[tuple[Time, Passes, float]] = []
     for rank, groups in flows_by_rank(setting).items():
-        parts = setting.ranks[rank]
-        pieces = [(of_layer(layer), times) for layer, times in count_layers(parts).items()]
-        pieces += [(_of_the_ends(setting, part), 1) for part in parts if part.first or part.last]
-        rows = ([times * one for one in (*piece[0], *piece[1:])] for piece, times in pieces)
-        *seconds, copies, update = map(sum, zip(*rows, strict=True))
-        passes, traffic = work.Passes(*seconds), dict[str, float]()
-        waits: dict[Beside, float] = {}
-        in_passes = 0.0
+        stages = setting.ranks[rank]
+        work = [(layer_work(layer), times) for layer, times in count_layers(stages).items()]
+        work += [(_end_work(setting, stage), 1) for stage in stages if stage.first or stage.last]
+        passes = _sum_of((one.passes, times) for one, times in work)
+        copies = sum(one.copies * times for one, times in work)
+        optimizer = sum(one.optimizer * times for one, times in work)
+
+        by_axis: dict[str, float] = defaultdict(float)
+        by_overlap: dict[Overlap, float] = defaultdict(float)
+        in_micro_batches = 0.0
         for flows, times in groups:
-            if id(flows) not in timed:
-                timed[id(flows)] = [
-                    (one, _seconds(one, lines[one.axis], machine) + one.calls * late)
-                    for one in flows
-                ]
-            for flow, each in timed[id(flows)]:
-                traffic[flow.axis] = traffic.get(flow.axis, 0) + times * each
-                waits[flow.beside] = waits.get(flow.beside, 0) + times * each
-                in_passes += times * each * (flow.calls >= count)
-        hidden = _hidden(setting, waits, passes, sum(part.depth for part in parts))
-        compute = count * sum(passes[:3]) + copies
-        time = Time(compute, count * passes.again, traffic, hidden, update)
-        ranks.append((time, passes, max(0, in_passes - hidden) / count))
-    time, passes, waiting = max(ranks, key=lambda one: one[0].total)
-    idle = _bubble(setting, passes, waiting, lambda layer: of_layer(layer)[0])
-    return time._replace(bubble=idle * setting.shapes.costs.idle)
+            for flow in flows:
+                seconds = times * flow_seconds(flow)
+                by_axis[flow.axis] += seconds
+                by_overlap[flow.overlap] += seconds
+                if flow.calls >= count:
+                    in_micro_batches += seconds
+        hidden = _overlapped(setting, by_overlap, passes, sum(stage.depth for stage in stages))
+        computing = count * (passes.forward + passes.dgrad + passes.wgrad) + copies
+        time = Time(computing, count * passes.recompute, dict(by_axis), hidden, optimizer)
+        ranks.append((time, passes, max(0, in_micro_batches - hidden) / count))
+    time, passes, exposed = max(ranks, key=lambda one: one[0].total)
+    bubble = _bubble(setting, passes, exposed, layer_work)
+    return time._replace(bubble=bubble * setting.workload.overheads.bubble)

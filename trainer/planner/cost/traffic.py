@@ -1,199 +1,216 @@
-"""What a rank sends in a step: on which axis, in which collectives, and beside what other work."""
+"""Lists what a rank sends in a step: on which axis, in which collectives, and during which work.
+
+A block's collectives on the tensor, Ulysses and ring axes come from its trace. Those of FSDP, the
+dispatcher, the pipeline, the embedding and the head are formulas.
+"""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from meshmoe.models.kernels.sizes import loss_chunk
-from meshmoe.trainer.planner.cost.machine import Collective
-from meshmoe.trainer.planner.cost.order import in_a_row
-from meshmoe.trainer.planner.cost.shapes import Layer, Part, Setting, Weights, count_layers
+from meshmoe.trainer.planner.cost.compute import gathers_per_step
+from meshmoe.trainer.planner.cost.experts import ExpertLoad
+from meshmoe.trainer.planner.cost.machine import Collective, fraction_sent
+from meshmoe.trainer.planner.cost.schedule import consecutive_wgrads
+from meshmoe.trainer.planner.cost.setting import (
+    Block,
+    Layer,
+    Setting,
+    StageShape,
+    UnitSize,
+    count_layers,
+)
 
-# The computation that goes on while it travels, on a GPU.
-Beside = Literal["nothing", "layers", "one pass", "attention", "experts"]
+# The computation that a GPU can do meanwhile.
+Overlap = Literal["nothing", "layers", "one pass", "attention", "experts"]
 
 
 class Flow(NamedTuple):
+    """A step's calls of one collective, with one size, on one axis."""
+
     axis: str
     collective: Collective
     calls: float
-    size: float  # of each call's whole buffer
-    beside: Beside = "nothing"
+    size: float  # bytes of each call's full buffer
+    overlap: Overlap = "nothing"
 
     def sent(self, ranks: int) -> float:
-        if self.collective == "send":
-            return self.calls * self.size
-        return self.calls * self.size * (1 - 1 / ranks) * (1 + (self.collective == "all_reduce"))
+        return self.calls * self.size * fraction_sent(self.collective, ranks)
 
 
-def _there_and_back(axis: str, gathers: float, scatters: float, size: float) -> Iterator[Flow]:
+def _gather_and_scatter(axis: str, gathers: float, scatters: float, size: float) -> Iterator[Flow]:
     yield Flow(axis, "all_gather", gathers, size)
     yield Flow(axis, "reduce_scatter", scatters, size)
 
 
-def _of_a_unit(
-    setting: Setting, weights: Weights, *, experts: bool, root: bool, spared: int = 0
+def _unit_flows(
+    setting: Setting, unit: UnitSize, *, has_backward: bool = True, skipped_reductions: int = 0
 ) -> Iterator[Flow]:
-    """`spared` are the reductions that find it with no new gradient."""
-    shapes, keeps, count = setting.shapes, setting.choice.keep_gathered, setting.micro_batches
-    if not weights.whole:
+    workload, sharding = setting.workload, setting.sharding(unit)
+    if not sharding.resident:
+        prefix = "expert_" if unit.experts else ""
+        keeps = setting.choice.keep_gathered
+        overlap: Overlap = "one pass" if keeps else "layers"
+        gathers = gathers_per_step(setting, unit, has_backward=has_backward)
+        gathered = unit.shard * sharding.shards * workload.gather_element
+        yield Flow(f"{prefix}fsdp", "all_gather", gathers, gathered, overlap)
+
+        reductions = 1 if keeps else setting.micro_batches - skipped_reductions
+        shard = unit.trainable_shard * workload.reduce_element
+        exposed = setting.defers_wgrad or unit.root  # no computation follows these reductions
+        overlap = "nothing" if exposed else overlap
+        yield Flow(f"{prefix}fsdp", "reduce_scatter", reductions, shard * sharding.shards, overlap)
+        all_reduces = reductions if setting.defers_wgrad else 1
+        overlap = "nothing" if exposed else "one pass"
+        yield Flow(f"{prefix}replicate", "all_reduce", all_reduces, shard, overlap)
+    layers = setting.model.num_layers  # they all share one call
+    for axis, elements in unit.replicated.items():
+        yield Flow(axis, "all_reduce", 1 / layers, elements * workload.reduce_element * layers)
+    if unit.muon:
+        yield from _muon_flows(setting, unit)
+
+
+def _muon_flows(setting: Setting, unit: UnitSize) -> Iterator[Flow]:
+    layout, elements = setting.layout, sum(size for size, _ in unit.muon)
+    if unit.experts:
+        size = 2 * elements / layout.expert_fsdp * layout.expert_tensor
+        yield Flow("expert_tensor", "all_gather", 2, size)
         return
-    if not setting.resident[experts]:
-        prefix, whole = "expert_" * experts, weights.shard * setting.shards[experts]
-        passes = 1 if keeps else count
-        gathers = passes * (1 + (setting.reshards[experts] and not root))
-        beside: Beside = "one pass" if keeps else "layers"
-        passes -= spared * (not keeps)
-        postponed = setting.choice.stages.splits_backward
-        after: Beside = "nothing" if postponed or root else beside
-        yield Flow(f"{prefix}fsdp", "all_gather", gathers, whole * shapes.gathered, beside)
-        yield Flow(f"{prefix}fsdp", "reduce_scatter", passes, whole * shapes.reduced, after)
-        meetings, size = passes if postponed else 1, weights.shard * shapes.reduced
-        after = "nothing" if postponed or root else "one pass"
-        yield Flow(f"{prefix}replicate", "all_reduce", meetings, size, after)
-    share = 1 / setting.model.num_layers  # of one call for them all
-    yield Flow("tensor", "all_reduce", share, weights.alike * shapes.reduced / share)
-    yield Flow("twins", "all_reduce", share, weights.twinned * shapes.reduced / share)
-    if shapes.config.optimizer.kind == "muon" and not root:
-        yield from _for_muon(setting, weights, experts=experts)
+    # The ranks that shard the matrices orthogonalise one each, in rounds.
+    rounds = max(1 / layout.fsdp, layout.pipeline / setting.model.num_layers) * len(unit.muon)
+    size = 4 * elements / len(unit.muon)
+    yield Flow("fsdp", "all_to_all", 2 * rounds, size)
+    yield Flow("tensor", "all_gather", rounds, size * layout.tensor)
 
 
-def _for_muon(setting: Setting, weights: Weights, *, experts: bool) -> Iterator[Flow]:
+def _traced_flows(setting: Setting, block: Block, *, recomputes: bool) -> Iterator[Flow]:
     layout = setting.layout
-    if experts:
-        yield Flow("expert_tensor", "all_gather", 2, 2 * weights.shard * layout.expert_tensor)
+    # An expert-parallel dispatcher runs the shared experts first, so recompute repeats all of them.
+    shared_run_first = layout.expert > 1 and layout.expert_tensor == 1
+    for message in block.trace.messages:
+        calls = message.calls
+        overlap: Overlap = "nothing"
+        if message.collective == "send":
+            # The trace has a ring of two, in which a tensor takes one hop, or two to return home.
+            # Each further rank adds a hop.
+            calls += (layout.ring - 2) * math.ceil(message.calls / 2)
+            overlap = "attention"
+        if recomputes and (message.recomputed or (message.in_experts and shared_run_first)):
+            calls *= 2
+        calls *= setting.micro_batches
+        size = message.size * block.scale
+        yield Flow(message.axis, message.collective, calls, size, overlap)
+
+
+def _dispatcher_flows(
+    setting: Setting, load: ExpertLoad, backwards: int, recomputes: int
+) -> Iterator[Flow]:
+    """Recompute sends no counts, and stops at the last tensor that the block saves."""
+    layout, forwards = setting.layout, setting.micro_batches
+    dispatches = forwards + recomputes  # the gradient of a dispatch is a combine, and vice versa
+    shared_run_last = setting.model.moe.num_shared_experts and layout.expert_tensor > 1
+    combines = dispatches if load.trace.output_is_saved or shared_run_last else forwards
+
+    def gather_then_scatter(axis: str, tokens: float) -> Iterator[Flow]:
+        calls = dispatches + backwards, combines + backwards
+        yield from _gather_and_scatter(axis, *calls, tokens * load.token_bytes)
+        yield from _gather_and_scatter(axis, dispatches, backwards, tokens * load.routing_bytes)
+
+    yield from gather_then_scatter("expert_tensor", load.tokens)
+    if setting.choice.dispatcher == "allgather":
+        yield from gather_then_scatter("expert", load.received)
+        yield Flow("expert", "all_gather", forwards, 8 * layout.expert * (layout.expert + 1))
         return
-    # The ranks that share matrices take one each, in rounds.
-    turns = max(1 / layout.fsdp, layout.pipeline / setting.model.num_layers)
-    calls, size = turns * weights.tensors / 2, 8 * weights.whole / weights.tensors
-    yield Flow("fsdp", "all_to_all", 2 * calls, size)
-    yield Flow("tensor", "all_gather", calls, size * layout.tensor)
-
-
-def _of_attention(setting: Setting, forwards: int, backwards: int) -> Iterator[Flow]:
-    element, layout, passes = setting.shapes.element, setting.layout, forwards + backwards
-    head = setting.tokens * setting.head_size
-    yield Flow(
-        "ulysses", "all_to_all", passes, (setting.heads + 2 * setting.repeated) * head * element
+    chunks, tokens = load.chunks, load.received / load.chunks
+    overlap: Overlap = "experts" if chunks > 1 else "nothing"
+    # Even where recompute needs no combine, all chunks but the last have started theirs.
+    calls = chunks * (dispatches + combines + 2 * backwards) + (chunks - 1) * (
+        dispatches - combines
     )
-    yield Flow("ulysses", "all_to_all", passes, setting.heads * head * element)
-    block = 2 * setting.repeated * head
-    yield Flow("ring", "send", passes * (layout.ring - 1), block * element, "attention")
-    yield Flow("ring", "send", backwards * layout.ring, block * 4, "attention")
-    if setting.model.qk_norm == "all_heads":
-        yield Flow("tensor", "all_reduce", 2 * passes, 4 * setting.tokens)
-
-
-def _round_a_cut_module(setting: Setting, ins: int, outs: int, backwards: int) -> Iterator[Flow]:
-    size = setting.tokens * setting.row
-    if setting.split:
-        yield from _there_and_back("tensor", ins + backwards, outs + backwards, size)
-    else:
-        yield Flow("tensor", "all_reduce", outs + backwards, size)
-
-
-def _of_experts(setting: Setting, forwards: int, backwards: int) -> Iterator[Flow]:
-    """A second forward pass stops at the last tensor that it saves, and sends no counts."""
-    moe, layout, dispatcher = setting.model.moe, setting.layout, setting.choice.dispatcher
-    again, passes, shared = forwards - backwards, forwards + backwards, bool(moe.num_shared_experts)
-    choices, stream = 8 * moe.top_k, setting.tokens * setting.row
-    to_the_end = again * (shared and layout.expert_tensor > 1)
-    returns = 2 * backwards + to_the_end
-    yield from _there_and_back("expert_tensor", passes, returns, setting.pooled * setting.row)
-    yield from _there_and_back("expert_tensor", forwards, backwards, setting.pooled * choices)
-    if shared:
-        scatters = backwards + (backwards if layout.expert == 1 < layout.world_size else forwards)
-        scatters = 2 * backwards if layout.expert_tensor > 1 else scatters
-        yield from _there_and_back("tensor", passes, scatters, stream)
-    if not setting.split:
-        yield from _there_and_back("tensor", backwards, backwards, stream)
-    chunks, rows = setting.chunks, setting.arrived / setting.chunks
-    if dispatcher == "allgather":
-        yield from _there_and_back("expert", passes, returns, rows * setting.row)
-        yield from _there_and_back("expert", forwards, backwards, rows * choices)
-        yield Flow("expert", "all_gather", backwards, 8 * layout.expert * (layout.expert + 1))
-    else:
-        returns = chunks * returns + (again - to_the_end) * (chunks - 1)
-        beside: Beside = "experts" if chunks > 1 else "nothing"
-        yield Flow("expert", "all_to_all", chunks * passes + returns, rows * setting.row, beside)
-        yield Flow("expert", "all_to_all", chunks * passes, rows * choices, beside)
-        yield Flow("expert", "all_to_all", backwards, 16 * chunks * layout.expert)
-    yield Flow(
-        "sequence", "all_reduce", backwards, 8 * moe.num_experts * setting.choice.micro_batch
-    )
+    yield Flow("expert", "all_to_all", calls, tokens * load.token_bytes, overlap)
+    calls = chunks * (dispatches + backwards)
+    yield Flow("expert", "all_to_all", calls, tokens * load.routing_bytes, overlap)
+    yield Flow("expert", "all_to_all", forwards, 16 * chunks * layout.expert)
 
 
 def _layer_flows(setting: Setting, layer: Layer) -> list[Flow]:
-    backwards = setting.micro_batches
-    forwards = backwards * (1 + (layer.recompute == "full"))
-    dense, experts = setting.layer_units(layer)
-    flows = [
-        *_of_a_unit(setting, dense, experts=False, root=False),
-        *_of_a_unit(setting, experts, experts=True, root=False),
-        *_of_attention(setting, forwards, backwards),
-        *_round_a_cut_module(setting, forwards, forwards, backwards),
-    ]
-    if layer.sparse:
-        flows += _of_experts(setting, forwards, backwards)
+    block = setting.block(layer)
+    has_backward = block.trace.has_backward
+    recomputes = has_backward and layer.recompute == "full"
+    flows = list(_traced_flows(setting, block, recomputes=recomputes))
+    for unit in setting.units.blocks[layer.kind]:
+        flows += _unit_flows(setting, unit, has_backward=has_backward)
+    if block.trace.experts is not None:
+        backwards = setting.micro_batches if has_backward else 0
+        load = ExpertLoad(setting, layer, block)
+        flows += _dispatcher_flows(setting, load, backwards, backwards if recomputes else 0)
+    return _without_empty(setting, flows)
+
+
+def _embedding_flows(setting: Setting) -> Iterator[Flow]:
+    """Each tensor rank looks up its part of the vocabulary, in the precision of the weight."""
+    in_fp32 = setting.dense.resident and not setting.model.tie_embeddings
+    element = 4 if in_fp32 else setting.workload.gather_element
+    forwards, size = setting.micro_batches, setting.tokens * setting.model.hidden_size * element
+    backwards = forwards if setting.units.embedding.trainable else 0
+    if setting.sequence_parallel:
+        yield from _gather_and_scatter("tensor", backwards, forwards, size)
     else:
-        flows += _round_a_cut_module(setting, forwards, backwards, backwards)
-    return _moving(setting, flows)
+        yield Flow("tensor", "all_reduce", forwards + backwards, size)
 
 
-def _end_flows(setting: Setting, part: Part, spared: int) -> list[Flow]:
-    """A stage's, besides its layers'."""
-    count, size = setting.micro_batches, setting.tokens * setting.row
-    flows = [*_of_a_unit(setting, setting.root(part), experts=False, root=True, spared=spared)]
-    flows.append(Flow("pipeline", "send", count * part.neighbours, setting.stream * setting.row))
-    if part.first:  # the rows that are looked up are as wide as the weight
-        wide = (
-            4
-            if setting.resident[False] and not setting.model.tie_embeddings
-            else setting.shapes.gathered
-        )
-        wider = wide / setting.shapes.element
-        flows += (
-            one._replace(size=size * wider)
-            for one in _round_a_cut_module(setting, 0, count, count * (not setting.split))
-        )
-        flows.append(Flow("tensor", "all_gather", count * setting.split, size * wider))
-    if part.last:
-        flows += _there_and_back("tensor", *[count * setting.split] * 2, size)  # type: ignore[call-arg]
-        chunks = -(-setting.tokens // loss_chunk(on_cpu=setting.shapes.on_cpu))
-        sums = 4 * setting.tokens * setting.layout.tensor / chunks
-        flows.append(Flow("tensor", "all_gather", count * chunks, sums))
-    stages = setting.choice.stages
-    apart = stages.home(0) != stages.home(len(stages.layer_counts) - 1)
-    if setting.model.tie_embeddings and apart and (part.first or part.last):
-        flows.append(Flow("pipeline", "send", 1, 4 * setting.units["first"].shard))
-    return _moving(setting, flows)
+def _head_flows(setting: Setting) -> Iterator[Flow]:
+    count = setting.micro_batches
+    if setting.sequence_parallel:
+        yield from _gather_and_scatter("tensor", count, count, setting.gathered_hidden_bytes)
+    chunks = math.ceil(setting.tokens / loss_chunk(on_cpu=setting.workload.on_cpu))
+    logsumexps = 4 * setting.tokens * setting.layout.tensor / chunks
+    yield Flow("tensor", "all_gather", count * chunks, logsumexps)
 
 
-def _moving(setting: Setting, flows: list[Flow]) -> list[Flow]:
+def _stage_flows(setting: Setting, stage: StageShape, skipped_reductions: int) -> list[Flow]:
+    """List what a stage sends outside its layers."""
+    flows = [*_unit_flows(setting, setting.root(stage), skipped_reductions=skipped_reductions)]
+    sends = setting.micro_batches * stage.remote_neighbours
+    flows.append(Flow("pipeline", "send", sends, setting.hidden_bytes))
+    if stage.first:
+        flows += _embedding_flows(setting)
+    if stage.last:
+        flows += _head_flows(setting)
+    plan = setting.choice.stages
+    ends_are_apart = plan.home(0) != plan.home(len(plan.layer_counts) - 1)
+    if setting.model.tie_embeddings and ends_are_apart and (stage.first or stage.last):
+        flows.append(Flow("pipeline", "send", 1, 4 * setting.units.embedding.shard))
+    return _without_empty(setting, flows)
+
+
+def _without_empty(setting: Setting, flows: Iterable[Flow]) -> list[Flow]:
     lines = setting.layout.lines
-    return [one for one in flows if lines[one.axis].size > 1 and one.calls and one.size]
+    return [one for one in flows if one.calls and one.size and lines[one.axis].size > 1]
 
 
 def flows_by_rank(setting: Setting) -> dict[int, list[tuple[list[Flow], int]]]:
-    """For each pipeline rank that differs: groups of flows, and how many of each it has."""
-    of_layer = functools.cache(functools.partial(_layer_flows, setting))
-    stages, by_rank = setting.choice.stages, {}
-    for rank, parts in setting.ranks.items():
-        ends = zip(parts, in_a_row(stages, setting.micro_batches, rank), strict=True)
-        layers = count_layers(parts).items()
-        by_rank[rank] = [(_end_flows(setting, part, times), 1) for part, times in ends]
-        by_rank[rank] += [(of_layer(layer), count) for layer, count in layers]
+    """Return groups of flows for each distinct pipeline rank, with how often it has each group."""
+    layer_flows = functools.cache(functools.partial(_layer_flows, setting))
+    by_rank = {}
+    for rank, stages in setting.ranks.items():
+        skipped = consecutive_wgrads(setting.choice.stages, setting.micro_batches, rank)
+        groups = [(_stage_flows(setting, *pair), 1) for pair in zip(stages, skipped, strict=True)]
+        groups += [(layer_flows(layer), count) for layer, count in count_layers(stages).items()]
+        by_rank[rank] = groups
     return by_rank
 
 
 def sent_bytes(setting: Setting) -> dict[str, float]:
-    """By kind of collective, from the rank that sends most."""
+    """Return a step's bytes by kind of collective, for the rank that sends the most."""
     by_rank = []
     for groups in flows_by_rank(setting).values():
-        sent: dict[str, float] = {}
+        sent: dict[str, float] = defaultdict(float)
         for flows, count in groups:
             for flow in flows:
-                more = count * flow.sent(setting.layout.size(flow.axis))
-                sent[flow.collective] = sent.get(flow.collective, 0) + more
-        by_rank.append(sent)
+                sent[flow.collective] += count * flow.sent(setting.layout.size(flow.axis))
+        by_rank.append(dict(sent))
     return max(by_rank, key=lambda sent: sum(sent.values()))

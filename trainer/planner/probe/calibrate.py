@@ -1,6 +1,5 @@
-"""Measures what a rank reaches while all are busy: products, memory, operations and collectives."""
+"""Benchmarks matmuls, attention, memory, kernel launches and collectives, with all ranks busy."""
 
-import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -25,30 +24,35 @@ from meshmoe.trainer.planner.cost.machine import (
     Link,
     Links,
     Speeds,
+    fraction_sent,
+    latency_steps,
 )
 
 _REPEATS, _TIMEOUT_SECONDS = 9, 300
-_ALIGNED = 32  # elements of a rank's part: NCCL is slower on parts that are not aligned
+_ALIGNED = 32  # elements of a rank's shard: NCCL is slower on shards that are not aligned
 
 
-def _seconds(work: Callable[[], object], device: torch.device, in_a_row: int = 1) -> float:
-    """A collective, so that the ranks work at the same time."""
+def _seconds(work: Callable[[], object], device: torch.device, calls_at_once: int = 1) -> float:
+    """Return the median time of `work`. All ranks call this, so that they are busy together."""
     work()
     dist.barrier()
     times = []
     for _ in range(_REPEATS):
         started = clock(device)
-        for _ in range(in_a_row):
+        for _ in range(calls_at_once):
             work()
-        times.append((clock(device) - started) / in_a_row)
+        times.append((clock(device) - started) / calls_at_once)
     return statistics.median(times)
 
 
-def _computing(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float, float]:
+def _compute_speeds(device: torch.device, dtype: torch.dtype) -> tuple[float, float, float, float]:
+    """Measure the first four fields of `Speeds`."""
     on_cpu = device.type == "cpu"
     random = partial(torch.randn, device=device, dtype=dtype)
     slow = on_cpu and dtype != torch.float32 and not compat.has_native_bf16("cpu")
-    size = (128 if slow else 512) if on_cpu else 4096
+    size = 4096
+    if on_cpu:
+        size = 128 if slow else 512
     left, right = random(2, size, size)
     matmul = 2 * size**3 / _seconds(lambda: left @ right.T, device, 4)
 
@@ -73,8 +77,8 @@ def _computing(device: torch.device, dtype: torch.dtype) -> tuple[float, float, 
     return matmul, attention, memory, _seconds(chain, device, 4) / 100
 
 
-def _pass_on(whole: Tensor, other: Tensor, group: dist.ProcessGroup) -> None:
-    ways = (dist.isend, whole, 1), (dist.irecv, other, -1)
+def _send_to_next(full: Tensor, other: Tensor, group: dist.ProcessGroup) -> None:
+    ways = (dist.isend, full, 1), (dist.irecv, other, -1)
     ops = [
         dist.P2POp(op, data, group=group, group_peer=(group.rank() + way) % group.size())
         for op, data, way in ways
@@ -84,26 +88,26 @@ def _pass_on(whole: Tensor, other: Tensor, group: dist.ProcessGroup) -> None:
 
 
 def _link(kind: Collective, group: dist.ProcessGroup, device: torch.device) -> Link:
+    """Take a collective's latency from a small message, and its bandwidth from a large one."""
     ranks = group.size()
     block = ranks * _ALIGNED
 
-    def seconds(elements: int, in_a_row: int) -> float:
-        whole, other = torch.zeros(2, -(-elements // block) * block, device=device)
-        part = other[: len(whole) // ranks]
+    def seconds(elements: int, calls_at_once: int) -> float:
+        full, other = torch.zeros(2, -(-elements // block) * block, device=device)
+        shard = other[: len(full) // ranks]
         calls: dict[Collective, Callable[[], object]] = {
-            "all_gather": lambda: compat.all_gather(whole, part, group=group),
-            "reduce_scatter": lambda: compat.reduce_scatter(part, whole, group=group),
-            "all_reduce": lambda: dist.all_reduce(whole, group=group),
-            "all_to_all": lambda: dist.all_to_all_single(other, whole, group=group),
-            "send": lambda: _pass_on(whole, other, group),
+            "all_gather": lambda: compat.all_gather(full, shard, group=group),
+            "reduce_scatter": lambda: compat.reduce_scatter(shard, full, group=group),
+            "all_reduce": lambda: dist.all_reduce(full, group=group),
+            "all_to_all": lambda: dist.all_to_all_single(other, full, group=group),
+            "send": lambda: _send_to_next(full, other, group),
         }
-        return _seconds(calls[kind], device, in_a_row)
+        return _seconds(calls[kind], device, calls_at_once)
 
     elements = 1 << (20 if device.type == "cpu" else 26)
     small, large = seconds(256, 10), seconds(elements, 2)
-    share = 1 if kind == "send" else (1 - 1 / ranks) * (1 + (kind == "all_reduce"))
-    steps = 1 if kind == "send" else (1 + math.log2(ranks)) / 2
-    return Link(small / steps, 4 * elements * share / max(large - small, large / 2))
+    sent = 4 * elements * fraction_sent(kind, ranks)
+    return Link(small / latency_steps(kind, ranks), sent / max(large - small, large / 2))
 
 
 def _links(groups: list[list[int]], device: torch.device) -> Links:
@@ -114,13 +118,14 @@ def _links(groups: list[list[int]], device: torch.device) -> Links:
 
 
 def calibrate(device_type: DeviceType, precision: Precision, rank: Rank) -> Calibration:
+    """Measure this rank's speeds. Every rank of the world must call it."""
     if device_type == "cpu":
         keep_freed_memory()
     with joined(rank, device_type, _TIMEOUT_SECONDS) as device:
         world, node = rank.world_size, from_first_rank(rank.local_size)
         nodes = [list(range(first, min(world, first + node))) for first in range(0, world, node)]
         rails = [list(range(first, world, node)) for first in range(node)]
-        computing = _computing(device, DTYPES[precision])
+        computing = _compute_speeds(device, DTYPES[precision])
         speeds = Speeds(*computing, _links(nodes, device), _links(rails, device))
     name, memory = device_name(device_type), rank_memory(device_type, node)
     return Calibration(1, name, device_type, precision, node, memory, speeds)

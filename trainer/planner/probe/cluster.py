@@ -1,10 +1,10 @@
-"""From the `cluster` keys, a launcher and this machine to the machine that is planned for."""
+"""Describes the machine to plan for, from the `cluster` keys, a launcher and local measurements."""
 
 import contextlib
 import hashlib
+import logging
 import math
 import os
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,15 +22,26 @@ from meshmoe.trainer.engine.ranks import run_on_some_ranks
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import replace_file
 from meshmoe.trainer.metrics.mfu import peak_of
-from meshmoe.trainer.planner.cost.machine import USUAL, Calibration, Link, Machine, Peaks, Speeds
+from meshmoe.trainer.planner.cost.machine import (
+    DEFAULT_SPEEDS,
+    Calibration,
+    Link,
+    Machine,
+    Peaks,
+    Speeds,
+)
 from meshmoe.trainer.planner.search.space import asks_for_a_pipeline
 
-_RESERVED = 0.05  # of the memory: for fragmentation, and for the estimate's own error
+logger = logging.getLogger(__name__)
+
+_RESERVED = 0.05  # of the memory: for fragmentation, and for the estimate's error
 _OUTSIDE_THE_ALLOCATOR = 3 << 30  # on a GPU: the CUDA context, NCCL's buffers and the kernels' code
 _GPUS_A_NODE = 8
 
 
 class Devices(NamedTuple):
+    """What is known of the devices before anything is measured."""
+
     name: str
     device_type: DeviceType
     precision: Precision
@@ -64,11 +75,13 @@ def _fewest_ranks(config: RunConfig) -> int:
     return fewest_ranks(sizes)
 
 
-def _shape(config: RunConfig, own: int | None, started: tuple[int, int] | None) -> tuple[int, int]:
-    """The nodes, and the ranks on each."""
+def _nodes_and_ranks(
+    config: RunConfig, available: int | None, started: tuple[int, int] | None
+) -> tuple[int, int]:
+    """Return the number of nodes, and the ranks on each. `available` is what a node has."""
     cluster, wish = config.cluster, config.parallel.world_size
     nodes = None if cluster.nodes == "auto" else cluster.nodes
-    per_node = own if cluster.devices_per_node == "auto" else cluster.devices_per_node
+    per_node = available if cluster.devices_per_node == "auto" else cluster.devices_per_node
     if started is not None:
         if nodes not in (None, started[0]):
             raise UserError(
@@ -84,7 +97,8 @@ def _shape(config: RunConfig, own: int | None, started: tuple[int, int] | None) 
         wish = _fewest_ranks(config)
         if per_node:
             return nodes or math.lcm(wish, per_node) // per_node, per_node
-    key, per_node = "parallel.world_size", min(wish, per_node or max(1, wish // (nodes or 1)))
+    key = "parallel.world_size"
+    per_node = min(wish, per_node or max(1, wish // (nodes or 1)))
     require_multiple(key, wish, per_node, f"nodes of {per_node} ranks")
     if nodes not in (None, wish // per_node):
         raise UserError(
@@ -102,8 +116,10 @@ def _given_peaks(cluster: ClusterConfig, precision: Precision) -> Peaks:
 def _cache_file(devices: Devices, ranks: int) -> Path:
     import torch
 
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // ranks))
-    key = repr((devices[:3], ranks, threads * (devices.device_type == "cpu"), torch.__version__))
+    threads = ""
+    if devices.device_type == "cpu":
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // ranks))
+    key = repr((devices[:3], ranks, threads, torch.__version__))
     return cache_folder() / f"calibration-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
@@ -117,7 +133,8 @@ def _calibrated(devices: Devices, ranks: int) -> Calibration:
 def _measured_once(
     devices: Devices, per_node: int, *, measures: bool
 ) -> tuple[Speeds, Path] | None:
-    """More CPU ranks than cores only share the cores, so no more than that are started."""
+    """Return this machine's cached speeds and their file. If `measures`, measure missing ones."""
+    # More CPU ranks than cores would only take turns, so no more than that are started.
     ranks = min(per_node, devices.per_node or max(2, usable_cores()))
     path = _cache_file(devices, ranks)
     try:
@@ -125,17 +142,16 @@ def _measured_once(
     except UserError:
         if not measures:
             return None
-        print(
-            f"Measuring this machine with {ranks} of its ranks, once.", file=sys.stderr, flush=True
-        )
-        speeds = (calibration := _calibrated(devices, ranks)).speeds
+        logger.info("Measuring this machine with %d of its ranks, once.", ranks)
+        calibration = _calibrated(devices, ranks)
+        speeds = calibration.speeds
         with contextlib.suppress(OSError):  # then it is measured again next time
             path.parent.mkdir(parents=True, exist_ok=True)
-            replace_file(path, calibration.encoded())
-    return (speeds if devices.per_node else _shared(speeds, per_node / ranks)), path
+            replace_file(path, calibration.to_json())
+    return (speeds if devices.per_node else _slowed_down(speeds, per_node / ranks)), path
 
 
-def _shared(speeds: Speeds, by: float) -> Speeds:
+def _slowed_down(speeds: Speeds, by: float) -> Speeds:
     links = {
         kind: Link(one.latency * by, one.bandwidth / by) for kind, one in speeds.within.items()
     }
@@ -143,8 +159,8 @@ def _shared(speeds: Speeds, by: float) -> Speeds:
     return Speeds(*rates, speeds.operation * by, links, links)
 
 
-def measure_anew(config: RunConfig) -> Calibration:
-    """With the ranks of a launcher, or else those of one node here."""
+def calibrate_this_machine(config: RunConfig) -> Calibration:
+    """Measure with a launcher's ranks, or else with one node's ranks here. No cache is used."""
     devices = _devices(replace(config, cluster=replace(config.cluster, gpu=None)), None)
     wish = config.cluster.devices_per_node if config.cluster.gpu is None else "auto"
     if wish == "auto" and config.parallel.world_size != "auto":
@@ -156,43 +172,53 @@ def measure_anew(config: RunConfig) -> Calibration:
 def machine_for(
     config: RunConfig, started: tuple[int, int] | None = None, *, measures: bool = True
 ) -> Machine:
-    """`started` are a job's nodes and the ranks on each. By default they are the launcher's."""
+    """Return the machine to plan for. Unless `measures`, never spend time on measuring this one.
+
+    `started` is a job's nodes and the ranks on each. By default they are the launcher's.
+    """
     cluster, rank = config.cluster, rank_from_environment()
     if started is None and rank is not None:
         started, measures = (max(1, rank.world_size // rank.local_size), rank.local_size), False
     calibration = Calibration.read(Path(cluster.calibration)) if cluster.calibration else None
     devices = _devices(config, calibration)
-    nodes, per_node = _shape(config, devices.per_node, started)
+    nodes, per_node = _nodes_and_ranks(config, devices.per_node, started)
     memory, given = devices.memory, _given_peaks(cluster, devices.precision)
     sheet = given.flops or peak_of(devices.name, devices.precision)
-    speeds = given._replace(flops=sheet).over(USUAL[devices.device_type])
+    speeds = given._replace(flops=sheet).with_fallback(DEFAULT_SPEEDS[devices.device_type])
     if calibration is not None:
-        speeds, source = calibration.speeds.over(speeds), f"measured, in {cluster.calibration}"
+        speeds, source = (
+            calibration.speeds.with_fallback(speeds),
+            f"measured, in {cluster.calibration}",
+        )
     elif cluster.gpu is not None:
         _require_figures(cluster, devices.precision)
         source = "data-sheet peaks, at assumed efficiencies"
     else:
         from meshmoe.trainer.engine.memory import rank_memory
 
-        memory, source = (
-            rank_memory(devices.device_type, per_node),
-            "usual figures for such devices",
-        )
+        memory = rank_memory(devices.device_type, per_node)
+        source = "usual figures for such devices"
         if found := _measured_once(devices, per_node, measures=measures):
-            speeds, source = given.over(found[0].over(speeds)), f"measured here, in {found[1]}"
+            measured, path = found
+            speeds = given.with_fallback(measured.with_fallback(speeds))
+            source = f"measured here, in {path}"
     memory = memory if cluster.memory_bytes == "auto" else cluster.memory_bytes
     assert memory is not None
-    reserved = cluster.reserved_bytes
-    if reserved == "auto":
-        reserved = round(memory * _RESERVED)
-        if devices.device_type != "cpu":
-            reserved += min(_OUTSIDE_THE_ALLOCATOR, memory // 10)
-    elif reserved >= memory:
-        raise UserError(
-            f"cluster.reserved_bytes={reserved} leaves nothing of a device's {memory}. Lower it."
-        )
+    reserved = _reserved_bytes(cluster, devices.device_type, memory)
     peak = config.train.peak_flops or sheet
     return Machine(*devices[:3], nodes, per_node, memory, reserved, speeds, source, peak)
+
+
+def _reserved_bytes(cluster: ClusterConfig, device_type: DeviceType, memory: int) -> int:
+    if cluster.reserved_bytes == "auto":
+        outside = 0 if device_type == "cpu" else min(_OUTSIDE_THE_ALLOCATOR, memory // 10)
+        return round(memory * _RESERVED) + outside
+    if cluster.reserved_bytes >= memory:
+        raise UserError(
+            f"cluster.reserved_bytes={cluster.reserved_bytes} leaves nothing of a device's "
+            f"{memory}. Lower it."
+        )
+    return cluster.reserved_bytes
 
 
 def _require_figures(cluster: ClusterConfig, precision: Precision) -> None:

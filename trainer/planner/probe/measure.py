@@ -1,4 +1,4 @@
-"""Runs a job for a few real steps, and takes its speed and the peak of its tensors."""
+"""Runs a job for a few real steps, and measures its speed and its peak tensor memory."""
 
 import contextlib
 import statistics
@@ -20,8 +20,8 @@ from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.engine.memory import explained_out_of_memory
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.parallel.world import from_first_rank, joined, watchdog
+from meshmoe.trainer.planner.probe.tracer import Tracer
 
 _WARM_UP, _LEAST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 2, 3, 50, 3.0
 
@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 
 
 def measure(job: Job) -> Measured:
-    """On ranks of its own, so that nothing is left of it if it fails."""
+    """Measure a job in new processes, so that nothing is left of it if it fails."""
     return run_on_ranks(partial(_on_a_rank, job), job, apart=True)
 
 
@@ -49,30 +49,30 @@ def _on_a_rank(job: Job, rank: Rank) -> Measured:
 
 
 class Trial:
-    """A collective. A CPU's allocator keeps no peak, so there the warm-up is traced."""
+    """A warmed-up run whose steps are timed one by one. Every rank must make the same calls.
+
+    A CPU's allocator records no peak, so there the warm-up runs under a `Tracer`.
+    """
 
     def __init__(self, job: Job, device: torch.device, warm_up: int = _WARM_UP) -> None:
-        config, trace, on_cpu = job.config, Trace(), device.type == "cpu"
+        config, tracer, on_cpu = job.config, Tracer(), device.type == "cpu"
         self._tokens = config.train.global_batch_size * config.train.seq_length
         config = replace(config, train=replace(config.train, log_every=1))
-        job, corpus = (
-            replace(job, config=config, steps=max(job.steps, _MOST_STEPS)),
-            open_corpus(config),
-        )
-        with trace.watching() if on_cpu else contextlib.nullcontext():
+        job = replace(job, config=config, steps=max(job.steps, _MOST_STEPS))
+        corpus = open_corpus(config)
+        with tracer.watching() if on_cpu else contextlib.nullcontext():
             self._steps = train(build(job, device, corpus))
-            trace.peak = trace.held  # filling the weights is no part of a step
+            tracer.peak = tracer.held  # initialising the weights is no part of a step
             for _ in range(warm_up):
-                trace.sent.clear()
+                tracer.sent.clear()
                 self._latest = next(self._steps)
-        dist.all_reduce(
-            most := torch.tensor([trace.peak, trace.sent.total()], device=device), dist.ReduceOp.MAX
-        )
+        most = torch.tensor([tracer.peak, tracer.sent.total()], device=device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
         self._traced = most.tolist() if on_cpu else None
         self._times: list[float] = []
 
     def step(self) -> float:
-        """Its seconds."""
+        """Take a step, and return its seconds."""
         dist.barrier()
         started = time.perf_counter()
         self._latest = next(self._steps)
@@ -86,6 +86,7 @@ class Trial:
 
 
 def take_steps(job: Job, device: torch.device, seconds: float = _ENOUGH_SECONDS) -> Measured:
+    """Time steps for about so many seconds, on ranks that have already joined."""
     trial = Trial(job, device)
     count = from_first_rank(int(seconds / trial.step()))
     for _ in range(min(max(count, _LEAST_STEPS), _MOST_STEPS - _WARM_UP) - 1):

@@ -1,4 +1,9 @@
-"""Traces the real model's step as one rank of the full world, with no other ranks and no memory."""
+"""Traces a full training step as one rank of the real world size, with no peers and no memory.
+
+This is `meshmoe plan +rehearse=true`. The real model is built with the real plans, over a fake
+process group and fake tensors. Such tensors have no values to route by, so the dispatchers are
+given the token counts of balanced routing.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshmoe.models.attention.documents import Documents
 from meshmoe.models.config import KernelsConfig, MoEConfig
 from meshmoe.models.kernels.rehearsal import evenly, imitating
 from meshmoe.models.moe import choice
@@ -16,7 +22,6 @@ from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.build import build_stepper
-from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
@@ -25,98 +30,114 @@ from meshmoe.trainer.parallel.expert.routes import pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.planner.probe.replay import Replay
+from meshmoe.trainer.planner.probe.tracer import Tracer
 
 _SAMPLED_TOKENS = 1 << 15
-_MICRO_BATCHES = 3  # the first, the last, and one like all the others
+_MICRO_BATCHES = 3  # the first, the last, and one that stands for all the others
 
 
-class Rehearsed(NamedTuple):
+class Rehearsal(NamedTuple):
     peak: int
-    sent: Counter[str]  # in a step, by kind of collective
-    operations: int
+    sent: Counter[str]  # bytes in a step, by kind of collective
 
 
-class _EvenAllToAll(AllToAll):
-    def __init__(self, axis: Axis, chunks: int, reached: float) -> None:
+def fake_documents(job: Job, document_length: int | None) -> Documents | None:
+    """Return a micro-batch's documents, all of one length. Call it before tensors become fake."""
+    if document_length is None:
+        return None
+    starts = torch.arange(job.config.train.seq_length) % document_length == 0
+    return Documents(starts.repeat(job.micro_batch_size, 1))
+
+
+def fake_batch(job: Job, documents: Documents | None) -> Batch:
+    tokens = torch.zeros(job.micro_batch_size, job.config.train.seq_length, dtype=torch.int64)
+    return Batch(tokens, tokens, tokens.bool(), tokens[:, 0], documents)
+
+
+class _BalancedAllToAll(AllToAll):
+    def __init__(self, axis: Axis, chunks: int, ranks_per_token: float) -> None:
         super().__init__(axis, chunks)
-        self._reached = reached
+        self._ranks_per_token = ranks_per_token
 
     def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[list[int]]]:
         ranks, counts = self.axis.size, []
         for ids in expert_ids.tensor_split(self.chunks):
-            rows = evenly(round(len(ids) * self._reached), ranks)
-            counts.append([rows, evenly(ids.numel(), ranks)] * 2)
+            rows = evenly(round(len(ids) * self._ranks_per_token), ranks)
+            pairs = evenly(ids.numel(), ranks)
+            counts.append([rows, pairs, rows, pairs])  # sent, and received
         return counts
 
 
-class _EvenAllGather(AllGather):
+class _BalancedAllGather(AllGather):
     def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[int]]:
         ranks = self.axis.size
         return [evenly(expert_ids.numel(), ranks)] * ranks + [[len(expert_ids)] * ranks]
 
 
-def _ranks_reached(moe: MoEConfig, ranks: int) -> float:
-    """By a token, on average, when the router's own rule chooses among scores that favour none."""
+def sampled_ranks_per_token(moe: MoEConfig, ranks: int) -> float:
+    """Return how many expert ranks a token visits on average, if the router favours no expert."""
     if moe.router.force_balance:
         ids = choice.in_turn(torch.arange(moe.num_experts), moe)
     else:
         random = torch.Generator().manual_seed(0)
-        ids = choice.top_experts(
-            torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random), moe
-        )
+        scores = torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random)
+        ids = choice.top_experts(scores, moe)
     return float(pairs_by_rank(ids, moe.num_experts // ranks, ranks).count_nonzero() / len(ids))
 
 
-def _even(dispatcher: Dispatcher, reached: float) -> Dispatcher:
+def with_balanced_counts(dispatcher: Dispatcher, ranks_per_token: float) -> Dispatcher:
+    """Return the same dispatcher, which assumes balanced counts where it would read real ones."""
     if isinstance(dispatcher, ByWidth):
-        return replace(dispatcher, inner=_even(dispatcher.inner, reached))
+        return replace(dispatcher, inner=with_balanced_counts(dispatcher.inner, ranks_per_token))
     if isinstance(dispatcher, AllToAll):
-        return _EvenAllToAll(dispatcher.axis, dispatcher.chunks, reached)
-    return _EvenAllGather(dispatcher.axis) if isinstance(dispatcher, AllGather) else dispatcher
+        return _BalancedAllToAll(dispatcher.axis, dispatcher.chunks, ranks_per_token)
+    if isinstance(dispatcher, AllGather):
+        return _BalancedAllGather(dispatcher.axis)
+    return dispatcher
 
 
-def traceable(job: Job) -> Job:
-    """Other backends, a compiler and a capacity all need values. Balanced routing drops none."""
+def _traceable(job: Job) -> Job:
+    """Turn off what needs a tensor's values: other backends, the compiler and a capacity."""
     config, plan = job.config, job.config.ep_plan
     dispatcher = "alltoall" if plan.dispatcher == "megablocks" else plan.dispatcher
     config = replace(
         config,
         model=replace(config.model, moe=replace(config.model.moe, capacity_factor=None)),
         ep_plan=replace(plan, dispatcher=dispatcher, backend="fused"),
-        kernels=KernelsConfig(),  # with no trial, `auto` is torch's own
+        kernels=KernelsConfig(),  # with no trial, `auto` is torch's kernel
         train=replace(config.train, compile=False),
     )
     return replace(job, config=config)
 
 
-def rehearse(job: Job, place: int) -> Rehearsed:
-    """The first rank at this place on the pipeline axis."""
-    job, moe, trace = traceable(job), job.config.model.moe, Trace()
-    reached = _ranks_reached(moe, job.layout.expert) if moe.num_experts else 0
-    with compat.fake_world(place * job.layout.stage, job.layout.world_size):
+def rehearse(job: Job, pipeline_rank: int, document_length: int | None) -> Rehearsal:
+    """Trace a step of the first rank that has this position on the pipeline axis."""
+    job, moe, tracer = _traceable(job), job.config.model.moe, Tracer()
+    ranks_per_token = sampled_ranks_per_token(moe, job.layout.expert) if moe.num_experts else 0
+    documents = fake_documents(job, document_length)
+    with compat.fake_world(pipeline_rank * job.layout.stage, job.layout.world_size):
         meshes = Meshes(job.layout, torch.device("cpu"), None, job.balance_ranks)
         allocate = planned_model(job, meshes)
-        with imitating(job.device_type), compat.fake_tensors(), trace.watching():
-            model = allocate(partial(Replay, trace))
+        with imitating(job.device_type), compat.fake_tensors(), tracer.watching():
+            model = allocate(partial(Replay, tracer))
             for stage in model.stages:
                 for module in stage.module.modules():
                     if isinstance(module, Experts):
-                        module.dispatcher = _even(module.dispatcher, reached)
-            _step(job, model, trace)
-    return Rehearsed(trace.peak, +trace.sent, trace.operations)
+                        module.dispatcher = with_balanced_counts(module.dispatcher, ranks_per_token)
+            _run_step(job, model, fake_batch(job, documents), tracer)
+    return Rehearsal(tracer.peak, +tracer.sent)
 
 
-def _step(job: Job, model: ShardedModel, trace: Trace) -> None:
+def _run_step(job: Job, model: ShardedModel, batch: Batch, tracer: Tracer) -> None:
+    """Run a step of a few micro-batches, and add what the others would have sent."""
     stepper = build_stepper(job, model)
-    trace.peak = trace.held
-    tokens = torch.zeros(job.micro_batch_size, job.config.train.seq_length, dtype=torch.int64)
-    batch = Batch(tokens, tokens, tokens.bool(), tokens[:, 0])
+    tracer.peak = tracer.held
     count = min(job.micro_batches, _MICRO_BATCHES)
     sent: list[Counter[str]] = []  # as each forward pass begins
     model.stages[0].module.register_forward_pre_hook(
-        lambda *_: sent.append(trace.sent.copy()), prepend=True
+        lambda *_: sent.append(tracer.sent.copy()), prepend=True
     )
     stepper.update(stepper.backward([batch] * count), lr=0.0)
     if model.pipeline is None and job.micro_batches > count:
         for kind, size in (sent[2] - sent[1]).items():
-            trace.sent[kind] += (job.micro_batches - count) * size
+            tracer.sent[kind] += (job.micro_batches - count) * size

@@ -1,7 +1,8 @@
-"""Stands in for a pipeline's schedule, which cannot run without the other ranks.
+"""Stands in for a pipeline schedule in a rehearsal, as the real one needs the other ranks.
 
-Each stage is taken alone through a few micro-batches. What it held and sent is then laid out along
-the real order of the rank's actions.
+Each local stage is traced alone through a short script of actions: forward passes (F), backward
+passes (B) and deferred wgrads (W). What it held and sent is then replayed along the real order of
+the rank's actions.
 """
 
 from collections import Counter, deque
@@ -12,141 +13,160 @@ import torch
 from torch import Tensor
 
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.metrics.tracing import Trace
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, Runner, stream_dtype
 from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
 from meshmoe.trainer.parallel.pipeline.stage import Stage, StepWork
 from meshmoe.trainer.parallel.plans import Selection
 from meshmoe.trainer.planner.cost.machine import COLLECTIVES
-from meshmoe.trainer.planner.cost.order import Moment, in_a_row, moments
+from meshmoe.trainer.planner.cost.schedule import Moment, consecutive_wgrads, moments
+from meshmoe.trainer.planner.probe.tracer import Tracer
 
-# Both open with two forward passes, and have a whole micro-batch in the steady state.
-_TOGETHER, _APART = "FFBWFBWBW", "FFBWFFBBWWBW"
+# Both open with two forward passes, and take one micro-batch through the steady state.
+_SCRIPT, _SCRIPT_WITH_DEFERRED_WGRAD = "FFBWFBWBW", "FFBWFFBBWWBW"
+
+
+class _Counts(NamedTuple):
+    """A stage's actions so far."""
+
+    forwards: int
+    backwards: int
+    finished: int
 
 
 class _Action(NamedTuple):
     kind: str
-    counts: tuple[int, int, int]  # of F, B and W before it
-    before: int  # bytes, above those at the start
+    counts: _Counts  # before it
+    before: int  # bytes above those at the start of the script, as are the next two
     peak: int
     after: int
     sent: Counter[str]
 
 
-class _Traced:
-    def __init__(self, actions: list[_Action], *, splits: bool, keeps: bool) -> None:
-        self.actions, self._keeps = actions, keeps
-        self.flight = actions[1].after - actions[1].before
-        self.put_off = splits and actions[7].after - actions[7].before + self.flight
+class _StageTrace:
+    """One stage's traced actions, extrapolated to any point of a longer step."""
 
-    def _without_micro_batches(self, level: int, counts: Sequence[int]) -> int:
-        forwards, backwards, finished = counts
-        return level - self.flight * (forwards - backwards) - self.put_off * (backwards - finished)
+    def __init__(self, actions: list[_Action], *, defers_wgrad: bool, keeps_gathered: bool) -> None:
+        self._actions, self._keeps_gathered = actions, keeps_gathered
+        self._traced_micro_batches = actions[-1].counts.forwards
+        # What one micro-batch holds from F to B, and from B to W. These actions change only that.
+        self._in_flight = actions[1].after - actions[1].before
+        self._deferred = 0
+        if defers_wgrad:
+            self._deferred = actions[7].after - actions[7].before + self._in_flight
 
-    def level(self, counts: Sequence[int], kind: str | None, whole: int) -> int:
-        """With these counts behind it: the peak of an action of this kind, or with none at rest."""
-        if counts[2] == whole or (kind is None and not counts[0]):
-            return self.actions[-1].after * bool(counts[0])
-        alike = [one for one in self.actions if bool(one.counts[2]) == bool(counts[2])]
+    def _micro_batch_bytes(self, counts: _Counts) -> int:
+        in_flight, deferred = counts.forwards - counts.backwards, counts.backwards - counts.finished
+        return self._in_flight * in_flight + self._deferred * deferred
+
+    def level(self, counts: _Counts, kind: str | None, micro_batches: int) -> int:
+        """Return the stage's bytes at the peak of an action of this kind, or with none at rest."""
+        gradients = self._actions[-1].after
+        if counts.finished == micro_batches:
+            return gradients
+        if kind is None and not counts.forwards:
+            return 0
+        similar = [a for a in self._actions if (a.counts.finished > 0) == (counts.finished > 0)]
         if kind is None:
-            waiting = "W" if counts[1] > counts[2] else "B"
-            # Without the buffer of FSDP's latest reduction, which is the acting stage's.
-            nearest = next(
-                one for one in (alike if self._keeps else self.actions) if one.kind == waiting
-            )
-            rest = self._without_micro_batches(nearest.before, nearest.counts)
-            rest += self.actions[-1].after * bool(counts[2] and not self._keeps)
+            # Leave out the buffer of FSDP's latest reduction, which belongs to the acting stage.
+            upcoming = "W" if counts.backwards > counts.finished else "B"
+            candidates = similar if self._keeps_gathered else self._actions
+            nearest = next(one for one in candidates if one.kind == upcoming)
+            base = nearest.before - self._micro_batch_bytes(nearest.counts)
+            if counts.finished and not self._keeps_gathered:
+                base += gradients
         else:
-            acting = [one for one in alike if one.kind == kind]
-            if (n := "FBW".index(kind)) and counts[n] < whole - 1:  # only the last may reduce
-                acting = [one for one in acting if one.counts[n] < self.count - 1]
-            rest = max(self._without_micro_batches(one.peak, one.counts) for one in acting)
-        return rest - self._without_micro_batches(0, counts)
+            candidates, index = [one for one in similar if one.kind == kind], "FBW".index(kind)
+            if kind != "F" and counts[index] < micro_batches - 1:  # only the last one may reduce
+                last = self._traced_micro_batches - 1
+                candidates = [one for one in candidates if one.counts[index] < last]
+            base = max(one.peak - self._micro_batch_bytes(one.counts) for one in candidates)
+        return base + self._micro_batch_bytes(counts)
 
-    @property
-    def count(self) -> int:
-        return self.actions[-1].counts[0]
-
-    def more_sent(self, kind: str, count: int, in_a_row: int) -> int:
-        """In a step of `count` micro-batches, beyond what the few that were traced have sent."""
-        later = [one for one in self.actions if one.counts[2]]
-        each = [[one.sent[kind] for one in later if one.kind == letter] for letter in "FBW"]
-        spared = (each[2][0] - each[2][1]) * (in_a_row - 1) * bool(self.put_off)
-        return (count - self.count) * sum(sizes[0] for sizes in each) - spared
+    def untraced_bytes_sent(self, collective: str, micro_batches: int, consecutive: int) -> int:
+        """Return what a full step sends beyond the script, given its `consecutive_wgrads`."""
+        steady = [one for one in self._actions if one.counts.finished]
+        sizes = {k: [one.sent[collective] for one in steady if one.kind == k] for k in "FBW"}
+        sent = (micro_batches - self._traced_micro_batches) * sum(s[0] for s in sizes.values())
+        if self._deferred:  # the script has one W that follows another, and that sends less
+            sent -= (sizes["W"][0] - sizes["W"][1]) * (consecutive - 1)
+        return sent
 
 
 class Replay(Pipeline):
-    def __init__(
-        self, trace: Trace, stages: Sequence[Stage], job: Job, meshes: Meshes, selection: Selection
-    ) -> None:
-        self._trace, self._stages, self._job = trace, stages, job
-        self._device, self._hidden = meshes.device, job.config.model.hidden_size
-        self._dtype, self._place = stream_dtype(job, selection), meshes["pipeline"].rank
-        self._parts = job.layout.tensor if selection.tensor.sequence else 1
-        length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
-        self._arrived = self._stream(job.micro_batch_size, length, self._device)
-        self._one = self._arrived.numel() * self._arrived.element_size()
+    """A pipeline that runs no schedule, and leaves a step's peak and traffic in the tracer."""
 
-    def _neighbours(self, stage: Stage) -> int:
-        plan = self._job.stages
-        beside = {stage.index - 1, stage.index + 1} - {-1, len(plan.layer_counts)}
-        return sum(plan.home(other) != self._place for other in beside)
+    def __init__(
+        self,
+        tracer: Tracer,
+        stages: Sequence[Stage],
+        job: Job,
+        meshes: Meshes,
+        selection: Selection,
+    ) -> None:
+        self._tracer, self._stages, self._job = tracer, stages, job
+        self._dtype, self._rank = stream_dtype(job, selection), meshes["pipeline"].rank
+        length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
+        if selection.tensor.sequence:
+            length //= job.layout.tensor
+        shape = job.micro_batch_size, length, job.config.model.hidden_size
+        self._received = torch.empty(shape, dtype=self._dtype, device=meshes.device)
+        self._message_bytes = self._received.numel() * self._received.element_size()
 
     def forward_and_backward(self, work: StepWork) -> None:
-        trace, job = self._trace, self._job
-        held, peak, count = trace.held, trace.peak, job.micro_batches
-        traced = [self._alone(stage, work) for stage in self._stages]
-        repeats = in_a_row(job.stages, count, self._place)
-        for stage, one, times in zip(self._stages, traced, repeats, strict=True):
-            for kind in COLLECTIVES:
-                trace.sent[kind] += one.more_sent(kind, count, times)
-            trace.sent["send"] += count * self._neighbours(stage) * self._one
-        levels = (self._level(traced, now) for now in moments(job.stages, count, self._place))
-        trace.peak = max(peak, held + max(levels))
+        tracer, plan, count = self._tracer, self._job.stages, self._job.micro_batches
+        held, peak = tracer.held, tracer.peak
+        traces = [self._trace_alone(stage, work) for stage in self._stages]
+        repeats = consecutive_wgrads(plan, count, self._rank)
+        for stage, trace, consecutive in zip(self._stages, traces, repeats, strict=True):
+            for collective in COLLECTIVES:
+                tracer.sent[collective] += trace.untraced_bytes_sent(collective, count, consecutive)
+            adjacent = {stage.index - 1, stage.index + 1} - {-1, len(plan.layer_counts)}
+            remote = sum(plan.home(other) != self._rank for other in adjacent)
+            tracer.sent["send"] += count * remote * self._message_bytes
+        levels = (self._level(traces, moment) for moment in moments(plan, count, self._rank))
+        tracer.peak = max(peak, held + max(levels))
 
-    def _level(self, traced: list[_Traced], moment: Moment) -> int:
-        plan = self._job.stages
-        total = most_waiting(plan, self._job.micro_batches) * self._one
-        by_stage = zip(moment.forwards, moment.backwards, moment.finished, strict=True)
-        for index, (stage, one, counts) in enumerate(
-            zip(self._stages, traced, by_stage, strict=True)
-        ):
-            kind = moment.kind if index == moment.stage else None
-            total += one.level(counts, kind, self._job.micro_batches)
-            if counts[1] and stage.index and plan.home(stage.index - 1) != self._place:
-                total += self._one  # the latest gradient that it has sent
+    def _level(self, traces: list[_StageTrace], moment: Moment) -> int:
+        plan, count = self._job.stages, self._job.micro_batches
+        total = most_waiting(plan, count) * self._message_bytes
+        for index, (stage, trace) in enumerate(zip(self._stages, traces, strict=True)):
+            counts = _Counts(
+                moment.forwards[index], moment.backwards[index], moment.finished[index]
+            )
+            total += trace.level(counts, moment.kind if index == moment.stage else None, count)
+            if counts.backwards and stage.index and plan.home(stage.index - 1) != self._rank:
+                total += self._message_bytes  # the latest gradient that it has sent
         return total
 
-    def _input(self, stage: Stage) -> Tensor | None:
-        """A new buffer, which the autograd graph keeps until the backward pass."""
-        return torch.empty_like(self._arrived, requires_grad=True) if stage.index else None
+    def _new_input(self, stage: Stage) -> Tensor | None:
+        """Return a receive buffer, which the autograd graph keeps until the backward pass."""
+        return torch.empty_like(self._received, requires_grad=True) if stage.index else None
 
-    def _alone(self, stage: Stage, work: StepWork) -> _Traced:
-        trace, splits = self._trace, self._job.stages.splits_backward
-        script, runner = _APART if splits else _TOGETHER, Runner(stage, self._dtype)
+    def _trace_alone(self, stage: Stage, work: StepWork) -> _StageTrace:
+        tracer, defers_wgrad = self._tracer, self._job.stages.splits_backward
+        script = _SCRIPT_WITH_DEFERRED_WGRAD if defers_wgrad else _SCRIPT
+        runner = Runner(stage, self._dtype)
         runner.begin(
             work._replace(micro_batches=script.count("F"), make_pass=lambda _: work.make_pass(0))
         )
         outputs: deque[Tensor] = deque()
-        put_off: deque[Callable[[], None]] = deque()
-        start, actions = trace.held, []
+        wgrads: deque[Callable[[], None]] = deque()
+        start, actions = tracer.held, []
         for index, kind in enumerate(script):
-            before, sent, trace.peak = trace.held, trace.sent.copy(), trace.held
+            before, sent, tracer.peak = tracer.held, tracer.sent.copy(), tracer.held
             if kind == "F":
-                outputs.append(runner.forward(self._input(stage)))
+                outputs.append(runner.forward(self._new_input(stage)))
             elif kind == "B":
-                gradient = None if stage.module.span.last else self._arrived
+                gradient = None if stage.module.span.last else self._received
                 if outputs[0].requires_grad:
                     torch.autograd.backward(outputs[0], gradient)
                 outputs.popleft()
-                put_off.append(runner.after_backward())
+                wgrads.append(runner.after_backward())
             else:
-                put_off.popleft()()
-            forwards, backwards, finished = map(script[:index].count, "FBW")
-            peak, after = trace.peak - start, trace.held - start
-            counts = forwards, backwards, finished
-            actions.append(_Action(kind, counts, before - start, peak, after, trace.sent - sent))
-        return _Traced(
-            actions, splits=splits, keeps=self._job.config.parallel.keep_weights_gathered is True
-        )
+                wgrads.popleft()()
+            counts = _Counts(*map(script[:index].count, "FBW"))
+            levels = before - start, tracer.peak - start, tracer.held - start
+            actions.append(_Action(kind, counts, *levels, tracer.sent - sent))
+        keeps_gathered = self._job.config.parallel.keep_weights_gathered is True
+        return _StageTrace(actions, defers_wgrad=defers_wgrad, keeps_gathered=keeps_gathered)

@@ -1,0 +1,5 @@
+"""The search for a layout.
+
+`choice.py` defines a candidate, `space.py` lists the valid ones and `best_first.py` ranks them by
+the cost model. `ranking.py` keeps those that fit, and `advice.py` says what to do if none does.
+"""

@@ -1,4 +1,4 @@
-"""Why nothing fits, and what to change."""
+"""Explains why no layout fits, and says what to change: some pins, or the number of nodes."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,16 +8,21 @@ from typing import get_args
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
 from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
-from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import by_key, to_plain
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError, listed
-from meshmoe.trainer.planner.cost.memory.parts import Bytes
-from meshmoe.trainer.planner.cost.shapes import Setting
-from meshmoe.trainer.planner.report import PARTS, describe_machine, layout_words, memory_lines
+from meshmoe.trainer.planner.cost.memory.buffers import Bytes
+from meshmoe.trainer.planner.cost.setting import Setting
+from meshmoe.trainer.planner.report import (
+    PART_NAMES,
+    describe_layout,
+    describe_machine,
+    memory_lines,
+)
+from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
 from meshmoe.trainer.planner.search.choice import PINS, Recompute
-from meshmoe.trainer.planner.search.search import MOST_TRIED, Estimate, Search
 
+# The keys that pin a setting unless they have this value.
 _OPEN_AT = {
     **dict.fromkeys((KEYS["fsdp"], KEYS["expert_fsdp"], "parallel.keep_weights_gathered"), "auto"),
     "train.micro_batch_size": None,
@@ -25,13 +30,14 @@ _OPEN_AT = {
 
 
 def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
+    """Return the message for a search in which no layout fits."""
     parts = smallest.memory.parts
     largest = max(Bytes._fields, key=lambda name: getattr(parts, name))
     lines = [
         f"Nothing fits on {describe_machine(search.machine)}.",
-        f"The smallest layout ({layout_words(smallest.setting)}) needs "
+        f"The smallest layout ({describe_layout(smallest.setting)}) needs "
         f"{human_bytes(smallest.memory.peak)} a rank, "
-        f"most of all for {PARTS.get(largest, largest)}:",
+        f"most of all for {PART_NAMES.get(largest, largest)}:",
     ]
     return "\n".join([*lines, *memory_lines(smallest), *_remedies(search, smallest, submitted)])
 
@@ -40,9 +46,9 @@ def _remedies(search: Search, smallest: Estimate, submitted: bool) -> Iterator[s
     config = search.config
     unpinned = _without_pins(search)
     yield from unpinned
-    if savings := _unmodelled_savings(config):
+    if not Recompute.describes(config.recompute_plan):
         yield (
-            f"That leaves out what {listed(savings)} saves, so it may fit as it is. `meshmoe plan` "
+            "That leaves out what recompute_plan saves, so it may fit as it is. `meshmoe plan` "
             "with +rehearse=true traces the real step."
         )
     elif fewest := search.fewest_nodes():
@@ -56,17 +62,8 @@ def _remedies(search: Search, smallest: Estimate, submitted: bool) -> Iterator[s
         yield "More nodes would not help. Lower train.seq_length, or free some pins as well."
 
 
-def _unmodelled_savings(config: RunConfig) -> list[str]:
-    plan = config.recompute_plan
-    savings = {
-        "train.freeze": config.train.freeze,
-        "recompute_plan": Recompute.of(plan).plan() != plan,
-    }
-    return [key for key, saves in savings.items() if saves]
-
-
 def _without_pins(search: Search) -> list[str]:
-    """Return the pins that are in the way and a layout without them, if one fits as it is."""
+    """Name the pins that are in the way, if a layout without them fits on the same nodes."""
     config, plain = search.config, ParallelConfig()
     sizes = {key.partition(".")[2] for key in KEYS.values()} | {"keep_weights_gathered"}
     opened = [name for name in get_args(Searched) if name != "dispatcher"]
@@ -77,7 +74,7 @@ def _without_pins(search: Search) -> list[str]:
         recompute_plan=RecomputePlanConfig(),
     )
     try:
-        others = Search(freed, search.machine, search.shapes.separates_documents)
+        others = Search(freed, search.machine, search.profile)
         fit = [one for one in others.ranked(MOST_TRIED // 5) if not one.excess]
     except UserError:
         return []
@@ -91,28 +88,32 @@ def _without_pins(search: Search) -> list[str]:
         theirs = by_key(to_plain(one.choice.applied(freed, ranks)), pins)
         return [key for key, value in by_key(given, pins).items() if theirs[key] != value]
 
-    if not (best := min(fit, key=lambda one: len(changed(one)), default=None)) or not changed(best):
+    best = min(fit, key=lambda one: len(changed(one)), default=None)
+    if best is None or not changed(best):
         return []
     overrides = best.choice.overrides(freed, ranks)
     if config.parallel.data_parallel_size != "auto":
         overrides.append(f"{KEYS['data']}=auto")
     return [
         f"The cause is what the command, a preset or a recipe pins: {listed(changed(best))}. On "
-        f"these same nodes, {layout_words(best.setting)} needs {human_bytes(best.memory.peak)}.",
+        f"these same nodes, {describe_layout(best.setting)} needs {human_bytes(best.memory.peak)}.",
         f"Add {shlex.join(overrides)}",
     ]
 
 
 def _overrides_for(nodes: int, setting: Setting, submitted: bool) -> list[str]:
-    """All that must change in the same command, for so many nodes like these."""
-    config, per_node = setting.shapes.config, setting.shapes.machine.per_node
+    """Return all that must change in the same command for it to run on so many nodes."""
+    config, per_node = setting.workload.config, setting.workload.machine.per_node
     cluster, parallel = config.cluster, config.parallel
-    needed = {
-        f"hydra.launcher.nodes={nodes}": submitted,
-        f"cluster.nodes={nodes}": not submitted or cluster.nodes != "auto",
-        f"cluster.devices_per_node={per_node}": not submitted
-        and cluster.devices_per_node != per_node,
-        f"parallel.world_size={nodes * per_node}": parallel.world_size != "auto",
-        "parallel.data_parallel_size=auto": parallel.data_parallel_size != "auto",
-    }
-    return [override for override, is_needed in needed.items() if is_needed]
+    overrides = []
+    if submitted:
+        overrides.append(f"hydra.launcher.nodes={nodes}")
+    if not submitted or cluster.nodes != "auto":
+        overrides.append(f"cluster.nodes={nodes}")
+    if not submitted and cluster.devices_per_node != per_node:
+        overrides.append(f"cluster.devices_per_node={per_node}")
+    if parallel.world_size != "auto":
+        overrides.append(f"parallel.world_size={nodes * per_node}")
+    if parallel.data_parallel_size != "auto":
+        overrides.append("parallel.data_parallel_size=auto")
+    return overrides

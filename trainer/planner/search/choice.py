@@ -1,4 +1,4 @@
-"""One candidate: a value for all that the planner may choose, and the config that it stands for."""
+"""Defines a candidate layout: a value for all that the planner may choose."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 
-# The keys by which a user pins each. Those of the others have an open value: auto, or null.
+# The config key that pins each of these. The other settings are pinned unless auto or null.
 PINS: dict[Searched, str] = {
     "pipeline": KEYS["pipeline"],
     "tensor": KEYS["tensor"],
@@ -24,15 +24,22 @@ _LAYERS = ["layers.{*}"]
 
 
 class Recompute(NamedTuple):
+    """The activation checkpointing that the cost model knows: of entire layers, one at a time."""
+
     kind: str  # none, selective or full
     layers: int | None = None  # only the first so many
 
     @staticmethod
     def of(plan: RecomputePlanConfig) -> "Recompute":
-        """The nearest that the cost model knows. It errs towards more memory."""
+        """Return the nearest to a plan, erring towards more memory."""
         if plan.apply_modules != _LAYERS or plan.kind == "offload":
             return Recompute("none")
         return Recompute(plan.kind, plan.num_layers if plan.method == "block" else None)
+
+    @staticmethod
+    def describes(plan: RecomputePlanConfig) -> bool:
+        """Return whether the cost model follows this plan exactly."""
+        return Recompute.of(plan).plan() == plan
 
     def plan(self) -> RecomputePlanConfig:
         if self.kind == "none":
@@ -41,12 +48,14 @@ class Recompute(NamedTuple):
         return replace(plan, method="block", num_layers=self.layers) if self.layers else plan
 
     def overrides(self) -> list[str]:
-        block = ["recompute_plan.method=block", f"recompute_plan.num_layers={self.layers}"]
-        return [f"recompute_plan={self.kind}", *block * bool(self.layers)]
+        overrides = [f"recompute_plan={self.kind}"]
+        if self.layers:
+            overrides += ["recompute_plan.method=block", f"recompute_plan.num_layers={self.layers}"]
+        return overrides
 
 
 class Choice(NamedTuple):
-    """In the order of choosing: what a field may be depends only on those before it."""
+    """A candidate layout. The options for each field depend only on the fields before it."""
 
     pipeline: int
     tensor: int
@@ -64,7 +73,7 @@ class Choice(NamedTuple):
 
     @staticmethod
     def of(config: RunConfig) -> "Choice":
-        """`config` is resolved, as a run's folder records it."""
+        """Return the layout of a resolved config, such as a run's folder records."""
         parallel, sizes = config.parallel, config.parallel.sizes
         assert config.train.micro_batch_size is not None
         assert isinstance(sizes.fsdp, int) and isinstance(sizes.expert_fsdp, int)
@@ -101,7 +110,7 @@ class Choice(NamedTuple):
         return keys
 
     def applied(self, config: RunConfig, world_size: int) -> RunConfig:
-        """With nothing left to search."""
+        """Return `config` with this layout, and nothing left to search."""
         keys = {k.partition(".")[2]: v for k, v in self._parallel_keys(world_size).items()}
         searches = "recompute" in config.parallel.search
         return replace(
@@ -113,9 +122,11 @@ class Choice(NamedTuple):
         )
 
     def overrides(self, config: RunConfig, world_size: int) -> list[str]:
-        """What gives `applied`, after the command line that composed `config`."""
+        """Return what to add to the command line of `config` to get the `applied` one."""
         keys = self._parallel_keys(world_size) | {"train.micro_batch_size": self.micro_batch}
         keys["ep_plan.dispatcher"] = self.dispatcher
         typed = [f"{key}={str(value).lower().replace(' ', '')}" for key, value in keys.items()]
         known = self.recompute.plan() == config.recompute_plan
-        return typed + self.recompute.overrides() * (known or "recompute" in config.parallel.search)
+        if known or "recompute" in config.parallel.search:
+            typed += self.recompute.overrides()
+        return typed

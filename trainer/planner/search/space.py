@@ -1,4 +1,8 @@
-"""The layouts that would start, given the pins. The trainer's own checks are the judge."""
+"""Enumerates the layouts that the pins allow, as a tree with one level for each field of `Choice`.
+
+The trainer's checks of a config decide what is valid. Those that need the model's modules, such as
+whether a layer's width divides, come later, when the search asks for the model's profile.
+"""
 
 import functools
 import itertools
@@ -7,11 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from meshmoe.models.config import divisors
+from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.config.cuts import require_heads, require_length
 from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.layout import (
-    KEYS,
     Layout,
     Sizes,
     require_divides,
@@ -21,30 +24,35 @@ from meshmoe.trainer.config.layout import (
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import ScheduleName, Stages, deal_layers, plan_stages
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
-_SHAPE: tuple[Searched, ...] = "pipeline", "tensor", "ulysses", "ring"
-_VIRTUAL = 1, 2, 3, 4, 6, 8
+_FIRST_AXES: tuple[Searched, ...] = "pipeline", "tensor", "ulysses", "ring"
+_STAGES_PER_RANK = 1, 2, 3, 4, 6, 8
 _divisors = functools.cache(divisors)
 
 
 def asks_for_a_pipeline(parallel: ParallelConfig) -> bool:
-    """Whoever names a schedule, or stages, does."""
+    """Return whether the config names a schedule or stages, which only a pipeline has."""
     several = (parallel.virtual_pipeline_size or 1) > 1 or parallel.layers_per_virtual_stage
     return bool(parallel.pipeline_schedule != "auto" or several or parallel.layers_per_stage)
 
 
+def with_replicated_heads(layout: Layout, model: ModelConfig) -> Layout:
+    """Complete a layout as a run's preflight does, for more tensor ranks than key-value heads."""
+    return replace(layout, twins=layout.tensor // math.gcd(layout.tensor, model.key_value_heads))
+
+
 class Space:
-    """Each method for a field of `Choice` takes the fields before it, and gives its options."""
+    """The tree of layouts. A field's method takes the fields before it, and lists its options."""
 
     def __init__(self, config: RunConfig, world_size: int, per_node: int) -> None:
         self.config, self.world_size, self.per_node = config, world_size, per_node
         self._search, self._given = set(config.parallel.search), config.parallel.sizes
-        self.refusal: UserError | None = None  # what ended the first branch, which is the plainest
+        self._refusal: UserError | None = None  # what ended the first and simplest branch
         self._known: dict[tuple[Any, ...], Sequence[Any]] = {}
         self._fields: list[Callable[..., Sequence[Any]]] = [
-            *[self._axis] * len(_SHAPE),
+            *[self._axis] * len(_FIRST_AXES),
             self._stages,
             self._micro_batch,
             self._expert,
@@ -59,6 +67,7 @@ class Space:
         self._stages_on = functools.cache(self._plan_stages)
 
     def options(self, chosen: tuple[Any, ...]) -> Sequence[Any]:
+        """Return the valid values of the field that follows those already chosen."""
         if chosen not in self._known:
             self._known[chosen] = self._fields[len(chosen)](*chosen)
         return self._known[chosen]
@@ -66,7 +75,7 @@ class Space:
     def completions(
         self, chosen: tuple[Any, ...] = (), like: Choice | None = None
     ) -> Iterator[Choice]:
-        """All that start with `chosen`. Those nearest to `like` come first."""
+        """Yield all layouts that start with `chosen`, those nearest to `like` first."""
         if len(chosen) == len(Choice._fields):
             yield Choice(*chosen)
             return
@@ -77,20 +86,38 @@ class Space:
             yield from self.completions((*chosen, option), like)
 
     def layouts(self) -> Iterator[Choice]:
-        """Each with the least recompute."""
+        """Yield every layout once, with its least recompute."""
         return (one for one in self.completions() if one.recompute == self.options(one[:-1])[0])
 
     def nearest(self, like: Choice, chosen: tuple[Any, ...] = ()) -> Choice | None:
         return next(self.completions(chosen, like), None)
 
-    def nearest_batches(self) -> list[int]:
-        """The global batches, below and above the one given, that some layout divides."""
+    def any_layout(self) -> Choice:
+        """Return the simplest layout, or raise the reason why there is none."""
+        if (choice := next(self.completions(), None)) is not None:
+            return choice
+        train, ranks = self.config.train, self.world_size
+        if near := self._nearest_batches():
+            micro = (
+                f" in micro-batches of {train.micro_batch_size}" if train.micro_batch_size else ""
+            )
+            raise UserError(
+                f"No layout of {ranks} ranks divides train.global_batch_size="
+                f"{train.global_batch_size}{micro}. The nearest that work: {listed(near)}."
+            )
+        raise self._refusal or UserError(
+            f"A pipeline's schedule or stages are set, but with these pins, a world of {ranks} has "
+            "no pipeline. Remove those keys, or set parallel.pipeline_parallel_size to 2 or more."
+        )
+
+    def _nearest_batches(self) -> list[int]:
+        """Return the nearest global batch sizes that some layout divides, if none divides ours."""
         train, found = self.config.train, set[int]()
         shapes: list[tuple[Any, ...]] = [()]
-        for _ in range(len(_SHAPE) + 1):
+        for _ in range(len(_FIRST_AXES) + 1):
             shapes = [(*chosen, option) for chosen in shapes for option in self.options(chosen)]
-        for stages, sharers in {(chosen[4], math.prod(chosen[:4])) for chosen in shapes}:
-            step = self.world_size // sharers * (train.micro_batch_size or 1)
+        for stages, ranks_per_sequence in {(chosen[4], math.prod(chosen[:4])) for chosen in shapes}:
+            step = self.world_size // ranks_per_sequence * (train.micro_batch_size or 1)
             near, most = train.global_batch_size // step, stages.least_micro_batches + stages.ranks
             counts = range(max(1, near - most), near + most + 1)
             found |= {count * step for count in counts if stages.takes(count)}
@@ -100,6 +127,7 @@ class Space:
         return below[-1:] + sorted(found - set(below))[:1]
 
     def _passing(self, options: Iterable[Any], check: Callable[[Any], object]) -> list[Any]:
+        """Return the options that `check` does not refuse."""
         passed, first = [], None
         for option in options:
             try:
@@ -109,37 +137,33 @@ class Space:
             else:
                 passed.append(option)
         if not passed:
-            self.refusal = self.refusal or first
+            self._refusal = self._refusal or first
         return passed
 
     def _layout(self, sizes: Sizes) -> Layout:
         layout = resolve_layout(self.world_size, self.per_node, sizes)
-        twins = layout.tensor // math.gcd(layout.tensor, self.config.model.key_value_heads)
-        return replace(layout, twins=twins)
+        return with_replicated_heads(layout, self.config.model)
 
     def _sizes(self, *shape: int, **more: Any) -> Sizes:
-        """What is not chosen yet is as pinned, or else 1."""
-        return self._given._replace(**dict(zip(_SHAPE, shape, strict=False)), **more)
+        """Return the sizes chosen so far. The others are as pinned, or else 1."""
+        return self._given._replace(**dict(zip(_FIRST_AXES, shape, strict=False)), **more)
 
     def _open(self, name: Searched, sizes: Iterable[int]) -> Iterable[int]:
         given = getattr(self._given, name)
         return sizes if name in self._search and given == 1 else [given]
 
     def _axis(self, *before: int) -> list[int]:
-        name = _SHAPE[len(before)]
+        name = _FIRST_AXES[len(before)]
         sizes = _divisors(self.world_size // math.prod(before))
-        if name == "tensor":  # its traffic waits for no computation, so it stays on a node
+        if name == "tensor":  # its traffic overlaps no computation, so it stays inside a node
             sizes = [size for size in sizes if self.per_node % size == 0]
         return self._passing(self._open(name, sizes), lambda size: self._check(*before, size))
 
     def _check(self, *shape: int) -> None:
         model, sizes = self.config.model, self._sizes(*shape)
-        layout = self.layout(sizes if len(shape) == len(_SHAPE) else sizes._replace(data=None))
+        layout = self.layout(sizes if len(shape) == len(_FIRST_AXES) else sizes._replace(data=None))
         require_heads(model, sizes.tensor, sizes.ulysses)
         require_length(self.config.train.seq_length, sizes)
-        dense = model.dense_width * (len(model.moe_layers) < model.num_layers)
-        for width in (dense, model.shared_width * bool(model.moe_layers)):
-            require_divides(KEYS["tensor"], sizes.tensor, f"a layer's width, {width}", width)
         if isinstance(pooled := model.moe.lbl_process_group, int):
             what = f"a pipeline stage's ranks, {layout.stage}"
             require_divides("model.moe.lbl_process_group", pooled, what, layout.stage)
@@ -157,19 +181,20 @@ class Space:
             return list(map(parallel.stages, self._passing([layers], parallel.stages)))
 
         def plan(option: tuple[Any, int | None, bool]) -> Stages:
-            """The head may be worth several layers, so the last stage is also offered fewer."""
-            (schedule, own, light), dealt = option, counts
-            if own and not (each or counts) and ranks * own <= layers + 2:
-                dealt = deal_layers(layers, stages := ranks * own)
-                if light and dealt[-1] and max(dealt[:-1]) > min(dealt[:-1]):
-                    dealt[max(n for n in range(stages - 1) if dealt[n] < max(dealt))] += 1
-                    dealt[-1] -= 1
-            return plan_stages(ranks, layers, schedule, virtual=own, each=each, counts=dealt)
+            """With `light`, move a layer off the last stage, whose head may cost several."""
+            schedule, local, light = option
+            spread = counts
+            if local and not (each or counts) and ranks * local <= layers + 2:
+                spread = deal_layers(layers, stages := ranks * local)
+                if light and spread[-1] and max(spread[:-1]) > min(spread[:-1]):
+                    spread[max(n for n in range(stages - 1) if spread[n] < max(spread))] += 1
+                    spread[-1] -= 1
+            return plan_stages(ranks, layers, schedule, virtual=local, each=each, counts=spread)
 
         names = ["1f1b", *get_args(ScheduleName)] if wish == "auto" else [wish]
-        owns = [virtual] if virtual or each or counts else _VIRTUAL
-        options = itertools.product(names, owns, (False, True))
-        plain = ("interleaved_1f1b", 1)  # which is 1f1b, with more in flight
+        local_counts = [virtual] if virtual or each or counts else _STAGES_PER_RANK
+        options = itertools.product(names, local_counts, (False, True))
+        plain = ("interleaved_1f1b", 1)  # that is only 1f1b with more micro-batches in flight
         options_left = (one for one in options if one[:2] != plain or wish != "auto")
         return list(dict.fromkeys(map(plan, self._passing(options_left, plan))))
 
@@ -179,8 +204,8 @@ class Space:
         resolve = stages.micro_batch_size if stages.ranks > 1 else resolve_micro_batch
         wish = train.micro_batch_size
         if "micro_batch" in self._search and wish is None and batch % data == 0:
-            share = batch // data
-            if sizes := [size for size in _divisors(share) if stages.takes(share // size)]:
+            sequences = batch // data
+            if sizes := [size for size in _divisors(sequences) if stages.takes(sequences // size)]:
                 return sizes
         return [
             resolve(batch, one, data)
@@ -212,7 +237,7 @@ class Space:
         wishes = [getattr(sizes, axis)]
         has_weights = axis == "fsdp" or self.config.model.moe_layers
         if "sharding" in self._search and wishes == ["auto"] and has_weights:
-            wishes += ["node"] * (self.per_node < self.world_size) + [1]
+            wishes += ["node", 1] if self.per_node < self.world_size else [1]
         layouts = (self.layout(sizes._replace(**{axis: wish})) for wish in wishes)
         return list(dict.fromkeys(getattr(layout, axis) for layout in layouts))
 
@@ -226,16 +251,21 @@ class Space:
         config, plan = self.config, self.config.fsdp_plan
         if (wish := config.parallel.keep_weights_gathered) != "auto":
             return [bool(wish)]
-        stage = self.world_size // chosen[0]
-        spread = chosen[6] * chosen[7] if config.model.moe_layers else stage
-        no_units = plan == FsdpPlanConfig() and stage == chosen[1] == spread
-        frees = plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules
-        once = config.train.global_batch_size * math.prod(chosen[:4]) == self.world_size * chosen[5]
-        the_same = no_units or (once and chosen[9] == chosen[10] == 1)
-        return [False] if the_same or frees else [False, True]
+        if plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules:
+            return [False]
+        one = Choice(*chosen, False, Recompute("none"))  # type: ignore[call-arg]
+        stage = self.world_size // one.pipeline
+        data = stage // (one.tensor * one.ulysses * one.ring)
+        expert_ranks = one.expert * one.expert_tensor if config.model.moe_layers else stage
+        # It changes nothing without FSDP units, or for one micro-batch with no sharded weights.
+        no_units = plan == FsdpPlanConfig() and stage == one.tensor == expert_ranks
+        one_micro_batch = config.train.global_batch_size == data * one.micro_batch
+        if no_units or (one_micro_batch and one.fsdp == one.expert_fsdp == 1):
+            return [False]
+        return [False, True]
 
     def _recompute(self, pipeline: int, *_: Any) -> list[Recompute]:
-        """From the least to the most."""
+        """List the recompute plans, from the least recompute to the most."""
         plan, layers = self.config.recompute_plan, self.config.model.num_layers
         if "recompute" not in self._search or plan.apply_modules:
             return [Recompute.of(plan)]
@@ -245,11 +275,16 @@ class Space:
 
 
 def _distance(wish: Any, option: Any) -> float:
+    """Return how far an option is from the wanted value. Of two equally near, the smaller wins."""
+    if option == wish:
+        return 0
     if isinstance(wish, Stages):
-        own = (len(one.layer_counts) // one.ranks for one in (wish, option))
-        return (wish.schedule != option.schedule) + _distance(*own) / 10 + (wish != option) / 1e3
+        # The schedule counts most, then the stages on a rank, and last how the layers are spread.
+        virtual = (len(one.layer_counts) // one.ranks for one in (wish, option))
+        distance = _distance(wish.schedule, option.schedule) + _distance(*virtual) / 10
+        return distance + 1e-3
     if isinstance(wish, Recompute):
-        return (wish != option) + (wish.kind != option.kind)
+        return 1 + _distance(wish.kind, option.kind)
     if isinstance(wish, str | bool):
-        return wish != option
-    return abs(math.log(option / wish)) + (option > wish) / 100
+        return 1
+    return math.log(option / wish) + 0.01 if option > wish else math.log(wish / option)

@@ -1,140 +1,131 @@
-"""One layer: its units' buffers, and the fullest moment of its forward and its backward pass."""
+"""Finds the peak of one layer's forward pass and of its backward pass.
+
+The block's own tensors come from its trace. FSDP's and the dispatcher's buffers are added to them
+at each moment that could be the peak.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from meshmoe.trainer.planner.cost.memory import activations
-from meshmoe.trainer.planner.cost.memory.parts import Bytes, Scale
-from meshmoe.trainer.planner.cost.shapes import Layer, Setting, Weights
+from meshmoe.trainer.planner.cost.experts import ExpertLoad
+from meshmoe.trainer.planner.cost.memory.buffers import BackwardPass, Bytes, Margin, UnitBytes
+from meshmoe.trainer.planner.cost.profile import Level
+from meshmoe.trainer.planner.cost.setting import Layer, Setting
+
+# Of what the experts keep for a deferred wgrad, the fraction that they had not already saved.
+_NEWLY_DEFERRED = 0.6
 
 
-class Turn(NamedTuple):
-    """Which of a step's backward passes this is, and what that means for the gradients."""
+class BackwardBytes(NamedTuple):
+    """A layer's backward pass, relative to the memory at its start."""
 
-    begun: bool  # an earlier one's gradients are there
-    reduces: bool
-    summed: bool  # they are added to whole sums that are there already
-    frees: bool  # the units that stay gathered are let go
-
-    @staticmethod
-    def of(setting: Setting, *, begun: bool, last: bool) -> "Turn":
-        keeps, postpones = setting.choice.keep_gathered, setting.choice.stages.splits_backward
-        frees = last or not keeps
-        return Turn(begun, frees and not postpones, keeps and begun, frees)
-
-
-class Unit:
-    """The bytes of an FSDP unit's buffers. Outside FSDP there is only a passing `gradient`."""
-
-    def __init__(self, setting: Setting, weights: Weights, *, experts: bool, root: bool) -> None:
-        shapes, ranks, replicas = setting.shapes, setting.shards[experts], setting.replicas[experts]
-        self.inside = inside = not setting.resident[experts]
-        padded = inside * weights.shard * ranks
-        self.copy = padded * shapes.gathered
-        self.arriving = self.copy * (ranks > 1)  # a gather's one buffer, which is then copied out
-        self.stays = self.copy * (root or not setting.reshards[experts])
-        self.element = shapes.gathered if inside else shapes.element
-        self.gradient = weights.whole * self.element
-        self.sums = padded * shapes.reduced  # a reduction's input, or a sum over micro-batches
-        self.reduced = self.sums / ranks * (1 + 2 * (shapes.reduced == 2))
-        if ranks == 1 < replicas:  # FSDP divides by 1, into a copy
-            self.reduced += self.sums
-        self.replicated = self.sums / ranks * (replicas > 1)
-        master = 4 * weights.shard * shapes.holds_state
-        self.shard = master * inside  # of the gradient, which FSDP makes anew in each step
-        working = 2 * weights.whole * (not inside and shapes.element == 2)
-        self.held = Bytes(master + working, master - self.shard, master * shapes.states(root))
-
-    def reduction(self, turn: Turn, freed: float) -> Bytes:
-        """The gradients are copied into one buffer and let go, and that is reduced into another."""
-        copying = self.sums + self.gradient * (not turn.summed)
-        reducing = self.sums * (not turn.summed) + self.reduced
-        return Bytes(gradients=max(copying, reducing) - freed, gathered=-self.stays)
-
-    def settled(self, turn: Turn, *, postponed: bool) -> Bytes:
-        """What a finished backward pass has changed."""
-        gradients = self.shard * (turn.summed or not turn.begun) if turn.reduces else self.sums
-        gradients -= self.sums * turn.summed
-        return Bytes(gradients=gradients * (not postponed), gathered=-self.stays * turn.frees)
+    peak: Bytes
+    end: Bytes
+    reduce_buffer: float  # FSDP keeps its latest reduce-scatter's input until the next one
 
 
 class LayerBytes:
-    def __init__(self, setting: Setting, layer: Layer, scale: Scale) -> None:
-        self._setting, self._sparse, self._scale = setting, layer.sparse, scale
-        self._postponed = setting.choice.stages.splits_backward
-        dense, experts = setting.layer_units(layer)
-        self.dense = Unit(setting, dense, experts=False, root=False)
-        self.experts = Unit(setting, experts, experts=True, root=False)
-        self._saved, self._stream = activations.saved(setting, layer), setting.stream * setting.row
-        self._whole = Bytes(activations=sum(self._saved[:2]), dispatch=self._saved.routed)
-        self.kept = Bytes(activations=self._stream) if layer.recompute == "full" else self._whole
-        linear, routed = activations.put_off(setting, layer) if self._postponed else (0, 0)
-        self.put_off = Bytes(activations=linear, dispatch=routed)
-        self._known: dict[tuple[Turn, float, float], tuple[Bytes, Bytes, float]] = {}
+    """The memory of one kind of layer, for one micro-batch."""
 
-    def forward(self, arriving: float) -> Bytes:
-        """Above the level at its end. `arriving` is its latest gather's buffer."""
-        passing = Bytes(
-            gathered=sum(unit.copy - unit.stays for unit in (self.dense, self.experts)) + arriving,
-            activations=2 * self._stream,
-            dispatch=activations.experts_forward(self._setting) if self._sparse else 0,
-        )
-        return passing.plus(self._whole).plus(self.kept, -1)
-
-    def backward(self, turn: Turn, carried: float, ahead: float) -> tuple[Bytes, Bytes, float]:
-        """Its peak and its end, above the level at its start, and what is `carried` after it.
-
-        FSDP carries its latest reduction's buffer until the next. `ahead` is the buffer in which
-        the next layer is being gathered.
-        """
-        if (key := (turn, carried, ahead)) not in self._known:
-            end = self.put_off.plus(self.kept, -1)
-            for unit in (self.experts, self.dense):
-                end = end.plus(unit.settled(turn, postponed=self._postponed))
-            latest = (self.dense.sums or self.experts.sums or carried) if turn.reduces else carried
-            peak = max(self._moments(*key), key=self._scale.size)
-            self._known[key] = peak, end.plus(Bytes(gradients=latest - carried)), latest
-        return self._known[key]
-
-    def _moments(self, turn: Turn, carried: float, ahead: float) -> Iterator[Bytes]:
-        setting, dense, experts, saved = self._setting, self.dense, self.experts, self._saved
-        now = not self._postponed
-        level = Bytes(gathered=dense.copy - dense.stays + ahead, activations=self._stream)
-        level = level.plus(self.kept, -1)
-        whole = level.plus(self._whole)
-        width = setting.model.shared_width if self._sparse else setting.model.dense_width
-        copy, passing = (
-            experts.copy - experts.stays,
-            activations.feed_forward_backward(setting, width),
-        )
-        yield whole.plus(Bytes(gathered=copy, activations=passing))
-        if self._sparse:
-            yield whole.plus(Bytes(gathered=copy + experts.arriving * bool(copy) - ahead))
-            in_place = setting.shapes.on_cpu and not experts.inside
-            rows, made = activations.experts_backward(setting, experts.gradient * (now > in_place))
-            rows += self.put_off.dispatch * activations.PUT_OFF_ANEW
-            yield whole.plus(
-                Bytes(
-                    gradients=made,
-                    gathered=copy,
-                    dispatch=rows,
-                    margin=activations.busiest_block(setting),
-                )
+    def __init__(self, setting: Setting, layer: Layer, margin: Margin) -> None:
+        self._setting, self._margin = setting, margin
+        self.dense, self.experts = (UnitBytes(setting, u) for u in setting.units.blocks[layer.kind])
+        self._block = block = setting.block(layer, selective=layer.recompute == "selective")
+        self.load = ExpertLoad(setting, layer, block) if block.trace.experts else None
+        self._experts_saved = self.load.saved if self.load else 0
+        # What stays from the forward pass to the backward pass, and from there to a deferred wgrad.
+        self.saved = Bytes(activations=block.size(block.trace.saved), dispatch=self._experts_saved)
+        if layer.recompute == "full" and block.trace.has_backward:
+            self.saved = Bytes(activations=setting.hidden_bytes)
+        self.deferred = Bytes()
+        if setting.defers_wgrad:
+            deferring = setting.block_with_deferred_wgrad(layer)
+            experts = deferring.trace.experts
+            self.deferred = Bytes(
+                activations=deferring.size(deferring.trace.deferred),
+                dispatch=self.load.deferred(experts) if self.load and experts else 0,
             )
-            level = level.plus(Bytes(dispatch=self.put_off.dispatch))
-            after = level.plus(Bytes(activations=saved.attention + saved.rest + self._stream))
-            if turn.reduces and experts.inside:
-                yield after.plus(experts.reduction(turn, carried))
-                level = level.plus(Bytes(gradients=experts.sums - carried))
-                carried = experts.sums
-            elif now and not turn.begun:  # the first of a sum, which may be widened
-                narrow = experts.gradient * (experts.sums > experts.gradient)
-                yield after.plus(Bytes(gradients=experts.sums + narrow))
-            level = level.plus(experts.settled(turn, postponed=self._postponed))
-        # In attention's core, about half of the layer's other gradients have been made.
-        waits = now and dense.inside and not (turn.summed and dense.gradient >= dense.sums)
-        passing = saved.attention + activations.attention_backward(setting)
-        passing += self.put_off.activations / 2
-        yield level.plus(Bytes(gradients=dense.gradient * waits / 2, activations=passing))
-        if turn.reduces and dense.inside:
-            yield level.plus(dense.reduction(turn, carried)._replace(gathered=-dense.copy))
+        self._backward: dict[tuple[BackwardPass, float, float], BackwardBytes] = {}
+
+    def forward(self, gather_buffer: float) -> Bytes:
+        """Return the peak, relative to the memory at the end of the pass."""
+        block, load = self._block, self.load
+        peak = Bytes(activations=max(map(block.size, block.trace.forward_peaks)))
+        if load is not None:
+            in_experts = Bytes(
+                activations=block.size(load.trace.forward_level),
+                dispatch=self._experts_saved + load.forward_buffers(),
+            )
+            peak = max(peak, in_experts, key=self._margin.total)
+        gathered = self.dense.regathered + self.experts.regathered + gather_buffer
+        return peak.plus(Bytes(gathered=gathered)).minus(self.saved)
+
+    def backward(
+        self, backward: BackwardPass, reduce_buffer: float, prefetch: float
+    ) -> BackwardBytes:
+        """`prefetch` is the buffer into which the next layer's weights are being gathered."""
+        if not self._block.trace.has_backward:
+            return BackwardBytes(Bytes(), Bytes(), reduce_buffer)
+        key = backward, reduce_buffer, prefetch
+        if key not in self._backward:
+            end = self.deferred.minus(self.saved)
+            for unit in (self.experts, self.dense):
+                end = end.plus(unit.after_backward(backward, deferred=self._setting.defers_wgrad))
+            latest = reduce_buffer
+            if backward.reduces:
+                latest = self.dense.reduce_input or self.experts.reduce_input or reduce_buffer
+            peak = max(self._moments(*key), key=self._margin.total)
+            end = end.plus(Bytes(gradients=latest - reduce_buffer))
+            self._backward[key] = BackwardBytes(peak, end, latest)
+        return self._backward[key]
+
+    def _traced(self, backward: BackwardPass, *levels: Level) -> Bytes:
+        """Return the largest of these levels of the trace, plus what the wgrads have left."""
+        block, after_all_wgrads = self._block, Bytes()
+        if self._setting.defers_wgrad:
+            after_all_wgrads = Bytes(activations=self.deferred.activations)
+        elif self.dense.keeps_new_gradient(backward):
+            after_all_wgrads = Bytes(gradients=self.dense.gradient)
+        traced_gradients = max(1, block.trace.gradient_bytes)
+        per_gradient_byte = sum(after_all_wgrads) / traced_gradients
+        level = max(levels, key=lambda one: block.size(one) + one.gradients * per_gradient_byte)
+        activations = Bytes(activations=block.size(level))
+        return activations.plus(after_all_wgrads, level.gradients / traced_gradients)
+
+    def _moments(
+        self, backward: BackwardPass, reduce_buffer: float, prefetch: float
+    ) -> Iterator[Bytes]:
+        """Yield the possible peaks of the backward pass, in the order in which they happen."""
+        dense, experts, load, trace = self.dense, self.experts, self.load, self._block.trace
+        deferred = self._setting.defers_wgrad
+        # A traced level includes what was saved, which full recompute has just made again.
+        base = Bytes(gathered=dense.regathered + prefetch).minus(self.saved)
+        if load is not None:
+            early = base.plus(Bytes(gathered=experts.regathered, dispatch=self._experts_saved))
+            yield early.plus(self._traced(backward, *trace.early_backward_peaks))
+            early = early.plus(self._traced(backward, load.trace.backward_level))
+            if experts.regathered:  # the experts are gathered before the next layer is
+                yield early.plus(Bytes(gathered=experts.gather_buffer - prefetch))
+
+            # Outside FSDP, a CPU's experts add their gradients straight to the step's total.
+            in_place = self._setting.workload.on_cpu and not experts.in_fsdp
+            rows, gradients = load.backward_buffers(0 if deferred or in_place else experts.gradient)
+            rows += self.deferred.dispatch * _NEWLY_DEFERRED
+            margin = load.busiest_expert_margin()
+            yield early.plus(Bytes(gradients=gradients, dispatch=rows, margin=margin))
+
+            base = base.plus(Bytes(dispatch=self.deferred.dispatch))
+            after = base.plus(self._traced(backward, load.trace.level_after_backward))
+            if backward.reduces and experts.reduce_input:
+                yield after.plus(experts.reduction(backward, reduce_buffer))
+                base = base.plus(Bytes(gradients=experts.reduce_input - reduce_buffer))
+                reduce_buffer = experts.reduce_input
+            elif backward.is_first and not deferred:  # the first gradient may be cast to fp32
+                uncast = experts.gradient if experts.reduce_input > experts.gradient else 0
+                yield after.plus(Bytes(gradients=experts.reduce_input + uncast))
+            base = base.plus(experts.after_backward(backward, deferred=deferred))
+        yield base.plus(self._traced(backward, *trace.late_backward_peaks))
+        if backward.reduces and dense.reduce_input:
+            reduction = dense.reduction(backward, reduce_buffer)
+            grad_input = self._setting.hidden_bytes
+            yield base.plus(reduction._replace(gathered=-dense.unsharded, activations=grad_input))

@@ -1,4 +1,4 @@
-"""The peak of a rank's tensors: the fullest of the moments in a step at which it could be."""
+"""Finds a layout's peak memory: the largest total over the pipeline ranks and their moments."""
 
 import functools
 import math
@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from meshmoe.trainer.config.optimizer import MUON_ELEMENTS
 from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
+from meshmoe.trainer.planner.cost.memory.buffers import Bytes, Margin
 from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
-from meshmoe.trainer.planner.cost.memory.parts import Bytes, Scale
 from meshmoe.trainer.planner.cost.memory.stage import StageBytes, Term
-from meshmoe.trainer.planner.cost.order import Moment, fullest_moments
-from meshmoe.trainer.planner.cost.shapes import Setting, count_layers
+from meshmoe.trainer.planner.cost.schedule import Moment, possible_peaks
+from meshmoe.trainer.planner.cost.setting import Setting, count_layers
 
 
 class Memory(NamedTuple):
-    """Of the fullest rank."""
+    """The peak of the rank that needs the most."""
 
     parts: Bytes
-    uneven: float  # the share of more rows than the mean that the margin allows for
+    extra_rows: float  # the fraction above the mean that the margin allows an expert rank
 
     @property
     def peak(self) -> float:
@@ -25,57 +25,60 @@ class Memory(NamedTuple):
 
     @property
     def balanced(self) -> float:
+        """The peak with balanced routing, which needs no margin."""
         return self.peak - self.parts.margin
 
 
-def _terms(stages: list[StageBytes], moment: Moment) -> list[tuple[Term, int]]:
+def _terms_at(moment: Moment, stages: list[StageBytes]) -> list[tuple[Term, int]]:
     terms = []
     counts = zip(stages, moment.forwards, moment.backwards, moment.finished, strict=True)
     for index, (stage, forwards, backwards, finished) in enumerate(counts):
-        kind = moment.kind if index == moment.stage else None
-        terms += stage.terms(forwards, backwards, finished, kind)
+        action = moment.kind if index == moment.stage else None
+        terms += stage.terms(forwards, backwards, finished, action)
     return terms
 
 
-def _in_the_update(setting: Setting, stages: list[StageBytes]) -> Bytes:
+def _in_optimizer_step(setting: Setting, stages: list[StageBytes]) -> Bytes:
     total = Bytes()
     for stage in stages:
-        total = total.plus(stage.rest(gathered=False, begun=True, waiting=False, done=True))
-    if setting.shapes.config.optimizer.kind != "muon":
-        return total
-    layout, units = setting.layout, setting.units
-    stack: float = units["dense"].largest
-    if setting.shapes.sparse:
-        stack = max(units["experts"].largest / layout.expert_fsdp, units["sparse"].largest)
-    at_once = min(stack, MUON_ELEMENTS) * layout.expert_tensor
-    working = at_once * (3 * setting.shapes.element + 4 * (layout.expert_tensor > 1))
-    return total.plus(Bytes(optimizer=4 * stack + max(4 * stack, working)))
+        total = total.plus(
+            stage.at_rest(gathered=False, has_gradients=True, defers=False, done=True)
+        )
+    # Muon orthogonalises a dense matrix unsharded, and a rank's shard of the stacked experts.
+    layout, largest = setting.layout, 0.0
+    for dense, experts in setting.units.blocks:
+        sizes = [elements for elements, _ in dense.muon]
+        largest = max([largest, *sizes, *(size / layout.expert_fsdp for size, _ in experts.muon)])
+    element_bytes = 3 * setting.workload.element + (4 if layout.expert_tensor > 1 else 0)
+    workspace = min(largest, MUON_ELEMENTS) * layout.expert_tensor * element_bytes
+    return total.plus(Bytes(optimizer=4 * largest + max(4 * largest, workspace)))
 
 
-def peak_memory(setting: Setting, enough: float = math.inf) -> Memory:
-    """It looks no further than the first moment that holds more than `enough`."""
-    plan, count, scale = setting.choice.stages, setting.micro_batches, Scale(setting)
-    kinds = count_layers(part for own in setting.ranks.values() for part in own)
-    layers = {layer: LayerBytes(setting, layer, scale) for layer in kinds}
-    stage_of = functools.cache(lambda part: StageBytes(setting, part, layers, scale))
-    waiting = Bytes(pipeline=most_waiting(plan, count) * setting.stream * setting.row)
-    peak, most = Bytes(), 0.0
-    for rank, parts in setting.ranks.items():
-        stages = list(map(stage_of, parts))
-        update = _in_the_update(setting, stages)
-        moments = (_terms(stages, moment) for moment in fullest_moments(plan, count, rank))
-        fullest = [((update, scale.size(update)), 1)]
-        most_here = fullest[0][0][1]
-        for terms in moments:
-            terms.append(((waiting, waiting.pipeline), 1))
-            if (size := sum([one * times for (_, one), times in terms])) > most_here:
-                fullest, most_here = terms, size
-                if size > enough:
-                    break
-        if most_here > most:
-            peak, most = Bytes(), most_here
-            for (level, _), times in fullest:
-                peak = peak.plus(level, times)
-        if most > enough:
+def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
+    """Return the peak, or to save time the first moment that exceeds `limit`."""
+    plan, count, margin = setting.choice.stages, setting.micro_batches, Margin(setting)
+    kinds = count_layers(stage for stages in setting.ranks.values() for stage in stages)
+    layers = {layer: LayerBytes(setting, layer, margin) for layer in kinds}
+    stage_bytes = functools.cache(lambda stage: StageBytes(setting, stage, layers, margin))
+    received = Bytes(pipeline=most_waiting(plan, count) * setting.hidden_bytes)
+    received_term = Term(received, received.pipeline), 1
+
+    largest: list[tuple[Term, int]] = []
+    most = 0.0
+    for rank, shapes in setting.ranks.items():
+        stages = list(map(stage_bytes, shapes))
+        update = _in_optimizer_step(setting, stages)
+        if (total := margin.total(update)) > most:
+            largest, most = [(Term(update, total), 1)], total
+        for moment in possible_peaks(plan, count, rank):
+            if most > limit:
+                break
+            terms = [*_terms_at(moment, stages), received_term]
+            if (total := sum([term.total * times for term, times in terms])) > most:
+                largest, most = terms, total
+        if most > limit:
             break
-    return Memory(peak.plus(Bytes(margin=scale.uneven * peak.dispatch)), scale.uneven)
+    peak = Bytes()
+    for term, times in largest:
+        peak = peak.plus(term.parts, times)
+    return Memory(peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch)), margin.extra_rows)

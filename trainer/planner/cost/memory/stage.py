@@ -1,139 +1,203 @@
-"""One stage: what it holds between its actions, and what each kind of action adds to that."""
+"""Finds what a pipeline stage holds between its actions, and what each action adds to that.
+
+An action is a forward pass (F), a backward pass (B) or a deferred wgrad (W) of one micro-batch.
+"""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from meshmoe.trainer.parallel.pipeline.schedules import Kind
-from meshmoe.trainer.planner.cost.memory import activations
-from meshmoe.trainer.planner.cost.memory.layer import LayerBytes, Turn, Unit
-from meshmoe.trainer.planner.cost.memory.parts import Bytes, Scale
-from meshmoe.trainer.planner.cost.shapes import Layer, Part, Setting
+from meshmoe.trainer.planner.cost.memory.buffers import (
+    BackwardPass,
+    Bytes,
+    HeadBytes,
+    Margin,
+    UnitBytes,
+)
+from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
+from meshmoe.trainer.planner.cost.setting import Layer, Setting, StageShape
 
-Term = tuple[Bytes, float]  # and its size, with the margin
+
+class Term(NamedTuple):
+    """A part of a rank's memory, with its total worked out once for the many moments it is in."""
+
+    parts: Bytes
+    total: float
 
 
 class StageBytes:
+    """The memory of one stage through a step."""
+
     def __init__(
-        self, setting: Setting, part: Part, layers: Mapping[Layer, LayerBytes], scale: Scale
+        self,
+        setting: Setting,
+        stage: StageShape,
+        layers: Mapping[Layer, LayerBytes],
+        margin: Margin,
     ) -> None:
-        self._setting, self._part, self._scale, choice = setting, part, scale, setting.choice
-        self._keeps, self._postpones = choice.keep_gathered, choice.stages.splits_backward
-        self._runs = runs = [(layers[layer], count) for layer, count in part.layers]
-        self._root = root = Unit(setting, setting.root(part), experts=False, root=True)
-        self._head = activations.head(setting) if part.last else activations.Head(0, 0, 0)
-        self._vocabulary, self._tied = setting.units["first"].whole, setting.model.tie_embeddings
-        # Outside FSDP, an embedding that is only looked up has no 16-bit copy.
-        self._in_fp32 = part.first and not (self._tied or root.inside)
-        stream, narrow = setting.stream * setting.row, setting.shapes.element == 2
-        held = Bytes(
-            weights=-2 * self._vocabulary * (self._in_fp32 and narrow),
-            optimizer=-root.held.optimizer * (self._tied and not part.first),
+        self._setting, self._stage, self._margin = setting, stage, margin
+        self._keeps_gathered, self._tied = (
+            setting.choice.keep_gathered,
+            setting.model.tie_embeddings,
         )
-        output = 0 if part.last else stream  # its input is among what its first layer keeps
-        flight, put_off = Bytes(activations=output, logits=self._head.saved), Bytes()
+        self._runs = [(layers[layer], count) for layer, count in stage.layers]
+        self._root = root = UnitBytes(setting, setting.root(stage))
+        self._head = HeadBytes.of(setting) if stage.last else HeadBytes()
+
+        state = Bytes()
+        # Outside FSDP, an embedding that is only looked up has no 16-bit working copy.
+        self._fp32_embedding = stage.first and not (self._tied or root.in_fsdp)
+        if self._fp32_embedding and setting.workload.low_precision:
+            state = Bytes(weights=-2 * setting.units.embedding.unsharded)
+        if self._tied and not stage.first:  # the first stage updates the embedding
+            state = Bytes(optimizer=-root.state.optimizer)
+
+        output = 0 if stage.last else setting.hidden_bytes  # its first layer saves its input
+        in_flight, deferred = Bytes(activations=output, logits=self._head.saved), Bytes()
         units = [(root, 1)]
-        for layer, count in runs:
+        for layer, count in self._runs:
             units += (layer.dense, count), (layer.experts, count)
-            flight, put_off = flight.plus(layer.kept, count), put_off.plus(layer.put_off, count)
-        self._stays = self._shards = self._sums = self._replicated = 0.0
+            in_flight = in_flight.plus(layer.saved, count)
+            deferred = deferred.plus(layer.deferred, count)
+        self._stays_gathered = self._gradient_shards = 0.0
+        self._unsharded_gradients = self._all_reduce_buffers = 0.0
         for unit, count in units:
-            held = held.plus(unit.held, count)
-            self._stays += count * unit.stays
-            self._shards += count * unit.shard
-            self._sums += count * unit.sums
-            self._replicated += count * unit.replicated
-        self._held, self._buffers = held, [unit.sums for unit, _ in units if unit.sums] or [0]
-        self._carried = self._buffers[-1 if self._postpones else 0] * (not self._keeps)
-        sent = Bytes(pipeline=stream if part.sends_gradients else 0)  # the latest is kept
+            state = state.plus(unit.state, count)
+            self._stays_gathered += count * unit.stays_gathered
+            self._gradient_shards += count * unit.gradient_shard
+            self._unsharded_gradients += count * unit.reduce_input
+            self._all_reduce_buffers += count * unit.all_reduce_buffer
+        self._state = state
+
+        # FSDP keeps the input of its last reduce-scatter. A rank's stages share that one buffer.
+        self._reduce_inputs = [unit.reduce_input for unit, _ in units if unit.reduce_input] or [0]
+        self._reduce_buffer = 0.0
+        if not self._keeps_gathered:
+            self._reduce_buffer = self._reduce_inputs[-1 if setting.defers_wgrad else 0]
+        self._reduce_term = self._term(Bytes(gradients=self._reduce_buffer))
+        self._in_flight, self._deferred = self._term(in_flight), self._term(deferred)
         self._grad_output = self._term(Bytes(pipeline=output))
-        self._flight, self._put_off, self._sent = map(self._term, (flight, put_off, sent))
-        self._carry = self._term(Bytes(gradients=self._carried))  # a rank's stages have one
+        sent = setting.hidden_bytes if stage.sends_gradients else 0  # the latest one is kept
+        self._sent_gradient = self._term(Bytes(pipeline=sent))
         self._known: dict[tuple[object, ...], Term] = {}
 
     def _term(self, level: Bytes) -> Term:
-        return level, self._scale.size(level)
+        return Term(level, self._margin.total(level))
 
     def terms(
-        self, forwards: int, backwards: int, finished: int, kind: Kind | None
+        self, forwards: int, backwards: int, finished: int, action: Kind | None
     ) -> list[tuple[Term, int]]:
-        """With so many of each action behind it: at rest, or at the peak of one of this kind."""
-        count = self._setting.micro_batches
-        gathered = forwards > backwards or (self._keeps and forwards > 0 and backwards < count)
+        """Return the memory at the peak of `action`, or at rest, as terms with their multiples.
+
+        The counts are of the stage's micro-batches so far. `finished` ones have had their wgrad.
+        """
+        count, keeps = self._setting.micro_batches, self._keeps_gathered
+        gathered = forwards > backwards or (keeps and forwards > 0 and backwards < count)
         state = gathered, finished > 0, backwards > finished, finished == count
         if state not in self._known:
-            self._known[state] = self._term(self.rest(*state))
-        terms = [(self._known[state], 1), (self._flight, forwards - backwards)]
-        terms += (self._put_off, backwards - finished), (self._sent, min(backwards, 1))
-        if kind is None:
+            self._known[state] = self._term(self.at_rest(*state))
+        terms = [
+            (self._known[state], 1),
+            (self._in_flight, forwards - backwards),
+            (self._deferred, backwards - finished),
+            (self._sent_gradient, min(backwards, 1)),
+        ]
+        if action is None:
             return terms
-        if kind == "B":
+        if action == "B":
             terms.append((self._grad_output, 1))
-        last = kind == "B" and self._keeps and backwards == count - 1
-        key = kind, gathered if kind == "F" else finished > 0, last
+        if finished:
+            terms.append((self._reduce_term, 1))
+        is_first = not gathered if action == "F" else not finished
+        is_last = action == "B" and keeps and backwards == count - 1
+        key = action, is_first, is_last
         if key not in self._known:
-            self._known[key] = self._term(max(self._moments(*key), key=self._scale.size))
-        return [*terms, (self._known[key], 1), (self._carry, finished > 0)]
+            self._known[key] = self._term(max(self._moments(*key), key=self._margin.total))
+        return [*terms, (self._known[key], 1)]
 
-    def rest(self, gathered: bool, begun: bool, waiting: bool, done: bool) -> Bytes:
-        """`begun`: some micro-batch's gradients are complete. `waiting`: some are put off."""
+    def at_rest(self, gathered: bool, has_gradients: bool, defers: bool, done: bool) -> Bytes:
+        """Return the memory between actions, without the micro-batches that are in flight."""
         if done:
-            return self._held.plus(Bytes(gradients=self._shards))
-        gradients: float = self._root.sums * waiting
-        if begun and self._keeps:
-            gradients = self._sums
-        elif begun:
-            gradients += self._shards + self._replicated * self._postpones
-        return self._held.plus(Bytes(gradients=gradients, gathered=self._stays * gathered))
+            return self._state.plus(Bytes(gradients=self._gradient_shards))
+        gradients = self._root.reduce_input if defers else 0
+        if has_gradients and self._keeps_gathered:
+            gradients = self._unsharded_gradients
+        elif has_gradients:
+            gradients += self._gradient_shards
+            if self._setting.defers_wgrad:
+                gradients += self._all_reduce_buffers
+        weights = self._stays_gathered if gathered else 0
+        return self._state.plus(Bytes(gradients=gradients, gathered=weights))
 
-    def _moments(self, kind: Kind, again: bool, last: bool) -> Iterator[Bytes]:
-        if kind == "F":
-            return self._forward(gathered=again)
-        turn = Turn.of(self._setting, begun=again, last=last)
-        return self._backward(turn) if kind == "B" else self._weights(turn)
+    def _moments(self, action: Kind, is_first: bool, is_last: bool) -> Iterator[Bytes]:
+        """Yield the possible peaks of an action, relative to the memory at its start."""
+        if action == "F":
+            return self._forward(gathers=is_first)
+        backward = BackwardPass.of(self._setting, is_first=is_first, is_last=is_last)
+        return self._backward(backward) if action == "B" else self._wgrad(backward)
 
-    def _forward(self, *, gathered: bool) -> Iterator[Bytes]:
-        level = self._flight[0].plus(Bytes(gathered=self._stays * (not gathered)))
-        arriving = self._root.arriving  # FSDP keeps its latest gather's buffer to the end
+    def _forward(self, *, gathers: bool) -> Iterator[Bytes]:
+        level = self._in_flight.parts.plus(Bytes(gathered=self._stays_gathered if gathers else 0))
+        gather_buffer = self._root.gather_buffer  # FSDP keeps the latest one to the end of the pass
         if self._runs:
             layer = self._runs[-1][0]
-            unit = layer.experts if layer.experts.copy else layer.dense
-            arriving = unit.arriving * (not (gathered and unit.stays))
-            yield level.plus(layer.forward(arriving)).plus(Bytes(logits=-self._head.saved))
-        yield level.plus(Bytes(gathered=arriving, logits=self._head.forward))
+            unit = layer.experts if layer.experts.unsharded else layer.dense
+            gather_buffer = unit.gather_buffer if gathers or unit.regathered else 0
+            yield level.plus(layer.forward(gather_buffer)).minus(Bytes(logits=self._head.saved))
+        yield level.plus(Bytes(gathered=gather_buffer, logits=self._head.forward))
 
-    def _backward(self, turn: Turn) -> Iterator[Bytes]:
-        root, part = self._root, self._part
-        carried: float = self._carried * turn.begun
-        aheads = [layer.dense.arriving * (not layer.dense.stays) for layer, _ in self._runs]
-        yield Bytes(logits=self._head.backward, gathered=sum(aheads[-1:]))
-        both = self._tied and part.first and part.last  # the two gradients meet in autograd
-        waits = part.last and root.inside and not (turn.summed and root.gradient >= root.sums)
-        of_head = self._vocabulary * root.element * (both or waits)
-        level = Bytes(gradients=of_head, logits=-self._head.saved)
+    def _backward(self, backward: BackwardPass) -> Iterator[Bytes]:
+        root, stage, units = self._root, self._stage, self._setting.units
+        reduce_buffer = 0 if backward.is_first else self._reduce_buffer
+        # The buffer into which each run's layers are prefetched. Nothing precedes the first run.
+        prefetches = [0.0]
+        prefetches += [
+            one.dense.gather_buffer if one.dense.regathered else 0 for one, _ in self._runs
+        ]
+        yield Bytes(logits=self._head.backward, gathered=prefetches[-1])
+
+        # A tied embedding's two gradients meet in autograd, so the head's waits for the other.
+        tied_here = self._tied and stage.first and stage.last
+        head_gradient = 0.0
+        if tied_here or (stage.last and root.keeps_new_gradient(backward)):
+            head_gradient = units.head.trainable * root.element
+        level = Bytes(gradients=head_gradient, logits=-self._head.saved)
         for layer, count in reversed(self._runs):
-            own = aheads.pop()
-            # Between a run's second layer and its last, the level changes evenly.
-            early = [(1, own), (count - 2, own)][: count - 1]
-            for times, ahead in (*early, (1, sum(aheads[-1:]))):
-                peak, end, carried = layer.backward(turn, carried, ahead)
+            same_kind = prefetches.pop()
+            # Memory changes evenly along a run, so only its first two layers and its last can peak.
+            steps = [(1, same_kind), (count - 2, same_kind)][: count - 1]
+            for times, prefetch in (*steps, (1, prefetches[-1])):
+                peak, end, reduce_buffer = layer.backward(backward, reduce_buffer, prefetch)
                 yield level.plus(peak)
                 level = level.plus(end, times)
-        of_embedding = self._vocabulary * (4 if self._in_fp32 else root.element) * part.first
-        yield level.plus(Bytes(gradients=of_embedding * (1 + both)))
-        if turn.reduces and root.inside:
-            yield level.plus(root.reduction(turn, carried + of_head))
-        elif root.sums > root.gradient:  # they are widened
-            yield level.plus(
-                Bytes(gradients=root.gradient - of_head + root.sums * (not turn.begun))
-            )
 
-    def _weights(self, turn: Turn) -> Iterator[Bytes]:
-        """All of the stage's gradients are whole at once, and are reduced only after that."""
-        setting, shapes = self._setting, self._setting.shapes
-        passing = max((layer.experts.gradient for layer, _ in self._runs), default=0)
-        passing *= not (shapes.on_cpu and setting.resident[True])
-        yield Bytes(gradients=passing, dispatch=setting.rows * setting.row * (not shapes.on_cpu))
-        sums, level = self._sums - self._root.sums, Bytes().plus(self._put_off[0], -1)
-        narrow = sums * shapes.gathered / shapes.reduced * (shapes.gathered < shapes.reduced)
-        yield level.plus(Bytes(gradients=(narrow or passing) if turn.summed else sums))
-        more = max(self._buffers) - self._carried * turn.begun
-        yield level.plus(Bytes(gradients=sums * (not turn.summed) + more))
+        if stage.first:
+            gradient = units.embedding.trainable * (4 if self._fp32_embedding else root.element)
+            yield level.plus(Bytes(gradients=2 * gradient if tied_here else gradient))
+        if backward.reduces and root.in_fsdp:
+            yield level.plus(root.reduction(backward, reduce_buffer + head_gradient))
+        elif root.reduce_input > root.gradient:  # the gradients are cast to fp32
+            cast = root.reduce_input if backward.is_first else 0
+            yield level.plus(Bytes(gradients=root.gradient - head_gradient + cast))
+
+    def _wgrad(self, backward: BackwardPass) -> Iterator[Bytes]:
+        """All of the stage's gradients are unsharded at once, and are reduced only afterwards."""
+        workload = self._setting.workload
+        expert_gradient = rows = 0.0
+        for layer, _ in self._runs:
+            if layer.experts.in_fsdp or not workload.on_cpu:
+                expert_gradient = max(expert_gradient, layer.experts.gradient)
+            if layer.load and layer.load.trainable and not workload.on_cpu:
+                rows = max(rows, layer.load.rows * layer.load.token_bytes)
+        yield Bytes(gradients=expert_gradient, dispatch=rows)
+
+        level = Bytes().minus(self._deferred.parts)
+        unsharded = self._unsharded_gradients - self._root.reduce_input
+        reduce_buffer = max(self._reduce_inputs) - (0 if backward.is_first else self._reduce_buffer)
+        if not backward.accumulates:
+            yield level.plus(Bytes(gradients=unsharded + max(0, reduce_buffer)))
+            return
+        new_gradients = expert_gradient
+        if workload.gather_element < workload.reduce_element:  # they wait to be cast and added
+            new_gradients = unsharded * workload.gather_element / workload.reduce_element
+        yield level.plus(Bytes(gradients=max(new_gradients or expert_gradient, reduce_buffer)))

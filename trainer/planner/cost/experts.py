@@ -1,0 +1,161 @@
+"""Counts the rows that reach a rank's routed experts, and sizes the buffers that they need.
+
+A block's trace says what its experts were given, and what they keep for each (token, expert) pair.
+The formulas here spread that over the expert and expert-tensor axes, for each dispatcher.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from meshmoe.models.config import MoEConfig
+from meshmoe.models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
+from meshmoe.trainer.planner.cost.profile import ExpertsTrace, elements_per_expert
+from meshmoe.trainer.planner.cost.setting import Block, Layer, Setting
+
+_INDEX_BYTES = 8
+_SAMPLED_TOKENS = 4096
+
+
+def ranks_per_token(moe: MoEConfig, ranks: int) -> float:
+    """Return how many expert ranks a token visits on average, if no expert is favoured."""
+    router, local = moe.router, moe.num_experts // ranks
+    if router.force_balance:
+        return _visits_in_turn(moe.num_experts, moe.top_k, ranks)
+    if router.num_groups > 1:
+        rule = router.num_groups, router.top_groups, router.group_score
+        return _visits_in_groups(moe.num_experts, moe.top_k, rule, local)
+    missed = math.comb(moe.num_experts - local, moe.top_k) / math.comb(moe.num_experts, moe.top_k)
+    return ranks * (1 - missed)
+
+
+@functools.cache
+def _visits_in_turn(experts: int, top_k: int, ranks: int) -> float:
+    """With forced balance, a token's experts are consecutive."""
+    local, starts = experts // ranks, range(0, experts, math.gcd(top_k, experts))
+    return sum(min(ranks, (n % local + top_k - 1) // local + 1) for n in starts) / len(starts)
+
+
+@functools.cache
+def _visits_in_groups(experts: int, top_k: int, rule: tuple[int, int, str], local: int) -> float:
+    """Group-limited routing has no short formula, so it is sampled."""
+    groups, top_groups, group_score = rule
+    scores = np.random.default_rng(0).random((_SAMPLED_TOKENS, groups, experts // groups))
+    by_group = np.sort(scores)[..., -2 if group_score == "top2" else -1 :].sum(-1)
+    scores[by_group < np.sort(by_group)[:, -top_groups, None]] = -1
+    chosen = np.sort(np.argsort(scores.reshape(len(scores), -1))[:, -top_k:])
+    return 1 + float((np.diff(chosen // local) > 0).sum(1).mean())
+
+
+def imbalance(setting: Setting, groups: int) -> float:
+    """Return the likely load of the busiest of so many groups of experts, over the mean load."""
+    moe = setting.model.moe
+    if moe.router.force_balance or groups == 1:
+        return 1
+    deviation = setting.workload.overheads.load_deviation * math.sqrt(groups / moe.num_experts)
+    # The expected maximum of n normal variables is about sqrt(2 ln n) deviations above the mean.
+    return min(1 + deviation * math.sqrt(2 * math.log(groups)), moe.num_experts / moe.top_k)
+
+
+class ExpertLoad:
+    """The routed experts of one layer on one rank, for one micro-batch with balanced routing."""
+
+    def __init__(self, setting: Setting, layer: Layer, block: Block) -> None:
+        assert block.trace.experts is not None
+        layout, workload, dispatcher = setting.layout, setting.workload, setting.choice.dispatcher
+        self._setting, self.trace = setting, block.trace.experts
+        self.token_bytes, top_k = self.trace.token_bytes, self.trace.top_k
+        self.routing_bytes = 8 * top_k  # a token's expert ids and weights, which are sent in fp32
+
+        parameters = workload.profile.parameters(1).blocks[layer.kind]
+        routed = [one for one in parameters if "expert" in one.axes]
+        width = routed[0].size_of("width")
+        self.trainable = any(one.trainable for one in routed)
+        self.experts = routed[0].size_of("expert") // layout.expert
+        self.flops_per_row = 2 * elements_per_expert(parameters) / layout.expert_tensor
+        # A GLU has three matrices, and a plain expert two.
+        self.matrices = (
+            elements_per_expert(parameters) * workload.element / (width * self.token_bytes)
+        )
+        self._width_bytes = width * workload.element / layout.expert_tensor
+
+        self.dispatches = layout.expert > 1 or layout.expert_tensor > 1
+        self.chunks = 1
+        if dispatcher == "mc2" and layout.expert > 1:
+            self.chunks = workload.config.ep_plan.num_chunks
+        # Expert-tensor ranks gather each other's tokens before they dispatch them.
+        self.tokens = self.trace.tokens * block.scale * layout.expert_tensor
+        self.rows = self.tokens * top_k  # of the grouped GEMM
+        if layout.expert == 1:
+            self.received = self.tokens
+        elif dispatcher == "allgather":
+            self.received = self.tokens * layout.expert
+        elif dispatcher == "megablocks":
+            self.received = self.rows
+        else:
+            self.received = self.tokens * ranks_per_token(setting.model.moe, layout.expert)
+        if workload.on_cpu and workload.low_precision:  # each expert's rows are padded
+            self.rows += self.experts * self.chunks * CPU_ROW_MULTIPLE / 2
+        self._received_bytes = self.received * self.token_bytes
+
+    def _scaled(self, traced: int, trace: ExpertsTrace) -> float:
+        """Scale bytes from the trace, which are proportional to the rows and to the width."""
+        traced_rows = trace.tokens * trace.top_k
+        return traced * self.rows / traced_rows / self._setting.layout.expert_tensor
+
+    @property
+    def saved(self) -> float:
+        """The bytes kept for the backward pass, with the tokens that were received."""
+        saved = self._scaled(self.trace.saved, self.trace)
+        if self.dispatches and saved:
+            indices = _INDEX_BYTES * (3 + self.trace.top_k)
+            saved += self._received_bytes + self.received * (indices + self.routing_bytes)
+        return saved
+
+    def deferred(self, trace: ExpertsTrace) -> float:
+        """Return the bytes kept for a deferred wgrad, with the received rows and gradients."""
+        return (
+            self._scaled(trace.deferred, trace) + 2 * self._received_bytes if self.trainable else 0
+        )
+
+    def forward_buffers(self) -> float:
+        """Return the most that the forward pass needs besides what it saves."""
+        size = self.rows / self.chunks * self.token_bytes + self._received_bytes
+        if self._setting.layout.expert > 1:  # the combine's buffer
+            size += self._received_bytes / self.chunks
+        if self._setting.workload.on_cpu:
+            size += self._cpu_block(2)
+        return size
+
+    def backward_buffers(self, gradients: float) -> tuple[float, float]:
+        """Return the bytes of rows, and of the weights' `gradients`, when their sum is largest."""
+        rows = self.rows / self.chunks
+        grad_rows = rows * self.token_bytes
+        if self.dispatches:
+            grad_rows += self._received_bytes
+        unpermuted, intermediate = self._received_bytes / self.chunks, rows * self._width_bytes
+        earlier_chunks = gradients if self.chunks > 1 else 0
+        if self._setting.workload.on_cpu:
+            block = self._cpu_block(self.matrices + 2)
+            return grad_rows + max(unpermuted, block), gradients + earlier_chunks
+        # After the down-projection's wgrad, and after the up-projection's.
+        early = grad_rows + (self.matrices + 2) * intermediate, gradients / self.matrices
+        late = grad_rows + max(unpermuted, (self.matrices - 1) * intermediate), gradients
+        buffers, gradients = max(early, late, key=sum)
+        return buffers, gradients + earlier_chunks
+
+    def busiest_expert_margin(self) -> float:
+        """Return what the busiest expert adds on a CPU, which never splits an expert's rows."""
+        if not self._setting.workload.on_cpu:
+            return 0
+        busiest = imbalance(self._setting, self._setting.model.moe.num_experts)
+        return self._cpu_block(self.matrices + 2, busiest) - self._cpu_block(self.matrices + 2)
+
+    def _cpu_block(self, intermediates: float, load: float = 1) -> float:
+        """Size a CPU's block of experts: its permuted tokens, and so many `[rows, W]` tensors."""
+        rows = self.rows / self.chunks
+        least_rows = CPU_BLOCK_BYTES / max(self.token_bytes, 2 * self._width_bytes)
+        expert_rows = load * rows / self.experts
+        block_rows = min(rows, max(expert_rows, least_rows + expert_rows / 2))
+        return block_rows * (self.token_bytes + intermediates * self._width_bytes)

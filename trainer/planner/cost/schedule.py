@@ -1,0 +1,125 @@
+"""Analyses a pipeline schedule: when a rank holds the most, and how long its bubble is.
+
+An action is a forward pass (F), a backward pass (B) or a deferred wgrad (W) of one micro-batch.
+The orders of actions are the trainer's. A long steady state only repeats itself, so it is skipped.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from meshmoe.trainer.config.stages import Stages
+from meshmoe.trainer.parallel.pipeline.schedules import Kind, actions, in_dependency_order
+
+_MOST_SIMULATED = 1000  # actions: a search times thousands of layouts
+
+
+class Moment(NamedTuple):
+    """The start of an action. The counts are of micro-batches so far, for each local stage."""
+
+    kind: Kind
+    stage: int
+    forwards: tuple[int, ...]
+    backwards: tuple[int, ...]
+    finished: tuple[int, ...]  # those that have had their wgrad too
+
+
+def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
+    """Yield the start of each of a rank's actions, in a step of `count` micro-batches."""
+    local_stages = len(stages.layer_counts) // stages.ranks
+    done = {kind: [0] * local_stages for kind in "FBW"}
+    finished = done["W" if stages.splits_backward else "B"]
+    for kind, stage in actions(stages, count, rank):
+        yield Moment(kind, stage, tuple(done["F"]), tuple(done["B"]), tuple(finished))
+        done[kind][stage] += 1
+
+
+def _steady_micro_batches(stages: Stages, count: int) -> int:
+    """Count the micro-batches that can be left out without changing the warm-up or cool-down."""
+    if stages.schedule == "gpipe" or count % stages.ranks:
+        return 0
+    return max(0, count - 4 * stages.ranks)
+
+
+@functools.lru_cache(maxsize=4096)
+def possible_peaks(stages: Stages, count: int, rank: int) -> list[Moment]:
+    """Return the few moments at which a rank's memory can peak.
+
+    For each stage and kind of action, they are the last moment with the most micro-batches in
+    flight, and the last of all. Moments before the stage has any gradients are counted separately.
+    """
+    skipped = _steady_micro_batches(stages, count)
+    fullest: dict[tuple[Kind, int, bool], tuple[int, Moment]] = {}
+    last: dict[tuple[Kind, int], Moment] = {}
+    for moment in moments(stages, count - skipped, rank):
+        in_flight = sum(moment.forwards) - sum(moment.finished)
+        key = moment.kind, moment.stage, moment.finished[moment.stage] > 0
+        if key not in fullest or in_flight >= fullest[key][0]:
+            fullest[key] = in_flight, moment
+        last[moment.kind, moment.stage] = moment
+    found = dict.fromkeys([*(moment for _, moment in fullest.values()), *last.values()])
+    return [_advanced(one, skipped) if one.finished[one.stage] else one for one in found]
+
+
+def _advanced(moment: Moment, micro_batches: int) -> Moment:
+    counts = (tuple(count + micro_batches for count in counts) for counts in moment[2:])
+    return Moment(moment.kind, moment.stage, *counts)
+
+
+@functools.lru_cache(maxsize=4096)
+def consecutive_wgrads(stages: Stages, count: int, rank: int) -> list[int]:
+    """Count each local stage's W actions that follow another with no B between them.
+
+    The root unit has no new gradient then, so FSDP does not reduce it.
+    """
+    local_stages = len(stages.layer_counts) // stages.ranks
+    latest, times = ["W"] * local_stages, [0] * local_stages
+    for kind, stage in actions(stages, count - _steady_micro_batches(stages, count), rank):
+        if kind == "W" and latest[stage] == "W":
+            times[stage] += 1
+        if kind != "F":
+            latest[stage] = kind
+    return times
+
+
+class Seconds(NamedTuple):
+    """The time of one micro-batch."""
+
+    forward: float
+    dgrad: float  # the backward pass without the weights' gradients
+    wgrad: float
+
+
+def bubble_of_even_stages(stages: Stages, count: int, rank: Seconds) -> float:
+    """Return the bubble by formula. `rank` is the time of all of one rank's stages together."""
+    forward, dgrad, wgrad = rank
+    if stages.schedule == "zero_bubble":
+        wait = forward + dgrad - wgrad
+    elif stages.schedule == "zbv":
+        filled = min(1, (count - stages.ranks) / (stages.ranks - 1))
+        wait = max(dgrad, dgrad + max(forward, dgrad) - 2 * wgrad * filled)
+    elif stages.schedule == "dualpipev":  # its paired passes run one after the other
+        mismatch = dgrad - forward * stages.ranks / (stages.ranks - 1)
+        wait = forward + dgrad - wgrad + max(0, mismatch)
+    else:
+        wait = forward + dgrad + wgrad
+    return (stages.ranks - 1) * wait * stages.ranks / len(stages.layer_counts)
+
+
+def is_quick_to_simulate(stages: Stages, count: int) -> bool:
+    count -= _steady_micro_batches(stages, count)
+    return 3 * len(stages.layer_counts) * count <= _MOST_SIMULATED
+
+
+def simulated_bubble(stages: Stages, count: int, by_stage: Sequence[Seconds]) -> float:
+    """Return how long the busiest rank waits, by simulation. This allows for uneven stages."""
+    count -= _steady_micro_batches(stages, count)
+    if not stages.splits_backward:
+        by_stage = [Seconds(one.forward, one.dgrad + one.wgrad, 0) for one in by_stage]
+    ends, free, busy = [0.0], [0.0] * stages.ranks, [0.0] * stages.ranks
+    for rank, stage, kind, source in in_dependency_order(stages, count):
+        free[rank] = max(free[rank], ends[source]) + by_stage[stage][kind]
+        ends.append(free[rank])
+    for stage, seconds in enumerate(by_stage):
+        busy[stages.home(stage)] += count * sum(seconds)
+    return max(free) - max(busy)

@@ -1,0 +1,89 @@
+"""Reads a model's parameters and its kinds of block from the meta model."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from meshmoe.models.build import skeleton
+from meshmoe.models.config import Span
+from meshmoe.models.layers.parameters import parameter_specs
+from meshmoe.trainer.checks.requirements import check_patterns
+from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.optim.optimizer import rule_for, state_names
+from meshmoe.trainer.parallel.placement import place_all
+from meshmoe.trainer.parallel.plans import Selection, select_modules
+from meshmoe.trainer.planner.cost.profile import ModelParameters, Parameter
+
+
+def read_parameters(job: Job) -> ModelParameters:
+    """Describe the parameters as the trainer would place them at the job's tensor-parallel size."""
+    config = job.config
+    if config.model.has_own_code:
+        check_patterns(config)
+    model = skeleton(config.model)
+    selection = select_modules(model, config)
+    # A placement lists only the axes that have several ranks, so give the expert axes two each.
+    world_size = 4 * job.layout.world_size
+    job = replace(job, layout=replace(job.layout, world_size=world_size, expert=2, expert_tensor=2))
+
+    def parameters_of(layers: range, *, first: bool, last: bool) -> list[Parameter]:
+        return _describe(skeleton(config.model, Span(layers, first, last)), job, selection)
+
+    signatures = [_signature(layer, int(n), selection) for n, layer in model.layers.items()]
+    kinds = list(dict.fromkeys(signatures))
+    examples = [signatures.index(kind) for kind in kinds]
+    return ModelParameters(
+        count=sum(weight.numel() for weight in model.parameters()),
+        layer_kinds=tuple(map(kinds.index, signatures)),
+        blocks=[parameters_of(range(n, n + 1), first=False, last=False) for n in examples],
+        first=parameters_of(range(0), first=True, last=False),
+        last=parameters_of(range(0), first=False, last=True),
+        both=parameters_of(range(0), first=True, last=True),
+    )
+
+
+def _describe(part: nn.Module, job: Job, selection: Selection) -> list[Parameter]:
+    specs, optimizer = parameter_specs(part), job.config.optimizer
+    return [
+        Parameter(
+            shape=(placement.rows, *placement.shape[1:]),
+            axes=specs[name].axes,
+            splits=placement.cuts,
+            replicated_over=placement.alike_over,
+            in_expert_unit=any(axis == "expert" for _, axis in placement.cuts),
+            trainable=not is_within(name, selection.frozen),
+            optimizer_states=len(state_names(specs[name], optimizer)),
+            uses_muon=rule_for(specs[name], optimizer) == "muon",
+        )
+        for name, placement in place_all(part, job, selection).items()
+    ]
+
+
+def _signature(layer: nn.Module, index: int, selection: Selection) -> tuple[object, ...]:
+    """Return a value that is equal for layers that run the same operations on the same shapes."""
+    modules = [
+        (name, type(module), _settings(module, index)) for name, module in layer.named_modules()
+    ]
+    parameters = [
+        (name, weight.shape, is_within(f"layers.{index}.{name}", selection.frozen))
+        for name, weight in layer.named_parameters()
+    ]
+    return *modules, *parameters
+
+
+def _settings(module: nn.Module, index: int) -> str:
+    """Describe the attributes that may choose a code path or a size, such as a window.
+
+    Floats are left out, as they only scale values. So is the layer's index, or no two layers with a
+    router would be of the same kind.
+    """
+
+    def is_setting(name: str, value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(is_setting(name, item) for item in value)
+        if isinstance(value, int) and value == index and ("layer" in name or "index" in name):
+            return False
+        return value is None or isinstance(value, int | str)
+
+    return repr([(name, value) for name, value in vars(module).items() if is_setting(name, value)])
