@@ -139,7 +139,7 @@ def notes(search: Search, *, measured: bool = False) -> Iterator[str]:
     if failure := search.profile.trace_failure:
         yield (
             f"your class could not be traced with fake tensors ({failure}), so the activations are "
-            "those of meshmoe's own layers. Check them with +measure"
+            "those of the default layers. Check them with +measure"
         )
 
 

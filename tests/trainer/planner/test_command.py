@@ -34,7 +34,7 @@ def test_the_largest_plan_is_quick_and_then_needs_no_torch():
         assert done.returncode == 0, done.stderr
         *output, imported, seconds = done.stdout.split()
         assert imported == imports_torch and float(seconds) < most_seconds
-        outputs.append(output)
+        outputs.append(output[output.index("model") :])
     assert outputs[0] == outputs[1]
     for text in ("GPU times are estimates", "margin for uneven routing", "to finish", "MFU"):
         assert text in done.stdout
@@ -153,7 +153,7 @@ def test_this_machine_is_measured_once(capsys, monkeypatch):
     assert plan(*settings, "cluster.node_bandwidth=1e4")[0]["tokens_per_second"] < 1000
 
 
-def test_measuring_survives_a_failure_and_ranks_by_what_it_saw(monkeypatch, capsys):
+def test_measuring_survives_a_failure_and_ranks_by_what_it_saw(monkeypatch, caplog):
     real, seen = measure.measure, []
 
     def second_fails(job):
@@ -168,8 +168,7 @@ def test_measuring_survives_a_failure_and_ranks_by_what_it_saw(monkeypatch, caps
 
     monkeypatch.setattr(measure, "measure", second_fails)
     entries = plan(LITTLE, "parallel.world_size=2 router=balanced +measure=4 run_dir=untouched")
-    out = capsys.readouterr().out
-    assert "failed: rank 1 was killed" in out and "over the memory limit" in out
+    assert "failed: rank 1 was killed" in caplog.text and "over the memory limit" in caplog.text
     assert [entry["tokens_per_second"] == 1e9 for entry in entries] == [True, False]
     ran = entries[1]
     assert ran["measured"] and ran["tokens_per_second"] != ran["predicted"]["tokens_per_second"]

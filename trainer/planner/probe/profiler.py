@@ -10,6 +10,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import logging
 import math
 import os
 import sys
@@ -24,6 +25,7 @@ import psutil
 from pydantic import TypeAdapter
 
 import meshmoe
+from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.config.ep_plan import EpPlanConfig
@@ -39,6 +41,8 @@ from meshmoe.trainer.metrics.folder import replace_file
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.profile import BlockTrace, ModelParameters, Variant
 from meshmoe.trainer.planner.search.space import with_replicated_heads
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -75,6 +79,8 @@ class Profiler:
         self.trace_failure: str | None = None
         self._config, self._precision = _settings_that_matter(config), machine.precision
         self._results: dict[object, Any] = {}
+        rank = rank_from_environment()
+        self._announces = rank is None or rank.index == 0
 
     def parameters(self, tensor: int) -> ModelParameters:
         def read() -> ModelParameters:
@@ -106,6 +112,10 @@ class Profiler:
 
     def _trace(self, variant: Variant) -> BlockTrace:
         from meshmoe.trainer.planner.probe.block_trace import TraceError, trace_block
+
+        if self._announces:
+            logger.info("Tracing the model's blocks, which are not in the cache yet.")
+            self._announces = False
 
         def trace(config: RunConfig) -> BlockTrace:
             job = self._job(config, variant.tensor, variant.ulysses, variant.ring)
