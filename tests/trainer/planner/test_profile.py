@@ -165,6 +165,20 @@ def test_a_size_that_the_models_modules_refuse_is_passed_over_or_explained():
         plan(*odd, "parallel.tensor_parallel_size=2")
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "ranks=2 micro=4 model.sliding_window=32 model.sliding_layers=[0]",
+        "ranks=4 micro=4 tensor=2 parallel.sequence_parallel=false model.qk_norm=all_heads "
+        "recompute=full model.moe.num_shared_experts=1 expert=2",
+        "ranks=8 micro=4 ring=4 optimizer=muon precision=fp32",
+    ],
+    ids=["window", "no sequence parallelism", "ring of four"],
+)
+def test_a_trace_scales_to_the_layout(layout):
+    rehearsed(SMALL_GPU_RUN, "model.num_layers=2", overrides(layout))
+
+
 def test_a_small_ulysses_trace_scales_to_a_larger_size():
     wide = "model.num_attention_heads=8 model.num_query_groups=4 model.num_layers=1"
     for size in (4, 8):  # 8 replicates the key-value heads, and has a trace of its own

@@ -107,7 +107,7 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
 def end_passes(setting: Setting, stage: StageShape) -> Passes:
     """Time a stage's embedding and head, if it has them."""
     units, hidden = setting.units, setting.gathered_hidden_bytes
-    memory = 12 * units.embedding.trainable + 4 * hidden if stage.first else 0
+    memory: float = 12 * units.embedding.trainable + 4 * hidden if stage.first else 0
     embedding = _seconds(setting, memory=memory, operations=_END_OPERATIONS)
     if not stage.last:
         return Passes(0, embedding)

@@ -46,7 +46,7 @@ def trace_block(job: Job, variant: Variant, document_length: int | None) -> Bloc
         try:
             # A GPU's experts keep the same tensors as a CPU's, in far fewer operations.
             with imitating("cuda"), compat.fake_tensors():
-                model = allocate(lambda *_: None)  # type: ignore[arg-type, return-value]
+                model = allocate(lambda *_: None)  # type: ignore[arg-type]
                 return _Recording(model, variant).run(job, fake_batch(job, documents))
         except Exception as error:
             cause = error.__context__ if error.__suppress_context__ else None
@@ -171,7 +171,7 @@ class _Recording:
                 weight.register_hook(self._on_gradient)
         for module in block.modules():
             if hasattr(module, "dispatcher"):
-                module.backend = self._in_experts_scope(module.backend)  # type: ignore[assignment]
+                module.backend = self._in_experts_scope(module.backend)
                 module.register_forward_pre_hook(lambda *_: self._note("dispatch starts"))
                 module.register_forward_hook(lambda *_: self._note("combine ends"))
 

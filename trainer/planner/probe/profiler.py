@@ -24,7 +24,6 @@ import numpy as np
 import psutil
 from pydantic import TypeAdapter
 
-import meshmoe
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.cache import cache_folder
@@ -210,7 +209,7 @@ def _hash_of(files: Iterable[Path]) -> str:
 
 @functools.cache
 def _library_hash() -> str:
-    root = Path(meshmoe.__file__).parent
+    root = Path(__file__).parents[3]  # the meshmoe package
     files = [file for package in ("models", "trainer") for file in (root / package).rglob("*.py")]
     return f"{_hash_of(files)} torch {importlib.metadata.version('torch')}"
 
