@@ -115,9 +115,16 @@ class ExpertLoad:
 
     def deferred(self, trace: ExpertsTrace) -> float:
         """Return the bytes kept for a deferred wgrad, with the received rows and gradients."""
-        return (
-            self._scaled(trace.deferred, trace) + 2 * self._received_bytes if self.trainable else 0
-        )
+        if not self.trainable:
+            return 0
+        setting, intermediates = self._setting, self._scaled(trace.deferred, trace)
+        if (
+            setting.model.moe.num_shared_experts
+            and setting.layout.tensor == 1
+            and not self.dispatches
+        ):
+            return intermediates  # the shared experts keep the same tokens and gradients
+        return intermediates + 2 * self._received_bytes
 
     def forward_buffers(self) -> float:
         """Return the most that the forward pass needs besides what it saves."""
