@@ -4,28 +4,30 @@ import gc
 from collections.abc import Sequence
 from functools import partial
 
-from meshmoe.launch.cpu import keep_freed_memory
+from meshmoe.launch.allocator import keep_freed_memory
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.parallel.world import init_distributed
+from meshmoe.trainer.parallel.world import joined
 from meshmoe.trainer.planner.probe.cluster import machine_for
 from meshmoe.trainer.planner.probe.measure import Measured, Trial
-from meshmoe.trainer.planner.probe.trials import job_of
-from meshmoe.trainer.planner.search.search import Estimate, Search
+from meshmoe.trainer.planner.probe.profiler import Profiler
+from meshmoe.trainer.planner.probe.validate import job_of
+from meshmoe.trainer.planner.search.best_first import Estimate, Search
 
 _AT_ONCE = 24
 
 
 def search_for(*settings: str) -> Search:
     config = App("plan", " ".join(settings).split()).config()
-    return Search(config, machine_for(config))
+    machine = machine_for(config)
+    return Search(config, machine, Profiler(config, machine, document_length=None))
 
 
 def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[Measured]:
     keep_freed_memory()
-    with init_distributed(rank, "cpu", 600) as device:
+    with joined(rank, "cpu", 600) as device:
         trials = [Trial(job, device, warm_up) for job in jobs]
         gc.freeze()  # or a collection would walk through all of them
         for _ in range(steps):
@@ -35,15 +37,15 @@ def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[
 
 
 def measure_in_turn(estimates: Sequence[Estimate], steps: int, warm_up: int = 2) -> list[Measured]:
-    """All are for the same ranks. They take a step each in turn, so drift hits all alike."""
+    """Time layouts of one world size. They take steps in turn, so drift affects all equally."""
     jobs = list(map(job_of, estimates))
-    return run_on_ranks(partial(_in_turn, jobs, steps, warm_up), jobs[0], isolated=True)
+    return run_on_ranks(partial(_in_turn, jobs, steps, warm_up), jobs[0], apart=True)
 
 
 def measure_beside(
     reference: Estimate, estimates: Sequence[Estimate], steps: int
 ) -> list[Measured]:
-    """A few at a time. Each speed is a share of the reference's in the same group."""
+    """Time layouts in groups. Each speed is relative to the reference's in the same group."""
     results = []
     for first in range(0, len(estimates), _AT_ONCE):
         one, *others, other = measure_in_turn(
