@@ -42,7 +42,7 @@ def use_kernels(model: nn.Module, kernels: KernelsConfig) -> None:
             module.kernels = kernels  # type: ignore[assignment]
 
 
-def parts_on_cpu(config: ModelConfig, span: Span, seed: int) -> Iterator[Decoder]:
+def _parts_on_cpu(config: ModelConfig, span: Span, seed: int) -> Iterator[Decoder]:
     """Build each layer of `span` as a stage of its own on the CPU, and then the model's two ends.
 
     Each gets a seed of its own, so a user's constructor gives the same values in every layout. Our
@@ -60,7 +60,7 @@ def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple
     """Yield a user's parameters and all buffers, unsharded, as their constructors leave them."""
     if not config.has_custom_code:
         return
-    for model in parts_on_cpu(config, span, seed):
+    for model in _parts_on_cpu(config, span, seed):
         specs = parameter_specs(model)
         custom = {name: w for name, w in model.named_parameters() if not specs[name].declared}
         for name, tensor in (custom | dict(model.named_buffers())).items():

@@ -114,10 +114,14 @@ class Decoder(Module):
         """Build one layer: a module that maps hidden states [B, S, H] and a context to the same."""
         return Block(self.config, layer)
 
-    def bind(self, runtime: "Runtime") -> None:
-        if self.head is not None:
-            owner = self.embed if self.embed and self.config.tie_embeddings else self.head
-            self.head.shard_vocabulary(len(owner.weight), runtime.tensor)
+    def bind_runtime(self, runtime: "Runtime") -> None:
+        if (head := self.standard_head()) is not None:
+            owner = self.embed if self.embed and self.config.tie_embeddings else head
+            head.shard_vocabulary(len(owner.weight), runtime.tensor)
+
+    def standard_head(self) -> Head | None:
+        """Return the head, unless this stage has none or a subclass has put in its own."""
+        return self.head if isinstance(self.head, Head) else None
 
     def forward(self, x: Tensor, context: PassContext, labels: Tensor | None = None) -> Tensor:
         """Run this stage. The first takes tokens [B, S], and the others hidden states [B, S, H].
@@ -154,15 +158,17 @@ class Decoder(Module):
     def log_probs(self, tokens: Tensor) -> Tensor:
         """Return the log-probability of each token after the first: [B, S] -> [B, S - 1].
 
-        Unlike `logits`, it never holds a [B, S, V] tensor.
+        Unless a subclass has its own ends, it never holds a [B, S, V] tensor.
         """
-        assert self.head is not None
         inputs, labels = tokens[:, :-1], tokens[:, 1:]
-        loss, self.head.loss = self.head.loss, OutputLayer.log_probs
+        head = self.standard_head()
+        if head is None or type(self).forward is not Decoder.forward:  # it may alter the logits
+            return self.logits(inputs).log_softmax(-1).gather(2, labels[..., None])[..., 0]
+        loss, head.loss = head.loss, OutputLayer.log_probs
         try:
             return self(inputs, self._inference_context(inputs, None), labels)
         finally:
-            self.head.loss = loss
+            head.loss = loss
 
     def _inference_context(self, tokens: Tensor, kv_cache: KVCache | None) -> PassContext:
         start = 0 if kv_cache is None else kv_cache.length

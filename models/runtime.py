@@ -24,7 +24,7 @@ class TensorGroup:
 
 @dataclass(frozen=True)
 class Runtime:
-    """The argument of `Module.bind`. A module that is never bound runs as on one process."""
+    """The argument of `Module.bind_runtime`. An unbound module runs as on one process."""
 
     tensor: TensorGroup
     tensor_sharded: bool  # whether `tp_plan` shards this module's heads or width
@@ -40,4 +40,4 @@ def bind(model: nn.Module, runtime_for: Callable[[str], Runtime]) -> None:
     """Bind every module that takes a runtime to the one for its name."""
     for name, module in model.named_modules():
         if isinstance(module, Module):
-            module.bind(runtime_for(name))
+            module.bind_runtime(runtime_for(name))

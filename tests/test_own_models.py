@@ -161,10 +161,55 @@ class Pooling(nn.Module):
         return x.detach().mean(1, keepdim=True).expand_as(x)
 class Counting(Pooling):
     def forward(self, x, context):
-        return x * torch.arange(x.shape[1])[:, None].sin()
+        return torch.arange(x.shape[1])[:, None].sin().expand_as(x)
 class FixedLength(Pooling):
     def forward(self, x, context):
         return (x.mT @ torch.ones(16, 16).tril()).mT
+class Nested(DeclaredConv):
+    def __init__(self, hidden):
+        super().__init__(hidden)
+        self.inner = DeclaredConv(hidden)
+    def forward(self, x, context):
+        return self.inner(super().forward(x, context), context)
+class MixingMoE(meshmoe.MoE):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.conv = Nested(config.hidden_size)
+    def forward(self, x, context):
+        return super().forward(x + self.conv(x, context), context)
+class Around(meshmoe.TokenMixer):
+    def __init__(self, attention):
+        super().__init__()
+        self.inner = attention
+    def forward(self, x, context):
+        return self.inner(x.cumsum(1), context)
+class Nesting(meshmoe.Decoder):
+    def make_layer(self, layer):
+        block = meshmoe.Block(self.config, layer)
+        block.attention, block.moe = Around(block.attention), MixingMoE(self.config, layer)
+        return block
+class ShiftedKeys(meshmoe.Decoder):
+    def make_layer(self, layer):
+        block = meshmoe.Block(self.config, layer)
+        block.attention.k_proj.register_forward_hook(lambda _, args, out: out.roll(1, 1))
+        return block
+class OwnEnds(meshmoe.Decoder):
+    def __init__(self, config, span=None):
+        super().__init__(config, span)
+        self.specs = ["a name that is free"]
+        self.head = nn.Linear(config.hidden_size, config.vocab_size)
+    def forward(self, x, context, labels=None):
+        x = first = self.embed(x)
+        context.rope = torch.ones(1, x.shape[1], 1, 8), torch.zeros(1, x.shape[1], 1, 8)
+        for layer in self.layers.values():
+            x = layer(x, context) + first
+        logits = self.head(self.norm(x))
+        if labels is None:
+            return logits
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+class SmoothLoss(meshmoe.Router):
+    def token_loss(self, x, logits):
+        return (logits - logits.roll(1, 1)).square().mean(-1)
 class Layer(meshmoe.Block):
     def __init__(self, config, layer, kind):
         super().__init__(config, layer)
@@ -196,12 +241,14 @@ TP, NO_SP = "parallel=tp2_fsdp", "parallel.sequence_parallel=false"
         ),
         (f"{CONV}Pooling parallel=ulysses2_fsdp", r"layers.1.extra .*ulysses_parallel_size=2"),
         (f"{CONV}Counting parallel=ring2_fsdp", r"layers.1.extra .*ring_attention_size=2"),
-        (f"{CONV}FixedLength {TP}", "layers.1 fails on a short shard"),
+        (f"{CONV}FixedLength {TP}", "layers.1.extra fails on a shard"),
         (
             f"{CONV}DeclaredConv parallel=ring2_fsdp",
             "layers.1.extra mixes tokens and needs",
         ),
         (f"{SMOOTHING} {TP} {NO_SP}", r"layers.0.moe.router .*tensor_parallel_size=2"),
+        (f"model.moe.router._target_=mixing.SmoothLoss {TP}", "layers.0.moe.router gives other"),
+        ("model._target_=mixing.ShiftedKeys parallel=ring2_fsdp", "layers.0.attention.k_proj"),
     ],
 )
 def test_a_module_that_mixes_tokens_is_never_given_a_shard_of_them(overrides, message):
@@ -214,6 +261,10 @@ def test_a_module_that_mixes_tokens_is_never_given_a_shard_of_them(overrides, me
     "overrides",
     [
         f"{CONV}ShortConv {TP} {NO_SP}",
+        f"model._target_=mixing.Nesting {TP}",
+        f"model._target_=mixing.Nesting {TP} {NO_SP}",
+        f"model._target_=mixing.ShiftedKeys {TP}",
+        "model._target_=mixing.OwnEnds parallel=ring2_fsdp",
         f"{CONV}DeclaredConv {TP} recompute_plan=full recompute_plan.apply_modules=[*.extra]",
     ],
 )

@@ -24,7 +24,7 @@ from meshmoe.trainer.engine.build import build_stepper
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
-from meshmoe.trainer.planner.probe.rehearse import _even, _ranks_reached
+from meshmoe.trainer.planner.probe.rehearse import sampled_ranks_per_token, with_balanced_counts
 from tests.pretend import launches, syncs, tensors
 
 HOST_SYNC = "host sync"
@@ -93,8 +93,8 @@ def _recording(job: Job) -> Iterator[Table]:
 
 def _read_even_counts(dispatcher: Any, job: Job) -> None:
     """The real dispatcher still reads its counts, and then gets those of balanced routing."""
-    reached = _ranks_reached(job.config.model.moe, job.layout.expert)
-    even: Any = _even(dispatcher, reached)
+    reached = sampled_ranks_per_token(job.config.model.moe, job.layout.expert)
+    even: Any = with_balanced_counts(dispatcher, reached)
     read = dispatcher._read
 
     def read_even(*args: Any) -> Any:

@@ -4,12 +4,12 @@ import gc
 from collections.abc import Sequence
 from functools import partial
 
-from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.parallel.world import joined
+from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.planner.probe.cluster import machine_for
 from meshmoe.trainer.planner.probe.measure import Measured, Trial
 from meshmoe.trainer.planner.probe.profiler import Profiler
@@ -27,7 +27,7 @@ def search_for(*settings: str) -> Search:
 
 def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[Measured]:
     keep_freed_memory()
-    with joined(rank, "cpu", 600) as device:
+    with init_distributed(rank, "cpu", 600) as device:
         trials = [Trial(job, device, warm_up) for job in jobs]
         gc.freeze()  # or a collection would walk through all of them
         for _ in range(steps):
@@ -39,7 +39,7 @@ def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[
 def measure_in_turn(estimates: Sequence[Estimate], steps: int, warm_up: int = 2) -> list[Measured]:
     """Time layouts of one world size. They take steps in turn, so drift affects all equally."""
     jobs = list(map(job_of, estimates))
-    return run_on_ranks(partial(_in_turn, jobs, steps, warm_up), jobs[0], apart=True)
+    return run_on_ranks(partial(_in_turn, jobs, steps, warm_up), jobs[0], isolated=True)
 
 
 def measure_beside(

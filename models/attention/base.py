@@ -30,7 +30,7 @@ class Attention(TokenMixer):
         self.core: AttentionCore = causal_attention
         self.kernels = KernelsConfig()
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         self.core = runtime.attention_core
 
     def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:

@@ -37,9 +37,9 @@ class QKNorm(RMSNorm):
 
     group: "TensorGroup | None" = None  # the ranks that hold the other heads of such a norm
 
-    def bind(self, runtime: "Runtime") -> None:
-        super().bind(runtime)
-        if runtime.tensor_sharded and self.specs["weight"].axes != ("head_dim",):
+    def bind_runtime(self, runtime: "Runtime") -> None:
+        super().bind_runtime(runtime)
+        if runtime.tensor_sharded and self.declared_specs["weight"].axes != ("head_dim",):
             self.group = runtime.tensor
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:  # type: ignore[override]
@@ -86,8 +86,8 @@ class GroupedQueryAttention(Attention):
         self.k_norm = qk_norm(kv_heads=kv_heads * size)
         self.o_proj = Linear(hidden=hidden, heads=heads * size, bias=bias == "all")
 
-    def bind(self, runtime: "Runtime") -> None:
-        super().bind(runtime)
+    def bind_runtime(self, runtime: "Runtime") -> None:
+        super().bind_runtime(runtime)
         if runtime.tensor_sharded:  # with fewer KV heads than ranks, several ranks replicate one
             self.heads = [max(1, count // runtime.tensor.size) for count in self.heads]
 
@@ -95,12 +95,11 @@ class GroupedQueryAttention(Attention):
         qkv = project_together(x, self.q_proj, self.k_proj, self.v_proj)
         qkv, q_norm, k_norm = qkv.unflatten(-1, (-1, self.head_size)), self.q_norm, self.k_norm
         assert context.rope is not None
-        # Each of the three returns applies RoPE: alone, fused with the norms, or inside them.
         rope = *context.rope, self.kernels.rope
         if q_norm is None or k_norm is None:
-            return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)
+            return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)  # RoPE with no norm
         if _can_fuse(q_norm, self.head_size) and _can_fuse(k_norm, self.head_size):
             q_weight, k_weight = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
             return qk_norm_rope(qkv, self.heads, q_weight, k_weight, q_norm.eps, *rope)
-        q, k, v = qkv.split(self.heads, dim=2)
+        q, k, v = qkv.split(self.heads, dim=2)  # each norm then applies RoPE itself
         return q_norm(q, context).to(x.dtype), k_norm(k, context).to(x.dtype), v

@@ -3,6 +3,9 @@
 It is the dropless MoE of MegaBlocks (Gale et al., 2022): permute the tokens into rows sorted by
 expert, run the up-projection, the GLU and the down-projection on all rows, and unpermute. The
 group sizes stay on the device, so the host never waits for them.
+
+The profiler counts this local permute and unpermute as "dispatch" and "combine". Sending tokens to
+other ranks is the job of `meshmoe.trainer.parallel.expert`.
 """
 
 from collections.abc import Sequence

@@ -48,7 +48,7 @@ class Embedding(Module):
         # A lookup reads a few rows, so only the head's matmul would be worth a low-precision copy.
         self.parallel_style = replace(self.parallel_style, fp32_weights=not tied)
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         rank, rows = runtime.tensor.rank, len(self.weight)
         if runtime.tensor.size > 1:
             self.vocab_start = rank * rows

@@ -29,7 +29,7 @@ class FeedForward(Module):
         self.output_gate = Linear(choice=1, hidden=hidden) if output_gate else None
         self.run_cheap: Callable[..., Tensor] = call
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         self.run_cheap = runtime.run_cheap
 
     def forward(self, x: Tensor) -> Tensor:

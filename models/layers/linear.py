@@ -36,9 +36,9 @@ class Linear(Module):
         self.matmul = STANDARD_MATMUL
         self.bias_scale = 1.0
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         # Row-parallel outputs are summed over the ranks, so each adds a fraction of the bias.
-        if runtime.tensor_sharded and self.specs["weight"].axes[1] in TENSOR_PARALLEL_AXES:
+        if runtime.tensor_sharded and self.declared_specs["weight"].axes[1] in TENSOR_PARALLEL_AXES:
             self.bias_scale = 1 / runtime.tensor.size
 
     def forward(self, x: Tensor) -> Tensor:
@@ -48,7 +48,10 @@ class Linear(Module):
 
 def is_column_parallel(module: nn.Module) -> bool:
     """Return whether this is a `Linear` whose outputs are heads or width, as fused ones are."""
-    return isinstance(module, Linear) and module.specs["weight"].axes[0] in TENSOR_PARALLEL_AXES
+    return (
+        isinstance(module, Linear)
+        and module.declared_specs["weight"].axes[0] in TENSOR_PARALLEL_AXES
+    )
 
 
 def _can_fuse(layers: tuple[Linear, ...]) -> bool:

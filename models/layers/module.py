@@ -1,8 +1,8 @@
 """The base class of meshmoe's modules, and the style by which one describes itself to a layout.
 
-The parallel code never looks at a module's class or name. It reads `parallel_style`, hands the
-module a `Runtime` through `bind`, and puts collectives or activation checkpointing around it with
-`wrap`. A plain `nn.Module` has the default style: replicated weights, and each token on its own.
+The parallel code never looks at a layer's class or name. It reads `parallel_style`, hands the
+module a `Runtime`, and puts collectives or activation checkpointing around it with `wrap`. A plain
+`nn.Module` has the default style: replicated weights, and each token on its own.
 """
 
 import functools
@@ -71,14 +71,14 @@ class Module(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         # Kept on the module, because sharding replaces the parameter objects.
-        self.specs: dict[str, ParameterSpec] = {}
+        self.declared_specs: dict[str, ParameterSpec] = {}
 
     def declare(self, name: str, sizes: dict[str, int], constant: float | None = None) -> None:
         """Register an uninitialised parameter. `sizes` maps its axes, in order, to their sizes."""
-        self.specs[name] = ParameterSpec(tuple(sizes), constant)
+        self.declared_specs[name] = ParameterSpec(tuple(sizes), constant)
         self.register_parameter(name, nn.Parameter(torch.empty(*sizes.values())))
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         """Take what this module needs from the layout. Its parameters are already sharded."""
 
     def last_summand(self) -> nn.Module | None:

@@ -29,7 +29,7 @@ class RMSNorm(Module):
         self.kernels = KernelsConfig()
         self.run_cheap: Callable[..., Tensor] = call
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         self.run_cheap = runtime.run_cheap
 
     def forward(self, x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
         f"{prefix}.{name}".lstrip("."): spec
         for prefix, module in model.named_modules()
         if isinstance(module, Module)
-        for name, spec in module.specs.items()
+        for name, spec in module.declared_specs.items()
     }
     return {
         name: declared.get(name) or ParameterSpec((PLAIN,) * weight.ndim, declared=False)

@@ -64,7 +64,7 @@ class Experts(Module):
         self.backend: Backend = fused
         self.matmul = STANDARD_MATMUL
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         self.dispatcher, self.backend = runtime.make_experts_runner(len(self.w_in))
 
     def forward(

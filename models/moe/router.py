@@ -77,7 +77,7 @@ class Router(Module):
             direction = (counts.sum() - counts * len(counts)).sign()
             self.bias.add_(direction.to(self.bias), alpha=self.moe.router.bias_update_rate)
 
-    def bind(self, runtime: "Runtime") -> None:
+    def bind_runtime(self, runtime: "Runtime") -> None:
         if runtime.pool_counts is not None:
             self.pool_counts = runtime.pool_counts
 
@@ -111,6 +111,7 @@ class Router(Module):
                 f"{type(self).__name__}.logits must give {wanted}, and gives {tuple(logits.shape)}"
             )
         if eager_kernel(self.kernels.router) == "triton" and self._can_fuse():
+            # One kernel does all that follows, with the same coefficients and `aux_loss_scale`.
             return self._route_fused(logits, forced, context)
 
         # Normalising is a softmax of the log-scores, which holds even where the scores underflow.

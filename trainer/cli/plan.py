@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from meshmoe.launch.launcher import rank_from_environment
+from meshmoe.trainer.cli.show import show_config
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus
 from meshmoe.trainer.display import human_bytes, table
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics import folder as run_folder
+from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.options import HELP, Options, split_options
@@ -35,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     app = App("plan", rest)
     if app.args.help:
         print(HELP)
-    if app.show():
+    if show_config(app):
         return 0
     rank = rank_from_environment()
     is_first_rank = rank is None or rank.index == 0
@@ -126,7 +127,7 @@ def _save(options: Options, entries: list[Entry]) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    with run_folder.writing_to(path.parent):
+    with writing_to(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
 

@@ -15,7 +15,7 @@ does not divide is refused with the values that would, and never rounded.
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from meshmoe.models.config import ModelConfig, divisors
@@ -234,6 +234,12 @@ def resolve_micro_batch(global_batch: int, micro_batch: int | None, data: int) -
     what = f"a rank's {local} sequences (train.global_batch_size={global_batch} over {data} ranks)"
     require_divides("train.micro_batch_size", micro_batch or local, what, local)
     return micro_batch or local
+
+
+def with_replicated_heads(layout: Layout, model: ModelConfig) -> Layout:
+    """Set how many tensor ranks hold each KV head, where there are fewer of those than ranks."""
+    kv_replicas = layout.tensor // math.gcd(layout.tensor, model.key_value_heads)
+    return replace(layout, kv_replicas=kv_replicas)
 
 
 def require_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:

@@ -31,9 +31,9 @@ def _logits_at(model: ShardedModel, row: Tensor, position: int) -> Tensor:
     if local_logits is not None and layout.size("data") == layout.world_size:
         return local_logits[0, position]
     logits = torch.zeros(model.meta_model.config.vocab_size or 0, device=meshes.device)
-    head = next((module.head for module in model.modules() if module.head), None)
-    if local_logits is not None and head is not None and meshes["data"].rank == 0:
-        first = head.shard.first if head.shard else 0
+    head = next(filter(None, (module.standard_head() for module in model.modules())), None)
+    if local_logits is not None and meshes["data"].rank == 0:
+        first = head.shard.first if head and head.shard else 0
         at_position = local_logits[0, micro_batch.context.positions[0] == position]
         logits[first : first + local_logits.shape[2]] = at_position.sum(0)  # zeros, if not local
     dist.all_reduce(logits)

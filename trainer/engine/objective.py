@@ -49,5 +49,5 @@ class Objective:
     def attach(self, stages: Iterable[Decoder]) -> None:
         """Make the head compute `loss`, so that it runs where the head's weight is gathered."""
         for stage in stages:
-            if stage.head is not None:
-                stage.head.loss = self.loss
+            if (head := stage.standard_head()) is not None:
+                head.loss = self.loss

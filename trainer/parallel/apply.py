@@ -157,8 +157,9 @@ def _bind(model: Decoder, job: Job, meshes: Meshes, selection: Selection) -> Non
 
     bind(model, runtime_for)
     use_kernels(model, config.kernels)
-    if model.head is not None:  # under GPipe, it would hold a weight gradient for each micro-batch
-        model.head.grads_in_forward = job.stages.schedule != "gpipe"
+    if (head := model.standard_head()) is not None:
+        # Under GPipe, it would otherwise hold a weight gradient for every micro-batch.
+        head.grads_in_forward = job.stages.schedule != "gpipe"
     # Other stages and reentrant checkpointing wait for a backward pass that autograd would prune.
     model.always_backward = job.layout.pipeline > 1 or config.recompute_plan.use_reentrant
 

@@ -5,7 +5,6 @@ It resolves what the config leaves open: the vocabulary, the number of steps, th
 precision, the layout and the micro-batch size.
 """
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +22,7 @@ from meshmoe.trainer.config.layout import (
     require_divides,
     resolve_layout,
     resolve_micro_batch,
+    with_replicated_heads,
 )
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
@@ -61,7 +61,7 @@ def prepare_job(
 
     reasons: list[str] = []
     if config.parallel.search:
-        config, reasons = choose_layout(config, corpus.separates_documents, allocation)
+        config, reasons = choose_layout(config, corpus, allocation)
     if allocation is None:
         device_type, gpus, precision = hardware(config)
         layout = _layout_here(config, gpus)
@@ -74,9 +74,7 @@ def prepare_job(
     check_patterns(config)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
         config = with_default_kernels(config)
-    # Where the tensor-parallel size does not divide the KV heads, this many ranks hold each head.
-    kv_replicas = layout.tensor // math.gcd(layout.tensor, config.model.key_value_heads)
-    layout = replace(layout, kv_replicas=kv_replicas)
+    layout = with_replicated_heads(layout, config.model)
     job = Job(
         config,
         layout,

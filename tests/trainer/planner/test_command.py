@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from benchmarks.runs import read_metrics
-from meshmoe.launch.local import usable_cores
+from meshmoe.launch.cpu import usable_cores
 from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.cli import plan as command
 from meshmoe.trainer.cli import train

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed import pipelining
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import actions
+from meshmoe.trainer.parallel.pipeline.schedules import compute_order
 from meshmoe.trainer.planner.cost.schedule import (
     Seconds,
     bubble_of_even_stages,
@@ -58,7 +58,7 @@ def test_the_orders_are_torchs(schedule):
         for local in STAGES_PER_RANK[schedule]:
             plan = Stages(schedule, ranks, (1,) * ranks * local)
             for count in filter(plan.takes, range(1, 4 * ranks + 1)):
-                ours = [list(actions(plan, count, rank)) for rank in range(ranks)]
+                ours = [list(compute_order(plan, count, rank)) for rank in range(ranks)]
                 assert ours == list(torchs_orders(plan, count)), (ranks, local, count)
 
 

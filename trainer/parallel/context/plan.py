@@ -36,8 +36,8 @@ def require_tokenwise(model: Decoder, config: RunConfig, tensor: TensorSelection
     """Refuse a user's module that would get a shard of the sequence and mixes tokens unstated."""
     if not config.model.has_custom_code:
         return
-    inside = None
-    if settings := _settings(config, "ulysses", "ring"):
+    inside, context_settings = [""], _settings(config, "ulysses", "ring")
+    if settings := context_settings:
         remedy = "Use 1 there"
     elif tensor.sequence:
         settings = f"{_settings(config, 'tensor')} with sequence parallelism"
@@ -48,8 +48,9 @@ def require_tokenwise(model: Decoder, config: RunConfig, tensor: TensorSelection
         remedy = "Use 1 there"
     else:
         return
-    if (key := repr((config.model, inside))) not in _faults:
-        _faults[key] = find_token_mixing(config.model, inside)
+    arguments = config.model, config.train.seq_length, inside
+    if (key := repr((arguments, bool(context_settings)))) not in _faults:
+        _faults[key] = find_token_mixing(*arguments, context_parallel=bool(context_settings))
     if (fault := _faults[key]) is not None:
         raise UserError(
             f"In {custom_class_name(config.model)}, {fault}: it seems to mix tokens, count "

@@ -3,7 +3,7 @@
 With sequence parallelism (Korthikanti et al., 2022), the hidden states between modules are sharded
 by sequence. Without it, they are replicated. Each style gets this on its way in and out:
 
-| module                | with sequence parallelism  | without                 |
+| module                | given a shard of tokens    | given all tokens        |
 |-----------------------|----------------------------|-------------------------|
 | embedding             | -, reduce_scatter          | -, all_reduce           |
 | sharded mixer or MLP  | all_gather, reduce_scatter | -, all_reduce           |
@@ -12,7 +12,8 @@ by sequence. Without it, they are replicated. Each style gets this on its way in
 | norm outside the plan | all_gather, local chunk    | -                       |
 | head                  | all_gather, -              | -                       |
 
-So each token has one owner in the MoE layer, and the experts never see a token twice.
+So each token has one owner in the MoE layer, and the experts never see a token twice. The table
+holds for nested modules too: shared experts are given a shard, as they lie inside the MoE layer.
 """
 
 from collections.abc import Callable
@@ -51,16 +52,16 @@ def _between(before: Collective, after: Collective) -> Wrapper:
     return wrapper
 
 
-def _on_local_tokens(axis: Axis, around: Wrapper) -> Wrapper:
+def _with_local_context(axis: Axis, around: Wrapper | None) -> Wrapper:
     """Give an MoE layer the context of this rank's tokens only, inside `around`."""
 
     def wrapper(forward: Forward) -> Forward:
-        def with_local_context(x: Tensor, context: PassContext) -> Tensor:
+        def on_local_tokens(x: Tensor, context: PassContext) -> Tensor:
             length = x.shape[_TOKEN_DIM]
             start = axis.rank * length
             return forward(x, context.for_tokens(slice(start, start + length)))
 
-        return around(with_local_context)
+        return on_local_tokens if around is None else around(on_local_tokens)
 
     return wrapper
 
@@ -77,33 +78,31 @@ def tensor_wrappers(model: nn.Module, selection: TensorSelection, axis: Axis) ->
             collectives.local_chunk,
         )
     )
-    sequence_parallel = bool(selection.sequence)
-    # Megatron's f and g: into a module that needs every token, and out of one with partial sums.
-    enter: Collective = all_gather if sequence_parallel else _identity
-    leave: Collective = reduce_scatter
-    on_token_shard = _between(_identity, _identity)
-    if not sequence_parallel:
-        leave = partial(collectives.all_reduce, axis=axis)
-        on_token_shard = _between(local_chunk, all_gather)
-
+    all_reduce = partial(collectives.all_reduce, axis=axis)
     modules = dict(model.named_modules())
     replicated_norms = set(residual_norms(modules)) - set(selection.sequence)
+    has_token_shard = {"": bool(selection.sequence)}  # inside each module
     wrappers: dict[str, Wrapper] = {}
-    for name, module in modules.items():
+    for name, module in list(modules.items())[1:]:
         style, sharded = style_of(module).tensor, name in selection.sharded
+        given_shard = has_token_shard[name] = has_token_shard[parent_of(name)]
+        # Megatron's f and g: into a module that needs every token, and out of its partial sums.
+        enter, leave = (all_gather, reduce_scatter) if given_shard else (_identity, all_reduce)
         if style == "embedding":
             wrappers[name] = _between(_identity, leave)
         elif style == "head":
             wrappers[name] = _between(enter, _identity)
-        elif style == "moe":
-            wrappers[name] = _on_local_tokens(axis, on_token_shard)
-        elif style == "mlp" and style_of(modules[parent_of(name)]).tensor == "moe":
-            if sharded:  # shared experts: the MoE layer around them has only the local tokens
-                wrappers[name] = _between(all_gather, reduce_scatter)
         elif sharded:
-            wrappers[name] = _between(enter, leave)
-        elif style == "mlp" and not sequence_parallel:
-            wrappers[name] = on_token_shard
-        elif sequence_parallel and (style == "mixer" or name in replicated_norms):
-            wrappers[name] = _between(all_gather, local_chunk)
+            wrappers[name], has_token_shard[name] = _between(enter, leave), False
+        elif style == "mixer" or name in replicated_norms:
+            has_token_shard[name] = False
+            if given_shard:
+                wrappers[name] = _between(all_gather, local_chunk)
+        elif style in ("moe", "mlp"):
+            has_token_shard[name] = True
+            around = None if given_shard else _between(local_chunk, all_gather)
+            if style == "moe":
+                wrappers[name] = _with_local_context(axis, around)
+            elif around is not None:
+                wrappers[name] = around
     return wrappers

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, NamedTuple, get_args
 from annotated_types import Ge, Le
 from pydantic import TypeAdapter, ValidationError
 
-from meshmoe.trainer.config.fields import DeviceType, Precision
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.errors import UserError
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send"]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import Kind, actions, in_dependency_order
+from meshmoe.trainer.parallel.pipeline.schedules import Kind, compute_order, in_dependency_order
 
 _MOST_SIMULATED = 1000  # actions: a search times thousands of layouts
 
@@ -29,7 +29,7 @@ def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
     local_stages = len(stages.layer_counts) // stages.ranks
     done = {kind: [0] * local_stages for kind in "FBW"}
     finished = done["W" if stages.splits_backward else "B"]
-    for kind, stage in actions(stages, count, rank):
+    for kind, stage in compute_order(stages, count, rank):
         yield Moment(kind, stage, tuple(done["F"]), tuple(done["B"]), tuple(finished))
         done[kind][stage] += 1
 
@@ -74,7 +74,7 @@ def consecutive_wgrads(stages: Stages, count: int, rank: int) -> list[int]:
     """
     local_stages = len(stages.layer_counts) // stages.ranks
     latest, times = ["W"] * local_stages, [0] * local_stages
-    for kind, stage in actions(stages, count - _steady_micro_batches(stages, count), rank):
+    for kind, stage in compute_order(stages, count - _steady_micro_batches(stages, count), rank):
         if kind == "W" and latest[stage] == "W":
             times[stage] += 1
         if kind != "F":
@@ -121,5 +121,5 @@ def simulated_bubble(stages: Stages, count: int, by_stage: Sequence[Seconds]) ->
         free[rank] = max(free[rank], ends[source]) + by_stage[stage][kind]
         ends.append(free[rank])
     for stage, seconds in enumerate(by_stage):
-        busy[stages.home(stage)] += count * sum(seconds)
+        busy[stages.rank_of(stage)] += count * sum(seconds)
     return max(free) - max(busy)

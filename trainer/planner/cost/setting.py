@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.planner.cost.machine import OVERHEADS, Machine
@@ -189,9 +189,9 @@ class Workload:
         for index, span in enumerate(spans):
             groups = itertools.groupby(layers[span.layers.start : span.layers.stop])
             runs = tuple((layer, len(list(run))) for layer, run in groups)
-            rank, adjacent = plan.home(index), {index - 1, index + 1} - {-1, len(spans)}
-            remote = sum(plan.home(other) != rank for other in adjacent)
-            sends = not span.first and plan.home(index - 1) != rank
+            rank, adjacent = plan.rank_of(index), {index - 1, index + 1} - {-1, len(spans)}
+            remote = sum(plan.rank_of(other) != rank for other in adjacent)
+            sends = not span.first and plan.rank_of(index - 1) != rank
             stages.append(StageShape(span.first, span.last, runs, remote, sends))
         return stages
 
@@ -204,7 +204,7 @@ class Workload:
         """
         held: list[list[StageShape]] = [[] for _ in range(plan.ranks)]
         for index, stage in enumerate(self.stages(plan, recompute)):
-            held[plan.home(index)].append(stage)
+            held[plan.rank_of(index)].append(stage)
         return {held.index(list(stages)): stages for stages in dict.fromkeys(map(tuple, held))}
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from meshmoe.trainer.config.layout import Line
+from meshmoe.trainer.config.layout import AxisLayout
 from meshmoe.trainer.planner.cost import compute, schedule
 from meshmoe.trainer.planner.cost.compute import Passes
 from meshmoe.trainer.planner.cost.machine import Machine, latency_steps
@@ -29,7 +29,7 @@ class Time(NamedTuple):
         return self.compute + self.recompute + exposed + self.optimizer + self.bubble
 
 
-def ranks_on_a_node(line: Line, machine: Machine) -> int:
+def ranks_on_a_node(line: AxisLayout, machine: Machine) -> int:
     """Count the ranks of an axis's group that share a node. If all do, it needs no network."""
     if machine.nodes == 1 or machine.per_node % (line.size * line.stride) == 0:
         return line.size

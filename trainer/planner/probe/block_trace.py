@@ -18,10 +18,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from meshmoe.models.kernels.rehearsal import imitating
 from meshmoe.trainer import compat
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
-from meshmoe.trainer.engine.step import own_pass
+from meshmoe.trainer.config.plans import FsdpPlanConfig, RecomputePlanConfig
+from meshmoe.trainer.engine.step import local_micro_batch
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
@@ -117,7 +116,7 @@ class _Recording:
 
         with self._stage.resident.in_use(), contextlib.ExitStack() as recording:
             self._add_hooks(self._stage.module.layers[str(self._variant.layer)], recording)
-            _, labels, context = own_pass(model, batch, training=True, router_loss_scale=1.0)
+            _, labels, context = local_micro_batch(model, batch, training=True, aux_loss_scale=1.0)
             with saved_tensors_hooks(self._pack, lambda tensor: tensor):
                 output = self._stage.module(x, context, labels)
             # A scalar stands for the output, which the next block owns and frees.

@@ -9,14 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer import compat
 from meshmoe.trainer.checks.devices import clock, device_name
-from meshmoe.trainer.config.fields import DeviceType, Precision
 from meshmoe.trainer.engine.memory import rank_memory
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
-from meshmoe.trainer.parallel.world import from_first_rank, joined
+from meshmoe.trainer.parallel.world import broadcast_object, init_distributed
 from meshmoe.trainer.planner.cost.machine import (
     COLLECTIVES,
     Calibration,
@@ -121,8 +121,8 @@ def calibrate(device_type: DeviceType, precision: Precision, rank: Rank) -> Cali
     """Measure this rank's speeds. Every rank of the world must call it."""
     if device_type == "cpu":
         keep_freed_memory()
-    with joined(rank, device_type, _TIMEOUT_SECONDS) as device:
-        world, node = rank.world_size, from_first_rank(rank.local_size)
+    with init_distributed(rank, device_type, _TIMEOUT_SECONDS) as device:
+        world, node = rank.world_size, broadcast_object(rank.local_size)
         nodes = [list(range(first, min(world, first + node))) for first in range(0, world, node)]
         rails = [list(range(first, world, node)) for first in range(node)]
         computing = _compute_speeds(device, DTYPES[precision])

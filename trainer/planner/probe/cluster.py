@@ -10,17 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from meshmoe.launch.cpu import usable_cores
 from meshmoe.launch.launcher import rank_from_environment
-from meshmoe.launch.local import usable_cores
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.checks.requirements import hardware
-from meshmoe.trainer.config.cluster import ClusterConfig
-from meshmoe.trainer.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.layout import fewest_ranks, require_multiple
+from meshmoe.trainer.config.parallel import ClusterConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.engine.ranks import run_on_some_ranks
+from meshmoe.trainer.engine.ranks import run_on_n_ranks
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.folder import replace_file
+from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.mfu import peak_of
 from meshmoe.trainer.planner.cost.machine import (
     DEFAULT_SPEEDS,
@@ -127,7 +127,7 @@ def _calibrated(devices: Devices, ranks: int) -> Calibration:
     from meshmoe.trainer.planner.probe.calibrate import calibrate
 
     target = partial(calibrate, devices.device_type, devices.precision)
-    return run_on_some_ranks(target, ranks, devices.device_type, apart=True)
+    return run_on_n_ranks(target, ranks, devices.device_type, isolated=True)
 
 
 def _measured_once(

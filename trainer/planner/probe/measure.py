@@ -10,17 +10,16 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from meshmoe.launch.allocator import keep_freed_memory
+from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
-from meshmoe.trainer.checks.selection import choose_kernels
-from meshmoe.trainer.checks.trials import try_kernels
+from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
-from meshmoe.trainer.engine.memory import explained_out_of_memory
+from meshmoe.trainer.engine.out_of_memory import explaining_out_of_memory
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.parallel.world import from_first_rank, joined, watchdog
+from meshmoe.trainer.parallel.world import broadcast_object, init_distributed, make_watchdog
 from meshmoe.trainer.planner.probe.tracer import Tracer
 
 _WARM_UP, _LEAST_STEPS, _MOST_STEPS, _ENOUGH_SECONDS = 2, 3, 50, 3.0
@@ -34,7 +33,7 @@ class Measured(NamedTuple):
 
 def measure(job: Job) -> Measured:
     """Measure a job in new processes, so that nothing is left of it if it fails."""
-    return run_on_ranks(partial(_on_a_rank, job), job, apart=True)
+    return run_on_ranks(partial(_on_a_rank, job), job, isolated=True)
 
 
 def _on_a_rank(job: Job, rank: Rank) -> Measured:
@@ -42,9 +41,9 @@ def _on_a_rank(job: Job, rank: Rank) -> Measured:
         keep_freed_memory()
     timeout = job.config.parallel.timeout_seconds
     trials = try_kernels(job, rank)
-    with joined(rank, job.device_type, timeout) as device:
+    with init_distributed(rank, job.device_type, timeout) as device:
         job = choose_kernels(job, trials)
-        with watchdog(rank, timeout), explained_out_of_memory(job, device):
+        with make_watchdog(rank, timeout), explaining_out_of_memory(job, device):
             return take_steps(job, device)
 
 
@@ -88,7 +87,7 @@ class Trial:
 def take_steps(job: Job, device: torch.device, seconds: float = _ENOUGH_SECONDS) -> Measured:
     """Time steps for about so many seconds, on ranks that have already joined."""
     trial = Trial(job, device)
-    count = from_first_rank(int(seconds / trial.step()))
+    count = broadcast_object(int(seconds / trial.step()))
     for _ in range(min(max(count, _LEAST_STEPS), _MOST_STEPS - _WARM_UP) - 1):
         trial.step()
     return trial.result()

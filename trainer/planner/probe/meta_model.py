@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from meshmoe.models.build import skeleton
+from meshmoe.models.build import meta_model
 from meshmoe.models.config import Span
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.checks.requirements import check_patterns
@@ -19,16 +19,16 @@ from meshmoe.trainer.planner.cost.profile import ModelParameters, Parameter
 def read_parameters(job: Job) -> ModelParameters:
     """Describe the parameters as the trainer would place them at the job's tensor-parallel size."""
     config = job.config
-    if config.model.has_own_code:
+    if config.model.has_custom_code:
         check_patterns(config)
-    model = skeleton(config.model)
+    model = meta_model(config.model)
     selection = select_modules(model, config)
     # A placement lists only the axes that have several ranks, so give the expert axes two each.
     world_size = 4 * job.layout.world_size
     job = replace(job, layout=replace(job.layout, world_size=world_size, expert=2, expert_tensor=2))
 
     def parameters_of(layers: range, *, first: bool, last: bool) -> list[Parameter]:
-        return _describe(skeleton(config.model, Span(layers, first, last)), job, selection)
+        return _describe(meta_model(config.model, Span(layers, first, last)), job, selection)
 
     signatures = [_signature(layer, int(n), selection) for n, layer in model.layers.items()]
     kinds = list(dict.fromkeys(signatures))
@@ -49,9 +49,9 @@ def _describe(part: nn.Module, job: Job, selection: Selection) -> list[Parameter
         Parameter(
             shape=(placement.rows, *placement.shape[1:]),
             axes=specs[name].axes,
-            splits=placement.cuts,
-            replicated_over=placement.alike_over,
-            in_expert_unit=any(axis == "expert" for _, axis in placement.cuts),
+            splits=placement.sharded_dims,
+            replicated_over=placement.tensor_replicated_over,
+            in_expert_unit=any(axis == "expert" for _, axis in placement.sharded_dims),
             trainable=not is_within(name, selection.frozen),
             optimizer_states=len(state_names(specs[name], optimizer)),
             uses_muon=rule_for(specs[name], optimizer) == "muon",

@@ -27,19 +27,17 @@ from pydantic import TypeAdapter
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.cache import cache_folder
-from meshmoe.trainer.config.ep_plan import EpPlanConfig
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.layout import Layout
-from meshmoe.trainer.config.optimizer import OptimizerConfig
+from meshmoe.trainer.config.layout import Layout, with_replicated_heads
 from meshmoe.trainer.config.parallel import ParallelConfig
+from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.train import TrainConfig
+from meshmoe.trainer.config.train import OptimizerConfig, TrainConfig
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.metrics.folder import replace_file
+from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.profile import BlockTrace, ModelParameters, Variant
-from meshmoe.trainer.planner.search.space import with_replicated_heads
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ def typical_document_length(config: RunConfig, corpus: Corpus | None) -> int | N
         return None
     assert config.model.vocab_size is not None
     count = min(64, max(_LEAST_SAMPLED_ROWS, _SAMPLED_TOKENS // length))
-    rows = corpus.train.drawn(np.arange(count), config.seed, config.model.vocab_size)
+    rows = corpus.train.draw(np.arange(count), config.seed, config.model.vocab_size)
     starts = rows.starts[:, :length].copy()
     starts[:, 0] = True
     lengths = np.diff(np.flatnonzero(starts), append=starts.size)
@@ -105,7 +103,9 @@ class Profiler:
         """
 
         def replicas(size: int) -> int:
-            return with_replicated_heads(Layout(tensor=tensor * size), self._config.model).twins
+            return with_replicated_heads(
+                Layout(tensor=tensor * size), self._config.model
+            ).kv_replicas
 
         return next(size for size in divisors(ulysses)[1:] if replicas(size) == replicas(ulysses))
 
@@ -123,11 +123,11 @@ class Profiler:
         try:
             return trace(self._config)
         except TraceError as error:
-            if not self._config.model.has_own_code:
+            if not self._config.model.has_custom_code:
                 raise
             # Code that reads a tensor's values trains well enough, so it must not stop a plan.
             train = replace(self._config.train, freeze=[])
-            model = self._config.model.without_own_code()
+            model = self._config.model.without_custom_code()
             default = RunConfig(model=model, train=train, parallel=self._config.parallel)
             return replace(trace(default), failure=str(error))
 
@@ -220,7 +220,7 @@ def _user_source_hash(model: ModelConfig) -> str | None:
     That is every imported module from a `_target_`'s package, and from outside meshmoe and the
     installed libraries: the class may take its layers from a neighbouring file.
     """
-    if not model.has_own_code:
+    if not model.has_custom_code:
         return ""
     from meshmoe.trainer.checks.requirements import check_patterns
 

@@ -13,11 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshmoe.models.attention.documents import Documents
+from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.config import KernelsConfig, MoEConfig
 from meshmoe.models.kernels.rehearsal import evenly, imitating
-from meshmoe.models.moe import choice
-from meshmoe.models.moe.experts import Dispatcher, Experts
+from meshmoe.models.moe import top_k
+from meshmoe.models.moe.dispatcher import Dispatcher
+from meshmoe.models.moe.layer import Experts
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
@@ -25,8 +26,8 @@ from meshmoe.trainer.engine.build import build_stepper
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
-from meshmoe.trainer.parallel.expert.expert_tensor import ByWidth
-from meshmoe.trainer.parallel.expert.routes import pairs_by_rank
+from meshmoe.trainer.parallel.expert.expert_tensor import ExpertTensorParallel
+from meshmoe.trainer.parallel.expert.routing import pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.planner.probe.replay import Replay
@@ -77,17 +78,17 @@ class _BalancedAllGather(AllGather):
 def sampled_ranks_per_token(moe: MoEConfig, ranks: int) -> float:
     """Return how many expert ranks a token visits on average, if the router favours no expert."""
     if moe.router.force_balance:
-        ids = choice.in_turn(torch.arange(moe.num_experts), moe)
+        ids = top_k.round_robin(torch.arange(moe.num_experts), moe)
     else:
         random = torch.Generator().manual_seed(0)
         scores = torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random)
-        ids = choice.top_experts(scores, moe)
+        ids = top_k.top_experts(scores, moe)
     return float(pairs_by_rank(ids, moe.num_experts // ranks, ranks).count_nonzero() / len(ids))
 
 
 def with_balanced_counts(dispatcher: Dispatcher, ranks_per_token: float) -> Dispatcher:
     """Return the same dispatcher, which assumes balanced counts where it would read real ones."""
-    if isinstance(dispatcher, ByWidth):
+    if isinstance(dispatcher, ExpertTensorParallel):
         return replace(dispatcher, inner=with_balanced_counts(dispatcher.inner, ranks_per_token))
     if isinstance(dispatcher, AllToAll):
         return _BalancedAllToAll(dispatcher.axis, dispatcher.chunks, ranks_per_token)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, Runner, stream_dtype
-from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
+from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, StageRunner, hidden_dtype
+from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.parallel.pipeline.stage import Stage, StepWork
 from meshmoe.trainer.parallel.plans import Selection
 from meshmoe.trainer.planner.cost.machine import COLLECTIVES
@@ -105,7 +105,7 @@ class Replay(Pipeline):
         selection: Selection,
     ) -> None:
         self._tracer, self._stages, self._job = tracer, stages, job
-        self._dtype, self._rank = stream_dtype(job, selection), meshes["pipeline"].rank
+        self._dtype, self._rank = hidden_dtype(job, selection), meshes["pipeline"].rank
         length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
         if selection.tensor.sequence:
             length //= job.layout.tensor
@@ -122,20 +122,20 @@ class Replay(Pipeline):
             for collective in COLLECTIVES:
                 tracer.sent[collective] += trace.untraced_bytes_sent(collective, count, consecutive)
             adjacent = {stage.index - 1, stage.index + 1} - {-1, len(plan.layer_counts)}
-            remote = sum(plan.home(other) != self._rank for other in adjacent)
+            remote = sum(plan.rank_of(other) != self._rank for other in adjacent)
             tracer.sent["send"] += count * remote * self._message_bytes
         levels = (self._level(traces, moment) for moment in moments(plan, count, self._rank))
         tracer.peak = max(peak, held + max(levels))
 
     def _level(self, traces: list[_StageTrace], moment: Moment) -> int:
         plan, count = self._job.stages, self._job.micro_batches
-        total = most_waiting(plan, count) * self._message_bytes
+        total = max_pending_receives(plan, count) * self._message_bytes
         for index, (stage, trace) in enumerate(zip(self._stages, traces, strict=True)):
             counts = _Counts(
                 moment.forwards[index], moment.backwards[index], moment.finished[index]
             )
             total += trace.level(counts, moment.kind if index == moment.stage else None, count)
-            if counts.backwards and stage.index and plan.home(stage.index - 1) != self._rank:
+            if counts.backwards and stage.index and plan.rank_of(stage.index - 1) != self._rank:
                 total += self._message_bytes  # the latest gradient that it has sent
         return total
 
@@ -146,9 +146,11 @@ class Replay(Pipeline):
     def _trace_alone(self, stage: Stage, work: StepWork) -> _StageTrace:
         tracer, defers_wgrad = self._tracer, self._job.stages.splits_backward
         script = _SCRIPT_WITH_DEFERRED_WGRAD if defers_wgrad else _SCRIPT
-        runner = Runner(stage, self._dtype)
+        runner = StageRunner(stage, self._dtype)
         runner.begin(
-            work._replace(micro_batches=script.count("F"), make_pass=lambda _: work.make_pass(0))
+            work._replace(
+                micro_batches=script.count("F"), make_micro_batch=lambda _: work.make_micro_batch(0)
+            )
         )
         outputs: deque[Tensor] = deque()
         wgrads: deque[Callable[[], None]] = deque()

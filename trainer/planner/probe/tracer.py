@@ -58,7 +58,7 @@ def _collective_call(func: Any, args: tuple[Any, ...]) -> Call | None:
     if func.namespace != "c10d" or func.name() not in _OPERATORS:
         return None
     collective, group, buffer = _OPERATORS[func.name()]
-    return Call(collective, compat.group_of(args[group]), _bytes_in(args[buffer]))
+    return Call(collective, compat.unbox_process_group(args[group]), _bytes_in(args[buffer]))
 
 
 def _bytes_sent(call: Call, args: tuple[Any, ...]) -> float:
@@ -82,7 +82,7 @@ class Tracer(compat.DispatchMode):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # with more, the CPU kernels hand work to unwatched threads
         try:
-            with compat.told_of_resizes(self._resized), self:
+            with compat.on_storage_resize(self._resized), self:
                 yield self
         finally:
             torch.set_num_threads(threads)

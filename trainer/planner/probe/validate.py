@@ -15,6 +15,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import to_plain, to_yaml
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.cost.limits import unmodelled
@@ -49,7 +50,9 @@ def rehearsed(estimate: Estimate) -> dict[str, Any]:
     job, document_length = job_of(estimate), estimate.setting.workload.profile.document_length
     check_patterns(job.config)
     # A user's layers may differ in ways that the meta model does not show.
-    ranks = range(job.layout.pipeline) if job.config.model.has_own_code else estimate.setting.ranks
+    ranks = (
+        range(job.layout.pipeline) if job.config.model.has_custom_code else estimate.setting.ranks
+    )
     traces = []
     for rank in ranks:
         logger.info("Tracing rank %d of %d.", rank * job.layout.stage, job.layout.world_size)
@@ -129,16 +132,16 @@ def measured(
 
 def _measure_and_record(job: Job, folder: Path) -> "Measured | str":
     """Return the job's measurement or its error, and write that to the folder with its config."""
-    from meshmoe.trainer.engine.memory import require_room
+    from meshmoe.trainer.engine.out_of_memory import require_host_memory
     from meshmoe.trainer.planner.probe.measure import measure
 
     result: Measured | str
     try:
-        require_room(job, job.layout.world_size)
+        require_host_memory(job, job.layout.world_size)
         result = measure(job)
     except (RankFailure, UserError) as error:
         result = str(error)
-    with run_folder.writing_to(folder):
+    with writing_to(folder):
         config = to_yaml(to_plain(replace(job.resolved_config(), run_dir=None)))
         (folder / run_folder.CONFIG).write_text(config)
         if isinstance(result, str):

@@ -7,7 +7,7 @@ from typing import get_args
 
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.config.schema import by_key, to_plain
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError, listed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshmoe.trainer.config.layout import KEYS, Sizes
 from meshmoe.trainer.config.parallel import Searched
-from meshmoe.trainer.config.recompute_plan import RecomputePlanConfig
+from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 

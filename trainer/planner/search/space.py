@@ -8,22 +8,23 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, get_args
 
-from meshmoe.models.config import ModelConfig, divisors
-from meshmoe.trainer.config.cuts import require_heads, require_length
-from meshmoe.trainer.config.fsdp_plan import FsdpPlanConfig
+from meshmoe.models.config import divisors
 from meshmoe.trainer.config.layout import (
     Layout,
     Sizes,
     require_divides,
+    require_heads,
+    require_length,
     resolve_layout,
     resolve_micro_batch,
+    with_replicated_heads,
 )
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.stages import ScheduleName, Stages, deal_layers, plan_stages
+from meshmoe.trainer.config.stages import ScheduleName, Stages, distribute_layers, plan_stages
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
@@ -36,11 +37,6 @@ def asks_for_a_pipeline(parallel: ParallelConfig) -> bool:
     """Return whether the config names a schedule or stages, which only a pipeline has."""
     several = (parallel.virtual_pipeline_size or 1) > 1 or parallel.layers_per_virtual_stage
     return bool(parallel.pipeline_schedule != "auto" or several or parallel.layers_per_stage)
-
-
-def with_replicated_heads(layout: Layout, model: ModelConfig) -> Layout:
-    """Complete a layout as a run's preflight does, for more tensor ranks than key-value heads."""
-    return replace(layout, twins=layout.tensor // math.gcd(layout.tensor, model.key_value_heads))
 
 
 class Space:
@@ -118,7 +114,7 @@ class Space:
             shapes = [(*chosen, option) for chosen in shapes for option in self.options(chosen)]
         for stages, ranks_per_sequence in {(chosen[4], math.prod(chosen[:4])) for chosen in shapes}:
             step = self.world_size // ranks_per_sequence * (train.micro_batch_size or 1)
-            near, most = train.global_batch_size // step, stages.least_micro_batches + stages.ranks
+            near, most = train.global_batch_size // step, stages.min_micro_batches + stages.ranks
             counts = range(max(1, near - most), near + most + 1)
             found |= {count * step for count in counts if stages.takes(count)}
         if train.global_batch_size in found:
@@ -185,7 +181,7 @@ class Space:
             schedule, local, light = option
             spread = counts
             if local and not (each or counts) and ranks * local <= layers + 2:
-                spread = deal_layers(layers, stages := ranks * local)
+                spread = distribute_layers(layers, stages := ranks * local)
                 if light and spread[-1] and max(spread[:-1]) > min(spread[:-1]):
                     spread[max(n for n in range(stages - 1) if spread[n] < max(spread))] += 1
                     spread[-1] -= 1

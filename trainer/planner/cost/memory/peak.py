@@ -4,8 +4,8 @@ import functools
 import math
 from typing import NamedTuple
 
-from meshmoe.trainer.config.optimizer import MUON_ELEMENTS
-from meshmoe.trainer.parallel.pipeline.schedules import most_waiting
+from meshmoe.trainer.config.train import MUON_ELEMENTS
+from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.planner.cost.memory.buffers import Bytes, Margin
 from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
 from meshmoe.trainer.planner.cost.memory.stage import StageBytes, Term
@@ -60,7 +60,7 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     kinds = count_layers(stage for stages in setting.ranks.values() for stage in stages)
     layers = {layer: LayerBytes(setting, layer, margin) for layer in kinds}
     stage_bytes = functools.cache(lambda stage: StageBytes(setting, stage, layers, margin))
-    received = Bytes(pipeline=most_waiting(plan, count) * setting.hidden_bytes)
+    received = Bytes(pipeline=max_pending_receives(plan, count) * setting.hidden_bytes)
     received_term = Term(received, received.pipeline), 1
 
     largest: list[tuple[Term, int]] = []
