@@ -51,6 +51,7 @@ def test_importing_meshmoe_loads_no_heavy_library():
     assert "meshmoe" in loaded and not loaded & {"torch", "numpy", "hydra", "pydantic", "rich"}
 
 
+@pytest.mark.slow
 def test_the_api_beside_a_users_modules_named_like_our_folders():
     for name in ("models", "trainer", "launch", "conf"):
         Path(f"{name}.py").write_text("MINE = True")
@@ -60,6 +61,7 @@ def test_the_api_beside_a_users_modules_named_like_our_folders():
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.slow
 def test_targets_in_packages_named_like_our_folders_reach_the_ranks():
     Path("models").mkdir()  # a namespace package: it has no __init__.py
     Path("models/router.py").write_text(ROUTER)
@@ -76,6 +78,7 @@ def test_a_package_that_shadows_the_users_is_named():
         small_job("model.moe.router._target_=json.router.Mine")
 
 
+@pytest.mark.slow
 def test_a_class_from_stdin_learns_on_two_ranks_what_it_learns_from_a_file():
     """As in a notebook, there is no file from which the ranks could import it."""
     settings = [*SMALL, EP2, "run_dir=run", "model.moe.router._target_=__main__.Mine"]
@@ -118,6 +121,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_basic_config_gets_each_record_of_the_ranks_once():
     Path("script.py").write_text(SCRIPT)
     settings = *SMALL, EP2, "model.moe.router._target_=__main__.Mine"
@@ -128,6 +132,7 @@ def test_a_scripts_basic_config_gets_each_record_of_the_ranks_once():
         assert result.stdout.count(f"|'{text}") + result.stdout.count(f'|"{text}') == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel=fsdp", EP2])
 def test_the_level_warning_leaves_only_warnings_and_a_complete_train_log(layout, capfd, caplog):
     overflowing = "precision=fp16 model.moe.z_loss_weight=1e3"
@@ -155,6 +160,7 @@ logger.info("filed")
     assert Path("mine.log").read_text() == "filed\n"
 
 
+@pytest.mark.slow
 def test_ranks_print_to_a_replaced_stdout_as_in_a_notebook(capsys):
     small_run(EP2)
     assert capsys.readouterr().out.count("step 3/3") == 1

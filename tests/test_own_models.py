@@ -25,6 +25,7 @@ ROUTER = "model.moe.router._target_=examples.cosine_router.CosineRouter"
 MODEL = "model._target_=examples.parallel_model.ParallelModel"
 
 
+@pytest.mark.slow
 def test_both_examples_verify_from_the_working_folder():
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     command = Path(sys.executable).with_name("meshmoe"), "verify", "--config-dir", "conf"
@@ -32,6 +33,7 @@ def test_both_examples_verify_from_the_working_folder():
     assert result.returncode == 0 and "router/confidence" in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -43,6 +45,7 @@ def test_a_users_classes_learn_what_one_process_learns(ranks, overrides):
     assert_matches_reference(ranks, 4, overrides)
 
 
+@pytest.mark.slow
 def test_a_routers_parameter_state_loss_and_metric_are_trained_saved_and_logged():
     settings = ROUTER, MODEL, "model.moe.router.sharpness=3 model.gain=0.25"
     rows = run("whole", *settings)
@@ -257,6 +260,7 @@ def test_a_module_that_mixes_tokens_is_never_given_a_shard_of_them(overrides, me
         small_job(overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

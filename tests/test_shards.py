@@ -129,6 +129,7 @@ def test_a_mistake_is_named(message):
         MISTAKES[message]()
 
 
+@pytest.mark.slow
 def test_mistakes_are_caught_under_python_o():
     script = f"import {__name__} as t; [t.test_a_mistake_is_named(m) for m in t.MISTAKES]; print(1)"
     result = shell(sys.executable, "-O", "-c", script, cwd=ROOT)

@@ -13,6 +13,7 @@ from benchmarks.gpu_check.runner import Part, Runner, Stage
 from tests.helpers import ROOT, shell
 
 
+@pytest.mark.slow
 def test_a_failure_a_crash_a_hang_and_a_missing_package_each_cost_one_part():
     scripts = {
         "fails": "print('so far'); raise ValueError('a | b')",
@@ -39,6 +40,7 @@ def test_a_failure_a_crash_a_hang_and_a_missing_package_each_cost_one_part():
     assert text.startswith("# gpu-check: fails, crashes, hangs, lacks did not pass")
 
 
+@pytest.mark.slow
 def test_the_command_times_a_layer_and_profiles_a_step():
     arguments = f"ARGS=--small --parts layer,profile --out {Path('out').absolute()}"
     done = shell(

@@ -38,7 +38,7 @@ def learn(job, device=None, arch="sm90"):
         cached.cache_clear()
     run = build(job, device or torch.device("cuda", torch.cuda.current_device()))
     outcomes, model = [result.outcome for result in train(run)], run.stepper.model
-    held_out = evaluate(model, run.loader, run.corpus, 1)["eval_loss"]
+    held_out = evaluate(run.stepper, run.loader, run.corpus, 1)["eval_loss"]
     generate_sharded(model, [1, 2], count=1, window=16, vocabulary=256, seed=0, seconds=1)
     return [*(one.totals.loss for one in outcomes), held_out], [one.grad_norm for one in outcomes]
 

@@ -27,6 +27,7 @@ def checkpoint(*command):
     assert main(words(*map(str, command))) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", ["", "--tp 2 --ep 3 --zero 5", "--tp 4", "--zero 40"])
 def test_split_then_merge_gives_the_same_checkpoint(uninterrupted, sizes):
     source = step_folder(uninterrupted(EP4)[0], 3)

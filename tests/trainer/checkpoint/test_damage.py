@@ -36,6 +36,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [DATA, "state.json", "tensors.json", "manifest.json"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_the_last_good_checkpoint_is_used_with_a_warning(uninterrupted, capsys, damage, name):

@@ -37,6 +37,7 @@ EP4 = "parallel=ep4_fsdp"
 FIXTURE = Path(__file__).parent / "format_1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -85,6 +86,7 @@ def test_another_layout_resumes_within_1e_5(uninterrupted, layout, capfd):
 PADDED_AND_TIED = "model.vocab_size=301 model.tie_embeddings=true"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     ["parallel=ulysses2_ep2_fsdp", "", "parallel=tp2_etp2_fsdp parallel.tensor_parallel_size=4"],
@@ -139,6 +141,7 @@ def experts_are_in_place(job, folder):
     return [bool((tensor == numbers).all()) for tensor, numbers in expert_tensors(live)]
 
 
+@pytest.mark.slow
 def test_expert_indices_are_global(ranks, tmp_path):
     ranks(2, save_numbered_experts, small_job("parallel=ep2_fsdp"), tmp_path)
     stored = tensors(tmp_path)["optimizer/layers.1.moe.experts.w_out/exp_avg_sq"]
@@ -216,6 +219,7 @@ def test_moved_data_is_the_same_and_a_branch_reads_other_data_from_its_start(num
     assert seen[::24] == [0, 24, 1]
 
 
+@pytest.mark.slow
 def test_a_branched_decay_matches_a_run_planned_with_that_decay(uninterrupted, capsys):
     trunk, _ = uninterrupted("schedule=constant")
     decay = "schedule=wsd schedule.decay_steps=4 train.steps=7"

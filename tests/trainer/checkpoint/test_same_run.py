@@ -38,6 +38,7 @@ def test_every_key_has_a_rule_and_a_new_one_cannot_do_without():
         resume_rules(make_dataclass("Run", [("section", Section)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -93,6 +94,7 @@ def test_steps_already_trained_cannot_be_skipped():
         small_run("run_dir=run train.steps=6 data.skip_steps=[[2,4]]")
 
 
+@pytest.mark.slow
 def test_a_sweep_at_another_rate_is_refused_and_ranks_nothing(capfd):
     sweep = ["train", "-m", *SMALL, "run_dir=sweep", "seed=1,2"]
     assert main([*sweep, "optimizer.lr=0.01"]) == 0
@@ -115,6 +117,7 @@ def test_a_branch_inherits_the_model_the_seed_and_for_the_same_optimizer_the_rat
     assert compose("checkpoint.resume_from=run optimizer=sgd").optimizer.lr == 0.5
 
 
+@pytest.mark.slow
 def test_the_way_to_branch_works_as_typed_beside_init_from():
     small_run("run_dir=first")
     command = "checkpoint.init_from=first run_dir=second"
@@ -133,6 +136,7 @@ def test_a_key_that_the_command_leaves_out_keeps_the_runs_value(capsys):
     assert "as in the checkpoint" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "later", "kept"),
     [
@@ -182,6 +186,7 @@ def planted_checkpoint(**model):
     shutil.copytree(folder, step_folder("run", 3))
 
 
+@pytest.mark.slow
 def test_only_code_that_the_user_names_runs(capsys):
     planted_checkpoint()
     train_from = f"train {' '.join(SMALL)} train.steps=4"
@@ -203,6 +208,7 @@ def test_only_code_that_the_user_names_runs(capsys):
     assert main(words(train_from, named)) == 0 and Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_checkpoints_text_stays_text_in_the_config_that_a_run_writes(monkeypatch, capsys):
     monkeypatch.setenv("SECRET", "hidden")
     text = r"a\${oc.env:SECRET} ${oc.env:SECRET}"

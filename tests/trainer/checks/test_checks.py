@@ -21,6 +21,7 @@ from tests.trainer.checks.tasks import hang, imported_files
 EXPERTS = ExpertsCase(tokens=2048, hidden=32, width=16, local_experts=6, top_k=2, load="uneven")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_kernels_are_within_their_bounds_which_are_not_slack(precision):
     checks, _ = suite.kernel_checks("cpu", precision)
@@ -105,6 +106,7 @@ def test_a_case_is_halved_until_its_reference_fits(monkeypatch):
     assert seen == [(160, 8), (80, 4), (40, 2), (40, 2)]
 
 
+@pytest.mark.slow
 def test_a_worker_outlives_an_error_and_a_stop_signal_and_is_ended_after_a_hang():
     with Worker(Rank(), "cpu") as worker:
         failed = worker.run(KernelCheck(EXPERTS, "absent", "fp32"), 60)
@@ -117,6 +119,7 @@ def test_a_worker_outlives_an_error_and_a_stop_signal_and_is_ended_after_a_hang(
         assert process.poll() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_worker_imports_its_parents_meshmoe_and_a_users_target(monkeypatch):
     for folder in (Path("meshmoe"), Path("other/meshmoe")):
         folder.mkdir(parents=True)

@@ -91,11 +91,11 @@ REFUSALS = {
     "fsdp_plan.hook_modules=[*.attention]": "encloses no FSDP unit",
     "fsdp_plan=sublayers model.tie_embeddings=true": "Take 'embed' out",
     "ep_plan.apply_modules=[*.attention]": "matches no module that holds experts",
-    "parallel=ep2_fsdp ep_plan.apply_modules=[]": "would spread nothing",
+    "parallel=ep2_fsdp ep_plan.apply_modules=[]": "would shard nothing",
     "ep_plan.apply_modules=[layers.0] ep_plan.apply_efsdp_modules=[layers.1]": "efsdp_modules: the",
     "recompute_plan.apply_modules=[layers.{2-5}]": "recompute_plan.apply_modules: the pattern",
     "recompute_plan=full recompute_plan.num_layers=3": "more than model.num_layers=2",
-    "recompute_plan.apply_modules=[*.moe] recompute_plan.num_layers=2": "groups whole layers",
+    "recompute_plan.apply_modules=[*.moe] recompute_plan.num_layers=2": "groups entire layers",
     "recompute_plan.apply_modules=[layers.1] recompute_plan.method=block": "nothing in the block",
     "recompute_plan=selective recompute_plan.apply_modules=[*.experts]": "finds no norm",
     "recompute_plan=selective recompute_plan.num_layers=2": "has no groups",
@@ -161,6 +161,7 @@ def files():
     Path("cut.npy").write_bytes(Path("ids.npy").read_bytes()[:4000])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("overrides", "message"), REFUSALS.items(), ids=REFUSALS)
 def test_refused_before_any_rank_starts(overrides, message, monkeypatch):
     monkeypatch.setattr(attempt, "supervise", lambda *_: pytest.fail("ranks were started"))
@@ -179,6 +180,7 @@ def test_too_few_gpus_are_refused(monkeypatch):
             small_job("device=auto", overrides)
 
 
+@pytest.mark.slow
 def test_a_refusal_is_shown_once_with_no_traceback():
     result = shell(*TRAIN, "device=cpu", "parallel=ep8_fsdp", "train.global_batch_size=12")
     assert (result.returncode, result.stdout) == (1, "")

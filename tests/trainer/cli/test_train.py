@@ -23,6 +23,7 @@ from tests.helpers import CPU, SMALL, TRAIN, column, read_metrics, shell, small_
 from tests.models.helpers import context_for
 
 
+@pytest.mark.slow
 def test_the_headline_command_learns():
     result = shell(*TRAIN, "parallel=ep8_fsdp", "device=cpu", "train.steps=20")
     assert (result.returncode, result.stderr) == (0, "")
@@ -80,6 +81,7 @@ def test_logged_losses_are_cross_entropy_on_the_documented_samples():
     assert row["eval_loss/other"] == loss(ids[:200])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bit_runs_follow_the_fp32_one(precision):
     exact = small_run("optimizer=sgd optimizer.lr=0.3")
@@ -89,6 +91,7 @@ def test_16_bit_runs_follow_the_fp32_one(precision):
     assert rows[0].get("loss_scale") == (2**16 if precision == "fp16" else None)
 
 
+@pytest.mark.slow
 def test_fp16_overflow_lowers_the_scale_and_is_not_a_failure(capsys):
     rows = small_run(
         "precision=fp16 model.moe.z_loss_weight=1e3 train.steps=16 train.max_skipped_steps=1"
@@ -108,6 +111,7 @@ def test_a_loss_that_stays_non_finite_stops_the_run(capsys):
     assert capsys.readouterr().out.count("skipped its update") == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     controller, terminal = pty.openpty()
     env = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
@@ -137,6 +141,7 @@ def wandb_records(file):
             record = b""
 
 
+@pytest.mark.slow
 def test_wandb_gets_one_run_for_each_job():
     logger = "project=p", "entity=e", "tags=[a,b]", "name=n"
     sweep = "-m", "parallel=fsdp,ep2_fsdp", "run_dir=sweep"

@@ -33,6 +33,7 @@ LOADING = "pretrained", "qwen3_30b_sft"
 PRESETS = [file for file in sorted(reference.PRESETS.glob("*/*.yaml")) if file.stem not in LOADING]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", PRESETS, ids=lambda f: f.stem)
 def test_every_preset_composes(file):
     required = ""
@@ -80,6 +81,7 @@ def test_a_users_preset_joins_a_group_with_flags_between_overrides():
     assert (config.seed, config.model.num_layers, config.model.hidden_size) == (3, 9, 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [
@@ -100,6 +102,7 @@ def test_a_yaml_file_means_the_same_however_it_was_saved(saved):
         assert compose("--config-dir mine", choice) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -136,6 +139,7 @@ def test_a_preset_that_a_packaged_one_would_shadow_is_an_error():
         compose("--config-dir mine model=bench")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", ["experiment=x", "--config-name recipe"])
 def test_a_preset_that_a_recipe_would_override_is_an_error(choice):
     recipe = "# @package _global_\nparallel:\n  expert_parallel_size: 4\noptimizer:\n  lr: 0.5\n"
@@ -150,6 +154,7 @@ def test_a_preset_that_a_recipe_would_override_is_an_error(choice):
     assert explicit.parallel.expert_parallel_size == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "defaults",
     [
@@ -176,6 +181,7 @@ def test_a_users_router_preset_needs_no_package_line():
     assert compose("--config-dir mine router=x").model.moe.router.scale == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--help"], ["--cfg", "job"]])
 def test_help_and_cfg_answer_without_torch(flags):
     result = shell(sys.executable, "-X", "importtime", TRAIN[1], "parallel=ep8_fsdp", *flags)
@@ -185,6 +191,7 @@ def test_help_and_cfg_answer_without_torch(flags):
         assert yaml.safe_load(result.stdout)["seed"] == 0
 
 
+@pytest.mark.slow
 def test_cfg_escapes_what_the_terminals_encoding_lacks(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     result = shell(*TRAIN, "run_dir=café", "--cfg", "job", "-p", "run_dir")

@@ -35,6 +35,7 @@ def capped():
     resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", PAST_A_LIMIT, ids=lambda command: command[:60])
 def test_it_is_refused_within_5_seconds_and_4_gb(command):
     for name, text in FILES.items():
@@ -45,6 +46,7 @@ def test_it_is_refused_within_5_seconds_and_4_gb(command):
     assert "limit" in result.stderr or "≤" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -70,6 +72,7 @@ def test_a_url_is_refused(command, capsys):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["partition", "name", "gpu_type", "additional_parameters.comment"])
 def test_a_launchers_setting_cannot_leave_its_line(key, capsys):
     settings = "hydra/launcher=slurm", "hydra.launcher.dry_run=true"

@@ -351,6 +351,7 @@ def test_every_key_has_a_case():
     assert sorted([*OBSERVER_OF, *MAKES_A_RUN_POSSIBLE, *NEEDS_EQUIPMENT]) == sorted(key_types())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", OBSERVER_OF)
 def test_key_has_an_effect(key, observe):
     observer = OBSERVER_OF[key]
@@ -363,6 +364,7 @@ def test_key_is_refused_alone(key):
         small_run(f"{key}={REFUSED_ALONE[key]}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", MAKES_A_RUN_POSSIBLE)
 def test_key_makes_a_run_possible(key, observe):
     settings, value = MAKES_A_RUN_POSSIBLE[key]
@@ -371,6 +373,7 @@ def test_key_makes_a_run_possible(key, observe):
     assert observe(observers.metrics, f"{settings} {key}={value}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("observer", CASES)
 def test_a_key_that_does_nothing_is_caught(observer, observe):
     """An observer that saw noise, or an echo of the config, would let every key pass."""

@@ -34,6 +34,7 @@ def corpus():
     return Path("out/00000.tokens").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_saves_before_a_damaged_block_and_resumes_once_it_is_restored(corpus):
     overwrite("out/00000.tokens", 20_000, bytes(100))  # its block begins in step 6, on rank 0
     command = *TRAIN, *SMALL, *IN_ORDER.split(), "parallel=ep2_fsdp", "train.steps=9"
@@ -45,6 +46,7 @@ def test_a_run_saves_before_a_damaged_block_and_resumes_once_it_is_restored(corp
     assert column(small_run(IN_ORDER, "train.steps=9"), "step") == list(range(1, 10))
 
 
+@pytest.mark.slow
 def test_damage_in_what_is_evaluated_costs_no_step(corpus):
     overwrite("out/00000.tokens", len(corpus) - 9000, b"\1")
     with pytest.raises(UserError, match=r"(?s)fails its checksum.*Step 2 is saved"):
@@ -61,6 +63,7 @@ def test_a_flipped_bit_in_any_file_is_found(suffix):
         documents("out"), open_prepared("test", Path("out")).loss_mask(0, 5)
 
 
+@pytest.mark.slow
 def test_starting_reads_a_small_part_of_a_corpus(corpus, monkeypatch):
     sizes, pread = [], os.pread
     monkeypatch.setattr(arrays.os, "pread", lambda f, n, at: sizes.append(n) or pread(f, n, at))
@@ -68,6 +71,7 @@ def test_starting_reads_a_small_part_of_a_corpus(corpus, monkeypatch):
     assert 0 < sum(sizes) < 2 * 64 * 3 * arrays.BLOCK_BYTES < len(corpus)  # the probes, twice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["text", "npy", "prepared"])
 @pytest.mark.parametrize("damage", ["truncated", "rewritten"])
 def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monkeypatch):
@@ -140,6 +144,7 @@ def test_tokenising_in_segments_changes_no_id(line, monkeypatch):
         monkeypatch.setattr(text.Text, "_write", None)  # the second time, it is in the cache
 
 
+@pytest.mark.slow
 def test_text_takes_the_same_memory_at_ten_times_the_size():
     make_tokenizer("bpe")
     script = (

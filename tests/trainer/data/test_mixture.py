@@ -42,6 +42,7 @@ def draw_samples(settings, first, count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 12_345, 10**15])
 def test_weights_hold_over_any_window_and_each_source_has_its_own_epochs(first):
     samples = draw_samples(settings := mixture(a=0.55, b=0.3, c=0.15), first, 2000)
@@ -65,6 +66,7 @@ def samples_ahead(job):
     ]
 
 
+@pytest.mark.slow
 def test_resumed_at_another_data_size_it_reads_the_same_samples_in_the_same_order(ranks, tmp_path):
     settings = mixture(a=5, b=1.5, c=0.7), f"run_dir={tmp_path}/run"
     small_run(*settings)
@@ -74,6 +76,7 @@ def test_resumed_at_another_data_size_it_reads_the_same_samples_in_the_same_orde
     assert ahead == draw_samples(settings[0], 3 * 24, 4 * 24)
 
 
+@pytest.mark.slow
 def test_a_changed_mixture_resumes_from_each_count_and_repeats_nothing(ranks, tmp_path, capsys):
     alone = mixture(a=1).replace("data=mixture", "data=tokens").replace("sources.a.path", "path")
     phases = [alone.rpartition(" ")[0], mixture(a=1, c=2), mixture(c=1), mixture(a=5, c=1)]
@@ -92,6 +95,7 @@ def test_a_changed_mixture_resumes_from_each_count_and_repeats_nothing(ranks, tm
     assert "83.3%" in printed and "6.4K tokens to train on, 0.26 epochs" in printed
 
 
+@pytest.mark.slow
 def test_each_source_has_its_own_evaluation_loss():
     settings = "data.eval_fraction=0.2 eval.every=3 optimizer.lr=0"
     row = small_run(mixture(a=3, b=1), settings)[-1]
@@ -107,6 +111,7 @@ def test_sources_as_people_type_them():
     assert (sources["2024"].path, sources["2024"].weight) == ("b", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -70,6 +70,7 @@ def chats_of(lengths):
     return prepare(write_rows("in.jsonl", rows), tokenizer="bpe")
 
 
+@pytest.mark.slow
 def test_a_length_must_fit_the_conversations_unless_too_long_says():
     made, data = chats_of([20] * 150 + [500] * 48 + [900, 20_000]), "data=tokens data.path=out"
     config = compose(data)

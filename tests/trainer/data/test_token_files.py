@@ -81,6 +81,7 @@ def test_flat_ids_of_64_bits():
     assert opened("a.bin").ids(0, 2000).tolist() == IDS.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "other", "message"),
     [

@@ -31,6 +31,7 @@ def failures(report):
     return {name: check for name, check in report["checks"].items() if not check["passed"]}
 
 
+@pytest.mark.slow
 def test_a_healthy_machine_passes_under_torchrun():
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     rendezvous = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
@@ -49,6 +50,7 @@ def test_a_healthy_machine_passes_under_torchrun():
     assert "needs a GPU" in report["skipped"]["attention/flash"]
 
 
+@pytest.mark.slow
 def test_planted_faults_are_each_named_and_the_rest_go_on():
     faults = "wrong forward,wrong backward,crashing loss,slow rank,wrong broadcast"
     result, report = run(*PLANTED, *FLAGS, "precision=fp32", faults=faults)
@@ -67,6 +69,7 @@ def test_planted_faults_are_each_named_and_the_rest_go_on():
     assert f"SLOW    rank 1 ({socket.gethostname()}): a matmul" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_rank_that_the_others_wait_for_is_named():
     result, report = run(*PLANTED, *FLAGS, "--timeout=10", faults="stuck rank")
     ((name, check),) = failures(report).items()
@@ -74,6 +77,7 @@ def test_the_rank_that_the_others_wait_for_is_named():
     assert "ring/GQA" in report["skipped"]
 
 
+@pytest.mark.slow
 def test_an_absent_rank_is_named_and_the_others_check_their_kernels():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

@@ -60,6 +60,7 @@ def waits_of_an_accelerator(job):
     return events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "settings", "splits"),
     [

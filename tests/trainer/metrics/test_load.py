@@ -47,6 +47,7 @@ def test_a_dense_model_has_no_load(capsys):
     assert last["loss"] < first["loss"]
 
 
+@pytest.mark.slow
 def test_a_run_that_collapses_is_warned_once(capsys):
     unbalanced = "model.moe.top_k=1 model.moe.balance_loss_weight=0 model.moe.z_loss_weight=0"
     small_run(unbalanced, "optimizer.lr=0.3 schedule=constant train.steps=80")

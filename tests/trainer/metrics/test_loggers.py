@@ -49,6 +49,7 @@ def wandb_losses(run_id):
     return [losses[step] for step in sorted(losses)], tags
 
 
+@pytest.mark.slow
 def test_wandb_keeps_its_run_after_a_crash_and_starts_another_after_a_rollback():
     def from_step_two(*changes):
         for later in Path("run/checkpoints").glob("step-00000[45]"):
@@ -91,6 +92,7 @@ def test_a_logger_that_hangs_or_dies_holds_nothing_up(number, cause, monkeypatch
     assert not logger._process.is_alive()
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_once():
     Path("script.py").write_text(
         "import meshmoe\n"
@@ -119,6 +121,7 @@ child.join()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["returns", "is killed"])
 def test_a_logger_does_not_outlive_its_rank(ending):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -162,6 +165,7 @@ def a_server(answers):
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answers", "cause"), [(True, "API key"), (False, "cannot be reached")])
 def test_wandb_with_no_key_or_no_network_logs_offline(answers, cause, monkeypatch, capsys):
     for name in ("WANDB_MODE", "WANDB_API_KEY", "NETRC"):

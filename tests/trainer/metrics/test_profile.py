@@ -22,6 +22,7 @@ def events(trace):
     return json.loads(trace.read_text())["traceEvents"]
 
 
+@pytest.mark.slow
 def test_each_rank_writes_a_trace_and_the_breakdown_is_printed():
     small_run("run_dir=run parallel=ep2_fsdp train.steps=4 profile.step_start=2 profile.step_end=3")
     for rank in (0, 1):
@@ -68,6 +69,7 @@ def trace_contents(settings):
     return {name for name, test in tests.items() if any(map(test, found))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

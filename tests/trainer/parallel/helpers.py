@@ -71,7 +71,7 @@ def train_and_report(job, evaluating=False):
         totals = result.outcome.totals
         seen.append((totals.loss, totals.balance_loss, totals.z_loss, totals.load.counts.tolist()))
         if evaluating:
-            losses = evaluate(model, run.loader, run.corpus, job.config.eval.batches)
+            losses = evaluate(run.stepper, run.loader, run.corpus, job.config.eval.batches)
     state = [*(shard.weight for shard in model.shards), *model.stages[0].module.buffers()]
     return seen, [tensor.tolist() for tensor in state], losses
 

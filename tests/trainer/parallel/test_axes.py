@@ -43,6 +43,7 @@ def layouts_covering_every_pair():
         yield pytest.param(best, id="-".join(axes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", list(layouts_covering_every_pair()))
 def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
     job = prepare_job(compose(*overrides, "precision=fp32"))
@@ -50,6 +51,7 @@ def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
     assert report.passed, "\n".join(report.lines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "overrides"),
     [
@@ -72,6 +74,7 @@ def test_router_gradients_do_not_scale_with_an_axis(ranks, size, overrides):
     assert_matches_reference(ranks, size, f"{overrides} {HEAVY_LOSSES}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [f"{TP}=2 {RING}=2", f"{PP}=2 {ULYSSES}=2"])
 def test_loss_is_not_a_mean_of_means_when_a_rank_has_no_labels(ranks, layout):
     batch = "train.seq_length=100 train.global_batch_size=6 train.micro_batch_size=1"

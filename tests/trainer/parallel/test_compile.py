@@ -12,6 +12,7 @@ LAYERS = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan",
     [
@@ -27,6 +28,7 @@ def test_layers_share_their_graphs_and_routing_never_recompiles(ranks, plan):
         assert report.passed, "\n".join(report.lines())
 
 
+@pytest.mark.slow
 def test_a_frozen_first_layer_compiles(ranks):
     job = small_job(LAYERS, "parallel.world_size=2 eval.every=1 train.freeze=[embed,layers.0]")
     for _, report in ranks(2, graphs_and_report, job):

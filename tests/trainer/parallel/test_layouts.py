@@ -81,11 +81,13 @@ PLANS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "overrides"), LAYOUTS)
 def test_layout_learns_what_one_process_learns(ranks, size, overrides):
     assert_matches_reference(ranks, size, overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", PLANS)
 def test_plan_changes_nothing_that_is_learnt(ranks, overrides):
     assert_matches_reference(ranks, 4, f"{EP}=2 {overrides}")
@@ -131,6 +133,7 @@ def test_all_ranks_clip_by_one_norm(ranks, overrides):
         assert moved == pytest.approx(1 / norm, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan", ["", "parallel.keep_weights_gathered=true fsdp_plan.pregather=true"]
 )

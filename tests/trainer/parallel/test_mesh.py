@@ -24,6 +24,7 @@ def ranks_and_members(job):
     return found
 
 
+@pytest.mark.slow
 def test_every_axis_has_a_process_group(ranks):
     found = ranks(8, ranks_and_members, small_job(f"{PP}=2 {RING}=2 {TP}=2 {EP}=2 {ETP}=2"))[6]
     of_size_one = ("data", "ulysses", "replicate", "expert_replicate", "expert_fsdp")

@@ -79,6 +79,7 @@ def test_an_interface_that_is_not_there_is_refused(monkeypatch):
         small_run()
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_be_reached_is_named(monkeypatch):
     here, connect = threading.local(), network._connection_to
 

@@ -57,6 +57,7 @@ def test_the_tracer_counts_what_torchs_tracker_does():
     assert trace.held == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_prediction_and_rehearsal_match_real_ranks(ranks, layout):
     (estimate,) = search(MODEL, overrides(layout)).ranked()
@@ -68,6 +69,7 @@ def test_prediction_and_rehearsal_match_real_ranks(ranks, layout):
         assert sent == pytest.approx(real.sent_bytes, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

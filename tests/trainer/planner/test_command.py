@@ -23,6 +23,7 @@ PINNED = "parallel=ep8_fsdp cluster.nodes=2 train.micro_batch_size=1 recompute_p
 PUBLISHED = "train.max_grad_norm=null parallel=ep8_fsdp"
 
 
+@pytest.mark.slow
 def test_the_largest_plan_is_quick_and_then_needs_no_torch():
     script = "import sys, time; from meshmoe.trainer.cli.main import main; main()"
     script += "; print('torch' in sys.modules, time.process_time())"
@@ -47,6 +48,7 @@ def test_the_largest_plan_is_quick_and_then_needs_no_torch():
         assert entry["peak_memory_bytes"] <= (0.95 * 79.11 - 3) * 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "ranks"),
     [
@@ -76,6 +78,7 @@ def test_a_recipe_leaves_a_tenth_of_an_h100_free(recipe, monkeypatch):
     assert best.memory.peak <= 0.9 * 79.11 * 2**30
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_it_names_the_fewest_nodes():
     with pytest.raises(UserError, match="most of all for optimizer") as refusal:
         plan(QWEN, "cluster.devices_per_node=2")
@@ -85,6 +88,7 @@ def test_where_nothing_fits_it_names_the_fewest_nodes():
     assert search(QWEN, f"cluster.devices_per_node=2 cluster.nodes={nodes - 1}").ranked()[0].excess
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", ["parallel.world_size=2", "parallel=ep2_fsdp"])
 def test_the_advice_works_as_typed(ranks):
     smallest = min(
@@ -128,6 +132,7 @@ def test_bad_input(settings, message):
     assert len(str(refusal.value)) < 300
 
 
+@pytest.mark.slow
 def test_each_figure_of_a_cluster_counts():
     def best(more):
         entry = plan(QWEN, PINNED, more)[0]
@@ -153,6 +158,7 @@ def test_this_machine_is_measured_once(capsys, monkeypatch):
     assert plan(*settings, "cluster.node_bandwidth=1e4")[0]["tokens_per_second"] < 1000
 
 
+@pytest.mark.slow
 def test_measuring_survives_a_failure_and_ranks_by_what_it_saw(monkeypatch, caplog):
     real, seen = measure.measure, []
 
@@ -177,6 +183,7 @@ def test_measuring_survives_a_failure_and_ranks_by_what_it_saw(monkeypatch, capl
     assert not Path("untouched").exists()
 
 
+@pytest.mark.slow
 def test_auto_says_why_trains_and_keeps_its_layout_on_resume():
     def run(*more):
         train.main(words(LITTLE, "parallel=auto parallel.world_size=2 run_dir=run", *more))
@@ -198,6 +205,7 @@ def test_auto_says_why_trains_and_keeps_its_layout_on_resume():
     assert [row["step"] for row in read_metrics("run")] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_submitted_job_is_left_to_plan_for_itself(capsys):
     slurm = "hydra/launcher=slurm hydra.launcher.dry_run=true hydra.launcher.nodes=2"
     slurm += " hydra.launcher.gpus_per_node=2 parallel=auto"
@@ -239,6 +247,7 @@ def planned(*overrides):
     return json.loads(Path("out.json").read_text())[0]
 
 
+@pytest.mark.slow
 def test_where_a_recipes_pins_are_the_cause_it_names_them():
     settings = (
         "experiment=olmoe_pretrain cluster.nodes=1 train.seq_length=32768 cluster.memory_bytes=40e9"
@@ -257,6 +266,7 @@ def test_a_plan_fits_once_the_experts_are_frozen():
     assert max(frozen["peak_memory_bytes"], frozen["rehearsed"]["peak_memory_bytes"]) < 7e8
 
 
+@pytest.mark.slow
 def test_where_an_unmodelled_plan_saves_memory_a_rehearsal_shows_that_it_fits():
     settings = (
         LITTLE,
@@ -288,6 +298,7 @@ def test_a_calibration_file_of_format_1_loads_and_a_damaged_one_is_refused():
             Calibration.read(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["--help", f"{QWEN} train.micro_batch_size=3"])
 def test_help_and_simple_refusals_need_no_torch(arguments):
     script = "import sys; from meshmoe.trainer.cli.main import main; main()"
@@ -296,6 +307,7 @@ def test_help_and_simple_refusals_need_no_torch(arguments):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_offloading_is_slower_where_all_fits_without():
     offloaded = planned(QWEN, "cluster.nodes=1 fsdp_plan.cpu_offload=true")
     assert offloaded["tokens_per_second"] < planned(QWEN, "cluster.nodes=1")["tokens_per_second"]

@@ -87,6 +87,7 @@ def test_layers_are_of_one_kind_unless_their_modules_settings_or_freezing_differ
     assert kinds("train.freeze=[layers.3.moe.router]") == (0, 0, 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("frozen", "layout"),
     [
@@ -109,6 +110,7 @@ def test_qwen_with_frozen_experts_is_not_given_their_optimizer_state():
     assert entry["memory_parts"]["optimizer"] < entry["memory_parts"]["weights"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ranks=2 micro=2", "ranks=2 micro=2 ring=2"])
 def test_the_estimates_follow_packing(layout, capsys):
     tokens = np.ones(256 * 200, np.uint16)
@@ -125,6 +127,7 @@ def test_the_estimates_follow_packing(layout, capsys):
     assert saved == pytest.approx(attention, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("user_code")
 @pytest.mark.parametrize(
     "settings",
@@ -141,6 +144,7 @@ def test_the_estimates_follow_the_examples(settings, capsys):
     assert "do not follow" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("user_code")
 def test_the_estimates_follow_a_hybrid_of_a_users_layer_and_ours():
     settings = SMALL_GPU_RUN.replace("router=balanced", ""), overrides("ranks=2 micro=4")
@@ -165,6 +169,7 @@ def test_a_size_that_the_models_modules_refuse_is_passed_over_or_explained():
         plan(*odd, "parallel.tensor_parallel_size=2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -179,6 +184,7 @@ def test_a_trace_scales_to_the_layout(layout):
     rehearsed(SMALL_GPU_RUN, "model.num_layers=2", overrides(layout))
 
 
+@pytest.mark.slow
 def test_a_small_ulysses_trace_scales_to_a_larger_size():
     wide = "model.num_attention_heads=8 model.num_query_groups=4 model.num_layers=1"
     for size in (4, 8):  # 8 replicates the key-value heads, and has a trace of its own
@@ -190,6 +196,7 @@ def test_a_small_ulysses_trace_scales_to_a_larger_size():
 ONE_LAYOUT = LITTLE, "cluster=h100", overrides("ranks=1 micro=4")
 
 
+@pytest.mark.slow
 def test_a_cached_trace_is_reused_until_what_decides_it_changes(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     first = plan(*ONE_LAYOUT)
@@ -204,6 +211,7 @@ def test_a_cached_trace_is_reused_until_what_decides_it_changes(monkeypatch):
         plan(*ONE_LAYOUT)
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_changes_nothing(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     first = plan(*ONE_LAYOUT)
@@ -218,6 +226,7 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(monkeypatch):
     assert plan(*ONE_LAYOUT) == first
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("user_code")
 def test_editing_a_file_that_a_users_class_imports_gives_new_traces():
     def peak():

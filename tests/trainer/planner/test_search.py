@@ -18,6 +18,7 @@ def test_every_proposal_starts_and_every_axis_is_among_them():
         assert Choice.of(job.resolved_config()) == choice
 
 
+@pytest.mark.slow
 def test_the_overrides_give_the_config_that_was_estimated():
     settings = f"{DEEPSEEK} train.global_batch_size=1024 cluster.nodes=64"
     found = search(settings, "parallel.pipeline_parallel_size=8")
@@ -27,6 +28,7 @@ def test_the_overrides_give_the_config_that_was_estimated():
     assert compose(settings, *typed) == choice.applied(found.config, 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pin",
     ["parallel.tensor_parallel_size=1", "ep_plan=alltoall", "recompute_plan=none", "parallel=fsdp"],
@@ -52,6 +54,7 @@ def test_the_search_key_says_what_is_open():
     }
 
 
+@pytest.mark.slow
 def test_best_first_finds_what_trying_everything_does():
     pins = "cluster.nodes=4 parallel.ring_attention_size=1 parallel.ulysses_parallel_size=1"
     pins += " parallel.expert_tensor_parallel_size=1 parallel.tensor_parallel_size=1"

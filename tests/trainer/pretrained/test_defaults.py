@@ -54,6 +54,7 @@ def test_init_from_starts_at_a_tenth_of_the_rate_that_trained_the_weights():
     assert compose("checkpoint.init_from=second").optimizer.lr == 0.0004
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["olmoe_1b_7b", "mixtral_8x7b", "qwen3_30b_a3b", "deepseek_v3"])
 def test_each_public_preset_has_a_learning_rate_that_can_be_overridden(name):
     assert 2e-4 <= compose(f"model={name}").optimizer.lr <= 4e-4
@@ -119,6 +120,7 @@ def with_tokenizer(rows, **changes):
     return tokenizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "tied", "more"),
     [(402, False, "parallel=tp2_fsdp"), (402, True, ""), (403, False, ""), (448, False, "")],
@@ -194,6 +196,7 @@ class TikTokenTokenizer(transformers.PreTrainedTokenizer):
 """  # noqa: E501
 
 
+@pytest.mark.slow
 def test_a_tiktoken_folder_is_refused_with_a_command_that_converts_it(monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(Path("modules").absolute()))
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")

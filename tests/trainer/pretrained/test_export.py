@@ -24,6 +24,7 @@ from tests.trainer.pretrained.helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
@@ -45,6 +46,7 @@ def test_a_model_from_scratch_exports_as_the_family_that_fits(family, overrides)
     assert_same_logits("out", "out")
 
 
+@pytest.mark.slow
 def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     trained("run", "train.steps=20 optimizer.lr=0.01")
     assert {tensor.dtype for tensor in stored(exported("run")).values()} == {torch.float32}
@@ -66,6 +68,7 @@ def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     assert capsys.readouterr().out == tokenizer.decode(ids[0]) + "\n"
 
 
+@pytest.mark.slow
 def test_the_checkpoint_carries_the_tokenizer_and_its_template(capsys):
     inner = tokenizers.ByteLevelBPETokenizer()
     inner.train(

@@ -49,6 +49,7 @@ def logits_and_gradients(job):
     return logits.numpy(), [(one.name, one.offsets, one.grad.numpy()) for one in model.shards]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_gradients_match_transformers(ranks, case):
     folder = save(case)
@@ -76,6 +77,7 @@ def test_logits_and_gradients_match_transformers(ranks, case):
             assert error <= 1e-4 * expected[name].norm() / size, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_import_then_export_changes_no_bit(case):
     model = random_model(case).bfloat16()
@@ -112,6 +114,7 @@ def test_three_sgd_steps_give_transformers_weights(case):
     assert not torch.allclose(model.lm_head.weight, load(folder).lm_head.weight, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "size", "layout"),
     [

@@ -102,6 +102,7 @@ def test_a_revision_chooses_config_tokenizer_and_weights(server):
     assert compose(FROM_HUB, f"model.revision={tagged}").model.norm_eps == 1e-5
 
 
+@pytest.mark.slow
 def test_two_nodes_load_one_commit_while_main_moves(server):
     folders = {server.publish(folder): folder for folder in map(version, (1, 2))}
     server.pushes = list(folders)[:1]
@@ -166,6 +167,7 @@ def test_a_cached_commit_needs_no_request(server, monkeypatch):
     look_up.assert_not_called()
 
 
+@pytest.mark.slow
 def test_a_start_from_a_checkpoint_keeps_its_commit(server, capsys):
     commit = server.publish(first := version(1))
     trained("run", FROM_HUB, UNCHANGED)
@@ -182,6 +184,7 @@ def test_a_start_from_a_checkpoint_keeps_its_commit(server, capsys):
     assert compose("checkpoint.init_from=run model.path=null").model.revision is None
 
 
+@pytest.mark.slow
 def test_a_resumed_sweep_keeps_each_jobs_commit(server):
     commit = server.publish(version(1))
     assert meshmoe("train -m", RUN, FROM_HUB, "run_dir=sweep seed=1,2 train.steps=1") == 0
@@ -198,6 +201,7 @@ def test_a_checkpoint_that_recorded_no_commit_shows_no_change(server):
     assert not ConfigDiff(saved, config).in_model()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optional_file", ["cached", "absent"])
 @pytest.mark.parametrize("outage", ["offline mode", "server down"])
 def test_without_the_hub_the_cache_serves(server, monkeypatch, outage, optional_file):
@@ -226,6 +230,7 @@ def test_a_cache_that_another_tool_filled_in_part_is_completed(server):
     assert (hub.local_folder("key", NAME) / hub.TOKENIZER).exists() and server.look_ups == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -260,6 +265,7 @@ def test_the_probe_skips_only_when_the_hub_is_unreachable(server):
         skip_if_hub_unreachable(NAME)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_has_transformers_loss_on_real_text():
     skip_if_hub_unreachable(SMOLLM2)

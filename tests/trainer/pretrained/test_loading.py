@@ -121,6 +121,7 @@ def test_a_tied_head_may_be_stored_and_may_be_untied():
     assert_same_logits("source", "out")
 
 
+@pytest.mark.slow
 def test_one_process_compares_a_tied_head_and_the_ranks_read_only_their_shards(ranks, monkeypatch):
     tensors = stored(folder := save("llama"))
     store(folder, tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()})
@@ -211,6 +212,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", BAD)
 def test_what_cannot_be_loaded_is_named_before_ranks_start(message):
     save("llama")
@@ -220,6 +222,7 @@ def test_what_cannot_be_loaded_is_named_before_ranks_start(message):
     assert len(str(refusal.value).splitlines()) <= 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -50,6 +50,7 @@ def test_fine_grained_experts_start_the_same_in_any_layout(ranks):
     assert report.passed, "\n".join(report.lines())
 
 
+@pytest.mark.slow
 def test_a_dense_checkpoint_of_ours_upcycles_and_then_resumes():
     trained("dense", *SMALL, "model.moe.num_experts=0")
     before = trained("again", "checkpoint.init_from=dense", UNCHANGED)[0]["loss"]
@@ -90,6 +91,7 @@ def test_frozen_weights_stay_fixed_have_no_optimizer_state_and_can_be_unfrozen()
     assert not any(torch.equal(frozen[name], unfrozen[name]) for name in frozen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "overrides"),
     [

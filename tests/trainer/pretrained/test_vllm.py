@@ -72,6 +72,7 @@ def train(overrides):
     trained("run", *SMALL, "model.init_std=0.1 train.steps=1 optimizer.lr=0.03", overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
@@ -97,6 +98,7 @@ def test_what_vllm_would_compute_wrongly_is_refused_by_name(capsys, overrides, n
     assert error_in_vllm("run", "out") > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -82,6 +82,7 @@ def test_a_recipe_can_choose_the_launcher_and_still_be_rehearsed(submit):
     assert "done     3 steps" in submit(*recipe, "hydra/launcher=basic")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -151,6 +152,7 @@ def test_a_lone_task_is_not_a_rank(srun):
     assert launcher.rank_from_environment() is None
 
 
+@pytest.mark.slow
 def test_the_same_command_asks_for_the_same_once_the_job_has_a_checkpoint():
     def digest():
         runner, trial = SlurmRunner(Path("run").absolute()), Trial("run")

@@ -4,6 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from meshmoe.launch.slurm import snapshot
 from tests.helpers import ROOT, SMALL, shell
 
@@ -82,6 +84,7 @@ def test_a_checkout_and_an_installed_package_give_the_same_snapshot(monkeypatch)
     assert snapshot.Snapshot(Path("slurm")).folder == folder
 
 
+@pytest.mark.slow
 def test_a_job_imports_the_users_packages_from_the_snapshot(monkeypatch):
     install_beside_user_code(monkeypatch)
     taken = shell(sys.executable, "-P", "-c", TAKE_SNAPSHOT, *SMALL, *USER_ARGUMENTS, "run_dir=run")

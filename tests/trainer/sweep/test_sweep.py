@@ -28,6 +28,7 @@ def table(out):
     return [line.split(maxsplit=2) for line in lines[1:]]
 
 
+@pytest.mark.slow
 def test_a_failure_stops_no_other_job_and_the_same_command_runs_the_rest(sweep):
     settings = "run_dir=sweep eval.every=3 optimizer=sgd train.max_skipped_steps=1"
     settings += " checkpoint.every=1 parallel=fsdp,ep2_fsdp"
@@ -55,6 +56,7 @@ def test_a_failure_stops_no_other_job_and_the_same_command_runs_the_rest(sweep):
     assert status == 0 and f"has run already: {good[0]}" in narrowed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -85,6 +87,7 @@ def test_values_that_are_unsafe_in_a_path_get_distinct_folders():
     assert all("/" not in name and len(name.encode()) <= 120 for name in names)
 
 
+@pytest.mark.slow
 def test_optuna_minimises_the_evaluation_loss_and_proposes_the_same_again(sweep):
     settings = "experiment=lr_search hydra.sweeper.n_trials=3 eval.every=3 run_dir=search"
     status, out, _ = sweep(settings)
@@ -105,6 +108,7 @@ def test_a_search_in_which_every_trial_fails_ends_with_its_table(sweep):
     assert {row[1] for row in table(out)} == {"FAILED:"}
 
 
+@pytest.mark.slow
 def test_a_killed_job_costs_only_itself_and_a_signal_ends_the_sweep():
     command = [*TRAIN, "-m", *SMALL, "train.steps=1e6", "seed=1,2,3", "checkpoint.every=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as parent:
@@ -119,6 +123,7 @@ def test_a_killed_job_costs_only_itself_and_a_signal_ends_the_sweep():
     assert [row[1] for row in table(out)] == ["FAILED:", "stopped", "not"]
 
 
+@pytest.mark.slow
 def test_a_key_may_have_no_effect_on_some_jobs_but_not_on_all(sweep):
     assert sweep("run_dir=sweep optimizer=adamw,sgd optimizer.momentum=0.5")[0] == 0
     configs = (Path(f"sweep/optimizer={kind}/config.yaml").read_text() for kind in ("adamw", "sgd"))

@@ -33,6 +33,7 @@ def over_seeds(job, seeds):
     return [compare_in_low_precision(one, CPU) for one in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

@@ -40,6 +40,7 @@ def test_verify_fails_on_a_fault_that_only_low_precision_meets(capfd, monkeypatc
     assert "FAILED: in bf16" in capfd.readouterr().out
 
 
+@pytest.mark.slow
 def test_verify_catches_a_wrong_expert_divisor():
     module, env = with_fault("expert divisor")
     layout = "parallel=ep2_fsdp", "parallel.world_size=4"

@@ -134,6 +134,7 @@ def assert_right_labels(runs, sample, tokenizer):
     assert Counter(WORD.findall(text)) == Counter(sample.labelled_words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STYLES)
 def test_each_trained_turn_is_labelled_once_with_its_stop_token_and_nothing_else_is(name):
     tokenizer, chats = tokenizer_of(name), encoder()

@@ -70,6 +70,7 @@ def test_a_tokenizer_with_a_post_processor_and_a_large_vocabulary():
     assert prepare("in.jsonl", "--end-token=a", tokenizer="uni", out="a")[0][-1] == 3
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_and_the_worker_count_changes_no_byte(capsys):
     make_tokenizer("bpe")
     corpus(count=12_000)
@@ -154,6 +155,7 @@ def test_a_damaged_corpus_is_refused(damage, message):
         small_job("data=tokens data.path=out")
 
 
+@pytest.mark.slow
 def test_a_run_takes_its_vocabulary_and_tokenizer_from_the_corpus_and_refuses_another():
     corpus()
     make_tokenizer("bpe")

@@ -134,6 +134,7 @@ FOLDERS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trained", "held_out"), FOLDERS)
 def test_files_that_are_named_for_evaluation_are_not_trained_on(trained, held_out, capsys):
     for name in (*trained, *held_out):
@@ -177,6 +178,7 @@ TOO_MUCH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", TOO_MUCH)
 def test_input_past_a_limit_is_refused_quickly(message):
     template, row = TOO_MUCH[message]

@@ -8,6 +8,7 @@ from tests.trainer.parallel.helpers import RING, ULYSSES
 from tests.trainer.parallel.trace import only, split_at_backward, trace_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [RING, ULYSSES])
 def test_context_parallelism_shards_the_saved_activations(ranks, axis):
     long = "train.seq_length=4096 train.global_batch_size=1"

@@ -42,6 +42,7 @@ def separate_documents(job, batch):
     return loss.item(), {name: weight.grad for name, weight in model.named_parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["", "model.sliding_window=5", LATENT])
 def test_packed_documents_match_separate_documents(data, model):
     job = small_job(data, NO_AUX_LOSSES, model)
@@ -67,6 +68,7 @@ def test_every_axis_learns_what_one_process_learns(ranks, data, size, layout):
     assert report.passed, "\n".join(report.lines())
 
 
+@pytest.mark.slow
 def test_new_document_boundaries_do_not_recompile(ranks, data):
     job = small_job(data, "train.compile=true eval.every=1 train.micro_batch_size=1")
     ((graphs, report),) = ranks(1, graphs_and_report, job)

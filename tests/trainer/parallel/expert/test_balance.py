@@ -52,6 +52,7 @@ def by_formula(config, ranks_in_a_pool):
     return balance.item(), {n: w.grad for n, w in model.named_parameters() if "router" in n}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", ["", "router=sigmoid recompute_plan=full"])
 @pytest.mark.parametrize(
     ("scope", "ranks_in_a_pool"),
@@ -77,6 +78,7 @@ def bias_after_one_step(job):
     return counts.tolist(), [(router.bias.dtype, router.bias.tolist()) for router in routers]
 
 
+@pytest.mark.slow
 def test_counts_stay_exact_and_the_bias_fp32_under_bf16(ranks):
     casts = "precision=bf16 fsdp_plan.reduce_dtype=bf16 fsdp_plan.cast_forward_inputs=true"
     job = small_job("parallel=ep2_fsdp router=sigmoid_bias train.seq_length=511", casts)

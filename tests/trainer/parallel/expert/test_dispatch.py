@@ -78,6 +78,7 @@ def test_one_host_sync_for_both_passes(ranks, plan):
     assert ranks(2, count_host_syncs, small_job(plan).config) == [["tolist"]] * 2
 
 
+@pytest.mark.slow
 def test_each_dispatcher_uses_its_own_collectives(ranks):
     def calls(plan):
         events = ranks(
@@ -89,6 +90,7 @@ def test_each_dispatcher_uses_its_own_collectives(ranks):
     assert [calls(plan) for plan in PLANS] == [[1 + 6, 0, 0], [0, 1 + 3, 3], [1 + 3 * 6, 0, 0]]
 
 
+@pytest.mark.slow
 def test_a_token_is_sent_to_a_rank_only_once(ranks):
     job = small_job(*RECIPE, "model.hidden_size=256 precision=bf16 train.seq_length=64")
     assert 0.24 < ranks(2, measure, job, CPU)[0].relative_bytes <= 0.3
@@ -97,7 +99,7 @@ def test_a_token_is_sent_to_a_rank_only_once(ranks):
 def pending_collectives(config):
     """Count the collectives in progress as each computation runs, forward and then backward."""
     in_progress, seen = set(), []
-    start, land = async_collective._Pending.start, async_collective._Pending.wait
+    start, wait = async_collective._Pending.start, async_collective._Pending.wait
 
     def recording(name, function):
         def work(*args):
@@ -114,8 +116,8 @@ def pending_collectives(config):
     work = recording("experts", fused), recording("shared", torch.sin)
     with mock.patch.multiple(
         async_collective._Pending,
-        start=lambda flight, *args: in_progress.add(flight) or start(flight, *args),
-        land=lambda flight: in_progress.remove(flight) or land(flight),
+        start=lambda pending, *args: in_progress.add(pending) or start(pending, *args),
+        wait=lambda pending: in_progress.remove(pending) or wait(pending),
     ):
         forward_and_backward(lambda *args: dispatch(*args, *work), ids, tensors, grad_out)
     return seen
@@ -129,6 +131,7 @@ def test_which_computation_overlaps_with_communication(ranks, plan):
     assert experts == ([True] * 6 if "mc2" in plan else [False] * 2)
 
 
+@pytest.mark.slow
 def test_a_profile_shows_the_overlap(ranks):
     shape = [*RECIPE, "model.hidden_size=256 model.moe.num_experts=16 ep_plan=mc2"]
     results = ranks(2, measure, small_job(*shape, "ep_plan.num_chunks=4"), CPU)

@@ -19,6 +19,7 @@ from tests.trainer.parallel.helpers import (
 from tests.trainer.parallel.trace import before, only
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
 @pytest.mark.parametrize(
     ("size", "sharded", "recompute"),
@@ -66,6 +67,7 @@ def compare_with_all_tokens_on_rank_0(job, device):
     return report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
 @pytest.mark.parametrize("overrides", ["", "ep_plan.backend=reference", "recompute_plan=full"])
 def test_a_rank_that_receives_no_tokens_stays_in_sync(ranks, overrides, dispatcher):
@@ -87,6 +89,7 @@ def train_with_poisoned_memory(job):
     return finite and not any(outcome.skipped for outcome in outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
 @pytest.mark.parametrize("settings", ["", "precision=bf16 model.moe.capacity_factor=0.8"])
 def test_unwritten_memory_is_never_read(ranks, settings, dispatcher):
@@ -100,6 +103,7 @@ def local_experts(job):
     return next(shard for shard in shards if shard.name.endswith("w_in")).weight.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, 6])
 def test_experts_are_initialised_differently_and_as_in_one_process(ranks, size):
     job = small_job(f"{EP}={size}")

@@ -90,6 +90,7 @@ def test_dtypes(trace):
         assert dtype(events, "run", "layers.1.attention_norm") == expected
 
 
+@pytest.mark.slow
 def test_zero1_gathers_and_reduces_once_a_step(trace):
     for plan, gathers, reductions in (
         ("parallel.keep_weights_gathered=false", 9 * 3, 5 * 3),

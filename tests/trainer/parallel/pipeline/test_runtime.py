@@ -21,6 +21,7 @@ from tests.trainer.parallel.helpers import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", get_args(ScheduleName))
 def test_router_gradients_of_early_stages_do_not_depend_on_the_schedule(ranks, schedule):
     layout = f"{PP}=2 parallel.pipeline_schedule={schedule} train.micro_batch_size=6"
@@ -31,6 +32,7 @@ def test_router_gradients_of_early_stages_do_not_depend_on_the_schedule(ranks, s
 ZERO_BUBBLE = f"{PP}=2 parallel.pipeline_schedule=zero_bubble {ACCUMULATE}"
 
 
+@pytest.mark.slow
 def test_deferred_wgrad_matches_1f1b_in_bf16(ranks):
     def losses(schedule):
         job = small_job("parallel.world_size=4 precision=bf16", ZERO_BUBBLE, schedule)
@@ -39,6 +41,7 @@ def test_deferred_wgrad_matches_1f1b_in_bf16(ranks):
     assert losses("") == pytest.approx(losses("parallel.pipeline_schedule=1f1b"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_idle_expert_rank_reduces_when_its_busy_peers_do(ranks):
     few = "model.moe.num_experts=2 model.moe.top_k=1 train.seq_length=2 train.global_batch_size=16"
     assert_matches_reference(ranks, 8, f"{ZERO_BUBBLE} {EP}=2 {few} train.micro_batch_size=1")
@@ -105,6 +108,7 @@ def peak_buffers(job):
     return peak, len(alive)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", get_args(ScheduleName))
 def test_buffers_do_not_grow_with_the_micro_batches(ranks, schedule):
     def buffers(count):

@@ -20,11 +20,13 @@ from tests.trainer.parallel.recompute.helpers import ACTIVATION
 from tests.trainer.parallel.trace import only, trace_step
 
 
+@pytest.mark.slow
 def test_full_keeps_under_a_quarter_on_16_layers(kept):
     none, full = (kept(f"model.num_layers=16 recompute_plan={p}")[0] for p in ("none", "full"))
     assert 16 * ACTIVATION <= full <= none / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "rerun", "inputs"),
     [("uniform 1", "01234", 5), ("uniform 2", "01234", 3), ("block 2", "01", None)],
@@ -48,6 +50,7 @@ def operations(job):
     return Counter(seen.names)
 
 
+@pytest.mark.slow
 def test_selective_saves_less_and_repeats_no_matmul_or_collective(ranks, kept):
     layer = "model.moe.num_shared_experts=1 recompute_plan="
     # In each layer: two norms' results, the queries and keys, and the shared experts' activation.
@@ -86,6 +89,7 @@ def down_projections_and_count_exchanges(job):
     return calls["down"], calls["counts"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "down_projections"),
     [
@@ -109,6 +113,7 @@ class Hooked(Decoder):
             block.get_submodule(where).register_forward_hook(lambda _, args, out: out.tanh())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "layers"), [("moe", 1), ("moe.experts", 1), ("''", 2)])
 def test_a_users_hook_on_the_experts_output_sees_it_in_recompute_too(where, layers):
     model = f"model._target_={__name__}.Hooked +model.where={where} train.steps=1"
@@ -143,6 +148,7 @@ def test_only_reentrant_recompute_first_runs_without_a_graph(ranks):
         assert ranks(1, builds_a_graph, job) == [[not reentrant, True]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["", REENTRANT])
 def test_recompute_routes_as_the_forward_did_and_counts_once(ranks, kind):
     """With router weights this small, the scores are nearly tied and the jitter decides."""
