@@ -48,20 +48,22 @@ def test_a_users_classes_learn_what_one_process_learns(ranks, overrides):
 @pytest.mark.slow
 def test_a_routers_parameter_state_loss_and_metric_are_trained_saved_and_logged():
     settings = ROUTER, MODEL, "model.moe.router.sharpness=3 model.gain=0.25"
-    rows = run("whole", *settings)
-    assert run(killed_before_the_last_save("whole", "resumed"), *settings) == rows
+    rows = run("straight", *settings)
+    assert run(killed_before_the_last_save("straight", "resumed"), *settings) == rows
     saved = tensors(step_folder("resumed", 6))
     assert 0 < abs(saved["model/layers.0.moe.router.sharpness"].item() - 3) < 0.05
     assert saved["model/layers.0.gain"].mean().item() == pytest.approx(0.25, abs=0.05)
     load = saved["model/layers.1.moe.router.load"]
     assert load.std() > 0.01 and load.mean().item() == pytest.approx(1)
-    logged = read_metrics("whole")[0]
+    logged = read_metrics("straight")[0]
     assert 1 / 12 < logged["router/confidence"] < 1 and 0 < logged["router/loss"] < 0.025
     heavier = small_run(*settings, "model.moe.router.entropy_weight=5")
     assert heavier[0]["grad_norm"] != small_run(*settings)[0]["grad_norm"]
-    config = state(step_folder("whole", 6))["config"]["model"]
+    config = state(step_folder("straight", 6))["config"]["model"]
     trust = config["_target_"], config["moe"]["router"]["_target_"]
-    assert torch.equal(meshmoe.load_model("whole", trust=trust).layers["1"].moe.router.load, load)
+    assert torch.equal(
+        meshmoe.load_model("straight", trust=trust).layers["1"].moe.router.load, load
+    )
 
 
 def test_a_users_router_takes_a_pretrained_models_weights_and_what_is_new_is_said():

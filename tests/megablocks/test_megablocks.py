@@ -53,7 +53,7 @@ def against_reference(config, reach):
 @pytest.mark.parametrize("reach", [EXPERTS, 2], ids=["all experts", "only rank 0's"])
 def test_outputs_and_gradients_equal_the_reference(ranks, size, plan, reach):
     results = ranks(size, against_reference, small_job(LAYER, plan).config, reach)
-    assert results[0][1] == 2  # its own two products ran
+    assert results[0][1] == 2  # its own two matmuls ran
     for errors, _ in results:
         assert max(errors.values()) < 1e-5, errors
 
