@@ -12,6 +12,7 @@ import pytest
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.probe import block_trace, profiler
 from tests.helpers import shell, words
+from tests.test_own_models import MIXING
 from tests.trainer.planner.helpers import LITTLE, QWEN, plan, search, values
 from tests.trainer.planner.test_accuracy import overrides
 
@@ -158,6 +159,16 @@ def test_a_class_that_reads_values_is_planned_as_the_default_with_a_note(capsys)
     (entry,) = plan(*settings, "+model.moe.router._target_=planner_layers.Reads")
     assert "could not be traced" in capsys.readouterr().out
     assert entry["peak_memory_bytes"] == plan(*settings)[0]["peak_memory_bytes"]
+
+
+@pytest.mark.parametrize("kind", ["ShortConv", "DeclaredConv"])
+def test_no_layout_shards_the_sequence_of_a_module_that_needs_all_of_it(kind):
+    Path("mixing.py").write_text(MIXING)
+    settings = LITTLE, "cluster=h100 parallel.world_size=2 model._target_=mixing.Model"
+    entries = plan(*settings, f"model.kind={kind} parallel.search=[ring]")
+    assert {values(entry)["parallel.ring_attention_size"] for entry in entries} == {"1"}
+    with pytest.raises(UserError, match=r"layers\.1\.extra"):
+        plan(*settings, f"model.kind={kind} parallel.ring_attention_size=2")
 
 
 def test_a_size_that_the_models_modules_refuse_is_passed_over_or_explained():

@@ -27,6 +27,7 @@ from pydantic import TypeAdapter
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.cache import cache_folder
+from meshmoe.trainer.checks.requirements import check_patterns
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.layout import Layout, with_replicated_heads
 from meshmoe.trainer.config.parallel import ParallelConfig
@@ -103,9 +104,8 @@ class Profiler:
         """
 
         def replicas(size: int) -> int:
-            return with_replicated_heads(
-                Layout(tensor=tensor * size), self._config.model
-            ).kv_replicas
+            layout = Layout(tensor=tensor * size)
+            return with_replicated_heads(layout, self._config.model).kv_replicas
 
         return next(size for size in divisors(ulysses)[1:] if replicas(size) == replicas(ulysses))
 
@@ -118,6 +118,8 @@ class Profiler:
 
         def trace(config: RunConfig) -> BlockTrace:
             job = self._job(config, variant.tensor, variant.ulysses, variant.ring)
+            if config.model.has_custom_code:  # it may not work on a shard of the sequence
+                check_patterns(job.config)
             return trace_block(job, variant, self.document_length)
 
         try:
