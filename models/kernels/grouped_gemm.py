@@ -114,6 +114,12 @@ class _GroupedExperts(torch.autograd.Function):
         return grad_tokens, permutation.slot_values(grad_row_weights, weights), *wgrads, None, None
 
 
+def alignment_padding(tokens: Tensor, w_out: Tensor) -> tuple[int, int]:
+    """Return the elements that `grouped_experts` adds to the hidden size, and to the width."""
+    alignment = _STRIDE_BYTES // tokens.element_size()
+    return -w_out.shape[1] % alignment, -w_out.shape[2] % alignment
+
+
 def grouped_experts(
     tokens: Tensor,
     expert_ids: Tensor,
@@ -126,9 +132,8 @@ def grouped_experts(
     needs_output: bool,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. `num_pairs` > 0."""
-    _, hidden_size, width = w_out.shape
-    alignment = _STRIDE_BYTES // tokens.element_size()
-    pad_hidden, pad_width = -hidden_size % alignment, -width % alignment
+    hidden_size = w_out.shape[1]
+    pad_hidden, pad_width = alignment_padding(tokens, w_out)
     if pad_hidden or pad_width:
         tokens = F.pad(tokens, (0, pad_hidden))
         w_in = F.pad(w_in, (0, pad_hidden, 0, pad_width))
@@ -142,8 +147,3 @@ def grouped_experts(
     del pairs
     out = _GroupedExperts.apply(tokens, weights, w_in, w_out, call, needs_output)
     return out[:, :hidden_size].contiguous() if pad_hidden else out
-
-
-def needs_padding(tokens: Tensor, w_out: Tensor) -> bool:
-    """Return whether `grouped_experts` computes with padded copies of the matrices."""
-    return any(size * tokens.element_size() % _STRIDE_BYTES for size in w_out.shape[1:])

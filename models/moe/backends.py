@@ -11,7 +11,7 @@ from torch import Tensor
 from meshmoe.models.kernels import rehearsal
 from meshmoe.models.kernels.activations import ACTIVATIONS
 from meshmoe.models.kernels.cpu.experts import blocked_experts
-from meshmoe.models.kernels.grouped_gemm import grouped_experts, needs_padding
+from meshmoe.models.kernels.grouped_gemm import alignment_padding, grouped_experts
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul, linear
 from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 from meshmoe.models.recomputation import once
@@ -104,7 +104,7 @@ def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """Run the experts with torch's grouped GEMMs, or on a CPU in cache-sized blocks."""
     matmul = matrices.matmul
     in_blocks = rehearsal.takes_cpu_path(tokens.device) and matmul.has_standard_gemms()
-    if not in_blocks and needs_padding(tokens, matrices.w_out):
+    if not in_blocks and any(alignment_padding(tokens, matrices.w_out)):
         # The padded copies' graph is freed when the backward pass ends, so no wgrad can wait.
         matrices = matrices._replace(matmul=replace(matmul, deferred=None))
     if not (num_pairs := routing.count_pairs()):

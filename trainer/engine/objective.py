@@ -38,7 +38,7 @@ class Objective:
         ]
         return torch.stack(counts).sum(0)
 
-    def loss_weights(self, global_counts: Tensor, loss_scale: Tensor | float = 1.0) -> LossWeights:
+    def loss_weights(self, global_counts: Tensor, loss_scale: Tensor) -> LossWeights:
         """Divide the fp16 loss scale by the step's `count`, summed over the data-parallel ranks."""
         return LossWeights(*(loss_scale / global_counts.clamp(min=1)))
 
