@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from meshmoe import shards
     from meshmoe._api import compose, load_model, train, verify
     from meshmoe.models.attention.mixer import TokenMixer
+    from meshmoe.models.block import Block, make_attention
     from meshmoe.models.config import ModelConfig, Span
     from meshmoe.models.context import PassContext
-    from meshmoe.models.decoder import Block, Decoder, make_attention
+    from meshmoe.models.decoder import Decoder
     from meshmoe.models.layers.feed_forward import FeedForward
     from meshmoe.models.layers.norms import RMSNorm
     from meshmoe.models.moe.layer import MoE
@@ -50,7 +51,7 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "Block": "meshmoe.models.decoder",
+    "Block": "meshmoe.models.block",
     "Decoder": "meshmoe.models.decoder",
     "FeedForward": "meshmoe.models.layers.feed_forward",
     "MoE": "meshmoe.models.moe.layer",
@@ -64,7 +65,7 @@ _DEFINED_IN = {
     "UserError": "meshmoe.trainer.errors",
     "compose": "meshmoe._api",
     "load_model": "meshmoe._api",
-    "make_attention": "meshmoe.models.decoder",
+    "make_attention": "meshmoe.models.block",
     "train": "meshmoe._api",
     "verify": "meshmoe._api",
 }

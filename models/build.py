@@ -9,7 +9,7 @@ from meshmoe.models.config import KernelsConfig, ModelConfig, Span
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.counter_rng import key_for
 from meshmoe.models.kernels.matmul import Matmul
-from meshmoe.models.layers.parameters import initialise, parameter_specs
+from meshmoe.models.layers.parameters import initialise, initialise_buffers, parameter_specs
 from meshmoe.models.targets import instantiate
 
 # Changes how linear layers and experts read their weights and run their GEMMs.
@@ -48,7 +48,7 @@ def _parts_on_cpu(config: ModelConfig, span: Span, seed: int) -> Iterator[Decode
     Each gets a seed of its own, so a user's constructor gives the same values in every layout. Our
     parameters are not written to, so they take no physical memory.
     """
-    layers = [Span(range(n, n + 1), first=False, last=False) for n in span.layers]
+    layers = [Span(range(n, n + 1), first=False, last=False) for n in config.layers_in(span)]
     for part in [*layers, Span(range(0), first=True, last=True)]:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(key_for(seed, f"layers {part.layers}") % 2**32)
@@ -73,7 +73,8 @@ def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple
 def unsharded_model(config: ModelConfig, device: torch.device, seed: int | None) -> Decoder:
     """Build the full model on one device. With no seed, the caller must fill our parameters."""
     model = meta_model(config).to_empty(device=device)
-    tensors = dict(model.named_parameters()) | {n: b.zero_() for n, b in model.named_buffers()}
+    initialise_buffers(model)
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     if seed is not None:
         initialise(model, seed=seed, std=config.init_std)
     for name, value in custom_tensors(config, model.span, seed or 0):

@@ -2,12 +2,16 @@
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshmoe.models.attention.mixer import Documents, KVCache
+
+if TYPE_CHECKING:
+    from meshmoe.models.attention.rope import RopeTables
+    from meshmoe.models.mtp import MtpTargets
 
 
 class RouterReport(NamedTuple):
@@ -44,6 +48,8 @@ class PassContext:
         dtype: torch.dtype = torch.float32,
         aux_loss_scale: Tensor | float = 0.0,
         forced_choices: Mapping[int, Tensor] | None = None,
+        mtp_targets: "MtpTargets | None" = None,
+        mtp_loss_scale: Tensor | float = 0.0,
     ) -> None:
         self.positions = positions  # [B or 1, S]: where the local tokens lie in the full sequence
         self.token_mask = token_mask  # [B, S], false on padding
@@ -57,7 +63,10 @@ class PassContext:
         # The weight of one token's auxiliary loss: the loss scale over the step's global tokens.
         self.aux_loss_scale = aux_loss_scale
         self.forced_choices = forced_choices or {}  # layer -> expert ids [B, S, K], for `verify`
-        self.rope: tuple[Tensor, Tensor] | None = None  # cos and sin; the decoder sets them once
+        self.mtp_targets = mtp_targets  # without them, the MTP layers do not run
+        self.mtp_loss_scale = mtp_loss_scale  # the weight of one MTP label's loss
+        self.mtp_loss: Tensor | None = None  # the last stage reports its sum here
+        self.rope: list[RopeTables] = []  # the decoder sets those of `ModelConfig.rotaries`, once
         # Keyed by layer, so a recomputed forward pass replaces its report and never counts twice.
         self.reports: dict[int, RouterReport] = {}
 

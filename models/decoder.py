@@ -10,74 +10,24 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from meshmoe.models.attention.gqa import GroupedQueryAttention
-from meshmoe.models.attention.mixer import KVCache, TokenMixer
-from meshmoe.models.attention.mla import LatentAttention
+from meshmoe.models.attention.mixer import KVCache
 from meshmoe.models.attention.rope import rope_tables
+from meshmoe.models.block import Block
 from meshmoe.models.config import ModelConfig, Span
 from meshmoe.models.context import PassContext
 from meshmoe.models.layers.embedding import Embedding
-from meshmoe.models.layers.feed_forward import FeedForward
 from meshmoe.models.layers.head import Head, OutputLayer
-from meshmoe.models.layers.module import (
-    CompileRegion,
-    Module,
-    ParallelStyle,
-    last_summand,
-    runs_only,
-)
-from meshmoe.models.layers.norms import RMSNorm, add_and_norm
+from meshmoe.models.layers.module import Module
+from meshmoe.models.layers.norms import hidden_norm
 from meshmoe.models.layers.parameters import parameter_specs
-from meshmoe.models.moe.layer import MoE
+from meshmoe.models.moe.aux_loss import attach_loss
 from meshmoe.models.moe.router import Router
+from meshmoe.models.mtp import MtpEnds
 
 if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime
 
 EMBEDDING = "embed"  # the module that a tied head shares its weight with
-
-
-def make_attention(config: ModelConfig, layer: int) -> TokenMixer:
-    """Build this layer's token mixer: MLA if the config has a latent rank, and otherwise GQA."""
-    if config.latent.kv_rank:
-        return LatentAttention(config, layer)
-    return GroupedQueryAttention(config, layer)
-
-
-class Block(Module):
-    """A pre-norm transformer layer: attention, and then an MoE layer or a dense MLP."""
-
-    parallel_style = ParallelStyle(
-        compile=CompileRegion("attend", children=("attention_norm", "attention", "ffn_norm"))
-    )
-
-    def __init__(self, config: ModelConfig, layer: int) -> None:
-        super().__init__()
-        self.attention_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
-        self.attention = make_attention(config, layer)
-        self.ffn_norm = RMSNorm(config.norm_eps, hidden=config.hidden_size)
-        sparse = layer in config.moe_layers
-        self.moe = MoE(config, layer) if sparse else None
-        self.ffn = None if sparse else FeedForward(config, config.dense_width)
-
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:
-        with record_function("attention"):
-            x, normed = self.attend(x, context)
-        if self.moe is not None:
-            return x + self.moe(normed, context)
-        assert self.ffn is not None
-        with record_function("feed_forward"):
-            return x + self.ffn(normed)
-
-    def attend(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor]:
-        """Return the hidden states after attention, and their norm for the MoE layer or the MLP.
-
-        Dense and MoE layers have this in common, so it compiles once for both.
-        """
-        return add_and_norm(x, self.attention(self.attention_norm(x), context), self.ffn_norm)
-
-    def last_summand(self) -> nn.Module | None:
-        return last_summand(self.moe) if runs_only(self, Block.forward) else None
 
 
 def run_layers(layers: Sequence[nn.Module], x: Tensor, context: PassContext) -> Tensor:
@@ -88,7 +38,7 @@ def run_layers(layers: Sequence[nn.Module], x: Tensor, context: PassContext) -> 
 
 
 class Decoder(Module):
-    """The embedding, the layers, the final norm and the head.
+    """The embedding, the layers, the final norm and the head, and then any MTP layers.
 
     Its parameters are left uninitialised, for `meshmoe.models.layers.parameters` to fill.
     """
@@ -101,11 +51,14 @@ class Decoder(Module):
         self.config, hidden, tied = config, config.hidden_size, config.tie_embeddings
         self.span = span = span or Span(range(config.num_layers), first=True, last=True)
         self.embed = None
-        if span.first or (span.last and tied):
+        if span.first or (span.last and config.last_stage_embeds):
             self.embed = Embedding(vocabulary, hidden, config.pad_token_id, tied=tied)
-        self.layers = nn.ModuleDict({str(n): self.make_layer(n) for n in span.layers})
-        self.norm = RMSNorm(config.norm_eps, hidden=hidden) if span.last else None
-        self.head = Head(vocabulary, hidden, tied=tied) if span.last else None
+        self.layers = nn.ModuleDict({str(n): self.make_layer(n) for n in config.layers_in(span)})
+        self.norm = hidden_norm(config) if span.last else None
+        self.head = self._make_head(vocabulary) if span.last else None
+        self.mtp = None
+        if span.last and config.mtp.num_layers:
+            self.mtp = nn.ModuleDict({str(n): MtpEnds(config) for n in config.mtp_layers})
         # Activation checkpointing over groups of layers replaces this loop.
         self.run_blocks: Callable[[Sequence[nn.Module], Tensor, PassContext], Tensor] = run_layers
         self.always_backward = False  # even through leading layers that are all frozen
@@ -113,6 +66,17 @@ class Decoder(Module):
     def make_layer(self, layer: int) -> nn.Module:
         """Build one layer: a module that maps hidden states [B, S, H] and a context to the same."""
         return Block(self.config, layer)
+
+    def _make_head(self, vocabulary: int) -> Head:
+        config = self.config
+        return Head(
+            vocabulary,
+            config.hidden_size,
+            tied=config.tie_embeddings,
+            bias=config.head_bias,
+            divisor=config.logit_divisor,
+            softcap=config.logit_softcap,
+        )
 
     def bind_runtime(self, runtime: "Runtime") -> None:
         if (head := self.standard_head()) is not None:
@@ -129,19 +93,50 @@ class Decoder(Module):
         The last returns the summed loss, or without labels the logits. The others return hidden
         states.
         """
-        if self.embed is not None and self.span.first:
-            x = self.embed(x).to(context.dtype)
+        if self.span.first:
+            x = self._embed(x, context)
             if self.always_backward and not x.requires_grad and torch.is_grad_enabled():
                 x = x.requires_grad_().clone()
-        if context.rope is None:
-            cos, sin = rope_tables(context.rope_positions(), self.config)
-            context.rope = cos.to(context.dtype), sin.to(context.dtype)
-        x = self.run_blocks(list(self.layers.values()), x, context)
-        if self.norm is None or self.head is None:
+        if not context.rope:
+            for rotary in self.config.rotaries:
+                positions, length = context.rope_positions(), context.seq_length
+                cos, sin = rope_tables(positions, rotary, self.config, length)
+                context.rope.append((cos.to(context.dtype), sin.to(context.dtype)))
+        x = self.run_blocks([self.layers[str(n)] for n in self.span.layers], x, context)
+        if self.norm is None:
+            return x
+        with record_function("head"):
+            out = self._run_head(x := self.norm(x), labels)
+        if context.mtp_targets is None:
+            return out
+        return attach_loss(out, self._mtp_loss(x, context) * context.mtp_loss_scale)
+
+    def _embed(self, tokens: Tensor, context: PassContext) -> Tensor:
+        if self.embed is None:  # a subclass has looked the tokens up itself
+            return tokens
+        x, scale = self.embed(tokens).to(context.dtype), self.config.embedding_scale
+        return x if scale == 1 else x * scale
+
+    def _run_head(self, x: Tensor, labels: Tensor | None) -> Tensor:
+        if self.head is None:
             return x
         embedding = self.embed.weight if self.embed and self.config.tie_embeddings else None
-        with record_function("head"):
-            return self.head(self.norm(x), labels, embedding)
+        return self.head(x, labels, embedding)
+
+    def _mtp_loss(self, x: Tensor, context: PassContext) -> Tensor:
+        """Run the MTP layers on the final norm's output. Report and return their summed loss."""
+        assert self.mtp is not None and context.mtp_targets is not None
+        tokens, labels = (targets.unbind(-1) for targets in context.mtp_targets)
+        losses = []
+        for (number, ends), ahead, targets in zip(self.mtp.items(), tokens, labels, strict=True):
+            assert isinstance(ends, MtpEnds)
+            x = ends.input(self._embed(ahead.contiguous(), context), x)
+            x = ends.norm(self.run_blocks([self.layers[number]], x, context))
+            with record_function("head"):
+                losses.append(self._run_head(x, targets))
+        loss = torch.stack(losses).sum()
+        context.mtp_loss = loss.detach()
+        return loss
 
     def logits(self, tokens: Tensor, kv_cache: KVCache | None = None) -> Tensor:
         """Return the fp32 logits of an unsharded model: [B, S] -> [B, S, V].
@@ -176,6 +171,7 @@ class Decoder(Module):
             positions=torch.arange(start, start + tokens.shape[1], device=tokens.device)[None],
             token_mask=torch.ones_like(tokens, dtype=torch.bool),
             samples=tokens.new_zeros(len(tokens)),
+            seq_length=start + tokens.shape[1],
             kv_cache=kv_cache,
             dtype=next(self.parameters()).dtype,
         )

@@ -1,6 +1,6 @@
 """What a parallel layout gives a module: plain functions and numbers, and no process group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -23,12 +23,24 @@ class TensorGroup:
 
 
 @dataclass(frozen=True)
+class UlyssesGroup:
+    """This rank's Ulysses group, and its two differentiable all_to_alls."""
+
+    rank: int
+    size: int
+    # Several tensors, each [B, local positions, heads x D] -> [B, S, local heads x D].
+    positions_to_heads: Callable[[Sequence[Tensor]], list[Tensor]]
+    heads_to_positions: Callable[[Tensor], Tensor]  # the inverse, for one tensor
+
+
+@dataclass(frozen=True)
 class Runtime:
     """The argument of `Module.bind_runtime`. An unbound module runs as on one process."""
 
     tensor: TensorGroup
     tensor_sharded: bool  # whether `tp_plan` shards this module's heads or width
     attention_core: AttentionCore  # with Ulysses and ring attention inside, if they are on
+    ulysses: UlyssesGroup | None  # None if the group has one rank
     pool_counts: CountPool | None  # all-reduces tokens per expert; None if the group has one rank
     # For a module with expert weights: takes the count of its local experts.
     make_experts_runner: Callable[[int], tuple[Dispatcher, Backend]]

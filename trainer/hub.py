@@ -31,7 +31,14 @@ TOKENIZER_FILES = (
     *("tokenizer.model", "vocab.json", "merges.txt", TEMPLATE, TEMPLATE_JSON),
 )
 
-_SMALL_FILES = CONFIG, GENERATION, INDEX, NAMED_TEMPLATES, *TOKENIZER_FILES
+# A multimodal model's settings for its images, video and audio.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+
+_SMALL_FILES = CONFIG, GENERATION, INDEX, NAMED_TEMPLATES, *TOKENIZER_FILES, *PROCESSOR_FILES
 _SMALL_FILE_LIMIT = 1 << 28  # bytes
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")

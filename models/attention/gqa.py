@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from meshmoe.models.attention.base import Attention
+from meshmoe.models.attention.rope import RopeTables
 from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.context import PassContext
-from meshmoe.models.kernels.norms import rms_norm
+from meshmoe.models.kernels.norms import rms_norm, rms_norm_without_weight
 from meshmoe.models.kernels.rope import apply_rope, norm_rope, qk_norm_rope
 from meshmoe.models.layers.linear import Linear, project_together
 from meshmoe.models.layers.module import call, runs_only
@@ -42,15 +43,14 @@ class QKNorm(RMSNorm):
         if runtime.tensor_sharded and self.declared_specs["weight"].axes != ("head_dim",):
             self.group = runtime.tensor
 
-    def forward(self, x: Tensor, context: PassContext) -> Tensor:  # type: ignore[override]
-        assert context.rope is not None
-        weight = self.weight.to(x.dtype)
+    def forward(self, x: Tensor, rope: RopeTables) -> Tensor:  # type: ignore[override]
+        weight = self.scale(x.dtype)
         if self.group is not None:
             local_mean_square = x.float().square().mean((2, 3), keepdim=True)
             mean_square = self.group.all_reduce(local_mean_square) / self.group.size
             normed = x * torch.rsqrt(mean_square + self.eps) * weight.view(x.shape[2:])
-            return apply_rope(normed.to(x.dtype), *context.rope, self.kernels.rope)
-        inputs = x, weight, self.eps, *context.rope
+            return apply_rope(normed.to(x.dtype), *rope, self.kernels.rope)
+        inputs = x, weight, self.eps, *rope
         if len(weight) > x.shape[-1]:
             return self.run_cheap(_norm_all_heads_and_rope, *inputs, self.kernels)
         return self.run_cheap(norm_rope, *inputs, self.kernels.rope)
@@ -69,19 +69,26 @@ class GroupedQueryAttention(Attention):
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)
-        hidden, size, bias = config.hidden_size, config.head_size, config.attention_bias
-        heads, kv_heads = config.num_attention_heads, config.key_value_heads
+        hidden, size, bias = config.hidden_size, self.head_size, config.attention_bias
+        heads, shape = config.num_attention_heads, config.attention_shape(layer)
+        kv_heads = shape.kv_heads
         self.heads = [heads, kv_heads, kv_heads]  # local ones, of q, k and v
+        self.has_rope = config.rotaries[self.rotary].rotated > 0
+        self.value_norm_eps = config.norm_eps if config.value_norm else None
 
         def qk_norm(**all_heads: int) -> QKNorm | None:
             if config.qk_norm == "none":
                 return None
             axis = all_heads if config.qk_norm == "all_heads" else {"head_dim": size}
-            return QKNorm(config.norm_eps, **axis)
+            return QKNorm(config.norm_eps, config.norm == "zero_centered_rms", **axis)
 
         self.q_proj = Linear(heads=heads * size, hidden=hidden, bias=bias != "none")
         self.k_proj = Linear(kv_heads=kv_heads * size, hidden=hidden, bias=bias != "none")
-        self.v_proj = Linear(kv_heads=kv_heads * size, hidden=hidden, bias=bias != "none")
+        self.v_proj = (
+            None
+            if shape.keys_as_values
+            else Linear(kv_heads=kv_heads * size, hidden=hidden, bias=bias != "none")
+        )
         self.q_norm = qk_norm(heads=heads * size)
         self.k_norm = qk_norm(kv_heads=kv_heads * size)
         self.o_proj = Linear(hidden=hidden, heads=heads * size, bias=bias == "all")
@@ -92,14 +99,25 @@ class GroupedQueryAttention(Attention):
             self.heads = [max(1, count // runtime.tensor.size) for count in self.heads]
 
     def project(self, x: Tensor, context: PassContext) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = project_together(x, self.q_proj, self.k_proj, self.v_proj)
-        qkv, q_norm, k_norm = qkv.unflatten(-1, (-1, self.head_size)), self.q_norm, self.k_norm
-        assert context.rope is not None
-        rope = *context.rope, self.kernels.rope
+        if self.v_proj is None:
+            qk = project_together(x, self.q_proj, self.k_proj)
+            qkv = torch.cat([qk, qk[..., self.heads[0] * self.head_size :]], -1)
+        else:
+            qkv = project_together(x, self.q_proj, self.k_proj, self.v_proj)
+        qkv = qkv.unflatten(-1, (-1, self.head_size))
+        q, k, v = self._norm_and_rope(qkv, context.rope[self.rotary])
+        if self.value_norm_eps is not None:
+            v = rms_norm_without_weight(v, self.value_norm_eps, self.kernels.norm)
+        return q, k, v
+
+    def _norm_and_rope(self, qkv: Tensor, tables: RopeTables) -> tuple[Tensor, ...]:
+        q_norm, k_norm, rope = self.q_norm, self.k_norm, (*tables, self.kernels.rope)
+        if q_norm is None and not self.has_rope:
+            return qkv.split(self.heads, dim=2)
         if q_norm is None or k_norm is None:
             return qk_norm_rope(qkv, self.heads, None, None, 0.0, *rope)  # RoPE with no norm
         if _can_fuse(q_norm, self.head_size) and _can_fuse(k_norm, self.head_size):
-            q_weight, k_weight = q_norm.weight.to(x.dtype), k_norm.weight.to(x.dtype)
+            q_weight, k_weight = q_norm.scale(qkv.dtype), k_norm.scale(qkv.dtype)
             return qk_norm_rope(qkv, self.heads, q_weight, k_weight, q_norm.eps, *rope)
         q, k, v = qkv.split(self.heads, dim=2)  # each norm then applies RoPE itself
-        return q_norm(q, context).to(x.dtype), k_norm(k, context).to(x.dtype), v
+        return q_norm(q, tables).to(v.dtype), k_norm(k, tables).to(v.dtype), v

@@ -87,10 +87,13 @@ def attention_candidates(
     config: ModelConfig, device: torch.device, dtype: torch.dtype, length: int, documents: bool
 ) -> list[str]:
     """List the values of `kernels.attention` that can run at least one layer of this model."""
-    usable = usable_kernels(device, dtype, config.head_size, config.value_size)
-    windows = [config.window(layer) for layer in range(config.num_layers)]
-    all_masked = documents or all(window is not None and window < length for window in windows)
-    return ["torch", *(kernel for kernel in usable if not (kernel == "cudnn" and all_masked))]
+    kernels = ["torch"]
+    for layer in config.attention_layers:
+        size = config.attention_shape(layer).head_size
+        usable = usable_kernels(device, dtype, size, config.latent.value_dim or size)
+        masked = documents or (config.window(layer) or length) < length
+        kernels += [kernel for kernel in usable if not (kernel == "cudnn" and masked)]
+    return list(dict.fromkeys(kernels))
 
 
 @torch.compiler.assume_constant_result

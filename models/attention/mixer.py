@@ -1,7 +1,7 @@
 """The token-mixer interface, and what a mixer finds in its context: document bounds and a cache."""
 
 import itertools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,11 +46,19 @@ class Documents:
         self.offsets = torch.tensor([0, *itertools.chain(*self.lengths)]).cumsum(0).int()
 
 
+class RecurrentState(NamedTuple):
+    """What a recurrent mixer keeps of the tokens so far."""
+
+    conv_inputs: Tensor  # [B, the last few tokens, channels]
+    state: Tensor  # [B, heads, Dk, Dv]
+
+
 class KVCache:
-    """The keys and values of the tokens so far, for decoding one token at a time."""
+    """Each layer's keys and values, or its recurrent state, for decoding one token at a time."""
 
     def __init__(self) -> None:
         self.length = 0  # tokens that the model has seen
+        self.states: dict[int, RecurrentState] = {}
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
     def append(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,7 @@ class LatentAttention(Attention):
         self.rope_size = config.rotary_dim
         self.nope_size = self.head_size - self.rope_size
         scaling, bias = config.rope.scaling, config.attention_bias != "none"
-        self.q_scale = scaling.gain(scaling.mscale_all_dim) ** 2  # YaRN's attention temperature
+        self.q_scale *= scaling.gain(scaling.mscale_all_dim) ** 2  # YaRN's attention temperature
 
         self.has_q_latent = latent.q_rank is not None
         if latent.q_rank is None:
@@ -57,12 +57,9 @@ class LatentAttention(Attention):
 
         k_rope = self._apply_rope(k_rope[:, :, None], context).expand(*k_nope.shape[:3], -1)
         q = torch.cat([q_nope, self._apply_rope(q_rope, context)], -1)
-        if self.q_scale != 1:
-            q = q * self.q_scale
         return q, torch.cat([k_nope, k_rope], -1), v
 
     def _apply_rope(self, x: Tensor, context: PassContext) -> Tensor:
-        assert context.rope is not None
         if self.interleaved:  # q and k are reordered the same way, so their dot product holds
             x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
-        return apply_rope(x, *context.rope, self.kernels.rope)
+        return apply_rope(x, *context.rope[self.rotary], self.kernels.rope)

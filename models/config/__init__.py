@@ -1,13 +1,14 @@
 """The model's settings, as frozen dataclasses that import no torch.
 
-Start at `ModelConfig` in model.py. It nests the RoPE and MLA settings of attention.py and the
-router and expert settings of moe.py. fields.py has the field types that every config shares.
+Start at `ModelConfig` in model.py. It nests the settings of attention.py, recurrent.py and moe.py,
+and checks.py refuses those that do not fit together. fields.py has the field types of all configs.
 The string under a field is its entry in docs/config.md.
 """
 
 from meshmoe.models.config.attention import LatentConfig, RopeConfig, RopeScaling
 from meshmoe.models.config.fields import divisors
-from meshmoe.models.config.model import KernelsConfig, ModelConfig, Span
+from meshmoe.models.config.kernels import KernelsConfig
+from meshmoe.models.config.model import ModelConfig, MtpConfig, Span
 from meshmoe.models.config.moe import MoEConfig, RouterConfig
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "LatentConfig",
     "MoEConfig",
     "ModelConfig",
+    "MtpConfig",
     "RopeConfig",
     "RopeScaling",
     "RouterConfig",

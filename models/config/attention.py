@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from annotated_types import Ge
 
-from meshmoe.models.config.fields import Count, NonNegative, Positive, Width, refuse_unused
+from meshmoe.models.config.fields import Count, NonNegative, Positive, Ratio, Width, refuse_unused
 
 _ORIGINAL = "original_max_position_embeddings"
 # The keys that each kind of scaling reads.
@@ -18,16 +18,36 @@ SCALING_KEYS = {
         *("factor", _ORIGINAL, "beta_fast", "beta_slow", "truncate"),
         *("attention_factor", "mscale", "mscale_all_dim"),
     ),
+    "longrope": (_ORIGINAL, "short_factor", "long_factor", "attention_factor"),
 }
+
+
+class Rotary(NamedTuple):
+    """One table of RoPE frequencies. Pair i has theta^(-2i / spread)."""
+
+    size: int  # the elements that the table covers
+    rotated: int  # those of them that are rotated. The other pairs are left as they are.
+    spread: int
+    theta: float
+
+
+class AttentionShape(NamedTuple):
+    """What may differ between the attention layers of one model."""
+
+    head_size: int
+    kv_heads: int
+    keys_as_values: bool
+    rotary: int  # an index into `ModelConfig.rotaries`
 
 
 @dataclass(frozen=True)
 class RopeScaling:
     """Scales RoPE to a longer context. The keys have the names that transformers gives them."""
 
-    kind: Literal["none", "linear", "llama3", "yarn"] = "none"
+    kind: Literal["none", "linear", "llama3", "yarn", "longrope"] = "none"
     """linear divides every frequency by `factor` (position interpolation, Chen et al., 2023).
-    llama3 and yarn (Peng et al., 2023) divide the low frequencies and keep the high ones."""
+    llama3 and yarn (Peng et al., 2023) divide the low frequencies and keep the high ones.
+    longrope (Ding et al., 2024) divides each frequency by a factor of its own."""
     factor: Annotated[float, Ge(1)] = 1.0
     """The factor by which the context is extended."""
     original_max_position_embeddings: Count | None = None
@@ -44,12 +64,20 @@ class RopeScaling:
     truncate: bool = True
     """yarn: round those two bounds outwards, to integer frequency indices."""
     attention_factor: Positive | None = None
-    """yarn: multiplies the rotated part of queries and keys. null: 1 + 0.1 ln(factor), unless the
-    next two keys are set."""
+    """yarn and longrope: multiplies the rotated part of queries and keys. null: for yarn, 1 + 0.1
+    ln(factor), unless the next two keys are set."""
     mscale: NonNegative = 0.0
     """yarn, as in DeepSeek: the weight of that logarithm. It needs `mscale_all_dim`."""
     mscale_all_dim: NonNegative = 0.0
     """yarn, as in DeepSeek: the weight of that logarithm for all of an MLA head, rotated or not."""
+    short_factor: list[Positive] = field(default_factory=list)
+    """longrope: the factors for a sequence that fits the original context."""
+    long_factor: list[Positive] = field(default_factory=list)
+    """longrope: the factors for a longer sequence."""
+
+    @property
+    def needs_original_length(self) -> bool:
+        return _ORIGINAL in SCALING_KEYS[self.kind]
 
     def gain(self, weight: float) -> float:
         """Return YaRN's attention scale, 1 + 0.1 * weight * ln(factor)."""
@@ -83,7 +111,26 @@ class RopeConfig:
 
     theta: Positive = 10000.0
     """Base of the RoPE frequencies."""
+    fraction: Ratio = 1.0
+    """The part of each head to which RoPE is applied. 0: no position embedding."""
     scaling: RopeScaling = field(default_factory=RopeScaling)
+
+
+@dataclass(frozen=True)
+class FullAttentionConfig:
+    """How the layers without a sliding window differ from those with one (Gemma 4)."""
+
+    head_dim: Width | None = None
+    """Size of a head. null: `model.head_dim`."""
+    num_query_groups: Width | None = None
+    """Key-value heads. null: `model.num_query_groups`."""
+    keys_as_values: bool = False
+    """Take the values from the key projection, before its norm and RoPE."""
+    rope_theta: Positive | None = None
+    """Base of the RoPE frequencies. null: `model.rope.theta`."""
+    rope_fraction: Ratio | None = None
+    """Keep this part of a full head's frequencies, the highest (p-RoPE; Barbero et al., 2024).
+    null: `model.rope.fraction` applies."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from annotated_types import Ge, Gt, Le, Lt, MinLen
 
 T = TypeVar("T")
 
-MAX_LAYERS = 1024
+MAX_LAYERS, MAX_MTP_LAYERS = 1024, 16
 
 Count = Annotated[int, Ge(1)]
 NonNegativeInt = Annotated[int, Ge(0)]
@@ -30,7 +30,8 @@ Fraction = Annotated[float, Ge(0), Lt(1)]
 Ratio = Annotated[float, Ge(0), Le(1)]
 
 Auto = Literal["auto"]
-ActivationName = Literal["silu", "gelu", "relu"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "clamped_swiglu"]
+MixerName = Literal["attention", "delta_net", "mamba", "none"]
 DeviceType = Literal["cpu", "cuda"]
 Precision = Literal["bf16", "fp16", "fp32"]
 DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -1,29 +1,36 @@
-"""`ModelConfig`: the decoder's architecture, the sizes that follow from it, and its checks.
+"""`ModelConfig`: the decoder's architecture, and the sizes that follow from it.
 
-Every model family is a setting of this one config. `KernelsConfig` chooses how the decoder's
-operations are computed, which does not change the architecture.
+Every model family is a setting of this one config.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
-from annotated_types import Gt, Le, MinLen
+from annotated_types import Ge, Gt, Le, MinLen
 
-from meshmoe.models.config.attention import LatentConfig, RopeConfig
+from meshmoe.models.config.attention import (
+    AttentionShape,
+    FullAttentionConfig,
+    LatentConfig,
+    RopeConfig,
+    Rotary,
+)
+from meshmoe.models.config.checks import check_model
 from meshmoe.models.config.fields import (
+    MAX_MTP_LAYERS,
     Count,
     Layers,
-    NoEffect,
+    MixerName,
     NonNegativeInt,
     PathText,
     Positive,
     Size,
     Width,
     free,
-    listed_divisors,
     refuse_unused,
 )
 from meshmoe.models.config.moe import MoEConfig
+from meshmoe.models.config.recurrent import DeltaNetConfig, MambaConfig, RecurrentShape
 
 
 class Span(NamedTuple):
@@ -31,7 +38,21 @@ class Span(NamedTuple):
 
     layers: range
     first: bool  # whether the stage also holds the embedding
-    last: bool  # whether it also holds the final norm and the head
+    last: bool  # whether it also holds the final norm, the head and the MTP layers
+
+
+@dataclass(frozen=True)
+class MtpConfig:
+    """[Multi-token prediction](models.md#multi-token-prediction) (MTP; DeepSeek-AI, 2024)."""
+
+    num_layers: Annotated[int, Ge(0), Le(MAX_MTP_LAYERS)] = 0
+    """Layers after the decoder's, each of which predicts one token further ahead."""
+    loss_weight: Positive = 0.1
+    """Weight of `mtp_loss`, their mean cross-entropy."""
+
+    def __post_init__(self) -> None:
+        if not self.num_layers:
+            refuse_unused(self, "model.mtp", ["loss_weight"], "with model.mtp.num_layers=0")
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,13 @@ class ModelConfig:
     """Size of the hidden states."""
     num_layers: Layers = 2
     """Decoder layers."""
+    token_mixers: Annotated[list[MixerName], MinLen(1)] = field(
+        default_factory=lambda: ["attention"]
+    )
+    """Each layer's token mixer. A list that is shorter than the model repeats."""
+    single_sublayer: bool = False
+    """A layer with a token mixer has no feed-forward part (Nemotron-H). Those are left to the
+    layers whose mixer is `none`."""
     num_attention_heads: Width = 4
     """Query heads."""
     num_query_groups: Width | None = 2
@@ -61,6 +89,14 @@ class ModelConfig:
     (OLMoE)."""
     attention_bias: Literal["none", "qkv", "all"] = "none"
     """Which of attention's projections have a bias."""
+    value_norm: bool = False
+    """An RMSNorm without a weight on each value head (Gemma 4)."""
+    attention_scale: Positive | None = None
+    """Multiplies the attention scores. null: 1 / sqrt(`head_dim`)."""
+    attention_gate: bool = False
+    """Multiply attention's output by a sigmoid gate, before its projection (Qiu et al., 2025)."""
+    attention_sinks: bool = False
+    """Give each head a trained score that joins its softmax and has no value (gpt-oss)."""
     sliding_window: Count | None = None
     """A token attends to this many tokens, itself included. null: to all before it."""
     sliding_layers: list[NonNegativeInt] | None = None
@@ -86,15 +122,72 @@ class ModelConfig:
     """Standard deviation with which every matrix is initialised."""
     base_lr: Positive | None = free(None)
     """The `optimizer.lr` that suits this model from scratch, used if the run sets none."""
+    norm: Literal["rms", "zero_centered_rms", "layer"] = "rms"
+    """The norm of the hidden states. zero_centered_rms scales by 1 + weight, in QK norm too
+    (Qwen3-Next). layer is LayerNorm, with a bias."""
     norm_eps: Positive = 1e-6
-    """Epsilon of every RMSNorm."""
+    """Epsilon of every norm."""
+    post_norms: bool = False
+    """Also normalise each sublayer's output, before the residual add (Gemma)."""
+    layer_scale: bool = False
+    """Multiply each layer's output by a stored scalar, which is not trained (Gemma 4)."""
+    embedding_scale: Positive = 1.0
+    """Multiplies the embedding's output."""
+    residual_scale: Positive = 1.0
+    """Multiplies each sublayer's output, before the residual add."""
+    logit_divisor: Positive = 1.0
+    """Divides the logits."""
+    logit_softcap: Positive | None = None
+    """Bound the logits smoothly, as cap x tanh(logit / cap). null: no bound."""
+    head_bias: bool = False
+    """Give the output layer a bias."""
     _target_: str | None = None
     """A custom model, as `module.Class`."""
     arguments: dict[str, Any] = field(default_factory=dict)
     """Arguments for its constructor. Any unknown key beside `_target_` goes here."""
     rope: RopeConfig = field(default_factory=RopeConfig)
     latent: LatentConfig = field(default_factory=LatentConfig)
+    full_attention: FullAttentionConfig = field(default_factory=FullAttentionConfig)
+    delta_net: DeltaNetConfig = field(default_factory=DeltaNetConfig)
+    mamba: MambaConfig = field(default_factory=MambaConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
+    mtp: MtpConfig = field(default_factory=MtpConfig)
+
+    @property
+    def mtp_layers(self) -> range:
+        """The indices of the MTP layers, which are numbered on from the decoder's."""
+        return range(self.num_layers, self.num_layers + self.mtp.num_layers)
+
+    @property
+    def all_layers(self) -> range:
+        """The indices of the decoder's layers and the MTP layers."""
+        return range(self.mtp_layers.stop)
+
+    def layers_in(self, span: Span) -> list[int]:
+        """Return the layers of a pipeline stage. The last stage also has the MTP layers."""
+        return [*span.layers, *(self.mtp_layers if span.last else ())]
+
+    @property
+    def last_stage_embeds(self) -> bool:
+        """Whether the last pipeline stage needs the embedding too."""
+        return self.tie_embeddings or self.mtp.num_layers > 0
+
+    def mixer(self, layer: int) -> MixerName:
+        """Return a layer's token mixer. An MTP layer's is always attention."""
+        if layer >= self.num_layers:
+            return "attention"
+        return self.token_mixers[layer % len(self.token_mixers)]
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The indices of the layers with softmax attention."""
+        return [layer for layer in self.all_layers if self.mixer(layer) == "attention"]
+
+    @property
+    def recurrent_shapes(self) -> dict[str, RecurrentShape]:
+        """The sizes of the recurrent mixers that the model has, by name."""
+        shapes = {"delta_net": self.delta_net.shape, "mamba": self.mamba.shape}
+        return {name: shape for name, shape in shapes.items() if name in self.token_mixers}
 
     @property
     def head_size(self) -> int:
@@ -109,8 +202,30 @@ class ModelConfig:
     def rotary_dim(self) -> int:
         """How many elements of a head RoPE is applied to."""
         if self.latent.kv_rank is None:
-            return self.head_size
+            return int(self.head_size * self.rope.fraction)
         return self.latent.rope_dim or self.head_size // 2
+
+    @property
+    def rotaries(self) -> list[Rotary]:
+        """The RoPE tables: the model's, and then that of `full_attention`, if it differs."""
+        rotated, full, theta = self.rotary_dim, self.full_attention, self.rope.theta
+        first = Rotary(rotated if self.latent.kv_rank else self.head_size, rotated, rotated, theta)
+        if (full.head_dim, full.rope_theta, full.rope_fraction) == (None, None, None):
+            return [first]
+        size = spread = full.head_dim or self.head_size
+        if full.rope_fraction is None:
+            rotated = spread = int(size * self.rope.fraction) // 2 * 2
+        else:
+            rotated = int(size * full.rope_fraction) // 2 * 2
+        return [first, Rotary(size, rotated, spread, full.rope_theta or theta)]
+
+    def attention_shape(self, layer: int) -> AttentionShape:
+        """Return the sizes of a layer's attention, with `full_attention` applied."""
+        size, kv_heads, full = self.head_size, self.key_value_heads, self.full_attention
+        if self.window(layer) is not None:
+            return AttentionShape(size, kv_heads, keys_as_values=False, rotary=0)
+        size, kv_heads = full.head_dim or size, full.num_query_groups or kv_heads
+        return AttentionShape(size, kv_heads, full.keys_as_values, len(self.rotaries) - 1)
 
     @property
     def value_size(self) -> int:
@@ -125,7 +240,7 @@ class ModelConfig:
     def window(self, layer: int) -> int | None:
         """Return a layer's sliding window, or None if it has full attention."""
         slides = self.sliding_layers is None or layer in self.sliding_layers
-        return self.sliding_window if slides else None
+        return self.sliding_window if slides and self.mixer(layer) == "attention" else None
 
     def revision_of(self, name: str | None) -> str | None:
         """Return the revision at which to read a hub name, such as the tokenizer's."""
@@ -134,6 +249,10 @@ class ModelConfig:
     def without_source(self) -> "ModelConfig":
         """Return this config without its reference to a pretrained model."""
         return replace(self, path=None, revision=None, ignore_settings=[])
+
+    def without_mtp(self) -> "ModelConfig":
+        """Return this config without its MTP layers, on which no logit depends."""
+        return replace(self, mtp=MtpConfig())
 
     @property
     def has_custom_code(self) -> bool:
@@ -166,121 +285,31 @@ class ModelConfig:
         """The FFN width of a dense layer."""
         return self._ffn_width or self.moe.top_k * self.expert_width + self.shared_width
 
+    def has_feed_forward(self, layer: int) -> bool:
+        """Return whether a layer has experts or a dense MLP."""
+        return not self.single_sublayer or layer >= self.num_layers or self.mixer(layer) == "none"
+
     @property
     def moe_layers(self) -> list[int]:
-        """The indices of the layers that have experts."""
+        """The indices of the layers that have experts. In an MoE, every MTP layer does."""
         moe = self.moe
         if not moe.num_experts:
             return []
-        return [
+        layers = [
             layer
             for layer in range(moe.first_dense_layers, self.num_layers)
             if (layer + 1) % moe.moe_every == 0
             and layer not in moe.dense_layers
             and not (moe.dense_every and (layer + 1) % moe.dense_every == 0)
+            and self.has_feed_forward(layer)
         ]
+        return [*layers, *self.mtp_layers]
+
+    @property
+    def mlp_layers(self) -> list[int]:
+        """The indices of the layers that have a dense MLP."""
+        sparse = set() if self.moe.parallel_dense else set(self.moe_layers)
+        return [n for n in self.all_layers if self.has_feed_forward(n) and n not in sparse]
 
     def __post_init__(self) -> None:
-        for key, needed in (
-            ("arguments", "_target_"),
-            ("revision", "path"),
-            ("ignore_settings", "path"),
-            ("sliding_layers", "sliding_window"),
-        ):
-            if getattr(self, needed) is None:
-                refuse_unused(self, "model", [key], f"without model.{needed}")
-        lists = {"sliding_layers": self.sliding_layers, "moe.dense_layers": self.moe.dense_layers}
-        for key, layers in lists.items():
-            if (last := max(layers or [0])) >= self.num_layers:
-                raise ValueError(
-                    f"model.{key} has layer {last}, and the last is {self.num_layers - 1}."
-                )
-        if self.vocab_size and (self.pad_token_id or 0) >= self.vocab_size:
-            raise ValueError(
-                f"model.pad_token_id={self.pad_token_id} is past the vocabulary, {self.vocab_size}."
-            )
-        self._check_heads()
-        self._check_rope()
-        self._check_feed_forward()
-
-    def _check_heads(self) -> None:
-        heads = self.num_attention_heads
-        if self.head_dim is None and self.hidden_size % heads:
-            raise ValueError(
-                f"model.num_attention_heads={heads} does not divide model.hidden_size="
-                f"{self.hidden_size}. Change one of them, or set model.head_dim."
-            )
-        if heads % self.key_value_heads:
-            raise ValueError(
-                f"model.num_query_groups={self.num_query_groups} does not divide "
-                f"model.num_attention_heads={heads}. Choose from {listed_divisors(heads)}."
-            )
-        if self.latent.kv_rank and (self.key_value_heads != heads or self.qk_norm != "none"):
-            raise ValueError(
-                "model.latent (MLA) has keys for every head, and already has norms. "
-                "Add model.num_query_groups=null model.qk_norm=none."
-            )
-
-    def _check_rope(self) -> None:
-        size = self.rotary_dim
-        if size % 2 or not 0 < size <= self.head_size:
-            key, limit = "head_dim", ""
-            if self.latent.kv_rank:
-                key, limit = "latent.rope_dim", f", at most the head's {self.head_size}"
-            raise ValueError(
-                f"RoPE needs an even head size, and it is {size}. "
-                f"Set model.{key} to an even number{limit}."
-            )
-        if self.rope.scaling.kind == "yarn" and self.rope.theta <= 1:
-            raise ValueError("model.rope.scaling.kind=yarn needs a model.rope.theta above 1.")
-        if self.rope.scaling.kind in ("llama3", "yarn") and self.original_context_length is None:
-            raise ValueError(
-                f"model.rope.scaling.kind={self.rope.scaling.kind} needs the context length "
-                "before scaling. Set model.rope.scaling.original_max_position_embeddings."
-            )
-
-    def _check_feed_forward(self) -> None:
-        moe, layers = self.moe, self.num_layers
-        if self.ffn_hidden_size and self.expansion_ratio:
-            raise ValueError(
-                "model.ffn_hidden_size and model.expansion_ratio both give the width. "
-                "Set one of them to null."
-            )
-        if moe.num_experts and not self.moe_layers:
-            raise ValueError(
-                f"model.moe.first_dense_layers, dense_every and moe_every leave no MoE among "
-                f"model.num_layers={layers}. For a dense model, set model.moe.num_experts=0."
-            )
-        if (moe.dense_every or 0) > layers:
-            raise ValueError(
-                f"model.moe.dense_every={moe.dense_every} makes none of model.num_layers={layers} "
-                f"dense. Choose from 2 to {layers}, or null."
-            )
-        if self.upcycle and not moe.num_experts:
-            raise ValueError("model.upcycle=true needs model.moe.num_experts, such as 8.")
-        unused = self._ffn_width and moe.ffn_hidden_size and len(self.moe_layers) == layers
-        if unused and not self.upcycle:
-            key = "ffn_hidden_size" if self.ffn_hidden_size else "expansion_ratio"
-            raise NoEffect(
-                f"model.{key}",
-                "where no layer is dense, and the experts set their width. Add "
-                "model.moe.ffn_hidden_size=null to make it theirs",
-            )
-
-
-@dataclass(frozen=True)
-class KernelsConfig:
-    """Implementations of the fused operations. See [how auto chooses](gpu.md#kernel-selection)."""
-
-    attention: Literal["auto", "torch", "cudnn", "flash", "flash3", "efficient"] = "auto"
-    """The [attention kernel](gpu.md#attention) on a GPU. `torch` leaves the choice to SDPA."""
-    norm: Literal["auto", "torch", "compiled", "triton"] = "auto"
-    """RMSNorm, with the residual add before it."""
-    rope: Literal["auto", "torch", "compiled", "triton"] = "auto"
-    """QK norm and RoPE."""
-    router: Literal["auto", "torch", "triton"] = "auto"
-    """From the router's logits to its top-k experts, their weights and its auxiliary losses."""
-    permute: Literal["auto", "torch", "triton"] = "auto"
-    """The permute before the dispatch all-to-all, and the unpermute after the combine."""
-    loss: Literal["auto", "torch", "triton"] = "auto"
-    """Cross-entropy and its gradient."""
+        check_model(self)

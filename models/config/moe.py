@@ -43,6 +43,13 @@ class RouterConfig:
     (Wang et al., 2024). auto: if `bias_update_rate` is above 0."""
     bias_update_rate: NonNegative = 0.0
     """How far that bias moves, once a step, towards an even load."""
+    logit_bias: bool = False
+    """Add a trained bias to the router's logits (gpt-oss)."""
+    expert_scale: bool = False
+    """Multiply each routing weight by a trained scale of its expert (Gemma 4)."""
+    sparsemixer: NonNegative | None = None
+    """Weight each chosen expert by a softmax over the experts not yet chosen whose logits are
+    within twice this relative margin of its own (SparseMixer; Liu et al., 2024). null: off."""
     force_balance: bool = False
     """For benchmarks only: assign tokens to experts round-robin, whatever their scores."""
     _target_: str | None = None
@@ -68,6 +75,9 @@ class RouterConfig:
             )
         if groups == 1:
             refuse_unused(self, key, ["top_groups", "group_score"], f"with {key}.num_groups=1")
+        if self.sparsemixer is not None:
+            unused = "score", "renormalize"
+            refuse_unused(self, key, unused, f"with {key}.sparsemixer, which sets the weights")
         if self.force_balance and (groups > 1 or self.has_bias):
             raise ValueError(
                 f"{key}.force_balance=true makes the choice itself, so groups and a bias would "
@@ -89,7 +99,16 @@ class MoEConfig:
     gated: bool = True
     """Use a GLU rather than a plain MLP, in both experts and dense layers."""
     activation: ActivationName = "silu"
-    """The activation of both experts and dense layers."""
+    """The activation of both experts and dense layers. relu2 is the squared ReLU, and
+    clamped_swiglu is gpt-oss's GLU."""
+    expert_bias: bool = False
+    """Give the routed experts' projections biases (gpt-oss)."""
+    latent_size: Width | None = None
+    """Project tokens down to this size for the routed experts, and back (LatentMoE, as in Nemotron
+    3). null: experts work at `hidden_size`."""
+    parallel_dense: bool = False
+    """Run a dense MLP beside the experts of each MoE layer. It, the router and the experts each get
+    a norm of their own, and both outputs are normalised before they are added (Gemma 4)."""
     num_shared_experts: Experts = 0
     """Experts that process every token. They are stored as one FFN of their summed width."""
     shared_ffn_hidden_size: Width | None = None
@@ -134,8 +153,9 @@ class MoEConfig:
 
     @property
     def has_fused_routing(self) -> bool:
-        """Whether the Triton router applies. It supports neither a capacity nor a custom router."""
-        return self.capacity_factor is None and self.router._target_ is None
+        """Whether the Triton router applies. It has no capacity, SparseMixer or custom router."""
+        router = self.router
+        return (self.capacity_factor, router._target_, router.sparsemixer) == (None, None, None)
 
     def layout_dependent_settings(self) -> list[str]:
         """Return the settings under which training depends on how the batch is split."""
@@ -151,8 +171,13 @@ class MoEConfig:
         if not self.num_shared_experts:
             shared = "shared_expert_gate", "shared_ffn_hidden_size"
             refuse_unused(self, "model.moe", shared, "with model.moe.num_shared_experts=0")
+        if self.activation == "clamped_swiglu" and not self.gated:
+            raise ValueError("model.moe.activation=clamped_swiglu needs model.moe.gated=true.")
         if not experts:
-            refuse_unused(self.router, "model.moe.router", ["_target_"], "with no experts")
+            of_router = "_target_", "logit_bias", "expert_scale", "sparsemixer"
+            of_experts = "expert_bias", "latent_size", "parallel_dense"
+            refuse_unused(self.router, "model.moe.router", of_router, "with no experts")
+            refuse_unused(self, "model.moe", of_experts, "with no experts")
             return
         if self.top_k > experts:
             raise ValueError(

@@ -4,7 +4,7 @@ A family subclasses `Family` if it is dense, or `MoEFamily`, and fills in what i
 
     config.json -> our keys    read_attention, read_moe
     our config -> config.json  write_attention, write_moe
-    tensor names               names, placeholders
+    tensor names               names, fused_tensor, placeholders
     vLLM's departures          vllm_native, vllm_errors, convert_for_vllm
 
 "Our keys" are dotted keys below `model`, such as `rope.theta`. A writer does not check that the
@@ -13,14 +13,15 @@ family can express the model: `registry.py` finds that out by reading back what 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, get_args
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.config.attention import SCALING_KEYS
-from meshmoe.models.config.fields import MAX_LAYERS, ActivationName
+from meshmoe.models.config.fields import MAX_LAYERS
 from meshmoe.models.families.hf_config import HFConfig, UnsupportedConfig, not_implemented
-from meshmoe.models.families.tensor_names import Shape, TensorNames
+from meshmoe.models.families.rope_keys import read_rope, write_rope
+from meshmoe.models.families.tensor_names import HFTensor, Shape, TensorNames, rope_order
 
 Keys = dict[str, Any]
 
@@ -31,6 +32,11 @@ _COMMON_DEFAULTS = {
     "rope_theta": 10000.0,
     "tie_word_embeddings": False,
 }
+# transformers' names for our activations.
+_ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
+_ACTIVATIONS["gelu_tanh"] = "gelu_pytorch_tanh"
+_SET_BY_WRAPPER = "tie_word_embeddings", "quantization_config"
+_ROTATED = tuple(f"attention.{name}." for name in ("q_proj", "k_proj", "q_norm", "k_norm"))
 
 
 class Conversion(NamedTuple):
@@ -41,6 +47,13 @@ class Conversion(NamedTuple):
     """For tensors whose names end in a key, the permutation of each consecutive group of rows."""
 
 
+class Wrapper(NamedTuple):
+    """The multimodal model that holds a family as its `text_config`."""
+
+    model_type: str
+    architecture: str
+
+
 class Family(ABC):
     """A Hugging Face `model_type`, expressed as settings of our decoder."""
 
@@ -48,38 +61,74 @@ class Family(ABC):
     architecture: ClassVar[str]
     """The class name that config.json gives under `architectures`."""
     aliases: ClassVar[tuple[str, ...]] = ()
-    """Other values of `model_type` for the same architecture."""
+    """Other values of `model_type` or of `architectures` for the same model."""
+    wrapper: ClassVar[Wrapper | None] = None
     defaults: ClassVar[Keys] = {}
     """What transformers uses for keys that config.json leaves out, beyond the common defaults."""
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
     """The values that the config's `layer_types` may hold."""
+    spellings: ClassVar[Mapping[str, str]] = {}
+    """The family's own names for keys that the base classes read and write."""
+    partial_rope: ClassVar[bool] = False
+    """Whether it honours `partial_rotary_factor`."""
+    interleaved_rope: ClassVar[bool] = False
+    """Whether RoPE pairs neighbouring elements in its GQA."""
     names: ClassVar[TensorNames] = TensorNames()
     has_router_bias: ClassVar[bool] = False
     """Whether its checkpoints always hold a router bias."""
     vllm_native: ClassVar[bool] = False
     """Whether vLLM has model code for it. vLLM runs the other families through transformers."""
+    vllm_ties_head: ClassVar[bool] = True
+    """Whether that code honours `tie_word_embeddings`. If not, an export unties the head."""
 
     # From config.json to our keys.
 
     def read_config(self, config: Mapping[str, Any]) -> Keys:
         """Translate a config.json into our keys, and refuse any setting that we would miss."""
-        hf = HFConfig(config, _COMMON_DEFAULTS | self.defaults)
-        hf.accept("model_type", "architectures", "router_aux_loss_coef", "aux_loss_alpha")
         try:
-            keys = _read_common(hf) | _read_rope(hf)
-            _check_quantization(hf)
+            hf = HFConfig(
+                self.text_config(config), _COMMON_DEFAULTS | self.defaults, self.spellings
+            )
+            hf.accept("model_type", "architectures", "router_aux_loss_coef", "aux_loss_alpha")
+            keys = _read_common(hf) | self.read_rope(hf)
+            self.check_quantization(hf.get("quantization_config"))
             self._check_layer_types(hf)
-            keys |= self.read_attention(hf) | self._read_feed_forward(hf)
+            keys |= self.read_attention(hf) | self.read_feed_forward(hf)
         except (TypeError, AttributeError, ZeroDivisionError) as error:
             raise UnsupportedConfig(f"has a value of the wrong kind: {error}.") from None
         hf.refuse_unread_keys()
         return keys
 
+    def text_config(self, config: Mapping[str, Any]) -> Keys:
+        """Return the text model's config, which a multimodal model nests."""
+        if not self.is_wrapped(config):
+            return dict(config)
+        outer = {key: config[key] for key in _SET_BY_WRAPPER if config.get(key) is not None}
+        return dict(config.get("text_config") or {}) | outer
+
+    def is_wrapped(self, config: Mapping[str, Any]) -> bool:
+        """Return whether this is the config of the family's multimodal model."""
+        return self.wrapper is not None and config.get("model_type") == self.wrapper.model_type
+
+    def read_rope(self, hf: HFConfig) -> Keys:
+        """Return our keys below `model.rope`."""
+        return read_rope(hf, partial=self.partial_rope)
+
+    def check_quantization(self, scheme: Mapping[str, Any] | None) -> None:
+        """Refuse a `quantization_config` whose weights we cannot read."""
+        if scheme and not (scheme.get("quant_method") == "fp8" and scheme.get("weight_block_size")):
+            remedy = (
+                "It reads floats, FP8 with a weight_block_size, and gpt-oss's MXFP4. Use the "
+                "unquantised model."
+            )
+            raise not_implemented("quantization_config", scheme, remedy)
+
     @abstractmethod
     def read_attention(self, hf: HFConfig) -> Keys:
         """Return our keys for the family's attention: its bias, QK norm, window and so on."""
 
-    def _read_feed_forward(self, hf: HFConfig) -> Keys:
+    def read_feed_forward(self, hf: HFConfig) -> Keys:
+        """Return our keys for the dense layers and the experts."""
         return {"ffn_hidden_size": hf["intermediate_size"], "moe.num_experts": 0}
 
     def _check_layer_types(self, hf: HFConfig) -> None:
@@ -92,6 +141,23 @@ class Family(ABC):
 
     def write_config(self, model: ModelConfig, trained_length: int) -> Keys:
         """Return the config.json for `model`, in keys that transformers 4 and 5 both read."""
+        config = self.write_keys(model.without_mtp(), trained_length)
+        if self.names.mtp is not None:
+            config[self.names.mtp.config_key] = len(self.exported_mtp_layers(model))
+        return {self.spellings.get(key, key): value for key, value in config.items()}
+
+    def exported_mtp_layers(self, model: ModelConfig) -> range:
+        """Return those of the model's MTP layers that the family has a place for."""
+        mtp = self.names.mtp
+        return model.mtp_layers[: 0 if mtp is None else mtp.max_layers]
+
+    def mtp_copies(self, layers: Iterable[int]) -> dict[str, str]:
+        """Map the names of these MTP layers' copies of the embedding and the head to ours."""
+        copies = {} if self.names.mtp is None else self.names.mtp.copies
+        return {name.format(layer=n): ours for n in layers for ours, name in copies.items()}
+
+    def write_keys(self, model: ModelConfig, trained_length: int) -> Keys:
+        """Return the config.json keys of a model without MTP layers, before `spellings` apply."""
         context = max(trained_length, model.max_position_embeddings or 0)
         if model.rope.scaling.kind == "yarn":
             context = max(context, round(_yarn_context(model)))
@@ -104,18 +170,21 @@ class Family(ABC):
             "num_hidden_layers": model.num_layers,
             "num_attention_heads": model.num_attention_heads,
             "num_key_value_heads": model.key_value_heads,
-            "hidden_act": model.moe.activation,
+            "hidden_act": _ACTIVATIONS.get(model.moe.activation, "silu"),
             "rms_norm_eps": model.norm_eps,
             "initializer_range": model.init_std,
             "tie_word_embeddings": model.tie_embeddings,
             "pad_token_id": model.pad_token_id,
             "max_position_embeddings": context,
-            "rope_theta": model.rope.theta,
-            "rope_scaling": _write_rope_scaling(model),
+            **self.write_rope(model),
             "attention_dropout": 0.0,
             "use_cache": True,
             **self.write_attention(model),
         }
+
+    def write_rope(self, model: ModelConfig) -> Keys:
+        """Return the config.json keys that `read_rope` reads."""
+        return write_rope(model, partial=self.partial_rope)
 
     @abstractmethod
     def write_attention(self, model: ModelConfig) -> Keys:
@@ -127,6 +196,35 @@ class Family(ABC):
 
     # Tensors.
 
+    def locate(
+        self, name: str, shape: Shape, model: ModelConfig, stored: Collection[str] = ()
+    ) -> list[HFTensor]:
+        """Return the Hugging Face tensors that hold our tensor `name`: see `TensorNames.locate`."""
+        if not name.startswith("layers."):
+            return self.names.locate(name, shape, model.num_layers, stored)
+        _, number, rest = name.split(".", 2)
+        layer = int(number)
+        if located := self.fused_tensor(rest, shape, model, layer):
+            prefix = self.names.layer(layer, model.num_layers, stored)
+            located = [one._replace(name=f"{prefix}.{one.name}") for one in located]
+        else:
+            located = self.names.locate(name, shape, model.num_layers, stored)
+        is_gqa = model.mixer(layer) == "attention" and not model.latent.kv_rank
+        pairs_differ = self.interleaved_rope or 0 < model.rope.fraction < 1
+        if is_gqa and pairs_differ and rest.startswith(_ROTATED):
+            order = rope_order(model.head_size, model.rotary_dim, interleaved=self.interleaved_rope)
+            return [one.reordered(order) for one in located]
+        return located
+
+    def fused_tensor(
+        self, name: str, shape: Shape, model: ModelConfig, layer: int
+    ) -> list[HFTensor] | None:
+        """Locate a layer's tensor, if the family fuses it with others or gives it another shape.
+
+        Both `name` and the names in the result are relative to the layer.
+        """
+        return None
+
     def placeholders(self, model: ModelConfig) -> dict[str, Shape]:
         """Return the tensors of a MoE layer that the family always has and `model` lacks.
 
@@ -134,12 +232,19 @@ class Family(ABC):
         """
         return {}
 
-    def placeholder_tensors(self, model: ModelConfig) -> dict[str, Shape]:
-        """Return the `placeholders` of all MoE layers, under their Hugging Face names."""
+    def placeholder_tensors(
+        self, model: ModelConfig, stored: Collection[str] = ()
+    ) -> dict[str, Shape]:
+        """Return all MoE layers' `placeholders` and missing router biases, under their names."""
+        shapes = self.placeholders(model)
+        if self.has_router_bias and not model.moe.router.has_bias:
+            shapes["router.bias"] = (model.moe.num_experts,)
         return {
-            self.names.locate(f"layers.{layer}.moe.{name}", shape)[0].name: shape
+            one.name: one.shape
             for layer in model.moe_layers
-            for name, shape in self.placeholders(model).items()
+            if layer < self.exported_mtp_layers(model).stop
+            for name, shape in shapes.items()
+            for one in self.locate(f"layers.{layer}.moe.{name}", shape, model, stored)
         }
 
     # vLLM. All of this comes from reading the source of vLLM 0.36.
@@ -152,7 +257,9 @@ class Family(ABC):
 
     def convert_for_vllm(self, model: ModelConfig) -> Conversion:
         """Return a form of `model` that vLLM and transformers both compute correctly."""
-        return Conversion(model, {})
+        return Conversion(
+            model if self.vllm_ties_head else replace(model, tie_embeddings=False), {}
+        )
 
     def vllm_max_context(self, model: ModelConfig) -> int | None:
         """Return the length of vLLM's YaRN table, which it indexes without a bounds check."""
@@ -183,7 +290,7 @@ class MoEFamily(Family):
     def write_moe(self, model: ModelConfig) -> Keys:
         """Return the config.json keys that `read_moe` reads."""
 
-    def _read_feed_forward(self, hf: HFConfig) -> Keys:
+    def read_feed_forward(self, hf: HFConfig) -> Keys:
         experts = hf.get(self.experts_key, "num_experts", "num_local_experts")
         moe = {
             "num_experts": hf[self.experts_key] if experts is None else experts,
@@ -193,7 +300,7 @@ class MoEFamily(Family):
         }
         moe_layers = _count_moe_layers(moe, hf["num_hidden_layers"])
         if not moe_layers:
-            return super()._read_feed_forward(hf)
+            return super().read_feed_forward(hf)
 
         moe["balance_loss_weight"] = 0.0
         if self.has_aux_loss and hf.get("output_router_logits"):
@@ -208,9 +315,9 @@ class MoEFamily(Family):
             keys["ffn_hidden_size"] = hf["intermediate_size"]
         return keys
 
-    def write_config(self, model: ModelConfig, trained_length: int) -> Keys:
+    def write_keys(self, model: ModelConfig, trained_length: int) -> Keys:
         moe = model.moe
-        config = super().write_config(model, trained_length) | {
+        config = super().write_keys(model, trained_length) | {
             self.experts_key: moe.num_experts or moe.top_k,
             "num_experts_per_tok": moe.top_k,
             "output_router_logits": False,
@@ -237,6 +344,23 @@ def sliding_window_keys(hf: HFConfig, window: int | None, layers: Iterable[int])
 def sliding_layers(model: ModelConfig) -> list[int]:
     """Return the layers of `model` that have a sliding window."""
     return [layer for layer in range(model.num_layers) if model.window(layer) is not None]
+
+
+def layers_of_type(types: list[str], wanted: str) -> list[int]:
+    """Return the layers that a list such as `layer_types` marks as `wanted`."""
+    return [layer for layer, kind in enumerate(types) if kind == wanted]
+
+
+def window_layer_types(model: ModelConfig) -> list[str]:
+    """Return `layer_types` for a family in which some layers have a sliding window."""
+    layers = range(model.num_layers)
+    return ["sliding_attention" if model.window(n) else "full_attention" for n in layers]
+
+
+def shortest_pattern(values: list[str]) -> list[str]:
+    """Return the shortest start of `values` that gives all of them when it repeats."""
+    periods = range(1, len(values) + 1)
+    return values[: next(n for n in periods if values[n:] == values[: len(values) - n])]
 
 
 def empty_shared_expert(model: ModelConfig) -> dict[str, Shape]:
@@ -268,50 +392,11 @@ def _read_common(hf: HFConfig) -> Keys:
     if (pad := hf.get("pad_token_id")) is not None:
         keys["pad_token_id"] = pad + hf["vocab_size"] if pad < 0 else pad
 
+    ours = {theirs: name for name, theirs in _ACTIVATIONS.items()}
     activation = "silu" if hf["hidden_act"] == "swish" else hf["hidden_act"]
-    if activation not in (activations := get_args(ActivationName)):
-        raise not_implemented("hidden_act", activation, f"It has {', '.join(activations)}.")
-    return keys | {"moe.activation": activation}
-
-
-def _check_quantization(hf: HFConfig) -> None:
-    scheme = hf.get("quantization_config")
-    if scheme and not (scheme.get("quant_method") == "fp8" and scheme.get("weight_block_size")):
-        remedy = "It reads floats, and FP8 with a weight_block_size. Use the unquantised model."
-        raise not_implemented("quantization_config", scheme, remedy)
-
-
-def _read_rope(hf: HFConfig) -> Keys:
-    """Read transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`."""
-    v5, v4 = hf.get("rope_parameters") or {}, hf.get("rope_scaling")
-    section = "rope_scaling" if v4 else "rope_parameters"
-    rope, top_level_theta = HFConfig(v4 or v5, {}), hf.get("rope_theta")
-    theta = rope.get("rope_theta") or v5.get("rope_theta") or top_level_theta
-
-    kind = rope.get("rope_type", "type") or "default"
-    if kind == "default":
-        kind = "none"
-    if kind not in SCALING_KEYS:
-        raise not_implemented(f"{section}.rope_type", kind, "It has linear, llama3 and yarn.")
-    scaling = {key: rope[key] for key in SCALING_KEYS[kind] if rope.get(key) is not None}
-    if kind != "none" and "factor" not in scaling:
-        scaling["factor"] = hf["max_position_embeddings"] / rope["original_max_position_embeddings"]
-    rope.refuse_unread_keys(f"{section}.")
-    keys = {"rope.theta": theta, "rope.scaling.kind": kind}
-    return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}
-
-
-def _write_rope_scaling(model: ModelConfig) -> Keys | None:
-    scaling = model.rope.scaling
-    if scaling.kind == "none":
-        return None
-    values = vars(scaling) | {"original_max_position_embeddings": model.original_context_length}
-    keys = {key: values[key] for key in SCALING_KEYS[scaling.kind] if values[key]}
-    # Older readers do not know `truncate`, so it is written only when it is not the default.
-    keys.pop("truncate", None)
-    if scaling.kind == "yarn" and not scaling.truncate:
-        keys["truncate"] = False
-    return {"rope_type": scaling.kind, "type": scaling.kind, **keys}
+    if activation not in ours:
+        raise not_implemented(hf.spelling("hidden_act"), activation, f"It has {', '.join(ours)}.")
+    return keys | {"moe.activation": ours[activation]}
 
 
 def _yarn_context(model: ModelConfig) -> float:

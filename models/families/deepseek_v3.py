@@ -2,6 +2,7 @@
 
 It has multi-head latent attention (MLA), shared experts, dense first layers, and a sigmoid router
 with group-limited top-k. A bias balances the experts' load in place of an auxiliary loss.
+DeepSeek-V2 and GLM share its attention or its experts, and import the functions below.
 """
 
 import math
@@ -18,9 +19,24 @@ from meshmoe.models.families.base import (
     read_attention_bias,
 )
 from meshmoe.models.families.hf_config import HFConfig
-from meshmoe.models.families.tensor_names import Shape, TensorNames
+from meshmoe.models.families.tensor_names import MtpNames, Shape, TensorNames
 
-_LATENT_NORM_EPS = 1e-6  # of MLA's inner norms, here and in transformers. vLLM uses rms_norm_eps.
+LATENT_NORM_EPS = 1e-6  # of MLA's inner norms, here and in transformers. vLLM uses rms_norm_eps.
+_LAYER = "model.layers.{layer}"
+MTP_NAMES = MtpNames(
+    config_key="num_nextn_predict_layers",
+    block=_LAYER,
+    ends={
+        "input.embedding_norm": f"{_LAYER}.enorm",
+        "input.hidden_norm": f"{_LAYER}.hnorm",
+        "input.proj": f"{_LAYER}.eh_proj",
+        "norm": f"{_LAYER}.shared_head.norm",
+    },
+    copies={
+        "embed.weight": f"{_LAYER}.embed_tokens.weight",
+        "head.weight": f"{_LAYER}.shared_head.head.weight",
+    },
+)
 
 
 class DeepseekV3(MoEFamily):
@@ -48,7 +64,8 @@ class DeepseekV3(MoEFamily):
             "attention.kv_a_norm.": "self_attn.kv_a_layernorm.",
             "attention.kv_a_proj.": "self_attn.kv_a_proj_with_mqa.",
             "moe.router.bias": "mlp.gate.e_score_correction_bias",
-        }
+        },
+        mtp=MTP_NAMES,
     )
     vllm_native = True
 
@@ -76,50 +93,26 @@ class DeepseekV3(MoEFamily):
         }
 
     def read_moe(self, hf: HFConfig) -> Keys:
-        keys = {
-            "ffn_hidden_size": hf["moe_intermediate_size"],
-            "first_dense_layers": hf.get("first_k_dense_replace") or 0,
-            "num_shared_experts": hf.get("n_shared_experts") or 0,
-            "router.score": "sigmoid",
-            "router.bias": True,
-            "router.renormalize": bool(hf.get("norm_topk_prob")),
-            "router.scale": hf["routed_scaling_factor"],
-        }
-        groups, top_groups = hf.get("n_group") or 1, hf.get("topk_group") or 1
-        if top_groups < groups:
-            keys |= {"router.num_groups": groups, "router.top_groups": top_groups}
-        return keys
+        return read_experts(hf) | read_router(hf)
 
     def write_moe(self, model: ModelConfig) -> Keys:
-        moe = model.moe
         return {
-            "moe_intermediate_size": model.expert_width,
-            "first_k_dense_replace": min(model.moe_layers, default=model.num_layers),
-            "n_shared_experts": model.shared_width // model.expert_width,
-            "n_group": moe.router.num_groups,
-            "topk_group": moe.router.top_groups,
-            "norm_topk_prob": moe.renormalizes,
-            "routed_scaling_factor": moe.router.scale,
-            "aux_loss_alpha": moe.balance_weight,
+            **write_experts(model),
+            **write_router(model),
+            "aux_loss_alpha": model.moe.balance_weight,
             "moe_layer_freq": 1,
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
-            "num_nextn_predict_layers": 0,
         }
 
     def placeholders(self, model: ModelConfig) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {}
-        if not model.moe.router.has_bias:
-            shapes["router.bias"] = (model.moe.num_experts,)
-        if not model.shared_width:
-            shapes |= empty_shared_expert(model)
-        return shapes
+        return {} if model.shared_width else empty_shared_expert(model)
 
     def vllm_errors(self, model: ModelConfig) -> Iterator[str]:
         yield from super().vllm_errors(model)
         if model.attention_bias == "all":
             yield "model.attention_bias=all (vLLM drops every bias)"
-        if model.norm_eps != _LATENT_NORM_EPS:
+        if model.norm_eps != LATENT_NORM_EPS:
             yield f"model.norm_eps={model.norm_eps:g} (vLLM uses it in MLA's inner norms too)"
         yield from _vllm_rope_errors(model.rope.scaling)
 
@@ -134,6 +127,53 @@ class DeepseekV3(MoEFamily):
         key = _interleaved_rows(model.latent.kv_rank or 0, model.rotary_dim)
         orders = {".q_proj.weight": query, ".q_b_proj.weight": query, ".kv_a_proj.weight": key}
         return Conversion(converted, orders)
+
+
+def read_experts(hf: HFConfig) -> Keys:
+    """Return our keys below `model.moe` for the experts and the layers that have them."""
+    return {
+        "ffn_hidden_size": hf["moe_intermediate_size"],
+        "first_dense_layers": hf.get("first_k_dense_replace") or 0,
+        "num_shared_experts": hf.get("n_shared_experts") or 0,
+    }
+
+
+def write_experts(model: ModelConfig) -> Keys:
+    """Return the config.json keys that `read_experts` reads."""
+    return {
+        "moe_intermediate_size": model.expert_width,
+        "first_k_dense_replace": min(model.moe_layers, default=model.num_layers),
+        "n_shared_experts": model.shared_width // model.expert_width,
+    }
+
+
+def read_router(hf: HFConfig) -> Keys:
+    """Return our keys below `model.moe` for the sigmoid router with a bias."""
+    return {
+        "router.score": "sigmoid",
+        "router.bias": True,
+        "router.renormalize": bool(hf.get("norm_topk_prob")),
+        "router.scale": hf["routed_scaling_factor"],
+        **read_groups(hf),
+    }
+
+
+def read_groups(hf: HFConfig) -> Keys:
+    """Return our keys below `model.moe` for group-limited routing, if it limits anything."""
+    groups, top_groups = hf.get("n_group") or 1, hf.get("topk_group") or 1
+    if top_groups >= groups:
+        return {}
+    return {"router.num_groups": groups, "router.top_groups": top_groups}
+
+
+def write_router(model: ModelConfig) -> Keys:
+    """Return the config.json keys that `read_router` reads."""
+    return {
+        "n_group": model.moe.router.num_groups,
+        "topk_group": model.moe.router.top_groups,
+        "norm_topk_prob": model.moe.renormalizes,
+        "routed_scaling_factor": model.moe.router.scale,
+    }
 
 
 def _interleaved_rows(leading: int, rope_dim: int) -> Shape:

@@ -17,6 +17,7 @@ _IRRELEVANT = re.compile(
     r"|label2id|gradient_checkpointing|max_(sequence_|new_|window_)?(length|tokens|layers)|top_[kp]"
     r"|(num_beam|num_return_).*|temperature|typical_p|do_sample|(length|repetition)_penalty"
     r"|tie_encoder_decoder|is_decoder|qk_head_dim|num_(nextn_predict|mtp)_layers|finetuned"
+    r"|(use_)?mtp(_.*)?|num_mtp_modules"
 )
 # Keys of which we implement one value. Any other value is refused, even 0 or false.
 _ONLY_VALUE = {
@@ -37,27 +38,43 @@ class UnsupportedConfig(ValueError):
 class HFConfig:
     """The contents of a config.json, with a record of the keys that have been read.
 
-    `defaults` are what transformers uses for keys that the file leaves out.
+    `defaults` are what transformers uses for keys that the file leaves out. `spellings` maps the
+    usual names of keys to those that this family uses instead.
     """
 
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        spellings: Mapping[str, str] | None = None,
+    ) -> None:
+        self._spellings = spellings or {}
         self._values = values
         self._defaults = defaults
         self._read: set[str] = set()
 
     def get(self, key: str, *aliases: str) -> Any:
         """Return the value of `key` or of its first alias present, else its default or None."""
-        self.accept(key, *aliases)
-        for name in (key, *aliases):
+        self.accept(key, self.spelling(key), *aliases)
+        for name in (self.spelling(key), *aliases):
             if name in self._values:
                 return self._values[name]
         return self._defaults.get(key)
+
+    def spelling(self, key: str) -> str:
+        """Return the name that this family gives a key."""
+        return self._spellings.get(key, key)
+
+    def require(self, key: str, *values: Any) -> None:
+        """Refuse a key that is present with another value than these."""
+        if (value := self.get(key)) is not None and value not in values:
+            raise not_implemented(key, value, f"It has {json.dumps(values[0])}.")
 
     def __getitem__(self, key: str) -> Any:
         """Return the value of a required key."""
         value = self.get(key)
         if value is None:
-            raise UnsupportedConfig(f"does not give {key}.")
+            raise UnsupportedConfig(f"does not give {self.spelling(key)}.")
         return value
 
     def accept(self, *keys: str) -> None:

@@ -7,7 +7,14 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, sliding_layers, sliding_window_keys
+from meshmoe.models.families.base import (
+    Family,
+    Keys,
+    layers_of_type,
+    sliding_layers,
+    sliding_window_keys,
+    window_layer_types,
+)
 from meshmoe.models.families.hf_config import HFConfig
 
 QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -45,7 +52,7 @@ def read_window(hf: HFConfig, *, alternating: bool = False) -> Keys:
     all_layers = range(hf["num_hidden_layers"])
     layers: Iterable[int]
     if types := hf.get("layer_types"):
-        layers = [layer for layer in all_layers if types[layer] == "sliding_attention"]
+        layers = layers_of_type(types, "sliding_attention")
     elif alternating:
         layers = all_layers[: hf["max_window_layers"] : 2]
     else:
@@ -62,8 +69,5 @@ def write_window(model: ModelConfig) -> Keys:
         "max_window_layers": min(layers, default=model.num_layers),
     }
     if layers:
-        config["layer_types"] = [
-            "sliding_attention" if layer in layers else "full_attention"
-            for layer in range(model.num_layers)
-        ]
+        config["layer_types"] = window_layer_types(model)
     return config

@@ -1,6 +1,6 @@
 """Qwen2-MoE (Yang et al., 2024): Qwen2's attention, and experts beside a gated shared expert.
 
-Qwen3-MoE shares its keys for the routed experts, and imports the functions below.
+The later Qwen families share its keys for the experts, and import the functions below.
 """
 
 from collections.abc import Iterator
@@ -41,24 +41,36 @@ class Qwen2Moe(MoEFamily):
         return config | qwen2.write_window(model)
 
     def read_moe(self, hf: HFConfig) -> Keys:
-        keys = read_routed_experts(hf)
-        if width := hf["shared_expert_intermediate_size"]:
-            keys["num_shared_experts"] = 1
-            keys["shared_ffn_hidden_size"] = width
-            keys["shared_expert_gate"] = True
-        return keys
+        return read_routed_experts(hf) | read_shared_expert(hf)
 
     def write_moe(self, model: ModelConfig) -> Keys:
-        return write_routed_experts(model) | {"shared_expert_intermediate_size": model.shared_width}
+        return write_routed_experts(model) | write_shared_expert(model)
 
     def placeholders(self, model: ModelConfig) -> dict[str, Shape]:
-        if model.shared_width:
-            return {}
-        return empty_shared_expert(model) | {"shared.output_gate.weight": (1, model.hidden_size)}
+        return missing_shared_expert(model)
 
     def export_notes(self, model: ModelConfig) -> Iterator[str]:
         if 0 < len(sliding_layers(model)) < model.num_layers:
             yield "Only some layers have a window, which needs transformers 5 in this family."
+
+
+def read_shared_expert(hf: HFConfig) -> Keys:
+    """Return our keys below `model.moe` for the gated shared expert."""
+    if not (width := hf["shared_expert_intermediate_size"]):
+        return {}
+    return {"num_shared_experts": 1, "shared_ffn_hidden_size": width, "shared_expert_gate": True}
+
+
+def write_shared_expert(model: ModelConfig) -> Keys:
+    """Return the config.json keys that `read_shared_expert` reads."""
+    return {"shared_expert_intermediate_size": model.shared_width}
+
+
+def missing_shared_expert(model: ModelConfig) -> dict[str, Shape]:
+    """Return the placeholders for a model without a shared expert."""
+    if model.shared_width:
+        return {}
+    return empty_shared_expert(model) | {"shared.output_gate.weight": (1, model.hidden_size)}
 
 
 def read_routed_experts(hf: HFConfig) -> Keys:

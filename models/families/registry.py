@@ -7,20 +7,33 @@ what it cannot express.
 
 import dataclasses
 import json
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, MoEFamily, sliding_layers
+from meshmoe.models.families.base import Family, Keys, MoEFamily, shortest_pattern, sliding_layers
+from meshmoe.models.families.deepseek_v2 import DeepseekV2
 from meshmoe.models.families.deepseek_v3 import DeepseekV3
+from meshmoe.models.families.ernie4_5 import Ernie45, Ernie45Moe
+from meshmoe.models.families.gemma4 import Gemma4
+from meshmoe.models.families.glm4_moe import Glm4Moe, Glm4MoeLite
+from meshmoe.models.families.gpt_oss import GptOss
+from meshmoe.models.families.granite import Granite, GraniteMoe
 from meshmoe.models.families.hf_config import UnsupportedConfig, without_keys
 from meshmoe.models.families.llama import Llama
+from meshmoe.models.families.minimax_m2 import MiniMaxM2
+from meshmoe.models.families.mistral import Mistral
 from meshmoe.models.families.mixtral import Mixtral
+from meshmoe.models.families.nemotron_h import NemotronH
 from meshmoe.models.families.olmoe import Olmoe
+from meshmoe.models.families.phimoe import Phimoe
 from meshmoe.models.families.qwen2 import Qwen2
 from meshmoe.models.families.qwen2_moe import Qwen2Moe
 from meshmoe.models.families.qwen3 import Qwen3
+from meshmoe.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from meshmoe.models.families.qwen3_moe import Qwen3Moe
+from meshmoe.models.families.qwen3_next import Qwen3Next
 
 # An export takes the first family that fits, so a new one goes last.
 FAMILIES: list[Family] = [
@@ -32,26 +45,71 @@ FAMILIES: list[Family] = [
     Qwen2Moe(),
     Olmoe(),
     DeepseekV3(),
+    Qwen3Next(),
+    Qwen35Moe(),
+    Qwen35(),
+    GptOss(),
+    Glm4Moe(),
+    Glm4MoeLite(),
+    Gemma4(),
+    NemotronH(),
+    DeepseekV2(),
+    GraniteMoe(),
+    Granite(),
+    MiniMaxM2(),
+    Ernie45Moe(),
+    Ernie45(),
+    Phimoe(),
+    Mistral(),
 ]
+
+_INDEXER = "sparse attention, in which a learnt indexer picks the keys that each query attends to"
+# Families that we know and cannot train, each with what it needs.
+_MISSING = {
+    "deepseek_v4": f"{_INDEXER}, as well as hyper-connections and hash routing",
+    **dict.fromkeys(("axk2", "deepseek_v32", "dots3_note", "glm5_next", "glm_moe_dsa"), _INDEXER),
+    **dict.fromkeys(("hy_v4", "hy_v4_vl", "kolibri1_1", "minimax_m3_vl"), _INDEXER),
+    **dict.fromkeys(("mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"), _INDEXER),
+}
+# Settings that affect the logits, of which most families have only the default.
+_RARE_SETTINGS = (
+    *("single_sublayer", "attention_gate", "attention_sinks", "value_norm", "norm", "post_norms"),
+    *("layer_scale", "embedding_scale", "residual_scale", "logit_divisor", "logit_softcap"),
+    *("head_bias", "rope.scaling.kind", "moe.activation", "moe.expert_bias", "moe.latent_size"),
+    *("moe.parallel_dense", "moe.router.logit_bias", "moe.router.expert_scale"),
+    "moe.router.sparsemixer",
+)
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
     """Return the family of a config.json."""
     model_type, architectures = config.get("model_type"), config.get("architectures")
     for family in FAMILIES:
-        is_causal_lm = architectures in (None, [], [family.architecture])
+        is_causal_lm = architectures in (
+            None,
+            [],
+            *([n] for n in (family.architecture, *family.aliases)),
+        )
         if is_causal_lm and model_type in (family.model_type, *family.aliases):
             return family
+        wrapper = family.wrapper
+        has_head = wrapper and architectures in (None, [], [wrapper.architecture])
+        if has_head and family.is_wrapped(config):
+            return family
+    if missing := _MISSING.get(str(model_type).removesuffix("_text")):
+        raise UnsupportedConfig(f"is of the family {model_type}, and meshmoe lacks its {missing}.")
+    names = [(family.wrapper or family).model_type for family in FAMILIES]
     raise UnsupportedConfig(
         f"has the model_type {json.dumps(model_type)} and the architectures "
         f"{json.dumps(architectures)}.\nmeshmoe reads the causal language models of: "
-        f"{', '.join(family.model_type for family in FAMILIES)}."
+        f"{', '.join(names)}."
     )
 
 
 def read_config(config: Mapping[str, Any], ignored: Collection[str] = ()) -> Keys:
     """Translate a config.json, without its `ignored` keys, into dotted keys below `model`."""
-    return family_of(config).read_config(without_keys(config, ignored))
+    nested = [f"text_config.{key}" for key in ignored]
+    return family_of(config).read_config(without_keys(config, [*ignored, *nested]))
 
 
 def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool = True) -> Family:
@@ -60,13 +118,15 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
     With `for_vllm`, vLLM must compute it correctly too. If no family will do, the ValueError
     names the settings that prevent it.
     """
-    mismatches = {family: _round_trip_mismatches(model, family) for family in FAMILIES}
+    found = {family: _round_trip_mismatches(model.without_mtp(), family) for family in FAMILIES}
+    mismatches = {family: lines for family, lines in found.items() if lines is not None}
 
-    def distance(family: Family) -> tuple[bool, int, bool]:
+    def distance(family: Family) -> tuple[bool, int, bool, int]:
         lacks_experts = bool(model.moe_layers) and not isinstance(family, MoEFamily)
-        return lacks_experts, len(mismatches[family]), family.model_type != preferred
+        is_other, mtp_layers = family.model_type != preferred, family.exported_mtp_layers(model)
+        return lacks_experts, len(mismatches[family]), is_other, -len(mtp_layers)
 
-    nearest = sorted(FAMILIES, key=distance)
+    nearest = sorted(mismatches, key=distance)
     fitting = [family for family in nearest if not mismatches[family]]
     for family in fitting:
         if not (for_vllm and any(family.vllm_errors(model))):
@@ -87,12 +147,18 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
     raise ValueError("\n".join(lines))
 
 
-def _round_trip_mismatches(model: ModelConfig, family: Family) -> list[str]:
-    """Describe each setting that changes when `model` is written as `family` and read back."""
+def _round_trip_mismatches(model: ModelConfig, family: Family) -> list[str] | None:
+    """Describe each setting that changes when `model` is written as `family` and read back.
+
+    Return None if the family is so far from the model that what it writes is no model at all.
+    """
     try:
-        reloaded = _with_keys(ModelConfig(), family.read_config(family.write_config(model, 1)))
-    except ValueError:  # the family would derive an odd head size, which RoPE cannot take
-        return [f"model.head_dim={model.head_size}"]
+        keys = family.read_config(family.write_config(model, 1))
+        if keys["head_dim"] % 2 and not keys.get("latent.kv_rank"):  # derived, and RoPE refuses it
+            return [f"model.head_dim={model.head_size}"]
+        reloaded = _with_keys(ModelConfig(), keys)
+    except ValueError:
+        return None
     ours, theirs = _logit_settings(model, family), _logit_settings(reloaded, family)
     return [
         f"model.{key}={_format(value)} (it has {_format(theirs[key])})"
@@ -118,7 +184,15 @@ def _logit_settings(model: ModelConfig, family: Family) -> Keys:
         "sliding_window": model.sliding_window if windowed else None,
         "moe.gated": moe.gated,
         "moe.num_experts": moe.num_experts,
+        "token_mixers": shortest_pattern([model.mixer(n) for n in range(model.num_layers)]),
+        "attention_scale": model.attention_scale,
+        **{key: operator.attrgetter(key)(model) for key in _RARE_SETTINGS},
     }
+    if not model.latent.kv_rank:
+        settings["rope.fraction"] = model.rotary_dim / model.head_size
+    if model.attention_scale == model.head_size**-0.5 and not model.full_attention.head_dim:
+        settings["attention_scale"] = None
+    settings |= {f"full_attention.{key}": value for key, value in _full_attention(model).items()}
     if windowed:
         settings["sliding_layers"] = windowed
     if moe.num_experts:
@@ -132,6 +206,20 @@ def _logit_settings(model: ModelConfig, family: Family) -> Keys:
         for key in ("_target_", "score", "scale", "num_groups", "group_score", "force_balance"):
             settings[f"moe.router.{key}"] = getattr(router, key)
     return settings
+
+
+def _full_attention(model: ModelConfig) -> Keys:
+    """Return the settings of `model.full_attention`, with None for those that change nothing."""
+    usual = {
+        "head_dim": model.head_size,
+        "num_query_groups": model.key_value_heads,
+        "rope_theta": model.rope.theta,
+        "rope_fraction": 1.0 if model.rope.fraction == 1 else None,
+    }
+    return {
+        key: None if key in usual and value == usual[key] else value
+        for key, value in vars(model.full_attention).items()
+    }
 
 
 def _with_keys(section: Any, keys: Mapping[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Activations and gated linear units (GLU; Shazeer, 2020), with hand-written derivatives."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,10 +19,48 @@ class Activation(NamedTuple):
     backward: Callable[..., Tensor]  # (grad_output, input, grad_input=where to write)
 
 
+# gpt-oss's GLU is gate x sigmoid(ALPHA x gate) x (up + 1), with both inputs clamped to LIMIT.
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
+
+def _squared_relu_backward(grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
+    return torch.mul(grad, F.relu(x).mul_(2), out=grad_input)
+
+
+def _clamped_gate(x: Tensor) -> Tensor:
+    x = x.clamp(max=SWIGLU_LIMIT)
+    return x * torch.sigmoid(x * SWIGLU_ALPHA)
+
+
+def _clamped_gate_backward(grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
+    _aten.silu_backward.grad_input(grad, x * SWIGLU_ALPHA, grad_input=grad_input)
+    return _zero_outside(grad_input, x, -math.inf, SWIGLU_LIMIT)
+
+
+def _clamped_up_backward(grad: Tensor, x: Tensor, grad_input: Tensor) -> Tensor:
+    return _zero_outside(grad_input.copy_(grad), x, -SWIGLU_LIMIT, SWIGLU_LIMIT)
+
+
+def _zero_outside(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
+    return _aten.hardtanh_backward.grad_input(grad, x, low, high, grad_input=grad)
+
+
 ACTIVATIONS = {
     "silu": Activation(F.silu, _aten.silu_backward.grad_input),
     "gelu": Activation(F.gelu, _aten.gelu_backward.grad_input),
     "relu": Activation(F.relu, partial(_aten.threshold_backward.grad_input, threshold=0)),
+    "gelu_tanh": Activation(
+        partial(F.gelu, approximate="tanh"),
+        partial(_aten.gelu_backward.grad_input, approximate="tanh"),
+    ),
+    "relu2": Activation(lambda x: F.relu(x).square(), _squared_relu_backward),
+    "clamped_swiglu": Activation(_clamped_gate, _clamped_gate_backward),
+}
+# What a GLU applies to its other input, where that is not the identity.
+_UP_ACTIVATIONS = {
+    "clamped_swiglu": Activation(
+        lambda x: x.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1, _clamped_up_backward
+    )
 }
 
 
@@ -38,7 +77,11 @@ class GLU(NamedTuple):
         """Return the output and activation(gate), which `backward` takes."""
         gate, *up = hidden.chunk(self.parts, dim=-1)
         activated_gate = ACTIVATIONS[self.activation].forward(gate)
-        return activated_gate * up[0] if up else activated_gate, activated_gate
+        return activated_gate * self._up(up[0]) if up else activated_gate, activated_gate
+
+    def _up(self, up: Tensor) -> Tensor:
+        activation = _UP_ACTIVATIONS.get(self.activation)
+        return up if activation is None else activation.forward(up)
 
     def backward(self, grad: Tensor, hidden: Tensor, activated_gate: Tensor) -> Tensor:
         """Return the gradient of `hidden`."""
@@ -47,7 +90,9 @@ class GLU(NamedTuple):
         grad_gate, *grad_up = grad_hidden.chunk(self.parts, dim=-1)
         if up:
             torch.mul(grad, activated_gate, out=grad_up[0])
-            grad = torch.mul(grad, up[0], out=grad_gate)
+            if activation := _UP_ACTIVATIONS.get(self.activation):
+                activation.backward(grad_up[0], up[0], grad_input=grad_up[0])
+            grad = torch.mul(grad, self._up(up[0]), out=grad_gate)
         ACTIVATIONS[self.activation].backward(grad, gate, grad_input=grad_gate)
         return grad_hidden
 

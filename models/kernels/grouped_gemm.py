@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.profiler import record_function
 
 from meshmoe.models.kernels.activations import GLU
-from meshmoe.models.kernels.matmul import Matmul
+from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul
 from meshmoe.models.kernels.permute import ExpertPermutation, sort_pairs
 from meshmoe.models.kernels.wgrad import WeightGradients
 
@@ -40,6 +40,12 @@ class _Call(NamedTuple):
         wgrad = self.matmul.wgrad(grad, x, self.offsets)
         return wgrad.masked_fill_((self.tokens_per_expert == 0)[:, None, None], 0).view(shape)
 
+    def bias_grad(self, grad: Tensor) -> Tensor:
+        """Sum each expert's rows, as a wgrad for inputs of ones: a scatter would need atomics."""
+        ones = grad.new_ones(len(grad), _STRIDE_BYTES // grad.element_size())
+        sums = STANDARD_MATMUL.wgrad(grad, ones, self.offsets)[..., 0]
+        return sums.where((self.tokens_per_expert > 0)[:, None], 0)
+
 
 class _GroupedExperts(torch.autograd.Function):
     """Saves only its inputs and the up-projection's output for the backward pass.
@@ -54,6 +60,7 @@ class _GroupedExperts(torch.autograd.Function):
         weights: Tensor,
         w_in: Tensor,
         w_out: Tensor,
+        b_in: Tensor | None,
         call: _Call,
         needs_output: bool,
     ) -> Tensor:
@@ -63,6 +70,8 @@ class _GroupedExperts(torch.autograd.Function):
             rows = permutation.permute(tokens)
         hidden = matmul.forward(rows, w_in.flatten(1, 2), offsets)
         del rows
+        if b_in is not None:
+            hidden += b_in.repeat_interleave(call.tokens_per_expert, 0, output_size=len(hidden))
         ctx.call = call
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden)
         if not needs_output:
@@ -85,6 +94,7 @@ class _GroupedExperts(torch.autograd.Function):
         grad_active = matmul.dgrad(grad_rows, w_out, offsets)
         grad_row_weights = torch.sum(grad_active * active, 1, dtype=weights.dtype)
         grad_hidden = call.glu.backward(grad_active.mul_(row_weights), hidden, activated_gate)
+        grad_b_in = call.bias_grad(grad_hidden) if ctx.needs_input_grad[4] else None
         if call.gradients.wanted:
             active.mul_(row_weights)
 
@@ -111,7 +121,8 @@ class _GroupedExperts(torch.autograd.Function):
         del grad_hidden
         with record_function("dispatch"):
             grad_tokens = permutation.unpermute(grad_rows)
-        return grad_tokens, permutation.slot_values(grad_row_weights, weights), *wgrads, None, None
+        grad_weights = permutation.slot_values(grad_row_weights, weights)
+        return grad_tokens, grad_weights, *wgrads, grad_b_in, None, None
 
 
 def alignment_padding(tokens: Tensor, w_out: Tensor) -> tuple[int, int]:
@@ -130,6 +141,7 @@ def grouped_experts(
     activation: str,
     matmul: Matmul,
     needs_output: bool,
+    b_in: Tensor | None = None,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. `num_pairs` > 0."""
     hidden_size = w_out.shape[1]
@@ -138,6 +150,8 @@ def grouped_experts(
         tokens = F.pad(tokens, (0, pad_hidden))
         w_in = F.pad(w_in, (0, pad_hidden, 0, pad_width))
         w_out = F.pad(w_out, (0, pad_width, 0, pad_hidden))
+    if b_in is not None:
+        b_in = F.pad(b_in, (0, pad_width)).flatten(1)
     with record_function("dispatch"):
         pairs = sort_pairs(expert_ids, num_pairs, len(w_in))
         offsets = pairs.tokens_per_expert.cumsum(0, dtype=torch.int32)
@@ -145,5 +159,5 @@ def grouped_experts(
     glu, gradients = GLU(activation, w_in.shape[1]), WeightGradients(matmul.deferred, w_in, w_out)
     call = _Call(permutation, pairs.tokens_per_expert, offsets, glu, matmul, gradients)
     del pairs
-    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, call, needs_output)
+    out = _GroupedExperts.apply(tokens, weights, w_in, w_out, b_in, call, needs_output)
     return out[:, :hidden_size].contiguous() if pad_hidden else out

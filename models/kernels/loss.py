@@ -31,6 +31,28 @@ class VocabShard(NamedTuple):
     reduce_lse: Callable[[Tensor], Tensor] | None
 
 
+class _Options(NamedTuple):
+    """The arguments of the loss that are not tensors."""
+
+    shard: VocabShard | None
+    kernel: str
+    softcap: float | None
+
+
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
+    """Bound the logits smoothly between -cap and cap, as Gemma 2 does (Gemma Team, 2024)."""
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
+def _soft_cap_(logits: Tensor, cap: float | None) -> Tensor | None:
+    """Apply `soft_cap` in place, and return its derivative."""
+    if cap is None:
+        return None
+    derivative = logits.div_(cap).tanh_().square().neg_().add_(1)
+    logits.mul_(cap)
+    return derivative
+
+
 def _log_softmax_(logits: Tensor, shard: VocabShard | None) -> None:
     if shard is not None:
         logits[:, shard.rows :] = -torch.inf
@@ -60,13 +82,12 @@ def _chunked_loss(
     x: Tensor,
     weight: Tensor,
     labels: Tensor,
-    shard: VocabShard | None,
-    kernel: str,
+    options: _Options,
     gradients: bool,
     scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return the summed loss and, if `gradients`, those of `scale` times it for x and weight."""
-    full_dtype = torch.promote_types(x.dtype, torch.float32)
+    (shard, kernel, softcap), full_dtype = options, torch.promote_types(x.dtype, torch.float32)
     total = x.new_zeros((), dtype=torch.float64)
     size = loss_chunk(on_cpu=takes_cpu_path(x.device))
     logits_buffer = log_probs_buffer = x.new_empty(min(size, len(x)), len(weight))
@@ -81,8 +102,11 @@ def _chunked_loss(
         chunk = slice(start, start + size)
         rows, targets = x[chunk], labels[chunk, None]
         logits = torch.mm(rows, weight.T, out=logits_buffer[: len(rows)])
+        cap_derivative = _soft_cap_(logits, softcap)
         if kernel == "triton":
             total += _triton_chunk(logits, targets.flatten().contiguous(), shard, gradients, scale)
+            if gradients and cap_derivative is not None:
+                logits.mul_(cap_derivative)
             if gradients:
                 torch.mm(logits, weight, out=grad_x[chunk])
             if gradients and weight.requires_grad:
@@ -99,6 +123,8 @@ def _chunked_loss(
         if not gradients:
             continue
         grad_logits = log_probs.exp_().scatter_add_(1, targets, -is_local.to(full_dtype))
+        if cap_derivative is not None:
+            grad_logits.mul_(cap_derivative)
         grad_logits = logits.copy_(grad_logits if scale is None else grad_logits.mul_(scale))
         # Masking the [chunk, H] operands costs less than masking the [chunk, V] gradient.
         torch.mul(grad_logits @ weight, label_mask, out=grad_x[chunk])
@@ -111,10 +137,8 @@ class _GradientsInForward(torch.autograd.Function):
     """Computes the logits once, and saves the gradients until the backward pass scales them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, shard: Any, kernel: str
-    ) -> Tensor:
-        total, grad_x, grad_weight = _chunked_loss(x, weight, labels, shard, kernel, True)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> Tensor:
+        total, grad_x, grad_weight = _chunked_loss(x, weight, labels, options, True)
         ctx.save_for_backward(grad_x, grad_weight)
         return total
 
@@ -123,25 +147,23 @@ class _GradientsInForward(torch.autograd.Function):
         grad_x, grad_weight = ctx.saved_tensors
         # Write straight to low precision: a second fp32 copy of a large head would set the peak.
         grad_weight = torch.mul(grad_weight, grad, out=grad_x.new_empty(grad_weight.shape))
-        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), grad_weight, None, None, None
+        return (grad_x.to(grad.dtype) * grad).to(grad_x.dtype), grad_weight, None, None
 
 
 class _GradientsInBackward(torch.autograd.Function):
     """Computes the logits again in the backward pass, when the loss scale is known."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, shard: Any, kernel: str
-    ) -> Tensor:
-        ctx.shard, ctx.kernel = shard, kernel
+    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, options: _Options) -> Tensor:
+        ctx.options = options
         ctx.save_for_backward(x, weight, labels)
-        return _chunked_loss(x, weight, labels, shard, kernel, False)[0]
+        return _chunked_loss(x, weight, labels, options, False)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, labels = ctx.saved_tensors
-        _, grad_x, grad_weight = _chunked_loss(x, weight, labels, ctx.shard, ctx.kernel, True, grad)
-        return grad_x, grad_weight.to(x.dtype), None, None, None
+        _, grad_x, grad_weight = _chunked_loss(x, weight, labels, ctx.options, True, grad)
+        return grad_x, grad_weight.to(x.dtype), None, None
 
 
 def summed_cross_entropy(
@@ -152,19 +174,25 @@ def summed_cross_entropy(
     *,
     grads_in_forward: bool = True,
     kernel: str = "torch",
+    softcap: float | None = None,
 ) -> Tensor:
     """Sum the cross-entropy of x [T, H] @ weight [V, H].T over the labels [T] that are not ignored.
 
     With a `shard`, the result and the gradient of `x` are partial sums over the tensor ranks.
     """
+    options = _Options(shard, kernel, softcap)
     # Without the loss scale, which only the backward pass knows, fp16 gradients would underflow.
     if grads_in_forward and torch.is_grad_enabled() and x.dtype != torch.float16:
-        return _GradientsInForward.apply(x, weight, labels, shard, kernel)
-    return _GradientsInBackward.apply(x, weight, labels, shard, kernel)
+        return _GradientsInForward.apply(x, weight, labels, options)
+    return _GradientsInBackward.apply(x, weight, labels, options)
 
 
 def token_log_probs(
-    x: Tensor, weight: Tensor, labels: Tensor, shard: VocabShard | None = None
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    shard: VocabShard | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Return each label's log-probability [T] in fp32, or 0 where it is ignored.
 
@@ -174,7 +202,8 @@ def token_log_probs(
     first, rows, reduce_lse = shard or (0, len(weight), None)
 
     def of_chunk(x: Tensor, labels: Tensor) -> Tensor:
-        logits = F.pad(F.linear(x, weight[:rows]).float(), (0, 1), value=_LOWEST)
+        logits = soft_cap(F.linear(x, weight[:rows]).float(), softcap)
+        logits = F.pad(logits, (0, 1), value=_LOWEST)
         lse = logits.logsumexp(-1)
         if reduce_lse is not None:
             lse = reduce_lse(lse)

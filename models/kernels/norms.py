@@ -45,7 +45,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, kernel: str = "torch") -> Te
         return compiled(rms_norm)(x, weight, eps)
     if x.is_cpu and kernel != "plain":
         return _RMSNorm.apply(x, weight, eps)
+    if weight.dtype != x.dtype:  # torch's fused kernel takes one dtype
+        return (F.rms_norm(x, x.shape[-1:], None, eps) * weight).to(x.dtype)
     return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def rms_norm_without_weight(x: Tensor, eps: float, kernel: str = "torch") -> Tensor:
+    """Normalise the last dimension, and scale it no further."""
+    return rms_norm(x, x.new_ones(x.shape[-1]), eps, kernel)
 
 
 def add_rms_norm(

@@ -21,8 +21,12 @@ TensorStyle = Literal["tokenwise", "norm", "mixer", "mlp", "moe", "embedding", "
 # How a module fares on a shard of the sequence:
 #   tokenwise  it treats each token on its own, so any shard will do
 #   attention  it mixes tokens only in `Runtime.attention_core`, which does the communication
+#   heads      it mixes tokens between the all_to_alls of `Runtime.ulysses`. The ring is refused.
 #   None       it needs the full sequence, so Ulysses and ring attention are refused
-ContextStyle = Literal["tokenwise", "attention"] | None
+ContextStyle = Literal["tokenwise", "attention", "heads"] | None
+
+# Maps float64 values that are uniform between 0 and 1 to a parameter's initial values.
+Draw = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,15 @@ class ParameterSpec:
     """
 
     axes: tuple[str, ...]
-    constant: float | None = None  # None: normal, with the model's init_std
+    constant: float | None = None  # without this or `draw`: normal, with the model's init_std
     declared: bool = True  # if not, it is a user's, and starts as its constructor left it
+    draw: Draw | None = None
+    decays: bool = True  # whether weight decay applies, unless the config exempts it
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is a matmul's weight or a stack of them, and not a bias or a filter."""
+        return len(self.axes) >= 2 and self.constant is None and self.draw is None
 
     @property
     def stored_axes(self) -> tuple[str, ...]:
@@ -72,10 +83,19 @@ class Module(nn.Module):
         super().__init__()
         # Kept on the module, because sharding replaces the parameter objects.
         self.declared_specs: dict[str, ParameterSpec] = {}
+        self.buffer_constants: dict[str, float] = {}  # for buffers that do not start at zero
 
-    def declare(self, name: str, sizes: dict[str, int], constant: float | None = None) -> None:
+    def declare(
+        self,
+        name: str,
+        sizes: dict[str, int],
+        constant: float | None = None,
+        *,
+        draw: Draw | None = None,
+        decays: bool = True,
+    ) -> None:
         """Register an uninitialised parameter. `sizes` maps its axes, in order, to their sizes."""
-        self.declared_specs[name] = ParameterSpec(tuple(sizes), constant)
+        self.declared_specs[name] = ParameterSpec(tuple(sizes), constant, True, draw, decays)
         self.register_parameter(name, nn.Parameter(torch.empty(*sizes.values())))
 
     def bind_runtime(self, runtime: "Runtime") -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from meshmoe.models.kernels.counter_rng import key_for, normal
+from meshmoe.models.kernels.counter_rng import key_for, normal, uniform
 from meshmoe.models.layers.module import Module, ParameterSpec
 
 _CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
@@ -67,7 +67,19 @@ def initialise_shard(
     rows = max(1, _CHUNK // len(columns))
     blocks = local.view(-1, len(columns)).split(rows)
     for block, starts in zip(blocks, row_starts.split(rows), strict=True):
-        block.copy_(normal(key, starts[:, None] + columns).mul_(std))
+        counters = starts[:, None] + columns
+        if spec.draw is None:
+            block.copy_(normal(key, counters).mul_(std))
+        else:
+            block.copy_(spec.draw((uniform(key, counters) + 1) / 2))
+
+
+def initialise_buffers(model: nn.Module) -> None:
+    """Fill every buffer with zeros, or with the constant that its module states."""
+    for module in model.modules():
+        constants = module.buffer_constants if isinstance(module, Module) else {}
+        for name, buffer in module.named_buffers(recurse=False):
+            buffer.fill_(constants.get(name, 0))
 
 
 def initialise(model: nn.Module, *, seed: int, std: float) -> None:

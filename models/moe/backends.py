@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.models.kernels import rehearsal
-from meshmoe.models.kernels.activations import ACTIVATIONS
+from meshmoe.models.kernels.activations import GLU
 from meshmoe.models.kernels.cpu.experts import blocked_experts
 from meshmoe.models.kernels.grouped_gemm import alignment_padding, grouped_experts
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul, linear
@@ -40,6 +40,7 @@ class Matrices(NamedTuple):
     activation: str
     matmul: Matmul = STANDARD_MATMUL
     needs_output: bool = True  # if not, a backend may skip the down-projection
+    b_in: Tensor | None = None  # [E, 1 or 2, W], the bias of w_in. The layer adds that of w_out.
 
     def require_standard_gemms(self, backend: str) -> None:
         """Refuse a converter's GEMMs for a backend that has its own fused into its kernels."""
@@ -51,23 +52,23 @@ class Matrices(NamedTuple):
 
 
 # Maps tokens [T, H] to the weighted sum of each one's local expert outputs, [T, H]. Even when the
-# result is all zeros, autograd must connect it to the tokens, the routing weights and both
-# matrices. Otherwise this rank would skip collectives in the backward pass.
+# result is all zeros, autograd must connect it to the tokens, the routing weights and all the
+# weights. Otherwise this rank would skip collectives in the backward pass.
 Backend = Callable[[Tensor, Routing, Matrices], Tensor]
 
 
 def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """Run one expert after another: the reference implementation."""
-    activation = ACTIVATIONS[matrices.activation].forward
+    glu = GLU(matrices.activation, matrices.w_in.shape[1])
     matmul = replace(matrices.matmul, deferred=None)  # only a parameter's own wgrad can wait
     out = torch.zeros_like(tokens, dtype=torch.promote_types(tokens.dtype, torch.float32))
     for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
         token, slot = torch.where(routing.expert_ids == expert)
         rows = tokens[token]
-        hidden = activation(linear(rows, w_in[0], matmul))
-        if len(w_in) == 2:
-            hidden = hidden * linear(rows, w_in[1], matmul)
-        result = linear(hidden, w_out, matmul).to(out.dtype)
+        hidden = torch.cat([linear(rows, matrix, matmul) for matrix in w_in], -1)
+        if matrices.b_in is not None:
+            hidden = hidden + matrices.b_in[expert].flatten()
+        result = linear(glu.forward(hidden), w_out, matmul).to(out.dtype)
         out = out.index_add(0, token, result * routing.weights[token, slot, None])
     return out.to(tokens.dtype)
 
@@ -97,7 +98,8 @@ class _NoTokens(torch.autograd.Function):
 def no_tokens(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     """Return zeros that are connected to the graph, for a rank that no token was routed to."""
     gradients = WeightGradients(matrices.matmul.deferred, matrices.w_in, matrices.w_out)
-    return _NoTokens.apply(gradients, tokens, routing.weights, matrices.w_in, matrices.w_out)
+    out = _NoTokens.apply(gradients, tokens, routing.weights, matrices.w_in, matrices.w_out)
+    return out if matrices.b_in is None else out + matrices.b_in[:0].sum()
 
 
 def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:

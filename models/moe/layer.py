@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
@@ -9,7 +10,9 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.models.context import PassContext
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL
 from meshmoe.models.layers.feed_forward import FeedForward
+from meshmoe.models.layers.linear import Linear
 from meshmoe.models.layers.module import Module, ParallelStyle, last_summand, runs_only
+from meshmoe.models.layers.norms import hidden_norm
 from meshmoe.models.moe.backends import Backend, Matrices, Routing, fused
 from meshmoe.models.moe.dispatcher import Dispatcher, LocalDispatcher, SharedExperts
 from meshmoe.models.moe.router import make_router
@@ -23,25 +26,67 @@ class MoE(Module):
     """Routes each token to its top-k experts, and sums their outputs. [B, S, H] -> [B, S, H]"""
 
     parallel_style = ParallelStyle(tensor="moe")
+    b_out: Tensor | None  # [E, H], the bias of the experts' down-projection
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
+        moe, hidden, latent = config.moe, config.hidden_size, config.moe.latent_size
         self.router = make_router(config, layer)
+        self.to_latent = Linear(latent=latent, hidden=hidden) if latent else None
         self.experts = Experts(config)
-        moe, self.shared = config.moe, None
+        self.from_latent = Linear(hidden=hidden, latent=latent) if latent else None
+        self.register_parameter("b_out", None)
+        if moe.expert_bias:
+            self.declare("b_out", {"choice": moe.num_experts, "hidden": latent or hidden}, 0.0)
+        self.shared = None
         if moe.num_shared_experts:
             width = config.shared_width
             self.shared = FeedForward(config, width, output_gate=moe.shared_expert_gate)
 
     def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        return self.route_and_compute(x, x, context)
+
+    def route_and_compute(self, router_input: Tensor, x: Tensor, context: PassContext) -> Tensor:
+        """Choose experts by `router_input`, and run them on `x`. Both are [B, S, H]."""
         with record_function("router"):
-            expert_ids, weights = self.router(x, context)
-        rows = (tensor.flatten(0, 1) for tensor in (x, expert_ids, weights))
+            routing = self.router(router_input, context)
+        tokens, expert_ids, weights = (tensor.flatten(0, 1) for tensor in (x, *routing))
         with record_function("experts"):
-            return self.experts(*rows, self.shared).view(x.shape)
+            if self.to_latent is None or self.from_latent is None:
+                return self._run_experts(tokens, expert_ids, weights, self.shared).view(x.shape)
+            latent = self._run_experts(self.to_latent(tokens), expert_ids, weights, None)
+            out = self.from_latent(latent)
+            return (out if self.shared is None else out + self.shared(tokens)).view(x.shape)
+
+    def _run_experts(
+        self, tokens: Tensor, expert_ids: Tensor, weights: Tensor, shared: SharedExperts | None
+    ) -> Tensor:
+        if self.b_out is None:
+            return self.experts(tokens, expert_ids, weights, shared)
+        # The weighted sum of the output biases needs no expert, so no dispatcher or backend has to
+        # know of it. A dropped choice, -1, lands in an extra first column.
+        by_expert = weights.new_zeros(len(weights), len(self.b_out) + 1)
+        by_expert = by_expert.scatter(1, expert_ids + 1, weights)[:, 1:]
+        biases = torch.mm(by_expert.to(tokens.dtype), self.b_out.to(tokens.dtype))
+        return self.experts(tokens, expert_ids, weights, shared) + biases
 
     def last_summand(self) -> nn.Module | None:
-        return last_summand(self.experts) if runs_only(self, MoE.forward) else None
+        is_summed = runs_only(self, MoE.forward) and self.from_latent is None
+        return last_summand(self.experts) if is_summed else None
+
+
+class NormedMoE(MoE):
+    """Gemma 4's experts, which take the hidden states before any norm, and have three of their own."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.router_norm = hidden_norm(config)
+        self.input_norm = hidden_norm(config)
+        self.output_norm = hidden_norm(config)
+
+    def forward(self, x: Tensor, context: PassContext) -> Tensor:
+        router_input = self.router_norm(x) * x.shape[-1] ** -0.5
+        return self.output_norm(self.route_and_compute(router_input, self.input_norm(x), context))
 
 
 class Experts(Module):
@@ -52,14 +97,18 @@ class Experts(Module):
 
     w_in: Tensor  # [E, 2, W, H]: gate, then up. Without a gate, [E, 1, W, H].
     w_out: Tensor  # [E, H, W]
+    b_in: Tensor | None  # [E, 1 or 2, W]
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.moe = moe = config.moe
-        experts, width, hidden = moe.num_experts, config.expert_width, config.hidden_size
-        parts = 2 if moe.gated else 1
+        experts, width = moe.num_experts, config.expert_width
+        parts, hidden = 2 if moe.gated else 1, moe.latent_size or config.hidden_size
         self.declare("w_in", {"expert": experts, "part": parts, "width": width, "hidden": hidden})
         self.declare("w_out", {"expert": experts, "hidden": hidden, "width": width})
+        self.register_parameter("b_in", None)
+        if moe.expert_bias:
+            self.declare("b_in", {"expert": experts, "part": parts, "width": width}, constant=0.0)
         self.dispatcher: Dispatcher = LocalDispatcher()
         self.backend: Backend = fused
         self.matmul = STANDARD_MATMUL
@@ -72,7 +121,8 @@ class Experts(Module):
     ) -> Tensor:
         """Map tokens [T, H], with their global expert ids and routing weights [T, K], to [T, H]."""
         w_in, w_out = (self.matmul.weight(w, tokens.dtype) for w in (self.w_in, self.w_out))
-        matrices = Matrices(w_in, w_out, self.moe.activation, self.matmul, needs_output(self))
+        b_in = None if self.b_in is None else self.b_in.to(tokens.dtype)
+        matrices = Matrices(w_in, w_out, self.moe.activation, self.matmul, needs_output(self), b_in)
         # Recompute reuses the first pass's split sizes, so rounding must not change its routing.
         expert_ids = once(lambda: expert_ids)
         dropless = self.moe.capacity_factor is None

@@ -39,6 +39,8 @@ class Router(Module):
     metrics: tuple[str, ...] = ()  # the keys of `token_metrics`
     weight: Tensor
     bias: Tensor | None  # [E], fp32. It affects the top-k, and never the routing weights.
+    logit_bias: Tensor | None  # [E]. It is trained, and affects both.
+    expert_scale: Tensor | None  # [E]
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
@@ -51,10 +53,17 @@ class Router(Module):
         self.declare("weight", {"choice": moe.num_experts, "hidden": config.hidden_size})
         bias = torch.zeros(moe.num_experts) if moe.router.has_bias else None
         self.register_buffer("bias", bias)
+        self.register_parameter("logit_bias", None)
+        self.register_parameter("expert_scale", None)
+        if moe.router.logit_bias:
+            self.declare("logit_bias", {"choice": moe.num_experts}, constant=0.0)
+        if moe.router.expert_scale:
+            self.declare("expert_scale", {"choice": moe.num_experts}, constant=1.0, decays=False)
 
     def logits(self, x: Tensor) -> Tensor:
         """Compute the router logits: [B, S, H] -> [B, S, E]."""
-        return fp32_linear(x, self.weight)
+        logits = fp32_linear(x, self.weight)
+        return logits if self.logit_bias is None else logits + self.logit_bias.float()
 
     def preference(self, scores: Tensor) -> Tensor:
         """Return what the top-k ranks, [B, S, E]. The routing weights still come from `scores`."""
@@ -98,6 +107,9 @@ class Router(Module):
         forced = context.forced_choices.get(self.layer)
         expert_ids, weights, report = self.route(self._jittered(x, context), forced, context)
         context.reports[self.layer] = report
+        if self.expert_scale is not None:  # gathered by token, so its gradient needs no atomics
+            scales = self.expert_scale.float().expand(*weights.shape[:2], -1)
+            weights = weights * scales.gather(-1, report.choices)
         return expert_ids, weights
 
     def route(
@@ -121,7 +133,9 @@ class Router(Module):
             log_scores = logsigmoid(logits)
             probabilities = log_scores.softmax(-1)
         choices, gap = self._choose(scores.detach(), forced, context)
-        if moe.renormalizes:
+        if moe.router.sparsemixer is not None:
+            weights = _sparsemixer_weights(logits, choices, moe.router.sparsemixer)
+        elif moe.renormalizes:
             weights = log_scores.gather(-1, choices).softmax(-1)
         else:
             weights = scores.gather(-1, choices)
@@ -226,6 +240,20 @@ class Router(Module):
         if forced is not None:
             return forced, top_k.replay_gap(scores, forced, self.moe)
         return top_k.top_experts(scores, self.moe), None
+
+
+def _sparsemixer_weights(logits: Tensor, choices: Tensor, margin: float) -> Tensor:
+    """Weight the choices as Phi-3.5-MoE does at inference (SparseMixer; Liu et al., 2024).
+
+    The paper trains with sampled choices. These are the top-k, so training computes what is served.
+    """
+    weights = []
+    for choice in choices.split(1, -1):
+        chosen = logits.gather(-1, choice)
+        is_near = chosen - logits <= 2 * margin * logits.abs().maximum(chosen)
+        weights.append(logits.where(is_near, -torch.inf).softmax(-1).gather(-1, choice))
+        logits = logits.scatter(-1, choice, -torch.inf)
+    return torch.cat(weights, -1)
 
 
 def make_router(config: ModelConfig, layer: int) -> Router:

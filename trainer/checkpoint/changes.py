@@ -26,6 +26,8 @@ _SHAPE_KEYS = (
     *(f"model.moe.{key}" for key in ("first_dense_layers", "dense_every", "moe_every")),
     *(f"model.moe.{key}" for key in ("dense_layers", "shared_ffn_hidden_size", "router._target_")),
     *(f"model.{key}" for key in ("qk_norm", "attention_bias", "latent.", "_target_")),
+    *(f"model.{key}" for key in ("token_mixers", "single_sublayer", "delta_net.", "mamba.")),
+    *(f"model.{key}" for key in ("full_attention.", "mtp.num_layers", "moe.latent_size")),
 )
 # Keys that decide which tokens a rank routes together.
 _BATCH_SPLIT_KEYS = (

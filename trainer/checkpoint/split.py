@@ -6,6 +6,7 @@ Both directions work in one process, one tensor at a time. `meshmoe.shards` does
 import contextlib
 import itertools
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshmoe.models.config import ModelConfig
 from meshmoe.shards import (
     Place,
     Shard,
@@ -36,6 +38,7 @@ from meshmoe.trainer.checkpoint.writing import (
     safetensors_header,
     write_metadata,
 )
+from meshmoe.trainer.config.schema import parse
 from meshmoe.trainer.errors import UserError
 
 _PLACES = "places"  # the key in a file's metadata that holds each tensor's `Place`
@@ -58,7 +61,8 @@ class SplitLayout:
 
 def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
     """Write the checkpoint's weights and optimizer state to `out`, as a file for each rank."""
-    records, model = checkpoint.tensors, checkpoint.state.config["model"]
+    records = checkpoint.tensors
+    model = parse(ModelConfig, checkpoint.state.config["model"], "model.")
     if layout.ep > 1 and not any("expert" in record.axes for record in records.values()):
         raise UserError(f"--ep {layout.ep} has nothing to shard: the model has no experts.")
     shardings = {name: _sharding(name, record, layout, model) for name, record in records.items()}
@@ -76,9 +80,19 @@ def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
         write_metadata(folder, "shards", written, checkpoint.state, index, checkpoint.read_assets())
 
 
-def _sharding(
-    name: str, record: TensorRecord, layout: SplitLayout, model: dict[str, Any]
-) -> Sharding:
+def _count_heads(name: str, size: int, model: ModelConfig) -> tuple[int, bool]:
+    """Return the heads in a `heads` axis of this size, and whether ranks may replicate them."""
+    number = re.search(r"layers\.(\d+)\.", name)
+    layer = int(number[1]) if number else 0
+    if shape := model.recurrent_shapes.get(model.mixer(layer)):
+        return shape.key_heads, False
+    if model.latent.kv_rank or name.endswith(".sinks"):
+        return model.num_attention_heads, False
+    count = size // model.attention_shape(layer).head_size
+    return count, count < model.num_attention_heads
+
+
+def _sharding(name: str, record: TensorRecord, layout: SplitLayout, model: ModelConfig) -> Sharding:
     """Return how to shard one tensor, from the meaning of its axes.
 
     The library's tensor ranks are our expert and tensor ranks together, with experts outermost.
@@ -92,11 +106,9 @@ def _sharding(
 
     for dim, parts in list(parts_by_dim.items()):
         axis, count = record.axes[dim], record.shape[dim]
-        if axis == "heads" and model.get("latent", {}).get("kv_rank"):
-            count = model["num_attention_heads"]
-        elif axis == "heads":
-            count //= model["head_dim"] or model["hidden_size"] // model["num_attention_heads"]
-            if count < min(parts, model["num_attention_heads"]) and parts % count == 0:
+        if axis == "heads":
+            count, are_kv_heads = _count_heads(name, count, model)
+            if are_kv_heads and count < parts and parts % count == 0:
                 parts_by_dim[dim] = parts = 1  # fewer KV heads than ranks: replicate them
         if count % parts:
             flag = "--ep" if axis == "expert" else "--tp"

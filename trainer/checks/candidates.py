@@ -58,6 +58,10 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
     on_cpu, interpreted = device_type == "cpu", os.environ.get("TRITON_INTERPRET") == "1"
     if kernel == "megablocks":
         return _megablocks_obstacle(device_type, precisions)
+    if kernel == "fla":
+        if importlib.util.find_spec("fla") is None:
+            return "needs flash-linear-attention: pip install fla-core"
+        return "needs a GPU" if on_cpu else None
     if kernel in KERNELS["kernels.attention"] and kernel != "torch":
         return "needs a GPU" if on_cpu else None  # the device itself decides the rest
     if kernel == "compiled" and on_cpu:

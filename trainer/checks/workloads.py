@@ -5,12 +5,14 @@ from collections import Counter
 from dataclasses import replace
 
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.config.attention import AttentionShape
 from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.checks.candidates import BACKEND
 from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.config.job import Job
@@ -19,6 +21,7 @@ from meshmoe.trainer.config.job import Job
 Workload = list[tuple[Case, int]]
 
 _MAX_ATTENTION_SCORES = 1 << 30  # the reference holds several fp32 copies of the scores
+_MAX_RECURRENT_LENGTH = 500  # the reference takes one token at a time, and keeps every state
 
 
 def workloads(job: Job) -> dict[str, Workload]:
@@ -26,7 +29,10 @@ def workloads(job: Job) -> dict[str, Workload]:
     config, found = job.config, dict[str, Workload]()
     if config.model.moe_layers:
         found[BACKEND] = _experts(job)
-    found["kernels.attention"] = _attention(job)
+    if config.model.attention_layers:
+        found["kernels.attention"] = _attention(job)
+    if config.model.recurrent_shapes:
+        found["kernels.linear_attention"] = _linear_attention(job)
     found["kernels.loss"] = _loss(job)
     if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2"):
         found["kernels.permute"] = _permute(job)
@@ -55,7 +61,7 @@ def _experts(job: Job) -> Workload:
     model, plan, layout, chunks = job.config.model, job.config.ep_plan, job.layout, _chunks(job)
     even = ExpertsCase(
         tokens=max(1, _local_tokens(job) * layout.expert * layout.expert_tensor // chunks),
-        hidden=model.hidden_size,
+        hidden=model.moe.latent_size or model.hidden_size,
         width=model.expert_width // layout.expert_tensor,
         local_experts=model.moe.num_experts // layout.expert,
         top_k=model.moe.top_k,
@@ -63,13 +69,15 @@ def _experts(job: Job) -> Workload:
         routed_rows_only=plan.dispatcher != "allgather",
         gated=model.moe.gated,
         activation=model.moe.activation,
+        bias=model.moe.expert_bias,
     )
     return [(even, 1), (ExpertsStepCase(**vars(replace(even, load="uneven"))), 0)]
 
 
 def _permute(job: Job) -> Workload:
     model, ranks = job.config.model, job.layout.expert
-    sizes = model.hidden_size, model.moe.num_experts // ranks, ranks, model.moe.top_k
+    hidden = model.moe.latent_size or model.hidden_size
+    sizes = hidden, model.moe.num_experts // ranks, ranks, model.moe.top_k
     even = PermuteCase(max(1, _local_tokens(job) // _chunks(job)), *sizes)
     return [(even, 1), (replace(even, uneven=True), 0)]
 
@@ -78,6 +86,7 @@ def _router(job: Job) -> Workload:
     model, batch = job.config.model, job.micro_batch_size
     given = model.moe.router
     router = replace(given, bias=given.has_bias, bias_update_rate=0.0, force_balance=False)
+    router = replace(router, logit_bias=False, expert_scale=False)  # they lie outside the kernel
     sizes = model.hidden_size, model.moe.num_experts, model.moe.top_k
     return [(RouterCase(batch, max(1, _local_tokens(job) // batch), *sizes, router), 1)]
 
@@ -91,45 +100,77 @@ def _loss(job: Job) -> Workload:
     return [(LossCase(tokens, model.hidden_size, local_vocabulary, sharded=shards > 1), 1)]
 
 
-def _local_heads(model: ModelConfig, shards: int) -> tuple[int, int]:
+def _local_heads(model: ModelConfig, shape: AttentionShape, shards: int) -> tuple[int, int]:
     """Return the query heads and the key-value heads of one shard."""
     heads = max(1, model.num_attention_heads // shards)
-    groups = model.num_attention_heads if model.latent.kv_rank else model.key_value_heads
+    groups = shape.kv_heads
     return heads, math.gcd(heads, groups // math.gcd(groups, shards))
 
 
 def _rope(job: Job) -> Workload:
     model, layout = job.config.model, job.layout
     length = job.config.train.seq_length // (layout.ring * layout.ulysses)
-    heads, kv_heads = _local_heads(model, layout.tensor)
     qk_norm = model.qk_norm == "head" and not model.latent.kv_rank
-    sizes = job.micro_batch_size, length, heads, 1 if model.latent.kv_rank else kv_heads
-    return [(RopeCase(*sizes, model.rotary_dim, qk_norm), 1)]
+    workload: Workload = []
+    for shape in dict.fromkeys(map(model.attention_shape, model.attention_layers or [0])):
+        heads, kv_heads = _local_heads(model, shape, layout.tensor)
+        sizes = job.micro_batch_size, length, heads, 1 if model.latent.kv_rank else kv_heads
+        workload.append((RopeCase(*sizes, model.rotaries[shape.rotary].size, qk_norm), 1))
+    return workload
+
+
+def _linear_attention(job: Job) -> Workload:
+    shards = job.layout.tensor * job.layout.ulysses
+    length = min(job.config.train.seq_length, _MAX_RECURRENT_LENGTH)
+    workload: Workload = []
+    for mixer, shape in job.config.model.recurrent_shapes.items():
+        key_heads = max(1, shape.key_heads // shards)
+        heads = key_heads * shape.value_heads // shape.key_heads
+        sizes = 1, length, key_heads, heads, shape.key_size, shape.value_size
+        case = LinearAttentionCase(*sizes, mixer == "delta_net", job.separates_documents)
+        workload.append((case, 1))
+    return workload
 
 
 def _attention(job: Job) -> Workload:
-    """Return a case for each sliding window, weighted by the number of layers that use it.
+    """Return a case for each kind of attention layer, weighted by the number of such layers.
 
-    The first case has the fewest masks, so any usable kernel can run it without falling back.
+    The first case has the narrowest heads and the fewest masks, so any usable kernel can run it
+    without falling back.
     """
+    model, ring, length = job.config.model, job.layout.ring, job.config.train.seq_length
+    kinds = Counter(
+        (model.attention_shape(layer), window if window and window < length else None)
+        for layer, window in ((layer, model.window(layer)) for layer in model.attention_layers)
+    )
+    ordered = sorted(kinds, key=lambda kind: (kind[0].head_size, bool(kind[1])))
+    cases = [
+        replace(_attention_case(job, shape), window=window, may_fall_back=number > 0)
+        for number, (shape, window) in enumerate(ordered)
+    ]
+    workload: Workload = [(case, kinds[kind]) for case, kind in zip(cases, ordered, strict=True)]
+    if ring > 1:  # each other rank's block makes one such tile
+        tile = RingTileCase(**vars(replace(cases[0], window=None, sinks=False)))
+        workload.append((tile, kinds[ordered[0][0], None] * (ring - 1)))
+    return workload
+
+
+def _attention_case(job: Job, shape: AttentionShape) -> AttentionCase:
     model, layout = job.config.model, job.layout
-    length = job.config.train.seq_length // layout.ring
-    heads, kv_heads = _local_heads(model, layout.tensor * layout.ulysses)
-    sizes = job.micro_batch_size, length, heads, kv_heads, model.head_size, model.value_size
-    case = AttentionCase(*sizes, documents=job.separates_documents, ring=layout.ring > 1)
+    heads = _local_heads(model, shape, layout.tensor * layout.ulysses)
+    case = AttentionCase(
+        job.micro_batch_size,
+        job.config.train.seq_length // layout.ring,
+        *heads,
+        head_size=shape.head_size,
+        value_size=model.latent.value_dim or shape.head_size,
+        documents=job.separates_documents,
+        sinks=model.attention_sinks,
+        ring=layout.ring > 1,
+    )
     while case.batch * case.heads * case.length**2 > _MAX_ATTENTION_SCORES:
         half = case.halved()
         if half is None:
             break
         case = half
-    given = (model.window(layer) for layer in range(model.num_layers))
-    windows = Counter(
-        window if window and window < job.config.train.seq_length else None for window in given
-    )
-    workload: Workload = [
-        (replace(case, window=window, may_fall_back=number > 0), windows[window])
-        for number, window in enumerate(sorted(windows, key=bool))
-    ]
-    if case.ring:  # each other rank's block makes one such tile
-        workload.append((RingTileCase(**vars(case)), windows[None] * (layout.ring - 1)))
-    return workload
+    return case

@@ -56,6 +56,18 @@ def main(argv: Sequence[str]) -> int:
         action="store_true",
         help="neither convert nor refuse what vLLM would compute wrongly",
     )
+    untrained = export.add_mutually_exclusive_group()
+    untrained.add_argument(
+        "--source",
+        type=path_string,
+        metavar="MODEL",
+        help="where the pretrained model is now, for its tensors that were not trained",
+    )
+    untrained.add_argument(
+        "--trained-only",
+        action="store_true",
+        help="leave out those tensors: a vision encoder, or MTP layers",
+    )
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
         split.add_argument(
             flag, type=at_least(1, 4096), default=1, metavar="N", help=f"{kind} ranks"
@@ -109,10 +121,11 @@ def _export(args: argparse.Namespace) -> None:
 
     out = Path(args.out).expanduser()
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
-    summary = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm)
+    untrained = {"trained_only": args.trained_only, "source_path": args.source}
+    summary = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm, **untrained)
     files = "file" if summary.num_files == 1 else "files"
     print(
-        f"Exported step {checkpoint.state.step} to {args.out} as {summary.family.architecture}: "
+        f"Exported step {checkpoint.state.step} to {args.out} as {summary.architecture}: "
         f"{human_bytes(summary.bytes)} of {summary.dtype} in {summary.num_files} {files}"
     )
     for note in summary.notes:

@@ -242,9 +242,28 @@ def with_replicated_heads(layout: Layout, model: ModelConfig) -> Layout:
     return replace(layout, kv_replicas=kv_replicas)
 
 
+def require_recurrent_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:
+    """Refuse tensor and Ulysses sizes over which a recurrent mixer's heads cannot be sharded."""
+    for mixer, shape in model.recurrent_shapes.items():
+        heads, key = shape.key_heads, "num_groups" if mixer == "mamba" else "num_key_heads"
+        what = f"model.{mixer}.{key}={heads}"
+        require_divides(KEYS["tensor"], tensor, what, heads)
+        if tensor > 1:
+            what += f", over {KEYS['tensor']}={tensor}"
+        require_divides(KEYS["ulysses"], ulysses, what, heads // tensor)
+
+
 def require_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:
     """Refuse tensor and Ulysses sizes over which the attention heads cannot be sharded."""
     heads, groups = model.num_attention_heads, model.key_value_heads
+    if (others := model.full_attention.num_query_groups or groups) != groups:
+        # A layout replicates all layers' KV heads alike, so two counts must both be sharded.
+        what = f"both model.num_query_groups={groups} and that of model.full_attention, {others}"
+        if groups % tensor or others % tensor:
+            fitting = listed(divisors(math.gcd(groups, others)))
+            raise UserError(
+                f"{KEYS['tensor']}={tensor} does not divide {what}.\nSet it to one of {fitting}."
+            )
     if _heads_divide(heads, groups, tensor, ulysses):
         return
     what = f"model.num_attention_heads={heads} and model.num_query_groups={groups}"

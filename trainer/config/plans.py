@@ -14,7 +14,10 @@ from meshmoe.models.config.fields import Auto, Count, NonNegativeInt, Precision,
 ALL_EXPERTS = "layers.{*}.moe.experts"
 # Only this pairing of column- and row-parallel projections needs no communication between them
 # (Shoeybi et al., 2019).
-COLUMN_PARALLEL = "q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj"
+COLUMN_PARALLEL = (
+    *("q_proj", "k_proj", "v_proj", "q_b_proj", "kv_b_proj"),
+    *("dt_proj", "beta_proj", "gate_proj", "up_proj"),
+)
 ROW_PARALLEL = "o_proj", "down_proj"
 
 
@@ -91,9 +94,7 @@ class TpPlanConfig:
     )
     """Row-parallel projections, whose input features are sharded and whose outputs are summed over
     ranks."""
-    sequence_parallel: list[str] = field(
-        default_factory=lambda: ["*.attention_norm", "*.ffn_norm", "norm"]
-    )
+    sequence_parallel: list[str] = field(default_factory=lambda: ["*norm"])
     """Norms that run on a rank's slice of the sequence. With none, sequence parallelism is off."""
 
 

@@ -12,6 +12,7 @@ from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.optimizer import MuonCase, UpdateCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
@@ -72,12 +73,27 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
             "a step": ExpertsStepCase(**vars(replace(even, load="uneven"))),
             "all empty": replace(even, load="none"),
             "GELU, no gate": replace(even, load="uneven", gated=False, activation="gelu"),
+            "squared ReLU": replace(even, gated=False, activation="relu2"),
+            "tanh GELU": replace(even, activation="gelu_tanh"),
+            "clamp, bias": replace(even, load="uneven", activation="clamped_swiglu", bias=True),
         },
     )
     attention = _attention_cases(sizes, sizes.length)
     ring = {f"ring, {name}": replace(attention[name], ring=True) for name in ("GQA", "window")}
     ring["ring, other rank"] = RingTileCase(**vars(ring["ring, GQA"]))
+    attention["sinks"] = replace(attention["GQA"], sinks=True)
+    attention["sinks, documents, window"] = replace(attention["documents, window"], sinks=True)
     yield "attention", "kernels.attention", {**attention, **ring}
+    length, size = min(sizes.length, 200), sizes.head_size
+    delta = LinearAttentionCase(2, length, 2, 4, size, size, delta_rule=True)
+    mamba = replace(delta, value_size=size // 2, delta_rule=False)
+    recurrences: dict[str, Case] = {
+        "delta rule": delta,
+        "delta rule, documents": replace(delta, documents=True),
+        "Mamba-2": mamba,
+        "Mamba-2, documents": replace(mamba, documents=True),
+    }
+    yield "linear attention", "kernels.linear_attention", recurrences
     norm = NormCase(tokens, hidden)
     yield "norm", "kernels.norm", {"": norm, "residual": replace(norm, residual=True)}
     rope = RopeCase(2, sizes.length, sizes.heads, 2, sizes.head_size)

@@ -49,7 +49,7 @@ def _load(model: ShardedModel, source: WeightSource) -> None:
 
 def build_stepper(job: Job, model: ShardedModel) -> Stepper:
     """Give the model its objective and its optimizer."""
-    config, meshes, objective = job.config, model.meshes, Objective()
+    config, meshes, objective = job.config, model.meshes, Objective(job.config.model.mtp)
     objective.attach(model.modules())
     decays = weight_decays(model.meta_model, config.optimizer)
     return Stepper(

@@ -23,7 +23,7 @@ def evaluate(
     config, meshes = model.meta_model.config, model.meshes
     weights = corpus.held_out or dict.fromkeys(sets, 1 / len(sets))
     sums = torch.zeros(len(sets), 2, dtype=torch.float64, device=meshes.device)  # loss, labels
-    layers = config.moe_layers
+    layers = config.without_mtp().moe_layers  # the MTP layers run only in training
     tokens_per_expert = sums.new_zeros(len(layers), config.moe.num_experts)
     with model.inference():
         for row, (name, samples) in zip(sums, sets.items(), strict=True):

@@ -14,6 +14,7 @@ from torch.profiler import record_function
 
 from meshmoe.models.context import PassContext
 from meshmoe.models.moe.router import Router
+from meshmoe.models.mtp import MtpTargets
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.metrics.tally import StepSums, StepTotals, Tally
@@ -42,6 +43,8 @@ def local_micro_batch(
     def local(tensor: Tensor) -> Tensor:
         return tensor if len(positions) == seq_length else tensor.index_select(1, positions)
 
+    if (targets := settings.get("mtp_targets")) is not None:
+        settings["mtp_targets"] = MtpTargets(*map(local, targets))
     context = PassContext(
         positions[None],
         local(batch.token_mask),
@@ -108,9 +111,8 @@ class Stepper:
                 model,
                 batches[index],
                 forced[index] if forced else None,
-                training=True,
                 seed=self.seed,
-                aux_loss_scale=weights.aux_loss,
+                **self.objective.training_context(batches[index], weights),
             )
 
         work = StepWork(len(batches), make_micro_batch, weights.loss, tally.add)

@@ -79,7 +79,9 @@ class Screen:
         """Show a logged step's metrics as one line. Beside the bar, only evaluations are shown."""
         evaluations = [key for key in row if key.startswith("eval_loss")]
         fields = [f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"]
-        fields += [f"{key} {row[key]:.4f}" for key in ["loss", *evaluations]]
+        fields += [
+            f"{key} {row[key]:.4f}" for key in ["loss", "mtp_loss", *evaluations] if key in row
+        ]
         fields += [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['lr']:.2e}"]
         if "mfu" in row:
             fields.append(f"mfu {row['mfu']:.1%}")

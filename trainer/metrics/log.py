@@ -67,6 +67,7 @@ class RunLog:
             "step": step,
             "tokens": self.tokens,
             "loss": totals.loss,
+            **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
             "balance_loss": totals.balance_loss,
             "z_loss": totals.z_loss,
             **more,

@@ -1,9 +1,10 @@
 """The start-up summary: the model, the layout, the plans, and notes on surprising settings."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from meshmoe.models.config import MoEConfig, Span
+from meshmoe.models.config import ModelConfig, MoEConfig, Span
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.parallel import ClusterConfig, ParallelConfig
@@ -75,6 +76,14 @@ def _unused_axis_keys(config: RunConfig) -> Iterator[str]:
         yield "tp_plan.sequence_parallel does nothing: parallel.sequence_parallel is false"
 
 
+def _describe_layers(model: ModelConfig) -> str:
+    text = f"{model.num_layers} layers"
+    if model.recurrent_shapes:
+        mixers = Counter(map(model.mixer, range(model.num_layers)))
+        text += f" ({', '.join(f'{n} {name}' for name, n in mixers.items() if name != 'none')})"
+    return f"{text} and {model.mtp.num_layers} for MTP" if model.mtp.num_layers else text
+
+
 def _describe_experts(job: Job) -> str:
     model, moe, plan = job.config.model, job.config.model.moe, job.config.ep_plan
     if not model.moe_layers:
@@ -138,7 +147,7 @@ def describe_run(
     lines = [
         f"meshmoe: {ranks} {noun} on {job.device_type}, {job.precision}",
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
-        f"{model.num_layers} layers, vocabulary {model.vocab_size}",
+        f"{_describe_layers(model)}, vocabulary {model.vocab_size}",
         f"experts  {_describe_experts(job)}",
         *data,
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "

@@ -8,7 +8,7 @@ all ranks is right in every layout.
 
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.context import RouterReport
+from meshmoe.models.context import PassContext, RouterReport
 from meshmoe.trainer.metrics.load import Load
 
 _BUILT_IN_SUMS = 4  # every router reports its balance loss, z-loss, entropy and dropped tokens
@@ -29,6 +29,7 @@ class StepTotals:
 
     tokens: int
     loss: float
+    mtp_loss: float | None  # None: the model has no MTP layers
     balance_loss: float
     z_loss: float
     load: Load
@@ -52,22 +53,24 @@ class Tally:
     def __init__(self, config: ModelConfig, global_counts: Tensor, metrics: Sequence[str]) -> None:
         """Start at zero.
 
-        `global_counts` holds the step's labelled and non-padding tokens, over all ranks. `metrics`
-        names a custom router's metrics.
+        `global_counts` is `Objective.count` over all ranks. `metrics` names a custom router's.
         """
         self._config, self._layers = config, config.moe_layers
         self._global_counts, self._metrics = global_counts, metrics
         # float64 holds counts exactly, so counts and losses fit in one all-reduce.
         self._loss = global_counts.new_zeros((), dtype=torch.float64)
+        self._mtp_loss = torch.zeros_like(self._loss)
         self._router_sums = self._loss.new_zeros(len(self._layers), _BUILT_IN_SUMS + len(metrics))
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # the local maximum, for `verify`
 
-    def add(self, loss: Tensor | None, reports: Mapping[int, RouterReport]) -> None:
-        """Add one forward pass of one stage: its summed loss, if any, and its routers' reports."""
+    def add(self, loss: Tensor | None, context: PassContext) -> None:
+        """Add one forward pass of one stage: its summed losses, if any, and its routers' reports."""
         if loss is not None:
             self._loss += loss
-        if not reports:
+        if context.mtp_loss is not None:
+            self._mtp_loss += context.mtp_loss
+        if not (reports := context.reports):
             return
         # A stage's MoE layers are consecutive, so a few kernel launches update all of their rows.
         ordered = [reports[layer] for layer in sorted(reports)]
@@ -90,7 +93,7 @@ class Tally:
         # Each rank fills one slot, so the sum also gathers every rank's peak memory.
         memory = self._loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()].fill_(peak_memory_bytes(memory.device))
-        parts = [self._loss, squared_norm, self._router_sums, self._counts, memory]
+        parts = [self._loss, self._mtp_loss, squared_norm, self._router_sums, self._counts, memory]
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_reduce(flat)
         sums = flat.split([part.numel() for part in parts])
@@ -105,14 +108,15 @@ class StepSums(NamedTuple):
     metrics: Sequence[str]
     global_counts: Tensor
     loss: Tensor
+    mtp_loss: Tensor
     squared_norm: Tensor
     router_sums: Tensor  # a row for each MoE layer: the built-in sums, then `metrics`
     counts: Tensor  # [layers, E]
     memory: Tensor  # [ranks]
 
     def finite_losses(self) -> Tensor:
-        """Return whether the loss and both auxiliary losses are finite, as a device tensor."""
-        return (self.loss + self.router_sums[:, :2].sum()).isfinite()
+        """Return whether all the losses are finite, as a device tensor."""
+        return (self.loss + self.mtp_loss + self.router_sums[:, :2].sum()).isfinite()
 
     def of_layer(self, layer: int) -> tuple[Tensor, dict[str, Tensor]]:
         """Return a layer's tokens per expert, and the means of its custom router metrics."""
@@ -124,13 +128,15 @@ class StepSums(NamedTuple):
 
     def read(self) -> StepTotals:
         """Copy the sums to the host, which waits for the device, and turn them into means."""
-        labelled, tokens = self.global_counts.tolist()
+        labelled, tokens, mtp_labels = self.global_counts.tolist()
+        mtp_loss = float(self.mtp_loss) / max(1, mtp_labels) if self.config.mtp.num_layers else None
         by_layer = self.router_sums.cpu() / max(1, tokens)
         means = by_layer.sum(0) / max(1, len(by_layer))
         balance_loss, z_loss, _, dropped, *custom = means.tolist()
         return StepTotals(
             tokens=tokens,
             loss=float(self.loss) / max(1, labelled),
+            mtp_loss=mtp_loss,
             balance_loss=balance_loss,
             z_loss=z_loss,
             load=Load(self.config.moe_layers, self.counts.cpu().long()),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from meshmoe.models.layers.module import ParameterSpec
+from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.patterns import is_within, select
 from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim.muon import Muon
@@ -31,17 +32,19 @@ def select_no_decay(model: nn.Module, config: OptimizerConfig) -> list[str]:
 def weight_decays(model: nn.Module, config: OptimizerConfig) -> dict[str, float]:
     """Return the weight decay of each parameter, by name."""
     no_decay = select_no_decay(model, config)
-    names = (name for name, _ in model.named_parameters())
-    return {name: 0.0 if is_within(name, no_decay) else config.weight_decay for name in names}
+    return {
+        name: config.weight_decay if spec.decays and not is_within(name, no_decay) else 0.0
+        for name, spec in parameter_specs(model).items()
+    }
 
 
 def rule_for(spec: ParameterSpec, config: OptimizerConfig) -> RuleName:
     """Return the update rule for a parameter.
 
-    Muon is only for the hidden layers' matrices. Norms, biases, the embedding, the head and the
-    routers fall back to AdamW.
+    Muon is only for the hidden layers' matrices. Norms, biases, convolutions, the embedding, the
+    head and the routers fall back to AdamW.
     """
-    is_hidden_matrix = len(spec.axes) >= 2 and not {"vocabulary", "choice"} & set(spec.axes)
+    is_hidden_matrix = spec.is_matrix and not {"vocabulary", "choice"} & set(spec.axes)
     if config.kind == "muon" and not is_hidden_matrix:
         return "adamw"
     return config.kind

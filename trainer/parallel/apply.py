@@ -24,13 +24,13 @@ from meshmoe.models.config import Span
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
 from meshmoe.models.layers.module import call, wrap
-from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
+from meshmoe.models.layers.parameters import initialise_buffers, initialise_shard, parameter_specs
 from meshmoe.models.runtime import Runtime, bind
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.parallel.compile import compile_regions, has_static_attention
-from meshmoe.trainer.parallel.context.attention import attention_core
+from meshmoe.trainer.parallel.context.attention import attention_core, ulysses_group
 from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
@@ -76,7 +76,7 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
         if job.layout.pipeline > 1:
             share_buffers(stage.units for stage in stages)
             pipeline = make_pipeline(stages, job, meshes, selection)
-            if config.model.tie_embeddings:
+            if config.model.last_stage_embeds:
                 tied = TiedEmbedding(stages, job.stages, meshes)
                 shards = [shard for shard in shards if shard is not tied.copy]
         return ShardedModel(
@@ -150,6 +150,7 @@ def _bind(model: Decoder, job: Job, meshes: Meshes, selection: Selection) -> Non
             tensor=tensor,
             tensor_sharded=selection.tensor.is_sharded(name),
             attention_core=core,
+            ulysses=ulysses_group(meshes["ulysses"]),
             pool_counts=pool,
             make_experts_runner=partial(experts_runner, config, meshes, expert_parallel),
             run_cheap=run_and_record if is_within(name, selective) else call,
@@ -209,6 +210,7 @@ def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
     config, seed = job.config.model, job.config.seed
     shards = {shard.name: shard for shard in stage.shards}
     buffers = dict(stage.module.named_buffers())
+    initialise_buffers(stage.module)
     for name, shard in shards.items():
         if name not in given:
             initialise_shard(

@@ -16,8 +16,9 @@ from meshmoe.trainer.config.patterns import is_within
 
 
 def has_static_attention(job: Job) -> bool:
-    """Return whether the attention core fits in a graph: no collectives and no document bounds."""
-    return job.layout.ring * job.layout.ulysses == 1 and not job.separates_documents
+    """Return whether the attention core fits in a graph: no collectives, documents or sinks."""
+    is_local = job.layout.ring * job.layout.ulysses == 1
+    return is_local and not (job.separates_documents or job.config.model.attention_sinks)
 
 
 def compile_regions(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
@@ -29,7 +30,7 @@ def compile_regions(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     reduces_qk_norm = job.layout.tensor > 1 and config.qk_norm == "all_heads"
     has_collectives = reduces_qk_norm or job.balance_ranks > 1 or not has_static_attention(job)
     # Where no graph break is expected, make one an error, so that it cannot cost speed unnoticed.
-    fullgraph = not (has_collectives or config.has_custom_code)
+    fullgraph = not (has_collectives or config.has_custom_code or config.recurrent_shapes)
     compiled = partial(torch.compile, fullgraph=fullgraph, dynamic=False)
 
     inside_a_graph: list[str] = []

@@ -81,6 +81,11 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
                 f"The units are: {', '.join(summarise(units + parallel_experts))}"
             )
     require_context_styles(modules, config)
+    if config.model.moe.expert_bias and config.ep_plan.backend == "megablocks":
+        raise UserError(
+            "MegaBlocks' grouped GEMMs take no bias, which model.moe.expert_bias=true needs. "
+            "Use ep_plan=alltoall."
+        )
     return Selection(
         units=units,
         ignored=ignored,
@@ -152,8 +157,10 @@ def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, called: list[s
     key, layers = "recompute_plan.apply_modules", model.layer_names()
     chosen = _outermost(select(key, plan.apply_modules, called))
     count = f"recompute_plan.num_layers={plan.num_layers}"
-    if plan.num_layers > len(layers):
-        raise UserError(f"{count} is more than model.num_layers={len(layers)}. Lower it.")
+    if plan.num_layers > model.config.num_layers:
+        raise UserError(
+            f"{count} is more than model.num_layers={model.config.num_layers}. Lower it."
+        )
     if plan.method == "block":
         chosen = [name for name in chosen if not is_within(name, layers[plan.num_layers :])]
         if not any(is_within(name, layers) for name in chosen):

@@ -16,7 +16,7 @@ from meshmoe.trainer import hub
 from meshmoe.trainer.data.tokenizer import Tokenizer
 from meshmoe.trainer.pretrained.source import Shape, WeightSource
 
-_VOCABULARY_TENSORS = "embed.weight", "head.weight"
+_VOCABULARY_TENSORS = "embed.weight", "head.weight", "head.bias"
 _ROWS_PER_READ = 2048
 
 
@@ -61,20 +61,21 @@ class ResizedSource:
         if name not in _VOCABULARY_TENSORS:
             self._source.read(name, target, offsets)
             return
-        first_row, first_column = offsets
+        first_row, *first_column = offsets
+        columns = tuple(slice(at, at + target.shape[1]) for at in first_column)
         stored = target[: max(0, self._stored_rows - first_row)]
         if len(stored):
             self._source.read(name, stored, offsets)
         for new in self._new_ranges:
             rows = target[max(0, new.start - first_row) : max(0, new.stop - first_row)]
             if len(rows):
-                rows.copy_(self._mean_row(name)[first_column : first_column + target.shape[1]])
+                rows.copy_(self._mean_row(name)[columns])
 
     def _compute_mean_row(self, name: str) -> Tensor:
-        hidden = self.shapes[name][1]
+        hidden = self.shapes[name][1:]  # a bias has none
         total = torch.zeros(hidden, dtype=torch.float64)
         for first in range(0, self._trained_rows, _ROWS_PER_READ):
-            rows = torch.empty(min(_ROWS_PER_READ, self._trained_rows - first), hidden)
-            self._source.read(name, rows, (first, 0))
+            rows = torch.empty(min(_ROWS_PER_READ, self._trained_rows - first), *hidden)
+            self._source.read(name, rows, (first, *[0] * len(hidden)))
             total += rows.sum(0, dtype=torch.float64)
         return (total / self._trained_rows).float()

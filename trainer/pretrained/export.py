@@ -1,11 +1,11 @@
 """Exports a checkpoint as a Hugging Face model that transformers and inference servers load.
 
-It first plans everything: the family, each output tensor's name and dtype, and the config. Then
-it copies the tensors a few million elements at a time, so one process can export any model.
+It first plans everything: the family, the config, and each output tensor's name and dtype. Only
+then does it write, through `export_tensors.py`.
 """
 
 import json
-import math
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,50 +13,44 @@ from typing import Any, NamedTuple
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.config.fields import DTYPE_NAMES
+from meshmoe.models.config.fields import DTYPE_NAMES, MAX_MTP_LAYERS
 from meshmoe.models.families.base import Conversion, Family
-from meshmoe.models.families.registry import choose_family
+from meshmoe.models.families.registry import choose_family, family_of
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder, safetensors_header
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.pretrained import untrained
+from meshmoe.trainer.pretrained.export_tensors import (
+    OutputTensor,
+    OutputTensors,
+    plan_shards,
+    plan_tensors,
+    read_rows,
+    row_chunks,
+    write_shard,
+)
+from meshmoe.trainer.pretrained.huggingface import KEY
 from meshmoe.trainer.pretrained.saved import (
     json_asset,
     model_config,
     saved_tokenizer_files,
     stop_tokens,
 )
-from meshmoe.trainer.pretrained.source import CheckpointSource, Shape
+from meshmoe.trainer.pretrained.source import CheckpointSource
+from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
 
-_CHUNK_ELEMENTS = 1 << 22
-
-
-class _OutputTensor(NamedTuple):
-    """A tensor of the export, and where in the checkpoint its values are."""
-
-    shape: Shape
-    dtype: torch.dtype
-    our_name: str | None = None  # None: it is all zeros
-    our_index: Shape = ()
-    row_order: Shape = (0,)  # the permutation of each consecutive group of this many rows
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-_Tensors = dict[str, _OutputTensor]
+_MTP_KEY = re.compile("mtp|nextn")
 
 
 class ExportSummary(NamedTuple):
     """What was written, for the command to report."""
 
-    family: Family
+    architecture: str
     dtype: str
     num_files: int
     bytes: int
@@ -64,46 +58,76 @@ class ExportSummary(NamedTuple):
 
 
 def export(
-    checkpoint: Checkpoint, out: Path, dtype: str | None, shard_bytes: int, *, for_vllm: bool = True
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: str | None,
+    shard_bytes: int,
+    *,
+    for_vllm: bool = True,
+    trained_only: bool = False,
+    source_path: str | None = None,
 ) -> ExportSummary:
     """Write the checkpoint's model to the new folder `out`, in files of up to `shard_bytes`.
 
-    With `for_vllm`, settings that vLLM would compute wrongly are converted or refused.
+    With `for_vllm`, settings that vLLM would compute wrongly are converted or refused. Unless
+    `trained_only`, the pretrained model's untrained tensors are read from it, or from `source_path`.
     """
     model, source = model_config(checkpoint), json_asset(checkpoint, SOURCE)
     source_config = source.get("config", {})
+    origin = family_of(source_config) if source_config else None
+    source_text = origin.text_config(source_config) if origin else {}
     try:
-        family = choose_family(model, source_config.get("model_type"), for_vllm=for_vllm)
+        family = choose_family(model, origin and origin.model_type, for_vllm=for_vllm)
     except ValueError as error:
         raise UserError(str(error)) from None
     conversion = family.convert_for_vllm(model) if for_vllm else Conversion(model, {})
-
-    dtypes, main_dtype = _choose_dtypes(checkpoint, source, dtype)
-    tensors = {
-        name: _OutputTensor(shape, getattr(torch, main_dtype))
-        for name, shape in family.placeholder_tensors(model).items()
-    }
-    tensors |= _plan_tensors(checkpoint, family, conversion, dtypes)
-    shards = _plan_shards(tensors, shard_bytes)
-    total_bytes = sum(tensor.bytes for tensor in tensors.values())
+    config = family.write_config(conversion.model, checkpoint.state.config["train"]["seq_length"])
 
     files = saved_tokenizer_files(checkpoint)
     if hub.TEMPLATE in files:  # tools differ in where they look first, so leave only one place
         files = with_chat_templates(files, chat_templates(files))
     notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
-
-    config = family.write_config(conversion.model, checkpoint.state.config["train"]["seq_length"])
-    if for_vllm:
-        context = family.vllm_max_context(model)
-        if context is not None and config["max_position_embeddings"] > context:
-            config["max_position_embeddings"] = context
-            notes.append(f"It declares a context of {context}, where vLLM's YaRN positions end.")
-        if setting := family.vllm_refusal(model):
-            notes.append(f"vLLM does not load this family with {setting}.")
+    notes += _vllm_notes(family, model, config) if for_vllm else []
     notes += family.export_notes(model)
-    token_ids, generation = _special_tokens(checkpoint, model, source_config, files)
-    config |= token_ids | _aux_loss_keys(source_config, model, config)
+    if left_out := model.mtp.num_layers - len(family.exported_mtp_layers(model)):
+        notes.append(
+            f"{left_out} of its MTP layers have no place in this family, and are left out."
+        )
+
+    dtypes, main_dtype = _choose_dtypes(checkpoint, source, dtype)
+    token_ids, generation = _special_tokens(checkpoint, model, source_text, files)
+    config |= token_ids | _aux_loss_keys(source_text, model, config)
     config |= {"torch_dtype": main_dtype, "dtype": main_dtype}
+
+    carried: OutputTensors = {}
+    if source_path and untrained.RECORD not in source:
+        raise UserError("--source has no effect: this checkpoint needs no pretrained tensors.")
+    if untrained.RECORD in source and not trained_only:
+        if family is origin:
+            stored, folder = untrained.open_untrained(source, source_path)
+            carried = _carried_tensors(source, stored, main_dtype, converts=dtype is not None)
+            files |= hub.read_files(KEY, folder, hub.PROCESSOR_FILES)
+        else:
+            notes.append(
+                "The pretrained model's untrained tensors do not fit it, and are left out."
+            )
+    if any(untrained.is_mtp_tensor(name, source_config) for name in carried):
+        config |= {key: value for key, value in source_text.items() if _MTP_KEY.search(key)}
+
+    layout = source.get("layout", []) if family is origin and family.wrapper else []
+    architecture = family.architecture
+    if family.wrapper and family.is_wrapped(source_config) and not trained_only:
+        config, architecture = _wrapped(config, source_config), family.wrapper.architecture
+    else:
+        layout = [name.replace(".language_model.", ".") for name in layout]
+    tensors = {
+        name: OutputTensor(shape, getattr(torch, main_dtype))
+        for name, shape in family.placeholder_tensors(model, layout).items()
+    }
+    tensors |= plan_tensors(checkpoint.model_shapes, dtypes, family, conversion, layout)
+    tensors |= _with_grown_copies(carried, tensors, family, model)
+    shards = plan_shards(tensors, shard_bytes)
+    total_bytes = sum(tensor.bytes for tensor in tensors.values())
 
     documents = {hub.CONFIG: config, hub.GENERATION: generation}
     if len(shards) > 1:
@@ -112,7 +136,60 @@ def export(
     for name, document in documents.items():
         files[name] = json.dumps(document, indent=2, sort_keys=True).encode()
     _write_folder(out, files, shards, CheckpointSource(checkpoint))
-    return ExportSummary(family, main_dtype, len(shards), total_bytes, notes)
+    return ExportSummary(architecture, main_dtype, len(shards), total_bytes, notes)
+
+
+def _vllm_notes(family: Family, model: ModelConfig, config: dict[str, Any]) -> Iterator[str]:
+    """Shorten the context that `config` declares to what vLLM can serve, and yield the caveats."""
+    context = family.vllm_max_context(model)
+    if context is not None and config["max_position_embeddings"] > context:
+        config["max_position_embeddings"] = context
+        yield f"It declares a context of {context}, where vLLM's YaRN positions end."
+    if setting := family.vllm_refusal(model):
+        yield f"vLLM does not load this family with {setting}."
+
+
+def _carried_tensors(
+    source: Mapping[str, Any], stored: TensorFiles, main_dtype: str, *, converts: bool
+) -> OutputTensors:
+    """Plan the untrained tensors. They keep their dtype, unless the user `converts` the model."""
+    tensors = {}
+    for name in source[untrained.RECORD]["tensors"]:
+        dtype = FLOAT_DTYPES.get(stored.tensors[name].dtype, main_dtype)
+        if converts and not name.endswith("correction_bias"):
+            dtype = main_dtype
+        tensors[name] = OutputTensor(
+            stored.tensors[name].shape, getattr(torch, dtype), files=stored
+        )
+    return tensors
+
+
+def _with_grown_copies(
+    carried: OutputTensors, trained: OutputTensors, family: Family, model: ModelConfig
+) -> OutputTensors:
+    """Replace the MTP layers' copies of the embedding and the head, if tokens have been added."""
+    layers = range(model.num_layers, model.num_layers + MAX_MTP_LAYERS)
+    copies = {name: ours for name, ours in family.mtp_copies(layers).items() if name in carried}
+    for name, ours in copies.items():
+        (location,) = family.locate(ours, (), model)
+        current = trained.get(location.name)
+        if current is not None and current.shape != carried[name].shape:
+            carried = carried | {name: current}
+    return carried
+
+
+def _wrapped(text: dict[str, Any], source_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the multimodal model's config, with `text` as that of its text model."""
+    outer = {key: value for key, value in source_config.items() if key != "quantization_config"}
+    text = {key: value for key, value in text.items() if key != "architectures"}
+    before = source_config["text_config"]
+    old_rope = before.get("rope_parameters") or before.get("rope_scaling") or {}
+    if mrope := {key: value for key, value in old_rope.items() if key.startswith("mrope_")}:
+        text["rope_scaling"] = (text["rope_scaling"] or {"rope_type": "default"}) | mrope
+    if bidirectional := before.get("use_bidirectional_attention"):  # it applies to images only
+        text["use_bidirectional_attention"] = bidirectional
+    shared = "tie_word_embeddings", "torch_dtype", "dtype"
+    return outer | {key: text[key] for key in shared} | {"text_config": text}
 
 
 def _choose_dtypes(
@@ -133,7 +210,8 @@ def _choose_dtypes(
             torch.equal(rows, rows.to(dtype).float())
             for name, dtype in original.items()
             if dtype != torch.float32
-            for rows in _read_in_chunks(_OutputTensor(shapes[name], dtype, name), weights)
+            for span in row_chunks(shapes[name])
+            for rows in [read_rows(weights, name, (), span)]
         ):
             return original, source["dtype"]
 
@@ -146,45 +224,6 @@ def _choose_dtypes(
         if name.endswith(ROUTER_BIAS) or original.get(name) == torch.float32:
             dtypes[name] = torch.float32
     return dtypes, main_dtype
-
-
-def _plan_tensors(
-    checkpoint: Checkpoint,
-    family: Family,
-    conversion: Conversion,
-    dtypes: Mapping[str, torch.dtype],
-) -> _Tensors:
-    """Return the output tensors that hold the checkpoint's weights, by their exported names."""
-    shapes, tensors = checkpoint.model_shapes, _Tensors()
-    unties_head = "head.weight" not in shapes and not conversion.model.tie_embeddings
-    for name, shape in shapes.items():
-        orders = (order for end, order in conversion.row_orders.items() if name.endswith(end))
-        row_order = next(orders, (0,))
-        locations = family.names.locate(name, shape)
-        if unties_head and name == "embed.weight":
-            locations += family.names.locate("head.weight", shape)
-        for location in locations:
-            tensors[location.name] = _OutputTensor(
-                location.shape, dtypes[name], name, location.our_index, row_order
-            )
-    return tensors
-
-
-def _plan_shards(tensors: _Tensors, max_bytes: int) -> dict[str, _Tensors]:
-    """Group the tensors into files, by file name. A tensor above `max_bytes` gets its own."""
-    shards, size = [_Tensors()], 0
-    for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.bytes > max_bytes:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.bytes
-    if len(shards) == 1:
-        return {hub.WEIGHTS: shards[0]}
-    return {
-        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
-        for number, shard in enumerate(shards, 1)
-    }
 
 
 def _special_tokens(
@@ -225,7 +264,10 @@ def _aux_loss_keys(
 
 
 def _write_folder(
-    out: Path, files: Mapping[str, bytes], shards: Mapping[str, _Tensors], source: CheckpointSource
+    out: Path,
+    files: Mapping[str, bytes],
+    shards: Mapping[str, OutputTensors],
+    source: CheckpointSource,
 ) -> None:
     console = Console(stderr=True)
     with atomic_folder(out) as folder:
@@ -238,36 +280,4 @@ def _write_folder(
             transient=True,
             disable=not console.is_terminal,
         ):
-            _write_shard(folder / name, shards[name], source)
-
-
-def _write_shard(path: Path, tensors: _Tensors, source: CheckpointSource) -> None:
-    # The largest dtypes go first, so that every tensor is aligned to its element size.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
-    file = ChecksummedFile(path, safetensors_header(shapes, {}, dtypes))
-    for name, tensor in tensors.items():
-        for fp32_rows in _read_in_chunks(tensor, source):
-            rows = fp32_rows.to(tensor.dtype)
-            if tensor.dtype == torch.float16 and (rows.isinf() & fp32_rows.isfinite()).any():
-                raise UserError(f"{name} has values too large for fp16. Use --dtype bf16.")
-            file.append(rows.view(-1).view(torch.uint8).numpy().data)
-    file.finish()
-
-
-def _read_in_chunks(tensor: _OutputTensor, source: CheckpointSource) -> Iterator[Tensor]:
-    """Yield the tensor's values in fp32, in chunks of consecutive rows."""
-    if not tensor.bytes:
-        return
-    num_rows, *row_shape = tensor.shape
-    group = len(tensor.row_order)  # a chunk must not split a group of permuted rows
-    chunk_rows = group * max(1, _CHUNK_ELEMENTS // (group * math.prod(row_shape)))
-    for first in range(0, num_rows, chunk_rows):
-        leading = [1] * len(tensor.our_index)
-        chunk = torch.zeros(*leading, min(chunk_rows, num_rows - first), *row_shape)
-        if tensor.our_name is not None:
-            source.read(tensor.our_name, chunk, (*tensor.our_index, first, *[0] * len(row_shape)))
-        if group > 1:
-            chunk = chunk.view(-1, group, *row_shape)[:, list(tensor.row_order)].contiguous()
-        yield chunk
+            write_shard(folder / name, shards[name], source)

@@ -1,12 +1,12 @@
 """Reads a Hugging Face model's weights under our names, after checking that they fit our model.
 
 The check is strict in both directions: each of our tensors must be stored with the right shape,
-and each stored tensor must be used, or be one that is known to change nothing.
+and each stored tensor must be used, be known to change nothing, or be one that
+`untrained.py` carries over to the export.
 """
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -23,12 +23,14 @@ from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.pretrained import untrained
 from meshmoe.trainer.pretrained.source import Shape, saved_shapes
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
 
 KEY = "model.path"
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_LAYOUT_MARKS = ".embed_tokens.weight", ".experts.gate_up_proj", ".experts.down_proj"
 _MAX_NAMES_SHOWN = 3
 _ROWS_PER_READ = 2048
 
@@ -47,16 +49,26 @@ class HuggingFaceSource:
         self._folder = hub.local_folder(KEY, model.path, model.revision)
         self._config = hub.read_json(KEY, self._folder / hub.CONFIG)
         self._family = family_of(self._config)
-        fp8_block = (self._config.get("quantization_config") or {}).get("weight_block_size")
-        self._files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), fp8_block)
+        self._files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), self._config)
+        stored = self._files.tensors
+        self._embedding = self._family.locate("embed.weight", (), model, stored)[0].name
 
-        # A router bias that the user has turned on, and the family lacks, starts from zero.
+        # An MTP layer that the user has turned on, and the model lacks, starts anew. So does a
+        # router bias that the family lacks, from zero.
+        loaded = [n for n in self._family.exported_mtp_layers(model) if self._has_layer(n)]
+        self._new_mtp_layers = [n for n in model.mtp_layers if n not in loaded]
+        new = tuple(f"{module}.{n}." for n in self._new_mtp_layers for module in ("layers", "mtp"))
         self.shapes = {
             name: shape
             for name, shape in saved_shapes(meta_model(model.without_custom_code())).items()
             if self._family.has_router_bias or not name.endswith(ROUTER_BIAS)
+            if not name.startswith(new)
         }
         self._locations = self._locate_tensors()
+        self._needed = {one.name: one.shape for n in self.shapes for one in self._locations[n]}
+        # We run MTP with the decoder's embedding and head, as servers do.
+        self._ignored = {*self._family.mtp_copies(loaded), *self._empty_placeholders()}
+        self._untrained = [name for name in stored if self._is_untrained(name, loaded)]
         if mismatches := list(self._mismatches()):
             heading = f"{KEY}: {model.path} does not fit the model:"
             raise UserError("\n  ".join([heading, *mismatches]))
@@ -65,9 +77,17 @@ class HuggingFaceSource:
     @property
     def notes(self) -> list[str]:
         """Remarks on what was loaded, for the run's summary."""
-        if any(self._is_in_mtp_layer(name) for name in self._files.tensors):
-            return ["the pretrained model's multi-token prediction layers are left out"]
-        return []
+        notes = []
+        if any(untrained.is_encoder_tensor(name, self._config) for name in self._untrained):
+            notes.append("only the text model is trained; an export carries the encoders over")
+        if any(untrained.is_mtp_tensor(name, self._config) for name in self._untrained):
+            notes.append(
+                "the pretrained model's multi-token prediction layers are not trained; an export "
+                "carries them over"
+            )
+        if self._new_mtp_layers:
+            notes.append(f"{len(self._new_mtp_layers)} of model.mtp's layers start anew")
+        return notes
 
     @waiting_for_disk
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
@@ -85,11 +105,17 @@ class HuggingFaceSource:
         if not all(0 <= i < size for i, size in zip(local_index, target.shape, strict=False)):
             return  # another rank holds this expert
         destination = target[local_index]
-        starts = list(offsets[len(local_index) :])
-        starts[0] += location.first_row
-        index = [slice(i, i + 1) for i in location.their_index]
-        index += [slice(at, at + size) for at, size in zip(starts, destination.shape, strict=True)]
-        destination.copy_(self._files.read(location.name, index).view_as(destination))
+        starts = offsets[len(local_index) :]
+        spans = [slice(at, at + size) for at, size in zip(starts, destination.shape, strict=True)]
+        rows = location.their_rows[spans[0]]
+        is_run = isinstance(rows, range) and rows.step == 1
+        spans[0] = slice(rows[0], rows[-1] + 1) if is_run else slice(min(rows), max(rows) + 1)
+        leading = [slice(i, i + 1) for i in location.their_index]
+        index = [*leading, *(reversed(spans) if location.transposed else spans)]
+        values = self._files.read(location.name, index)[(0,) * len(leading)]
+        if location.transposed:
+            values = values.T
+        destination.copy_(values if is_run else values[torch.tensor(rows) - spans[0].start])
         note_progress()
 
     def assets(self) -> dict[str, bytes]:
@@ -98,39 +124,48 @@ class HuggingFaceSource:
         elements: Counter[str] = Counter()
         for name, shape in self.shapes.items():
             stored = self._files.tensors[self._locations[name][0].name]
-            if dtype := FLOAT_DTYPES.get(stored.dtype):  # FP8 is not exported again
+            if dtype := FLOAT_DTYPES.get(stored.dtype):  # nothing is quantised again
                 dtypes[name] = dtype
                 elements[dtype] += math.prod(shape)
         main_dtype = max(elements, key=elements.__getitem__, default="bfloat16")
-        record = {
+        record: dict[str, object] = {
             "name": self._model.path,
             "revision": self._model.revision,
             "config": self._config,
             "dtype": main_dtype,
             "other_dtypes": {name: dtype for name, dtype in dtypes.items() if dtype != main_dtype},
         }
+        if (
+            self._family.wrapper is not None
+        ):  # it has several spellings, and an export keeps this one
+            record["layout"] = [name for name in self._needed if name.endswith(_LAYOUT_MARKS)]
+        if self._untrained:
+            path = str(self._model.path)
+            record[untrained.RECORD] = untrained.describe(path, self._files, self._untrained)
+            self._files.close()
         if (self._folder / hub.GENERATION).exists():
             hub.read_json(KEY, self._folder / hub.GENERATION)  # refuse damage now, not at export
         generation = hub.read_files(KEY, self._folder, [hub.GENERATION])
         return {SOURCE: json.dumps(record, indent=1).encode(), **generation}
 
     def _locate_tensors(self) -> dict[str, list[HFTensor]]:
-        stored, locate = self._files.tensors, self._family.names.locate
-        locations = {name: locate(name, shape, stored) for name, shape in self.shapes.items()}
+        stored, locate = self._files.tensors, self._family.locate
+        locations = {n: locate(n, shape, self._model, stored) for n, shape in self.shapes.items()}
         # A tied matrix may be stored under either name, and the user may untie it.
-        if self._config.get("tie_word_embeddings"):
+        settings = self._family.defaults | self._family.text_config(self._config)
+        if settings.get("tie_word_embeddings"):
             if _HEAD not in stored:
                 locations["head.weight"] = locations["embed.weight"]
-            elif _EMBEDDING not in stored:
-                locations["embed.weight"] = locate("head.weight", self.shapes["embed.weight"])
+            elif self._embedding not in stored:
+                locations["embed.weight"] = [HFTensor(_HEAD, self.shapes["embed.weight"])]
         return locations
 
     def _mismatches(self) -> Iterator[str]:
         """Describe how the stored tensors differ from those that the model needs."""
-        stored = self._files.tensors
-        needed = {one.name: one.shape for name in self.shapes for one in self._locations[name]}
+        stored, needed = self._files.tensors, self._needed
+        accounted_for = {*needed, *self._ignored, *self._untrained}
         missing = [name for name in needed if name not in stored]
-        unused = [name for name in stored if name not in needed and not self._can_skip(name)]
+        unused = [name for name in stored if name not in accounted_for and not self._can_skip(name)]
         if missing:
             yield f"missing: {_abbreviate(missing)}"
         if unused:
@@ -160,28 +195,38 @@ class HuggingFaceSource:
         """Return whether the model computes the same logits without this stored tensor."""
         stored = self._files.tensors
         if name == _HEAD:
-            if _EMBEDDING not in stored or stored[_EMBEDDING].shape != stored[name].shape:
+            if self._embedding not in stored or stored[self._embedding].shape != stored[name].shape:
                 return False
             return not self._compare_tied_head or self._head_equals_embedding()
-        if self._is_in_mtp_layer(name) or name.endswith(".rotary_emb.inv_freq"):
-            return True
-        if self._model.shared_width:
-            return False
-        # An export writes a shared expert of width 0 if the family must have one.
-        return self._family.placeholder_tensors(self._model).get(name) == stored[name].shape
+        return name.endswith(".rotary_emb.inv_freq")
 
-    def _is_in_mtp_layer(self, name: str) -> bool:
-        """Multi-token prediction layers are numbered on from the decoder's last layer."""
-        first = self._config["num_hidden_layers"]
-        count = self._config.get("num_nextn_predict_layers") or 0
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        return layer is not None and first <= int(layer[1]) < first + count
+    def _empty_placeholders(self) -> list[str]:
+        """List the shared experts of width 0, which an export writes if the family must have one."""
+        stored = self._files.tensors
+        if self._model.shared_width:
+            return []
+        shapes = self._family.placeholder_tensors(self._model, stored)
+        return [name for name in shapes if name in stored and stored[name].shape == shapes[name]]
+
+    def _has_layer(self, layer: int) -> bool:
+        name = f"layers.{layer}.attention_norm.weight"
+        return self._family.locate(name, (), self._model)[0].name in self._files.tensors
+
+    def _is_untrained(self, name: str, loaded_mtp_layers: list[int]) -> bool:
+        if name in self._needed or name in self._ignored:
+            return False
+        names, layers = self._family.names, self._model.num_layers
+        # What a trained MTP layer leaves unused is a mismatch, as in any other layer.
+        trained = tuple(f"{names.layer(n, layers, ())}." for n in loaded_mtp_layers)
+        if untrained.is_mtp_tensor(name, self._config):
+            return not name.startswith(trained)
+        return untrained.is_encoder_tensor(name, self._config)
 
     def _head_equals_embedding(self) -> bool:
         rows, columns = self._files.tensors[_HEAD].shape
         for first in range(0, rows, _ROWS_PER_READ):
             index = slice(first, min(rows, first + _ROWS_PER_READ)), slice(0, columns)
-            head, embedding = (self._files.read(n, index).float() for n in (_HEAD, _EMBEDDING))
+            head, embedding = (self._files.read(n, index).float() for n in (_HEAD, self._embedding))
             if not torch.equal(head, embedding):
                 return False
         return True

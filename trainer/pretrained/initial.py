@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.families.registry import family_of
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS
 from meshmoe.trainer.checkpoint.reading import Checkpoint
@@ -102,7 +103,7 @@ def _open_pretrained(model: ModelConfig, compare_tied_head: bool) -> HuggingFace
     assert model.path is not None
     config = hub.read_json(KEY, hub.local_folder(KEY, model.path, model.revision) / hub.CONFIG)
     stored = dense_config(model) if model.upcycle else model
-    stored = with_stored_vocabulary(stored, config["vocab_size"])
+    stored = with_stored_vocabulary(stored, family_of(config).text_config(config)["vocab_size"])
     return HuggingFaceSource(stored, compare_tied_head=compare_tied_head)
 
 

@@ -41,7 +41,8 @@ def stop_tokens(checkpoint: Checkpoint) -> list[int]:
     """Return the ids that end generation: the loaded model's, then those of the training data."""
     ids: list[int] = []
     source_config = json_asset(checkpoint, SOURCE).get("config", {})
-    for config in (source_config, json_asset(checkpoint, hub.GENERATION)):
+    text_config = source_config.get("text_config") or {}
+    for config in (source_config, text_config, json_asset(checkpoint, hub.GENERATION)):
         eos = config.get("eos_token_id")
         if isinstance(eos, list):
             ids += eos

@@ -69,6 +69,13 @@ def upcycling_notes(model: ModelConfig) -> Iterator[str]:
         yield f"it would start at the dense model's loss only with {' and '.join(needed)}"
 
 
+def _is_provided(name: str, dense: WeightSource) -> bool:
+    """A new MTP layer, which the dense model lacks, keeps its usual initialisation too."""
+    if (match := _MOE_TENSOR.fullmatch(name)) is None:
+        return name in dense.shapes
+    return match["name"] in _PROVIDED and f"{match['layer']}.ffn.up_proj.weight" in dense.shapes
+
+
 class UpcycledSource:
     """Wraps the source of a dense model, and presents it as the weights of the MoE `model`."""
 
@@ -78,7 +85,7 @@ class UpcycledSource:
         self.shapes = {
             name: shape
             for name, shape in saved_shapes(meta_model(model.without_custom_code())).items()
-            if (match := _MOE_TENSOR.fullmatch(name)) is None or match["name"] in _PROVIDED
+            if _is_provided(name, dense)
         }
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:

@@ -78,7 +78,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     outcome = stepper.update(tally, run.lr(step)).wait()
     for name, value in expected.losses.items():
         # The auxiliary losses can be large, and a z-loss of 30 has no fp32 digit at 1e-6.
-        bound = LOSS_BOUND if name == "loss" else LOSS_BOUND * max(1, value)
+        bound = LOSS_BOUND if name in ("loss", "mtp_loss") else LOSS_BOUND * max(1, value)
         yield Finding(name, step, abs(getattr(outcome.totals, name) - value), bound)
     yield from _compare_router_metrics(outcome.totals.router_metrics, expected, step)
     norm = expected.grad_norm

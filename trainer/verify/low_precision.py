@@ -91,7 +91,7 @@ def _compare_step(run: Run, references: _References | None, step: int) -> Iterat
 
     outcome = run.stepper.update(tally, run.lr(step)).wait()
     for name, value in expected.losses.items():
-        if name == "loss":
+        if name in ("loss", "mtp_loss"):
             bound = LOSS_BOUND + MARGIN * forward_errors.loss
         else:
             bound = (LOSS_BOUND + MARGIN * forward_errors.router_logits) * max(1, value)

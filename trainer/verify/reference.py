@@ -47,7 +47,7 @@ class Reference:
         """`dtype` is the low precision whose rounding error `update` reports."""
         self._config = config
         self.model = unsharded_model(config.model, device, config.seed)
-        self._objective = Objective()
+        self._objective = Objective(config.model.mtp)
         self._objective.attach([self.model])
         if (source := initial_weights(config).source) is not None:
             load_unsharded(self.model, source)
@@ -61,18 +61,22 @@ class Reference:
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
         """Compute the gradient of the global batch."""
-        labelled, tokens = self._objective.count(batches).clamp(min=1).tolist()
+        totals = self._objective.count(batches).clamp(min=1)
+        labelled, tokens, mtp_labels = totals.tolist()
+        weights = self._objective.loss_weights(totals, 1.0)
         losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
         choices: dict[int, list[Tensor]] = {}
         metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
         self.model.zero_grad()
         for batch in batches:
-            context = make_context(
-                batch, training=True, seed=self._config.seed, aux_loss_scale=1 / tokens
-            )
+            settings = self._objective.training_context(batch, weights)
+            context = make_context(batch, seed=self._config.seed, **settings)
             loss = self.model(batch.tokens, context, batch.labels) / labelled
             loss.backward()
             losses["loss"] += loss.item()
+            if context.mtp_loss is not None:
+                mtp_loss = context.mtp_loss.item() / mtp_labels
+                losses["mtp_loss"] = losses.get("mtp_loss", 0.0) + mtp_loss
             for layer, report in context.reports.items():
                 losses["balance_loss"] += report.balance_loss.item() / tokens / len(context.reports)
                 losses["z_loss"] += report.z_loss.item() / tokens / len(context.reports)

@@ -18,8 +18,10 @@ from meshmoe.models.attention.mixer import Documents
 _MAX_SCORES = 1 << 24  # attention scores that are materialised at once
 
 
-def _probabilities(q: Tensor, k: Tensor, lookback: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield chunks of the queries with their attention probabilities.
+def _probabilities(
+    q: Tensor, k: Tensor, lookback: Tensor, sinks: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield chunks of the queries with the probabilities of their keys, and of their sinks.
 
     `lookback` is `[B or 1, S]`, and says how many earlier positions each query attends to.
     """
@@ -30,27 +32,32 @@ def _probabilities(q: Tensor, k: Tensor, lookback: Tensor) -> Iterator[tuple[sli
         distance = positions[rows, None] - positions
         masked = (distance < 0) | (distance > lookback[:, None, rows, None])
         scores = q[:, :, rows] @ k.mT * q.shape[3] ** -0.5
-        yield rows, scores.masked_fill_(masked, -torch.inf).softmax(-1)
+        column = sinks.float()[:, None, None].expand(*scores.shape[:3], 1)
+        probabilities = torch.cat([scores.masked_fill_(masked, -torch.inf), column], 3).softmax(-1)
+        yield rows, probabilities[..., :-1], probabilities[..., -1:]
 
 
 class _RoundedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, sinks: Tensor
+    ) -> Tensor:
         keys, values = (x.float() for x in repeat_kv(q, k, v))
         out = q.new_empty(*q.shape[:3], v.shape[3])
-        for rows, probabilities in _probabilities(q.float(), keys, lookback):
+        for rows, probabilities, _ in _probabilities(q.float(), keys, lookback, sinks):
             out[:, :, rows] = probabilities.to(q.dtype).float() @ values
-        ctx.save_for_backward(q, k, v, out, lookback)
+        ctx.save_for_backward(q, k, v, out, lookback, sinks)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lookback = ctx.saved_tensors
+        q, k, v, out, lookback, sinks = ctx.saved_tensors
         dtype, kv_heads = q.dtype, k.shape[1]
         grad, q, k, v = (x.float() for x in (grad, q, *repeat_kv(q, k, v)))
-        grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
+        grad_q, grad_k, grad_v, grad_sinks = map(torch.zeros_like, (q, k, v, sinks.float()))
         delta = (grad * out).sum(-1, keepdim=True)
-        for rows, probabilities in _probabilities(q, k, lookback):
+        for rows, probabilities, of_sinks in _probabilities(q, k, lookback, sinks):
+            grad_sinks -= (of_sinks * delta[:, :, rows]).sum((0, 2, 3))
             grad_scores = probabilities * (grad[:, :, rows] @ v.mT - delta[:, :, rows])
             grad_scores = grad_scores.to(dtype).float() * q.shape[3] ** -0.5
             grad_q[:, :, rows] = grad_scores @ k
@@ -58,15 +65,23 @@ class _RoundedAttention(torch.autograd.Function):
             grad_v += probabilities.to(dtype).float().mT @ grad[:, :, rows]
         # With GQA, each query head's term is rounded before the terms of its KV head are summed.
         grad_kv = (x.to(dtype).unflatten(1, (kv_heads, -1)).sum(2) for x in (grad_k, grad_v))
-        return grad_q.to(dtype), *grad_kv, None
+        return grad_q.to(dtype), *grad_kv, None, grad_sinks.to(sinks.dtype)
 
 
 def rounded_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: int | None, documents: Documents | None, kernel: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+    documents: Documents | None,
+    kernel: str,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute causal attention with a fused kernel's rounding. This is an `AttentionCore`."""
     positions = torch.arange(q.shape[2], device=q.device)[None]
     lookback = positions if documents is None else documents.positions
     if window is not None:
         lookback = lookback.clamp(max=window - 1)
-    return _RoundedAttention.apply(q, k, v, lookback)
+    if sinks is None:
+        sinks = q.new_full(q.shape[1:2], -torch.inf)
+    return _RoundedAttention.apply(q, k, v, lookback, sinks)

@@ -56,6 +56,7 @@ class RoundedReference:
 
     def __init__(self, model: Decoder, job: Job) -> None:
         self._model, self._seed = model, job.config.seed
+        self._objective = Objective(job.config.model.mtp)
         self._dtype = DTYPES[job.lowest_precision]
         self._reduce_dtype = DTYPES[job.config.fsdp_plan.reduce_dtype]
 
@@ -74,7 +75,7 @@ class RoundedReference:
             if (owner := model.get_submodule(name.rpartition(".")[0])) is not model.embed
             and not style_of(owner).fp32_weights
         }
-        context = make_context(batch, training=True, seed=self._seed, dtype=self._dtype, **settings)
+        context = make_context(batch, seed=self._seed, dtype=self._dtype, **settings)
         with _without_low_precision_kernels(model):
             return functional_call(model, weights, (batch.tokens, context, labels))
 
@@ -84,13 +85,12 @@ class RoundedReference:
         """Return each gradient's distance from the fp32 one, which the model holds and keeps."""
         exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
         trained = {name: self._model.get_parameter(name) for name in exact}
-        labelled, tokens = Objective().count(batches).clamp(min=1).tolist()
+        weights = self._objective.loss_weights(self._objective.count(batches), loss_scale)
         self._model.zero_grad()
         for batch, forced in zip(batches, choices, strict=True):
-            loss = self._run(
-                batch, batch.labels, forced_choices=forced, aux_loss_scale=loss_scale / tokens
-            )
-            (loss * (loss_scale / labelled)).backward()
+            settings = self._objective.training_context(batch, weights)
+            loss = self._run(batch, batch.labels, forced_choices=forced, **settings)
+            (loss * weights.loss).backward()
             for weight in trained.values():
                 if weight.grad is not None and self._reduce_dtype != torch.float32:
                     weight.grad.copy_(weight.grad.to(self._reduce_dtype))
@@ -117,9 +117,11 @@ class RoundedReference:
         with contextlib.ExitStack() as hooks:
             for router in model.routers().values():
                 hooks.enter_context(router.register_forward_pre_hook(keep))
-            context = make_context(batch, training=True, seed=self._seed, forced_choices=forced)
+            weights = self._objective.loss_weights(self._objective.count([batch]), 1.0)
+            settings = self._objective.training_context(batch, weights) | {"forced_choices": forced}
+            context = make_context(batch, seed=self._seed, **settings)
             exact = token_losses(model(batch.tokens, context))
-            rounded = token_losses(self._run(batch, None, forced_choices=forced))
+            rounded = token_losses(self._run(batch, None, **settings))
         of_logits, of_scores = [0.0], [0.0]
         for layer, router in model.routers().items():
             softmax, both = router.moe.router.score == "softmax", logits[layer]

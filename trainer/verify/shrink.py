@@ -63,7 +63,7 @@ def _settings(job: Job) -> dict[str, int | str]:
         "model.hidden_size": model.hidden_size,
         "model.head_dim": model.head_size,
         "model.moe.ffn_hidden_size": model.expert_width,
-        "model.ffn_hidden_size": model.dense_width if _has_dense_layers(model) else 0,
+        "model.ffn_hidden_size": model.dense_width if model.mlp_layers else 0,
         "train.seq_length": train.seq_length,
         "train.global_batch_size": train.global_batch_size,
         "train.micro_batch_size": job.micro_batch_size,
@@ -85,15 +85,13 @@ def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
 
     # These count activation elements for each token.
     attention = (model.num_attention_heads + model.key_value_heads) * model.head_size
+    for shape in model.recurrent_shapes.values():  # the chunked form keeps about twice as much
+        attention = max(attention, 2 * shape.value_heads * (shape.key_size + shape.value_size))
     experts = 3 * model.moe.top_k * model.hidden_size + 4 * model.dense_width
     layer = 8 * model.hidden_size + 6 * attention + experts + 4 * model.moe.num_experts
-    bytes_per_token = 4 * (model.num_layers * layer + 3 * (model.vocab_size or 0))
+    bytes_per_token = 4 * (len(model.all_layers) * layer + 3 * (model.vocab_size or 0))
     tokens = job.micro_batch_size * job.config.train.seq_length
     return state, bytes_per_token * tokens * (1 + ranks_per_device)
-
-
-def _has_dense_layers(model: ModelConfig) -> bool:
-    return len(model.moe_layers) < model.num_layers
 
 
 def _halved(size: int, multiple: int = 1) -> int:
@@ -112,6 +110,7 @@ def _narrower(job: Job) -> Job:
         model.moe,
         ffn_hidden_size=_halved(model.expert_width, multiple),
         shared_ffn_hidden_size=_halved(shared_width, multiple) if shared_width else shared_width,
+        latent_size=model.moe.latent_size and _halved(model.moe.latent_size),
     )
     latent = model.latent
     if latent.kv_rank:  # MLA
@@ -122,19 +121,38 @@ def _narrower(job: Job) -> Job:
             "value_dim": _halved(model.value_size),
         }
         latent = replace(latent, **sizes)
+    rope, pairs = model.rope, int(head_size * model.rope.fraction) // 2
+    if rope.scaling.kind == "longrope":  # it has a factor for each frequency
+        short, long = rope.scaling.short_factor[:pairs], rope.scaling.long_factor[:pairs]
+        rope = replace(rope, scaling=replace(rope.scaling, short_factor=short, long_factor=long))
     model = replace(
         model,
+        **_narrower_mixers(model),
+        rope=rope,
         path=None,  # the pretrained weights no longer have the right shapes
         revision=None,
         ignore_settings=[],
         latent=latent,
         hidden_size=_halved(model.hidden_size),
         head_dim=head_size,
-        ffn_hidden_size=_halved(model.dense_width, multiple) if _has_dense_layers(model) else None,
+        ffn_hidden_size=_halved(model.dense_width, multiple) if model.mlp_layers else None,
         expansion_ratio=None,
         moe=moe,
     )
     return replace(job, config=replace(job.config, model=model))
+
+
+def _narrower_mixers(model: ModelConfig) -> dict[str, Any]:
+    """Return the sections of the other token mixers that are in use, with their heads halved."""
+    keys = {"delta_net": ["key_dim", "value_dim"], "mamba": ["head_dim", "state_size"]}
+    keys = {name: keys[name] for name in model.recurrent_shapes}
+    if model.full_attention.head_dim:
+        keys["full_attention"] = ["head_dim"]
+    sections = {name: getattr(model, name) for name in keys}
+    return {
+        name: replace(section, **{key: _halved(getattr(section, key)) for key in keys[name]})
+        for name, section in sections.items()
+    }
 
 
 def _fewer_tokens(job: Job) -> Job:

@@ -42,11 +42,21 @@ class _Block:
     sizes: list[int]  # rows for each expert
     rows: slice
 
-    def matmul(self, x: Tensor, matrices: Tensor, out: Tensor) -> Tensor:
+    def matmul(
+        self, x: Tensor, matrices: Tensor, out: Tensor, biases: Tensor | None = None
+    ) -> Tensor:
         """Multiply the block's rows [r, a] by their experts' matrices [E, a, b], into `out`."""
         for expert, expert_x, expert_out in self._by_expert(x, out):
-            torch.mm(expert_x, matrices[expert], out=expert_out)
+            if biases is None:
+                torch.mm(expert_x, matrices[expert], out=expert_out)
+            else:
+                torch.addmm(biases[expert], expert_x, matrices[expert], out=expert_out)
         return out
+
+    def bias_grad(self, grad: Tensor, out: Tensor) -> None:
+        """Write the sum of each expert's rows into `out` [E, b]."""
+        for expert, rows in enumerate(grad.split(self.sizes), self.first_expert):
+            torch.sum(rows, 0, out=out[expert])
 
     def wgrad(self, grad: Tensor, x: Tensor, buffer: _WgradBuffer) -> None:
         """Accumulate grad.T @ x for each expert. One with no rows gets zeros."""
@@ -91,6 +101,7 @@ class _BlockedExperts(torch.autograd.Function):
         weights: Tensor,
         w_in: Tensor,
         w_out: Tensor,
+        b_in: Tensor | None,
         call: _Call,
         needs_output: bool,
     ) -> Tensor:
@@ -102,7 +113,7 @@ class _BlockedExperts(torch.autograd.Function):
         def forward_block(block: _Block) -> None:
             with record_function("dispatch"):
                 rows = permutation.permute(tokens, block.rows)
-            block_hidden = block.matmul(rows, up, hidden[block.rows])
+            block_hidden = block.matmul(rows, up, hidden[block.rows], b_in)
             del rows
             if needs_output:
                 active = call.glu.forward(block_hidden).mul_(row_weights[block.rows])
@@ -124,6 +135,7 @@ class _BlockedExperts(torch.autograd.Function):
         row_weights = permutation.row_weights(weights).to(tokens.dtype)
         grad_row_weights = weights.new_empty(len(hidden))
         grad_input_rows = tokens.new_empty(len(hidden), tokens.shape[1])
+        grad_b_in = up.new_empty(up.shape[:2]) if ctx.needs_input_grad[4] else None
         buffers: list[_WgradBuffer] = []  # of w_in and w_out, once their wgrads are due
         deferred_operands: dict[int, tuple[Tensor, Tensor]] = {}  # by a block's first expert
         if call.gradients.now:
@@ -144,6 +156,8 @@ class _BlockedExperts(torch.autograd.Function):
                 grad_active * active, 1, dtype=weights.dtype, out=grad_row_weights[block.rows]
             )
             grad_hidden = call.glu.backward(grad_active.mul_(scale), block_hidden, activated_gate)
+            if grad_b_in is not None:
+                block.bias_grad(grad_hidden, grad_b_in)
             if call.gradients.now:
                 block.wgrad(grad_rows, active.mul_(scale), buffers[1])
                 del grad_rows, active, activated_gate, grad_active
@@ -167,7 +181,7 @@ class _BlockedExperts(torch.autograd.Function):
         with record_function("dispatch"):
             grad_tokens = permutation.unpermute(grad_input_rows)
         grad_weights = permutation.slot_values(grad_row_weights, weights)
-        return grad_tokens, grad_weights, *call.gradients(finish_wgrads), None, None
+        return grad_tokens, grad_weights, *call.gradients(finish_wgrads), grad_b_in, None, None
 
 
 def blocked_experts(
@@ -180,6 +194,7 @@ def blocked_experts(
     activation: str,
     matmul: Matmul,
     needs_output: bool,
+    b_in: Tensor | None = None,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. `num_pairs` > 0."""
     num_experts, parts, width, hidden_size = w_in.shape
@@ -197,4 +212,5 @@ def blocked_experts(
     costs = [sum(block.sizes) * parts * width * hidden_size for block in blocks]
     gradients = WeightGradients(matmul.deferred, w_in, w_out)
     call = _Call(permutation, blocks, costs, GLU(activation, parts), gradients)
-    return _BlockedExperts.apply(tokens, weights, w_in, w_out, call, needs_output)
+    b_in = None if b_in is None else b_in.flatten(1)
+    return _BlockedExperts.apply(tokens, weights, w_in, w_out, b_in, call, needs_output)

@@ -16,6 +16,8 @@ from meshmoe.models.kernels.triton.sort import ExpertRows, sort_by_expert
 from meshmoe.models.kernels.triton.tiles import Schedule
 from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 
+_MIN_COLUMNS = 16  # of a matmul's operand
+
 
 class _Call(NamedTuple):
     """The arguments that need no gradient."""
@@ -54,6 +56,16 @@ def _wgrads(
     return gradients
 
 
+def _bias_grad(
+    call: _Call, rows: ExpertRows, grad_hidden: Tensor, shape: tuple[int, int]
+) -> Tensor:
+    """Sum each expert's rows, as a wgrad for tokens of ones. `shape` is (experts, tokens)."""
+    sums = grad_hidden.new_empty(shape[0], grad_hidden.shape[1], _MIN_COLUMNS)
+    ones = grad_hidden.new_ones(shape[1], _MIN_COLUMNS)
+    grouped_wgrad(sums, ones, grad_hidden, rows, call.schedule, tokens_left=False, accumulate=False)
+    return sums[..., 0]
+
+
 class _TritonExperts(torch.autograd.Function):
     """Saves only its inputs, the row indices and the up-projection for the backward pass."""
 
@@ -64,13 +76,14 @@ class _TritonExperts(torch.autograd.Function):
         weights: Tensor,
         w_in: Tensor,
         w_out: Tensor,
+        b_in: Tensor | None,
         rows: ExpertRows,
         call: _Call,
     ) -> Tensor:
         num_rows, (_, parts, width, _) = len(rows.slot_of_row), w_in.shape
         hidden = tokens.new_empty(num_rows, parts * width) if call.needs_backward else None
         active = tokens.new_empty(num_rows, width) if call.needs_output else None
-        glu(tokens, weights, w_in, rows, call.schedule, call.activation, hidden, active)
+        glu(tokens, weights, w_in, b_in, rows, call.schedule, call.activation, hidden, active)
         ctx.call = call
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden, *rows)
         if active is None:
@@ -95,14 +108,16 @@ class _TritonExperts(torch.autograd.Function):
         )
         wgrads = call.gradients(partial(_wgrads, call, rows, [w_in.shape, w_out.shape], *operands))
         del active, operands
-        grad_tokens = None
+        grad_tokens = grad_b_in = None
+        if ctx.needs_input_grad[4]:
+            grad_b_in = _bias_grad(call, rows, grad_hidden, (len(w_in), len(tokens)))
         if needs_dgrad:
             matrices = w_in.flatten(1, 2)
             grad_rows = grouped_matmul(grad_hidden, matrices, rows, call.schedule, transposed=False)
             del grad_hidden
             with record_function("dispatch"):
                 grad_tokens = unpermute(grad_rows, rows.row_of_slot)
-        return grad_tokens, grad_weights, *wgrads, None, None
+        return grad_tokens, grad_weights, *wgrads, grad_b_in, None, None
 
 
 def triton_experts(
@@ -115,6 +130,7 @@ def triton_experts(
     activation: str,
     matmul: Matmul = STANDARD_MATMUL,
     needs_output: bool = True,
+    b_in: Tensor | None = None,
     *,
     allow_tma: bool = True,
 ) -> Tensor:
@@ -130,15 +146,16 @@ def triton_experts(
         )
     inputs = [tensor.contiguous() for tensor in (tokens, weights, w_in, w_out)]
     w_in, w_out = inputs[2:]
+    biases = [] if b_in is None else [b_in := b_in.flatten(1).contiguous()]
     call = _Call(
         activation,
         Schedule.choose(w_in, w_out, allow_tma=allow_tma),
         WeightGradients(matmul.deferred, w_in, w_out),
         (GradientSum.of(w_in), GradientSum.of(w_out)),
-        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs),
+        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *biases)),
         needs_output,
     )
     max_pairs = expert_ids.numel() if num_pairs is None else num_pairs
     with record_function("dispatch"):
         rows = sort_by_expert(expert_ids, len(w_in), max_pairs, call.schedule.tiles.glu.m)
-    return _TritonExperts.apply(*inputs, rows, call)
+    return _TritonExperts.apply(*inputs, b_in, rows, call)

@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from meshmoe.models.kernels.activations import SWIGLU_ALPHA, SWIGLU_LIMIT
 from meshmoe.models.kernels.triton.common import FUSE, inside
 from meshmoe.models.kernels.triton.sort import ExpertRows, count_row_tiles, slots_of_rows
 from meshmoe.models.kernels.triton.tiles import Schedule, gather_tile, halves, load_tile, place_tile
 
 _SLOTS_PER_PROGRAM = 1024
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -28,10 +30,35 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
         value = x * gate
         derivative = gate + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
+        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))  # 2 sqrt(2 / pi)
+        value = x * gate
+        derivative = gate + value * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)
+    elif ACTIVATION == "clamped_swiglu":
+        clamped = tl.where(x > _LIMIT, _LIMIT, x)
+        gate = tl.sigmoid(_ALPHA * clamped)
+        value = clamped * gate
+        derivative = tl.where(x < _LIMIT, gate + _ALPHA * value * (1 - gate), 0.0)
+    elif ACTIVATION == "relu2":
+        positive = tl.where(x < 0, 0.0, x)
+        value = positive * positive
+        derivative = 2 * positive
     else:
         tl.static_assert(ACTIVATION == "relu", "no kernel for this activation")
         value = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
         derivative = tl.where(x > 0, 1.0, 0.0)
+    return value, derivative
+
+
+@triton.jit
+def _activate_up(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
+    """Return what a GLU makes of its other input, and the derivative."""
+    if ACTIVATION == "clamped_swiglu":
+        value = tl.where(x > _LIMIT, _LIMIT, tl.where(x < -_LIMIT, -_LIMIT, x)) + 1
+        derivative = tl.where(tl.abs(x) < _LIMIT, 1.0, 0.0)
+    else:
+        value = x
+        derivative = 1.0
     return value, derivative
 
 
@@ -55,6 +82,7 @@ def _glu_kernel(
     x: tl.tensor,
     weights: tl.tensor,
     w_in: tl.tensor,
+    b_in: tl.tensor,
     hidden: tl.tensor,
     active: tl.tensor,
     slot_of_row: tl.tensor,
@@ -90,6 +118,12 @@ def _glu_kernel(
                 b = load_tile(w_in, expert * PARTS + 1, n, k, W, H, BLOCK_N, BLOCK_K)
                 up = tl.dot(a, b.T, up, input_precision="ieee")
 
+        if b_in is not None:
+            units = n + tl.arange(0, BLOCK_N)[None, :]
+            biases = b_in + expert * (PARTS * W) + units
+            gate += tl.load(biases, mask=units < W, other=0.0).to(tl.float32)
+            if PARTS == 2:
+                up += tl.load(biases + W, mask=units < W, other=0.0).to(tl.float32)
         weight = tl.load(weights + slots, mask=slots >= 0, other=0.0).to(tl.float32)[:, None]
         gates, ups = halves(gate), halves(up)
         STEP: tl.constexpr = BLOCK_N // 2
@@ -105,7 +139,7 @@ def _glu_kernel(
             if active is not None:
                 value, _derivative = _activate(gates[part], ACTIVATION)
                 if PARTS == 2:
-                    value *= ups[part]
+                    value *= _activate_up(ups[part], ACTIVATION)[0]
                 tl.store(active + rows * W + columns, value * weight, mask=mask)
 
 
@@ -113,6 +147,7 @@ def glu(
     tokens: Tensor,
     weights: Tensor,
     w_in: Tensor,
+    b_in: Tensor | None,
     rows: ExpertRows,
     schedule: Schedule,
     activation: str,
@@ -122,12 +157,12 @@ def glu(
     """Run the up-projection of tokens [T, H], and fill the outputs that are not None.
 
     `hidden` [R, W or 2W] gets the pre-activations, which the backward pass needs. `active` [R, W]
-    gets the GLU's output times the routing weight. Padding rows get zeros.
+    gets the GLU's output times the routing weight, which is zero on padding rows.
     """
     tile, (num_experts, parts, width, hidden_size) = schedule.tiles.glu, w_in.shape
     _glu_kernel[schedule.grid(len(rows.tiles) * triton.cdiv(width, tile.n))](
-        *(tokens, weights, schedule.operand(w_in.flatten(0, 1), tile.n, tile.k), hidden, active),
-        *(rows.slot_of_row, rows.bounds, rows.tiles),
+        *(tokens, weights, schedule.operand(w_in.flatten(0, 1), tile.n, tile.k), b_in),
+        *(hidden, active, rows.slot_of_row, rows.bounds, rows.tiles),
         *(num_experts, weights.shape[1], parts, width, hidden_size, activation),
         **tile.options(),
     )
@@ -183,7 +218,8 @@ def _glu_backward_kernel(
             grad_active = quarters[part] * weight
             if PARTS == 2:
                 up = tl.load(hidden + offsets + W, mask=mask, other=0.0).to(tl.float32)
-                tl.store(grad_hidden + offsets + W, grad_active * value, mask=mask)
+                up, up_derivative = _activate_up(up, ACTIVATION)
+                tl.store(grad_hidden + offsets + W, grad_active * value * up_derivative, mask=mask)
                 value *= up
                 derivative *= up
             tl.store(grad_hidden + offsets, grad_active * derivative, mask=mask)

@@ -49,6 +49,53 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 4,
 }
+_DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+}
+_QWEN3_5_MOE = {**_MOE, **_DELTA_NET, "shared_expert_intermediate_size": 20}
+_GEMMA = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 5,
+    "hidden_size_per_layer_input": 0,
+}
+_GEMMA_MOE = {
+    **_GEMMA,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+    "attention_k_eq_v": True,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 2,
+    "final_logit_softcapping": 1.5,
+}
+_NEMOTRON = {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "head_dim": 12,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 6,
+    "n_groups": 4,
+    "ssm_state_size": 10,
+    "chunk_size": 8,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 20,
+    "routed_scaling_factor": 2.5,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
 # Config keys for a small model of each family, by model_type and an optional label. Together they
 # use every setting that the families read.
 CASES = {
@@ -100,6 +147,76 @@ CASES = {
         "rope_interleave": False,
         "attention_bias": True,
     },
+    "qwen3_next": {**_QWEN3_5_MOE, "mlp_only_layers": [0], "attention_bias": True},
+    "qwen3_5_moe_text": {**_QWEN3_5_MOE, "linear_conv_kernel_dim": 3},
+    "qwen3_5_text": {**_DELTA_NET, "tie_word_embeddings": True},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "sliding_window": 5,
+        "rope_parameters": {"rope_type": "yarn", "truncate": False, **_ROPE_SCALING},
+    },
+    "glm4_moe": {
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "glm4_moe_lite": {**_DEEPSEEK, "q_lora_rank": 20, "v_head_dim": 16},
+    "gemma4_text": _GEMMA_MOE,
+    "gemma4_text dense": _GEMMA,
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h latent": {
+        **_NEMOTRON,
+        "moe_latent_size": 12,
+        "use_conv_bias": False,
+        "time_step_limit": [0.6, 0.8],
+    },
+    "deepseek_v2": {
+        **_DEEPSEEK,
+        "q_lora_rank": None,
+        "v_head_dim": 6,
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 4.0,
+        "first_k_dense_replace": 1,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "mscale": 0.7,
+            "mscale_all_dim": 0.7,
+            **_ROPE_SCALING,
+        },
+    },
+    "granitemoe": {**_GRANITE, "num_local_experts": 4, "tie_word_embeddings": True},
+    "granite": _GRANITE,
+    "minimax_m2": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "head_dim": 16,
+        "rotary_dim": 8,
+    },
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16},
+    "ernie4_5": {"head_dim": 16},
+    "phimoe": {
+        "num_local_experts": 4,
+        "router_jitter_noise": 0.3,
+        "attention_bias": True,
+        "lm_head_bias": True,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 100.0,
+            "original_max_position_embeddings": 48,
+            "short_factor": [1.0, 1.1, 1.5, 2.0],
+            "long_factor": [1.0, 2.0, 4.0, 8.0],
+            "short_mscale": 1.2,
+            "long_mscale": 1.2,
+        },
+    },
+    "mistral": {"sliding_window": 7, "head_dim": 16},
 }
 
 

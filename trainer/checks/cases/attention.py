@@ -14,8 +14,7 @@ from meshmoe.models.attention.mixer import Documents
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.parallel.context.attention import local_attention
 from meshmoe.trainer.parallel.context.blocks import Mask, block_attention, block_attention_backward
-from meshmoe.trainer.parallel.context.ring import choose_ring_kernel, ring_attention
-from meshmoe.trainer.parallel.mesh import Axis
+from meshmoe.trainer.parallel.context.ring import SINGLE_RANK, choose_ring_kernel, ring_attention
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class AttentionCase(Case):
     value_size: int
     window: int | None = None
     documents: bool = False
+    sinks: bool = False
     ring: bool = False  # through ring attention's tiles and its merge, in a ring of one rank
     may_fall_back: bool = False  # to another kernel, as some of a model's layers do
 
@@ -39,11 +39,12 @@ class AttentionCase(Case):
 
     def inputs(self, random: RandomTensors) -> Tensors:
         rows = self.batch, self.length
-        return {
+        x = {
             "q": random.leaf(*rows, self.heads, self.head_size),
             "k": random.leaf(*rows, self.kv_heads, self.head_size),
             "v": random.leaf(*rows, self.kv_heads, self.value_size),
         }
+        return x | {"sinks": random.leaf(self.heads, mean=2.0)} if self.sinks else x
 
     def starts(self) -> Tensor:
         """Return a CPU mask [B, S] of the documents' first tokens. One document has length 1."""
@@ -63,7 +64,7 @@ class AttentionCase(Case):
         return self.window, documents
 
     def obstacle(self, kernel: str, x: Tensors) -> str | None:
-        choose = choose_ring_kernel if self.ring else choose_kernel
+        choose = choose_ring_kernel if self.ring or self.sinks else choose_kernel
         masked = self.window is not None or self.documents
         q, v = x["q"].transpose(1, 2), x["v"].transpose(1, 2)
         taken = choose(kernel, q, v, masked=masked)
@@ -71,13 +72,12 @@ class AttentionCase(Case):
         return None if taken == kernel or self.may_fall_back else f"here it is {taken}"
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
-        single_rank = Axis(0, 1, None)  # type: ignore[arg-type]
-        core = partial(ring_attention, single_rank) if self.ring else local_attention
+        core = partial(ring_attention, SINGLE_RANK) if self.ring else local_attention
         masks = self.masks(device)
 
         def call(x: Tensors) -> Tensors:
             q, k, v = (x[name].transpose(1, 2) for name in "qkv")
-            return {"out": core(q, k, v, *masks, kernel).transpose(1, 2)}
+            return {"out": core(q, k, v, *masks, kernel, x.get("sinks")).transpose(1, 2)}
 
         return call
 
@@ -89,7 +89,11 @@ class AttentionCase(Case):
         visible = (distance >= 0) & (distance < (self.window or self.length))
         visible = visible & (document[:, :, None] == document[:, None])
         scores = rounded(q @ k.mT * self.head_size**-0.5).masked_fill(~visible[:, None], -torch.inf)
-        return {"out": rounded(rounded(scores.softmax(-1)) @ v).transpose(1, 2)}
+        if self.sinks:
+            column = x["sinks"][:, None, None].expand(self.batch, -1, self.length, 1)
+            scores = torch.cat([scores, rounded(column)], 3)
+        probabilities = rounded(scores.softmax(-1))[..., : self.length]
+        return {"out": rounded(probabilities @ v).transpose(1, 2)}
 
     def halved(self) -> Self | None:
         if self.batch > 1:

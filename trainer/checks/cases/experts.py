@@ -19,7 +19,10 @@ from meshmoe.trainer.parallel.expert.megablocks import megablocks_backend
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "clamped_swiglu": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7)),
 }
 _LEAVES = "tokens", "weights", "w_in", "w_out"
 
@@ -61,6 +64,7 @@ class ExpertsCase(Case):
     routed_rows_only: bool = False  # as after an all-to-all
     gated: bool = True
     activation: ActivationName = "silu"
+    bias: bool = False  # of the up-projection
 
     @property
     def reduction_length(self) -> int:
@@ -79,7 +83,7 @@ class ExpertsCase(Case):
         w_in = random.leaf(experts, 2 if self.gated else 1, width, hidden, std=hidden**-0.5)
         if self.activation == "relu":  # or summation order could flip a sign at ReLU's kink
             tokens, w_in = _quantize(tokens, 1.0), _quantize(w_in, hidden**-0.5)
-        return {
+        x = {
             "ids": ids,
             "tokens": tokens,
             "weights": random.uniform(*ids.shape).requires_grad_(),
@@ -87,13 +91,22 @@ class ExpertsCase(Case):
             "w_out": random.leaf(experts, hidden, width, std=width**-0.5),
             "pairs": (ids >= 0).sum().cpu(),
         }
+        if self.bias:  # a few units lie far past gpt-oss's clamp, and none near it
+            units = torch.arange(width, device=random.device)
+            past = (units % 8 == 3) * 16.0 - (units % 8 == 6) * 16.0
+            b_in = random.normal(*w_in.shape[:3], std=0.1) + past.to(random.dtype)
+            x["b_in"] = b_in.requires_grad_()
+        return x
+
+    def obstacle(self, kernel: str, x: Tensors) -> str | None:
+        return "it takes no bias" if self.bias and kernel == "megablocks" else None
 
     def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
         backend = self._backend(kernel)
 
         def call(x: Tensors) -> Tensors:
             routing = Routing(x["ids"], x["weights"], int(x["pairs"]))
-            matrices = Matrices(x["w_in"], x["w_out"], self.activation)
+            matrices = Matrices(x["w_in"], x["w_out"], self.activation, b_in=x.get("b_in"))
             return {"out": backend(x["tokens"], routing, matrices)}
 
         return call
@@ -110,10 +123,14 @@ class ExpertsCase(Case):
         sizes, order = [len(expert_slots) for expert_slots in slots], torch.cat(slots)
         rows = rounded(x["tokens"][order // top_k]).split(sizes)
         results = []
-        for expert_rows, w_in, w_out in zip(rows, x["w_in"], x["w_out"], strict=True):
-            hidden = rounded(expert_rows @ w_in.mT)
+        for expert, (w_in, w_out) in enumerate(zip(x["w_in"], x["w_out"], strict=True)):
+            hidden = rounded(rows[expert] @ w_in.mT)
+            if self.bias:
+                hidden = rounded(hidden + x["b_in"][expert, :, None])
             active = rounded(_ACTIVATIONS[self.activation](hidden[0]))
-            if self.gated:
+            if self.activation == "clamped_swiglu":
+                active = rounded(active * rounded(hidden[1].clamp(-7, 7) + 1))
+            elif self.gated:
                 active = rounded(active * hidden[1])
             results.append(rounded(active @ w_out.T))
         weighted = torch.cat(results) * rounded(x["weights"]).flatten()[order, None]
@@ -149,6 +166,8 @@ class ExpertsStepCase(ExpertsCase):
                 GradientSum(total).attach(leaves[name])
             inputs = leaves["tokens"], Routing(x["ids"], leaves["weights"], int(x["pairs"]))
             matrices = Matrices(leaves["w_in"], leaves["w_out"], self.activation)
+            if self.bias:
+                matrices = matrices._replace(b_in=x["b_in"].detach().requires_grad_())
             for needs_output in (True, False):
                 backend(*inputs, matrices._replace(needs_output=needs_output)).backward(x["grad"])
             grads = {name: sums.get(name, leaves[name].grad) for name in _LEAVES}

@@ -6,7 +6,7 @@ queries in place, and passes the keys and values round.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -15,9 +15,11 @@ from torch import Tensor
 from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, unpad_heads
 from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
+from meshmoe.models.runtime import UlyssesGroup
 from meshmoe.trainer import compat
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.context.ring import (
+    SINGLE_RANK,
     choose_ring_kernel,
     ring_attention,
     zigzag_positions,
@@ -40,6 +42,26 @@ def attention_core(meshes: Meshes) -> AttentionCore:
     return partial(_ulysses, ulysses, core, choose) if ulysses.size > 1 else core
 
 
+def ulysses_group(axis: Axis) -> UlyssesGroup | None:
+    """Describe the Ulysses axis to the token mixers that run its all_to_alls themselves."""
+    if axis.size == 1:
+        return None
+    to_heads, to_positions = partial(_positions_to_heads, axis), partial(_heads_to_positions, axis)
+    return UlyssesGroup(axis.rank, axis.size, to_heads, to_positions)
+
+
+def _positions_to_heads(axis: Axis, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Map each [B, local positions, heads x D] to [B, S, local heads x D], in one all_to_all."""
+    parts = [x.unflatten(2, (axis.size, -1)).permute(2, 0, 1, 3) for x in tensors]
+    received = collectives.all_to_all(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
+    return list(received.split([part.shape[3] for part in parts], 2))
+
+
+def _heads_to_positions(axis: Axis, x: Tensor) -> Tensor:
+    received = collectives.all_to_all(x.unflatten(1, (axis.size, -1)).transpose(0, 1), axis)
+    return received.permute(1, 2, 0, 3).flatten(2)
+
+
 def local_attention(
     q: Tensor,
     k: Tensor,
@@ -47,8 +69,11 @@ def local_attention(
     window: int | None,
     documents: Documents | None,
     kernel: str = "auto",
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Run `causal_attention`, or one FlashAttention call for a window or packed documents."""
+    if sinks is not None:  # they are merged in by the log-sum-exp, which only the ring's code has
+        return ring_attention(SINGLE_RANK, q, k, v, window, documents, kernel, sinks)
     masked = window is not None or documents is not None
     kernel = choose_kernel(kernel, q, v, masked=masked)
     if kernel not in FLASH or not masked:
@@ -80,6 +105,7 @@ def _ulysses(
     window: int | None,
     documents: Documents | None,
     kernel: str = "auto",
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Run `core` on all positions of this rank's heads, between two all_to_alls."""
     ranks, unpadded = axis.size, v
@@ -88,11 +114,10 @@ def _ulysses(
     q, k, v = pad_heads(kernel, q, k, v)
     if (copies := ranks // math.gcd(ranks, k.shape[1])) > 1:  # each rank needs a KV head
         k, v = (x.transpose(1, 2).repeat_interleave(copies, 2).transpose(1, 2) for x in (k, v))
-    # q, k and v share one all_to_all. Each becomes [ranks, B, S, a rank's heads x D].
-    parts = [x.unflatten(1, (ranks, -1)).permute(1, 0, 3, 2, 4).flatten(3) for x in (q, k, v)]
-    qkv = collectives.all_to_all(torch.cat(parts, 3), axis).transpose(0, 1).flatten(1, 2)
-    received = zip(qkv.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True)
+    qkv = _positions_to_heads(axis, [x.transpose(1, 2).flatten(2) for x in (q, k, v)])
+    received = zip(qkv, (q, k, v), strict=True)
     q, k, v = (x.unflatten(2, (-1, sent.shape[3])).transpose(1, 2) for x, sent in received)
-    out = core(q, k, v, window, documents, kernel)
+    local_sinks = None if sinks is None else sinks.chunk(ranks)[axis.rank]
+    out = core(q, k, v, window, documents, kernel, local_sinks)
     out = collectives.all_to_all(out.unflatten(2, (ranks, -1)).permute(2, 0, 3, 1, 4), axis)
     return unpad_heads(out.permute(1, 2, 0, 3, 4).flatten(2, 3).transpose(1, 2), unpadded)

@@ -22,7 +22,14 @@ def _settings(config: RunConfig, *axes: str) -> str:
 
 
 def require_context_styles(modules: Mapping[str, nn.Module], config: RunConfig) -> None:
-    """Refuse Ulysses and ring attention for a module that states no context style."""
+    """Refuse Ulysses and ring attention for a module whose context style does not allow them."""
+    if ring := _settings(config, "ring"):
+        for name, module in modules.items():
+            if style_of(module).context == "heads":
+                raise UserError(
+                    f"{name} is recurrent, and cannot follow the order in which {ring} shards a "
+                    f"sequence. For long context, use {KEYS['ulysses']}."
+                )
     if settings := _settings(config, "ulysses", "ring"):
         for name, module in modules.items():
             if style_of(module).context is None:

@@ -20,6 +20,8 @@ Every step then costs half a block:
 Sliding windows and packed documents are never turned into a dense mask. The visible part of each
 block is covered with tiles, which are full rectangles or causal triangles, because every fused
 kernel takes those. The rest of the block is skipped.
+
+An attention sink is one more block, of a single key whose value is zero. It is merged in last.
 """
 
 import itertools
@@ -34,6 +36,8 @@ from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, un
 from meshmoe.models.attention.mixer import Documents
 from meshmoe.trainer.parallel.context.blocks import Mask, block_attention, block_attention_backward
 from meshmoe.trainer.parallel.mesh import Axis
+
+SINGLE_RANK = Axis(0, 1, None)  # type: ignore[arg-type]
 
 
 def zigzag_positions(length: int, rank: int, ranks: int, device: torch.device) -> Tensor:
@@ -63,6 +67,7 @@ def ring_attention(
     window: int | None,
     documents: Documents | None,
     kernel: str = "auto",
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Compute causal attention over a sequence that is sharded across the ranks of `axis`.
 
@@ -71,7 +76,7 @@ def ring_attention(
     """
     kernel = choose_ring_kernel(kernel, q, v, masked=window is not None or documents is not None)
     ring = _Ring(axis, window, documents, kernel)
-    return unpad_heads(_RingAttention.apply(ring, *pad_heads(kernel, q, k, v)), v)
+    return unpad_heads(_RingAttention.apply(ring, *pad_heads(kernel, q, k, v), sinks), v)
 
 
 class _Ring(NamedTuple):
@@ -96,7 +101,9 @@ class _Tile(NamedTuple):
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: _Ring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, ring: _Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         # One tensor, so that a step is one send and one receive.
         local_kv = torch.cat([k.transpose(1, 2), v.transpose(1, 2)], 3).contiguous()
         batch, heads, length = q.shape[:3]
@@ -114,11 +121,14 @@ class _RingAttention(torch.autograd.Function):
                 new_lse = torch.logaddexp(lse[queries], tile_lse)
                 merged[queries].lerp_(out.float(), (tile_lse - new_lse).exp_()[..., None])
                 lse[queries] = new_lse
+        if sinks is not None:
+            keys_lse, lse = lse, torch.logaddexp(lse, sinks.float()[:, None])
+            merged *= (keys_lse - lse).exp_()[..., None]
         # Store it as [B, S, heads, D], so that the output projection saves this same memory for
         # its backward pass and not a transposed copy.
         out = q.new_empty(batch, length, heads, value_size).transpose(1, 2).copy_(merged).detach()
         ctx.ring = ring
-        ctx.save_for_backward(q, local_kv, out, lse)
+        ctx.save_for_backward(q, local_kv, out, lse, sinks)
         return out
 
     @staticmethod
@@ -128,8 +138,12 @@ class _RingAttention(torch.autograd.Function):
         Given the merged output and log-sum-exp, the tiles' gradients add up to the exact gradient.
         The last send returns each block's gradient to the rank that the block came from.
         """
-        q, local_kv, out, lse = ctx.saved_tensors
-        ring = ctx.ring
+        q, local_kv, out, lse, sinks = ctx.saved_tensors
+        ring, grad_sinks = ctx.ring, None
+        if sinks is not None:  # a sink only takes probability away from the keys
+            probability = (sinks.float()[:, None] - lse).exp_()
+            delta = (grad_out.float() * out).sum(-1)
+            grad_sinks = -(probability * delta).sum((0, 2)).to(sinks.dtype)
         grad_q = torch.zeros_like(q, dtype=torch.float32)
         grad_exchange = None
         for kv, tiles in _rotate_blocks(local_kv, ring):
@@ -153,7 +167,8 @@ class _RingAttention(torch.autograd.Function):
                 grad_v[keys] += dv
             grad_exchange = _RingExchange(grad_kv, ring.axis)
         assert grad_exchange is not None
-        return None, grad_q.to(q.dtype), *_split_kv(grad_exchange.wait().to(q.dtype), q)
+        grad_k, grad_v = _split_kv(grad_exchange.wait().to(q.dtype), q)
+        return None, grad_q.to(q.dtype), grad_k, grad_v, grad_sinks
 
 
 class _RingExchange:
@@ -223,6 +238,8 @@ def _document_tiles(
 
     def local_index(position: int, rank: int) -> int:
         """Count the rank's positions that come before this global one."""
+        if ranks == 1:  # the length may then be odd
+            return position
         return sum(min(max(position - start, 0), chunk_size) for start in chunk_starts(rank))
 
     def local_slice(positions: range, rank: int) -> slice:
@@ -230,6 +247,9 @@ def _document_tiles(
         return slice(local_index(positions.start, rank), local_index(positions.stop, rank))
 
     def chunks_in_document(rank: int) -> Iterator[range]:
+        if ranks == 1:
+            yield span
+            return
         for start in chunk_starts(rank):
             if chunk := range(max(start, span.start), min(start + chunk_size, span.stop)):
                 yield chunk

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.func import functional_call
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.kernels.activations import ACTIVATIONS
+from meshmoe.models.kernels.activations import GLU
 from meshmoe.models.kernels.permute import RowMap
 from meshmoe.models.moe.backends import Backend, Matrices, Routing, no_tokens
 from meshmoe.models.moe.dispatcher import LocalDispatcher
@@ -51,14 +51,8 @@ class _Layer:
     def __init__(self, config: ModelConfig, experts: int, top_k: int, axis: Axis | None) -> None:
         from megablocks import Arguments, ParallelDroplessMLP
 
-        activation = ACTIVATIONS[config.moe.activation].forward
-
-        def glu(hidden: Tensor) -> Tensor:
-            gate, up = hidden.chunk(2, dim=1)
-            return activation(gate) * up
-
         arguments = Arguments(
-            hidden_size=config.hidden_size,
+            hidden_size=config.moe.latent_size or config.hidden_size,
             ffn_hidden_size=max(config.expert_width, _BLOCK),
             moe_num_experts=experts,
             moe_top_k=top_k,
@@ -66,7 +60,7 @@ class _Layer:
             expert_parallel_group=axis and axis.group,
             # Its own GLU wants gate and up apart, which would mean copying both on every call.
             mlp_type="mlp",
-            activation_fn=glu if config.moe.gated else activation,
+            activation_fn=GLU(config.moe.activation, 2 if config.moe.gated else 1).forward,
             mlp_impl="grouped",  # "sparse" refuses triton 3.2 and later
             moe_loss_weight=0,  # or its losses pile up in a global list
             bias=False,

@@ -1,12 +1,12 @@
 """A pipeline stage: consecutive layers with the plans applied. Without a pipeline, all layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from meshmoe.models.context import PassContext, RouterReport
+from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights
@@ -28,8 +28,8 @@ class StepWork(NamedTuple):
     micro_batches: int
     make_micro_batch: Callable[[int], MicroBatch]
     loss_weight: Tensor  # from the objective's sum to the part of the step's scaled mean
-    # Called after each forward pass with its summed loss, on the last stage, and its routing.
-    record: Callable[[Tensor | None, Mapping[int, RouterReport]], None]
+    # Called after each forward pass with its summed loss, on the last stage, and its context.
+    record: Callable[[Tensor | None, PassContext], None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Stage:
         tokens, labels, context = work.make_micro_batch(index)
         out = self.module(tokens if x is None else x, context, labels)
         if not self.module.span.last:
-            work.record(None, context.reports)
+            work.record(None, context)
             return out
-        work.record(out.detach(), context.reports)
+        work.record(out.detach(), context)
         return out * work.loss_weight

@@ -1,7 +1,8 @@
-"""A tied embedding under a pipeline: the first stage's is the parameter, and the last has a copy.
+"""An embedding that the last pipeline stage needs too, for a tied head or for the MTP layers.
 
-Only the parameter is clipped, updated and saved. The copy sends its gradient back, and receives the
-weights before each use, so the two cannot drift apart.
+The first stage has the parameter, and the last a copy. Only the parameter is clipped, updated and
+saved. The copy sends its gradient back, and receives the weights before each use, so the two cannot
+drift apart.
 """
 
 from collections.abc import Callable, Sequence

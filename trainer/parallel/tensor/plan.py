@@ -12,7 +12,13 @@ from torch import nn
 from meshmoe.models.layers.linear import TENSOR_PARALLEL_AXES
 from meshmoe.models.layers.module import ParameterSpec, style_of
 from meshmoe.models.layers.parameters import parameter_specs
-from meshmoe.trainer.config.layout import KEYS, require_divides, require_heads, require_length
+from meshmoe.trainer.config.layout import (
+    KEYS,
+    require_divides,
+    require_heads,
+    require_length,
+    require_recurrent_heads,
+)
 from meshmoe.trainer.config.patterns import select
 from meshmoe.trainer.config.plans import COLUMN_PARALLEL, ROW_PARALLEL, TpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
@@ -50,9 +56,10 @@ def runs_on_token_shard(name: str, module: nn.Module, selection: TensorSelection
 
 
 def residual_norms(modules: Mapping[str, nn.Module]) -> list[str]:
-    """List the norms of the hidden states between sublayers, as opposed to those inside a mixer."""
+    """List the norms of the hidden states between sublayers, as opposed to those inside one."""
     styles = {name: style_of(module).tensor for name, module in modules.items()}
-    return [n for n, style in styles.items() if style == "norm" and styles[parent_of(n)] != "mixer"]
+    norms = [name for name, style in styles.items() if style == "norm"]
+    return [name for name in norms if styles[parent_of(name)] not in ("mixer", "moe")]
 
 
 def select_tensor_modules(model: nn.Module, config: RunConfig) -> TensorSelection:
@@ -142,8 +149,10 @@ def _require_sizes(
             require_divides(KEYS["tensor"], sizes.tensor, what, width)
     shards_tokens = bool(selection.sequence)
     for name, module in model.named_modules():
+        ranks = sizes.tensor if name in selection.sharded else 1
         if style_of(module).context == "attention":
-            ranks = sizes.tensor if name in selection.sharded else 1
             require_heads(config.model, ranks, sizes.ulysses)
+        elif style_of(module).context == "heads":
+            require_recurrent_heads(config.model, ranks, sizes.ulysses)
         shards_tokens |= runs_on_token_shard(name, module, selection)
     require_length(config.train.seq_length, sizes if shards_tokens else sizes._replace(tensor=1))

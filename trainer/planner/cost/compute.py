@@ -116,6 +116,9 @@ def end_passes(setting: Setting, stage: StageShape) -> Passes:
     memory = setting.workload.overheads.logits * 4 * logits + 12 * hidden
     memory += 8 * units.head.unsharded + 12 * units.head.trainable
     head = _seconds(setting, flops, 0, memory, _END_OPERATIONS)
+    # Each MTP layer projects two hidden states to one, and runs the head again.
+    joining = 12 * setting.tokens / setting.layout.tensor * setting.model.hidden_size**2
+    head += setting.model.mtp.num_layers * (head + _seconds(setting, joining, 0, 24 * hidden))
     if setting.recomputes_logits:
         return Passes(head / 3, head + embedding)
     return Passes(head, embedding)

@@ -26,6 +26,7 @@ from meshmoe.trainer.planner.cost.profile import (
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+_VOCABULARY_MATRIX = "vocabulary", "hidden"
 
 
 class UnitSize(NamedTuple):
@@ -166,8 +167,9 @@ class Workload:
             (False, False): [],
         }
         roots = {place: UnitSize.of(part, layout, root=True) for place, part in ends.items()}
+        # With MTP, the last stage has an embedding as well as the head, which comes after it.
         embedding, head = (
-            UnitSize.of([one for one in part if "vocabulary" in one.axes], layout)
+            UnitSize.of([one for one in part if one.axes == _VOCABULARY_MATRIX][-1:], layout)
             for part in (model.first, model.last)
         )
         return Units(blocks, roots, embedding, head)
@@ -187,7 +189,7 @@ class Workload:
         layers, spans = self._layers(recompute, pipelined=plan.ranks > 1), plan.spans
         stages = []
         for index, span in enumerate(spans):
-            groups = itertools.groupby(layers[span.layers.start : span.layers.stop])
+            groups = itertools.groupby(layers[n] for n in self.config.model.layers_in(span))
             runs = tuple((layer, len(list(run))) for layer, run in groups)
             rank, adjacent = plan.rank_of(index), {index - 1, index + 1} - {-1, len(spans)}
             remote = sum(plan.rank_of(other) != rank for other in adjacent)

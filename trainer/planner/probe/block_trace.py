@@ -9,7 +9,7 @@ which lets one trace serve every FSDP and expert-parallel size.
 import contextlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from meshmoe.models.kernels.rehearsal import imitating
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.plans import FsdpPlanConfig, RecomputePlanConfig
+from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.engine.step import local_micro_batch
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.mesh import Meshes
@@ -53,12 +54,23 @@ def trace_block(job: Job, variant: Variant, document_length: int | None) -> Bloc
             raise TraceError(f"{type(cause).__name__}: {cause}".splitlines()[0]) from error
 
 
+@dataclass(frozen=True)
+class _MiddleStageJob(Job):
+    """A job whose second stage is `layer` alone. No config could say that of an MTP layer."""
+
+    layer: int = 0
+
+    @property
+    def stages(self) -> Stages:
+        return replace(super().stages, layer_counts=(self.layer, 1, 0))
+
+
 def _as_middle_stage(job: Job, variant: Variant) -> Job:
     config = job.config
     parallel = replace(
         config.parallel,
         pipeline_parallel_size=_STAGES,
-        layers_per_stage=[variant.layer, 1, config.model.num_layers - variant.layer - 1],
+        layers_per_stage=[0, config.model.num_layers, 0],
         pipeline_schedule="zero_bubble" if variant.defers_wgrad else "1f1b",
     )
     recompute = RecomputePlanConfig()
@@ -72,7 +84,8 @@ def _as_middle_stage(job: Job, variant: Variant) -> Job:
         ep_plan=replace(config.ep_plan, apply_modules=[]),
     )
     layout = replace(job.layout, pipeline=_STAGES, world_size=_STAGES * job.layout.world_size)
-    return replace(job, config=config, layout=layout)
+    job = replace(job, config=config, layout=layout)
+    return _MiddleStageJob(**vars(job), layer=variant.layer)
 
 
 class _Boundary(torch.autograd.Function):

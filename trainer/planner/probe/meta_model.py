@@ -28,7 +28,10 @@ def read_parameters(job: Job) -> ModelParameters:
     job = replace(job, layout=replace(job.layout, world_size=world_size, expert=2, expert_tensor=2))
 
     def parameters_of(layers: range, *, first: bool, last: bool) -> list[Parameter]:
-        return _describe(meta_model(config.model, Span(layers, first, last)), job, selection)
+        part = meta_model(config.model, Span(layers, first, last))
+        if last:  # the MTP layers' blocks are listed with the other blocks
+            part.layers.clear()
+        return _describe(part, job, selection)
 
     signatures = [_signature(layer, int(n), selection) for n, layer in model.layers.items()]
     kinds = list(dict.fromkeys(signatures))

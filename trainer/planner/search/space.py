@@ -158,7 +158,8 @@ class Space:
     def _check(self, *shape: int) -> None:
         model, sizes = self.config.model, self._sizes(*shape)
         layout = self.layout(sizes if len(shape) == len(_FIRST_AXES) else sizes._replace(data=None))
-        require_heads(model, sizes.tensor, sizes.ulysses)
+        if model.attention_layers:
+            require_heads(model, sizes.tensor, sizes.ulysses)
         require_length(self.config.train.seq_length, sizes)
         if isinstance(pooled := model.moe.lbl_process_group, int):
             what = f"a pipeline stage's ranks, {layout.stage}"

@@ -136,11 +136,19 @@ class HeadBytes(NamedTuple):
 
     @staticmethod
     def of(setting: Setting) -> "HeadBytes":
+        """Each MTP layer runs the head again, and saves four hidden states before its block."""
+        one, depth = HeadBytes._of_one_pass(setting), setting.model.mtp.num_layers
+        return one._replace(saved=one.saved + depth * (one.saved + 4 * setting.hidden_bytes))
+
+    @staticmethod
+    def _of_one_pass(setting: Setting) -> "HeadBytes":
         workload, head = setting.workload, setting.units.head
         hidden, gathered = setting.hidden_bytes, setting.gathered_hidden_bytes
         chunk = min(setting.tokens, loss_chunk(on_cpu=workload.on_cpu))
         logits = chunk * head.unsharded // setting.model.hidden_size
         workspace = 4 * logits + chunk * setting.token_bytes
+        if setting.model.logit_softcap:  # its derivative
+            workspace += workload.element * logits
         grad_input = gathered
         if workload.low_precision:  # the logits and each chunk's wgrad come in 16 bits first
             workspace += 2 * logits + 2 * head.trainable

@@ -49,8 +49,9 @@ class StageBytes:
         self._fp32_embedding = stage.first and not (self._tied or root.in_fsdp)
         if self._fp32_embedding and setting.workload.low_precision:
             state = Bytes(weights=-2 * setting.units.embedding.unsharded)
-        if self._tied and not stage.first:  # the first stage updates the embedding
-            state = Bytes(optimizer=-root.state.optimizer)
+        if stage.last and setting.model.last_stage_embeds and not stage.first:
+            # The first stage updates the embedding.
+            state = Bytes(optimizer=-UnitBytes(setting, setting.units.embedding).state.optimizer)
 
         output = 0 if stage.last else setting.hidden_bytes  # its first layer saves its input
         in_flight, deferred = Bytes(activations=output, logits=self._head.saved), Bytes()
