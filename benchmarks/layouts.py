@@ -40,7 +40,30 @@ EXTRAS = [
     "optimizer=muon",
     "parallel.keep_weights_gathered=false",
     "fsdp_plan.ignored_modules=[*.router]",
+    "model.mtp.num_layers=2 model.mtp.loss_weight=0.5",
 ]
+# The settings that set each family apart. One of them is drawn, or one time in four none.
+FAMILIES = {
+    "qwen3_5": "model.token_mixers=[delta_net,attention] model.norm=zero_centered_rms "
+    "model.attention_gate=true model.rope.fraction=0.5 model.delta_net.num_key_heads=24 "
+    "model.delta_net.num_value_heads=48 model.delta_net.key_dim=4 model.delta_net.value_dim=2",
+    "gpt_oss": "model.attention_sinks=true model.attention_bias=all model.sliding_window=7 "
+    "model.sliding_layers=[0] model.moe.activation=clamped_swiglu model.moe.expert_bias=true "
+    "model.moe.router.logit_bias=true",
+    "gemma4": "model.sliding_window=7 model.sliding_layers=[0] model.full_attention.head_dim=8 "
+    "model.full_attention.keys_as_values=true model.full_attention.rope_fraction=0.5 "
+    "model.value_norm=true model.post_norms=true model.layer_scale=true model.logit_softcap=1 "
+    "model.moe.parallel_dense=true model.moe.router.expert_scale=true model.ffn_hidden_size=24 "
+    "model.moe.activation=gelu_tanh",
+    "nemotron_h": "model.token_mixers=[mamba,none] model.single_sublayer=true "
+    "model.rope.fraction=0 model.mamba.num_heads=48 model.mamba.num_groups=24 "
+    "model.mamba.head_dim=2 model.mamba.state_size=4 model.moe.gated=false "
+    "model.moe.activation=relu2 model.moe.latent_size=12",
+    "granite": "model.embedding_scale=3 model.residual_scale=0.5 model.attention_scale=0.3 "
+    "model.logit_divisor=2 model.qk_norm=all_heads model.rope.fraction=0.5",
+    "phimoe": "model.norm=layer model.head_bias=true model.moe.router.sparsemixer=0.3",
+}
+_RECURRENT = "qwen3_5", "nemotron_h"
 
 
 def _factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
@@ -85,6 +108,14 @@ def random_layout(rng: random.Random) -> list[str]:
         extras.append("fsdp_plan=sublayers")
     if tensor > 1 and rng.random() < 0.4:
         extras.append("parallel.sequence_parallel=false")
+    families = [name for name in FAMILIES if sizes["ring"] == 1 or name not in _RECURRENT]
+    if rng.random() < 0.75:
+        family = rng.choice(families)
+        if family == "phimoe":  # it has a router of its own
+            extras = [extra for extra in extras if "router=" not in extra]
+        if family == "nemotron_h":  # and this has no layer with both sublayers
+            extras = [extra for extra in extras if "sublayers" not in extra]
+        extras.append(FAMILIES[family])
     settings = [
         *(f"{KEYS[axis]}={size}" for axis, size in sizes.items() if axis in KEYS),
         f"{MODEL} model.num_layers={layers} model.num_query_groups={rng.choice(groups)}",

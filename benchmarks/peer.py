@@ -1,4 +1,4 @@
-"""Trains transformers' Qwen3-MoE in the shape of one of our configs, as a baseline.
+"""Trains transformers' Qwen3-MoE, Qwen3.5 or gpt-oss in the shape of one of our configs.
 
 python -m benchmarks.peer KIND [--our-allocator] [overrides]
 
@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm, parametrize
-from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from benchmarks import peer_megablocks
 from benchmarks.machine import clock
@@ -27,6 +27,7 @@ from benchmarks.runs import Rows
 from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank, RankFailure
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Batch, Loader
@@ -75,6 +76,13 @@ def qwen3_config(model: ModelConfig, experts_implementation: str) -> Any:
 def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
     """Return a transformers model that matches our config, with random weights."""
     return Qwen3MoeForCausalLM(qwen3_config(model, experts_implementation))
+
+
+def _of_family(model: ModelConfig, seq_length: int) -> Any:
+    """Return the transformers model that our config would be exported as, with random weights."""
+    keys = choose_family(model, None, for_vllm=False).write_config(model, seq_length)
+    config = AutoConfig.for_model(**keys | {"use_cache": False})
+    return AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
 
 
 class _Cast(nn.Module):
@@ -127,7 +135,10 @@ def build_peer(job: Job, kind: str, device: torch.device) -> Any:
     config = job.config.model
     torch.manual_seed(job.config.seed)
     with device:
-        model = qwen3_moe(config, "grouped_mm")
+        if config.recurrent_shapes or config.attention_sinks:
+            model = _of_family(config, job.config.train.seq_length)
+        else:
+            model = qwen3_moe(config, "grouped_mm")
     if kind == "fsdp":
         return _under_fsdp(model, job)
     if kind == "ep":

@@ -18,7 +18,18 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.run.preflight import prepare_job
 
-NAMES = ("bench", "ep2", "wide", "fp32", "many", "accumulate", "layer")
+NAMES = ("bench", "ep2", "wide", "fp32", "many", "accumulate", "hybrid", "gpt-oss", "layer")
+# What turns a model into one of these families, whatever its sizes.
+QWEN3_5 = (
+    "model.token_mixers=[delta_net,delta_net,delta_net,attention]",
+    *("model.norm=zero_centered_rms", "model.attention_gate=true", "model.rope.fraction=0.25"),
+    *("model.moe.num_shared_experts=1", "model.moe.shared_expert_gate=true"),
+)
+GPT_OSS = (
+    *("model.qk_norm=none", "model.attention_bias=all", "model.attention_sinks=true"),
+    *("model.sliding_window=128", "model.norm_eps=1e-5", "model.moe.activation=clamped_swiglu"),
+    *("model.moe.expert_bias=true", "model.moe.router.logit_bias=true"),
+)
 
 _RECIPE = [
     "model=bench",
@@ -175,6 +186,17 @@ class Plan:
                 row = Row(name, "4 times the experts", sides, (self._speed(1.4, 2.0),))
             case "accumulate":
                 row = self._accumulation(base, config.train.global_batch_size)
+            case "hybrid":
+                # As in Qwen3.5-35B-A3B, the keys are as wide as the model, and the values twice that.
+                heads = config.model.num_attention_heads
+                sizes = {"num_key_heads": heads, "num_value_heads": 2 * heads}
+                sizes |= dict.fromkeys(("key_dim", "value_dim"), config.model.head_size)
+                run = [*base, *QWEN3_5, *(f"model.delta_net.{k}={v}" for k, v in sizes.items())]
+                row = self._family_row(name, "Qwen3.5: Gated DeltaNet in 3 layers of 4", run)
+            case "gpt-oss":
+                even = ",".join(map(str, range(0, config.model.num_layers, 2)))
+                run = [*base, *GPT_OSS, f"model.sliding_layers=[{even}]"]
+                row = self._family_row(name, "gpt-oss: sinks, windows and expert biases", run)
             case _:
                 shape = _LAYER_ON_A_GPU if self._gpu else []
                 side = Side("meshmoe", tuple(self._base(*shape)))
@@ -218,6 +240,13 @@ class Plan:
         """Rerun a peer with our malloc settings, to show how much of a CPU speedup they explain."""
         name = "transformers, our allocator"
         return [] if self._gpu else [replace(peer, name=name, our_allocator=True)]
+
+    def _family_row(self, name: str, title: str, run: list[str]) -> Row:
+        """Compare with transformers at its best: with our allocator, and with its experts cast."""
+        peer = Side("transformers, experts cast", tuple(run), "cast", True)
+        if not self._gpu:
+            peer = replace(peer, name=f"{peer.name}, our allocator", our_allocator=True)
+        return Row(name, title, (*self._ours(run), peer), (Target("speed", 1.2, 2.0),))
 
     def _two_ranks(self, run: list[str]) -> tuple[Side, ...]:
         fsdp = Side("transformers, FSDP2", tuple(run), "fsdp", True)

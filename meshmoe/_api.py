@@ -4,9 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.compose.app import App
-from meshmoe.trainer.compose.inherit import pretrained_config
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.run.commands import train, verify
 
@@ -29,18 +27,7 @@ def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] 
     """
     import torch
 
-    from meshmoe.models.build import unsharded_model
-    from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
-    from meshmoe.trainer.pretrained.saved import load_saved_model
-    from meshmoe.trainer.pretrained.source import load_unsharded
+    from meshmoe.trainer.cli.stored_model import open_model
 
-    folder = Path(path).expanduser()
-    if history.is_checkpoint(folder) or history.saved_steps(folder):
-        names = [trust] if isinstance(trust, str) else trust
-        checkpoint = history.newest_verified(folder)
-        return load_saved_model(checkpoint, torch.device(device), names, "in the argument `trust`")
-    config = pretrained_config(str(folder) if folder.is_dir() else str(path))
-    source = HuggingFaceSource(config)
-    model = unsharded_model(config, torch.device(device), seed=None)
-    load_unsharded(model, source)
-    return model
+    names, how = [trust] if isinstance(trust, str) else trust, "in the argument `trust`"
+    return open_model(path).load(torch.device(device), torch.float32, names, how)

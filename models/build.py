@@ -70,9 +70,18 @@ def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple
 
 
 @torch.no_grad()
-def unsharded_model(config: ModelConfig, device: torch.device, seed: int | None) -> Decoder:
-    """Build the full model on one device. With no seed, the caller must fill our parameters."""
-    model = meta_model(config).to_empty(device=device)
+def unsharded_model(
+    config: ModelConfig, device: torch.device, seed: int | None, dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """Build the full model on one device. With no seed, the caller must fill our parameters.
+
+    As in training, routers and buffers stay in fp32 whatever the `dtype`.
+    """
+    model = meta_model(config)
+    in_fp32 = {weight for router in model.routers().values() for weight in router.parameters()}
+    for weight in set(model.parameters()) - in_fp32:
+        weight.data = weight.data.to(dtype)
+    model.to_empty(device=device)
     initialise_buffers(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     if seed is not None:

@@ -3,7 +3,8 @@
 Modules are registered in the order in which they run, because FSDP's prefetching relies on it.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,7 +17,7 @@ from meshmoe.models.block import Block
 from meshmoe.models.config import ModelConfig, Span
 from meshmoe.models.context import PassContext
 from meshmoe.models.layers.embedding import Embedding
-from meshmoe.models.layers.head import Head, OutputLayer
+from meshmoe.models.layers.head import Head, LossFunction, OutputLayer
 from meshmoe.models.layers.module import Module
 from meshmoe.models.layers.norms import hidden_norm
 from meshmoe.models.layers.parameters import parameter_specs
@@ -143,12 +144,14 @@ class Decoder(Module):
 
         With a `kv_cache`, pass the prompt first, and then one token at a time.
         """
-        if kv_cache is not None and kv_cache.length > 0 and tokens.shape[1] != 1:
-            raise ValueError("after the prompt, a KV cache takes one token at a time")
-        logits = self(tokens, self._inference_context(tokens, kv_cache))
-        if kv_cache is not None:
-            kv_cache.length += tokens.shape[1]
-        return logits
+        return self._infer(tokens, kv_cache, None)
+
+    def next_token_logits(self, tokens: Tensor, kv_cache: KVCache | None = None) -> Tensor:
+        """Return the `logits` of the last position, without computing the others: -> [B, V]."""
+        if not self._has_standard_ends():
+            return self.logits(tokens, kv_cache)[:, -1]
+        with self._head_computing(lambda output, hidden, _: output.logits(hidden[:, -1])):
+            return self._infer(tokens, kv_cache, tokens)
 
     def log_probs(self, tokens: Tensor) -> Tensor:
         """Return the log-probability of each token after the first: [B, S] -> [B, S - 1].
@@ -156,18 +159,30 @@ class Decoder(Module):
         Unless a subclass has its own ends, it never holds a [B, S, V] tensor.
         """
         inputs, labels = tokens[:, :-1], tokens[:, 1:]
-        head = self.standard_head()
-        if head is None or type(self).forward is not Decoder.forward:  # it may alter the logits
+        if not self._has_standard_ends():
             return self.logits(inputs).log_softmax(-1).gather(2, labels[..., None])[..., 0]
-        loss, head.loss = head.loss, OutputLayer.log_probs
+        with self._head_computing(OutputLayer.log_probs):
+            return self._infer(inputs, None, labels)
+
+    def _has_standard_ends(self) -> bool:
+        """A subclass's `forward` may alter the logits."""
+        return self.standard_head() is not None and type(self).forward is Decoder.forward
+
+    @contextlib.contextmanager
+    def _head_computing(self, function: LossFunction) -> Iterator[None]:
+        head = self.standard_head()
+        assert head is not None
+        loss, head.loss = head.loss, function
         try:
-            return self(inputs, self._inference_context(inputs, None), labels)
+            yield
         finally:
             head.loss = loss
 
-    def _inference_context(self, tokens: Tensor, kv_cache: KVCache | None) -> PassContext:
+    def _infer(self, tokens: Tensor, kv_cache: KVCache | None, labels: Tensor | None) -> Tensor:
         start = 0 if kv_cache is None else kv_cache.length
-        return PassContext(
+        if start and tokens.shape[1] != 1:
+            raise ValueError("after the prompt, a KV cache takes one token at a time")
+        context = PassContext(
             positions=torch.arange(start, start + tokens.shape[1], device=tokens.device)[None],
             token_mask=torch.ones_like(tokens, dtype=torch.bool),
             samples=tokens.new_zeros(len(tokens)),
@@ -175,6 +190,10 @@ class Decoder(Module):
             kv_cache=kv_cache,
             dtype=next(self.parameters()).dtype,
         )
+        out = self(tokens, context, labels)
+        if kv_cache is not None:
+            kv_cache.length = context.seq_length
+        return out
 
     def layer_names(self) -> list[str]:
         """Return the module names of this stage's layers, in order."""

@@ -91,7 +91,7 @@ class Glm4MoeLite(DeepseekV3):
 
     def export_notes(self, model: ModelConfig) -> Iterator[str]:
         if model.norm_eps == self.defaults["rms_norm_eps"]:
-            yield "vLLM uses rms_norm_eps in MLA's inner norms, in this model as in the published one."
+            yield "vLLM uses rms_norm_eps in MLA's inner norms, as it does for the published model."
 
     def vllm_errors(self, model: ModelConfig) -> Iterator[str]:
         if model.norm_eps == self.defaults["rms_norm_eps"]:  # it is served as the original is

@@ -24,6 +24,8 @@ _GLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _YARN = {
     "rope_type": "yarn",
     "factor": 32.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }

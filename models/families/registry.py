@@ -45,9 +45,9 @@ FAMILIES: list[Family] = [
     Qwen2Moe(),
     Olmoe(),
     DeepseekV3(),
-    Qwen3Next(),
     Qwen35Moe(),
     Qwen35(),
+    Qwen3Next(),
     GptOss(),
     Glm4Moe(),
     Glm4MoeLite(),
@@ -121,10 +121,11 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
     found = {family: _round_trip_mismatches(model.without_mtp(), family) for family in FAMILIES}
     mismatches = {family: lines for family, lines in found.items() if lines is not None}
 
-    def distance(family: Family) -> tuple[bool, int, bool, int]:
-        lacks_experts = bool(model.moe_layers) and not isinstance(family, MoEFamily)
+    def distance(family: Family) -> tuple[int, ...]:
+        is_other_kind = bool(model.moe_layers) != isinstance(family, MoEFamily)
+        lacks_experts = bool(model.moe_layers) and is_other_kind
         is_other, mtp_layers = family.model_type != preferred, family.exported_mtp_layers(model)
-        return lacks_experts, len(mismatches[family]), is_other, -len(mtp_layers)
+        return lacks_experts, len(mismatches[family]), is_other, -len(mtp_layers), is_other_kind
 
     nearest = sorted(mismatches, key=distance)
     fitting = [family for family in nearest if not mismatches[family]]

@@ -171,7 +171,7 @@ def packed_rows(sizes: Sequence[int], part: int, groups: int = 1) -> list[int]:
 def rope_order(size: int, rotated: int, *, interleaved: bool) -> list[int]:
     """Return where a family keeps each element of our heads, which pair i with i + size / 2.
 
-    It rotates the first `rotated` elements, and pairs either neighbours or those half of that apart.
+    It rotates the first `rotated` elements. It pairs neighbours, or those half of that apart.
     """
     half, middle = rotated // 2, (size + rotated) // 2
     firsts, seconds = range(half), range(half, rotated)

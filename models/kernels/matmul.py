@@ -94,6 +94,9 @@ class _FusedLinear(torch.autograd.Function):
 def fused_linear(x: Tensor, *weights: Tensor, matmul: Matmul = STANDARD_MATMUL) -> Tensor:
     """Project x [..., H] by each weight [n, H] in one GEMM, and return the outputs concatenated."""
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights))):
+        if len(weights) > 1 and x.shape[:-1].numel() < x.shape[-1]:
+            # For a few tokens, as in decoding, joining the weights would cost more than the GEMM.
+            return torch.cat([matmul.forward(x, weight) for weight in weights], -1)
         # Here dynamo would call `_FusedLinear.forward` without its `ctx`.
         return matmul.forward(x, _concatenated(weights))
     deferred = None

@@ -76,7 +76,7 @@ class MoE(Module):
 
 
 class NormedMoE(MoE):
-    """Gemma 4's experts, which take the hidden states before any norm, and have three of their own."""
+    """Gemma 4's experts, which take the hidden states before any norm, and have three norms."""
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__(config, layer)

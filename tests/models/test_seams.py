@@ -169,4 +169,4 @@ def test_greedy_generation_follows_the_logits_past_the_window():
     for _ in range(10):
         expected.append(int(model.logits(torch.tensor([expected[-8:]]))[0, -1].argmax()))
     settings = {"window": 8, "vocabulary": 50, "temperature": 0, "seed": 0, "ends": ()}
-    assert generate(model, expected[:3], count=10, **settings) == expected[3:]
+    assert list(generate(model, expected[:3], count=10, **settings)) == expected[3:]

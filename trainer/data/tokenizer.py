@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -156,6 +156,18 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of the ids, special tokens included."""
         return self._inner.decode(list(ids), skip_special_tokens=False)
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Yield the text of `decode` in pieces, each as soon as its characters are complete."""
+        from tokenizers.decoders import DecodeStream
+
+        stream, seen, length = DecodeStream(skip_special_tokens=False), [], 0
+        for token_id in ids:
+            seen.append(token_id)
+            if text := stream.step(self._inner, token_id):
+                length += len(text)
+                yield text
+        yield self.decode(seen)[length:]  # a character that was never completed
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)

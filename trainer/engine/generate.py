@@ -1,7 +1,7 @@
 """Samples text from a model: a sharded one at the end of a run, or one in this process."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meshmoe.launch.watchdog import note_progress
 from meshmoe.models.attention.mixer import KVCache
+from meshmoe.models.attention.rope import uses_long_factors
 from meshmoe.models.decoder import Decoder
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.step import local_micro_batch
@@ -71,7 +72,7 @@ def generate_sharded(
     return tokens[len(prompt) :]
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def generate(
     model: Decoder,
     prompt: list[int],
@@ -82,25 +83,31 @@ def generate(
     temperature: float,
     seed: int,
     ends: Collection[int | None],
-) -> list[int]:
-    """Sample up to `count` tokens from an unsharded model, which sees the last `window` tokens."""
-    device, tokens = next(model.parameters()).device, list(prompt)
+) -> Iterator[int]:
+    """Yield up to `count` tokens from an unsharded model, which sees the last `window` tokens."""
+    device, tokens, config = next(model.parameters()).device, list(prompt), model.config
     generator = torch.Generator().manual_seed(seed % 2**63)
     # A user's layer may mix tokens without knowing of the cache.
-    cache = None if model.config.has_custom_code else KVCache()
+    cache = None if config.has_custom_code else KVCache()
     for _ in range(count):
         if len(tokens) > window:  # the context now slides, which changes every cached key
             cache = None
+        elif cache and uses_long_factors(config, len(tokens)) > uses_long_factors(
+            config, cache.length
+        ):
+            cache = KVCache()  # so does LongRoPE's change of frequencies
         unseen = tokens[-window:] if cache is None else tokens[cache.length :]
-        logits = (
-            model.logits(torch.tensor([unseen], device=device), cache)[0, -1, :vocabulary]
-            .double()
-            .cpu()
-        )
-        if not logits.isfinite().all():
-            raise UserError("The model's output is not finite. Try an earlier checkpoint.")
-        probabilities = ((logits - logits.max()) / max(temperature, 1e-30)).softmax(-1)
-        if (token := int(torch.multinomial(probabilities, 1, generator=generator))) in ends:
-            break
+        logits = model.next_token_logits(torch.tensor([unseen], device=device), cache)
+        if (token := _draw(logits[0, :vocabulary].cpu(), temperature, generator)) in ends:
+            return
         tokens.append(token)
-    return tokens[len(prompt) :]
+        yield token
+
+
+def _draw(logits: Tensor, temperature: float, generator: torch.Generator) -> int:
+    if not logits.isfinite().all():
+        raise UserError("The model's output is not finite. Try an earlier checkpoint.")
+    if temperature == 0:
+        return int(logits.argmax())
+    probabilities = ((logits.double() - logits.max()) / temperature).softmax(-1)
+    return int(torch.multinomial(probabilities, 1, generator=generator))

@@ -65,7 +65,7 @@ class Tally:
         self.replay_gap = self._loss.new_zeros(())  # the local maximum, for `verify`
 
     def add(self, loss: Tensor | None, context: PassContext) -> None:
-        """Add one forward pass of one stage: its summed losses, if any, and its routers' reports."""
+        """Add one forward pass of one stage: any summed losses, and its routers' reports."""
         if loss is not None:
             self._loss += loss
         if context.mtp_loss is not None:

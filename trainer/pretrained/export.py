@@ -70,7 +70,7 @@ def export(
     """Write the checkpoint's model to the new folder `out`, in files of up to `shard_bytes`.
 
     With `for_vllm`, settings that vLLM would compute wrongly are converted or refused. Unless
-    `trained_only`, the pretrained model's untrained tensors are read from it, or from `source_path`.
+    `trained_only`, the pretrained model's untrained tensors are read from it or `source_path`.
     """
     model, source = model_config(checkpoint), json_asset(checkpoint, SOURCE)
     source_config = source.get("config", {})

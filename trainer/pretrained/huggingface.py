@@ -119,7 +119,7 @@ class HuggingFaceSource:
         note_progress()
 
     def assets(self) -> dict[str, bytes]:
-        """Return the files that checkpoints must carry, so that an export needs no source."""
+        """Return the files that checkpoints must carry for an export."""
         dtypes: dict[str, str] = {}
         elements: Counter[str] = Counter()
         for name, shape in self.shapes.items():
@@ -201,7 +201,7 @@ class HuggingFaceSource:
         return name.endswith(".rotary_emb.inv_freq")
 
     def _empty_placeholders(self) -> list[str]:
-        """List the shared experts of width 0, which an export writes if the family must have one."""
+        """List the shared experts of width 0, which an export writes if the family needs one."""
         stored = self._files.tensors
         if self._model.shared_width:
             return []

@@ -47,7 +47,7 @@ def describe(path: str, files: TensorFiles, names: list[str]) -> dict[str, Any]:
 
 
 def _fingerprint(files: TensorFiles, names: list[str]) -> str:
-    """Hash every shape, and a corner of a few tensors: reading all would delay each rank's start."""
+    """Hash every shape, and a corner of a few tensors: reading them all would delay every rank."""
     digest = hashlib.sha256(repr([files.tensors[name].shape for name in names]).encode())
     for name in names[:: -(-len(names) // _SAMPLED_TENSORS)]:
         corner = [slice(0, min(size, _SAMPLED_SIZE)) for size in files.tensors[name].shape]

@@ -43,7 +43,11 @@ def test_every_family_is_registered_once_and_has_a_test_case():
 def test_a_config_without_its_defaults_reads_as_transformers_completes_it(family):
     omitted = {*family.defaults, "hidden_act", "initializer_range", "rms_norm_eps"}
     omitted |= {"tie_word_embeddings", "rope_parameters", "layer_types"}
+    omitted |= {*family.spellings.values(), "per_layer_config"}
+    omitted -= {"hidden_size_per_layer_input"}  # its default is refused
     sparse = {key: value for key, value in config_json(family).items() if key not in omitted}
+    if family.model_type == "gemma4_text":
+        sparse["top_k_experts"] = 2  # it has no default
     completed = transformers.AutoConfig.for_model(**sparse).to_diff_dict()
     assert read_config(sparse) == read_config(completed)
 

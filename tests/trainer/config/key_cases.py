@@ -12,6 +12,12 @@ CHATS = f"data=tokens data.path={RELEASED}/corpus train.seq_length=120 train.glo
 YARN = "model.rope.scaling={kind:yarn,factor:4} model.max_position_embeddings=128"
 LATENT = "model.latent.kv_rank=8 model.num_query_groups=null model.qk_norm=none"
 DENSE_WIDTH = "model.moe.ffn_hidden_size=null model.ffn_hidden_size=16"
+WINDOWS = "model.sliding_window=4 model.sliding_layers=[0]"
+DELTA_NET, MAMBA = "model.token_mixers=[delta_net]", "model.token_mixers=[mamba]"
+LONGROPE = (
+    "model.rope.scaling.kind=longrope model.rope.scaling.short_factor=[1,1,1,1] "
+    "model.rope.scaling.long_factor=[1,1,1,1] model.max_position_embeddings"
+)
 CUSTOM_MODEL = "examples.parallel_model.ParallelModel"
 CUSTOM_ROUTER = "examples.cosine_router.CosineRouter"
 FSDP, EP, TP, PP = (
@@ -66,6 +72,48 @@ CHANGES_METRICS = {
     "model.rope.scaling.mscale_all_dim": (f"{YARN} model.rope.scaling.mscale=1", "2"),
     "model.rope.scaling.low_freq_factor": (f"{YARN} model.rope.scaling.kind=llama3", "0.1"),
     "model.rope.scaling.high_freq_factor": (f"{YARN} model.rope.scaling.kind=llama3", "50"),
+    "model.rope.scaling.short_factor": (f"{LONGROPE}=16", "[2,2,2,2]"),
+    "model.rope.scaling.long_factor": (f"{LONGROPE}=8", "[2,2,2,2]"),
+    "model.rope.fraction": "0.5",
+    "model.token_mixers": "[mamba,attention]",
+    "model.single_sublayer": ("model.token_mixers=[attention,none]", "true"),
+    "model.value_norm": "true",
+    "model.attention_scale": "2",
+    "model.attention_gate": "true",
+    "model.attention_sinks": "true",
+    "model.norm": "layer",
+    "model.post_norms": "true",
+    "model.embedding_scale": "2",
+    "model.residual_scale": "2",
+    "model.logit_divisor": "2",
+    "model.logit_softcap": "0.1",
+    "model.head_bias": "true",
+    "model.full_attention.head_dim": (WINDOWS, "4"),
+    "model.full_attention.num_query_groups": (WINDOWS, "1"),
+    "model.full_attention.keys_as_values": (WINDOWS, "true"),
+    "model.full_attention.rope_theta": (WINDOWS, "10"),
+    "model.full_attention.rope_fraction": (WINDOWS, "0.25"),
+    "model.delta_net.num_key_heads": (DELTA_NET, "2"),
+    "model.delta_net.num_value_heads": (DELTA_NET, "8"),
+    "model.delta_net.key_dim": (DELTA_NET, "4"),
+    "model.delta_net.value_dim": (DELTA_NET, "4"),
+    "model.delta_net.conv_kernel": (DELTA_NET, "2"),
+    "model.mamba.num_heads": (MAMBA, "4"),
+    "model.mamba.head_dim": (MAMBA, "4"),
+    "model.mamba.state_size": (MAMBA, "4"),
+    "model.mamba.num_groups": (MAMBA, "2"),
+    "model.mamba.conv_kernel": (MAMBA, "2"),
+    "model.mamba.conv_bias": (MAMBA, "false"),
+    "model.mamba.dt_min": (MAMBA, "0.5"),
+    "model.mamba.dt_max": (MAMBA, "0.001"),
+    "model.mtp.num_layers": "1",
+    "model.mtp.loss_weight": ("model.mtp.num_layers=1", "1"),
+    "model.moe.expert_bias": "true",
+    "model.moe.latent_size": "8",
+    "model.moe.parallel_dense": "true",
+    "model.moe.router.logit_bias": "true",
+    "model.moe.router.expert_scale": "true",
+    "model.moe.router.sparsemixer": "0.3",
     "model.latent.kv_rank": (LATENT, "4"),
     "model.latent.q_rank": (LATENT, "4"),
     "model.latent.rope_dim": (LATENT, "2"),
@@ -136,6 +184,7 @@ CHANGES_OPERATIONS = {
     "train.micro_batch_size": "2",
     "model.make_vocab_size_divisible_by": (TP, "96"),
     "model.moe.router.bias": "true",
+    "model.layer_scale": "true",
     "parallel.world_size": "2",
     "parallel.data_parallel_size": "2",
     "parallel.fully_shard_parallel_size": (FSDP, "1"),

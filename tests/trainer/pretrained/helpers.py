@@ -227,9 +227,20 @@ def small_hf_config(case, **changes):
 def random_model(case, **changes):
     """Return a transformers model in which every tensor is random, norms and biases included."""
     config = small_hf_config(case, **changes)
-    model, generator = transformers.AutoModelForCausalLM.from_config(config), torch.Generator()
+    return randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def randomised(model):
+    generator = torch.Generator()
     for name, tensor in model.state_dict().items():
-        tensor.normal_(float("norm" in name), 0.1, generator=generator)
+        mean, std = float((tensor == 1).all()), 0.1
+        if name.endswith("A_log"):  # so that a state outlasts a few tokens
+            mean = -2.0
+        elif name.endswith("gate_up_proj_bias"):  # so that some units reach gpt-oss's clamp
+            std = 4.0
+        elif name.endswith(("sinks", "conv1d.weight")):
+            std = 0.5
+        tensor.normal_(mean, std, generator=generator)
     return model.eval()
 
 

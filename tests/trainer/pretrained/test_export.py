@@ -109,8 +109,8 @@ def test_the_checkpoint_carries_the_tokenizer_and_its_template(capsys):
     ("overrides", "named"),
     [
         (
-            "router=sigmoid_bias",
-            "qwen3_moe: model.moe.router.bias=true (it has false), model.moe.router.score=sigmoid",
+            "router=sigmoid_bias model.qk_norm=none model.attention_bias=all",
+            "glm4_moe: model.attention_bias=all (it has qkv)",
         ),
         ("model.moe.gated=false", "qwen3_moe: model.moe.gated=false"),
         ("model.moe.num_shared_experts=1", "qwen3_moe: model.moe.num_shared_experts=1 (it has 0)"),

@@ -72,7 +72,8 @@ def test_block_scaled_fp8_is_dequantized_and_a_rank_reads_only_its_slices(ranks)
         load_and_count,
         job_for(Path("source").absolute(), "parallel=tp2_etp2_fsdp parallel.world_size=4"),
     ):
-        assert read == sum(part.size for _, _, part in parts) + 8  # and the routers' bias
+        # It also reads the routers' bias, and samples the MTP tensor for its fingerprint.
+        assert read == sum(part.size for _, _, part in parts) + 8 + 4
         for name, offsets, part in parts:
             index = tuple(slice(at, at + n) for at, n in zip(offsets, part.shape, strict=True))
             assert torch.equal(torch.from_numpy(part), unsharded[name][index]), name

@@ -15,7 +15,7 @@ from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 
 @dataclass(frozen=True)
 class LinearAttentionCase(Case):
-    """The chunked recurrence on q, k and v of shape [B, S, heads, D], against one token by token."""
+    """The chunked recurrence on q, k and v of shape [B, S, heads, D], against the plain one."""
 
     batch: int
     length: int

@@ -7,13 +7,14 @@ that hold an escape are restored and tokenised again as plain text.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from meshmoe.trainer.data.prepare.conversations import Conversation
 from meshmoe.trainer.data.prepare.fields import literal_pattern, map_strings
-from meshmoe.trainer.data.prepare.options import Options
+from meshmoe.trainer.data.prepare.options import BadRow, Options
 from meshmoe.trainer.data.prepare.template import Span, Template
 from meshmoe.trainer.data.prepare.turns import Document, TurnLabeller
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates
@@ -31,70 +32,28 @@ class EncodedChat(NamedTuple):
     stop_tokens: set[int]  # the ids that end its labelled turns
 
 
-class ChatEncoder:
-    """Encodes conversations with a tokenizer's chat templates."""
+class _Escaper:
+    """Keeps a message's spellings of special tokens as text, through a template and a tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+    def __init__(self, tokenizer: Tokenizer, template: Template) -> None:
         self._tokenizer = tokenizer
-        sources = chat_templates(tokenizer.files)
-        if not sources:
-            raise UserError(
-                f"These rows are conversations, and the tokenizer {options.tokenizer} has no chat "
-                "template. Give one with --chat-template FILE, or use the tokenizer of the model's "
-                "instruct version."
-            )
-        name = f"the chat template of {options.template_file or options.tokenizer}"
-        default_source = sources.get("default") or next(iter(sources.values()))
-        default = Template(default_source, tokenizer.special_tokens_map)
-        self._default = self._tool_use = TurnLabeller(default, tokenizer, name)
-        if "tool_use" in sources:
-            tool_use = Template(sources["tool_use"], tokenizer.special_tokens_map)
-            self._tool_use = TurnLabeller(tool_use, tokenizer, name)
         # A token that the template looks for in messages, such as `</think>`, is meant as one.
         self._escapes = {
             text: chr(_PRIVATE_PLANE + ord(text[0]) % 0xFFFE) + text[1:]
-            for text in set(tokenizer.special_ids) - default.tags
+            for text in set(tokenizer.special_ids) - template.tags
         }
         self._originals = {escape: text for text, escape in self._escapes.items()}
         self._special_pattern = literal_pattern(self._escapes)
         self._escape_pattern = literal_pattern(self._originals)
 
-    def encode(self, conversation: Conversation, counts: Counter[str]) -> list[EncodedChat]:
-        """Return one document, or several if the template rewrites earlier turns."""
-        escaped = Conversation(
-            *(map_strings(part, self._escape, keys=True) for part in conversation)
-        )
-        has_escapes = escaped != conversation
-        labeller = self._tool_use if conversation.variables.get("tools") else self._default
-        encoded = [
-            self._tokenise(document, has_escapes) for document in labeller.documents(escaped)
-        ]
-        if has_escapes:
-            counts[SPELLS_A_TOKEN] += 1
-        if len(encoded) > 1:
-            counts[SPLIT] += 1
-        return encoded[::-1]
-
-    def _escape(self, text: str) -> str:
+    def escape(self, text: str) -> str:
+        """Hide each spelling of a special token from the template and the tokenizer."""
         return self._special_pattern.sub(lambda match: self._escapes[match[0]], text)
 
     def _unescape(self, text: str) -> str:
         return self._escape_pattern.sub(lambda match: self._originals[match[0]], text)
 
-    def _tokenise(self, document: Document, has_escapes: bool) -> EncodedChat:
-        document.text.encode()  # raises for a lone surrogate, more clearly than the tokenizer
-        ids, offsets = self._tokenizer.encode_with_offsets(document.text)
-        if has_escapes:
-            ids, offsets = self._retokenise_escapes(document.text, ids, offsets)
-        starts, stops = np.array(offsets).reshape(-1, 2).T
-        loss_mask, stop_tokens = np.zeros(len(ids), bool), set()
-        for start, stop in document.spans:  # label each token that overlaps the span
-            first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
-            loss_mask[first:end] = True
-            stop_tokens.add(ids[end - 1])
-        return EncodedChat(ids, loss_mask, stop_tokens)
-
-    def _retokenise_escapes(
+    def retokenise(
         self, text: str, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
         """Tokenise again, as text, each stretch between special tokens that holds an escape."""
@@ -113,3 +72,73 @@ class ChatEncoder:
             new_offsets += stretch_offsets + offsets[end : end + 1]
             first = end + 1
         return new_ids, new_offsets
+
+
+def _default_template(sources: Mapping[str, str], tokenizer: Tokenizer) -> Template:
+    source = sources.get("default") or next(iter(sources.values()))
+    return Template(source, tokenizer.special_tokens_map)
+
+
+def encode_question(text: str, tokenizer: Tokenizer) -> list[int] | None:
+    """Encode a user's message and the start of the answer. Return None if there is no template."""
+    if not (sources := chat_templates(tokenizer.files)):
+        return None
+    template = _default_template(sources, tokenizer)
+    escaper = _Escaper(tokenizer, template)
+    try:
+        rendered = template.render(
+            [{"role": "user", "content": escaper.escape(text)}], {}, prompt=True
+        )
+    except BadRow as error:
+        raise UserError(f"The prompt {error}.") from None
+    return escaper.retokenise(rendered, *tokenizer.encode_with_offsets(rendered))[0]
+
+
+class ChatEncoder:
+    """Encodes conversations with a tokenizer's chat templates."""
+
+    def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
+        self._tokenizer = tokenizer
+        sources = chat_templates(tokenizer.files)
+        if not sources:
+            raise UserError(
+                f"These rows are conversations, and the tokenizer {options.tokenizer} has no chat "
+                "template. Give one with --chat-template FILE, or use the tokenizer of the model's "
+                "instruct version."
+            )
+        name = f"the chat template of {options.template_file or options.tokenizer}"
+        default = _default_template(sources, tokenizer)
+        self._default = self._tool_use = TurnLabeller(default, tokenizer, name)
+        if "tool_use" in sources:
+            tool_use = Template(sources["tool_use"], tokenizer.special_tokens_map)
+            self._tool_use = TurnLabeller(tool_use, tokenizer, name)
+        self._escaper = _Escaper(tokenizer, default)
+
+    def encode(self, conversation: Conversation, counts: Counter[str]) -> list[EncodedChat]:
+        """Return one document, or several if the template rewrites earlier turns."""
+        escaped = Conversation(
+            *(map_strings(part, self._escaper.escape, keys=True) for part in conversation)
+        )
+        has_escapes = escaped != conversation
+        labeller = self._tool_use if conversation.variables.get("tools") else self._default
+        encoded = [
+            self._tokenise(document, has_escapes) for document in labeller.documents(escaped)
+        ]
+        if has_escapes:
+            counts[SPELLS_A_TOKEN] += 1
+        if len(encoded) > 1:
+            counts[SPLIT] += 1
+        return encoded[::-1]
+
+    def _tokenise(self, document: Document, has_escapes: bool) -> EncodedChat:
+        document.text.encode()  # raises for a lone surrogate, more clearly than the tokenizer
+        ids, offsets = self._tokenizer.encode_with_offsets(document.text)
+        if has_escapes:
+            ids, offsets = self._escaper.retokenise(document.text, ids, offsets)
+        starts, stops = np.array(offsets).reshape(-1, 2).T
+        loss_mask, stop_tokens = np.zeros(len(ids), bool), set()
+        for start, stop in document.spans:  # label each token that overlaps the span
+            first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
+            loss_mask[first:end] = True
+            stop_tokens.add(ids[end - 1])
+        return EncodedChat(ids, loss_mask, stop_tokens)

@@ -1,0 +1,99 @@
+"""Opens a model by its path, for use in one process: one of our checkpoints, or a hub model."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from meshmoe.models.build import unsharded_model
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.config.fields import DTYPE_NAMES
+from meshmoe.models.decoder import Decoder
+from meshmoe.models.targets import TargetError
+from meshmoe.trainer import hub
+from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.compose.inherit import pretrained_config
+from meshmoe.trainer.data.tokenizer import tokenizer_files
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.pretrained import saved
+from meshmoe.trainer.pretrained.huggingface import KEY, HuggingFaceSource
+from meshmoe.trainer.pretrained.source import CheckpointSource, WeightSource, load_unsharded
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """What it takes to load a model and to generate with it. Its weights have not been read."""
+
+    name: str
+    config: ModelConfig
+    open_weights: Callable[[], WeightSource]
+    tokenizer_files: dict[str, bytes]
+    stop_tokens: list[int]
+    dtype: torch.dtype  # the run's precision, or the one that a hub model's config declares
+    context_length: int
+
+    def load(
+        self, device: torch.device, dtype: torch.dtype, trusted: Collection[str], how_to_trust: str
+    ) -> Decoder:
+        """Load the model, unsharded.
+
+        A custom class that its config names is imported only if it is `trusted`. Otherwise the
+        error ends in `how_to_trust`.
+        """
+        for target in (self.config._target_, self.config.moe.router._target_):
+            if target is not None and target not in trusted:
+                raise UserError(
+                    f"{self.name} needs the class {target!r}, and importing that runs its "
+                    f"code. If you trust it, name it {how_to_trust}."
+                )
+        weights = self.open_weights()
+        try:
+            model = unsharded_model(self.config, device, seed=None, dtype=dtype)
+        except TargetError as error:
+            raise UserError(str(error)) from None
+        load_unsharded(model, weights)
+        return model
+
+
+def open_model(path: str | Path) -> StoredModel:
+    """Open a checkpoint, a run's newest checkpoint, or a Hugging Face name or folder."""
+    folder = Path(path).expanduser()
+    is_ours = history.is_checkpoint(folder) or history.saved_steps(folder)
+    return _open_checkpoint(folder) if is_ours else _open_pretrained(folder, str(path))
+
+
+def _open_checkpoint(folder: Path) -> StoredModel:
+    checkpoint = history.newest_verified(folder)
+    config, run = saved.model_config(checkpoint), checkpoint.state.config
+    return StoredModel(
+        name=str(checkpoint.folder),
+        config=config,
+        open_weights=lambda: CheckpointSource(checkpoint),
+        tokenizer_files=saved.saved_tokenizer_files(checkpoint),
+        stop_tokens=saved.stop_tokens(checkpoint),
+        dtype=getattr(torch, DTYPE_NAMES[run["precision"]]),
+        context_length=max(run["train"]["seq_length"], config.max_position_embeddings or 0),
+    )
+
+
+def _open_pretrained(folder: Path, name: str) -> StoredModel:
+    name = str(folder) if folder.is_dir() else name
+    config = pretrained_config(name)
+    local = hub.local_folder(KEY, name, config.revision)
+    documents = [
+        hub.read_json(KEY, local / file)
+        for file in (hub.CONFIG, hub.GENERATION)
+        if (local / file).exists()
+    ]
+    files = tokenizer_files(name, KEY, config.revision)
+    dtype = documents[0].get("dtype") or documents[0].get("torch_dtype")
+    return StoredModel(
+        name=name,
+        config=config,
+        open_weights=lambda: HuggingFaceSource(config),
+        tokenizer_files=files,
+        stop_tokens=saved.end_tokens(documents, files, name),
+        dtype=getattr(torch, dtype if dtype in DTYPE_NAMES.values() else "float32"),
+        context_length=config.max_position_embeddings or 0,
+    )
