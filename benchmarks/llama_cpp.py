@@ -21,7 +21,11 @@ _RUN = (
 )
 _MODELS = {
     "qwen3_5_moe": [*QWEN3_5, "model.head_dim=64"],
-    "glm4_moe": ["model.rope.fraction=0.5", "router=sigmoid_bias", "model.moe.num_shared_experts=1"],
+    "glm4_moe": [
+        "model.rope.fraction=0.5",
+        "router=sigmoid_bias",
+        "model.moe.num_shared_experts=1",
+    ],
     "gpt_oss": [*GPT_OSS, "model.sliding_layers=[0,2]", "model.sliding_window=16"],
 }
 _PROMPTS = "ROMEO:\nWhat", "First Citizen:\nWe are", "And so, my lord,"

@@ -187,7 +187,7 @@ class Plan:
             case "accumulate":
                 row = self._accumulation(base, config.train.global_batch_size)
             case "hybrid":
-                # As in Qwen3.5-35B-A3B, the keys are as wide as the model, and the values twice that.
+                # As in Qwen3.5-35B-A3B, the keys have the model's width, and the values twice that.
                 heads = config.model.num_attention_heads
                 sizes = {"num_key_heads": heads, "num_value_heads": 2 * heads}
                 sizes |= dict.fromkeys(("key_dim", "value_dim"), config.model.head_size)

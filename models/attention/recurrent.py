@@ -22,7 +22,8 @@ from meshmoe.models.attention.mixer import RecurrentState, TokenMixer
 from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.config.recurrent import RecurrentShape
 from meshmoe.models.context import PassContext
-from meshmoe.models.kernels.linear_attention import chunked, linear_attention, recurrent
+from meshmoe.models.kernels.chunked_scan import chunked
+from meshmoe.models.kernels.linear_attention import linear_attention, recurrent
 from meshmoe.models.kernels.norms import rms_norm, rms_norm_without_weight
 from meshmoe.models.kernels.short_conv import short_conv
 from meshmoe.models.layers.linear import Linear, project_together

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.kernels import rehearsal
+from meshmoe.models.kernels.cpu.matvec import linear_or_matvec
 from meshmoe.models.kernels.wgrad import DeferredWgrads, WeightGradients
 
 
@@ -96,7 +97,7 @@ def fused_linear(x: Tensor, *weights: Tensor, matmul: Matmul = STANDARD_MATMUL) 
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *weights))):
         if len(weights) > 1 and x.shape[:-1].numel() < x.shape[-1]:
             # For a few tokens, as in decoding, joining the weights would cost more than the GEMM.
-            return torch.cat([matmul.forward(x, weight) for weight in weights], -1)
+            return torch.cat([linear(x, weight, matmul) for weight in weights], -1)
         # Here dynamo would call `_FusedLinear.forward` without its `ctx`.
         return matmul.forward(x, _concatenated(weights))
     deferred = None
@@ -109,7 +110,7 @@ def fused_linear(x: Tensor, *weights: Tensor, matmul: Matmul = STANDARD_MATMUL) 
 def linear(x: Tensor, weight: Tensor, matmul: Matmul = STANDARD_MATMUL) -> Tensor:
     """Return x @ weight.T through `matmul`."""
     if matmul.deferred is None and matmul.has_standard_gemms():
-        return F.linear(x, weight)
+        return linear_or_matvec(x, weight)
     return fused_linear(x, weight, matmul=matmul)
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from meshmoe.models.config import KernelsConfig
 from meshmoe.models.kernels.loss import VocabShard, soft_cap, summed_cross_entropy, token_log_probs
+from meshmoe.models.kernels.matmul import linear
 from meshmoe.models.layers.module import Module, ParallelStyle
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class OutputLayer:
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits [B, S, local V] in fp32, without the vocabulary's padding."""
         weight = self.weight if self.shard is None else self.weight[: self.shard.rows]
-        return soft_cap(F.linear(hidden, weight).float(), self.softcap)
+        return soft_cap(linear(hidden, weight).float(), self.softcap)
 
 
 # (output layer, hidden states, labels) -> what the head returns

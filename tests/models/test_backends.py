@@ -20,7 +20,15 @@ ROUTINGS = {
 
 
 def run(
-    backend, ids, hidden=16, width=8, dtype=torch.float32, device="cpu", parts=2, activation="silu"
+    backend,
+    ids,
+    hidden=16,
+    width=8,
+    dtype=torch.float32,
+    device="cpu",
+    parts=2,
+    activation="silu",
+    bias=False,
 ):
     torch.manual_seed(0)
     ids = torch.tensor(ids, dtype=torch.long, device=device).view(-1, 2)
@@ -29,9 +37,10 @@ def run(
     leaves = {name: (torch.randn(shape) / 2).to(device, dtype) for name, shape in shapes.items()}
     leaves["weights"] = torch.rand(count, 2).to(device)
     x, w_in, w_out, weights = (leaf.requires_grad_() for leaf in leaves.values())
-    out = backend(
-        x, Routing(ids, weights, int((ids >= 0).sum())), Matrices(w_in, w_out, activation)
-    )
+    if bias:  # large enough to reach gpt-oss's clamp
+        leaves["b_in"] = (5 * torch.randn(4, parts, width)).to(device, dtype).requires_grad_()
+    matrices = Matrices(w_in, w_out, activation, b_in=leaves.get("b_in"))
+    out = backend(x, Routing(ids, weights, int((ids >= 0).sum())), matrices)
     out.backward(torch.randn(out.shape).to(out))
     return {"out": out.float()} | {name: leaf.grad.float() for name, leaf in leaves.items()}
 
@@ -70,6 +79,7 @@ class TestFusedEqualsReference:
     @pytest.mark.parametrize("activation", ACTIVATIONS)
     def test_each_kind_of_expert(self, ids, device, parts, activation):
         kind = {"device": device, "parts": parts, "activation": activation}
+        kind |= {"bias": True, "width": 7} if activation == "clamped_swiglu" else {}
         assert_within_bounds(run(fused, ids, **kind), run(reference, ids, **kind))
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

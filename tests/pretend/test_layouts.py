@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.layouts import FAMILIES
 from meshmoe.launch.rank import Rank
 from meshmoe.models.attention.kernels import usable_kernels
 from meshmoe.models.kernels.triton.common import gpu_of
@@ -14,6 +15,7 @@ from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, NO_TRIAL, small_job
 from tests.pretend.machine import machine
+from tests.trainer.config.key_cases import LONGROPE
 from tests.trainer.parallel.context.helpers import (
     LATENT,
     data,  # noqa: F401
@@ -23,6 +25,7 @@ from tests.trainer.parallel.helpers import EP, ETP, PP, RICH_LAYER, RING, TP, UL
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
 )
+ZERO_CENTERED = "model.norm=zero_centered_rms"
 FEW = (
     "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1 "
     "eval.every=2 eval.batches=1"
@@ -94,6 +97,16 @@ CASES = {
         f"{TUNED} {schedule('zero_bubble')} {EP}=2 recompute_plan=selective",
         "model.qk_norm=all_heads",
     ),
+    "torch-ulysses-delta_net-mtp": (
+        "bf16",
+        f"{NO_TRIAL} {ULYSSES}=2 {EP}=2 recompute_plan=full",
+        f"{FAMILIES['qwen3_5']} model.mtp.num_layers=1",
+    ),
+    "torch-tensor-gpt_oss": ("bf16", f"{NO_TRIAL} {TP}=2 {EP}=2", FAMILIES["gpt_oss"]),
+    "torch-ring-phimoe": ("bf16", f"{NO_TRIAL} {RING}=2", f"{FAMILIES['phimoe']} {LONGROPE}=8"),
+    "tuned-ring-gpt_oss": ("fp32", f"{TUNED} {RING}=2 {EP}=4", FAMILIES["gpt_oss"]),
+    "tuned-tensor-gemma4": ("fp32", f"{TUNED} {TP}=2", f"{FAMILIES['gemma4']} {ZERO_CENTERED}"),
+    "tuned-mamba": ("fp32", f"{TUNED} {EP}=2", FAMILIES["nemotron_h"]),
 }
 
 

@@ -18,6 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from meshmoe.models.config import MoEConfig, RouterConfig
+from meshmoe.models.kernels.matmul import STANDARD_MATMUL
 from meshmoe.models.kernels.triton import common
 from meshmoe.models.kernels.triton import loss as loss_kernels
 from meshmoe.models.kernels.triton.experts import triton_experts
@@ -47,6 +48,8 @@ def experts(dtype, parts, activation, hidden, width, allow_tma=True):
     routed = leaf(dtype, TOKENS, hidden), integers(TOKENS, TOP_K), leaf("float32", TOKENS, TOP_K)
     matrices = leaf(dtype, 16, parts, width, hidden), leaf(dtype, 16, hidden, width)
     arguments = *routed, None, *matrices, activation
+    if activation == "clamped_swiglu":  # gpt-oss's experts also have a bias
+        arguments += STANDARD_MATMUL, True, leaf(dtype, 16, parts, width)
 
     def also_into_fp32(out, *operands, **options):
         """As with a running sum over micro-batches."""

@@ -10,6 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 from benchmarks.runs import ROOT
+from meshmoe.models.kernels.activations import ACTIVATIONS
 from tests.helpers import shell
 
 # Every GPU gets Qwen3-30B-A3B's shapes, and they divide up the other branches. COMPILE_ALL=1 gives
@@ -19,17 +20,22 @@ USUAL = [
     *("rope,bfloat16,32,4,128", "router,128,8,softmax,1", "loss,bfloat16,151936"),
 ]
 OTHERS = {
-    80: ["experts,float32,2,gelu,2048,768", "norm,float32,8192", "loss,float16,50257"],
+    80: ["experts,float32,2,gelu_tanh,2048,768", "norm,float32,8192", "loss,float16,50257"],
     90: ["experts_no_tma,float16,1,gelu,2880,1440", "router,256,8,sigmoid,8", "norm,bfloat16,7168"],
-    100: ["experts,float16,2,relu,2880,2880", "rope,float32,16,16,64", "permute,float32,7168,4,64"],
+    100: [
+        "experts,float16,1,relu2,2688,1856",
+        "rope,float32,16,16,64",
+        "permute,float32,7168,4,64",
+    ],
 }
+OTHERS[90].append("experts,bfloat16,2,clamped_swiglu,2880,2880")
 CASES = {capability: USUAL + others for capability, others in OTHERS.items()}
 if os.environ.get("COMPILE_ALL") == "1":
     every = [
         f"experts,{dtype},{parts},{activation},2048,1024"
         for dtype in ("bfloat16", "float16", "float32")
         for parts in (1, 2)
-        for activation in ("silu", "gelu", "relu")
+        for activation in ACTIVATIONS
     ]
     every += (case for others in OTHERS.values() for case in others)
     CASES = dict.fromkeys(CASES, USUAL + every)

@@ -7,6 +7,7 @@ import torch
 
 pytest.importorskip("triton")
 
+from meshmoe.models.kernels.activations import ACTIVATIONS
 from meshmoe.models.kernels.matmul import Matmul
 from meshmoe.models.kernels.triton import tiles
 from meshmoe.models.kernels.triton.common import Gpu
@@ -162,7 +163,7 @@ def test_gradients_need_no_down_projection(device):
 
 
 @pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize("activation", ["silu", "gelu", "relu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_each_kind_of_expert(device, parts, activation):
     case = replace(SMALL, parts=parts, activation=activation)
     check(case, device, case.inputs(device, torch.float32))

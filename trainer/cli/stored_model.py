@@ -60,6 +60,8 @@ def open_model(path: str | Path) -> StoredModel:
     """Open a checkpoint, a run's newest checkpoint, or a Hugging Face name or folder."""
     folder = Path(path).expanduser()
     is_ours = history.is_checkpoint(folder) or history.saved_steps(folder)
+    if not is_ours and folder.is_dir() and not (folder / hub.CONFIG).exists():
+        raise UserError(f"{folder} has no checkpoint, and no {hub.CONFIG}.")
     return _open_checkpoint(folder) if is_ours else _open_pretrained(folder, str(path))
 
 

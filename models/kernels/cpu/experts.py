@@ -47,6 +47,8 @@ class _Block:
     ) -> Tensor:
         """Multiply the block's rows [r, a] by their experts' matrices [E, a, b], into `out`."""
         for expert, expert_x, expert_out in self._by_expert(x, out):
+            if not len(expert_x):  # as for most experts, in decoding
+                continue
             if biases is None:
                 torch.mm(expert_x, matrices[expert], out=expert_out)
             else:

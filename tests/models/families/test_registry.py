@@ -4,15 +4,21 @@ tests/trainer/pretrained compares the weights, logits and gradients with transfo
 """
 
 import importlib
+import json
 import pkgutil
+from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from meshmoe.models import families
+from meshmoe.models.build import meta_model
 from meshmoe.models.families.base import Family
 from meshmoe.models.families.hf_config import UnsupportedConfig
-from meshmoe.models.families.registry import FAMILIES, family_of, read_config
+from meshmoe.models.families.registry import FAMILIES, choose_family, family_of, read_config
+from meshmoe.trainer.compose.inherit import pretrained_config
+from tests.helpers import compose
 from tests.trainer.pretrained.helpers import CASES, small_hf_config
 
 each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
@@ -67,3 +73,63 @@ def test_a_family_is_found_by_its_names_and_only_as_a_causal_lm(family):
         assert family_of({"model_type": name, "architectures": [family.architecture]}) is family
     with pytest.raises(UnsupportedConfig, match="ForTokenClassification"):
         family_of({"model_type": family.model_type, "architectures": ["ForTokenClassification"]})
+
+
+# Billions of parameters in the text model, without MTP layers. As the models' makers round them.
+PUBLISHED = {
+    "DeepSeek-V2-Lite": 15.7,
+    "GLM-4.5-Air": 106,
+    "GLM-4.7-Flash": 30,
+    "MiniMax-M2": 230,
+    "Mistral-7B-v0.1": 7.3,
+    "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31.6,
+    "Phi-3.5-MoE-instruct": 42,
+    "Qwen3-Next-80B-A3B-Instruct": 80,
+    "Qwen3.5-35B-A3B": 35,
+    "gemma-4-26B-A4B-it": 25.2,
+    "gemma-4-31B-it": 30.7,
+    "gpt-oss-20b": 20.9,
+    "granite-3.1-1b-a400m-instruct": 1.33,
+}
+
+
+def published_config(name):
+    return json.loads((Path(__file__).parent / f"published/{name}.json").read_text())
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_has_its_size_and_is_exported_as_its_own_family(name):
+    config = published_config(name)
+    Path("config.json").write_text(json.dumps(config))
+    model, family = pretrained_config("."), family_of(config)
+    total, _ = meta_model(model).count_parameters()
+    assert total / 1e9 == pytest.approx(PUBLISHED[name], rel=0.01)
+    assert choose_family(model, family.model_type) is family
+    with torch.device("meta"):
+        written = transformers.AutoConfig.for_model(**family.write_config(model, 1))
+        assert transformers.AutoModelForCausalLM.from_config(written).num_parameters() == total
+
+
+@pytest.mark.parametrize(
+    ("preset", "name"),
+    [
+        ("qwen3_5_35b_a3b", "Qwen3.5-35B-A3B"),
+        ("gpt_oss_20b", "gpt-oss-20b"),
+        ("glm_4_5_air", "GLM-4.5-Air"),
+    ],
+)
+def test_a_preset_is_the_published_architecture(preset, name):
+    Path("config.json").write_text(json.dumps(published_config(name)))
+    models = compose(f"model={preset}").model, pretrained_config(".")
+    family = family_of(published_config(name))
+    ours, theirs = (family.write_config(model, 1) for model in models)
+    training = {"router_aux_loss_coef", "pad_token_id"}
+    assert {key for key in ours if ours[key] != theirs[key]} <= training
+
+
+@pytest.mark.parametrize(
+    ("model_type", "missing"), [("glm_moe_dsa", "indexer"), ("deepseek_v4", "hyper-connections")]
+)
+def test_sparse_attention_is_refused_by_name(model_type, missing):
+    with pytest.raises(UnsupportedConfig, match=f"{model_type}.*sparse attention.*{missing}"):
+        family_of({"model_type": model_type})

@@ -300,6 +300,7 @@ NEEDS_EQUIPMENT = [
     "kernels.router",
     "kernels.permute",
     "kernels.loss",
+    "kernels.linear_attention",
     "model.revision",
     "launch.max_restarts",
     "profile.with_cpu",

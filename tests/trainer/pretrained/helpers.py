@@ -84,7 +84,6 @@ _NEMOTRON = {
     "mamba_head_dim": 6,
     "n_groups": 4,
     "ssm_state_size": 10,
-    "chunk_size": 8,
     "n_routed_experts": 4,
     "moe_intermediate_size": 16,
     "moe_shared_expert_intermediate_size": 20,

@@ -32,6 +32,9 @@ from tests.trainer.pretrained.helpers import (
     trained,
 )
 
+# These cases turn on settings that vLLM ignores.
+NOT_FOR_VLLM = "deepseek_v3 plain", "qwen3_next", "nemotron_h latent", "phimoe"
+
 
 def transformers_loss(model, job, step=1):
     loader = Loader(260, 4, 4, 0, 1, CPU)
@@ -58,7 +61,8 @@ def test_logits_and_gradients_match_transformers(ranks, case):
     loss.backward()
     gradients = copy.deepcopy(model)
     for target, weight in zip(gradients.parameters(), model.parameters(), strict=True):
-        target.data = weight.grad
+        if weight.grad is not None:  # ERNIE's router bias is a parameter without one
+            target.data = weight.grad
     gradients.save_pretrained("gradients")  # as a model's weights, so that they get our names
     expected = dict(meshmoe.load_model("gradients").named_parameters())
 
@@ -86,14 +90,17 @@ def test_import_then_export_changes_no_bit(case):
             buffer.data = torch.randn(buffer.shape)
     model.save_pretrained("source", max_shard_size="20KB")
     trained("run", "model.path=source", UNCHANGED)
-    flags = ["--transformers-only"] if case == "deepseek_v3 plain" else []  # vLLM drops its biases
+    flags = ["--transformers-only"] if case in NOT_FOR_VLLM else []
     out = exported("run", "out", "--max-shard-size 30KB", *flags)
     torch.testing.assert_close(stored(out), stored("source"), rtol=0, atol=0)
     assert (out / "model.safetensors.index.json").exists()
     tokens, config = some_tokens(), config_of(out)
     assert torch.equal(load(out)(tokens).logits, load("source")(tokens).logits)
     assert (config["model_type"], config["eos_token_id"]) == (case.split()[0], 258)
-    assert {"rope_theta", "torch_dtype"} <= config.keys() and "rope_parameters" not in config
+    if not case.startswith(
+        ("gemma4", "nemotron_h")
+    ):  # transformers 4 lacks one, and RoPE the other
+        assert {"rope_theta", "torch_dtype"} <= config.keys() and "rope_parameters" not in config
     assert compose(f"model.path={out}").model.rope == compose("model.path=source").model.rope
 
 
@@ -129,18 +136,27 @@ def test_each_rank_loads_its_shards_in_any_layout(ranks, case, size, layout):
     assert report.passed, "\n".join(report.lines())
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen2_moe", "minimax_m2", "nemotron_h", "phimoe"])
 def test_stacked_experts_load_too(case):
     model = random_model(case)
     store(save(case), model.state_dict())
-    assert any(name.endswith("experts.gate_up_proj") for name in stored("source"))
+    assert any(name.endswith("experts.down_proj") for name in stored("source"))
     ours = meshmoe.load_model("source").logits(some_tokens())
     torch.testing.assert_close(ours, model(some_tokens()).logits, atol=1e-5, rtol=0)
 
 
-def test_a_sliding_window_is_correct_over_several_query_chunks(monkeypatch):
+@pytest.mark.parametrize("case", ["qwen3_5_moe_text", "nemotron_h"])
+def test_a_recurrence_is_correct_over_several_chunks(case):
+    ours, tokens = meshmoe.load_model(save(case)), some_tokens(150)
+    torch.testing.assert_close(
+        ours.logits(tokens), load("source")(tokens).logits, atol=1e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("case", ["mixtral", "gpt_oss"])
+def test_a_sliding_window_is_correct_over_several_query_chunks(monkeypatch, case):
     monkeypatch.setattr("meshmoe.models.attention.sdpa._WINDOW_QUERIES", 5)
-    ours = meshmoe.load_model(save("mixtral")).logits(some_tokens())
+    ours = meshmoe.load_model(save(case)).logits(some_tokens())
     torch.testing.assert_close(ours, load("source")(some_tokens()).logits, atol=1e-5, rtol=0)
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.attention.mixer import Documents
-from meshmoe.models.kernels.linear_attention import CHUNK, linear_attention
+from meshmoe.models.kernels.chunked_scan import CHUNK
+from meshmoe.models.kernels.linear_attention import linear_attention
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 
 

@@ -19,6 +19,8 @@ from meshmoe.models.attention.kernels import FLASH, repeat_kv
 from meshmoe.trainer import compat
 
 _MAX_SCORES = 1 << 26  # attention scores that the unfused fallback materialises at once
+# On short blocks, the CPU kernel's backward pass is several times faster in fp32 than in 16 bits.
+_MAX_UPCAST_QUERIES = 512
 
 
 class Mask(NamedTuple):
@@ -74,6 +76,8 @@ def block_attention_backward(
             grad_out, q, *repeat_kv(q, k, v), out, lse, mask.causal
         )
         return grad_q, *(_by_kv_head(x, k).sum(2) for x in grad_kv)
+    if q.shape[2] <= _MAX_UPCAST_QUERIES:
+        grad_out, q, k, v, out = (x.float() for x in (grad_out, q, k, v, out))
     return compat.cpu_flash_backward(grad_out, q, k, v, out, lse, mask.causal)
 
 
