@@ -32,8 +32,8 @@ test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
 		$(MEGABLOCKS_VENV)/bin/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
 
 # Our Triton kernels: under the interpreter beside their references, and compiled for three GPUs.
-test-triton: $(VENV)/.installed-test bytecode
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal \
+test-triton: $(VENV)/.installed-test $(VENV)/fla bytecode
+	TRITON_INTERPRET=1 PYTHONPATH=$(abspath $(VENV)/fla) $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal \
 		$(wildcard tests/triton/test_*.py) $(ARGS)
 
 # The CUDA path, on pretended GPUs. It needs g++ and a CPU build of torch.
@@ -90,6 +90,10 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 $(VENV)/.installed-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --editable '.[$*]'
 	@touch $@ $(VENV)/.installed
+
+# Only the Triton tests see flash-linear-attention: on pretended GPUs, `auto` would try it.
+$(VENV)/fla: | $(BIN)/python
+	$(BIN)/python $(PIP_INSTALL) --no-deps --target $@ fla-core==0.6.2 einops
 
 # It pins an old torch, so it goes in without its dependencies. With no GPU in sight, its build
 # leaves the extension out.

@@ -24,7 +24,11 @@ def _compare(name: str, dtype: torch.dtype, count: int, rounds: int) -> str:
     ours = stored.load(device, dtype, (), "")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     theirs.generation_config.eos_token_id = None  # both sides make all the tokens
-    limits = {"count": count, "window": stored.context_length, "vocabulary": len(ours.embed.weight)}
+    limits = {
+        "count": count,
+        "window": stored.context_length,
+        "vocabulary": theirs.config.vocab_size,
+    }
 
     def run_ours() -> list[int]:
         return list(generate(ours, prompt, temperature=0, seed=0, ends=(), **limits))

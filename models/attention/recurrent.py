@@ -155,7 +155,7 @@ class RecurrentMixer(TokenMixer):
         cache, documents = context.kv_cache, context.documents
         past = None if cache is None else cache.states.get(self.layer)
         seen = qkv if past is None else torch.cat([past.conv_inputs, qkv], 1)
-        convolved = short_conv(seen, weight, bias, documents and documents.positions)
+        convolved = short_conv(seen, weight, bias, documents.positions if documents else None)
         q, k, v = (convolved if past is None else convolved[:, -1:]).split(sizes, -1)
         q, k = (x.unflatten(-1, (-1, shape.key_size)) for x in (q, k))
         v = v.unflatten(-1, (-1, shape.value_size))

@@ -42,7 +42,7 @@ MTP_NAMES = MtpNames(
 class DeepseekV3(MoEFamily):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
-    aliases = ("kimi_k2",)
+    aliases: ClassVar[tuple[str, ...]] = ("kimi_k2",)
     defaults: ClassVar[Keys] = {
         "max_position_embeddings": 4096,
         "num_experts_per_tok": 8,

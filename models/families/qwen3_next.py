@@ -121,6 +121,7 @@ class QwenHybrid(Family):
         keys, values = key_heads * key_size, heads * value_size
         sizes = {"q": keys, "k": keys, "v": values, "gate": values, "beta": heads, "dt": heads}
         part, _, kind = name.removesuffix(".weight").partition("_")
+        parts: tuple[str, ...]
         if kind == "conv":
             theirs, parts, groups = "conv1d", ("q", "k", "v"), 1
         elif kind == "proj" and part in sizes:

@@ -57,7 +57,7 @@ class _Decays(NamedTuple):
 
 
 def _exp_(log_decay: Tensor) -> Tensor:
-    return F.threshold_(log_decay, _MIN_LOG_DECAY, -torch.inf).exp_()
+    return torch.threshold_(log_decay, _MIN_LOG_DECAY, -torch.inf).exp_()
 
 
 def _decays(log_decay: Tensor, dtype: torch.dtype) -> _Decays:

@@ -86,7 +86,7 @@ def _count_heads(name: str, size: int, model: ModelConfig) -> tuple[int, bool]:
     layer = int(number[1]) if number else 0
     if shape := model.recurrent_shapes.get(model.mixer(layer)):
         return shape.key_heads, False
-    if model.latent.kv_rank or name.endswith(".sinks"):
+    if model.latent.kv_rank or ".sinks" in name:
         return model.num_attention_heads, False
     count = size // model.attention_shape(layer).head_size
     return count, count < model.num_attention_heads

@@ -96,7 +96,7 @@ def _encode(text: str, tokenizer: "Tokenizer | None", name: str, *, chat: bool) 
         return tokenizer.encode_prompt(text) if tokenizer else _parse_ids(text)
     from meshmoe.trainer.data.prepare.chat import encode_question
 
-    if (ids := tokenizer and encode_question(text, tokenizer)) is None:
+    if tokenizer is None or (ids := encode_question(text, tokenizer)) is None:
         raise UserError(f"--chat needs a chat template, and {name} has none.")
     return ids
 

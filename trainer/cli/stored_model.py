@@ -96,6 +96,6 @@ def _open_pretrained(folder: Path, name: str) -> StoredModel:
         open_weights=lambda: HuggingFaceSource(config),
         tokenizer_files=files,
         stop_tokens=saved.end_tokens(documents, files, name),
-        dtype=getattr(torch, dtype if dtype in DTYPE_NAMES.values() else "float32"),
+        dtype=getattr(torch, str(dtype) if dtype in DTYPE_NAMES.values() else "float32"),
         context_length=config.max_position_embeddings or 0,
     )

@@ -77,7 +77,7 @@ def export(
     origin = family_of(source_config) if source_config else None
     source_text = origin.text_config(source_config) if origin else {}
     try:
-        family = choose_family(model, origin and origin.model_type, for_vllm=for_vllm)
+        family = choose_family(model, origin.model_type if origin else None, for_vllm=for_vllm)
     except ValueError as error:
         raise UserError(str(error)) from None
     conversion = family.convert_for_vllm(model) if for_vllm else Conversion(model, {})

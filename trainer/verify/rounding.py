@@ -48,7 +48,7 @@ def _without_low_precision_kernels(model: Decoder) -> Iterator[None]:
 
 
 def _fp32_logits(router: Router) -> Any:
-    return lambda x: F.linear(x.float(), router.weight)
+    return lambda x: F.linear(x.float(), router.weight, router.logit_bias)
 
 
 class RoundedReference:

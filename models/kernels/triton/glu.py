@@ -36,9 +36,9 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
         derivative = gate + value * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * x * x)
     elif ACTIVATION == "clamped_swiglu":
         clamped = tl.where(x > _LIMIT, _LIMIT, x)
-        gate = tl.sigmoid(_ALPHA * clamped)
+        gate = tl.sigmoid(clamped * _ALPHA)
         value = clamped * gate
-        derivative = tl.where(x < _LIMIT, gate + _ALPHA * value * (1 - gate), 0.0)
+        derivative = tl.where(x < _LIMIT, gate + value * _ALPHA * (1 - gate), 0.0)
     elif ACTIVATION == "relu2":
         positive = tl.where(x < 0, 0.0, x)
         value = positive * positive

@@ -6,6 +6,7 @@ from benchmarks.layouts import FAMILIES
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.verify import low_precision
 from tests.helpers import CPU, column, small_job, small_run
+from tests.trainer.config.observers import TEXT
 from tests.trainer.parallel.helpers import (
     EP,
     ETP,
@@ -23,7 +24,7 @@ from tests.trainer.pretrained.helpers import meshmoe
 
 MTP = "model.mtp.num_layers=2 model.mtp.loss_weight=1"
 MODELS = {**FAMILIES, "mtp": MTP}
-PACKED = "data=stdlib data.mask_documents=true data.end_token=32"
+PACKED = f"{TEXT} data.mask_documents=true data.end_token=32"
 LAYOUTS = {
     "tensor-ulysses": f"{TP}=2 {ULYSSES}=2 {ETP}=2 {EP}=2 recompute_plan=selective",
     "pipeline": f"{PP}=2 parallel.pipeline_schedule=zero_bubble {EP}=2 recompute_plan=full "
@@ -61,14 +62,14 @@ def test_packing_and_the_other_plans(ranks, model, overrides):
 @pytest.mark.parametrize("model", ["qwen3_5", "gpt_oss", "gemma4", "nemotron_h"])
 def test_bf16_stays_within_its_bounds(ranks, model):
     job = small_job(MODELS[model], MTP, f"precision=bf16 parallel.world_size=2 {ULYSSES}=2 {EP}=2")
-    report = ranks(2, low_precision.compare, job, CPU)[0]
+    report = ranks(2, low_precision.compare_in_low_precision, job, CPU)[0]
     assert report.passed, "\n".join(report.lines())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["qwen3_5", "gpt_oss", "gemma4"])
 def test_compiled_layers_learn_the_same(ranks, model):
-    job = small_job(MODELS[model], "train.compile=true parallel.world_size=1")
+    job = small_job(MODELS[model], "train.compile=true parallel.world_size=1 eval.every=3")
     graphs, report = ranks(1, graphs_and_report, job)[0]
     assert graphs and report.passed, "\n".join(report.lines())
 
@@ -78,7 +79,7 @@ def test_compiled_layers_learn_the_same(ranks, model):
 def test_a_run_resumes_in_another_layout_after_a_split_and_a_merge(model):
     settings = MODELS[model], MTP, "train.steps=4 train.global_batch_size=4"
     expected = small_run(*settings, "run_dir=one checkpoint.every=2")
-    assert meshmoe("checkpoint split one/checkpoints/step-00000002 parts --tp 2 --ep 2") == 0
+    assert meshmoe("checkpoint split one/checkpoints/step-000002 parts --tp 2 --ep 2") == 0
     assert meshmoe("checkpoint merge parts merged") == 0
     rows = small_run(*settings, "checkpoint.resume_from=merged parallel=tp2_ep2_fsdp")
     for key in ("loss", "mtp_loss"):

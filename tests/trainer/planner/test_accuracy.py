@@ -23,6 +23,10 @@ LAYOUTS = [
     "ranks=4 micro=2 pipeline=2 ulysses=2 schedule=zero_bubble recompute=selective",
     "ranks=4 micro=1 pipeline=2 expert=2 ep_plan=allgather model.moe.first_dense_layers=1",
     "ranks=4 micro=1 pipeline=2 schedule=zbv keep=true model.num_layers=4 precision=bf16",
+    "ranks=2 micro=4 ulysses=2 model.token_mixers=[delta_net,mamba] model.mtp.num_layers=1",
+    "ranks=2 micro=2 pipeline=2 model.mtp.num_layers=2 model.attention_sinks=true "
+    "model.moe.expert_bias=true model.single_sublayer=true model.token_mixers=[attention,none]",
+    "ranks=2 micro=4 expert=2 model.moe.latent_size=32 model.moe.parallel_dense=true",
 ]
 
 

@@ -171,6 +171,15 @@ def test_no_layout_shards_the_sequence_of_a_module_that_needs_all_of_it(kind):
         plan(*settings, f"model.kind={kind} parallel.ring_attention_size=2")
 
 
+def test_no_layout_has_an_axis_that_a_recurrent_layer_cannot_take():
+    hybrid = "model.token_mixers=[mamba,attention] model.mamba.num_groups=2"
+    entries = plan(
+        LITTLE, hybrid, "cluster=h100 parallel.world_size=4 parallel.search=[ring,ulysses]"
+    )
+    for key, sizes in (("ring_attention_size", {"1"}), ("ulysses_parallel_size", {"1", "2"})):
+        assert {values(entry)[f"parallel.{key}"] for entry in entries} == sizes
+
+
 def test_a_size_that_the_models_modules_refuse_is_passed_over_or_explained():
     odd = LITTLE, "cluster=h100 parallel.world_size=2 model.moe.first_dense_layers=1"
     odd += ("model.ffn_hidden_size=33",)

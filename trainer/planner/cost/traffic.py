@@ -182,7 +182,7 @@ def _stage_flows(setting: Setting, stage: StageShape, skipped_reductions: int) -
         flows += _head_flows(setting)
     plan = setting.choice.stages
     ends_are_apart = plan.rank_of(0) != plan.rank_of(len(plan.layer_counts) - 1)
-    if setting.model.tie_embeddings and ends_are_apart and (stage.first or stage.last):
+    if setting.model.last_stage_embeds and ends_are_apart and (stage.first or stage.last):
         flows.append(Flow("pipeline", "send", 1, 4 * setting.units.embedding.shard))
     return _without_empty(setting, flows)
 

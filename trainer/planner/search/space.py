@@ -17,6 +17,7 @@ from meshmoe.trainer.config.layout import (
     require_divides,
     require_heads,
     require_length,
+    require_recurrent_heads,
     resolve_layout,
     resolve_micro_batch,
     with_replicated_heads,
@@ -160,6 +161,7 @@ class Space:
         layout = self.layout(sizes if len(shape) == len(_FIRST_AXES) else sizes._replace(data=None))
         if model.attention_layers:
             require_heads(model, sizes.tensor, sizes.ulysses)
+        require_recurrent_heads(model, sizes.tensor, sizes.ulysses)
         require_length(self.config.train.seq_length, sizes)
         if isinstance(pooled := model.moe.lbl_process_group, int):
             what = f"a pipeline stage's ranks, {layout.stage}"
