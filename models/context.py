@@ -66,7 +66,9 @@ class PassContext:
         self.mtp_targets = mtp_targets  # without them, the MTP layers do not run
         self.mtp_loss_scale = mtp_loss_scale  # the weight of one MTP label's loss
         self.mtp_loss: Tensor | None = None  # the last stage reports its sum here
-        self.rope: list[RopeTables] = []  # the decoder sets those of `ModelConfig.rotaries`, once
+        # The decoder sets these, once: the tables of the first and last of `ModelConfig.rotaries`.
+        self.rope: RopeTables | None = None
+        self.full_attention_rope: RopeTables | None = None
         # Keyed by layer, so a recomputed forward pass replaces its report and never counts twice.
         self.reports: dict[int, RouterReport] = {}
 
@@ -75,6 +77,12 @@ class PassContext:
         if self.documents is None:
             return self.positions
         return self.documents.positions.index_select(1, self.positions[0])
+
+    def rope_tables(self, rotary: int) -> "RopeTables":
+        """Return the cos and sin tables of this index into `ModelConfig.rotaries`."""
+        tables = self.full_attention_rope if rotary else self.rope
+        assert tables is not None, "the decoder has not set context.rope"
+        return tables
 
     def for_tokens(self, tokens: slice) -> "PassContext":
         """Return the context for a router that sees only these tokens. Reports are shared."""

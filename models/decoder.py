@@ -98,11 +98,8 @@ class Decoder(Module):
             x = self._embed(x, context)
             if self.always_backward and not x.requires_grad and torch.is_grad_enabled():
                 x = x.requires_grad_().clone()
-        if not context.rope:
-            for rotary in self.config.rotaries:
-                positions, length = context.rope_positions(), context.seq_length
-                cos, sin = rope_tables(positions, rotary, self.config, length)
-                context.rope.append((cos.to(context.dtype), sin.to(context.dtype)))
+        if context.rope is None:
+            self._set_rope_tables(context)
         x = self.run_blocks([self.layers[str(n)] for n in self.span.layers], x, context)
         if self.norm is None:
             return x
@@ -111,6 +108,13 @@ class Decoder(Module):
         if context.mtp_targets is None:
             return out
         return attach_loss(out, self._mtp_loss(x, context) * context.mtp_loss_scale)
+
+    def _set_rope_tables(self, context: PassContext) -> None:
+        positions, tables = context.rope_positions(), []
+        for rotary in self.config.rotaries:
+            cos, sin = rope_tables(positions, rotary, self.config, context.seq_length)
+            tables.append((cos.to(context.dtype), sin.to(context.dtype)))
+        context.rope, context.full_attention_rope = tables[0], tables[-1]
 
     def _embed(self, tokens: Tensor, context: PassContext) -> Tensor:
         if self.embed is None:  # a subclass has looked the tokens up itself

@@ -72,6 +72,8 @@ def _faults(model: Decoder) -> Iterator[str]:
                     f"{prefix}.{name} is a plain tensor, which is not moved or saved. "
                     "Use register_buffer"
                 )
+    if model.config.mtp.num_layers and type(model).forward is not Decoder.forward:
+        yield "`forward` replaces the one that runs model.mtp's layers. Set model.mtp.num_layers=0"
     if (routed := list(model.routers())) != model.config.moe_layers:
         yield (
             f"the layers with a router are {routed}, and model.moe makes them "

@@ -96,6 +96,9 @@ class Replaced(Idle):
         self.register_buffer("steps", torch.zeros(1))
     def update(self, counts, metrics):
         self.steps += 1
+class OwnForward(meshmoe.Decoder):
+    def forward(self, x, context, labels=None):
+        return x
 class NoExperts(meshmoe.Decoder):
     def make_layer(self, layer):
         return torch.nn.Linear(2, 2)
@@ -116,6 +119,7 @@ class NoExperts(meshmoe.Decoder):
         ("model.moe.router._target_=faulty.Stateless", "`update` has no buffer to change"),
         ("model.moe.router._target_=faulty.Loose", "router.table is a plain tensor"),
         ("model._target_=faulty.NoExperts", r"the layers with a router are \[\]"),
+        ("model._target_=faulty.OwnForward model.mtp.num_layers=1", "runs model.mtp's layers"),
     ],
 )
 def test_a_class_that_cannot_serve_is_refused(overrides, message):

@@ -105,7 +105,7 @@ class GroupedQueryAttention(Attention):
         else:
             qkv = project_together(x, self.q_proj, self.k_proj, self.v_proj)
         qkv = qkv.unflatten(-1, (-1, self.head_size))
-        q, k, v = self._norm_and_rope(qkv, context.rope[self.rotary])
+        q, k, v = self._norm_and_rope(qkv, context.rope_tables(self.rotary))
         if self.value_norm_eps is not None:
             v = rms_norm_without_weight(v, self.value_norm_eps, self.kernels.norm)
         return q, k, v

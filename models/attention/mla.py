@@ -62,4 +62,4 @@ class LatentAttention(Attention):
     def _apply_rope(self, x: Tensor, context: PassContext) -> Tensor:
         if self.interleaved:  # q and k are reordered the same way, so their dot product holds
             x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
-        return apply_rope(x, *context.rope[self.rotary], self.kernels.rope)
+        return apply_rope(x, *context.rope_tables(self.rotary), self.kernels.rope)

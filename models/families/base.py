@@ -76,6 +76,8 @@ class Family(ABC):
     names: ClassVar[TensorNames] = TensorNames()
     has_router_bias: ClassVar[bool] = False
     """Whether its checkpoints always hold a router bias."""
+    forces_tokenizer_class: ClassVar[bool] = False
+    """Whether `AutoTokenizer` takes the family's tokenizer class, whatever the files declare."""
     vllm_native: ClassVar[bool] = False
     """Whether vLLM has model code for it. vLLM runs the other families through transformers."""
     vllm_ties_head: ClassVar[bool] = True
@@ -254,6 +256,13 @@ class Family(ABC):
         # vLLM uses its fused experts even for the families that it runs through transformers.
         if model.moe_layers and model.moe.activation != "silu":
             yield f"model.moe.activation={model.moe.activation} (vLLM's experts use silu)"
+
+    def as_served(self, model: ModelConfig) -> ModelConfig:
+        """Undo the settings that vLLM gets wrong for the published model too.
+
+        A model that was loaded from this family is served as its original is, and is not refused.
+        """
+        return model
 
     def convert_for_vllm(self, model: ModelConfig) -> Conversion:
         """Return a form of `model` that vLLM and transformers both compute correctly."""

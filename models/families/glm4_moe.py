@@ -93,9 +93,12 @@ class Glm4MoeLite(DeepseekV3):
         if model.norm_eps == self.defaults["rms_norm_eps"]:
             yield "vLLM uses rms_norm_eps in MLA's inner norms, as it does for the published model."
 
+    def as_served(self, model: ModelConfig) -> ModelConfig:
+        if model.norm_eps == self.defaults["rms_norm_eps"]:
+            return replace(model, norm_eps=deepseek_v3.LATENT_NORM_EPS)
+        return model
+
     def vllm_errors(self, model: ModelConfig) -> Iterator[str]:
-        if model.norm_eps == self.defaults["rms_norm_eps"]:  # it is served as the original is
-            model = replace(model, norm_eps=deepseek_v3.LATENT_NORM_EPS)
         yield from super().vllm_errors(model)
         if max(model.mlp_layers, default=-1) > min(model.moe_layers, default=model.num_layers):
             yield f"model.moe.dense_layers={model.mlp_layers} (vLLM takes only the first layers)"

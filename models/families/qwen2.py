@@ -26,6 +26,7 @@ class Qwen2(Family):
     architecture = "Qwen2ForCausalLM"
     defaults: ClassVar[Keys] = QWEN_DEFAULTS | {"num_key_value_heads": 32}
     layer_types = QWEN_LAYER_TYPES
+    forces_tokenizer_class = True
 
     def read_attention(self, hf: HFConfig) -> Keys:
         hf.accept("attention_bias")  # some configs repeat what the family always has

@@ -19,6 +19,7 @@ class Qwen35(QwenHybrid):
     architecture = "Qwen3_5ForCausalLM"
     wrapper = Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration")
     defaults: ClassVar[Keys] = HYBRID_DEFAULTS | {"num_key_value_heads": 4}
+    forces_tokenizer_class = True
     names = replace(QwenHybrid.names, mtp=MTP_NAMES._replace(config_key="mtp_num_hidden_layers"))
     fused_projections: ClassVar = {
         "in_proj_qkv": ("q", "k", "v"),

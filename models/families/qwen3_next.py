@@ -73,6 +73,8 @@ class QwenHybrid(Family):
         interval, layers = hf["full_attention_interval"], range(1, hf["num_hidden_layers"] + 1)
         types = hf.get("layer_types") or [self.layer_types[n % interval == 0] for n in layers]
         mixers = shortest_pattern([_MIXERS[kind] for kind in types])
+        if "delta_net" in mixers:  # transformers uses it after the convolution too
+            hf.require("hidden_act", "silu", "swish")
         sizes = {f"delta_net.{ours}": hf[theirs] for ours, theirs in _DELTA_NET_KEYS.items()}
         return {
             "token_mixers": mixers,

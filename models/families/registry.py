@@ -127,16 +127,20 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
         is_other, mtp_layers = family.model_type != preferred, family.exported_mtp_layers(model)
         return lacks_experts, len(mismatches[family]), is_other, -len(mtp_layers), is_other_kind
 
+    def vllm_errors(family: Family) -> list[str]:
+        is_source = family.model_type == preferred
+        return list(family.vllm_errors(family.as_served(model) if is_source else model))
+
     nearest = sorted(mismatches, key=distance)
     fitting = [family for family in nearest if not mismatches[family]]
     for family in fitting:
-        if not (for_vllm and any(family.vllm_errors(model))):
+        if not (for_vllm and vllm_errors(family)):
             return family
 
     if fitting:
         lines = [
             f"vLLM would load this model as {fitting[0].model_type}, and compute it wrongly:",
-            *(f"  {setting}" for setting in fitting[0].vllm_errors(model)),
+            *(f"  {setting}" for setting in vllm_errors(fitting[0])),
             "transformers computes it correctly. To export for that alone, add "
             "--transformers-only.",
         ]
@@ -189,7 +193,9 @@ def _logit_settings(model: ModelConfig, family: Family) -> Keys:
         "attention_scale": model.attention_scale,
         **{key: operator.attrgetter(key)(model) for key in _RARE_SETTINGS},
     }
-    if not model.latent.kv_rank:
+    if model.latent.kv_rank:
+        settings["latent.interleaved"] = model.latent.interleaved
+    else:
         settings["rope.fraction"] = model.rotary_dim / model.head_size
     if model.attention_scale == model.head_size**-0.5 and not model.full_attention.head_dim:
         settings["attention_scale"] = None

@@ -86,6 +86,8 @@ def export(
     files = saved_tokenizer_files(checkpoint)
     if hub.TEMPLATE in files:  # tools differ in where they look first, so leave only one place
         files = with_chat_templates(files, chat_templates(files))
+    if family.forces_tokenizer_class:
+        files = _with_pinned_tokenizer_class(files, is_source_family=family is origin)
     notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
     notes += _vllm_notes(family, model, config) if for_vllm else []
     notes += family.export_notes(model)
@@ -103,7 +105,7 @@ def export(
     if source_path and untrained.RECORD not in source:
         raise UserError("--source has no effect: this checkpoint needs no pretrained tensors.")
     if untrained.RECORD in source and not trained_only:
-        if family is origin:
+        if family is origin and not conversion.row_orders:
             stored, folder = untrained.open_untrained(source, source_path)
             carried = _carried_tensors(source, stored, main_dtype, converts=dtype is not None)
             files |= hub.read_files(KEY, folder, hub.PROCESSOR_FILES)
@@ -112,6 +114,8 @@ def export(
                 "The pretrained model's untrained tensors do not fit it, and are left out."
             )
     if any(untrained.is_mtp_tensor(name, source_config) for name in carried):
+        # The source says how many there are. If it is silent, servers assume one.
+        config = {key: value for key, value in config.items() if not _MTP_KEY.search(key)}
         config |= {key: value for key, value in source_text.items() if _MTP_KEY.search(key)}
 
     layout = source.get("layout", []) if family is origin and family.wrapper else []
@@ -125,6 +129,7 @@ def export(
         for name, shape in family.placeholder_tensors(model, layout).items()
     }
     tensors |= plan_tensors(checkpoint.model_shapes, dtypes, family, conversion, layout)
+    carried = {name: tensor for name, tensor in carried.items() if name not in tensors}
     tensors |= _with_grown_copies(carried, tensors, family, model)
     shards = plan_shards(tensors, shard_bytes)
     total_bytes = sum(tensor.bytes for tensor in tensors.values())
@@ -137,6 +142,27 @@ def export(
         files[name] = json.dumps(document, indent=2, sort_keys=True).encode()
     _write_folder(out, files, shards, CheckpointSource(checkpoint))
     return ExportSummary(architecture, main_dtype, len(shards), total_bytes, notes)
+
+
+def _with_pinned_tokenizer_class(
+    files: dict[str, bytes], *, is_source_family: bool
+) -> dict[str, bytes]:
+    """Keep `AutoTokenizer` from putting Qwen's pre-tokenizer in place of another tokenizer's.
+
+    It honours the declared class only if there is an `auto_map`. The file that this names runs
+    only with `trust_remote_code=True`.
+    """
+    settings = json.loads(files.get(hub.TOKENIZER_CONFIG, b"{}"))
+    is_qwens = is_source_family and str(settings.get("tokenizer_class")).startswith("Qwen")
+    if is_qwens or hub.TOKENIZER not in files:
+        return files
+    name = "PreTrainedTokenizerFast"  # it takes tokenizer.json as it is
+    auto_map = {"AutoTokenizer": [None, f"tokenization_plain.{name}"]}
+    settings |= {"tokenizer_class": name, "auto_map": auto_map}
+    return files | {
+        hub.TOKENIZER_CONFIG: json.dumps(settings, indent=2).encode(),
+        "tokenization_plain.py": f"from transformers import {name}\n".encode(),
+    }
 
 
 def _vllm_notes(family: Family, model: ModelConfig, config: dict[str, Any]) -> Iterator[str]:

@@ -56,8 +56,8 @@ class HuggingFaceSource:
         # An MTP layer that the user has turned on, and the model lacks, starts anew. So does a
         # router bias that the family lacks, from zero.
         loaded = [n for n in self._family.exported_mtp_layers(model) if self._has_layer(n)]
-        self._new_mtp_layers = [n for n in model.mtp_layers if n not in loaded]
-        new = tuple(f"{module}.{n}." for n in self._new_mtp_layers for module in ("layers", "mtp"))
+        self.new_mtp_layers = [n for n in model.mtp_layers if n not in loaded]
+        new = tuple(f"{module}.{n}." for n in self.new_mtp_layers for module in ("layers", "mtp"))
         self.shapes = {
             name: shape
             for name, shape in saved_shapes(meta_model(model.without_custom_code())).items()
@@ -74,20 +74,16 @@ class HuggingFaceSource:
             raise UserError("\n  ".join([heading, *mismatches]))
         self._files.close()
 
-    @property
-    def notes(self) -> list[str]:
-        """Remarks on what was loaded, for the run's summary."""
-        notes = []
+    def notes(self, *, upcycled: bool) -> Iterator[str]:
+        """Yield remarks on the untrained tensors, for the run's summary."""
+        fate = "leaves {} out" if upcycled else "carries {} over"
         if any(untrained.is_encoder_tensor(name, self._config) for name in self._untrained):
-            notes.append("only the text model is trained; an export carries the encoders over")
+            yield f"only the text model is trained; an export {fate.format('the encoders')}"
         if any(untrained.is_mtp_tensor(name, self._config) for name in self._untrained):
-            notes.append(
+            yield (
                 "the pretrained model's multi-token prediction layers are not trained; an export "
-                "carries them over"
+                f"{fate.format('them')}"
             )
-        if self._new_mtp_layers:
-            notes.append(f"{len(self._new_mtp_layers)} of model.mtp's layers start anew")
-        return notes
 
     @waiting_for_disk
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:

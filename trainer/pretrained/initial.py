@@ -23,6 +23,7 @@ from meshmoe.trainer.pretrained.added_tokens import (
     with_stored_vocabulary,
 )
 from meshmoe.trainer.pretrained.huggingface import KEY, HuggingFaceSource
+from meshmoe.trainer.pretrained.saved import model_config
 from meshmoe.trainer.pretrained.source import CheckpointSource, WeightSource, saved_shapes
 from meshmoe.trainer.pretrained.upcycle import UpcycledSource, dense_config, upcycling_notes
 
@@ -65,16 +66,20 @@ def initial_weights(
     if checkpoint is not None and not resumes:
         source, old_tokenizer = CheckpointSource(checkpoint), inherited
         upcycles = model.upcycle and is_dense(checkpoint)
+        new_mtp_layers = max(0, model.mtp.num_layers - model_config(checkpoint).mtp.num_layers)
     elif checkpoint is None and model.path is not None:
         source = pretrained = _open_pretrained(model, compare_tied_head)
         files |= pretrained.assets()
         old_tokenizer, upcycles = tokenizer_files(model.path, KEY, model.revision), model.upcycle
-        notes += pretrained.notes
+        new_mtp_layers = len(pretrained.new_mtp_layers)
+        notes += pretrained.notes(upcycled=upcycles)
         if config.data.tokenizer == BYTES:
             notes.append("text is read as bytes, and not with a tokenizer of the model's")
     else:
         return InitialWeights(None, files)
 
+    if new_mtp_layers:
+        notes.append(f"{new_mtp_layers} of model.mtp's layers start anew")
     assert model.vocab_size is not None
     resized = ResizedSource(source, model.vocab_size, added_token_ids(old_tokenizer, files))
     if resized.num_new_rows:
@@ -83,7 +88,7 @@ def initial_weights(
     if upcycles:
         source = UpcycledSource(source, model, config.seed)
         notes += upcycling_notes(model)
-    if isinstance(source, CheckpointSource):
+    if isinstance(source, CheckpointSource) and not new_mtp_layers:
         return InitialWeights(None, files, notes)
     return InitialWeights(source, files, [*notes, *_check_custom_modules(model, source)])
 

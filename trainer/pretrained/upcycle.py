@@ -65,6 +65,8 @@ def upcycling_notes(model: ModelConfig) -> Iterator[str]:
         needed.append("model.moe.router.renormalize=true")
     if moe.router.scale != 1:
         needed.append("model.moe.router.scale=1")
+    if moe.router.sparsemixer:
+        needed.append("model.moe.router.sparsemixer=false")
     if needed:
         yield f"it would start at the dense model's loss only with {' and '.join(needed)}"
 

@@ -32,6 +32,7 @@ from meshmoe.trainer.metrics.folder import require_usable
 from meshmoe.trainer.parallel.world import broadcast_object
 from meshmoe.trainer.pretrained.added_tokens import with_stored_vocabulary
 from meshmoe.trainer.pretrained.initial import is_dense
+from meshmoe.trainer.pretrained.saved import model_config
 from meshmoe.trainer.pretrained.source import saved_shapes
 from meshmoe.trainer.pretrained.upcycle import dense_config
 
@@ -198,7 +199,8 @@ def _require_same_tokenizer(corpus: Corpus, checkpoint: Checkpoint) -> None:
 
 def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, diff: ConfigDiff) -> None:
     model = job.config.model
-    if origin == "checkpoint.init_from":  # which may upcycle the model, and add tokens
+    if origin == "checkpoint.init_from":  # which may upcycle, add tokens, and add or drop MTP
+        model = replace(model, mtp=model_config(checkpoint).mtp)
         if model.upcycle and is_dense(checkpoint):
             model = dense_config(model)
         model = with_stored_vocabulary(model, checkpoint.state.config["model"]["vocab_size"])

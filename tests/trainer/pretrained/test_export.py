@@ -46,6 +46,25 @@ def test_a_model_from_scratch_exports_as_the_family_that_fits(family, overrides)
     assert_same_logits("out", "out")
 
 
+def test_a_tokenizer_that_is_not_qwens_survives_an_export_as_qwen2():
+    inner, text = tokenizers.ByteLevelBPETokenizer(), "In 2024,\n\n  2024 people"
+    inner.train_from_iterator([text] * 4, 280, show_progress=False)
+    Path("bpe").mkdir()
+    inner.save("bpe/tokenizer.json")
+    qwen2 = f"model.moe.num_experts=0 {NO_QK_NORM} model.attention_bias=qkv"
+    trained("run", *SMALL, qwen2, "data.tokenizer=bpe model.vocab_size=280 train.steps=1")
+    assert config_of(exported("run"))["model_type"] == "qwen2"
+    loaded = transformers.AutoTokenizer.from_pretrained("out")
+    assert loaded.encode(text) == inner.encode(text).ids
+
+
+def test_deepseek_v2_is_not_chosen_for_rope_that_is_not_interleaved(capsys):
+    settings = "model.latent.interleaved=false model.moe.router.renormalize=false train.steps=1"
+    trained("run", *SMALL, MLA, settings)
+    assert meshmoe("checkpoint export run out --transformers-only") == 1
+    assert "No Hugging Face family computes" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_default_dtype_is_the_runs_and_bytes_get_a_tokenizer(capsys):
     trained("run", "train.steps=20 optimizer.lr=0.01")

@@ -177,6 +177,26 @@ def test_a_new_layer_learns_and_is_exported_only_where_it_has_a_place(capsys):
         torch.testing.assert_close(ours, load(out)(some_tokens()).logits, atol=1e-5, rtol=0)
 
 
+def test_carried_layers_are_not_declared_absent_where_the_source_has_no_count():
+    store("source", stored(save("qwen3_next", attention_bias=False)) | {"mtp.fc.weight": torch.randn(32, 64)})
+    trained("run", "model.path=source", UNCHANGED)
+    assert "mtp.fc.weight" in stored(exported("run"))
+    assert "num_nextn_predict_layers" not in config_of("out")
+
+
+def test_init_from_adds_a_layer_that_the_export_keeps_and_drops_it_again():
+    save_with_mtp("glm4_moe")
+    trained("plain", "model.path=source", UNCHANGED)
+    rows = trained("added", "model.path=source checkpoint.init_from=plain", MTP, UNCHANGED)
+    assert "mtp_loss" in rows[0]
+    name = "model.layers.2.eh_proj.weight"
+    ours = api.load_model("added").state_dict()["mtp.2.input.proj.weight"]
+    assert torch.equal(stored(exported("added"))[name].float(), ours)
+    assert not torch.equal(ours, stored("source")[name])
+    dropped = trained("dropped", "model.path=source checkpoint.init_from=added", UNCHANGED)
+    assert "mtp_loss" not in dropped[0] and dropped[0]["loss"] == rows[0]["loss"]
+
+
 def test_the_next_document_changes_no_bit_of_the_loss():
     save("qwen3_5_moe_text")
     config = job_for("source", "model.mtp.num_layers=2 router=balanced").config

@@ -176,9 +176,10 @@ def _stage_flows(setting: Setting, stage: StageShape, skipped_reductions: int) -
     flows = [*_unit_flows(setting, setting.root(stage), skipped_reductions=skipped_reductions)]
     sends = setting.micro_batches * stage.remote_neighbours
     flows.append(Flow("pipeline", "send", sends, setting.hidden_bytes))
-    if stage.first:
+    mtp_layers = setting.model.mtp.num_layers if stage.last else 0  # each runs both ends again
+    for _ in range(stage.first + mtp_layers):
         flows += _embedding_flows(setting)
-    if stage.last:
+    for _ in range(stage.last + mtp_layers):
         flows += _head_flows(setting)
     plan = setting.choice.stages
     ends_are_apart = plan.rank_of(0) != plan.rank_of(len(plan.layer_counts) - 1)
