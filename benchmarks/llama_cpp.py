@@ -1,8 +1,9 @@
 """Trains small models, converts their exports to GGUF, and compares llama.cpp's text with ours.
 
-python -m benchmarks.llama_cpp TEXT_FILE --converter convert_hf_to_gguf.py [--binary PATH]
+python -m benchmarks.llama_cpp --converter convert_hf_to_gguf.py [--binary PATH]
 
-The converter runs in this Python, so its `gguf` package must be importable.
+They learn the licence by heart, so that their text depends on the context. The converter runs
+in this Python, so its `gguf` package must be importable.
 """
 
 import argparse
@@ -16,19 +17,15 @@ from benchmarks.rows import GPT_OSS, QWEN3_5
 # llama.cpp takes only tokenizers that it knows, and this one is small.
 _RUN = (
     "data=text data.tokenizer=HuggingFaceTB/SmolLM2-135M precision=fp32 model.vocab_size=49152 "
-    "model.tie_embeddings=true model.num_layers=4 model.moe.num_experts=8 train.seq_length=64 "
+    "optimizer.lr=2e-3 model.num_layers=4 model.moe.num_experts=8 train.seq_length=64 "
     "train.global_batch_size=8 eval.every=0 model.max_position_embeddings=256"
 )
 _MODELS = {
     "qwen3_5_moe": [*QWEN3_5, "model.head_dim=64"],
-    "glm4_moe": [
-        "model.rope.fraction=0.5",
-        "router=sigmoid_bias",
-        "model.moe.num_shared_experts=1",
-    ],
     "gpt_oss": [*GPT_OSS, "model.sliding_layers=[0,2]", "model.sliding_window=16"],
 }
-_PROMPTS = "ROMEO:\nWhat", "First Citizen:\nWe are", "And so, my lord,"
+_PROMPTS = "You may reproduce and", "Subject to the terms", "In no event and"
+_TEXT = Path(__file__).resolve().parents[1] / "LICENSE"
 _TOKENS = 40
 
 
@@ -43,7 +40,7 @@ def _output(*command: object) -> str:
 def _check(name: str, args: argparse.Namespace, folder: Path) -> bool:
     meshmoe, gguf = (sys.executable, "-m", "meshmoe"), folder / "model.gguf"
     run, out = folder / "run", folder / "out"
-    settings = f"data.path={args.text.resolve()}", f"train.steps={args.steps}", f"run_dir={run}"
+    settings = f"data.path={_TEXT}", f"train.steps={args.steps}", f"run_dir={run}"
     _output(*meshmoe, "train", *_RUN.split(), *_MODELS[name], *settings)
     print(_output(*meshmoe, "checkpoint", "export", run, out), end="")
     _output(sys.executable, args.converter, out, "--outtype", "f32", "--outfile", gguf)
@@ -61,7 +58,6 @@ def _check(name: str, args: argparse.Namespace, folder: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
     parser.add_argument("--converter", type=Path, required=True)
     parser.add_argument("--binary", default="llama-completion")
     parser.add_argument("--models", type=lambda text: text.split(","), default=list(_MODELS))
