@@ -21,8 +21,8 @@ from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.micro_batch import make_context
 from meshmoe.trainer.engine.ranks import run_on_ranks
-from meshmoe.trainer.engine.step import make_context
 from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.run.preflight import prepare_job
 

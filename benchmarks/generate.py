@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 import transformers
 
-from meshmoe.trainer.cli.stored_model import open_model
 from meshmoe.trainer.data.tokenizer import Tokenizer
 from meshmoe.trainer.engine.generate import generate
+from meshmoe.trainer.pretrained.stored import open_model
 
 _PROMPT = "The history of the printing press begins"
 

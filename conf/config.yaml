@@ -9,6 +9,8 @@ defaults:
   - ep_plan: alltoall
   - recompute_plan: none
   - data: stdlib
+  - lora: none
+  - objective: lm
   - optimizer: adamw
   - schedule: cosine
   - logger: console

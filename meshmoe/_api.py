@@ -27,7 +27,7 @@ def load_model(path: str | Path, device: str = "cpu", *, trust: Collection[str] 
     """
     import torch
 
-    from meshmoe.trainer.cli.stored_model import open_model
+    from meshmoe.trainer.pretrained.stored import open_model
 
     names, how = [trust] if isinstance(trust, str) else trust, "in the argument `trust`"
     return open_model(path).load(torch.device(device), torch.float32, names, how)

@@ -71,16 +71,24 @@ def custom_tensors(config: ModelConfig, span: Span, seed: int) -> Iterator[tuple
 
 @torch.no_grad()
 def unsharded_model(
-    config: ModelConfig, device: torch.device, seed: int | None, dtype: torch.dtype = torch.float32
+    config: ModelConfig,
+    device: torch.device,
+    seed: int | None,
+    dtype: torch.dtype = torch.float32,
+    adapt: Callable[[Decoder], None] | None = None,
 ) -> Decoder:
     """Build the full model on one device. With no seed, the caller must fill our parameters.
 
-    As in training, routers and buffers stay in fp32 whatever the `dtype`.
+    As in training, routers and buffers stay in fp32 whatever the `dtype`. `adapt` changes the meta
+    model first.
     """
     model = meta_model(config)
+    if adapt is not None:
+        adapt(model)
     in_fp32 = {weight for router in model.routers().values() for weight in router.parameters()}
     for weight in set(model.parameters()) - in_fp32:
-        weight.data = weight.data.to(dtype)
+        if weight.dtype == torch.float32:
+            weight.data = weight.data.to(dtype)
     model.to_empty(device=device)
     initialise_buffers(model)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())

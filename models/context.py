@@ -11,6 +11,7 @@ from meshmoe.models.attention.mixer import Documents, KVCache
 
 if TYPE_CHECKING:
     from meshmoe.models.attention.rope import RopeTables
+    from meshmoe.models.layers.head import LossFunction
     from meshmoe.models.mtp import MtpTargets
 
 
@@ -50,6 +51,7 @@ class PassContext:
         forced_choices: Mapping[int, Tensor] | None = None,
         mtp_targets: "MtpTargets | None" = None,
         mtp_loss_scale: Tensor | float = 0.0,
+        loss: "LossFunction | None" = None,
     ) -> None:
         self.positions = positions  # [B or 1, S]: where the local tokens lie in the full sequence
         self.token_mask = token_mask  # [B, S], false on padding
@@ -66,6 +68,8 @@ class PassContext:
         self.mtp_targets = mtp_targets  # without them, the MTP layers do not run
         self.mtp_loss_scale = mtp_loss_scale  # the weight of one MTP label's loss
         self.mtp_loss: Tensor | None = None  # the last stage reports its sum here
+        self.loss = loss  # what the head computes from its labels. None: the cross-entropy.
+        self.metrics: dict[str, Tensor] = {}  # the sums that such a function reports
         # The decoder sets these, once: the tables of the first and last of `ModelConfig.rotaries`.
         self.rope: RopeTables | None = None
         self.full_attention_rope: RopeTables | None = None

@@ -3,8 +3,7 @@
 Modules are registered in the order in which they run, because FSDP's prefetching relies on it.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -104,7 +103,7 @@ class Decoder(Module):
         if self.norm is None:
             return x
         with record_function("head"):
-            out = self._run_head(x := self.norm(x), labels)
+            out = self._run_head(x := self.norm(x), labels, context.loss)
         if context.mtp_targets is None:
             return out
         return attach_loss(out, self._mtp_loss(x, context) * context.mtp_loss_scale)
@@ -122,11 +121,13 @@ class Decoder(Module):
         x, scale = self.embed(tokens).to(context.dtype), self.config.embedding_scale
         return x if scale == 1 else x * scale
 
-    def _run_head(self, x: Tensor, labels: Tensor | None) -> Tensor:
+    def _run_head(
+        self, x: Tensor, labels: Tensor | None, loss: LossFunction | None = None
+    ) -> Tensor:
         if self.head is None:
             return x
         embedding = self.embed.weight if self.embed and self.config.tie_embeddings else None
-        return self.head(x, labels, embedding)
+        return self.head(x, labels, embedding, *([] if loss is None else [loss]))
 
     def _mtp_loss(self, x: Tensor, context: PassContext) -> Tensor:
         """Run the MTP layers on the final norm's output. Report and return their summed loss."""
@@ -152,10 +153,9 @@ class Decoder(Module):
 
     def next_token_logits(self, tokens: Tensor, kv_cache: KVCache | None = None) -> Tensor:
         """Return the `logits` of the last position, without computing the others: -> [B, V]."""
-        if not self._has_standard_ends():
+        if not self.has_standard_ends():
             return self.logits(tokens, kv_cache)[:, -1]
-        with self._head_computing(lambda output, hidden, _: output.logits(hidden[:, -1])):
-            return self._infer(tokens, kv_cache, tokens)
+        return self._infer(tokens, kv_cache, tokens, lambda head, x, _: head.logits(x[:, -1]))
 
     def log_probs(self, tokens: Tensor) -> Tensor:
         """Return the log-probability of each token after the first: [B, S] -> [B, S - 1].
@@ -163,26 +163,21 @@ class Decoder(Module):
         Unless a subclass has its own ends, it never holds a [B, S, V] tensor.
         """
         inputs, labels = tokens[:, :-1], tokens[:, 1:]
-        if not self._has_standard_ends():
+        if not self.has_standard_ends():
             return self.logits(inputs).log_softmax(-1).gather(2, labels[..., None])[..., 0]
-        with self._head_computing(OutputLayer.log_probs):
-            return self._infer(inputs, None, labels)
+        return self._infer(inputs, None, labels, OutputLayer.log_probs)
 
-    def _has_standard_ends(self) -> bool:
-        """A subclass's `forward` may alter the logits."""
+    def has_standard_ends(self) -> bool:
+        """Return whether the head honours `context.loss`, which a subclass may not."""
         return self.standard_head() is not None and type(self).forward is Decoder.forward
 
-    @contextlib.contextmanager
-    def _head_computing(self, function: LossFunction) -> Iterator[None]:
-        head = self.standard_head()
-        assert head is not None
-        loss, head.loss = head.loss, function
-        try:
-            yield
-        finally:
-            head.loss = loss
-
-    def _infer(self, tokens: Tensor, kv_cache: KVCache | None, labels: Tensor | None) -> Tensor:
+    def _infer(
+        self,
+        tokens: Tensor,
+        kv_cache: KVCache | None,
+        labels: Tensor | None,
+        loss: LossFunction | None = None,
+    ) -> Tensor:
         start = 0 if kv_cache is None else kv_cache.length
         if start and tokens.shape[1] != 1:
             raise ValueError("after the prompt, a KV cache takes one token at a time")
@@ -193,6 +188,7 @@ class Decoder(Module):
             seq_length=start + tokens.shape[1],
             kv_cache=kv_cache,
             dtype=next(self.parameters()).dtype,
+            loss=loss,
         )
         out = self(tokens, context, labels)
         if kv_cache is not None:

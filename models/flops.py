@@ -58,8 +58,11 @@ def _mixer_flops(config: ModelConfig, seq_length: int, layer: int) -> int:
     return _FLOPS_PER_WEIGHT * (rows * config.hidden_size + state_passes * state)
 
 
-def flops_per_token(config: ModelConfig, seq_length: int) -> int:
-    """Count one token's FLOPs in all matmuls, forward and backward."""
+def flops_per_token(config: ModelConfig, seq_length: int, *, wgrads: bool = True) -> int:
+    """Count one token's FLOPs in all matmuls, forward and backward, or without the `wgrads`."""
+    if not wgrads:  # attention's core has no weights, so it keeps its full backward pass
+        cores = sum(attention_core_flops(config, seq_length, n) for n in config.attention_layers)
+        return (flops_per_token(config, seq_length) - cores) * 2 // 3 + cores
     assert config.vocab_size is not None
     rows = len(config.mlp_layers) * _mlp_matrices(config) * config.dense_width + config.vocab_size
     rows += config.mtp.num_layers * (2 * config.hidden_size + config.vocab_size)

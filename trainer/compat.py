@@ -32,6 +32,15 @@ def require_supported_torch() -> None:
         raise UserError(f"meshmoe needs torch {oldest} or later, and found {torch.__version__}.")
 
 
+def require_fsdp_for_bytes() -> None:
+    """Raise a `UserError` if FSDP cannot shard a uint8 parameter. In torch 2.11 it cannot."""
+    if Version(torch.__version__).release < (2, 13):
+        raise UserError(
+            f"lora.base_dtype=nf4 under FSDP needs torch 2.13, and found {torch.__version__}. "
+            "Upgrade it, or use one rank."
+        )
+
+
 def has_native_bf16(device_type: str) -> bool:
     """Return whether the hardware computes in bf16. Emulation is many times slower than fp32."""
     if device_type == "cpu":

@@ -78,6 +78,10 @@ class Family(ABC):
     """Whether its checkpoints always hold a router bias."""
     forces_tokenizer_class: ClassVar[bool] = False
     """Whether `AutoTokenizer` takes the family's tokenizer class, whatever the files declare."""
+    stacks_adapters: ClassVar[bool] = False
+    """Whether an exported adapter has the experts stacked, and not one by one."""
+    vllm_stacks_adapters: ClassVar[bool] = False
+    """Whether that is the form that vLLM expects."""
     vllm_native: ClassVar[bool] = False
     """Whether vLLM has model code for it. vLLM runs the other families through transformers."""
     vllm_ties_head: ClassVar[bool] = True

@@ -30,6 +30,7 @@ _LARGE_MODELS = "It reads the models without this, such as Gemma 4 26B-A4B and 3
 class Gemma4(MoEFamily):
     model_type = "gemma4_text"
     architecture = "Gemma4ForCausalLM"
+    stacks_adapters = vllm_stacks_adapters = True
     wrapper = Wrapper("gemma4", "Gemma4ForConditionalGeneration")
     defaults: ClassVar[Keys] = {
         "max_position_embeddings": 131072,

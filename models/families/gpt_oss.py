@@ -34,6 +34,7 @@ _YARN = {
 class GptOss(MoEFamily):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"
+    stacks_adapters = vllm_stacks_adapters = True
     defaults: ClassVar[Keys] = {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,

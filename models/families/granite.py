@@ -40,6 +40,7 @@ class Granite(Family):
 class GraniteMoe(Granite, MoEFamily):
     model_type = "granitemoe"
     architecture = "GraniteMoeForCausalLM"
+    stacks_adapters = True  # PEFT reads no other form
     defaults: ClassVar[Keys] = Granite.defaults | {
         "num_experts_per_tok": 2,
         "router_aux_loss_coef": 0.001,
@@ -47,6 +48,7 @@ class GraniteMoe(Granite, MoEFamily):
     experts_key = "num_local_experts"
     names = TensorNames(
         moe_module="block_sparse_moe",
+        loaded_moe_module="block_sparse_moe",
         expert_matrices=(),
         stacked=(("{moe}.input_linear.weight", "{moe}.output_linear.weight"), *TensorNames.stacked),
         renamed={"moe.router.": ("{moe}.router.layer.", "{moe}.router.")},

@@ -37,6 +37,7 @@ _UNUSED = (
 class NemotronH(MoEFamily):
     model_type = "nemotron_h"
     architecture = "NemotronHForCausalLM"
+    stacks_adapters = True  # PEFT reads no other form
     defaults: ClassVar[Keys] = {
         "max_position_embeddings": 4096,
         "num_key_value_heads": 8,

@@ -16,6 +16,7 @@ _FACTORS = "short_factor", "long_factor"
 class Phimoe(Mixtral):
     model_type = "phimoe"
     architecture = "PhiMoEForCausalLM"  # as on the hub. vLLM and llama.cpp know no other spelling.
+    stacks_adapters = True  # PEFT reads no other form
     aliases = ("PhimoeForCausalLM",)
     vllm_ties_head = False
     defaults: ClassVar[Keys] = Mixtral.defaults | {"router_jitter_noise": 0.01}

@@ -33,6 +33,7 @@ class Qwen35(QwenHybrid):
 class Qwen35Moe(Qwen35, MoEFamily):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
+    stacks_adapters = vllm_stacks_adapters = True
     wrapper = Wrapper("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration")
     defaults: ClassVar[Keys] = HYBRID_DEFAULTS | {
         "num_experts_per_tok": 8,

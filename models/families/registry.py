@@ -71,6 +71,10 @@ _MISSING = {
     **dict.fromkeys(("hy_v4", "hy_v4_vl", "kolibri1_1", "minimax_m3_vl"), _INDEXER),
     **dict.fromkeys(("mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"), _INDEXER),
 }
+_TRAINING_KEYS = (
+    *("router_aux_loss_coef", "aux_loss_alpha", "initializer_range", "pad_token_id"),
+    "max_position_embeddings",
+)
 # Settings that affect the logits, of which most families have only the default.
 _RARE_SETTINGS = (
     *("single_sublayer", "attention_gate", "attention_sinks", "value_norm", "norm", "post_norms"),
@@ -150,6 +154,15 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
             *(f"  {one.model_type}: {', '.join(mismatches[one])}" for one in nearest[:2]),
         ]
     raise ValueError("\n".join(lines))
+
+
+def settings_changed_since(config: Mapping[str, Any], model: ModelConfig) -> list[str]:
+    """Name the settings with which `model` computes other logits than this config.json's model."""
+    family, model = family_of(config), model.without_mtp()
+    original = _with_keys(ModelConfig(), read_config(config, model.ignore_settings))
+    before, now = (family.write_config(one, 1) for one in (original, model))
+    changed = [key for key in now if now[key] != before.get(key) and key not in _TRAINING_KEYS]
+    return changed or _round_trip_mismatches(model, family) or []
 
 
 def _round_trip_mismatches(model: ModelConfig, family: Family) -> list[str] | None:

@@ -69,6 +69,8 @@ class TensorNames:
 
     moe_module: str = "mlp"
     """The module of a layer that holds the router and the experts."""
+    loaded_moe_module: str = "mlp"
+    """The same module's name once transformers has loaded the model."""
     expert_matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     """The names of an expert's gate, up and down projections. Empty: the hub stacks them too."""
     stacked: tuple[tuple[str, str], ...] = (
@@ -115,6 +117,14 @@ class TensorNames:
         """Return the name of the module that holds the text model, without its head."""
         found = (root for root in self.roots if f"{root}.{self.embedding}.weight" in stored)
         return next(found, self.roots[0])
+
+    def root_in_transformers(self, *, wrapped: bool) -> str:
+        """Return that module's name in a loaded model, which may be multimodal."""
+        return "model.language_model" if wrapped else "model"
+
+    def stack_in_transformers(self, layer: str, *, is_w_in: bool) -> str:
+        """Return the name of a layer's stacked `w_in` or `w_out` in a loaded model."""
+        return f"{layer}.{self.stacked[-1][not is_w_in].format(moe=self.loaded_moe_module)}"
 
     def layer(self, number: int, num_layers: int, stored: Collection[str]) -> str:
         """Return the name of a layer's module."""

@@ -31,12 +31,27 @@ class VocabShard(NamedTuple):
     reduce_lse: Callable[[Tensor], Tensor] | None
 
 
+class Teacher(NamedTuple):
+    """What distillation (Hinton et al., 2015) needs to compute a teacher's logits, by chunks.
+
+    The loss is (1 - weight) x the cross-entropy + weight x temperature^2 x KL(teacher || student).
+    """
+
+    hidden: Tensor  # [T, its H]
+    head: Tensor  # [local V, its H], the same shard of the vocabulary as the student's
+    softcap: float | None
+    temperature: float
+    weight: float
+    report: Callable[[Tensor, Tensor], None]  # takes the summed cross-entropy and KL divergence
+
+
 class _Options(NamedTuple):
     """The arguments of the loss that are not tensors."""
 
     shard: VocabShard | None
     kernel: str
     softcap: float | None
+    teacher: Teacher | None
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
@@ -60,6 +75,21 @@ def _log_softmax_(logits: Tensor, shard: VocabShard | None) -> None:
         torch.log_softmax(logits, -1, out=logits)
     else:
         logits -= shard.reduce_lse(logits.logsumexp(-1))[:, None]
+
+
+def _divergence(
+    logits: Tensor, teacher: Teacher, chunk: slice, shard: VocabShard | None
+) -> tuple[Tensor, Tensor]:
+    """Return each token's KL divergence over the local vocabulary, and its gradient times T^2."""
+    dtype, temperature = torch.promote_types(logits.dtype, torch.float32), teacher.temperature
+    targets = soft_cap(teacher.hidden[chunk] @ teacher.head.T, teacher.softcap).to(dtype)
+    targets, student = targets.div_(temperature), logits.to(dtype, copy=True).div_(temperature)
+    _log_softmax_(targets, shard)
+    _log_softmax_(student, shard)
+    real = slice(None if shard is None else shard.rows)  # the padding is -inf in both
+    log_ratios = targets[:, real] - student[:, real]
+    divergence = log_ratios.mul_(targets.exp_()[:, real]).sum(1, keepdim=True)
+    return divergence, student.exp_().sub_(targets).mul_(temperature)
 
 
 def _triton_chunk(
@@ -87,9 +117,12 @@ def _chunked_loss(
     scale: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Return the summed loss and, if `gradients`, those of `scale` times it for x and weight."""
-    (shard, kernel, softcap), full_dtype = options, torch.promote_types(x.dtype, torch.float32)
+    shard, kernel, softcap, teacher = options
+    full_dtype = torch.promote_types(x.dtype, torch.float32)
     total = x.new_zeros((), dtype=torch.float64)
-    size = loss_chunk(on_cpu=takes_cpu_path(x.device))
+    total_divergence = None if teacher is None else total.clone()
+    lean = teacher is not None or not weight.requires_grad
+    size = loss_chunk(on_cpu=takes_cpu_path(x.device), lean=lean)
     logits_buffer = log_probs_buffer = x.new_empty(min(size, len(x)), len(weight))
     if x.dtype != full_dtype and kernel != "triton":
         log_probs_buffer = torch.empty_like(logits_buffer, dtype=full_dtype)
@@ -117,12 +150,18 @@ def _chunked_loss(
             targets = targets - shard.first
             is_local = label_mask & (targets >= 0) & (targets < shard.rows)
         targets = targets * is_local
+        if teacher is not None and total_divergence is not None:
+            divergence, grad_divergence = _divergence(logits, teacher, chunk, shard)
+            total_divergence += divergence.where(label_mask, 0).sum()
         log_probs = log_probs_buffer[: len(rows)].copy_(logits)  # free if the buffers are one
         _log_softmax_(log_probs, shard)
         total -= log_probs.gather(1, targets).where(is_local, 0).sum()
         if not gradients:
             continue
         grad_logits = log_probs.exp_().scatter_add_(1, targets, -is_local.to(full_dtype))
+        if teacher is not None:
+            grad_logits.lerp_(grad_divergence, teacher.weight)
+            del grad_divergence
         if cap_derivative is not None:
             grad_logits.mul_(cap_derivative)
         grad_logits = logits.copy_(grad_logits if scale is None else grad_logits.mul_(scale))
@@ -130,6 +169,9 @@ def _chunked_loss(
         torch.mul(grad_logits @ weight, label_mask, out=grad_x[chunk])
         if weight.requires_grad:
             accumulate_matmul(grad_weight, grad_logits.T, rows * label_mask, first=start == 0)
+    if teacher is not None and total_divergence is not None:
+        teacher.report(total, total_divergence)
+        total = total.lerp(total_divergence * teacher.temperature**2, teacher.weight)
     return (total.to(full_dtype), grad_x, grad_weight) if gradients else (total.to(full_dtype),)
 
 
@@ -175,12 +217,13 @@ def summed_cross_entropy(
     grads_in_forward: bool = True,
     kernel: str = "torch",
     softcap: float | None = None,
+    teacher: Teacher | None = None,
 ) -> Tensor:
     """Sum the cross-entropy of x [T, H] @ weight [V, H].T over the labels [T] that are not ignored.
 
     With a `shard`, the result and the gradient of `x` are partial sums over the tensor ranks.
     """
-    options = _Options(shard, kernel, softcap)
+    options = _Options(shard, kernel, softcap, teacher)
     # Without the loss scale, which only the backward pass knows, fp16 gradients would underflow.
     if grads_in_forward and torch.is_grad_enabled() and x.dtype != torch.float16:
         return _GradientsInForward.apply(x, weight, labels, options)
@@ -211,6 +254,6 @@ def token_log_probs(
         label_logits = logits.gather(1, (labels - first).where(is_local, 0)[:, None])[:, 0]
         return (label_logits - lse).where(is_local, 0)
 
-    size = loss_chunk(on_cpu=takes_cpu_path(x.device))
+    size = loss_chunk(on_cpu=takes_cpu_path(x.device), lean=True)
     chunks = zip(x.split(size), labels.split(size), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from meshmoe.models.kernels import rehearsal
 from meshmoe.models.kernels.cpu.matvec import linear_or_matvec
+from meshmoe.models.kernels.nf4 import Nf4Layout
 from meshmoe.models.kernels.wgrad import DeferredWgrads, WeightGradients
 
 
@@ -31,6 +32,10 @@ class Matmul:
     def weight(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the weight to compute with, differentiably, from the module's parameter."""
         return stored.to(dtype)
+
+    def values(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the result of `weight` as a plain matrix, for a kernel with GEMMs of its own."""
+        return weight
 
     def forward(self, x: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Tensor:
         """Return the output: [..., in] -> [..., out]."""
@@ -61,6 +66,28 @@ class Matmul:
 
 
 STANDARD_MATMUL = Matmul()
+
+
+@dataclass(frozen=True)
+class FrozenMatmul(Matmul):
+    """For a frozen weight that is stored in NF4, or in another dtype than it computes in.
+
+    Each GEMM converts it again, so only the stored form is saved for the backward pass.
+    """
+
+    nf4: Nf4Layout | None = None
+
+    def weight(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        return stored
+
+    def values(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight.to(dtype) if self.nf4 is None else self.nf4.unpack(weight, dtype)
+
+    def forward(self, x: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return Matmul.forward(self, x, self.values(weight, x.dtype), offsets)
+
+    def dgrad(self, grad: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return Matmul.dgrad(self, grad, self.values(weight, grad.dtype), offsets)
 
 
 def _concatenated(weights: Sequence[Tensor]) -> Tensor:

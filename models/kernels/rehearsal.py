@@ -20,6 +20,11 @@ def imitating(device_type: str) -> Iterator[None]:
         _imitated.pop()
 
 
+def is_imitating() -> bool:
+    """Return whether tensors are fake, so that none may be cached."""
+    return bool(_imitated)
+
+
 def takes_cpu_path(device: torch.device) -> bool:
     """Return whether a kernel on `device` should run its CPU implementation."""
     return (_imitated[-1] if _imitated else device.type) == "cpu"

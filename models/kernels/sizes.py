@@ -6,6 +6,11 @@ CPU_ROW_MULTIPLE = 32
 CPU_BLOCK_BYTES = 1 << 19
 
 
-def loss_chunk(*, on_cpu: bool) -> int:
-    """Return the tokens in a chunk of the loss: enough that summing chunks' wgrads costs little."""
-    return 512 if on_cpu else 4096
+def loss_chunk(*, on_cpu: bool, lean: bool = False) -> int:
+    """Return the tokens in a chunk of the loss: enough that summing chunks' wgrads costs little.
+
+    A `lean` chunk is for a frozen head, or for a loss that holds several copies of the logits.
+    """
+    if on_cpu:
+        return 256 if lean else 512
+    return 1024 if lean else 4096

@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.config import KernelsConfig
-from meshmoe.models.kernels.loss import VocabShard, soft_cap, summed_cross_entropy, token_log_probs
+from meshmoe.models.kernels.loss import (
+    Teacher,
+    VocabShard,
+    soft_cap,
+    summed_cross_entropy,
+    token_log_probs,
+)
 from meshmoe.models.kernels.matmul import linear
 from meshmoe.models.layers.module import Module, ParallelStyle
 
@@ -44,6 +50,12 @@ class OutputLayer:
             kernel=self.kernel,
             softcap=self.softcap,
         )
+
+    def distillation(self, hidden: Tensor, labels: Tensor, teacher: Teacher) -> Tensor:
+        """Sum the teacher's mix of the cross-entropy and the KL divergence, over the labels."""
+        flat = hidden.flatten(0, 1), self.weight, labels.flatten(), self.shard
+        options = {"grads_in_forward": self.grads_in_forward, "softcap": self.softcap}
+        return summed_cross_entropy(*flat, **options, teacher=teacher)  # type: ignore[arg-type]
 
     def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Return each label's log-probability [B, S], or 0 where it is ignored."""
@@ -85,7 +97,6 @@ class Head(Module):
         self.vocabulary, self.divisor, self.softcap = vocabulary, divisor, softcap
         self.shard: VocabShard | None = None  # None: its rows are exactly the vocabulary
         self.kernels = KernelsConfig()
-        self.loss: LossFunction = OutputLayer.cross_entropy
         self.grads_in_forward = True  # saves a matmul, but holds a weight gradient until backward
         if not tied:
             self.declare("weight", {"vocabulary": vocabulary, "hidden": hidden})
@@ -106,8 +117,14 @@ class Head(Module):
         elif rows < local_rows:
             self.shard = VocabShard(first, rows, None)
 
-    def forward(self, x: Tensor, labels: Tensor | None, embedding: Tensor | None) -> Tensor:
-        """Return the loss, or without labels the logits. A tied head is given the `embedding`."""
+    def forward(
+        self,
+        x: Tensor,
+        labels: Tensor | None,
+        embedding: Tensor | None,
+        loss: LossFunction = OutputLayer.cross_entropy,
+    ) -> Tensor:
+        """Return the `loss`, or without labels the logits. A tied head is given the `embedding`."""
         weight = (self.weight if embedding is None else embedding).to(x.dtype)
         if self.bias is not None:  # as the weight of a constant input, it needs no other kernel
             bias = F.pad(self.bias.to(x.dtype)[:, None], (0, _ALIGNMENT - 1))
@@ -116,4 +133,4 @@ class Head(Module):
             x = x / self.divisor
         options = self.shard, self.grads_in_forward, self.kernels.loss, self.softcap
         output = OutputLayer(weight, *options)
-        return output.logits(x) if labels is None else self.loss(output, x, labels)
+        return output.logits(x) if labels is None else loss(output, x, labels)

@@ -24,6 +24,8 @@ class Linear(Module):
 
     weight: Tensor
     bias: Tensor | None
+    lora_a: Tensor | None  # [rank, in]: see `meshmoe.models.adapters`
+    lora_b: Tensor | None  # [out, rank]
 
     def __init__(self, *, bias: bool = False, **sizes: int) -> None:
         """`sizes` names the output axis, then the input axis."""
@@ -33,8 +35,10 @@ class Linear(Module):
         if bias:
             output_axis = next(iter(sizes))
             self.declare("bias", {output_axis: sizes[output_axis]}, constant=0.0)
+        self.register_parameter("lora_a", None)
+        self.register_parameter("lora_b", None)
         self.matmul = STANDARD_MATMUL
-        self.bias_scale = 1.0
+        self.bias_scale = self.lora_scale = 1.0
 
     def bind_runtime(self, runtime: "Runtime") -> None:
         # Row-parallel outputs are summed over the ranks, so each adds a fraction of the bias.
@@ -43,7 +47,20 @@ class Linear(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         out = linear(x, self.matmul.weight(self.weight, x.dtype), self.matmul)
+        out = _add_adapters(out, x, (self,))
         return out if self.bias is None else out.add(self.bias.to(x.dtype), alpha=self.bias_scale)
+
+
+def _add_adapters(out: Tensor, x: Tensor, layers: tuple[Linear, ...]) -> Tensor:
+    """Add the LoRA terms to the layers' concatenated outputs, in two GEMMs for all of them."""
+    pairs = [(one.lora_a, one.lora_b) for one in layers]
+    adapters = [(a, b) for a, b in pairs if a is not None and b is not None]
+    if not adapters:
+        return out
+    a = torch.cat([a for a, _ in adapters]).to(x.dtype)
+    b = torch.block_diag(*[b for _, b in adapters]).to(x.dtype)
+    low_rank = x.flatten(0, -2) @ a.T
+    return out.flatten(0, -2).addmm(low_rank, b.T, alpha=layers[0].lora_scale).view(out.shape)
 
 
 def is_column_parallel(module: nn.Module) -> bool:
@@ -60,6 +77,7 @@ def _can_fuse(layers: tuple[Linear, ...]) -> bool:
         runs_only(layer, Linear.forward)
         and layer.matmul is first.matmul
         and (layer.bias is None) == (first.bias is None)
+        and (layer.lora_a is None) == (first.lora_a is None)
         for layer in layers
     )
 
@@ -73,6 +91,6 @@ def project_together(x: Tensor, *layers: Linear) -> Tensor:
         return torch.cat([layer(x).to(x.dtype) for layer in layers], -1)
     matmul = layers[0].matmul
     weights = [matmul.weight(layer.weight, x.dtype) for layer in layers]
-    out = fused_linear(x, *weights, matmul=matmul)
+    out = _add_adapters(fused_linear(x, *weights, matmul=matmul), x, layers)
     biases = [layer.bias for layer in layers if layer.bias is not None]
     return out + torch.cat(biases).to(x.dtype) if biases else out

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from meshmoe.models.kernels.nf4 import Nf4Layout
+
 if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime
 
@@ -62,6 +64,12 @@ class ParameterSpec:
     declared: bool = True  # if not, it is a user's, and starts as its constructor left it
     draw: Draw | None = None
     decays: bool = True  # whether weight decay applies, unless the config exempts it
+    nf4: Nf4Layout | None = None  # how it is packed, if it is frozen in 4 bits
+
+    @property
+    def local_axes(self) -> tuple[str, ...]:
+        """The axes in the order of the parameter's dimensions, which NF4 may have swapped."""
+        return self.axes if self.nf4 is None else self.nf4.swapped(self.axes)
 
     @property
     def is_matrix(self) -> bool:

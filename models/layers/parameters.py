@@ -53,7 +53,7 @@ def initialise_shard(
     if spec.constant is not None:
         local.fill_(spec.constant)
         return
-    if local.numel() == 0 or not spec.declared:
+    if local.numel() == 0 or not spec.declared or spec.nf4:  # packed weights are always loaded
         return
     key = key_for(seed, name)
     indices = [

@@ -8,7 +8,8 @@ from torch.profiler import record_function
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.context import PassContext
-from meshmoe.models.kernels.matmul import STANDARD_MATMUL
+from meshmoe.models.kernels.adapted_experts import ExpertAdapters
+from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul
 from meshmoe.models.layers.feed_forward import FeedForward
 from meshmoe.models.layers.linear import Linear
 from meshmoe.models.layers.module import Module, ParallelStyle, last_summand, runs_only
@@ -98,6 +99,11 @@ class Experts(Module):
     w_in: Tensor  # [E, 2, W, H]: gate, then up. Without a gate, [E, 1, W, H].
     w_out: Tensor  # [E, H, W]
     b_in: Tensor | None  # [E, 1 or 2, W]
+    # Only with LoRA: see `meshmoe.models.adapters`.
+    lora_in_a: Tensor
+    lora_in_b: Tensor
+    lora_out_a: Tensor
+    lora_out_b: Tensor
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -112,6 +118,8 @@ class Experts(Module):
         self.dispatcher: Dispatcher = LocalDispatcher()
         self.backend: Backend = fused
         self.matmul = STANDARD_MATMUL
+        self.out_matmul: Matmul | None = None  # if w_out is stored in another way than w_in
+        self.lora_scale: float | None = None
 
     def bind_runtime(self, runtime: "Runtime") -> None:
         self.dispatcher, self.backend = runtime.make_experts_runner(len(self.w_in))
@@ -123,11 +131,19 @@ class Experts(Module):
         w_in, w_out = (self.matmul.weight(w, tokens.dtype) for w in (self.w_in, self.w_out))
         b_in = None if self.b_in is None else self.b_in.to(tokens.dtype)
         matrices = Matrices(w_in, w_out, self.moe.activation, self.matmul, needs_output(self), b_in)
+        matrices = matrices._replace(out_matmul=self.out_matmul, adapters=self._adapters(tokens))
         # Recompute reuses the first pass's split sizes, so rounding must not change its routing.
         expert_ids = once(lambda: expert_ids)
         dropless = self.moe.capacity_factor is None
         routing = Routing(expert_ids, weights, expert_ids.numel() if dropless else None)
         return self.dispatcher(tokens, routing, matrices, self.backend, shared)
+
+    def _adapters(self, tokens: Tensor) -> ExpertAdapters | None:
+        if self.lora_scale is None:
+            return None
+        weights = self.lora_in_a, self.lora_in_b.flatten(1, 2), self.lora_out_a, self.lora_out_b
+        in_a, in_b, out_a, out_b = (weight.to(tokens.dtype) for weight in weights)
+        return ExpertAdapters(in_a, in_b, out_a, out_b, self.lora_scale)
 
     def last_summand(self) -> nn.Module | None:
         return self if runs_only(self, Experts.forward) else None

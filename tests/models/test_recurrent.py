@@ -12,7 +12,7 @@ from meshmoe.models.kernels.chunked_scan import chunked
 from meshmoe.models.kernels.linear_attention import linear_attention, recurrent
 from meshmoe.models.kernels.short_conv import short_conv
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.engine.micro_batch import make_context
 from meshmoe.trainer.planner.probe.tracer import Timeline
 from tests.helpers import CPU, small_config
 

@@ -11,12 +11,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints
 
-FORMAT = 1
+# Format 2 is written only where an older reader would go wrong: with a base, or with a reference.
+FORMAT, PLAIN_FORMAT = 2, 1
 MANIFEST, STATE, TENSORS = "manifest.json", "state.json", "tensors.json"
 SOURCE = "source.json"  # only in a run that began with a pretrained model
+BASE = "base.json"  # only with LoRA, where the checkpoint holds adapters and no base weights
+TEACHER = "teacher.json"  # only with distillation
 
 # Tensor names.
-MODEL, OPTIMIZER = "model/", "optimizer/"
+MODEL, OPTIMIZER, REFERENCE = "model/", "optimizer/", "reference/"
 ROUTER_BIAS = ".router.bias"  # the suffix of a router's load-balancing bias, which is a buffer
 
 # Keys of `RunState.data`.
@@ -100,9 +103,27 @@ class RunState:
     wandb_id: str
     layout: dict[str, dict[str, int]]
     config: dict[str, Any]
-    format: int = FORMAT
+    format: int = PLAIN_FORMAT
     unseen_fraction: float = 1.0  # the tail of the data on which no step has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """A model that a run reads and does not save, and the checksums that identify it."""
+
+    path: str  # a hub name, or the absolute path of a Hugging Face folder or of a checkpoint
+    revision: str | None  # the commit of a hub name
+    files: dict[str, str]  # the SHA-256 of each file that decides its weights
+
+
+@dataclass(frozen=True)
+class BaseRecord:
+    """base.json: how to make the frozen weights again."""
+
+    source: Pinned | None  # None: they are random
+    upcycled: bool  # the source is dense
+    seed: int  # of the weights that the source lacks, such as an upcycled model's routers
 
 
 def to_json(value: Any, indent: int | None = 1) -> bytes:

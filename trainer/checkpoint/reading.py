@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import (
+    BASE,
     FORMAT,
     MANIFEST,
     MODEL,
@@ -31,6 +32,7 @@ from meshmoe.trainer.errors import UserError
 
 _BLOCK_BYTES = 1 << 22
 _MAX_PROBLEMS_SHOWN = 5
+_KNOWN_FORMATS = range(1, FORMAT + 1)
 
 
 class Damaged(UserError):
@@ -70,6 +72,11 @@ class Checkpoint:
             for name, record in self.tensors.items()
             if name.startswith(MODEL)
         }
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether it holds LoRA adapters, and only a reference to the other weights."""
+        return BASE in self.manifest.files
 
     def read_assets(self) -> dict[str, bytes]:
         """Return the files carried for an export: the tokenizer and a pretrained model's record."""
@@ -117,7 +124,7 @@ def _read_manifest(folder: Path) -> Manifest:
             f"{folder / MANIFEST} says checkpoint format {version}, and this meshmoe reads up to "
             f"format {FORMAT}. Upgrade meshmoe."
         )
-    if version != FORMAT:
+    if version not in _KNOWN_FORMATS:
         raise_if_damaged(folder, [f"{MANIFEST} gives no known format"])
     return read_json(folder, MANIFEST, Manifest)
 
@@ -128,7 +135,7 @@ def _is_flipped_bit(folder: Path, version: int) -> bool:
         repeated = read_json(folder, STATE, dict[str, Any]).get("format")
     except Damaged:
         return False
-    return repeated == FORMAT and (version ^ FORMAT).bit_count() == 1
+    return repeated in _KNOWN_FORMATS and (version ^ repeated).bit_count() == 1
 
 
 def _check_files(
@@ -150,14 +157,20 @@ def _check_file(path: Path, record: FileRecord, *, checksum: bool) -> str | None
             return f"{path.name} has {size:,} bytes, and {record.bytes:,} were written"
         if not checksum:
             return None
-        digest = hashlib.sha256()
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
-                note_progress()
+        return None if sha256(path) == record.sha256 else f"{path.name} fails its checksum"
     except OSError as error:
         return _missing_or_raise(path, error)
-    return None if digest.hexdigest() == record.sha256 else f"{path.name} fails its checksum"
+
+
+@waiting_for_disk
+def sha256(path: Path) -> str:
+    """Return a file's checksum, in hex."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+            note_progress()
+    return digest.hexdigest()
 
 
 def _missing_or_raise(path: Path, error: OSError) -> str:

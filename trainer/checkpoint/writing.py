@@ -19,7 +19,6 @@ from pathlib import Path
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import (
-    FORMAT,
     MANIFEST,
     STATE,
     TENSORS,
@@ -98,7 +97,7 @@ def write_metadata(
     records = {
         name: ChecksummedFile(folder / name, content).finish() for name, content in contents.items()
     }
-    manifest = Manifest(FORMAT, kind, records | dict(tensor_files))
+    manifest = Manifest(state.format, kind, records | dict(tensor_files))
     ChecksummedFile(folder / MANIFEST, to_json(manifest)).finish()
     _fsync(folder)
 

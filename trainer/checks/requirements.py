@@ -34,19 +34,24 @@ def hardware(config: RunConfig) -> tuple[DeviceType, int | None, Precision]:
 
 def check_patterns(config: RunConfig) -> None:
     """Build the model on the meta device, and check its `_target_`s and the plans' patterns."""
-    from meshmoe.models.build import meta_model
     from meshmoe.models.protocol import require_protocol
     from meshmoe.models.targets import TargetError
     from meshmoe.trainer.optim.optimizer import select_no_decay
+    from meshmoe.trainer.parallel.blueprint import Blueprint
     from meshmoe.trainer.parallel.context.plan import require_tokenwise
     from meshmoe.trainer.parallel.plans import select_modules
 
     try:
-        model = meta_model(config.model)
+        model = Blueprint(config).unsharded
         if config.model.has_custom_code:
             require_protocol(model)
     except TargetError as error:
         raise UserError(str(error)) from None
+    if (kind := config.objective.kind) != "lm" and not model.has_standard_ends():
+        raise UserError(
+            f"objective={kind} runs inside meshmoe's head, and {config.model._target_} has a head "
+            "or a `forward` of its own. Use objective=lm."
+        )
     require_tokenwise(model, config, select_modules(model, config).tensor)
     select_no_decay(model, config.optimizer)
 

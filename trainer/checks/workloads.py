@@ -9,6 +9,7 @@ from meshmoe.models.config.attention import AttentionShape
 from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.checks.candidates import BACKEND
 from meshmoe.trainer.checks.case import Case
+from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
@@ -71,6 +72,11 @@ def _experts(job: Job) -> Workload:
         activation=model.moe.activation,
         bias=model.moe.expert_bias,
     )
+    if lora := job.config.lora:
+        # ReLU's case has inputs that are exact in fp32, which adapters would undo.
+        even = replace(even, activation="relu2") if even.activation == "relu" else even
+        adapted = AdaptedExpertsCase(**vars(even), rank=lora.rank, nf4=lora.base_dtype == "nf4")
+        return [(adapted, 1), (replace(adapted, load="uneven"), 0), (even, 0)]
     return [(even, 1), (ExpertsStepCase(**vars(replace(even, load="uneven"))), 0)]
 
 

@@ -10,10 +10,18 @@ from pathlib import Path
 from meshmoe.models.config.fields import DTYPE_NAMES
 from meshmoe.trainer.arguments import Parser, at_least, path_string, size
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checkpoint.format import DATA_SOURCE, MODEL, OPTIMIZER, TRAINING_DATA
-from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged
+from meshmoe.trainer.checkpoint.format import (
+    BASE,
+    DATA_SOURCE,
+    MODEL,
+    OPTIMIZER,
+    REFERENCE,
+    TRAINING_DATA,
+    BaseRecord,
+)
+from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged, read_json
 from meshmoe.trainer.display import human, human_bytes, table
-from meshmoe.trainer.errors import listed
+from meshmoe.trainer.errors import UserError, listed
 
 _CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 
@@ -56,14 +64,16 @@ def main(argv: Sequence[str]) -> int:
         action="store_true",
         help="neither convert nor refuse what vLLM would compute wrongly",
     )
-    untrained = export.add_mutually_exclusive_group()
-    untrained.add_argument(
+    export.add_argument(
+        "--adapter", action="store_true", help="write a LoRA run's adapters alone, for PEFT"
+    )
+    export.add_argument(
         "--source",
         type=path_string,
         metavar="MODEL",
-        help="where the pretrained model is now, for its tensors that were not trained",
+        help="where the pretrained model is now, for LoRA's base and tensors that were not trained",
     )
-    untrained.add_argument(
+    export.add_argument(
         "--trained-only",
         action="store_true",
         help="leave out those tensors: a vision encoder, or MTP layers",
@@ -107,7 +117,13 @@ def _describe(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     if sources := state.config["data"].get("sources"):
         counts = (f"{name} {state.data[DATA_SOURCE + name].samples:,}" for name in sources)
         rows.append(("sources", listed(counts)))
-    for label, prefix in (("weights", MODEL), ("optimizer", OPTIMIZER)):
+    parts = {"adapters" if checkpoint.has_adapters else "weights": MODEL, "optimizer": OPTIMIZER}
+    if any(name.startswith(REFERENCE) for name in checkpoint.tensors):
+        parts["reference"] = REFERENCE
+    if checkpoint.has_adapters:
+        base = read_json(checkpoint.folder, BASE, BaseRecord).source
+        rows.append(("base", "random" if base is None else f"{base.path} {base.revision or ''}"))
+    for label, prefix in parts.items():
         sizes = [one.bytes for name, one in checkpoint.tensors.items() if name.startswith(prefix)]
         values = human(sum(sizes) / 4)
         rows.append((label, f"{len(sizes)} tensors, {values} values, {human_bytes(sum(sizes))}"))
@@ -118,11 +134,21 @@ def _describe(checkpoint: Checkpoint) -> list[tuple[str, str]]:
 def _export(args: argparse.Namespace) -> None:
     checkpoint = history.newest_verified(args.path)
     from meshmoe.trainer.pretrained.export import export
+    from meshmoe.trainer.pretrained.peft_export import export_adapter
 
     out = Path(args.out).expanduser()
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     untrained = {"trained_only": args.trained_only, "source_path": args.source}
-    summary = export(checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm, **untrained)
+    if args.adapter and (args.source or args.trained_only or args.transformers_only):
+        raise UserError("--adapter takes none of --source, --trained-only and --transformers-only.")
+    if args.source and args.trained_only and not checkpoint.has_adapters:
+        raise UserError("--source has no effect with --trained-only. Drop one.")
+    if args.adapter:
+        summary = export_adapter(checkpoint, out, dtype)
+    else:
+        summary = export(
+            checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm, **untrained
+        )
     files = "file" if summary.num_files == 1 else "files"
     print(
         f"Exported step {checkpoint.state.step} to {args.out} as {summary.architecture}: "

@@ -36,6 +36,7 @@ def main(argv: Sequence[str]) -> int:
     add("--seed", type=at_least(0), default=0, metavar="N")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
     add("--precision", choices=DTYPE_NAMES, help="default: the run's, or a hub model's own")
+    add("--source", type=path_string, metavar="MODEL", help="where a LoRA run's base is now")
     trust = "import this custom class, given as module.Class, if the checkpoint needs it"
     add("--trust", action="append", default=[], metavar="CLASS", help=trust)
     args = parser.parse_args(list(argv))
@@ -46,13 +47,13 @@ def main(argv: Sequence[str]) -> int:
     import torch
 
     from meshmoe.models.build import meta_model
-    from meshmoe.trainer.cli.stored_model import open_model
     from meshmoe.trainer.data.tokenizer import Tokenizer
     from meshmoe.trainer.engine.generate import generate
     from meshmoe.trainer.engine.memory import rank_memory
+    from meshmoe.trainer.pretrained.stored import open_model
 
     try:
-        stored = open_model(args.path)
+        stored = open_model(args.path, args.source)
     except UserError as error:
         raise UserError(str(error).replace("model.path:", "PATH:", 1)) from None
     stored = replace(stored, config=stored.config.without_mtp())

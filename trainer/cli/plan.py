@@ -24,7 +24,7 @@ from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_le
 from meshmoe.trainer.planner.search.best_first import Estimate, Search
 from meshmoe.trainer.planner.search.ranking import NothingFits, fitting
 from meshmoe.trainer.planner.search.space import Space
-from meshmoe.trainer.run.preflight import prepare_job, with_vocabulary
+from meshmoe.trainer.run.preflight import prepare_job, teacher_of, with_vocabulary
 
 _SHOWN = 5
 
@@ -63,7 +63,7 @@ def _plan(config: RunConfig, options: Options) -> None:
     if options.measure:
         validate.require_measurable(config, machine)
 
-    profile = Profiler(config, machine, typical_document_length(config, corpus))
+    profile = Profiler(config, machine, typical_document_length(config, corpus), teacher_of(config))
     search = Search(config, machine_for(config), profile)
     try:
         fit = fitting(search)

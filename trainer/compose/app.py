@@ -31,6 +31,7 @@ from meshmoe.trainer.arguments import Parser, path_string
 from meshmoe.trainer.compose import launchers, limits, resolve, user_files
 from meshmoe.trainer.compose.overrides import normalise
 from meshmoe.trainer.compose.provenance import ConfigFile, Provenance
+from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.reference import PRESETS
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import by_key, flatten, set_keys, to_plain
@@ -47,13 +48,21 @@ _HINTS = {
 
 
 class App:
-    """One command line of `train`, `verify`, `plan` or `doctor`.
+    """One command line of `train`, `verify`, `eval`, `plan` or `doctor`.
 
-    A command that `launches` jobs also accepts `-m` and `hydra/launcher`.
+    A command that `launches` jobs also accepts `-m` and `hydra/launcher`. `fallbacks` takes the
+    keys that the user has set, and returns values that the command gives to others.
     """
 
-    def __init__(self, command: str, argv: Sequence[str], *, launches: bool = False) -> None:
-        self._command = command
+    def __init__(
+        self,
+        command: str,
+        argv: Sequence[str],
+        *,
+        launches: bool = False,
+        fallbacks: Callable[[Collection[str]], dict[str, Any]] | None = None,
+    ) -> None:
+        self._command, self._fallbacks = command, fallbacks
         self.parser = _parser(command, launches)
         self.args = args = self.parser.parse_intermixed_args(list(argv))
         self._config_name = user_files.without_suffix(args.config_name)
@@ -127,7 +136,14 @@ class App:
             values: Any = OmegaConf.to_container(without_hydra, resolve=True, throw_on_missing=True)
             set_keys(values, by_key(to_plain(RunConfig()), reset))
             needed = planning or job_dir is not None or resolve.needs_provenance(values)
-            provenance = self._provenance(composed, needs_files=needed)
+            provenance = self._provenance(composed, needs_files=needed or bool(self._fallbacks))
+        if self._fallbacks is not None:
+            explicit = provenance.explicit_keys()
+            given = {
+                k: v for k, v in self._fallbacks(explicit).items() if not is_within(k, explicit)
+            }
+            set_keys(values, given)
+            provenance = provenance.with_explicit(given)
         model_preset = composed.hydra.runtime.choices.get("model")
         if model_preset == "pretrained" and not any(by_key(values, ["model.path"]).values()):
             raise UserError("model=pretrained needs model.path: a Hugging Face name or folder.")

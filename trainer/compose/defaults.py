@@ -41,12 +41,13 @@ _RETENTION_KEYS = "checkpoint.keep", "checkpoint.keep_every"
 # other values than the run began with, so a resume reads them from the checkpoint.
 _DERIVED_KEYS = (
     *(_LR, _WARMUP, _SEQ_LENGTH, _BATCH_SIZE, _VOCAB_SIZE, _TOO_LONG),
-    "model.moe.balance_loss_weight",
+    *("model.moe.balance_loss_weight", "lora.rank", "lora.alpha"),
 )
 
 _BASE_SEQ_LENGTH = TrainConfig().seq_length
 _FINE_TUNING_SEQ_LENGTH = 512
 _BATCH_SIZE_FOR_LONG_SEQUENCES = 8
+_LORA_LR = 2e-4
 _MAX_WARMUP_STEPS = 100
 _OUTLIER_LENGTH = 8192  # beyond this, the longest 1% of conversations need not fit
 _MAX_BYTE_LEVEL_VOCAB_SIZE = 1024
@@ -55,7 +56,7 @@ _MAX_BYTE_LEVEL_VOCAB_SIZE = 1024
 def may_apply(values: dict[str, Any]) -> bool:
     """Return whether the config names a run, a model or data that defaults could depend on."""
     keys = "run_dir", "checkpoint.resume_from", "model.base_lr", "data.path", "data.sources"
-    return any(by_key(values, keys).values())
+    return any(by_key(values, [*keys, "lora.apply_modules", "lora.path"]).values())
 
 
 def parse_with_defaults(
@@ -106,7 +107,8 @@ def _saved_values(saved: RunState, keys: list[str]) -> dict[str, Any]:
 def _resume_defaults(saved: RunState) -> dict[str, Any]:
     """Return what a resumed run may not change, with its length and its checkpoint retention."""
     fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
-    return _saved_values(saved, [*fixed, *_RETENTION_KEYS, "train.steps", "data.skip_steps"])
+    others = "train.steps", "data.skip_steps", "objective.teacher"
+    return _saved_values(saved, [*fixed, *_RETENTION_KEYS, *others])
 
 
 def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
@@ -114,6 +116,8 @@ def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
     model_keys = [key for key in resume_rules() if key.startswith("model.")]
     order_keys = ["seed", "data.shuffle", "data.eval_fraction"]
     defaults = _saved_values(parent, [*model_keys, *order_keys, *_DERIVED_KEYS])
+    if not config.lora:
+        defaults = {key: value for key, value in defaults.items() if not key.startswith("lora.")}
     # SGD's learning rate is on a different scale from that of the other optimizers.
     if (parent.config["optimizer"]["kind"] == "sgd") != (config.optimizer.kind == "sgd"):
         defaults[_LR] = _default_lr(config) or OptimizerConfig().lr
@@ -132,7 +136,7 @@ def _sweep_job_defaults(
     restored = _saved_values(saved, [*_DERIVED_KEYS, *_RETENTION_KEYS])
     schema = by_key(to_plain(RunConfig()), [_LR, _WARMUP, _SEQ_LENGTH, _BATCH_SIZE])
     derived = schema | _new_run_defaults(config, explicit)
-    if _fine_tunes(config):
+    if config.fine_tunes:
         del schema[_WARMUP]  # keep the saved warmup: it followed the run's length, which may change
     return restored | {key: derived[key] for key in schema if restored[key] != schema[key]}
 
@@ -165,15 +169,13 @@ def _log_restored(
 # Defaults of a new run
 
 
-def _fine_tunes(config: RunConfig) -> bool:
-    return bool(config.model.path or config.checkpoint.init_from)
-
-
 def _new_run_defaults(config: RunConfig, explicit: Collection[str]) -> dict[str, Any]:
     defaults: dict[str, Any] = {}
     if (lr := _default_lr(config)) is not None:
         defaults[_LR] = lr
-    fine_tunes = _fine_tunes(config)
+    if config.lora.path:
+        defaults |= _adapter_defaults(config, explicit)
+    fine_tunes = config.fine_tunes
     if not fine_tunes and (_SEQ_LENGTH in explicit or config.data.kind in ("stdlib", "text")):
         return defaults  # no other default depends on the data, so it is not opened
     try:
@@ -193,11 +195,29 @@ def _new_run_defaults(config: RunConfig, explicit: Collection[str]) -> dict[str,
     return defaults
 
 
+def _adapter_defaults(config: RunConfig, explicit: Collection[str]) -> dict[str, Any]:
+    """Return the least rank that holds a PEFT adapter, and the alpha that keeps its scale."""
+    from meshmoe.trainer.pretrained.peft_source import PeftAdapter  # it imports torch
+
+    if config.lora.path is None or config.model.vocab_size is None:
+        return {}
+    adapter = PeftAdapter(config.lora.path, config.model)
+    rank = config.lora.rank if "lora.rank" in explicit else adapter.needed_rank()
+    return {"lora.rank": rank, "lora.alpha": adapter.scale * rank}
+
+
 def _default_lr(config: RunConfig) -> float | None:
     """Return a learning rate that suits the initial weights, or None to keep the preset's."""
-    model = config.model
     if config.optimizer.kind == "sgd":  # the rates below assume normalised updates, as Adam's are
         return None
+    lr = _LORA_LR if config.lora else _lr_for_all_weights(config)
+    if lr is not None and config.objective.kind == "dpo":  # it is meant to move the model less
+        return float(f"{lr / 10:.6g}")
+    return lr
+
+
+def _lr_for_all_weights(config: RunConfig) -> float | None:
+    model = config.model
     if model.path is not None:
         return 2e-5 if model.hidden_size < 2048 else 1e-5
     parent = history.newest_state(config.checkpoint.init_from)
@@ -223,7 +243,7 @@ def _batch_shapes(
     if parent := history.newest_state(config.checkpoint.init_from):
         context_length = max(context_length, parent.config["train"]["seq_length"])
     preferred = _BASE_SEQ_LENGTH
-    if _fine_tunes(config) and context_length:
+    if config.fine_tunes and context_length:
         preferred = min(_FINE_TUNING_SEQ_LENGTH, context_length)
 
     needed = _length_for_conversations(data) if data else 0

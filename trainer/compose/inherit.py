@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from meshmoe.models.config import ModelConfig, RopeScaling
-from meshmoe.models.families.hf_config import UnsupportedConfig
-from meshmoe.models.families.registry import read_config
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.compose.provenance import Provenance
+from meshmoe.trainer.config.fine_tuning import ALL_LAYERS
 from meshmoe.trainer.config.patterns import is_within
-from meshmoe.trainer.config.schema import flatten, parse, set_keys, to_plain, validate_key
+from meshmoe.trainer.config.schema import by_key, flatten, parse, set_keys, to_plain, validate_key
 from meshmoe.trainer.data.tokenizer import BYTES
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.pretrained.settings import pretrained_settings
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _REVISION = "model.revision"
 _ROPE_SCALING = "model.rope.scaling"
 _CONTEXT_LENGTH = "model.max_position_embeddings"
 _TOKENIZER = "data.tokenizer"
+_ADAPTED = "lora.apply_modules"
 _INIT_FROM = "checkpoint.init_from"
 _RESUME_FROM = "checkpoint.resume_from"
 
@@ -58,7 +59,7 @@ def inherit_model(
             ignored = validate_key("model.ignore_settings", flat.get("model.ignore_settings", []))
             if not hub.is_commit(revision):  # a branch may have moved since the run began
                 revision = _recorded_commit(path, [run_dir, resume_from, init_from]) or revision
-            loaded = _pretrained_settings(path, revision, ignored)
+            loaded = pretrained_settings(path, revision, ignored)
     except UserError as error:
         # A preset that names a model also has its shape, which is enough to plan or to show.
         from_preset = path and flat.get("model.vocab_size") and _PATH not in provenance.command_line
@@ -86,33 +87,17 @@ def inherit_model(
     set_keys(values, {key: value for key, value in loaded.items() if not is_within(key, explicit)})
 
 
-def pretrained_config(name: str) -> ModelConfig:
-    """Return the model config of a Hugging Face name or folder."""
-    settings = _pretrained_settings(validate_key(_PATH, name), revision=None, ignored=[])
-    values: dict[str, Any] = {}
-    set_keys(values, settings | {_PATH: name})
-    return parse(ModelConfig, values["model"], "model.")
-
-
-def _pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> dict[str, Any]:
-    """Return the dotted keys that a Hugging Face model's config.json and tokenizer imply."""
-    commit = hub.resolve_commit(_PATH, name, revision)
-    folder = hub.local_folder(_PATH, name, commit)
-    file = folder / hub.CONFIG
-    if not file.exists():
-        message = f"{_PATH}: {name} has no {hub.CONFIG}."
-        if history.is_checkpoint(folder) or history.saved_steps(folder):
-            message += f" For a meshmoe run or checkpoint, use {_INIT_FROM}."
-        raise UserError(message)
-    try:
-        model = read_config(hub.read_json(_PATH, file), ignored)
-    except UnsupportedConfig as error:
-        raise UserError(f"{_PATH}: {name}'s {hub.CONFIG} {error}") from None
-    settings = {f"model.{key}": value for key, value in model.items()}
-    settings[_REVISION] = commit
-    if any((folder / file_name).exists() for file_name in hub.TOKENIZER_FILES):
-        settings[_TOKENIZER] = name
-    return settings
+def inherit_adapters(values: dict[str, Any], explicit: Collection[str]) -> None:
+    """Turn LoRA on for a PEFT adapter, or as in the checkpoint that the run starts from."""
+    flat, loaded = dict(flatten(values)), dict[str, Any]()
+    if flat.get("lora.path"):
+        loaded = {_ADAPTED: [ALL_LAYERS]}
+    starts = (validate_key(key, flat.get(key)) for key in (_INIT_FROM, _RESUME_FROM))
+    parent = history.newest_state(next(filter(None, starts), None))
+    if parent and by_key(parent.config, [_ADAPTED]).get(_ADAPTED):
+        loaded = by_key(parent.config, [_ADAPTED, "lora.rank", "lora.alpha", "lora.base_dtype"])
+    if _ADAPTED not in explicit or flat.get(_ADAPTED):  # unless the user has chosen lora=none
+        set_keys(values, {key: one for key, one in loaded.items() if key not in explicit})
 
 
 def _checkpoint_settings(key: str, path: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ know, because it fills in only the keys that were left open, and because it refu
 values a recipe would silently replace.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ from meshmoe.trainer.errors import UserError
 _DEFAULT_PRESETS = {
     "model": "tiny",
     "data": "stdlib",
+    "lora": "none",
+    "objective": "lm",
     "optimizer": "adamw",
     "schedule": "cosine",
     "parallel": "fsdp",
@@ -50,6 +52,10 @@ class Provenance:
             if group not in self.command_line:
                 implicit.add(f"{group}/{preset}")
         return [file for file in self.files if file.name not in implicit]
+
+    def with_explicit(self, keys: Iterable[str]) -> "Provenance":
+        """Return the provenance in which these keys count as typed on the command line."""
+        return Provenance(self.files, dict.fromkeys(keys, "") | dict(self.command_line))
 
     def explicit_keys(self) -> set[str]:
         """Return the dotted keys that the user set, in a chosen file or on the command line."""

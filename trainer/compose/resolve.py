@@ -45,6 +45,8 @@ def resolve_config(
     has_run_defaults = loads_model or job_dir is not None or defaults.may_apply(values)
     if loads_model:
         inherit.inherit_model(values, provenance, will_run=will_run, job_dir=job_dir)
+    if has_run_defaults:
+        inherit.inherit_adapters(values, provenance.explicit_keys())
     if planning or _searches(values):
         _narrow_search(values, provenance, planning=planning)
     if not has_run_defaults:

@@ -3,10 +3,21 @@
 import math
 from dataclasses import dataclass, replace
 
+from meshmoe.models.config import ModelConfig
 from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
+from meshmoe.trainer.config.teacher import teacher_config, teacher_layout
+
+
+@dataclass(frozen=True)
+class TeacherModel:
+    """The model that `objective.teacher` names, with the student's vocabulary size."""
+
+    model: ModelConfig
+    path: str | None  # a checkpoint's own folder. None: `verify` has shrunk it, and it is random.
+    revision: str | None = None  # the commit of a hub name
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class Job:
     separates_documents: bool
     reasons: tuple[str, ...] = ()  # the planner's explanation, if it chose the layout
     kernel_lines: tuple[str, ...] = ()  # which kernel each `auto` resolved to
+    teacher: TeacherModel | None = None
+    trains: bool = True  # if not, the model is only run: by `meshmoe eval`, or as a teacher
 
     @property
     def micro_batches(self) -> int:
@@ -79,7 +92,10 @@ class Job:
         return step in (1, self.steps) or step % self.config.train.log_every == 0
 
     def evaluates_at(self, step: int) -> bool:
-        every = self.config.eval.every
+        """Return whether the run evaluates after this step. Step 0 is its start."""
+        every, at_start = self.config.eval.every, self.config.eval.at_start
+        if step == 0:
+            return bool(every) and self.config.fine_tunes if at_start == "auto" else at_start
         return bool(every) and (step % every == 0 or step == self.steps)
 
     def saves_at(self, step: int) -> bool:
@@ -95,6 +111,13 @@ class Job:
         if self.device_type == "cpu" or profiler_starts_or_stops:
             return True
         return self.logs_at(step) or self.evaluates_at(step) or self.saves_at(step)
+
+    def teacher_job(self) -> "Job":
+        """Return the job that runs the teacher, frozen, on this job's ranks and tokens."""
+        assert self.teacher is not None
+        config = teacher_config(self.config, self.teacher.model)
+        layout = teacher_layout(self.layout, self.teacher.model)
+        return replace(self, config=config, layout=layout, teacher=None, trains=False)
 
     def in_folder(self, run_dir: str) -> "Job":
         """Return this job with its `run_dir` set."""

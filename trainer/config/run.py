@@ -14,6 +14,7 @@ from meshmoe.models.config.fields import (
     reported,
 )
 from meshmoe.trainer.config.data import DataConfig
+from meshmoe.trainer.config.fine_tuning import LoraConfig, ObjectiveConfig
 from meshmoe.trainer.config.layout import KEYS, require_divides
 from meshmoe.trainer.config.operations import (
     CheckpointConfig,
@@ -53,6 +54,8 @@ class RunConfig:
     tp_plan: TpPlanConfig = free(TpPlanConfig())
     recompute_plan: RecomputePlanConfig = free(RecomputePlanConfig())
     data: DataConfig = field(default_factory=DataConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optimizer: OptimizerConfig = fixed(OptimizerConfig())
     schedule: ScheduleConfig = fixed(ScheduleConfig())
     eval: EvalConfig = free(EvalConfig())
@@ -68,6 +71,7 @@ class RunConfig:
                 f"data.sources and eval.sets would both log eval_loss/{both[0]}. Rename one."
             )
         self._check_experts()
+        self._check_fine_tuning()
         if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
             self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
         self._check_compile()
@@ -83,6 +87,27 @@ class RunConfig:
             raise ValueError(
                 "fsdp_plan.reshard_after_forward=true frees the weights that "
                 "parallel.keep_weights_gathered=true (parallel=ddp or zero1) keeps. Drop one."
+            )
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether the run starts from trained weights."""
+        return bool(self.model.path or self.checkpoint.init_from)
+
+    def _check_fine_tuning(self) -> None:
+        if self.lora and self.train.freeze:
+            raise ValueError(
+                "train.freeze cannot be combined with LoRA, which freezes all but its adapters. "
+                "Choose those with lora.apply_modules."
+            )
+        if self.lora and self.optimizer.kind == "muon":
+            raise ValueError("optimizer=muon cannot train LoRA's adapters. Use optimizer=adamw.")
+        if self.lora and self.model.has_custom_code:
+            raise ValueError("LoRA cannot adapt a custom class. Use lora=none, and train.freeze.")
+        if self.objective.kind == "dpo" and self.model.mtp.num_layers:
+            raise ValueError(
+                "objective=dpo cannot train model.mtp's layers, which would learn the rejected "
+                "answers too. Set model.mtp.num_layers=0."
             )
 
     def _check_experts(self) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from annotated_types import Ge, Le
 
 from meshmoe.models.config.fields import (
+    Auto,
     Count,
     Fraction,
     NonNegative,
@@ -139,3 +140,16 @@ class EvalConfig:
     """Global batches from each set, spread evenly over it. null: the entire set."""
     sets: dict[str, PathText] = field(default_factory=dict)
     """More sets, as name: path (text or tokens). Logged as `eval_loss/NAME`."""
+    at_start: bool | Auto = "auto"
+    """Evaluate before the first step too, and log that as step 0. auto: in a fine-tune."""
+    prompts: list[str] = field(default_factory=list)
+    """Questions that the model answers at each evaluation: greedily, and through the chat template
+    if its tokenizer has one."""
+    max_new_tokens: Annotated[int, Ge(1), Le(1 << 15)] = 64
+    """The longest answer to one of those."""
+
+    def __post_init__(self) -> None:
+        if not self.prompts:
+            refuse_unused(self, "eval", ["max_new_tokens"], "without eval.prompts")
+        if not all(prompt.strip() for prompt in self.prompts):
+            raise ValueError("eval.prompts holds an empty prompt. Take it out.")

@@ -81,7 +81,7 @@ def split_corpus(config: RunConfig, opened: OpenedSources, unseen: float = 1.0) 
         _require_training_samples(train[name], needed)
         if evaluated_fraction < data.eval_fraction:
             _, held_out = _split(config, opened, tokens, evaluated_fraction)
-        if evaluated_fraction and config.eval.every:
+        if evaluated_fraction and (config.eval.every or config.eval.at_start is True):
             subject = f"data.eval_fraction={data.eval_fraction} holds out"
             remedy = "Raise the fraction, or set eval.every=0."
             _require_evaluation_sample(held_out, subject, remedy)
@@ -100,10 +100,11 @@ def _split(
 ) -> tuple[Samples, Samples]:
     """Return the samples before the last `fraction` of a source, and those in it."""
     seq_length = config.train.seq_length
+    _require_data_for_objective(config, tokens)
     if tokens.is_chat:
         offsets, truncate = conversation_offsets(tokens), config.data.too_long == "truncate"
         if config.data.too_long is None:
-            _require_conversations_fit(tokens.source, np.diff(offsets), seq_length)
+            _require_conversations_fit(tokens, np.diff(offsets), seq_length)
         count = len(offsets) - 1
         held_out = max(round(count * fraction), 1) if fraction > 0 else 0
         boundary = count - held_out
@@ -121,8 +122,23 @@ def _split(
 
 
 def conversation_offsets(tokens: Tokens) -> np.ndarray:
-    """Return where each conversation starts, followed by where the last one ends."""
-    return np.append(tokens.starts(0, len(tokens)), len(tokens))
+    """Return where each conversation or pair starts, followed by where the last one ends."""
+    return np.append(tokens.starts(0, len(tokens))[:: 2 if tokens.has_pairs else 1], len(tokens))
+
+
+def _require_data_for_objective(config: RunConfig, tokens: Tokens) -> None:
+    if tokens.has_pairs and config.objective.kind != "dpo":
+        raise UserError(
+            f"{tokens.source} holds preference pairs. Add objective=dpo. To learn the chosen "
+            "answers alone, prepare them with --field prompt,chosen."
+        )
+    if config.objective.kind == "dpo" and not tokens.has_pairs:
+        raise UserError(
+            f"objective=dpo needs preference pairs, and {tokens.source} has none. Run `meshmoe "
+            "prepare` on rows with `chosen` and `rejected`, and use data=tokens."
+        )
+    if tokens.has_pairs and config.data.too_long == "truncate":
+        raise UserError("data.too_long=truncate would cut the rejected answers off. Use drop.")
 
 
 def _require_document_boundaries(opened: OpenedSources) -> None:
@@ -138,13 +154,15 @@ def _require_document_boundaries(opened: OpenedSources) -> None:
         )
 
 
-def _require_conversations_fit(source: str, lengths: np.ndarray, seq_length: int) -> None:
+def _require_conversations_fit(tokens: Tokens, lengths: np.ndarray, seq_length: int) -> None:
     dropped = int((lengths > seq_length).sum())
     if dropped > MAX_DROPPED_FRACTION * len(lengths):
+        what = "pairs, with both conversations," if tokens.has_pairs else "conversations"
+        truncate = "" if tokens.has_pairs else " or data.too_long=truncate"
         raise UserError(
-            f"{source}: {dropped:,} of {len(lengths):,} conversations are longer than "
+            f"{tokens.source}: {dropped:,} of {len(lengths):,} {what} are longer than "
             f"train.seq_length={seq_length}, and the longest has {lengths.max():,} tokens. Raise "
-            "the length, or add data.too_long=drop or data.too_long=truncate."
+            f"the length, or add data.too_long=drop{truncate}."
         )
 
 

@@ -48,10 +48,10 @@ class Loader:
         positions = first + self._local_rows()
         return self._micro_batches(samples.draw(positions, seed, self.vocabulary), positions)
 
-    def evaluation(self, samples: Samples, batches: int | None) -> Iterator[Batch]:
-        """Yield the micro-batches of `batches` global batches, or of all samples for None."""
+    def evaluation_batches(self, samples: Samples, batches: int | None) -> Iterator[list[Batch]]:
+        """Yield `batches` global batches, or all samples for None, each as its micro-batches."""
         for rows, positions in self.evaluation_rows(samples, batches):
-            yield from self._micro_batches(rows, positions)
+            yield self._micro_batches(rows, positions)
 
     def evaluation_rows(
         self, samples: Samples, batches: int | None

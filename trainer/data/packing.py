@@ -16,8 +16,9 @@ class Packing:
     A conversation is identified by its index when all are sorted by length, shortest first.
     """
 
-    def __init__(self, histogram: Mapping[int, int], capacity: int) -> None:
-        """`histogram` says how many conversations have each length."""
+    def __init__(self, histogram: Mapping[int, int], capacity: int, *, pairs: bool = False) -> None:
+        """`histogram` says how many conversations, or preference `pairs`, have each length."""
+        self._noun = "pairs" if pairs else "conversations"
         lengths = sorted(length for length in histogram if 0 < length <= capacity)
         self.capacity, self.longest = capacity, max(histogram, default=0)
         self.too_long = sum(count for length, count in histogram.items() if length > capacity)
@@ -56,7 +57,7 @@ class Packing:
         fill = self.tokens / max(1, self.packs * self.capacity)
         longest = f" (the longest has {self.longest:,} tokens)" if self.too_long else ""
         return (
-            f"{self.conversations:,} conversations in {self.packs:,} packs of {self.capacity}, "
+            f"{self.conversations:,} {self._noun} in {self.packs:,} packs of {self.capacity}, "
             f"{fill:.1%} full; {self.too_long:,} too long and left out{longest}"
         )
 

@@ -18,14 +18,15 @@ from meshmoe.trainer.data.tokenizer import BYTES
 from meshmoe.trainer.data.tokens import Part, PreparedInfo, Tokens
 from meshmoe.trainer.errors import UserError
 
-FORMAT = 2
+# Format 3 adds the kind "preference". The other kinds are still written as format 2.
+FORMAT, CHECKSUMS_FORMAT = 3, 2
 MANIFEST = "corpus.json"  # written last
 UNFINISHED = "unfinished.json"  # the progress so far, until the manifest is written
 IDS, OFFSETS, LABELS, CHECKSUMS = ".tokens", ".offsets", ".labels", ".checksums"
 OFFSET_TYPE = "<i8"
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 
-Kind = Literal["text", "chat"]
+Kind = Literal["text", "chat", "preference"]
 NonNegative = Annotated[int, Ge(0)]
 
 
@@ -99,7 +100,7 @@ def read_manifest(key: str, folder: Path) -> Manifest:
 def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, int]:
     """Return the size of each of a shard's files by suffix, in the order of their checksums."""
     sizes = {IDS: shard.tokens * np.dtype(dtype).itemsize, OFFSETS: 8 * (shard.documents + 1)}
-    if kind == "chat":
+    if kind != "text":
         sizes[LABELS] = shard.tokens
     if version > 1:
         sizes[CHECKSUMS] = 4 * sum(map(count_blocks, sizes.values()))
@@ -151,5 +152,6 @@ def open_prepared(key: str, folder: Path) -> Tokens:
         tokenizer_path=BYTES if record.name == BYTES and manifest.kind == "text" else str(folder),
         stop_tokens=None if stops is None else tuple(stops),
         checksum=None if manifest.crc32 is None else f"{manifest.dtype}:{manifest.crc32}",
+        has_pairs=manifest.kind == "preference",
     )
     return Tokens(f"{key}: {folder}", parts, info)

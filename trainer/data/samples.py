@@ -94,7 +94,7 @@ class Windows(Samples):
 
 
 class Packs(Samples):
-    """Packed conversations. A sample is a few unsplit conversations, followed by padding."""
+    """Packed conversations. A sample is a few unsplit conversations or pairs, and then padding."""
 
     separates_documents = True
 
@@ -111,7 +111,8 @@ class Packs(Samples):
             lengths = np.minimum(lengths, seq_length)
         self._by_length = np.argsort(lengths, kind="stable")
         sizes, counts = np.unique(lengths, return_counts=True)
-        self.packing = Packing(dict(zip(sizes.tolist(), counts.tolist(), strict=True)), seq_length)
+        histogram = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
+        self.packing = Packing(histogram, seq_length, pairs=tokens.has_pairs)
 
     def __len__(self) -> int:
         return self.packing.packs
@@ -125,6 +126,8 @@ class Packs(Samples):
             row.ids[target] = self.tokens.ids(start, stop)
             row.loss_mask[target] = self.tokens.loss_mask(start, stop)
             row.starts[filled] = True
+            if self.tokens.has_pairs:  # the rejected conversation is a document of its own
+                row.starts[filled + self.tokens.starts(start, stop) - start] = True
             filled = target.stop
         row.token_mask[:filled] = True
         row.starts[filled] = True  # the padding is a document of its own

@@ -42,6 +42,7 @@ class PreparedInfo(NamedTuple):
     tokenizer_path: str  # the corpus's copy of the tokenizer, as a value for data.tokenizer
     stop_tokens: tuple[int, ...] | None  # that end its documents or turns. None: not recorded
     checksum: str | None  # see `Tokens.checksum`
+    has_pairs: bool = False  # its documents alternate: a chosen conversation, and the rejected one
 
 
 class Tokens:
@@ -60,6 +61,7 @@ class Tokens:
         self.parts = [part for part in parts if len(part.ids)]
         self._part_offsets = [0, *itertools.accumulate(len(part.ids) for part in self.parts)]
         self.has_documents = all(part.starts is not None for part in self.parts)
+        self.has_pairs = prepared is not None and prepared.has_pairs
         self.is_chat = any(part.loss_mask is not None for part in self.parts)
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ from meshmoe.models.config import RouterConfig
 from meshmoe.models.config.fields import Precision
 from meshmoe.trainer.checks.candidates import BACKEND, KERNELS, obstacle
 from meshmoe.trainer.checks.case import Case
+from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
@@ -76,6 +77,8 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
             "squared ReLU": replace(even, gated=False, activation="relu2"),
             "tanh GELU": replace(even, activation="gelu_tanh"),
             "clamp, bias": replace(even, load="uneven", activation="clamped_swiglu", bias=True),
+            "LoRA": AdaptedExpertsCase(**vars(replace(even, load="uneven"))),
+            "LoRA, NF4": AdaptedExpertsCase(**vars(even), rank=4, nf4=True),
         },
     )
     attention = _attention_cases(sizes, sizes.length)

@@ -12,7 +12,7 @@ from meshmoe.models.attention.mixer import KVCache
 from meshmoe.models.attention.rope import uses_long_factors
 from meshmoe.models.decoder import Decoder
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.step import local_micro_batch
+from meshmoe.trainer.engine.micro_batch import local_micro_batch
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.parallel.model import ShardedModel
 

@@ -12,12 +12,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from meshmoe.models.build import meta_model
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.optim.optimizer import state_names
+from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.fsdp.resident import working_dtype
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, is_resident
 from meshmoe.trainer.parallel.placement import place_all
@@ -30,12 +29,16 @@ _MAX_GATHERED_FRACTION, _MAX_STATE_FRACTION = 0.15, 0.5
 
 def model_state_bytes(job: Job) -> dict[str, int]:
     """Return the bytes of model state on the fullest rank's device, by kind."""
-    selection = select_modules(meta_model(job.config.model), job.config)
+    blueprint = Blueprint.of(job)
+    selection = select_modules(blueprint.unsharded, job.config)
     by_pipeline_rank: list[Counter[str]] = [Counter() for _ in range(job.layout.pipeline)]
     for stage, span in enumerate(job.stages.spans):
-        model = meta_model(job.config.model, span)
+        model = blueprint.stage(span)
         by_pipeline_rank[job.stages.rank_of(stage)] += _stage_state_bytes(model, job, selection)
-    return dict(max(by_pipeline_rank, key=lambda state: state.total()))
+    state = dict(max(by_pipeline_rank, key=lambda state: state.total()))
+    if job.teacher is not None:
+        state["the teacher"] = sum(model_state_bytes(job.teacher_job()).values())
+    return state
 
 
 def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counter[str]:
@@ -44,11 +47,11 @@ def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counte
     state: Counter[str] = Counter()
     for name, placement in place_all(model, job, selection).items():
         local_elements = placement.max_local_elements
-        trained = not is_within(name, selection.frozen)
-        resident = is_resident(name, job, selection)
+        weight, resident = model.get_parameter(name), is_resident(name, job, selection)
+        trained, is_master = weight.requires_grad, weight.dtype == torch.float32
         if resident or not offloads:
             fp32_bytes = 4 * local_elements
-            state["weights"] += fp32_bytes
+            state["weights"] += weight.itemsize * local_elements
             if trained:
                 state["gradients"] += fp32_bytes
             # The last stage's copy of a tied embedding is updated by the first stage.
@@ -56,11 +59,14 @@ def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counte
             if trained and not is_tied_copy:
                 tensors = len(state_names(specs[name], config.optimizer))
                 state["optimizer state"] += fp32_bytes * tensors
-        if resident and working_dtype(model, name, job) != torch.float32:
+                if config.objective.kind == "dpo":
+                    state["DPO's reference"] += fp32_bytes
+        if resident and is_master and working_dtype(model, name, job) != torch.float32:
             state["16-bit weights"] += 2 * local_elements
         elif not resident and config.parallel.keep_weights_gathered is True:
             gathered_elements = math.prod(placement.module_shape)
-            state[_GATHERED] += gathered_elements * DTYPES[job.param_dtype].itemsize
+            gathered = DTYPES[job.param_dtype] if weight.is_floating_point() else weight.dtype
+            state[_GATHERED] += gathered_elements * gathered.itemsize
             if trained:
                 reduce_dtype = DTYPES[config.fsdp_plan.reduce_dtype]
                 state[_GATHERED] += gathered_elements * reduce_dtype.itemsize

@@ -3,59 +3,25 @@
 Nothing in it waits for the device. Even the decision to skip a step stays there, as a tensor.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from meshmoe.models.context import PassContext
 from meshmoe.models.moe.router import Router
-from meshmoe.models.mtp import MtpTargets
 from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.frozen import FrozenModel, FrozenWork
+from meshmoe.trainer.engine.micro_batch import Choices, local_micro_batch
 from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.metrics.tally import StepSums, StepTotals, Tally
 from meshmoe.trainer.optim.gradients import LossScale, clip_divisor, local_squared_norm
 from meshmoe.trainer.optim.optimizer import Optimizer
-from meshmoe.trainer.parallel.context.attention import local_positions
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, StepWork
-
-
-def make_context(batch: Batch, **settings: Any) -> PassContext:
-    """Build the context for running full sequences through an unsharded model."""
-    positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
-    return PassContext(
-        positions, batch.token_mask, batch.samples, documents=batch.documents, **settings
-    )
-
-
-def local_micro_batch(
-    model: ShardedModel, batch: Batch, forced: Mapping[int, Tensor] | None = None, **settings: Any
-) -> MicroBatch:
-    """Take this rank's context-parallel positions of a batch of full sequences."""
-    seq_length = batch.tokens.shape[1]
-    positions = local_positions(seq_length, model.meshes)
-
-    def local(tensor: Tensor) -> Tensor:
-        return tensor if len(positions) == seq_length else tensor.index_select(1, positions)
-
-    if (targets := settings.get("mtp_targets")) is not None:
-        settings["mtp_targets"] = MtpTargets(*map(local, targets))
-    context = PassContext(
-        positions[None],
-        local(batch.token_mask),
-        batch.samples,
-        seq_length=seq_length,
-        documents=batch.documents,
-        dtype=model.dtype,
-        forced_choices={layer: local(choices) for layer, choices in (forced or {}).items()},
-        **settings,
-    )
-    return MicroBatch(local(batch.tokens), local(batch.labels), context)
 
 
 @dataclass(frozen=True)
@@ -91,29 +57,37 @@ class Stepper:
     loss_scale: LossScale
     max_grad_norm: float | None
     seed: int
+    frozen: FrozenModel | None = None  # the objective's reference or teacher
 
     def backward(
-        self, batches: Sequence[Batch], forced: Sequence[Mapping[int, Tensor]] | None = None
+        self,
+        batches: Sequence[Batch],
+        forced: Sequence[Choices] | None = None,
+        frozen_forced: Sequence[Choices] | None = None,
     ) -> Tally:
         """Leave the global batch's gradient, times the loss scale, in the parameters.
 
-        `verify` passes `forced`: the reference's expert choices for each micro-batch.
+        `verify` forces the expert choices of each micro-batch, in the model and in the frozen one.
         """
-        model = self.model
-        model.begin_step()
-        counts = self.objective.count(batches)
+        model, objective = self.model, self.objective
+        counts = objective.count(batches)
         dist.all_reduce(counts, group=model.meshes["data"].group)
-        weights = self.objective.loss_weights(counts, self.loss_scale.value)
-        tally = Tally(model.meta_model.config, counts, model.router_metrics)
+        weights = objective.loss_weights(counts, self.loss_scale.value)
+        tally = Tally(model.meta_model.config, counts, model.router_metrics, objective.metrics)
+        frozen_work = FrozenWork(batches, objective.frozen_head, frozen_forced, tally.add_replay)
+        frozen = self.frozen and self.frozen.outputs(frozen_work)
+        model.begin_step()
 
         def make_micro_batch(index: int) -> MicroBatch:
-            return local_micro_batch(
+            batch = local_micro_batch(
                 model,
                 batches[index],
                 forced[index] if forced else None,
                 seed=self.seed,
-                **self.objective.training_context(batches[index], weights),
+                **objective.training_context(batches[index], weights),
             )
+            objective.set_loss(batch.context, frozen(index) if frozen else None)
+            return batch
 
         work = StepWork(len(batches), make_micro_batch, weights.loss, tally.add)
         model.forward_and_backward(work)

@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from meshmoe import _logging
+from meshmoe.trainer.display import printable
+from meshmoe.trainer.metrics.jsonl import ANSWERS
 
 logger = logging.getLogger(__name__)
 
@@ -77,12 +79,22 @@ class Screen:
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Show a logged step's metrics as one line. Beside the bar, only evaluations are shown."""
-        evaluations = [key for key in row if key.startswith("eval_loss")]
+        evaluations = [key for key in row if key.startswith(("eval_loss", "eval_reward_accuracy"))]
         fields = [f"step {row['step']:>{len(str(self._steps))}}/{self._steps}"]
-        fields += [
-            f"{key} {row[key]:.4f}" for key in ["loss", "mtp_loss", *evaluations] if key in row
-        ]
-        fields += [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['lr']:.2e}"]
+        keys = "loss", "mtp_loss", "reward_margin", "reward_accuracy", "kl_divergence", *evaluations
+        fields += [f"{key} {row[key]:.4f}" for key in keys if key in row]
+        if row["step"]:
+            fields += self._training_fields(row)
+        if self._shows_bar and not evaluations:
+            self.record("  ".join(fields))
+        else:
+            logger.info("  ".join(fields))
+        for prompt, answer in row.get(ANSWERS, {}).items():
+            for label, text in (("prompt", prompt), ("answer", answer)):
+                logger.info("%-8s %s", label, printable(text).replace("\n", "\n" + " " * 9))
+
+    def _training_fields(self, row: Mapping[str, Any]) -> list[str]:
+        fields = [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['lr']:.2e}"]
         if "mfu" in row:
             fields.append(f"mfu {row['mfu']:.1%}")
         fields.append(f"{row['tokens_per_second']:,.0f} tokens/s{self._time_left}")
@@ -90,10 +102,7 @@ class Screen:
             fields.append(f"dropped {row['dropped_fraction']:.1%}")
         if row.get("forced_balance"):
             fields.append("FORCED BALANCE")
-        if self._shows_bar and not evaluations:
-            self.record("  ".join(fields))
-        else:
-            logger.info("  ".join(fields))
+        return fields
 
     def end_progress(self) -> None:
         """Remove the progress bar."""

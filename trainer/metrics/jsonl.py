@@ -12,7 +12,7 @@ import math
 import operator
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +25,8 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.folder import METRICS, UNDONE
 
-CURVE_KEYS = "loss", "eval_loss", "grad_norm", "tokens_per_second"
+CURVE_KEYS = "loss", "eval_loss", "grad_norm", "tokens_per_second", "eval_reward_accuracy"
+ANSWERS = "answers"  # a row's answers to `eval.prompts`, by prompt
 _CHUNK_BYTES = 1 << 20
 
 
@@ -72,7 +73,8 @@ def rewind_metrics(folder: Path, step: int) -> None:
 
     def stays(line: bytes) -> bool:
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            return line.endswith(b"\n") and json.loads(line)["step"] <= step
+            # A run that starts anew evaluates its step 0 again.
+            return line.endswith(b"\n") and step > 0 and json.loads(line)["step"] <= step
         return False
 
     path = folder / METRICS
@@ -92,6 +94,11 @@ class Curves:
     values: dict[str, np.ndarray]  # for each of CURVE_KEYS; NaN where a step has no finite value
     load_row: dict | None  # the last row that has `expert_load`, with all of its keys
     unread_lines: int
+    answer_rows: list[dict] = field(default_factory=list)  # the first and the last with answers
+
+    def steps_without_loss(self) -> np.ndarray:
+        """Return the steps whose loss was not finite. Step 0 only evaluates, and has none."""
+        return self.steps[np.isnan(self.values["loss"]) & (self.steps > 0)]
 
     def last(self, key: str) -> float | None:
         """Return the last finite value of a metric."""
@@ -100,7 +107,7 @@ class Curves:
 
     def median_speed(self) -> float | None:
         """Return the median tokens per second, without the first step, which is slower."""
-        speeds = self.values["tokens_per_second"]
+        speeds = self.values["tokens_per_second"][self.steps > 0]
         if len(speeds) > 1:
             speeds = speeds[1:]
         return float(np.nanmedian(speeds)) if np.isfinite(speeds).any() else None
@@ -117,6 +124,7 @@ class _Row(TypedDict):
     eval_loss: _Metric
     grad_norm: _Metric
     tokens_per_second: _Metric
+    eval_reward_accuracy: _Metric
 
 
 # A sweep has millions of lines, so this skips the adapter's Python wrapper.
@@ -127,7 +135,7 @@ _columns = operator.itemgetter("step", *CURVE_KEYS)
 def read_curves(folder: Path) -> Curves:
     """Read a run's `metrics.jsonl`. A missing file gives empty curves."""
     chunks = [np.empty((0, 1 + len(CURVE_KEYS)))]
-    load_line, unread = None, 0
+    load_line, unread, answer_lines = None, 0, []
     try:
         with (folder / METRICS).open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
@@ -136,6 +144,8 @@ def read_curves(folder: Path) -> Curves:
                 unread += failures
                 with_load = (line for line in reversed(readable) if b'"expert_load"' in line)
                 load_line = next(with_load, load_line)
+                answer_lines += [line for line in readable if b'"answers": {' in line]
+                del answer_lines[1:-1]
     except FileNotFoundError:
         pass
     except OSError as error:
@@ -144,7 +154,8 @@ def read_curves(folder: Path) -> Curves:
     table[np.isinf(table)] = np.nan  # another tool may have written Infinity
     steps, *values = table.T
     load_row = json.loads(load_line) if load_line else None
-    return Curves(steps, dict(zip(CURVE_KEYS, values, strict=True)), load_row, unread)
+    answer_rows = [row for row in map(json.loads, answer_lines) if ANSWERS in row]
+    return Curves(steps, dict(zip(CURVE_KEYS, values, strict=True)), load_row, unread, answer_rows)
 
 
 def _parse_chunk(lines: list[bytes]) -> tuple[np.ndarray, list[bytes], int]:

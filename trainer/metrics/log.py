@@ -6,7 +6,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.schema import to_plain, to_yaml
 from meshmoe.trainer.files import replace_file, writing_to
@@ -16,7 +15,7 @@ from meshmoe.trainer.metrics.jsonl import JsonLines, rewind_metrics
 from meshmoe.trainer.metrics.load import CollapseWatch
 from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, LoggerProcess, RunInfo
 from meshmoe.trainer.metrics.loggers.rollback import RollbackWatch
-from meshmoe.trainer.metrics.mfu import peak_flops
+from meshmoe.trainer.metrics.mfu import peak_flops, run_flops_per_token
 from meshmoe.trainer.metrics.tally import StepTotals
 
 
@@ -39,7 +38,9 @@ class RunLog:
             self._rows = JsonLines(folder / METRICS)
             self.screen = Screen(folder / LOG, job.steps)
         self._collapse = CollapseWatch()
-        self._flops_per_token = flops_per_token(job.config.model, job.config.train.seq_length)
+        self._flops_per_token = run_flops_per_token(
+            job.config, job.teacher.model if job.teacher else None
+        )
         self._peak_flops = peak_flops(job)
         self.tokens = tokens
         self._window_tokens, self._window_seconds = 0, 0.0  # since the last logged step
@@ -48,6 +49,10 @@ class RunLog:
         if job.config.logger.kind != "console":
             run = RunInfo(config, str(folder), step, self.wandb_id, is_new)
             self._logger = LoggerProcess(run, self.screen.say)
+
+    def start(self, evaluation: Mapping[str, Any]) -> None:
+        """Log the evaluation before the first step, as step 0."""
+        self._write({"step": 0, "tokens": 0, **evaluation})
 
     def step(
         self, step: int, totals: StepTotals, seconds: float, more: Mapping[str, Any], *, keep: bool
@@ -68,6 +73,7 @@ class RunLog:
             "tokens": self.tokens,
             "loss": totals.loss,
             **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
+            **totals.objective_metrics,
             "balance_loss": totals.balance_loss,
             "z_loss": totals.z_loss,
             **more,
@@ -77,11 +83,13 @@ class RunLog:
             row["mfu"] = speed * self._flops_per_token / self._peak_flops
         row["peak_memory_bytes"] = totals.peak_memory_bytes
         row["dropped_fraction"] = totals.dropped_fraction
-        row |= self._routing_metrics(step, totals)
+        self._write(row | self._routing_metrics(step, totals))
+
+    def _write(self, row: Mapping[str, Any]) -> None:
         with writing_to(self._folder):
             self._rows.write(row)
         if self._logger is not None:
-            self._logger.write(self._branch_if_rolled_back(row) | row)
+            self._logger.write(self._branch_if_rolled_back(row) | dict(row))
         self.screen.write(row)
 
     def _branch_if_rolled_back(self, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """Peak FLOP/s of known GPUs: the denominator of model FLOPs utilisation (MFU)."""
 
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.run import RunConfig
 
 # TFLOP/s without sparsity, from NVIDIA's data sheets: in 16 bits, and in fp32 (not TF32). The first
 # entry whose words are all in the device's name counts.
@@ -25,6 +28,14 @@ def peak_of(device_name: str, precision: str) -> float | None:
         if set(name.split()) <= words:
             return (single if precision == "fp32" else half) * 1e12
     return None
+
+
+def run_flops_per_token(config: RunConfig, teacher: ModelConfig | None) -> int:
+    """Count the FLOPs that a token needs. LoRA has no wgrad, and a frozen model only a forward."""
+    length = config.train.seq_length
+    flops = flops_per_token(config.model, length, wgrads=not config.lora)
+    frozen = config.model if config.objective.kind == "dpo" else teacher
+    return flops if frozen is None else flops + flops_per_token(frozen, length) // 3
 
 
 def peak_flops(job: Job) -> float | None:

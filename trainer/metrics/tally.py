@@ -30,6 +30,7 @@ class StepTotals:
     tokens: int
     loss: float
     mtp_loss: float | None  # None: the model has no MTP layers
+    objective_metrics: dict[str, float]  # such as DPO's reward margin
     balance_loss: float
     z_loss: float
     load: Load
@@ -50,7 +51,13 @@ def peak_memory_bytes(device: torch.device) -> int:
 class Tally:
     """One rank's running sums over the micro-batches of a step."""
 
-    def __init__(self, config: ModelConfig, global_counts: Tensor, metrics: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        global_counts: Tensor,
+        metrics: Sequence[str],
+        objective_metrics: Sequence[str] = (),
+    ) -> None:
         """Start at zero.
 
         `global_counts` is `Objective.count` over all ranks. `metrics` names a custom router's.
@@ -60,6 +67,8 @@ class Tally:
         # float64 holds counts exactly, so counts and losses fit in one all-reduce.
         self._loss = global_counts.new_zeros((), dtype=torch.float64)
         self._mtp_loss = torch.zeros_like(self._loss)
+        self._objective_metrics = objective_metrics
+        self._objective_sums = self._loss.new_zeros(len(objective_metrics))
         self._router_sums = self._loss.new_zeros(len(self._layers), _BUILT_IN_SUMS + len(metrics))
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # the local maximum, for `verify`
@@ -70,6 +79,10 @@ class Tally:
             self._loss += loss
         if context.mtp_loss is not None:
             self._mtp_loss += context.mtp_loss
+        if context.metrics:
+            self._objective_sums += torch.stack(
+                [context.metrics[n] for n in self._objective_metrics]
+            )
         if not (reports := context.reports):
             return
         # A stage's MoE layers are consecutive, so a few kernel launches update all of their rows.
@@ -80,7 +93,11 @@ class Tally:
         columns = [torch.stack(column).double() for column in zip(*per_layer, strict=True)]
         self._router_sums[rows].add_(torch.stack(columns, 1))
         self._counts[rows].add_(torch.stack([report.counts for report in ordered]))
-        for report in ordered:
+        self.add_replay(context)
+
+    def add_replay(self, context: PassContext) -> None:
+        """Note how far a pass's forced expert choices were from its routers' own."""
+        for report in context.reports.values():
             if report.replay_gap is not None:
                 self.replay_gap = self.replay_gap.maximum(report.replay_gap)
 
@@ -94,11 +111,13 @@ class Tally:
         memory = self._loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()].fill_(peak_memory_bytes(memory.device))
         parts = [self._loss, self._mtp_loss, squared_norm, self._router_sums, self._counts, memory]
+        parts.append(self._objective_sums)
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_reduce(flat)
         sums = flat.split([part.numel() for part in parts])
         shaped = (total.view_as(part) for total, part in zip(sums, parts, strict=True))
-        return StepSums(self._config, self._metrics, self._global_counts, *shaped)
+        names = self._metrics, self._objective_metrics
+        return StepSums(self._config, *names, self._global_counts, *shaped)
 
 
 class StepSums(NamedTuple):
@@ -106,6 +125,7 @@ class StepSums(NamedTuple):
 
     config: ModelConfig
     metrics: Sequence[str]
+    objective_metrics: Sequence[str]
     global_counts: Tensor
     loss: Tensor
     mtp_loss: Tensor
@@ -113,6 +133,7 @@ class StepSums(NamedTuple):
     router_sums: Tensor  # a row for each MoE layer: the built-in sums, then `metrics`
     counts: Tensor  # [layers, E]
     memory: Tensor  # [ranks]
+    objective_sums: Tensor
 
     def finite_losses(self) -> Tensor:
         """Return whether all the losses are finite, as a device tensor."""
@@ -133,10 +154,12 @@ class StepSums(NamedTuple):
         by_layer = self.router_sums.cpu() / max(1, tokens)
         means = by_layer.sum(0) / max(1, len(by_layer))
         balance_loss, z_loss, _, dropped, *custom = means.tolist()
+        objective_means = (self.objective_sums.cpu() / max(1, labelled)).tolist()
         return StepTotals(
             tokens=tokens,
             loss=float(self.loss) / max(1, labelled),
             mtp_loss=mtp_loss,
+            objective_metrics=dict(zip(self.objective_metrics, objective_means, strict=True)),
             balance_loss=balance_loss,
             z_loss=z_loss,
             load=Load(self.config.moe_layers, self.counts.cpu().long()),

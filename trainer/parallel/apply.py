@@ -1,6 +1,6 @@
 """Applies the plans to the model, in order, to give this rank its shard.
 
-Each pipeline stage is built on the meta device, and then:
+Each pipeline stage is built on the meta device, with any adapters, and then:
 
 1. converters replace the layers' matmuls;
 2. the expert and tensor axes shrink the parameters to their local shapes;
@@ -19,8 +19,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from meshmoe.models.build import convert, custom_tensors, meta_model, use_kernels
-from meshmoe.models.config import Span
+from meshmoe.models.build import convert, custom_tensors, use_kernels
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
 from meshmoe.models.layers.module import call, wrap
@@ -29,6 +28,7 @@ from meshmoe.models.runtime import Runtime, bind
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.plans import RecomputePlanConfig
+from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.compile import compile_regions, has_static_attention
 from meshmoe.trainer.parallel.context.attention import attention_core, ulysses_group
 from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
@@ -64,10 +64,13 @@ def shard_model(job: Job, meshes: Meshes, given: Collection[str] = ()) -> Sharde
 
 def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedModel]:
     """Apply the plans on the meta device. Return a function that allocates the model, unfilled."""
-    config, unsharded = job.config, meta_model(job.config.model)
-    selection = select_modules(unsharded, config)
+    config, blueprint = job.config, Blueprint.of(job)
+    selection = select_modules(blueprint.unsharded, config)
     spans = job.stages.held_by(meshes["pipeline"].rank)
-    planned = [_plan_stage(job, meshes, selection, index, span) for index, span in spans.items()]
+    planned = [
+        _plan_stage(blueprint.stage(span), job, meshes, selection, index)
+        for index, span in spans.items()
+    ]
 
     def allocate(make_pipeline: MakePipeline) -> ShardedModel:
         stages = [allocate_stage() for allocate_stage in planned]
@@ -80,7 +83,7 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
                 tied = TiedEmbedding(stages, job.stages, meshes)
                 shards = [shard for shard in shards if shard is not tied.copy]
         return ShardedModel(
-            meta_model=unsharded,
+            meta_model=blueprint.unsharded,
             stages=stages,
             shards=shards,
             meshes=meshes,
@@ -97,10 +100,9 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
 
 
 def _plan_stage(
-    job: Job, meshes: Meshes, selection: Selection, index: int, span: Span
+    model: Decoder, job: Job, meshes: Meshes, selection: Selection, index: int
 ) -> Callable[[], Stage]:
     config, plan = job.config, job.config.recompute_plan
-    model = meta_model(config.model, span)
     selection, last = selection.within(model), last_summands(model)
 
     deferred = DeferredWgrads() if job.stages.splits_backward else None
@@ -110,8 +112,8 @@ def _plan_stage(
     placements = place_all(model, job, selection)
     for name, placement in placements.items():
         module, _, attribute = name.rpartition(".")
-        trained = not is_within(name, selection.frozen)
-        parameter = nn.Parameter(torch.empty(placement.module_shape, device="meta"), trained)
+        full = model.get_parameter(name)
+        parameter = nn.Parameter(full.new_empty(placement.module_shape), full.requires_grad)
         model.get_submodule(module).register_parameter(attribute, parameter)
 
     _bind(model, job, meshes, selection)
@@ -129,7 +131,8 @@ def _plan_stage(
 
     def allocate() -> Stage:
         shards = _materialise(model, job, meshes, placements)
-        dtypes = {name: working_dtype(model, name, job) for name in units.resident}
+        masters = [n for n in units.resident if model.get_parameter(n).dtype == torch.float32]
+        dtypes = {name: working_dtype(model, name, job) for name in masters}
         return Stage(index, model, units, ResidentWeights(model, dtypes), shards, deferred)
 
     return allocate

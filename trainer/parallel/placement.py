@@ -86,7 +86,8 @@ def _place(
         fsdp_axes = "alone", "expert_copies"
         if module in selection.efsdp_experts:
             fsdp_axes = "expert_fsdp", "expert_replicate"
-        tensor_replicas = "alone"
+        # An adapter's A or B may have no width, and then the expert-tensor ranks replicate it.
+        tensor_replicas = "alone" if "width" in spec.axes else "expert_tensor"
     else:
         mesh_axes = {"vocabulary": "tensor"}
         if selection.tensor.is_sharded(module):
@@ -104,7 +105,7 @@ def _place(
             rows += -rows % (job.config.model.make_vocab_size_divisible_by * layout.tensor)
     sharded_dims = tuple(
         (dim, mesh_axes[axis])
-        for dim, axis in enumerate(spec.axes)
+        for dim, axis in enumerate(spec.local_axes)
         if axis in mesh_axes and layout.size(mesh_axes[axis]) > 1
     )
     return Placement(layout, shape, rows, sharded_dims, *fsdp_axes, tensor_replicas)

@@ -1,7 +1,6 @@
 """Matches the plans' patterns against the meta model, so that mistakes show before ranks start."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,7 +65,7 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
     fsdp = config.fsdp_plan
     ignored = _outermost(select("fsdp_plan.ignored_modules", fsdp.ignored_modules, modules))
     units = select("fsdp_plan.apply_modules", fsdp.apply_modules, called)
-    parallel_experts, efsdp_experts = _select_experts(model, modules, config)
+    parallel_experts, efsdp_experts = _select_experts(model, config)
     units = [n for n in units if not is_within(n, ignored) and n not in parallel_experts]
     if config.model.tie_embeddings and EMBEDDING in units:
         raise UserError(
@@ -99,9 +98,7 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
     )
 
 
-def _select_experts(
-    model: Decoder, modules: Mapping[str, nn.Module], config: RunConfig
-) -> tuple[list[str], list[str]]:
+def _select_experts(model: Decoder, config: RunConfig) -> tuple[list[str], list[str]]:
     """Return the expert-parallel modules, and those of them that FSDP shards too."""
     plan, specs = config.ep_plan, parameter_specs(model)
     owners = (name.rpartition(".")[0] for name, spec in specs.items() if "expert" in spec.axes)
@@ -110,9 +107,7 @@ def _select_experts(
     def experts_in(key: str, patterns: list[str], among: list[str], what: str) -> list[str]:
         if not experts and patterns == [ALL_EXPERTS]:  # the default suits a dense model too
             return []
-        enclosing = {outer for name in among for outer in _ancestors(name)}
-        holders = [name for name in modules if name in enclosing]
-        chosen = select(key, patterns, holders, f"module that holds {what}")
+        chosen = select(key, patterns, enclosing(among), f"module that holds {what}")
         return [name for name in among if is_within(name, chosen)]
 
     parallel = experts_in("ep_plan.apply_modules", plan.apply_modules, experts, "experts")
@@ -132,7 +127,7 @@ def select_frozen(model: nn.Module, patterns: list[str]) -> list[str]:
     if not patterns:
         return []
     weights = [name for name, _ in model.named_parameters()]
-    names = list(dict.fromkeys(outer for name in weights for outer in _ancestors(name)))
+    names = enclosing(weights)
 
     def matching(patterns: list[str]) -> set[str]:
         return set(select("train.freeze", patterns, names, "module or parameter"))
@@ -178,6 +173,11 @@ def _select_recomputed(model: Decoder, plan: RecomputePlanConfig, called: list[s
                 f"(routed experts always recompute theirs). Take it out of {key}."
             )
     return chosen
+
+
+def enclosing(names: list[str]) -> list[str]:
+    """Return the names and the modules that hold them, each module before what it holds."""
+    return list(dict.fromkeys(outer for name in names for outer in _ancestors(name)))
 
 
 def _ancestors(name: str) -> list[str]:

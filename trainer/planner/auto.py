@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import parse
 from meshmoe.trainer.data.corpus import Corpus
@@ -19,7 +20,10 @@ from meshmoe.trainer.planner.search.ranking import fitting
 
 
 def choose_layout(
-    config: RunConfig, corpus: Corpus, allocation: tuple[int, int, str] | None
+    config: RunConfig,
+    corpus: Corpus,
+    allocation: tuple[int, int, str] | None,
+    teacher: TeacherModel | None,
 ) -> tuple[RunConfig, list[str]]:
     """Return the config with its layout chosen, and lines that say why.
 
@@ -28,7 +32,7 @@ def choose_layout(
     """
     started = allocation[:2] if allocation else None
     machine = machine_for(config, started, measures=False)
-    profile = Profiler(config, machine, typical_document_length(config, corpus))
+    profile = Profiler(config, machine, typical_document_length(config, corpus), teacher)
     search, ranks = Search(config, machine, profile), machine.world_size
     if config.cluster.gpu is None and config.cluster.calibration is None:
         if allocation:  # its devices are not known here

@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from meshmoe.models.flops import flops_per_token
 from meshmoe.trainer.display import human, human_bytes
 from meshmoe.trainer.errors import listed
+from meshmoe.trainer.metrics.mfu import run_flops_per_token
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.setting import Setting
@@ -81,7 +81,8 @@ def describe_machine(machine: Machine) -> str:
 def mfu(setting: Setting, tokens_per_second: float) -> float:
     """Return the MFU against the device's peak, or without one against its measured matmuls."""
     machine = setting.workload.machine
-    flops = flops_per_token(setting.model, setting.workload.config.train.seq_length)
+    teacher = setting.workload.profile.teacher
+    flops = run_flops_per_token(setting.workload.config, teacher.model if teacher else None)
     peak = machine.world_size * (machine.peak_flops or machine.speeds.matmul)
     return tokens_per_second * flops / peak
 

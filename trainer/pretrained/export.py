@@ -25,6 +25,7 @@ from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained import untrained
+from meshmoe.trainer.pretrained.base import checkpoint_source
 from meshmoe.trainer.pretrained.export_tensors import (
     OutputTensor,
     OutputTensors,
@@ -41,7 +42,7 @@ from meshmoe.trainer.pretrained.saved import (
     saved_tokenizer_files,
     stop_tokens,
 )
-from meshmoe.trainer.pretrained.source import CheckpointSource
+from meshmoe.trainer.pretrained.source import WeightSource
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
 
 _MTP_KEY = re.compile("mtp|nextn")
@@ -70,7 +71,8 @@ def export(
     """Write the checkpoint's model to the new folder `out`, in files of up to `shard_bytes`.
 
     With `for_vllm`, settings that vLLM would compute wrongly are converted or refused. Unless
-    `trained_only`, the pretrained model's untrained tensors are read from it or `source_path`.
+    `trained_only`, the pretrained model's untrained tensors are read from it or `source_path`,
+    and so is the base into which adapters are merged.
     """
     model, source = model_config(checkpoint), json_asset(checkpoint, SOURCE)
     source_config = source.get("config", {})
@@ -96,13 +98,14 @@ def export(
             f"{left_out} of its MTP layers have no place in this family, and are left out."
         )
 
-    dtypes, main_dtype = _choose_dtypes(checkpoint, source, dtype)
+    weights = checkpoint_source(checkpoint, moved_to=source_path)
+    dtypes, main_dtype = _choose_dtypes(checkpoint, weights, source, dtype)
     token_ids, generation = _special_tokens(checkpoint, model, source_text, files)
     config |= token_ids | _aux_loss_keys(source_text, model, config)
     config |= {"torch_dtype": main_dtype, "dtype": main_dtype}
 
     carried: OutputTensors = {}
-    if source_path and untrained.RECORD not in source:
+    if source_path and not (untrained.RECORD in source or checkpoint.has_adapters):
         raise UserError("--source has no effect: this checkpoint needs no pretrained tensors.")
     if untrained.RECORD in source and not trained_only:
         if family is origin and not conversion.row_orders:
@@ -128,7 +131,7 @@ def export(
         name: OutputTensor(shape, getattr(torch, main_dtype))
         for name, shape in family.placeholder_tensors(model, layout).items()
     }
-    tensors |= plan_tensors(checkpoint.model_shapes, dtypes, family, conversion, layout)
+    tensors |= plan_tensors(weights.shapes, dtypes, family, conversion, layout)
     carried = {name: tensor for name, tensor in carried.items() if name not in tensors}
     tensors |= _with_grown_copies(carried, tensors, family, model)
     shards = plan_shards(tensors, shard_bytes)
@@ -140,7 +143,7 @@ def export(
         documents[hub.INDEX] = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
     for name, document in documents.items():
         files[name] = json.dumps(document, indent=2, sort_keys=True).encode()
-    _write_folder(out, files, shards, CheckpointSource(checkpoint))
+    _write_folder(out, files, shards, weights)
     return ExportSummary(architecture, main_dtype, len(shards), total_bytes, notes)
 
 
@@ -219,7 +222,7 @@ def _wrapped(text: dict[str, Any], source_config: Mapping[str, Any]) -> dict[str
 
 
 def _choose_dtypes(
-    checkpoint: Checkpoint, source: Mapping[str, Any], requested: str | None
+    checkpoint: Checkpoint, weights: WeightSource, source: Mapping[str, Any], requested: str | None
 ) -> tuple[dict[str, torch.dtype], str]:
     """Return the dtype of each of our tensors, and the one that config.json declares.
 
@@ -227,7 +230,7 @@ def _choose_dtypes(
     exactly. Otherwise the run's precision applies, because the updates of an fp32 run may be too
     small for bf16. What was loaded as fp32 stays so.
     """
-    shapes, weights = checkpoint.model_shapes, CheckpointSource(checkpoint)
+    shapes = weights.shapes
     original: dict[str, torch.dtype] = {}
     if source and requested is None:
         names = dict.fromkeys(shapes, source["dtype"]) | source["other_dtypes"]
@@ -293,7 +296,7 @@ def _write_folder(
     out: Path,
     files: Mapping[str, bytes],
     shards: Mapping[str, OutputTensors],
-    source: CheckpointSource,
+    source: WeightSource,
 ) -> None:
     console = Console(stderr=True)
     with atomic_folder(out) as folder:

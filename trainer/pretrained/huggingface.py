@@ -24,10 +24,9 @@ from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.pretrained import untrained
+from meshmoe.trainer.pretrained.settings import KEY
 from meshmoe.trainer.pretrained.source import Shape, saved_shapes
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
-
-KEY = "model.path"
 
 _HEAD = "lm_head.weight"
 _LAYOUT_MARKS = ".embed_tokens.weight", ".experts.gate_up_proj", ".experts.down_proj"

@@ -1,7 +1,8 @@
 """Chooses where a run's initial weights come from, and which files its checkpoints carry.
 
 A checkpoint takes precedence over `model.path`, and with neither the weights are random. The
-source is wrapped if the vocabulary has grown, and again if a dense model is upcycled.
+source is wrapped if the vocabulary has grown, and again if a dense model is upcycled. Under
+LoRA those weights are the frozen base, and the adapters are new, a checkpoint's or PEFT's.
 """
 
 from collections.abc import Iterator
@@ -11,19 +12,23 @@ from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families.registry import family_of
 from meshmoe.trainer import hub
-from meshmoe.trainer.checkpoint.format import ROUTER_BIAS
+from meshmoe.trainer.checkpoint.format import BASE, ROUTER_BIAS, TEACHER, BaseRecord, to_json
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.tokenizer import BYTES, tokenizer_files
-from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.errors import NoEffectError, UserError, listed
 from meshmoe.trainer.pretrained.added_tokens import (
     ResizedSource,
     added_token_ids,
     with_stored_vocabulary,
 )
-from meshmoe.trainer.pretrained.huggingface import KEY, HuggingFaceSource
+from meshmoe.trainer.pretrained.base import BaseSource, MergedSource, pin_base, saved_base
+from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
+from meshmoe.trainer.pretrained.peft_source import WithPeftAdapter
+from meshmoe.trainer.pretrained.pinned import Hasher, unpinned
 from meshmoe.trainer.pretrained.saved import model_config
+from meshmoe.trainer.pretrained.settings import KEY
 from meshmoe.trainer.pretrained.source import CheckpointSource, WeightSource, saved_shapes
 from meshmoe.trainer.pretrained.upcycle import UpcycledSource, dense_config, upcycling_notes
 
@@ -38,6 +43,8 @@ class InitialWeights:
     """The assets of every checkpoint: the tokenizer, and the record of a pretrained model."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the run's summary."""
+    restores: bool = False
+    """Whether the checkpoint's tensors are then loaded as they are: all weights, or adapters."""
 
 
 def is_dense(checkpoint: Checkpoint) -> bool:
@@ -51,21 +58,34 @@ def initial_weights(
     *,
     resumes: bool = False,
     compare_tied_head: bool = False,
+    hasher: Hasher | None = None,
 ) -> InitialWeights:
     """Return what a run starts from, and refuse weights that do not fit its model.
 
     `checkpoint` is the one that the run starts from, if any. If it `resumes` that checkpoint, the
-    weights are restored unchanged. See `HuggingFaceSource` for `compare_tied_head`.
+    weights are restored unchanged. See `HuggingFaceSource` for `compare_tied_head`. With a
+    `hasher`, a LoRA base is pinned by its checksums, or checked against them.
     """
-    model = config.model
+    model, lora = config.model, config.lora
     inherited = checkpoint.read_assets() if checkpoint else {}
     files = _with_run_tokenizer(inherited, config)
+    for name in (BASE, TEACHER):
+        files.pop(name, None)
+    base = None
+    if checkpoint is not None and checkpoint.has_adapters:
+        base = saved_base(checkpoint, lora.base_path)
+        base = pin_base(base, hasher, "lora.base_path") if hasher else base
+    elif lora.base_path and not resumes:
+        raise NoEffectError(
+            "lora.base_path is only for a LoRA checkpoint's base.", "lora.base_path"
+        )
 
-    source: WeightSource
+    source: WeightSource | None = None
     notes: list[str] = []
+    upcycles = False
     if checkpoint is not None and not resumes:
-        source, old_tokenizer = CheckpointSource(checkpoint), inherited
-        upcycles = model.upcycle and is_dense(checkpoint)
+        source = MergedSource(checkpoint, base) if base else CheckpointSource(checkpoint)
+        old_tokenizer, upcycles = inherited, model.upcycle and is_dense(checkpoint)
         new_mtp_layers = max(0, model.mtp.num_layers - model_config(checkpoint).mtp.num_layers)
     elif checkpoint is None and model.path is not None:
         source = pretrained = _open_pretrained(model, compare_tied_head)
@@ -75,22 +95,59 @@ def initial_weights(
         notes += pretrained.notes(upcycled=upcycles)
         if config.data.tokenizer == BYTES:
             notes.append("text is read as bytes, and not with a tokenizer of the model's")
-    else:
-        return InitialWeights(None, files)
+    if source is not None:
+        added = added_token_ids(old_tokenizer, files)
+        source = _fitted(source, config, added, new_mtp_layers, notes, upcycles=upcycles)
 
+    if lora:
+        continues = base is not None
+        if base is None:
+            path = str(checkpoint.folder) if checkpoint else model.path
+            base = BaseRecord(
+                unpinned(path, model.revision) if path else None, upcycles, config.seed
+            )
+            base = pin_base(base, hasher, "lora.base_path") if hasher else base
+        source = BaseSource(base, model)
+        if lora.path and not resumes:
+            if continues:
+                raise UserError("lora.path and checkpoint.init_from both have adapters. Drop one.")
+            source = WithPeftAdapter(source, config)
+        if base.source is None:
+            notes.append("LoRA adapts a random base. To adapt a trained one, give model.path")
+        return InitialWeights(source, files | {BASE: to_json(base)}, notes, restores=continues)
+    if source is None or (isinstance(source, CheckpointSource) and not new_mtp_layers):
+        return InitialWeights(None, files, notes, restores=checkpoint is not None)
+    return InitialWeights(source, files, [*notes, *_check_custom_modules(model, source)])
+
+
+def _fitted(
+    source: WeightSource,
+    config: RunConfig,
+    added: range,
+    new_mtp_layers: int,
+    notes: list[str],
+    *,
+    upcycles: bool,
+) -> WeightSource:
+    """Add the `added` tokens and any experts to a source, and to `notes` what starts anew."""
+    model = config.model
+    assert model.vocab_size is not None
+    resized = ResizedSource(source, model.vocab_size, added)
+    if config.lora and (resized.num_new_rows or new_mtp_layers):
+        new = f"{resized.num_new_rows:,} new tokens" if resized.num_new_rows else "new MTP layers"
+        raise UserError(
+            f"The model would get {new}, which LoRA leaves frozen and so untrained. Train them "
+            "first with lora=none and train.freeze, and adapt that run."
+        )
     if new_mtp_layers:
         notes.append(f"{new_mtp_layers} of model.mtp's layers start anew")
-    assert model.vocab_size is not None
-    resized = ResizedSource(source, model.vocab_size, added_token_ids(old_tokenizer, files))
     if resized.num_new_rows:
         source = resized
         notes.append(f"{resized.num_new_rows:,} new tokens start at the mean of the others' rows")
     if upcycles:
         source = UpcycledSource(source, model, config.seed)
         notes += upcycling_notes(model)
-    if isinstance(source, CheckpointSource) and not new_mtp_layers:
-        return InitialWeights(None, files, notes)
-    return InitialWeights(source, files, [*notes, *_check_custom_modules(model, source)])
+    return source
 
 
 def _with_run_tokenizer(assets: dict[str, bytes], config: RunConfig) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import SOURCE
 from meshmoe.trainer.checkpoint.reading import Checkpoint
+from meshmoe.trainer.config.fine_tuning import LoraConfig
 from meshmoe.trainer.config.schema import parse
 from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer, tokenizer_files
 
@@ -15,6 +16,11 @@ from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer, tokenizer_files
 def model_config(checkpoint: Checkpoint) -> ModelConfig:
     """Return the config of the checkpoint's model."""
     return parse(ModelConfig, checkpoint.state.config["model"], "model.")
+
+
+def lora_config(checkpoint: Checkpoint) -> LoraConfig:
+    """Return the config of the checkpoint's adapters."""
+    return parse(LoraConfig, checkpoint.state.config.get("lora", {}), "lora.")
 
 
 def json_asset(checkpoint: Checkpoint, name: str) -> dict[str, Any]:

@@ -5,11 +5,13 @@ A rank asks only for the slices that it holds, so no rank needs memory for an un
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor, nn
 
-from meshmoe.models.layers.parameters import saved_buffers
+from meshmoe.models.layers.module import ParameterSpec
+from meshmoe.models.layers.parameters import parameter_specs, saved_buffers
 from meshmoe.trainer.checkpoint.format import MODEL
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.storage import TensorSlice, load_slices
@@ -51,10 +53,20 @@ def saved_shapes(model: nn.Module) -> dict[str, Shape]:
 
 def load_unsharded(model: nn.Module, source: WeightSource) -> None:
     """Fill an unsharded model from `source`. Tensors that the source lacks keep their values."""
-    available = source.shapes
+    available, specs = source.shapes, parameter_specs(model)
     for name, tensor in _saved_tensors(model).items():
         if name in available:
-            source.read(name, tensor, (0,) * tensor.ndim)
+            load_shard(source, name, specs.get(name), tensor, (0,) * tensor.ndim)
+
+
+def load_shard(
+    source: WeightSource, name: str, spec: ParameterSpec | None, target: Tensor, offsets: Shape
+) -> None:
+    """Fill a shard of a parameter or a buffer, and quantise it if it is stored in NF4."""
+    if spec is not None and spec.nf4 is not None:
+        spec.nf4.fill(target, offsets, partial(source.read, name))
+    else:
+        source.read(name, target, offsets)
 
 
 def _saved_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from meshmoe.trainer.report.runs import Run
 TITLES = {
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "eval_reward_accuracy": "Held-out preference accuracy",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
 }

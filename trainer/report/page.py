@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
-import numpy as np
 from plotly.offline import get_plotlyjs
 
 from meshmoe.trainer.metrics.summary import rank_tables
 from meshmoe.trainer.report import figures
 from meshmoe.trainer.report.runs import Run
+
+_OPTIONAL = ("eval_reward_accuracy",)  # plots that are left out where no run has the metric
 
 
 def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -29,7 +30,7 @@ def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def _remarks(run: Run) -> list[str]:
-    broken = run.curves.steps[~np.isfinite(run.curves.values["loss"])]
+    broken = run.curves.steps_without_loss()
     if not len(broken):
         return run.warnings
     remark = f"loss not finite at step {broken[0]:,.0f}"
@@ -47,7 +48,7 @@ def render(runs: Sequence[Run]) -> str:
     return template.from_string(text).render(
         runs=runs,
         colour=figures.colour,
-        titles=figures.TITLES,
+        titles={k: title for k, title in figures.TITLES.items() if plots[k] or k not in _OPTIONAL},
         plots={name: json.loads(plot.to_json()) for name, plot in plots.items() if plot},
         remarks=_remarks,
         mesh=lambda run: "\n".join(line[2:] for line in rank_tables(run.layout)),

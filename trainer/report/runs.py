@@ -108,7 +108,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 def _ranking(run: Run) -> tuple[bool, list[float]]:
     """Order by evaluation loss, then training loss. A run that ended non-finite comes last."""
-    diverged = bool(np.isnan(run.curves.values["loss"][-1:]).any())
+    diverged = run.last_step in run.curves.steps_without_loss()
     losses = map(run.curves.last, ("eval_loss", "loss"))
     return diverged, [np.inf if loss is None else loss for loss in losses]
 

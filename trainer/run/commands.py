@@ -37,7 +37,8 @@ def train(config: RunConfig) -> float | None:
 def verify(config: RunConfig) -> bool:
     """Run a few steps in the config's layout and in one process, and return whether they agree."""
     if config.checkpoint.init_from or config.checkpoint.resume_from:  # verify reads no checkpoint
-        config = replace(config, model=config.model.without_source())
+        lora = replace(config.lora, base_path=None)
+        config = replace(config, model=config.model.without_source(), lora=lora)
     if settings := config.model.moe.layout_dependent_settings():
         raise UserError(
             f"verify has no reference for this run: with {' and '.join(settings)}, what is "

@@ -12,15 +12,18 @@ import secrets
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from meshmoe._logging import ON_STDOUT
 from meshmoe.launch import stop
 from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
+from meshmoe.models.build import meta_model
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.format import TEACHER, to_json
 from meshmoe.trainer.checkpoint.saver import Saver
 from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
@@ -36,6 +39,8 @@ from meshmoe.trainer.engine.vote import FAULT, StopVote
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import lock_folder, writing_to
 from meshmoe.trainer.metrics import folder as run_folder
+from meshmoe.trainer.metrics.fine_tuning import describe_fine_tuning
+from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.log import RunLog
 from meshmoe.trainer.metrics.profile import Profiler
 from meshmoe.trainer.metrics.summary import describe_run, notes
@@ -46,7 +51,10 @@ from meshmoe.trainer.parallel.world import (
     make_watchdog,
     new_gloo_group,
 )
-from meshmoe.trainer.pretrained.initial import initial_weights
+from meshmoe.trainer.pretrained.initial import InitialWeights, initial_weights
+from meshmoe.trainer.pretrained.pinned import hash_on_all_ranks
+from meshmoe.trainer.pretrained.teacher import pin_teacher
+from meshmoe.trainer.run.answers import Answerer
 from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
 from meshmoe.trainer.run.sample_text import sample_text
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
@@ -97,11 +105,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
                 corpus = split_corpus(job.config, sources, unseen)
 
             stack.enter_context(explaining_out_of_memory(job, device))
-            weights = initial_weights(job.config, start.checkpoint, resumes=start.state is not None)
-            run = build(job, device, corpus, weights, WATCHED_TIMEOUT)
-            run = replace(run, start=start.position, stop_tokens=_stop_tokens(corpus, start))
-            if start.checkpoint is not None and weights.source is None:
-                restore(run, start.checkpoint, start.state)
+            run, weights = start_run(job, device, corpus, start)
 
             log = None
             if rank.index == 0:
@@ -111,6 +115,24 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
         with make_watchdog(rank, timeout):
             result = _train(run, rank, vote, save_group, log, weights.files)
     return result._replace(stop_signal=result.stop_signal or request.number)
+
+
+def start_run(
+    job: Job, device: torch.device, corpus: Corpus, start: Start
+) -> tuple[Run, InitialWeights]:
+    """Build this rank's run, and load what it starts from. This is a collective."""
+    checkpoint, hasher = start.checkpoint, hash_on_all_ranks
+    weights = initial_weights(
+        job.config, checkpoint, resumes=start.state is not None, hasher=hasher
+    )
+    if job.teacher is not None:
+        resumed = checkpoint if start.origin == "run_dir" else None
+        weights.files[TEACHER] = to_json(pin_teacher(job.teacher, resumed, hasher))
+    run = build(job, device, corpus, weights, WATCHED_TIMEOUT, hasher)
+    run = replace(run, start=start.position, stop_tokens=_stop_tokens(corpus, start))
+    if checkpoint is not None and weights.restores:
+        restore(run, checkpoint, start.state)
+    return run, weights
 
 
 def _folder(run: Run) -> Path:
@@ -195,8 +217,10 @@ def _log_summary(run: Run, start: Start, weight_notes: list[str], warnings: list
             remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
     remarks += data_notes(job, run.corpus)
 
-    data = describe_data(job, run.corpus, run.start)
-    lines = [describe_run(job, model.meta_model.count_parameters(), model.selection.by_key(), data)]
+    data = list(describe_data(job, run.corpus, run.start))
+    parameters = meta_model(config.model).count_parameters()
+    data = [*describe_fine_tuning(job, model.meta_model), *data]
+    lines = [describe_run(job, parameters, model.selection.by_key(), data)]
     lines += [f"note     {remark}" for remark in remarks]
     lines.append(f"folder   {_folder(run)}")
     if start.checkpoint is None:
@@ -230,12 +254,17 @@ def _train(
     modules = [stage.module for stage in model.stages]
     profiler = Profiler(job.config.profile, modules, device, trace)
 
+    answer = Answerer(run, model_files) if job.config.eval.prompts else None
+    if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)) and log is not None:
+        log.start(first)
+
     started = time.monotonic()
     with saver, contextlib.closing(profiler):
         profiler.after(run.start.step)
         for result in train(run, vote):
             stop.current().agreed = bool(result.stop_signal)
-            losses = {} if result.stop_signal == FAULT else _evaluate_if_due(run, result.step)
+            is_faulty = result.stop_signal == FAULT
+            losses = {} if is_faulty else _evaluate_if_due(run, result.step, answer)
             if log is not None:
                 _log_step(log, run, result, losses)
                 vote.report(log.check_folder())
@@ -268,15 +297,18 @@ def _train(
     return RunResult(final_loss, result.stop_signal)
 
 
-def _evaluate_if_due(run: Run, step: int) -> dict[str, float]:
-    if not (run.job.evaluates_at(step) and run.corpus.evaluation):
-        return {}
-    return evaluate(run.stepper, run.loader, run.corpus, run.job.config.eval.batches)
+def _evaluate_if_due(run: Run, step: int, answer: Answerer | None) -> dict[str, Any]:
+    metrics: dict[str, Any] = {}
+    if run.job.evaluates_at(step) and run.corpus.evaluation:
+        metrics |= evaluate(run.stepper, run.loader, run.corpus, run.job.config.eval.batches)
+    if run.job.evaluates_at(step) and answer is not None:
+        metrics[ANSWERS] = answer()
+    return metrics
 
 
-def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, float]) -> None:
+def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any]) -> None:
     outcome = result.outcome
-    metrics: dict[str, float] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
+    metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
     if run.job.scales_loss:
         metrics["loss_scale"] = outcome.loss_scale
     if outcome.skipped:

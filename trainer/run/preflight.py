@@ -15,7 +15,7 @@ from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checks.candidates import with_default_kernels
 from meshmoe.trainer.checks.requirements import check_patterns, hardware, require_tools
-from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.job import Job, TeacherModel
 from meshmoe.trainer.config.layout import (
     Layout,
     fewest_ranks,
@@ -27,7 +27,7 @@ from meshmoe.trainer.config.layout import (
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 
 _MAX_LOCAL_RANKS = 512
@@ -60,8 +60,9 @@ def prepare_job(
     steps = count_steps(config.train, len(corpus.train))
 
     reasons: list[str] = []
+    teacher = teacher_of(config)
     if config.parallel.search:
-        config, reasons = choose_layout(config, corpus, allocation)
+        config, reasons = choose_layout(config, corpus, allocation, teacher)
     if allocation is None:
         device_type, gpus, precision = hardware(config)
         layout = _layout_here(config, gpus)
@@ -84,7 +85,10 @@ def prepare_job(
         micro_batch_size,
         corpus.separates_documents,
         tuple(reasons),
+        teacher=teacher,
     )
+    _check_teacher_layout(job)
+    _check_prompts(config)
     _check_balance_group(job)
     _check_profiled_steps(job)
     require_tools(job, launched=launched)
@@ -101,6 +105,36 @@ def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
     except ValueError as error:
         raise UserError(str(error)) from None
     return replace(config, model=model, data=replace(config.data, tokenizer=corpus.tokenizer))
+
+
+def teacher_of(config: RunConfig) -> TeacherModel | None:
+    """Return the run's teacher, if it has one, once its vocabulary is resolved."""
+    if config.objective.teacher is None:
+        return None
+    from meshmoe.trainer.pretrained.teacher import resolve_teacher
+
+    return resolve_teacher(config)
+
+
+def _check_teacher_layout(job: Job) -> None:
+    """Refuse axes that the teacher cannot take, and download and check its weights."""
+    if job.teacher is None:
+        return
+    from meshmoe.trainer.pretrained.teacher import teacher_source
+
+    teacher = job.teacher_job()
+    try:
+        check_patterns(teacher.config)
+        teacher_source(job.teacher)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from None
+
+
+def _check_prompts(config: RunConfig) -> None:
+    if config.eval.prompts and config.data.tokenizer is None:
+        raise UserError("eval.prompts needs a tokenizer. Set data.tokenizer.")
+    if config.eval.prompts and not (config.eval.every or config.eval.at_start is True):
+        raise NoEffectError("eval.prompts has no effect with eval.every=0.", "eval.prompts")
 
 
 def min_world_size(config: RunConfig) -> int:
@@ -169,7 +203,7 @@ def _check_profiled_steps(job: Job) -> None:
 def _check_initial_weights(config: RunConfig) -> None:
     """Check the pretrained weights that the run starts from, if any, and download them."""
     model, checkpoint = config.model, config.checkpoint
-    if model.path is None and not model.upcycle:
+    if model.path is None and not (model.upcycle or config.lora.path or config.lora.base_path):
         return
     from meshmoe.trainer.pretrained.initial import initial_weights
     from meshmoe.trainer.pretrained.upcycle import granularity
@@ -179,7 +213,7 @@ def _check_initial_weights(config: RunConfig) -> None:
     resumes = config.run_dir and history.saved_steps(Path(config.run_dir).absolute())
     if resumes or checkpoint.init_from or checkpoint.resume_from:
         return
-    if model.path is None:
+    if model.path is None and model.upcycle:
         raise UserError(
             "model.upcycle=true needs a dense model: model.path or checkpoint.init_from."
         )

@@ -114,6 +114,7 @@ def find_start(job: Job, corpus: Corpus, verify: Verify) -> Start:
         _require_same_run(job, diff.in_fixed_keys())
     if start.state is not None:
         _require_same_tokenizer(corpus, checkpoint)
+    _require_same_adapters(job, start.origin, checkpoint, diff)
     _require_same_shape(job, start.origin, checkpoint, diff)
     if (state := start.state) is None:
         start.warnings += _with_heading("the model differs from the checkpoint's", diff.in_model())
@@ -197,6 +198,28 @@ def _require_same_tokenizer(corpus: Corpus, checkpoint: Checkpoint) -> None:
         )
 
 
+def _require_same_adapters(
+    job: Job, origin: Origin, checkpoint: Checkpoint, diff: ConfigDiff
+) -> None:
+    """Adapters continue as they are. Only `init_from` may add them to a run, or merge them."""
+    lora = job.config.lora
+    if origin == "checkpoint.init_from" and not (lora and checkpoint.has_adapters):
+        return
+    changes = diff.under("lora.apply_modules", "lora.rank", "lora.alpha")
+    if origin == "checkpoint.init_from" and job.config.model.upcycle:
+        changes += diff.under("model.upcycle")
+    if origin == "run_dir":
+        _require_same_run(job, changes)
+    if changes:
+        (problem,) = _with_heading(
+            f"The adapters differ from those of {checkpoint.folder}", changes
+        )
+        remedy = "start from its weights with checkpoint.init_from"
+        if origin == "checkpoint.init_from":
+            remedy = "export it, and adapt the export"
+        raise UserError(f"{problem}\nGo back to the values on the left, or {remedy}.")
+
+
 def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, diff: ConfigDiff) -> None:
     model = job.config.model
     if origin == "checkpoint.init_from":  # which may upcycle, add tokens, and add or drop MTP
@@ -204,9 +227,12 @@ def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, diff: 
         if model.upcycle and is_dense(checkpoint):
             model = dense_config(model)
         model = with_stored_vocabulary(model, checkpoint.state.config["model"]["vocab_size"])
+    stored = checkpoint.model_shapes
+    if checkpoint.has_adapters:
+        stored = saved_shapes(meta_model(model_config(checkpoint)))
     needed, saved = (
         {name: shape for name, shape in shapes.items() if not name.endswith(ROUTER_BIAS)}
-        for shapes in (saved_shapes(meta_model(model)), checkpoint.model_shapes)
+        for shapes in (saved_shapes(meta_model(model)), stored)
     )
     if needed == saved:
         return

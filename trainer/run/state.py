@@ -8,13 +8,17 @@ from collections.abc import Iterator
 
 import torch
 
+from meshmoe.models.adapters import is_adapter
 from meshmoe.models.build import meta_model
 from meshmoe.models.layers.parameters import PLAIN
 from meshmoe.trainer.checkpoint.format import (
     DATA_SOURCE,
+    FORMAT,
     FORMER_SOURCE,
     MODEL,
     OPTIMIZER,
+    PLAIN_FORMAT,
+    REFERENCE,
     ROUTER_BIAS,
     TRAINING_DATA,
     DataCount,
@@ -24,6 +28,7 @@ from meshmoe.trainer.checkpoint.format import (
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.storage import TensorSlice, load_slices
 from meshmoe.trainer.config.schema import to_plain
+from meshmoe.trainer.engine.frozen import InitialModel
 from meshmoe.trainer.engine.loop import Run, StepResult
 from meshmoe.trainer.metrics.jsonl import finite_or_none
 from meshmoe.trainer.parallel.plans import select_frozen
@@ -32,18 +37,27 @@ from meshmoe.trainer.parallel.plans import select_frozen
 def _local_slices(run: Run) -> Iterator[tuple[str, TensorSlice, bool]]:
     """Yield the name of each slice on this rank, the slice, and whether this rank writes it."""
     model, optimizer_state = run.stepper.model, run.stepper.optimizer.state
+    frozen = run.stepper.frozen
+    reference = frozen.tensors if isinstance(frozen, InitialModel) else {}
     for index, shard in enumerate(model.shards):
+        if run.job.config.lora and not is_adapter(shard.name):
+            continue
         weight = TensorSlice(shard.weight, shard.offsets, shard.shape, shard.spec.stored_axes)
         writes = index % shard.replicas == shard.replica  # replicas take turns, to spread the I/O
         yield f"{MODEL}{shard.name}", weight, writes
         for key, tensor in optimizer_state.get(shard.name, {}).items():
             yield f"{OPTIMIZER}{shard.name}/{key}", weight._replace(tensor=tensor), writes
+        if shard.name in reference:
+            yield f"{REFERENCE}{shard.name}", weight._replace(tensor=reference[shard.name]), writes
     # Buffers are replicated within a pipeline stage, so its first rank writes them.
     for name, buffer in model.buffers().items():
         tensor = torch.atleast_1d(buffer)
         axes = ("choice" if name.endswith(ROUTER_BIAS) else PLAIN,) * tensor.ndim
         unsharded = TensorSlice(tensor, (0,) * tensor.ndim, tuple(tensor.shape), axes)
-        yield f"{MODEL}{name}", unsharded, model.meshes["stage"].rank == 0
+        yield f"{MODEL}{name}", unsharded, (writes := model.meshes["stage"].rank == 0)
+        if name in reference:
+            initial = unsharded._replace(tensor=torch.atleast_1d(reference[name]))
+            yield f"{REFERENCE}{name}", initial, writes
 
 
 def slices_to_save(run: Run) -> dict[str, TensorSlice]:
@@ -78,6 +92,7 @@ def capture_state(
         wandb_id=wandb_id,
         layout=job.layout.shown_views,
         config=to_plain(config),
+        format=FORMAT if config.lora or config.objective.kind == "dpo" else PLAIN_FORMAT,
         unseen_fraction=min(run.start.unseen_fraction, config.data.eval_fraction),
         diverged=result.diverged or not math.isfinite(eval_loss or 0),
     )
@@ -99,6 +114,17 @@ def _previously_frozen(run: Run, state: RunState | None) -> list[str]:
     return select_frozen(meta_model(run.job.config.model), patterns) if patterns else []
 
 
+def restore_reference(run: Run, checkpoint: Checkpoint) -> None:
+    """Load as much of DPO's reference as the checkpoint has. The rest has never been trained."""
+    reference = run.stepper.frozen
+    assert isinstance(reference, InitialModel)
+    for shard in run.stepper.model.shards:  # one that is frozen now may have been trained before
+        if REFERENCE + shard.name in checkpoint.tensors and shard.name not in reference.tensors:
+            reference.tensors[shard.name] = shard.weight.clone()
+    saved = {name for name in checkpoint.tensors if name.startswith(REFERENCE)}
+    load_slices(checkpoint, {name: one for name, one, _ in _local_slices(run) if name in saved})
+
+
 def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     """Load a checkpoint into the run. Without `state`, load only the weights and buffers."""
     stepper = run.stepper
@@ -113,9 +139,13 @@ def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
         optional = name.endswith((ROUTER_BIAS, "/momentum")) or name.startswith(frozen)
         if optional and name not in checkpoint.tensors:
             continue
-        if same_optimizer or name.startswith(MODEL):
+        if name.startswith((MODEL, OPTIMIZER) if same_optimizer else MODEL):
             slices[name] = local
     load_slices(checkpoint, slices)
+    if isinstance(stepper.frozen, InitialModel):
+        stepper.frozen.capture()
+        if state is not None:
+            restore_reference(run, checkpoint)
     if state and same_optimizer:
         stepper.optimizer.updates.fill_(state.optimizer_updates)
     if state and state.loss_scale and stepper.loss_scale.dynamic:

@@ -12,18 +12,18 @@ are never left to run freely. In each step:
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from meshmoe.models.moe.top_k import TIE
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import Run
+from meshmoe.trainer.engine.micro_batch import Choices
 from meshmoe.trainer.parallel.world import broadcast_object
 from meshmoe.trainer.verify.reference import Reference, ReferenceStep
 from meshmoe.trainer.verify.report import LOSS_BOUND, TENSOR_RTOL, Finding, Report
@@ -44,7 +44,9 @@ def compare(job: Job, device: torch.device) -> Report:
 
 def compare_run(run: Run) -> Report:
     """Compare the first steps of a newly built run with the reference. This is a collective."""
-    reference = Reference(run.job.config, run.loader.device) if dist.get_rank() == 0 else None
+    reference = None
+    if dist.get_rank() == 0:
+        reference = Reference(run.job.config, run.loader.device, teacher=run.job.teacher)
     report = Report(sync_weights(run, reference, step=0))
     for step in range(1, min(STEPS, run.job.steps) + 1):
         report.findings += _compare_step(run, reference, step)
@@ -56,10 +58,17 @@ def global_batches(run: Run, step: int) -> list[Batch]:
     return replace(run, loader=replace(run.loader, rank=0, ranks=1)).batches(step)
 
 
-def replayed_choices(run: Run, expected: ReferenceStep, batch: Batch) -> dict[int, Tensor]:
-    """Return the reference's expert choices `[B, S, K]` for this micro-batch, by layer."""
-    rows = batch.samples.cpu() % run.loader.global_batch_size
-    return {layer: ids[rows].to(run.loader.device) for layer, ids in expected.choices.items()}
+def replayed_choices(
+    run: Run, expected: ReferenceStep, batches: Sequence[Batch]
+) -> tuple[list[Choices], list[Choices]]:
+    """Return each micro-batch's expert choices in the reference's model, and in its frozen one."""
+
+    def of_batch(choices: Choices, batch: Batch) -> Choices:
+        rows = batch.samples.cpu() % run.loader.global_batch_size
+        return {layer: ids[rows].to(run.loader.device) for layer, ids in choices.items()}
+
+    own = [of_batch(expected.choices, batch) for batch in batches]
+    return own, [of_batch(expected.frozen_choices, batch) for batch in batches]
 
 
 def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[Finding]:
@@ -70,8 +79,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     assert isinstance(expected, ReferenceStep)
 
     batches = run.batches(step)
-    forced = [replayed_choices(run, expected, batch) for batch in batches]
-    tally = stepper.backward(batches, forced)
+    tally = stepper.backward(batches, *replayed_choices(run, expected, batches))
     yield Finding("routing scores", step, max_over_ranks(tally.replay_gap), TIE)
     yield from sync_gradients(run, reference, step)
 

@@ -53,8 +53,10 @@ def compare_run_in_low_precision(run: Run) -> Report:
     """Compare the first steps of a newly built run with the reference. This is a collective."""
     job, references = run.job, None
     if dist.get_rank() == 0:
-        reference = Reference(job.config, run.loader.device, DTYPES[job.precision])
-        references = _References(reference, RoundedReference(reference.model, job))
+        reference = Reference(job.config, run.loader.device, DTYPES[job.precision], job.teacher)
+        references = _References(
+            reference, RoundedReference(reference.model, job, reference.frozen)
+        )
     report = Report(precision=job.lowest_precision)
     for step in range(1, min(STEPS, job.steps) + 1):
         report.findings += _compare_step(run, references, step)
@@ -71,8 +73,11 @@ def _compare_step(run: Run, references: _References | None, step: int) -> Iterat
     if references:
         batches = global_batches(run, step)
         expected = references.fp32.backward(batches)
-        choices = replayed_choices(run, expected, batches[0])
+        (choices,), _ = replayed_choices(run, expected, batches[:1])
         forward_errors = references.rounded.forward_errors(batches[0], choices)
+        if references.fp32.frozen is not None:
+            _, (choices,) = replayed_choices(run, expected, batches[:1])
+            forward_errors = references.rounded.with_frozen_errors(forward_errors, batches, choices)
     expected, forward_errors = broadcast_object((expected, forward_errors))
     assert isinstance(expected, ReferenceStep) and isinstance(forward_errors, ForwardRounding)
 
@@ -133,14 +138,14 @@ def _backward(
     error of each of the reference's gradients.
     """
     stepper, batches = run.stepper, run.batches(step)
-    forced = [replayed_choices(run, expected, batch) for batch in batches]
-    reference_forced = [replayed_choices(run, expected, batch) for batch in reference_batches]
+    forced = replayed_choices(run, expected, batches)
+    reference_forced = replayed_choices(run, expected, reference_batches)
     while True:
         scale, errors = stepper.loss_scale.value.item(), {}
         if references:
-            errors = references.rounded.gradient_errors(reference_batches, reference_forced, scale)
+            errors = references.rounded.gradient_errors(reference_batches, *reference_forced, scale)
         errors = broadcast_object(errors)
-        tally = stepper.backward(batches, forced)
+        tally = stepper.backward(batches, *forced)
         if scale <= 1 or (math.isfinite(sum(errors.values())) and _gradients_are_finite(run)):
             return tally, errors
         stepper.model.free_sharded_gradients()

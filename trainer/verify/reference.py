@@ -4,6 +4,7 @@ It runs the unsharded model with the reference backend, and torch's own clipping
 the trainer it uses only the objective's counts and loss: no sharding, dispatch or update code.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,18 +13,21 @@ import torch
 from torch import Tensor
 
 from meshmoe.models.build import unsharded_model
+from meshmoe.models.decoder import Decoder
 from meshmoe.models.moe.backends import reference
 from meshmoe.models.moe.layer import Experts
 from meshmoe.models.moe.router import Router
-from meshmoe.trainer.config.patterns import is_within
+from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.teacher import teacher_config
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.objective import Objective
-from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.engine.micro_batch import make_context
+from meshmoe.trainer.engine.objective import make_objective
 from meshmoe.trainer.errors import unused_parameter
-from meshmoe.trainer.parallel.plans import select_frozen
+from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.pretrained.initial import initial_weights
-from meshmoe.trainer.pretrained.source import load_unsharded
+from meshmoe.trainer.pretrained.source import WeightSource, load_unsharded
+from meshmoe.trainer.pretrained.teacher import teacher_source
 from meshmoe.trainer.verify.optimizers import reference_optimizers
 
 
@@ -36,27 +40,39 @@ class ReferenceStep:
     choices: dict[int, Tensor]  # layer -> [global batch, S, K], on the host
     counts: dict[int, Tensor]  # layer -> [E], without padding
     metrics: dict[int, dict[str, float]]  # by layer, the means that a user's router reports
+    frozen_choices: dict[int, Tensor]  # like `choices`, those of DPO's reference or the teacher
+
+
+def _reference_model(
+    config: RunConfig, device: torch.device, source: WeightSource | None
+) -> Decoder:
+    model = unsharded_model(config.model, device, config.seed, adapt=Blueprint(config).adapt)
+    if source is not None:
+        load_unsharded(model, source)
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.backend = reference
+    return model
 
 
 class Reference:
     """An fp32 model with its optimizers, on one device."""
 
     def __init__(
-        self, config: RunConfig, device: torch.device, dtype: torch.dtype = torch.float32
+        self,
+        config: RunConfig,
+        device: torch.device,
+        dtype: torch.dtype = torch.float32,
+        teacher: TeacherModel | None = None,
     ) -> None:
         """`dtype` is the low precision whose rounding error `update` reports."""
         self._config = config
-        self.model = unsharded_model(config.model, device, config.seed)
-        self._objective = Objective(config.model.mtp)
-        self._objective.attach([self.model])
-        if (source := initial_weights(config).source) is not None:
-            load_unsharded(self.model, source)
-        frozen = select_frozen(self.model, config.train.freeze)
-        for name, weight in self.model.named_parameters():
-            weight.requires_grad_(not is_within(name, frozen))
-        for module in self.model.modules():
-            if isinstance(module, Experts):
-                module.backend = reference
+        self.model = _reference_model(config, device, initial_weights(config).source)
+        self._objective = make_objective(config)
+        self.frozen = copy.deepcopy(self.model) if config.objective.kind == "dpo" else None
+        if teacher is not None:
+            frozen = teacher_config(config, teacher.model)
+            self.frozen = _reference_model(frozen, device, teacher_source(teacher))
         self._optimizers = reference_optimizers(self.model, config.optimizer, dtype)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
@@ -66,11 +82,19 @@ class Reference:
         weights = self._objective.loss_weights(totals, 1.0)
         losses = dict.fromkeys(["loss", "balance_loss", "z_loss"], 0.0)
         choices: dict[int, list[Tensor]] = {}
+        frozen_choices: dict[int, list[Tensor]] = {}
         metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
         self.model.zero_grad()
         for batch in batches:
             settings = self._objective.training_context(batch, weights)
             context = make_context(batch, seed=self._config.seed, **settings)
+            if self.frozen is not None:
+                frozen = make_context(batch, loss=self._objective.frozen_head)
+                with torch.no_grad():
+                    output = self.frozen(batch.tokens, frozen, batch.labels)
+                self._objective.set_loss(context, output)
+                for layer, report in frozen.reports.items():
+                    frozen_choices.setdefault(layer, []).append(report.choices.cpu())
             loss = self.model(batch.tokens, context, batch.labels) / labelled
             loss.backward()
             losses["loss"] += loss.item()
@@ -93,7 +117,8 @@ class Reference:
         means: dict[int, dict[str, float]] = {
             layer: dict(values) for layer, values in metrics.items()
         }
-        return ReferenceStep(losses, squares**0.5, ids, counts, means)
+        frozen_ids = {layer: torch.cat(parts) for layer, parts in frozen_choices.items()}
+        return ReferenceStep(losses, squares**0.5, ids, counts, means, frozen_ids)
 
     def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:
         """Step the optimizers. Return how far low precision would move each of Muon's updates."""

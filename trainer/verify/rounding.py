@@ -1,7 +1,7 @@
 """Measures what rounding alone does: the reference in low precision, against itself in fp32."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +11,16 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from meshmoe.models.attention.base import Attention
+from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.module import style_of
 from meshmoe.models.moe.router import Router
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.objective import Objective
-from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.engine.micro_batch import Choices, make_context
+from meshmoe.trainer.engine.objective import make_objective
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.verify.rounded_attention import rounded_attention
-
-Choices = Mapping[int, Tensor]  # a micro-batch's experts, by layer
 
 
 @dataclass(frozen=True)
@@ -54,42 +53,58 @@ def _fp32_logits(router: Router) -> Any:
 class RoundedReference:
     """Runs the reference's model in the job's lowest precision, with its expert choices forced."""
 
-    def __init__(self, model: Decoder, job: Job) -> None:
-        self._model, self._seed = model, job.config.seed
-        self._objective = Objective(job.config.model.mtp)
+    def __init__(self, model: Decoder, job: Job, frozen: Decoder | None = None) -> None:
+        """`frozen` is DPO's reference, or the teacher."""
+        self._model, self._frozen, self._seed = model, frozen, job.config.seed
+        self._objective = make_objective(job.config)
         self._dtype = DTYPES[job.lowest_precision]
         self._reduce_dtype = DTYPES[job.config.fsdp_plan.reduce_dtype]
 
     @torch.no_grad()
     def round_weights(self) -> None:
         """Make the weights exact in low precision, so that casting them adds to no bound."""
-        for weight in self._model.parameters():
+        for weight in filter(torch.is_floating_point, self._model.parameters()):
             weight.copy_(weight.to(self._dtype))
 
-    def _run(self, batch: Batch, labels: Tensor | None, **settings: Any) -> Tensor:
-        model = self._model
+    def _context(self, batch: Batch, **settings: Any) -> PassContext:
+        return make_context(batch, seed=self._seed, dtype=self._dtype, **settings)
+
+    def _run(
+        self, model: Decoder, batch: Batch, context: PassContext, labels: Tensor | None
+    ) -> Tensor:
         # As in training, a module gets its weights in low precision. A lookup and a router do not.
         weights = {
             name: weight.to(self._dtype)
             for name, weight in model.named_parameters()
             if (owner := model.get_submodule(name.rpartition(".")[0])) is not model.embed
             and not style_of(owner).fp32_weights
+            and weight.is_floating_point()
         }
-        context = make_context(batch, seed=self._seed, dtype=self._dtype, **settings)
         with _without_low_precision_kernels(model):
             return functional_call(model, weights, (batch.tokens, context, labels))
 
     def gradient_errors(
-        self, batches: Sequence[Batch], choices: Sequence[Choices], loss_scale: float
+        self,
+        batches: Sequence[Batch],
+        choices: Sequence[Choices],
+        frozen_choices: Sequence[Choices],
+        loss_scale: float,
     ) -> dict[str, float]:
         """Return each gradient's distance from the fp32 one, which the model holds and keeps."""
         exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
         trained = {name: self._model.get_parameter(name) for name in exact}
         weights = self._objective.loss_weights(self._objective.count(batches), loss_scale)
         self._model.zero_grad()
-        for batch, forced in zip(batches, choices, strict=True):
+        for batch, forced, frozen_forced in zip(batches, choices, frozen_choices, strict=True):
             settings = self._objective.training_context(batch, weights)
-            loss = self._run(batch, batch.labels, forced_choices=forced, **settings)
+            context = self._context(batch, forced_choices=forced, **settings)
+            if self._frozen is not None:
+                head = self._objective.frozen_head
+                frozen = self._context(batch, forced_choices=frozen_forced, loss=head)
+                with torch.no_grad():
+                    output = self._run(self._frozen, batch, frozen, batch.labels)
+                self._objective.set_loss(context, output)
+            loss = self._run(self._model, batch, context, batch.labels)
             (loss * weights.loss).backward()
             for weight in trained.values():
                 if weight.grad is not None and self._reduce_dtype != torch.float32:
@@ -102,10 +117,26 @@ class RoundedReference:
             weight.grad = exact[name]
         return errors
 
-    @torch.no_grad()
     def forward_errors(self, batch: Batch, forced: Choices) -> ForwardRounding:
         """Measure the forward errors token by token, since in a mean they can cancel by chance."""
-        model, labels = self._model, batch.labels.clamp(min=0).flatten()
+        weights = self._objective.loss_weights(self._objective.count([batch]), 1.0)
+        settings = self._objective.training_context(batch, weights)
+        return self._forward_errors(self._model, batch, forced_choices=forced, **settings)
+
+    def with_frozen_errors(
+        self, own: ForwardRounding, batches: Sequence[Batch], forced: Choices
+    ) -> ForwardRounding:
+        """Widen the model's `own` errors to those of an objective that has a frozen model too."""
+        assert self._frozen is not None
+        frozen = self._forward_errors(self._frozen, batches[0], forced_choices=forced)
+        loss = (own.loss + frozen.loss) * self._objective.error_gain(batches)
+        return ForwardRounding(
+            loss, own.router_logits, max(own.router_scores, frozen.router_scores)
+        )
+
+    @torch.no_grad()
+    def _forward_errors(self, model: Decoder, batch: Batch, **settings: Any) -> ForwardRounding:
+        labels = batch.labels.clamp(min=0).flatten()
         logits: dict[int, list[Tensor]] = {layer: [] for layer in model.routers()}
 
         def keep(router: Router, inputs: tuple[Any, ...]) -> None:
@@ -117,11 +148,9 @@ class RoundedReference:
         with contextlib.ExitStack() as hooks:
             for router in model.routers().values():
                 hooks.enter_context(router.register_forward_pre_hook(keep))
-            weights = self._objective.loss_weights(self._objective.count([batch]), 1.0)
-            settings = self._objective.training_context(batch, weights) | {"forced_choices": forced}
             context = make_context(batch, seed=self._seed, **settings)
             exact = token_losses(model(batch.tokens, context))
-            rounded = token_losses(self._run(batch, None, **settings))
+            rounded = token_losses(self._run(model, batch, self._context(batch, **settings), None))
         of_logits, of_scores = [0.0], [0.0]
         for layer, router in model.routers().items():
             softmax, both = router.moe.router.score == "softmax", logits[layer]

@@ -13,7 +13,7 @@ import torch
 
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
-from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.job import Job, TeacherModel
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.engine.memory import host_memory
 from meshmoe.trainer.errors import UserError
@@ -83,6 +83,12 @@ def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
     rank_copies = 4 / shards + 2 / layout.expert
     state = 4 * parameters * (reference_copies + ranks_per_device * rank_copies)
 
+    if job.config.objective.kind == "dpo":
+        state += 4 * parameters * (1 + ranks_per_device / shards)
+    if job.teacher is not None:
+        teacher, _ = meta_model(job.teacher.model).count_parameters()
+        state += 4 * teacher * (1.5 + ranks_per_device * (1 / shards + 1 / layout.expert))
+
     # These count activation elements for each token.
     attention = (model.num_attention_heads + model.key_value_heads) * model.head_size
     for shape in model.recurrent_shapes.values():  # the chunked form keeps about twice as much
@@ -102,8 +108,15 @@ def _halved(size: int, multiple: int = 1) -> int:
 
 
 def _narrower(job: Job) -> Job:
-    """Halve the model's widths, keeping them divisible by the tensor-parallel sizes."""
-    model, multiple = job.config.model, math.lcm(job.layout.tensor, job.layout.expert_tensor)
+    """Halve the widths of the model and of any teacher."""
+    multiple = math.lcm(job.layout.tensor, job.layout.expert_tensor)
+    model, lora = _narrower_model(job.config.model, multiple), replace(job.config.lora, path=None)
+    teacher = job.teacher and TeacherModel(_narrower_model(job.teacher.model, multiple), None)
+    return replace(job, config=replace(job.config, model=model, lora=lora), teacher=teacher)
+
+
+def _narrower_model(model: ModelConfig, multiple: int) -> ModelConfig:
+    """Halve a model's widths, keeping them a `multiple` of the tensor-parallel sizes."""
     head_size = _halved(model.head_size)
     shared_width = model.moe.shared_ffn_hidden_size
     moe = replace(
@@ -125,7 +138,7 @@ def _narrower(job: Job) -> Job:
     if rope.scaling.kind == "longrope":  # it has a factor for each frequency
         short, long = rope.scaling.short_factor[:pairs], rope.scaling.long_factor[:pairs]
         rope = replace(rope, scaling=replace(rope.scaling, short_factor=short, long_factor=long))
-    model = replace(
+    return replace(
         model,
         **_narrower_mixers(model),
         rope=rope,
@@ -139,7 +152,6 @@ def _narrower(job: Job) -> Job:
         expansion_ratio=None,
         moe=moe,
     )
-    return replace(job, config=replace(job.config, model=model))
 
 
 def _narrower_mixers(model: ModelConfig) -> dict[str, Any]:

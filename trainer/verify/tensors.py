@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshmoe.models.layers.parameters import saved_buffers
+from meshmoe.models.layers.parameters import parameter_specs, saved_buffers
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS
 from meshmoe.trainer.engine.loop import Run
 from meshmoe.trainer.parallel.world import broadcast_object
@@ -103,8 +103,8 @@ def _sync(
     scale: float = 1.0,
 ) -> list[Finding]:
     """Compare `local / scale` with this rank's slices of `expected`, and overwrite `local`."""
-    device = run.loader.device
-    shards = {shard.name: shard for shard in run.stepper.model.shards}
+    device, model = run.loader.device, run.stepper.model
+    shards = {shard.name: shard for shard in model.shards}
     shapes = broadcast_object({name: tensor.shape for name, tensor in (expected or {}).items()})
     norms, rows = {}, []
     for name, unsharded in _broadcast_in_buckets(shapes, expected, device):
@@ -114,10 +114,13 @@ def _sync(
             actual, wanted = local[name], shards[name].slice_of(unsharded)
             error = float((actual.to(device) / scale - wanted).double().square().sum())
             row = (error, error, actual.numel()) if shards[name].counted else (error, 0.0, 0)
-            actual.copy_(wanted).mul_(scale)
+            actual.copy_(wanted * scale)
         rows.append(row)
 
     distances = _distances(rows, [shape.numel() for shape in shapes.values()], device)
+    # NF4's codes are no values, and must be equal.
+    packed = {name for name, spec in parameter_specs(model.meta_model).items() if spec.nf4}
+    norms |= dict.fromkeys(packed & norms.keys(), 0.0)
     global_norm = sum(norm**2 for norm in norms.values()) ** 0.5
     findings = []
     for (name, norm), distance in zip(norms.items(), distances, strict=True):
@@ -168,7 +171,7 @@ def _broadcast_in_buckets(
         sizes = [shapes[name].numel() for name in names]
         flat = torch.empty(sum(sizes), device=device)
         if tensors is not None:
-            torch.cat([tensors[name].detach().flatten() for name in names], out=flat)
+            torch.cat([tensors[name].detach().flatten().float() for name in names], out=flat)
         dist.broadcast(flat, src=0)
         for name, chunk in zip(names, flat.split(sizes), strict=True):
             yield name, chunk.view(shapes[name])

@@ -5,7 +5,7 @@ the up-projection, the GLU and the down-projection, so what each step writes is 
 for the next. Wgrads are accumulated straight into the weights' `GradientSum`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,6 +78,24 @@ def _split_into_blocks(sizes: list[int], min_rows: int) -> Iterator[_Block]:
         if stop - start >= min_rows or end == len(sizes):
             yield _Block(first, sizes[first:end], slice(start, stop))
             first, start = end, stop
+
+
+def sort_into_blocks(
+    expert_ids: Tensor, num_pairs: int, in_shape: Sequence[int], element_bytes: int
+) -> tuple[ExpertPermutation, list[_Block], list[int]]:
+    """Sort the pairs by expert. Return their permutation, the blocks, and each block's cost."""
+    num_experts, parts, width, hidden_size = in_shape
+    with record_function("dispatch"):
+        pairs = sort_pairs(expert_ids, num_pairs, num_experts)
+        sizes = rehearsal.counts_to_host(pairs.tokens_per_expert, num_pairs)
+        if element_bytes == 2:
+            sizes = [size + -size % CPU_ROW_MULTIPLE for size in sizes]
+            permutation = pairs.padded_permutation(CPU_ROW_MULTIPLE, sum(sizes))
+        else:
+            permutation = pairs.permutation()
+    min_rows = CPU_BLOCK_BYTES // (max(parts * width, hidden_size) * element_bytes)
+    blocks = list(_split_into_blocks(sizes, min_rows))
+    return permutation, blocks, [sum(block.sizes) * parts * width * hidden_size for block in blocks]
 
 
 class _Call(NamedTuple):
@@ -199,20 +217,8 @@ def blocked_experts(
     b_in: Tensor | None = None,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. `num_pairs` > 0."""
-    num_experts, parts, width, hidden_size = w_in.shape
-    with record_function("dispatch"):
-        pairs = sort_pairs(expert_ids, num_pairs, num_experts)
-        sizes = rehearsal.counts_to_host(pairs.tokens_per_expert, num_pairs)
-        if w_in.element_size() == 2:
-            sizes = [size + -size % CPU_ROW_MULTIPLE for size in sizes]
-            permutation = pairs.padded_permutation(CPU_ROW_MULTIPLE, sum(sizes))
-        else:
-            permutation = pairs.permutation()
-        del pairs
-    min_rows = CPU_BLOCK_BYTES // (max(parts * width, hidden_size) * w_in.element_size())
-    blocks = list(_split_into_blocks(sizes, min_rows))
-    costs = [sum(block.sizes) * parts * width * hidden_size for block in blocks]
+    sorted_rows = sort_into_blocks(expert_ids, num_pairs, w_in.shape, w_in.itemsize)
     gradients = WeightGradients(matmul.deferred, w_in, w_out)
-    call = _Call(permutation, blocks, costs, GLU(activation, parts), gradients)
+    call = _Call(*sorted_rows, GLU(activation, w_in.shape[1]), gradients)
     b_in = None if b_in is None else b_in.flatten(1)
     return _BlockedExperts.apply(tokens, weights, w_in, w_out, b_in, call, needs_output)

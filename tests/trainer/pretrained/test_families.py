@@ -13,7 +13,7 @@ from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
-from meshmoe.trainer.engine.step import local_micro_batch
+from meshmoe.trainer.engine.micro_batch import local_micro_batch
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU, compose
 from tests.trainer.pretrained.helpers import (

@@ -10,8 +10,8 @@ from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.models.mtp import mtp_targets
 from meshmoe.trainer.data.loader import Batch
+from meshmoe.trainer.engine.micro_batch import make_context
 from meshmoe.trainer.engine.objective import Objective
-from meshmoe.trainer.engine.step import make_context
 from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, column
 from tests.trainer.pretrained.helpers import (
@@ -178,7 +178,10 @@ def test_a_new_layer_learns_and_is_exported_only_where_it_has_a_place(capsys):
 
 
 def test_carried_layers_are_not_declared_absent_where_the_source_has_no_count():
-    store("source", stored(save("qwen3_next", attention_bias=False)) | {"mtp.fc.weight": torch.randn(32, 64)})
+    store(
+        "source",
+        stored(save("qwen3_next", attention_bias=False)) | {"mtp.fc.weight": torch.randn(32, 64)},
+    )
     trained("run", "model.path=source", UNCHANGED)
     assert "mtp.fc.weight" in stored(exported("run"))
     assert "num_nextn_predict_layers" not in config_of("out")

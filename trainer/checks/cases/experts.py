@@ -117,14 +117,22 @@ class ExpertsCase(Case):
         moe = MoEConfig(ffn_hidden_size=self.width, gated=self.gated, activation=self.activation)
         return megablocks_backend(minimal_model_config(moe, self.hidden), self.local_experts)
 
+    def project(
+        self, x: Tensors, name: str, expert: int, rows: Tensor, rounded: Rounding
+    ) -> Tensor:
+        """Multiply an expert's rows by its matrices in the stack `name`, for the reference."""
+        return rounded(rows @ x[name][expert].mT)
+
     def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
         ids, top_k = x["ids"].flatten(), x["ids"].shape[1]
         slots = [(ids == expert).nonzero()[:, 0] for expert in range(self.local_experts)]
         sizes, order = [len(expert_slots) for expert_slots in slots], torch.cat(slots)
         rows = rounded(x["tokens"][order // top_k]).split(sizes)
         results = []
-        for expert, (w_in, w_out) in enumerate(zip(x["w_in"], x["w_out"], strict=True)):
-            hidden = rounded(rows[expert] @ w_in.mT)
+        # A slice's backward pass would make a gradient as large as the stack, for each expert.
+        stacks: Any = {name: x[name].unbind() for name in ("w_in", "w_out")}
+        for expert in range(self.local_experts):
+            hidden = self.project(x | stacks, "w_in", expert, rows[expert], rounded)
             if self.bias:
                 hidden = rounded(hidden + x["b_in"][expert, :, None])
             active = rounded(_ACTIVATIONS[self.activation](hidden[0]))
@@ -132,7 +140,7 @@ class ExpertsCase(Case):
                 active = rounded(active * rounded(hidden[1].clamp(-7, 7) + 1))
             elif self.gated:
                 active = rounded(active * hidden[1])
-            results.append(rounded(active @ w_out.T))
+            results.append(self.project(x | stacks, "w_out", expert, active, rounded))
         weighted = torch.cat(results) * rounded(x["weights"]).flatten()[order, None]
         return {"out": torch.zeros_like(x["tokens"]).index_add(0, order // top_k, weighted)}
 

@@ -6,6 +6,7 @@ in OpenAI's form, together with the indices of the turns to train on.
 """
 
 import contextlib
+import itertools
 from typing import Any, NamedTuple
 
 from meshmoe.trainer.data.prepare.fields import (
@@ -50,6 +51,42 @@ class Conversation(NamedTuple):
 def read_conversation(row: Any, fields: Fields) -> Conversation:
     """Read a row as a conversation. Where it has a prompt, only the completion is trained on."""
     *prompt_field, completion_field = field_values(row, fields)
+    return _conversation(row, fields, prompt_field, completion_field)
+
+
+def read_preference(row: Any, fields: Fields) -> tuple[Conversation, Conversation] | None:
+    """Read a row as its chosen and its rejected conversation, or None if they are the same.
+
+    The messages that both begin with are the prompt, and only the turns after it are trained on.
+    """
+    *prompt_field, chosen_field, rejected_field = field_values(row, fields)
+    sides = []
+    for name, answer in zip(fields.names[-2:], (chosen_field, rejected_field), strict=True):
+        if isinstance(answer, str) and answer.lstrip().startswith("[{"):  # a table's cell
+            answer = _parsed(answer)
+        if isinstance(answer, str) and not prompt_field:
+            raise BadRow(f"has text in '{name}' and no prompt. Give --field PROMPT,CHOSEN,REJECTED")
+        if not answer or not str(answer).strip():
+            raise BadRow(f"has nothing in '{name}'")
+        is_whole = isinstance(answer, list) and _messages(answer, None)[0]["role"] != "assistant"
+        sides.append(_conversation(row, fields, [] if is_whole else prompt_field, answer))
+    chosen, rejected = sides
+    if chosen.messages == rejected.messages:
+        return None
+    pairs = zip(chosen.messages, rejected.messages, strict=False)
+    shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    if not all(side.messages[shared:] and _is_trained(side.messages[shared]) for side in sides):
+        raise BadRow("has two conversations that do not part at an answer of the assistant's")
+    chosen, rejected = (
+        side._replace(trained_turns=[turn for turn in side.trained_turns if turn >= shared])
+        for side in sides
+    )
+    return chosen, rejected
+
+
+def _conversation(
+    row: Any, fields: Fields, prompt_field: list[Any], completion_field: Any
+) -> Conversation:
     if prompt_field:
         prompt = _messages(_with_context(prompt_field[0], row, fields), "user")
         completion = _messages(completion_field, "assistant")

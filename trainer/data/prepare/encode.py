@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from meshmoe.trainer.data.prepare.batches import Batch
-from meshmoe.trainer.data.prepare.conversations import read_conversation
+from meshmoe.trainer.data.prepare.conversations import read_conversation, read_preference
 from meshmoe.trainer.data.prepare.fields import (
+    Fields,
     field_values,
     has_false_label,
     parse_json,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-EMPTY, BAD = "empty", "bad"  # keys of the manifest's `counts`
+EMPTY, BAD, TIED = "empty", "bad", "tied"  # keys of the manifest's `counts`
 
 _BATCHES_PER_WORKER = 3  # in flight
 _TOKENS_BEFORE_WORKERS = 30_000
@@ -136,6 +137,8 @@ class Encoder:
         if all(map(_is_empty, values)):
             counts[EMPTY] += 1
             return []
+        if batch.fields.is_preference:
+            return self._read_pair(row, batch.fields, counts)
         if batch.fields.chat:
             return self._chat.encode(read_conversation(row, batch.fields), counts)
         value = values[0]
@@ -145,6 +148,16 @@ class Encoder:
             return [text]
         kind = {"list": "a list", "dict": "an object"}.get(type(value).__name__, repr(value))
         raise BadRow(f"has {kind} where its text should be")
+
+    def _read_pair(self, row: Any, fields: Fields, counts: Counter[str]) -> list[Any]:
+        """Return the chosen and the rejected conversation, or nothing if they are the same."""
+        if (pair := read_preference(row, fields)) is None:
+            counts.update([EMPTY, TIED])
+            return []
+        documents = [chat for side in pair for chat in self._chat.encode(side, counts)]
+        if len(documents) != len(pair):
+            raise BadRow("has an answer of several turns, which the chat template writes apart")
+        return documents
 
     def _tokenise_texts(self, texts: list[str]) -> list[tuple[Sequence[int], ...]]:
         """Return each document's ids in segments, which spares a copy of each list."""
@@ -161,11 +174,13 @@ def _is_empty(value: Any) -> bool:
 def _require_safe_guess(batch: Batch, number: int, row: Any) -> None:
     """Refuse a row which shows that the fields guessed from the first rows are not all there is."""
     names = ",".join(batch.fields.names)
+    if batch.fields.is_preference:  # such rows often have a judge's remarks, and other answers
+        return
     if batch.fields.chat and has_false_label(row):
         raise UserError(
             f"{batch.path} holds preference rows: the 'label' of {batch.unit} {number} marks "
-            "its answer as bad, and meshmoe has no preference training yet. Take such rows "
-            f"out. If it means something else, add --field {names}."
+            "its answer as bad, and DPO needs pairs. Take such rows out. If it means something "
+            f"else, add --field {names}."
         )
     if unread := unread_prose(row, batch.fields):
         raise UserError(

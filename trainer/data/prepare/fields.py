@@ -23,6 +23,7 @@ _PAIRS = (
     ("instruction", "output"),
     ("instruction", "response"),
 )
+_PREFERENCES = ("chosen", "rejected"), ("chosen_response", "rejected_response")
 _TEXTS = "text", "content", "document", "body"
 # A row with one of these has two parts, so no single field is its text.
 _ANSWERS = "output", "response", "answer", "answers", "completion", "solution", "target"
@@ -68,11 +69,15 @@ class Fields(NamedTuple):
     names: tuple[str, ...]  # one field, or a prompt and its completion. Empty: the row itself
     chat: bool
     guessed: bool = False  # then each row is checked for prose in other fields
+    is_preference: bool = False  # the names are any prompt, the chosen answer and the rejected one
 
     @property
     def takes_context(self) -> bool:
         """Whether an `input` or a `context` belongs to the prompt."""
-        return len(self.names) == 2 and (self.guessed or _normalise(self.names[0]) == "instruction")
+        if len(self.names) != (3 if self.is_preference else 2):
+            return False
+        prompt = _normalise(self.names[0])
+        return prompt == "instruction" or (self.guessed and prompt not in CONTEXTS)
 
     @property
     def columns(self) -> list[str]:
@@ -108,7 +113,7 @@ def is_wanted(name: str, field: str | None) -> bool:
     """Return whether a column is named by `--field`, or without that, has a common name."""
     if field:
         return _normalise(name) in map(_normalise, [field, *field.split(",")])
-    return _normalise(name) in itertools.chain(_TEXTS, *_CHATS, *_PAIRS)
+    return _normalise(name) in itertools.chain(_TEXTS, *_CHATS, *_PAIRS, *_PREFERENCES)
 
 
 def find_field(row: Mapping[str, Any], name: str) -> Any:
@@ -162,11 +167,16 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
             f"Lines: jq -c '.{inner}[]' does."
         )
     if field is not None:
-        names = (field,) if column(field) else tuple(field.split(",", 1))
+        names = (field,) if column(field) else tuple(field.split(",", 2))
         if missing := [name for name in names if not column(name)]:
             raise UserError(f"{path} has no field '{missing[0]}', only {listed(all_names)}.")
-        return Fields(names, len(names) > 1 or any(map(_is_chat, column(names[0]))))
-    _refuse_preferences(path, column)
+        is_preference = len(names) == 3 or tuple(map(_normalise, names)) in _PREFERENCES
+        is_chat = len(names) > 1 or any(map(_is_chat, column(names[0])))
+        return Fields(names, is_chat, is_preference=is_preference)
+    for names in _PREFERENCES:
+        if all(map(column, names)):
+            prompts = [name for name in _PROMPTS if column(name)]
+            return Fields((*prompts[:1], *names), chat=True, guessed=True, is_preference=True)
     for names in (*_CHATS, *_PAIRS):
         if all(map(column, names)) and (len(names) > 1 or any(map(_is_chat, column(names[0])))):
             return Fields(names, chat=True, guessed=True)
@@ -190,17 +200,6 @@ def _text_candidates(names: list[str], column: Callable[[str], list[Any]], rows:
     common = [name for name in _TEXTS if column(name)]
     prose = [name for name in names if 2 * sum(" " in text for text in strings[name]) > rows]
     return common or prose or [name for name in names if strings[name]]
-
-
-def _refuse_preferences(path: Path, column: Callable[[str], list[Any]]) -> None:
-    for good, bad in (("chosen", "rejected"), ("chosen_response", "rejected_response")):
-        if column(good) and column(bad):
-            prompts = (name for name in _PROMPTS if column(name))
-            field = ",".join([*list(prompts)[:1], good])
-            raise UserError(
-                f"{path} holds preference rows ('{good}' and '{bad}'), and meshmoe has no "
-                f"preference training yet. To learn the chosen answers alone, add --field {field}."
-            )
 
 
 def strings_in(value: Any) -> Iterator[str]:

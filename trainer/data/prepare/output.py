@@ -208,7 +208,7 @@ class Writer:
             replace_file(self._folder / name, content)
         last = self.finished[-1]
         manifest = Manifest(
-            prepared.FORMAT,
+            prepared.FORMAT if last.kind == "preference" else prepared.CHECKSUMS_FORMAT,
             last.kind,
             self._dtype,  # type: ignore[arg-type]
             tokenizer,
@@ -216,7 +216,7 @@ class Writer:
             counts=dict(sorted(self.counts.items())),
             recipe=self._recipe.digest(-1, self.counts),
             crc32=last.crc32,
-            stop_tokens=last.stop_tokens if last.kind == "chat" else None,
+            stop_tokens=None if last.kind == "text" else last.stop_tokens,
         )
         text = json.dumps(asdict(manifest), indent=1) + "\n"
         replace_file(self._folder / prepared.MANIFEST, text.encode())

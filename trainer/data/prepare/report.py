@@ -12,7 +12,7 @@ import numpy as np
 from meshmoe.trainer.data import prepared
 from meshmoe.trainer.data.packing import Packing
 from meshmoe.trainer.data.prepare.chat import SPELLS_A_TOKEN, SPLIT
-from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, Encoder
+from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, TIED, Encoder
 from meshmoe.trainer.data.prepare.run import batches_from, name_inputs, require_good_rows
 from meshmoe.trainer.data.prepared import Manifest
 from meshmoe.trainer.data.tokenizer import Tokenizer
@@ -39,7 +39,10 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
                 text += " ..."
             number += 1
             counts = f"{len(ids):,} tokens, {sum(loss_mask):,} labelled"
-            yield f"--- {number}, of {batch.path}: {counts}\n{text}\n"
+            side = (
+                f", {'chosen' if number % 2 else 'rejected'}" if batch.fields.is_preference else ""
+            )
+            yield f"--- {number}{side}, of {batch.path}: {counts}\n{text}\n"
     if not number:
         raise UserError(f"There is no document in {name_inputs(files)}.")
 
@@ -55,13 +58,14 @@ def _bracket_labels(tokenizer: Tokenizer, ids: list[int], loss_mask: list[bool])
 
 def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[str]:
     """Yield the lines that say what was written, what was skipped, and how to train on it."""
-    counts, is_chat = Counter(manifest.counts), manifest.kind == "chat"
+    counts, is_chat = Counter(manifest.counts), manifest.kind != "text"
+    has_pairs = manifest.kind == "preference"
+    written = f"{counts['documents']:,} documents"
+    if has_pairs:
+        written = f"{counts['documents'] // 2:,} pairs"
     labelled = f" ({counts['labelled']:,} labelled)" if is_chat else ""
     shards = "1 shard" if len(manifest.shards) == 1 else f"{len(manifest.shards)} shards"
-    yield (
-        f"wrote    {counts['documents']:,} documents, {counts['tokens']:,} tokens{labelled}, "
-        f"in {shards}"
-    )
+    yield (f"wrote    {written}, {counts['tokens']:,} tokens{labelled}, in {shards}")
     empty, bad = counts[EMPTY], counts[BAD]
     yield f"skipped  {empty + bad:,} rows: {empty:,} empty, {bad:,} bad"
     if count := counts[SPELLS_A_TOKEN]:
@@ -71,23 +75,25 @@ def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[s
             f"note     {count:,} conversations became several documents, as the template writes "
             "an earlier turn differently from how the model would generate it"
         )
-    if manifest.format < prepared.FORMAT:
+    if count := counts[TIED]:
+        yield f"note     {count:,} of the empty rows have the same chosen and rejected answer"
+    if manifest.format < prepared.CHECKSUMS_FORMAT:
         yield f"note     this is format {manifest.format}. Prepare into a new folder for checksums"
     if seq_length and not is_chat:
         yield "note     --seq-length does nothing here: text fills rows of any length"
     if is_chat:
         yield from (f"packs    {packing}" for packing in _packings(manifest, out, seq_length))
     length = f" train.seq_length={seq_length}" if is_chat and seq_length else ""
-    yield f"next     meshmoe train data=tokens {shlex.quote(f'data.path={out}')}{length}"
+    data = f"data=tokens {shlex.quote(f'data.path={out}')}{length}"
+    yield f"next     meshmoe train {'objective=dpo ' if has_pairs else ''}{data}"
 
 
 def _packings(manifest: Manifest, out: Path, seq_length: int | None) -> list[Packing]:
     """Pack at `seq_length`, or at three common lengths up to the first that fits everything."""
-    histogram = Counter[int]()
+    histogram, pairs = Counter[int](), manifest.kind == "preference"
     for shard in manifest.shards:
         offsets = np.fromfile(out / (shard.name + prepared.OFFSETS), prepared.OFFSET_TYPE)
-        histogram.update(np.diff(offsets).tolist())
-    if seq_length:
-        return [Packing(histogram, seq_length)]
+        histogram.update(np.diff(offsets[:: 2 if pairs else 1]).tolist())
     too_short = [length for length in _COMMON_SEQ_LENGTHS if length < max(histogram)]
-    return [Packing(histogram, length) for length in _COMMON_SEQ_LENGTHS[: len(too_short) + 1][-3:]]
+    lengths = [seq_length] if seq_length else _COMMON_SEQ_LENGTHS[: len(too_short) + 1][-3:]
+    return [Packing(histogram, length, pairs=pairs) for length in lengths]

@@ -99,13 +99,15 @@ def _write_documents(writer: Writer, files: Sequence[Path], encoder: Encoder, wo
 def _corpus_kind(so_far: Kind | None, batch: Batch, options: Options) -> Kind:
     """Return the batch's kind, and refuse it if earlier batches or the flags call for the other."""
     kind: Kind = "chat" if batch.fields.chat else "text"
-    content = "conversations" if kind == "chat" else "plain text"
+    if batch.fields.is_preference:
+        kind = "preference"
+    content = {"text": "plain text", "chat": "conversations", "preference": "preference rows"}[kind]
     if so_far not in (None, kind):
         raise UserError(
             f"{batch.path} holds {content}, and the files before it do not. Prepare each kind "
-            "separately, and train on both with data=mixture."
+            "separately. data=mixture trains on text and conversations together."
         )
-    if kind == "chat" and options.end_token:
+    if kind != "text" and options.end_token:
         raise UserError(f"--end-token would do nothing: {batch.path} holds {content}.")
     if kind == "text" and options.chat_template:
         raise UserError(f"--chat-template would do nothing: {batch.path} holds {content}.")

@@ -13,6 +13,7 @@ import wandb
 from PIL import Image
 
 from meshmoe.trainer.metrics.folder import METRICS
+from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.load import CAPTION, heatmap
 from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, RunInfo
 
@@ -85,6 +86,8 @@ class Writer:
         if "expert_load" in row:
             image = Image.fromarray(heatmap(row["expert_load"]))
             row["expert_load"] = wandb.Image(image, caption=CAPTION)
+        if ANSWERS in row:
+            row[ANSWERS] = wandb.Table(["prompt", "answer"], [*map(list, row[ANSWERS].items())])
         self._run.log(row, step=row["step"])
 
     def close(self, *, failed: bool) -> None:

@@ -6,6 +6,7 @@ Its layer is built on the meta device and has no weights of its own: each call p
 import importlib
 import os
 import warnings
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.func import functional_call
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.kernels.activations import GLU
+from meshmoe.models.kernels.adapted_experts import Block, in_one_block
 from meshmoe.models.kernels.permute import RowMap
 from meshmoe.models.moe.backends import Backend, Matrices, Routing, no_tokens
 from meshmoe.models.moe.dispatcher import LocalDispatcher
@@ -47,6 +49,32 @@ def require_megablocks(device_type: str, precisions: set[str]) -> None:
         )
 
 
+class _GmmBlock(Block):
+    """Multiplies with the `grouped_gemm` package, which takes the group sizes on the host."""
+
+    @cached_property
+    def _sizes(self) -> Tensor:
+        return self.counts.to("cpu", torch.int64)
+
+    def _matmul(self, x: Tensor, matrices: Tensor) -> Tensor:
+        from grouped_gemm import ops
+
+        transposed = not matrices.is_contiguous()
+        return ops.gmm(x, matrices.mT if transposed else matrices, self._sizes, trans_b=transposed)
+
+
+def _adapted_mlp(matrices: Matrices, rows: Tensor, tokens_per_expert: Tensor) -> Tensor:
+    """Run adapted experts on MegaBlocks' sorted rows, each as a token with one expert."""
+    counts = tokens_per_expert.to(rows.device, torch.int64)
+    ids = torch.repeat_interleave(counts, output_size=len(rows))[:, None]
+    routing = Routing(ids, torch.ones_like(ids, dtype=torch.float32), len(rows))
+    if not len(rows):
+        return no_tokens(rows, routing, matrices)
+    sorted_rows = in_one_block(ids, len(rows), len(counts), _GmmBlock)
+    # MegaBlocks saves the output, for the routing weights' gradient.
+    return matrices._replace(needs_output=True).run_adapted(rows, routing.weights, sorted_rows)
+
+
 class _Layer:
     def __init__(self, config: ModelConfig, experts: int, top_k: int, axis: Axis | None) -> None:
         from megablocks import Arguments, ParallelDroplessMLP
@@ -72,9 +100,15 @@ class _Layer:
         self._module.mlp.gradient_scale = None
 
     def __call__(self, tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
+        inputs = tokens.contiguous(), None, routing.weights.contiguous(), routing.expert_ids
+        if matrices.is_adapted:  # it permutes and dispatches, around an MLP of ours
+            self._module.mlp.forward = partial(_adapted_mlp, matrices)
+            try:
+                return self._module(*inputs).clone()
+            finally:
+                del self._module.mlp.forward
         matrices.require_standard_gemms("megablocks")
         weights = {"mlp.w1": matrices.w_in.flatten(0, 2), "mlp.w2": matrices.w_out.mT.contiguous()}
-        inputs = tokens.contiguous(), None, routing.weights.contiguous(), routing.expert_ids
         return functional_call(self._module, weights, inputs).clone()  # FSDP wants no view
 
 

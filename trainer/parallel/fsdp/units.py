@@ -75,6 +75,8 @@ class Units:
         mesh_of = {name: mesh for name, mesh in mesh_of.items() if name not in resident_experts}
         order = [name for name, _ in model.named_modules() if name in mesh_of]
         ignored = {model.get_parameter(name) for name in self.resident}
+        if any(one.dtype == torch.uint8 for one in set(model.parameters()) - ignored):
+            compat.require_fsdp_for_bytes()
         # The root's backward follows its forward at once, so it would only be gathered again.
         reshards = {name: bool(name) and self._reshards(mesh_of[name]) for name in order}
         for name in reversed(order):  # a unit takes what the units inside it have left

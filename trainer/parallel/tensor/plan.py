@@ -99,7 +99,11 @@ def _projections(
         for parameter, spec in specs.items()
         if len(spec.axes) == 2 and spec.axes[dim] in TENSOR_PARALLEL_AXES
     ]
-    return [n for n in found if style_of(modules[parent_of(n)]).tensor in ("mixer", "mlp")]
+    return [
+        n
+        for n in dict.fromkeys(found)
+        if style_of(modules[parent_of(n)]).tensor in ("mixer", "mlp")
+    ]
 
 
 def _choose(key: str, plan: TpPlanConfig, names: list[str], accepted: list[str]) -> tuple[str, ...]:
@@ -144,7 +148,7 @@ def _require_sizes(
     sizes = config.parallel.sizes
     for name, spec in specs.items():
         if "width" in spec.axes and selection.is_sharded(parent_of(name)):
-            width = model.get_parameter(name).shape[spec.axes.index("width")]
+            width = model.get_parameter(name).shape[spec.local_axes.index("width")]
             what = f"the width of {parent_of(parent_of(name))}, {width}"
             require_divides(KEYS["tensor"], sizes.tensor, what, width)
     shards_tokens = bool(selection.sequence)

@@ -7,6 +7,7 @@ from meshmoe.trainer.planner.cost.setting import Layer, Setting, StageShape, Uni
 
 _END_OPERATIONS = 40  # of the embedding, and of the head
 _RING_STEP_OPERATIONS = 20
+_DEQUANTISING = 8  # bytes of memory traffic for an NF4 weight, in torch's kernels
 _ATTENTION_BACKWARD = 2.5  # times the forward pass, as FlashAttention recomputes the scores
 # With `cpu_offload`, in bytes a second for a rank: over PCIe, and in host memory. Both are assumed.
 _HOST_LINK, _HOST_MEMORY = 4e10, 2.5e10
@@ -72,6 +73,7 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
             operations += chunks * overheads.dispatch_chunk
     per_weight = overheads.weights * workload.element
     weights = per_weight * (dense.unsharded + experts.unsharded * chunks)
+    weights += _DEQUANTISING * (dense.packed * layout.fsdp + experts.packed * layout.expert_fsdp)
     forward = _seconds(setting, matmul + routed, attention, memory + weights, operations)
     speeds = workload.machine.speeds
     if not trace.has_backward:
@@ -137,19 +139,22 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
     if not unit.tensors:
         return 0
     if setting.sharding(unit).resident:
-        memory = 6 * unit.unsharded if workload.low_precision else 0
+        memory: float = 6 * unit.masters if workload.low_precision else 0
         if not (unit.experts and workload.on_cpu):  # those add their gradients in place
             memory += count * (8 + workload.element) * unit.trainable
         return _seconds(setting, memory=memory, operations=count * unit.tensors)
     reductions = 1 if setting.choice.keep_gathered else count
     gathers = gathers_per_step(setting, unit, has_backward=has_backward)
-    memory = gathers * (2 * workload.gather_element * unit.unsharded + 8 * unit.shard)
+    gathered = unit.gathered_bytes(workload.gather_element) * setting.sharding(unit).shards
+    memory = gathers * (2 * gathered + 2 * unit.stored_bytes)
     memory += count * (workload.gather_element + 2 * workload.reduce_element) * unit.trainable
     memory += reductions * 16 * unit.trainable_shard
     calls = (count + gathers + reductions) * (2 + unit.tensors)
     seconds = _seconds(setting, memory=memory, operations=calls * workload.overheads.parameter / 3)
     if workload.offloaded:
-        seconds += 4 * (gathers * unit.shard + reductions * unit.trainable_shard) / _HOST_LINK
+        seconds += (
+            gathers * unit.stored_bytes + 4 * reductions * unit.trainable_shard
+        ) / _HOST_LINK
     return seconds
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshmoe.models.config import MoEConfig
 from meshmoe.models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
-from meshmoe.trainer.planner.cost.profile import ExpertsTrace, elements_per_expert
+from meshmoe.trainer.planner.cost.profile import ExpertsTrace, elements_per_expert, without_adapters
 from meshmoe.trainer.planner.cost.setting import Block, Layer, Setting
 
 _INDEX_BYTES = 8
@@ -69,15 +69,13 @@ class ExpertLoad:
         self.routing_bytes = 8 * top_k  # a token's expert ids and weights, which are sent in fp32
 
         parameters = workload.profile.parameters(1).blocks[layer.kind]
-        routed = [one for one in parameters if "expert" in one.axes]
+        routed = without_adapters([one for one in parameters if "expert" in one.axes])
         width = routed[0].size_of("width")
         self.trainable = any(one.trainable for one in routed)
         self.experts = routed[0].size_of("expert") // layout.expert
         self.flops_per_row = 2 * elements_per_expert(parameters) / layout.expert_tensor
         # A GLU has three matrices, and a plain expert two.
-        self.matrices = (
-            elements_per_expert(parameters) * workload.element / (width * self.token_bytes)
-        )
+        self.matrices = elements_per_expert(routed) * workload.element / (width * self.token_bytes)
         self._width_bytes = width * workload.element / layout.expert_tensor
 
         self.dispatches = layout.expert > 1 or layout.expert_tensor > 1
@@ -98,6 +96,15 @@ class ExpertLoad:
         if workload.on_cpu and workload.low_precision:  # each expert's rows are padded
             self.rows += self.experts * self.chunks * CPU_ROW_MULTIPLE / 2
         self._received_bytes = self.received * self.token_bytes
+        # On a GPU, adapted experts add their low-rank term to the rows from another such tensor.
+        # With NF4 they also hold w_in dequantised, and its indices into the code book.
+        is_packed = routed[0].element_bytes not in (2, 4)
+        has_adapters = any("expert" in one.axes and "rank" in one.axes for one in parameters)
+        self.adapter_rows = self.dequantised = 0.0
+        if not workload.on_cpu and (has_adapters or is_packed):
+            self.adapter_rows = self.rows / self.chunks * self.token_bytes
+        if not workload.on_cpu and is_packed:
+            self.dequantised = math.prod(routed[0].local_shape(layout)) * (workload.element + 1)
 
     def _scaled(self, traced: int, trace: ExpertsTrace) -> float:
         """Scale bytes from the trace, which are proportional to the rows and to the width."""
@@ -133,12 +140,12 @@ class ExpertLoad:
             size += self._received_bytes / self.chunks
         if self._setting.workload.on_cpu:
             size += self._cpu_block(2)
-        return size
+        return size + self.adapter_rows
 
     def backward_buffers(self, gradients: float) -> tuple[float, float]:
         """Return the bytes of rows, and of the weights' `gradients`, when their sum is largest."""
         rows = self.rows / self.chunks
-        grad_rows = rows * self.token_bytes
+        grad_rows = rows * self.token_bytes + 2 * self.adapter_rows
         if self.dispatches:
             grad_rows += self._received_bytes
         unpermuted, intermediate = self._received_bytes / self.chunks, rows * self._width_bytes

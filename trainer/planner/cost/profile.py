@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.planner.cost.machine import Collective
 
@@ -25,6 +26,7 @@ class Parameter:
     trainable: bool
     optimizer_states: int
     uses_muon: bool
+    element_bytes: float = 4  # as it is stored. Below 1 it is packed, and FSDP gathers it so.
 
     def local_shape(self, layout: Layout) -> list[int]:
         """Return the shape that its module computes with, before FSDP shards the rows."""
@@ -135,6 +137,12 @@ class ModelProfile(Protocol):
 
     document_length: int | None  # None: attention is not masked between documents
     trace_failure: str | None
+    teacher: TeacherModel | None
+    trains: bool  # false for the profile of a frozen model
+
+    @property
+    def frozen(self) -> "ModelProfile | None":
+        """The profile of DPO's reference, or of the teacher."""
 
     def parameters(self, tensor: int) -> ModelParameters: ...
 
@@ -145,3 +153,8 @@ def elements_per_expert(parameters: list[Parameter]) -> int:
     """Count the weights that one (token, expert) pair is multiplied by."""
     routed = [one for one in parameters if "expert" in one.axes]
     return sum(math.prod(one.shape) // one.size_of("expert") for one in routed)
+
+
+def without_adapters(parameters: list[Parameter]) -> list[Parameter]:
+    """Leave out LoRA's matrices."""
+    return [one for one in parameters if "rank" not in one.axes]

@@ -9,12 +9,15 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
+from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
+from meshmoe.trainer.config.teacher import frozen_config, teacher_layer_counts, teacher_layout
 from meshmoe.trainer.planner.cost.machine import OVERHEADS, Machine
 from meshmoe.trainer.planner.cost.profile import (
     BlockTrace,
@@ -42,6 +45,14 @@ class UnitSize(NamedTuple):
     tensors: int
     replicated: dict[str, int]  # of the trainable shard, what each axis all-reduces
     muon: list[tuple[int, int]]  # for each matrix that Muon updates: its elements and shorter side
+    stored_bytes: float  # of the shard
+    masters: int  # of the shard, the elements that are stored in fp32
+    packed: int  # of the shard, those in NF4
+    packed_bytes: float
+
+    def gathered_bytes(self, element: int) -> float:
+        """Return the bytes that a rank adds to FSDP's all-gather, at `element` for a float."""
+        return (self.shard - self.packed) * element + self.packed_bytes
 
     @staticmethod
     def of(
@@ -49,13 +60,14 @@ class UnitSize(NamedTuple):
     ) -> "UnitSize":
         ranks = layout.expert_fsdp if experts else layout.fsdp
         unsharded = shard = trainable = trainable_shard = states = 0
-        replicated, muon = Counter[str](), []
+        replicated, muon, by_element = Counter[str](), [], Counter[float]()
         for parameter in parameters:
             rows, *others = parameter.local_shape(layout)
             columns = math.prod(others)
             local = -(-rows // ranks) * columns
             unsharded += rows * columns
             shard += local
+            by_element[parameter.element_bytes] += local
             if parameter.trainable:
                 trainable += rows * columns
                 trainable_shard += local
@@ -64,7 +76,10 @@ class UnitSize(NamedTuple):
                 if parameter.uses_muon:
                     muon.append((rows * columns, min(parameter.shape[-2:])))
         sizes = unsharded, shard, trainable, trainable_shard, states, len(parameters)
-        return UnitSize(experts, root, *sizes, replicated, muon)
+        packed = {size: count for size, count in by_element.items() if size not in (2, 4)}
+        stored, packed_bytes = (sum(map(math.prod, one.items())) for one in (by_element, packed))
+        storage = stored, by_element[4], sum(packed.values()), packed_bytes
+        return UnitSize(experts, root, *sizes, replicated, muon, *storage)
 
 
 class Units(NamedTuple):
@@ -141,6 +156,11 @@ class Workload:
         self.units = functools.cache(self._units)
         self.stages = functools.cache(self._stages)
         self.distinct_ranks = functools.cache(self._distinct_ranks)
+        self.frozen: Workload | None = None  # that of DPO's reference, or of the teacher
+        if profile.frozen is not None:
+            frozen = frozen_config(config, profile.teacher.model if profile.teacher else None)
+            assert frozen is not None
+            self.frozen = Workload(frozen, machine, profile.frozen)
 
     @property
     def state_bytes(self) -> int:
@@ -149,7 +169,8 @@ class Workload:
             return 0
         units, kinds = self.units(Layout()), self.profile.parameters(1).layer_kinds
         every = [units.roots[True, True], *(unit for kind in kinds for unit in units.blocks[kind])]
-        return 4 * sum(one.shard + one.trainable_shard + one.optimizer_states for one in every)
+        trained = sum(one.trainable_shard + one.optimizer_states for one in every)
+        return round(sum(one.stored_bytes for one in every)) + 4 * trained
 
     def _units(self, layout: Layout) -> Units:
         model = self.profile.parameters(layout.tensor)
@@ -178,6 +199,7 @@ class Workload:
         model, layers = self.profile.parameters(1), []
         # Autograd skips frozen layers at the bottom, unless the trainer has to forbid that.
         requires_grad = pipelined or self.config.recompute_plan.use_reentrant
+        requires_grad = requires_grad and self.profile.trains
         requires_grad = requires_grad or any(one.trainable for one in model.first)
         for index, kind in enumerate(model.layer_kinds):
             chosen = recompute.layers is None or index < recompute.layers
@@ -231,7 +253,7 @@ class Setting:
         self.gathered_hidden_bytes = self.hidden_bytes = self.tokens * self.token_bytes
         if self.sequence_parallel:
             self.hidden_bytes //= layout.tensor
-        self.defers_wgrad = choice.stages.splits_backward
+        self.defers_wgrad = choice.stages.splits_backward and workload.profile.trains
         self.units = workload.units(layout)
         self.ranks = workload.distinct_ranks(choice.stages, choice.recompute)
         expert_copies = layout.stage // (layout.expert * layout.expert_tensor)
@@ -246,6 +268,20 @@ class Setting:
         resident = self.workload.default_fsdp_plan and copies == 1
         return Sharding(shards, copies // shards, resident, reshards)
 
+    @functools.cached_property
+    def frozen(self) -> "Setting | None":
+        """The same layout for the objective's frozen model, if it has one."""
+        if (workload := self.workload.frozen) is None:
+            return None
+        choice, layout = self.choice._replace(recompute=Recompute("none")), self.layout
+        if self.workload.profile.teacher is not None:
+            teacher = workload.config.model
+            counts = teacher_layer_counts(teacher, len(choice.stages.layer_counts))
+            stages = replace(choice.stages, layer_counts=counts)
+            choice = choice._replace(stages=stages, keep_gathered=False)
+            layout = teacher_layout(layout, teacher)
+        return Setting(workload, choice, layout)
+
     def sharding(self, unit: UnitSize) -> Sharding:
         return self.experts if unit.experts else self.dense
 
@@ -255,7 +291,15 @@ class Setting:
     @property
     def recomputes_logits(self) -> bool:
         """Whether the head makes its gradients in the backward pass, not along with the loss."""
+        if self.workload.config.objective.kind == "dpo":
+            return True
         return self.choice.stages.schedule == "gpipe" or self.workload.machine.precision == "fp16"
+
+    @property
+    def loss_chunk(self) -> int:
+        """The tokens whose logits the head holds at once."""
+        lean = self.workload.config.objective.kind != "lm" or not self.units.head.trainable
+        return loss_chunk(on_cpu=self.workload.on_cpu, lean=lean)
 
     def block(self, layer: Layer, *, selective: bool = False) -> Block:
         """Return the trace of a layer under this layout, which may have to be made first."""

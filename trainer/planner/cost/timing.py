@@ -1,7 +1,7 @@
 """Estimates the time of a step on its slowest rank, from its computation and its communication."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -27,6 +27,15 @@ class Time(NamedTuple):
     def total(self) -> float:
         exposed = sum(self.traffic.values()) - self.hidden
         return self.compute + self.recompute + exposed + self.optimizer + self.bubble
+
+    def then(self, frozen: "Time") -> "Time":
+        """Add the forward passes of a frozen model."""
+        return self._replace(
+            compute=self.compute + frozen.compute,
+            traffic=dict(Counter(self.traffic) + Counter(frozen.traffic)),
+            hidden=self.hidden + frozen.hidden,
+            bubble=self.bubble + frozen.bubble,
+        )
 
 
 def ranks_on_a_node(line: AxisLayout, machine: Machine) -> int:
@@ -153,4 +162,5 @@ def step_time(setting: Setting) -> Time:
         ranks.append((time, passes, max(0, in_micro_batches - hidden) / count))
     time, passes, exposed = max(ranks, key=lambda one: one[0].total)
     bubble = _bubble(setting, passes, exposed, layer_work)
-    return time._replace(bubble=bubble * setting.workload.overheads.bubble)
+    time = time._replace(bubble=bubble * setting.workload.overheads.bubble)
+    return time if setting.frozen is None else time.then(step_time(setting.frozen))

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.planner.cost.compute import gathers_per_step
 from meshmoe.trainer.planner.cost.experts import ExpertLoad
 from meshmoe.trainer.planner.cost.machine import Collective, fraction_sent
@@ -55,7 +54,7 @@ def _unit_flows(
         keeps = setting.choice.keep_gathered
         overlap: Overlap = "one pass" if keeps else "layers"
         gathers = gathers_per_step(setting, unit, has_backward=has_backward)
-        gathered = unit.shard * sharding.shards * workload.gather_element
+        gathered = unit.gathered_bytes(workload.gather_element) * sharding.shards
         yield Flow(f"{prefix}fsdp", "all_gather", gathers, gathered, overlap)
 
         reductions = 1 if keeps else setting.micro_batches - skipped_reductions
@@ -153,6 +152,7 @@ def _layer_flows(setting: Setting, layer: Layer) -> list[Flow]:
 def _embedding_flows(setting: Setting) -> Iterator[Flow]:
     """Each tensor rank looks up its part of the vocabulary, in the precision of the weight."""
     in_fp32 = setting.dense.resident and not setting.model.tie_embeddings
+    in_fp32 = in_fp32 and setting.units.embedding.masters > 0
     element = 4 if in_fp32 else setting.workload.gather_element
     forwards, size = setting.micro_batches, setting.tokens * setting.model.hidden_size * element
     backwards = forwards if setting.units.embedding.trainable else 0
@@ -166,7 +166,7 @@ def _head_flows(setting: Setting) -> Iterator[Flow]:
     count = setting.micro_batches
     if setting.sequence_parallel:
         yield from _gather_and_scatter("tensor", count, count, setting.gathered_hidden_bytes)
-    chunks = math.ceil(setting.tokens / loss_chunk(on_cpu=setting.workload.on_cpu))
+    chunks = math.ceil(setting.tokens / setting.loss_chunk)
     logsumexps = 4 * setting.tokens * setting.layout.tensor / chunks
     yield Flow("tensor", "all_gather", count * chunks, logsumexps)
 
@@ -184,7 +184,7 @@ def _stage_flows(setting: Setting, stage: StageShape, skipped_reductions: int) -
     plan = setting.choice.stages
     ends_are_apart = plan.rank_of(0) != plan.rank_of(len(plan.layer_counts) - 1)
     if setting.model.last_stage_embeds and ends_are_apart and (stage.first or stage.last):
-        flows.append(Flow("pipeline", "send", 1, 4 * setting.units.embedding.shard))
+        flows.append(Flow("pipeline", "send", 1, setting.units.embedding.stored_bytes))
     return _without_empty(setting, flows)
 
 
@@ -214,4 +214,7 @@ def sent_bytes(setting: Setting) -> dict[str, float]:
             for flow in flows:
                 sent[flow.collective] += count * flow.sent(setting.layout.size(flow.axis))
         by_rank.append(dict(sent))
-    return max(by_rank, key=lambda sent: sum(sent.values()))
+    most = max(by_rank, key=lambda sent: sum(sent.values()))
+    for collective, size in sent_bytes(setting.frozen).items() if setting.frozen else ():
+        most[collective] = most.get(collective, 0) + size
+    return most

@@ -21,7 +21,7 @@ from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.plans import FsdpPlanConfig, RecomputePlanConfig
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.engine.step import local_micro_batch
+from meshmoe.trainer.engine.micro_batch import local_micro_batch
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.model import ShardedModel

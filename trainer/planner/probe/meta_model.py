@@ -9,9 +9,9 @@ from meshmoe.models.config import Span
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.checks.requirements import check_patterns
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.optim.optimizer import rule_for, state_names
-from meshmoe.trainer.parallel.placement import place_all
+from meshmoe.trainer.parallel.blueprint import Blueprint
+from meshmoe.trainer.parallel.placement import Placement, place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
 from meshmoe.trainer.planner.cost.profile import ModelParameters, Parameter
 
@@ -21,23 +21,24 @@ def read_parameters(job: Job) -> ModelParameters:
     config = job.config
     if config.model.has_custom_code:
         check_patterns(config)
-    model = meta_model(config.model)
+    blueprint = Blueprint.of(job)
+    model = blueprint.unsharded
     selection = select_modules(model, config)
     # A placement lists only the axes that have several ranks, so give the expert axes two each.
     world_size = 4 * job.layout.world_size
     job = replace(job, layout=replace(job.layout, world_size=world_size, expert=2, expert_tensor=2))
 
     def parameters_of(layers: range, *, first: bool, last: bool) -> list[Parameter]:
-        part = meta_model(config.model, Span(layers, first, last))
+        part = blueprint.stage(Span(layers, first, last))
         if last:  # the MTP layers' blocks are listed with the other blocks
             part.layers.clear()
         return _describe(part, job, selection)
 
-    signatures = [_signature(layer, int(n), selection) for n, layer in model.layers.items()]
+    signatures = [_signature(layer, int(n)) for n, layer in model.layers.items()]
     kinds = list(dict.fromkeys(signatures))
     examples = [signatures.index(kind) for kind in kinds]
     return ModelParameters(
-        count=sum(weight.numel() for weight in model.parameters()),
+        count=meta_model(config.model).count_parameters()[0],
         layer_kinds=tuple(map(kinds.index, signatures)),
         blocks=[parameters_of(range(n, n + 1), first=False, last=False) for n in examples],
         first=parameters_of(range(0), first=True, last=False),
@@ -48,30 +49,33 @@ def read_parameters(job: Job) -> ModelParameters:
 
 def _describe(part: nn.Module, job: Job, selection: Selection) -> list[Parameter]:
     specs, optimizer = parameter_specs(part), job.config.optimizer
-    return [
-        Parameter(
-            shape=(placement.rows, *placement.shape[1:]),
-            axes=specs[name].axes,
+
+    def describe(name: str, placement: Placement) -> Parameter:
+        weight, spec = part.get_parameter(name), specs[name]
+        shape, element_bytes = (placement.rows, *placement.shape[1:]), float(weight.itemsize)
+        if spec.nf4 is not None:  # count its values, and not its bytes
+            shape, element_bytes = (*shape[:-1], spec.nf4.size), shape[-1] / spec.nf4.size
+        return Parameter(
+            shape=shape,
+            axes=spec.local_axes,
             splits=placement.sharded_dims,
             replicated_over=placement.tensor_replicated_over,
             in_expert_unit=any(axis == "expert" for _, axis in placement.sharded_dims),
-            trainable=not is_within(name, selection.frozen),
-            optimizer_states=len(state_names(specs[name], optimizer)),
-            uses_muon=rule_for(specs[name], optimizer) == "muon",
+            trainable=weight.requires_grad,
+            optimizer_states=len(state_names(spec, optimizer)),
+            uses_muon=rule_for(spec, optimizer) == "muon",
+            element_bytes=element_bytes,
         )
-        for name, placement in place_all(part, job, selection).items()
-    ]
+
+    return [describe(*placed) for placed in place_all(part, job, selection).items()]
 
 
-def _signature(layer: nn.Module, index: int, selection: Selection) -> tuple[object, ...]:
+def _signature(layer: nn.Module, index: int) -> tuple[object, ...]:
     """Return a value that is equal for layers that run the same operations on the same shapes."""
     modules = [
         (name, type(module), _settings(module, index)) for name, module in layer.named_modules()
     ]
-    parameters = [
-        (name, weight.shape, is_within(f"layers.{index}.{name}", selection.frozen))
-        for name, weight in layer.named_parameters()
-    ]
+    parameters = [(name, one.shape, one.requires_grad) for name, one in layer.named_parameters()]
     return *modules, *parameters
 
 

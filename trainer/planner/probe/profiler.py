@@ -28,11 +28,12 @@ from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.models.config import ModelConfig, divisors
 from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.checks.requirements import check_patterns
-from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.job import Job, TeacherModel
 from meshmoe.trainer.config.layout import Layout, with_replicated_heads
 from meshmoe.trainer.config.parallel import ParallelConfig
 from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.teacher import frozen_config
 from meshmoe.trainer.config.train import OptimizerConfig, TrainConfig
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.errors import UserError
@@ -56,6 +57,8 @@ def typical_document_length(config: RunConfig, corpus: Corpus | None) -> int | N
     Without the data, a row is taken for one document. None means that documents are not masked.
     """
     length = config.train.seq_length
+    if corpus is None and config.objective.kind == "dpo":
+        return -(-length // 2)
     if corpus is None:
         return length if config.data.mask_documents else None
     if not corpus.separates_documents:
@@ -72,8 +75,19 @@ def typical_document_length(config: RunConfig, corpus: Corpus | None) -> int | N
 class Profiler:
     """The `ModelProfile` of a run's model, in the precision of a machine."""
 
-    def __init__(self, config: RunConfig, machine: Machine, document_length: int | None) -> None:
-        self.document_length = document_length
+    def __init__(
+        self,
+        config: RunConfig,
+        machine: Machine,
+        document_length: int | None,
+        teacher: TeacherModel | None = None,
+        *,
+        trains: bool = True,
+    ) -> None:
+        self.document_length, self.teacher, self.trains = document_length, teacher, trains
+        self.frozen: Profiler | None = None
+        if trains and (frozen := frozen_config(config, teacher.model if teacher else None)):
+            self.frozen = Profiler(frozen, machine, document_length, trains=False)
         self.trace_failure: str | None = None
         self._config, self._precision = _settings_that_matter(config), machine.precision
         self._results: dict[object, Any] = {}
@@ -144,7 +158,8 @@ class Profiler:
         layout = Layout(tensor * ulysses * ring, tensor=tensor, ulysses=ulysses, ring=ring)
         layout = with_replicated_heads(layout, config.model)
         masks = self.document_length is not None
-        return Job(replace(config, parallel=parallel), layout, "cpu", self._precision, 1, 1, masks)
+        config = replace(config, parallel=parallel)
+        return Job(config, layout, "cpu", self._precision, 1, 1, masks, trains=self.trains)
 
     @functools.cached_property
     def _key(self) -> str | None:
@@ -152,7 +167,7 @@ class Profiler:
         user_source = _user_source_hash(self._config.model)
         if user_source is None:
             return None
-        settings = self._config, self._precision, self.document_length
+        settings = self._config, self._precision, self.document_length, self.trains
         return repr((settings, _library_hash(), user_source))
 
     def _cached(self, request: object, kind: type[T], compute: Callable[[], T]) -> T:
@@ -182,6 +197,7 @@ def _settings_that_matter(config: RunConfig) -> RunConfig:
         parallel=ParallelConfig(sequence_parallel=config.parallel.sequence_parallel),
         ep_plan=EpPlanConfig(config.ep_plan.apply_modules, config.ep_plan.apply_efsdp_modules),
         tp_plan=config.tp_plan,
+        lora=replace(config.lora, path=None, base_path=None),
         optimizer=OptimizerConfig(kind=optimizer.kind, momentum=optimizer.momentum),
     )
 

@@ -6,6 +6,7 @@ given the token counts of balanced routing.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.build import build_stepper
+from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
@@ -113,25 +115,38 @@ def _traceable(job: Job) -> Job:
 
 def rehearse(job: Job, pipeline_rank: int, document_length: int | None) -> Rehearsal:
     """Trace a step of the first rank that has this position on the pipeline axis."""
-    job, moe, tracer = _traceable(job), job.config.model.moe, Tracer()
-    ranks_per_token = sampled_ranks_per_token(moe, job.layout.expert) if moe.num_experts else 0
+    job, tracer = _traceable(job), Tracer()
     documents = fake_documents(job, document_length)
     with compat.fake_world(pipeline_rank * job.layout.stage, job.layout.world_size):
         meshes = Meshes(job.layout, torch.device("cpu"), None, job.balance_ranks)
-        allocate = planned_model(job, meshes)
+        planned = [_planned(job, meshes, tracer)]
+        if job.teacher is not None:
+            teacher = _traceable(job.teacher_job())
+            planned.append(_planned(teacher, Meshes(teacher.layout, meshes.device, None), tracer))
         with imitating(job.device_type), compat.fake_tensors(), tracer.watching():
-            model = allocate(partial(Replay, tracer))
-            for stage in model.stages:
-                for module in stage.module.modules():
-                    if isinstance(module, Experts):
-                        module.dispatcher = with_balanced_counts(module.dispatcher, ranks_per_token)
-            _run_step(job, model, fake_batch(job, documents), tracer)
+            stepper = build_stepper(job, *(allocate() for allocate in planned))
+            _run_step(job, stepper, fake_batch(job, documents), tracer)
     return Rehearsal(tracer.peak, +tracer.sent)
 
 
-def _run_step(job: Job, model: ShardedModel, batch: Batch, tracer: Tracer) -> None:
+def _planned(job: Job, meshes: Meshes, tracer: Tracer) -> Callable[[], ShardedModel]:
+    """Apply the plans. Return a function that allocates the model, with balanced dispatchers."""
+    allocate, moe = planned_model(job, meshes), job.config.model.moe
+    ranks_per_token = sampled_ranks_per_token(moe, job.layout.expert) if moe.num_experts else 0
+
+    def allocate_balanced() -> ShardedModel:
+        model = allocate(partial(Replay, tracer))
+        for module in (one for stage in model.stages for one in stage.module.modules()):
+            if isinstance(module, Experts):
+                module.dispatcher = with_balanced_counts(module.dispatcher, ranks_per_token)
+        return model
+
+    return allocate_balanced
+
+
+def _run_step(job: Job, stepper: Stepper, batch: Batch, tracer: Tracer) -> None:
     """Run a step of a few micro-batches, and add what the others would have sent."""
-    stepper = build_stepper(job, model)
+    model = stepper.model
     tracer.peak = tracer.held
     count = min(job.micro_batches, _MICRO_BATCHES)
     sent: list[Counter[str]] = []  # as each forward pass begins
@@ -140,5 +155,6 @@ def _run_step(job: Job, model: ShardedModel, batch: Batch, tracer: Tracer) -> No
     )
     stepper.update(stepper.backward([batch] * count), lr=0.0)
     if model.pipeline is None and job.micro_batches > count:
-        for kind, size in (sent[2] - sent[1]).items():
-            tracer.sent[kind] += (job.micro_batches - count) * size
+        for first in range(0, len(sent), count):  # DPO's reference makes the same passes before
+            for kind, size in (sent[first + 2] - sent[first + 1]).items():
+                tracer.sent[kind] += (job.micro_batches - count) * size

@@ -40,6 +40,7 @@ def job_of(estimate: Estimate) -> Job:
         steps=1,
         micro_batch_size=estimate.choice.micro_batch,
         separates_documents=workload.profile.document_length is not None,
+        teacher=workload.profile.teacher,
     )
 
 
@@ -49,6 +50,8 @@ def rehearsed(estimate: Estimate) -> dict[str, Any]:
 
     job, document_length = job_of(estimate), estimate.setting.workload.profile.document_length
     check_patterns(job.config)
+    if job.layout.pipeline > 1 and (kind := job.config.objective.kind) != "lm":
+        raise UserError(f"+rehearse cannot trace objective={kind} under a pipeline. Drop it.")
     # A user's layers may differ in ways that the meta model does not show.
     ranks = (
         range(job.layout.pipeline) if job.config.model.has_custom_code else estimate.setting.ranks

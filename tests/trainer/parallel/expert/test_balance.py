@@ -10,7 +10,7 @@ from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
-from meshmoe.trainer.engine.step import make_context
+from meshmoe.trainer.engine.micro_batch import make_context
 from meshmoe.trainer.verify.reference import Reference
 from tests.helpers import CPU, assert_within_bounds, small_job
 

@@ -3,11 +3,11 @@
 import operator
 from typing import NamedTuple
 
-from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.planner.cost.experts import imbalance
 from meshmoe.trainer.planner.cost.setting import Setting, UnitSize
 
 _LEAST_MARGIN = 0.2
+_FP32_LOGITS = {"lm": 1, "dpo": 4, "distill": 4}  # the copies of a chunk's that each loss holds
 
 
 class Bytes(NamedTuple):
@@ -76,13 +76,16 @@ class UnitBytes:
         self.gradient_shard = 0.0  # which FSDP allocates again in each step
 
         fp32 = 0 if workload.offloaded else 4
-        self.state = Bytes(weights=fp32 * unit.shard, optimizer=fp32 * unit.optimizer_states)
+        weights = 0 if workload.offloaded else unit.stored_bytes
+        if workload.config.objective.kind == "dpo":  # the reference's copy of what is trained
+            weights += fp32 * unit.trainable_shard
+        self.state = Bytes(weights=weights, optimizer=fp32 * unit.optimizer_states)
         if not self.in_fsdp:
-            working_copy = 2 * unit.unsharded if workload.low_precision else 0
+            working_copy = 2 * unit.masters if workload.low_precision else 0
             self.state = self.state.plus(Bytes(working_copy, fp32 * unit.trainable_shard))
             return
         self.gradient_shard = fp32 * unit.trainable_shard
-        self.unsharded = unit.shard * sharding.shards * workload.gather_element
+        self.unsharded = unit.gathered_bytes(workload.gather_element) * sharding.shards
         if sharding.shards > 1:
             self.gather_buffer = self.unsharded
         if unit.root or not sharding.reshards:
@@ -144,9 +147,11 @@ class HeadBytes(NamedTuple):
     def _of_one_pass(setting: Setting) -> "HeadBytes":
         workload, head = setting.workload, setting.units.head
         hidden, gathered = setting.hidden_bytes, setting.gathered_hidden_bytes
-        chunk = min(setting.tokens, loss_chunk(on_cpu=workload.on_cpu))
+        chunk = min(setting.tokens, setting.loss_chunk)
         logits = chunk * head.unsharded // setting.model.hidden_size
-        workspace = 4 * logits + chunk * setting.token_bytes
+        workspace = (
+            4 * _FP32_LOGITS[workload.config.objective.kind] * logits + chunk * setting.token_bytes
+        )
         if setting.model.logit_softcap:  # its derivative
             workspace += workload.element * logits
         grad_input = gathered

@@ -55,6 +55,7 @@ class LayerBytes:
             in_experts = Bytes(
                 activations=block.size(load.trace.forward_level),
                 dispatch=self._experts_saved + load.forward_buffers(),
+                gathered=load.dequantised,
             )
             peak = max(peak, in_experts, key=self._margin.total)
         gathered = self.dense.regathered + self.experts.regathered + gather_buffer
@@ -112,7 +113,8 @@ class LayerBytes:
             rows, gradients = load.backward_buffers(0 if deferred or in_place else experts.gradient)
             rows += self.deferred.dispatch * _NEWLY_DEFERRED
             margin = load.busiest_expert_margin()
-            yield early.plus(Bytes(gradients=gradients, dispatch=rows, margin=margin))
+            in_experts = Bytes(gradients=gradients, dispatch=rows, margin=margin)
+            yield early.plus(in_experts._replace(gathered=load.dequantised))
 
             base = base.plus(Bytes(dispatch=self.deferred.dispatch))
             after = base.plus(self._traced(backward, load.trace.level_after_backward))

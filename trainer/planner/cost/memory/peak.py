@@ -54,6 +54,19 @@ def _in_optimizer_step(setting: Setting, stages: list[StageBytes]) -> Bytes:
     return total.plus(Bytes(optimizer=4 * largest + max(4 * largest, workspace)))
 
 
+def _teacher_bytes(setting: Setting) -> Bytes:
+    """Size a teacher: its weights, a copy of its head, and its outputs.
+
+    The peak of its forward pass is added too, though that need not fall on the student's.
+    """
+    if setting.workload.profile.teacher is None or (teacher := setting.frozen) is None:
+        return Bytes()
+    head = teacher.units.head.unsharded * teacher.workload.element
+    outputs = setting.micro_batches if setting.layout.pipeline > 1 else 1
+    kept = Bytes(weights=head, activations=outputs * teacher.gathered_hidden_bytes)
+    return peak_memory(teacher).parts._replace(logits=0, margin=0).plus(kept)
+
+
 def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     """Return the peak, or to save time the first moment that exceeds `limit`."""
     plan, count, margin = setting.choice.stages, setting.micro_batches, Margin(setting)
@@ -78,7 +91,7 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
                 largest, most = terms, total
         if most > limit:
             break
-    peak = Bytes()
+    peak = _teacher_bytes(setting)
     for term, times in largest:
         peak = peak.plus(term.parts, times)
     return Memory(peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch)), margin.extra_rows)

@@ -13,12 +13,13 @@ from meshmoe.models.decoder import Decoder
 from meshmoe.models.targets import TargetError
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.compose.inherit import pretrained_config
 from meshmoe.trainer.data.tokenizer import tokenizer_files
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained import saved
-from meshmoe.trainer.pretrained.huggingface import KEY, HuggingFaceSource
-from meshmoe.trainer.pretrained.source import CheckpointSource, WeightSource, load_unsharded
+from meshmoe.trainer.pretrained.base import checkpoint_source
+from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
+from meshmoe.trainer.pretrained.settings import KEY, pretrained_config
+from meshmoe.trainer.pretrained.source import WeightSource, load_unsharded
 
 
 @dataclass(frozen=True)
@@ -56,22 +57,25 @@ class StoredModel:
         return model
 
 
-def open_model(path: str | Path) -> StoredModel:
-    """Open a checkpoint, a run's newest checkpoint, or a Hugging Face name or folder."""
+def open_model(path: str | Path, base: str | None = None) -> StoredModel:
+    """Open a checkpoint, a run's newest checkpoint, or a Hugging Face name or folder.
+
+    `base` is where the base model of a LoRA checkpoint is now, if it has moved.
+    """
     folder = Path(path).expanduser()
     is_ours = history.is_checkpoint(folder) or history.saved_steps(folder)
     if not is_ours and folder.is_dir() and not (folder / hub.CONFIG).exists():
         raise UserError(f"{folder} has no checkpoint, and no {hub.CONFIG}.")
-    return _open_checkpoint(folder) if is_ours else _open_pretrained(folder, str(path))
+    return _open_checkpoint(folder, base) if is_ours else _open_pretrained(folder, str(path))
 
 
-def _open_checkpoint(folder: Path) -> StoredModel:
+def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
     checkpoint = history.newest_verified(folder)
     config, run = saved.model_config(checkpoint), checkpoint.state.config
     return StoredModel(
         name=str(checkpoint.folder),
         config=config,
-        open_weights=lambda: CheckpointSource(checkpoint),
+        open_weights=lambda: checkpoint_source(checkpoint, moved_to=base),
         tokenizer_files=saved.saved_tokenizer_files(checkpoint),
         stop_tokens=saved.stop_tokens(checkpoint),
         dtype=getattr(torch, DTYPE_NAMES[run["precision"]]),

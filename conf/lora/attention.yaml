@@ -1,0 +1,2 @@
+# LoRA on the token mixers' projections only.
+apply_modules: ["*.attention"]

@@ -1,0 +1,2 @@
+# No adapters: every weight is trained.
+apply_modules: []

@@ -1,0 +1,2 @@
+# Distillation from the frozen model in `objective.teacher`.
+kind: distill

@@ -1,0 +1,2 @@
+# Direct preference optimisation, on pairs of a chosen and a rejected answer.
+kind: dpo

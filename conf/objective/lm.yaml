@@ -1,0 +1,2 @@
+# Language modelling: the cross-entropy of each labelled token.
+kind: lm
