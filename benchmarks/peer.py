@@ -44,6 +44,7 @@ KINDS = {
     "megablocks": "cast, with MegaBlocks' dMoE for each MoE block",
     "fsdp": "under FSDP2, with a unit for each layer",
     "ep": "under transformers' own expert parallelism and FSDP2 plan",
+    "peft": "model.path, frozen in the run's precision, with PEFT's LoRA where lora=all puts it",
 }
 
 
@@ -130,10 +131,30 @@ def _under_transformers_ep(model: Any, job: Job, device: torch.device) -> Any:
     ).train()
 
 
+def _with_peft(job: Job, device: torch.device) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    model = AutoModelForCausalLM.from_pretrained(
+        job.config.model.path,
+        dtype=DTYPES[job.precision],
+        experts_implementation="grouped_mm",
+        use_cache=False,
+    )
+    adapters = LoraConfig(
+        r=job.config.lora.rank,
+        lora_alpha=job.config.lora.alpha,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
+    return get_peft_model(model.to(device), adapters).train()
+
+
 def build_peer(job: Job, kind: str, device: torch.device) -> Any:
     """Build the peer's model in one of the `KINDS` of set-up."""
     config = job.config.model
     torch.manual_seed(job.config.seed)
+    if kind == "peft":
+        return _with_peft(job, device)
     with device:
         if config.recurrent_shapes or config.attention_sinks:
             model = _of_family(config, job.config.train.seq_length)
@@ -189,7 +210,7 @@ def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
     train, settings = config.train, config.optimizer
     model = build_peer(job, kind, device)
     meshes: dict[Any, list[nn.Parameter]] = {}
-    for weight in model.parameters():
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
         meshes.setdefault(getattr(weight, "device_mesh", None), []).append(weight)
     optimizer = torch.optim.AdamW(
         [{"params": weights} for weights in meshes.values()],

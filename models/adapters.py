@@ -57,8 +57,9 @@ def _matrices(module: nn.Module) -> tuple[str, ...]:
 
 
 def adaptable_modules(model: nn.Module) -> list[str]:
-    """List the linear layers and the stacks of experts."""
-    return [name for name, module in model.named_modules() if _matrices(module)]
+    """List the linear layers and the stacks of experts that LoRA may adapt."""
+    modules = model.named_modules()
+    return [name for name, one in modules if _matrices(one) and getattr(one, "adaptable", True)]
 
 
 def nf4_layouts(model: nn.Module) -> dict[str, Nf4Layout]:

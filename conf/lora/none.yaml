@@ -1,2 +1,2 @@
-# No adapters: every weight is trained.
+# The default. No adapters: every weight is trained.
 apply_modules: []

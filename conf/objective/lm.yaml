@@ -1,2 +1,2 @@
-# Language modelling: the cross-entropy of each labelled token.
+# The default. Language modelling: the cross-entropy of each labelled token.
 kind: lm

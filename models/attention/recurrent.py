@@ -208,6 +208,7 @@ class Mamba2(RecurrentMixer):
         mamba, shape = config.mamba, config.mamba.shape
         super().__init__(config, layer, shape, conv_bias=mamba.conv_bias)
         self.step_limits = mamba.dt_min, mamba.dt_max
+        self.o_proj.adaptable = False  # PEFT refuses it, as Mamba's fused kernel reads its weight
         self.declare("D", {"heads": shape.value_heads}, constant=1.0, decays=False)
         width = shape.value_heads * shape.value_size
         group = width // shape.key_heads

@@ -26,6 +26,7 @@ class Linear(Module):
     bias: Tensor | None
     lora_a: Tensor | None  # [rank, in]: see `meshmoe.models.adapters`
     lora_b: Tensor | None  # [out, rank]
+    adaptable = True  # whether LoRA may give it those
 
     def __init__(self, *, bias: bool = False, **sizes: int) -> None:
         """`sizes` names the output axis, then the input axis."""

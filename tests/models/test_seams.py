@@ -133,13 +133,13 @@ def test_log_probs_equal_those_from_the_logits():
 
 def test_log_probs_of_vocabulary_shards_sum_to_the_global_ones():
     torch.manual_seed(0)
-    x, weight = (torch.randn(n, 8, requires_grad=True) for n in (600, 60))
-    labels, upstream = torch.randint(35, (600,)), torch.randn(600)
+    x, weight = (torch.randn(n, 8, requires_grad=True) for n in (300, 60))
+    labels, upstream = torch.randint(35, (300,)), torch.randn(300)
     labels[::7] = IGNORED_LABEL
     lse = (x @ weight[:35].T).logsumexp(-1)
     total = 0
     for first, rows in ((0, 20), (20, 15), (40, 0)):  # the last shard is all padding
-        shard = VocabShard(first, rows, lambda local: lse[:512] if len(local) == 512 else lse[512:])
+        shard = VocabShard(first, rows, lambda local: lse[:256] if len(local) == 256 else lse[256:])
         total += token_log_probs(x, weight[first : first + 20], labels, shard)
     expected = -F.cross_entropy(x @ weight[:35].T, labels, reduction="none")
     for actual in (total, token_log_probs(x, weight[:35], labels)):

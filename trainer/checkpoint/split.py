@@ -64,7 +64,7 @@ def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
     records = checkpoint.tensors
     model = parse(ModelConfig, checkpoint.state.config["model"], "model.")
     if layout.ep > 1 and not any("expert" in record.axes for record in records.values()):
-        raise UserError(f"--ep {layout.ep} has nothing to shard: the model has no experts.")
+        raise UserError(f"--ep {layout.ep} has nothing to shard: the checkpoint has no experts.")
     shardings = {name: _sharding(name, record, layout, model) for name, record in records.items()}
     with atomic_folder(out) as folder:
         files = [

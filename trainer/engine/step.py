@@ -70,13 +70,17 @@ class Stepper:
         `verify` forces the expert choices of each micro-batch, in the model and in the frozen one.
         """
         model, objective = self.model, self.objective
+        if self.frozen is None:
+            model.begin_step()  # its all-gathers overlap the counting
         counts = objective.count(batches)
         dist.all_reduce(counts, group=model.meshes["data"].group)
         weights = objective.loss_weights(counts, self.loss_scale.value)
         tally = Tally(model.meta_model.config, counts, model.router_metrics, objective.metrics)
-        frozen_work = FrozenWork(batches, objective.frozen_head, frozen_forced, tally.add_replay)
-        frozen = self.frozen and self.frozen.outputs(frozen_work)
-        model.begin_step()
+        frozen = None
+        if self.frozen is not None:
+            head = objective.frozen_head
+            frozen = self.frozen.outputs(FrozenWork(batches, head, frozen_forced, tally.add_replay))
+            model.begin_step()  # only now, as DPO's reference swaps its weights in and out
 
         def make_micro_batch(index: int) -> MicroBatch:
             batch = local_micro_batch(

@@ -68,7 +68,7 @@ def export_adapter(checkpoint: Checkpoint, out: Path, dtype: str | None) -> Expo
         (outputs, inputs), rank = matrix.shape, _rank(matrix, lora) * matrix.stack_size
         planned[PREFIX + matrix.module + A] = rank, inputs
         planned[PREFIX + matrix.module + B] = outputs, rank
-    config = _peft_config(matrices, lora) | {"base_model_name_or_path": base_name}
+    config = _peft_config(matrices, lora, family) | {"base_model_name_or_path": base_name}
     config["revision"] = source["revision"]
     files = saved_tokenizer_files(checkpoint) | {CONFIG: json.dumps(config, indent=2).encode()}
     load = functools.lru_cache(_CACHED_TENSORS)(lambda name: load_tensor(checkpoint, MODEL + name))
@@ -126,9 +126,10 @@ def _pair(
     return a.flatten(0, 1), b.flatten(1)
 
 
-def _peft_config(matrices: list[AdaptedMatrix], lora: LoraConfig) -> dict[str, Any]:
+def _peft_config(matrices: list[AdaptedMatrix], lora: LoraConfig, family: Family) -> dict[str, Any]:
     # transformers stacks the experts, so PEFT takes their projections' names without a number.
-    modules = [re.sub(r"experts\.\d+\.", "experts.", m.module) for m in matrices if not m.parameter]
+    experts = r"\w+\.experts\.\d+\.", f"{family.names.loaded_moe_module}.experts."
+    modules = [re.sub(*experts, matrix.module) for matrix in matrices if not matrix.parameter]
     fused = {re.escape(m.module): len(_adapters_in(m)) for m in matrices if _adapters_in(m)[1:]}
     return {
         "peft_type": "LORA",

@@ -17,7 +17,7 @@ from meshmoe.models.build import meta_model
 from meshmoe.models.families.base import Family
 from meshmoe.models.families.hf_config import UnsupportedConfig
 from meshmoe.models.families.registry import FAMILIES, choose_family, family_of, read_config
-from meshmoe.trainer.compose.inherit import pretrained_config
+from meshmoe.trainer.pretrained.settings import pretrained_config
 from tests.helpers import compose
 from tests.trainer.pretrained.helpers import CASES, small_hf_config
 

@@ -242,7 +242,7 @@ def test_a_branched_decay_matches_a_run_planned_with_that_decay(uninterrupted, c
 def test_init_from_takes_the_weights_only(uninterrupted):
     source, _ = uninterrupted()
     frozen = "optimizer.lr=0 model.moe.router.bias_update_rate=1e-30 train.steps=1"
-    assert column(run("run", frozen, f"checkpoint.init_from={source}"), "step") == [1]
+    assert column(run("run", frozen, f"checkpoint.init_from={source}"), "step") == [0, 1]
     ours, theirs = tensors(step_folder("run", 1)), tensors(step_folder(source, 6))
     for name in (name for name in theirs if name.startswith("model/")):
         torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=1e-29)

@@ -29,8 +29,8 @@ def test_default_presets_agree_with_the_dataclasses():
 
 
 # These need a model to load, and have their tests in tests/trainer/pretrained and planner.
-LOADING = "pretrained", "qwen3_30b_sft"
-PRESETS = [file for file in sorted(reference.PRESETS.glob("*/*.yaml")) if file.stem not in LOADING]
+LOADING = re.compile("pretrained|.*_(sft|q?lora|dpo)")
+PRESETS = [one for one in sorted(reference.PRESETS.glob("*/*.yaml")) if not LOADING.match(one.stem)]
 
 
 @pytest.mark.slow
@@ -39,6 +39,8 @@ def test_every_preset_composes(file):
     required = ""
     if file.stem in ("text", "tokens", "shakespeare"):
         required = "data.path=x"
+    elif file.stem == "distill":
+        required = "objective.teacher=x"
     elif file.stem == "mixture":
         required = "data.sources.a.path=x data.sources.a.weight=1"
     config = compose(f"{file.parent.name}={file.stem}", required)

@@ -1,6 +1,6 @@
 """For each config key, the value that test_every_key.py tries and how its effect is observed."""
 
-from tests.helpers import ROOT
+from tests.helpers import PAIRS, ROOT
 from tests.trainer.config import observers
 from tests.trainer.config.observers import TEXT
 
@@ -30,6 +30,8 @@ TRACED = "profile.step_start=1 train.global_batch_size=1 model.num_layers=1"
 PRETRAINED = (
     "model.hidden_size=8 model.moe.num_experts=4 model.moe.ffn_hidden_size=4 data.tokenizer=bytes"
 )
+DPO = f"objective=dpo {PAIRS}"
+DISTILL = "objective=distill objective.teacher=SAVED/moe"
 CLUSTER = "cluster=h100 cluster.nodes=2 cluster.devices_per_node=2 parallel=hsdp"
 
 # In each table, a row is the key's new value, or (the settings that it needs, its new value).
@@ -178,6 +180,18 @@ CHANGES_METRICS = {
     "data.too_long": (f"{CHATS} data.too_long=drop", "truncate"),
     "checkpoint.resume_from": "SAVED/moe",
     "checkpoint.init_from": "SAVED/moe",
+    "lora.apply_modules": "[layers.0]",
+    "lora.rank": ("lora=all", "2"),
+    "lora.alpha": ("lora=all", "2"),
+    "lora.base_dtype": ("lora=all", "nf4"),
+    "lora.path": (f"lora=all {PRETRAINED} model.path={RELEASED}/model", "SAVED/adapter"),
+    "objective.beta": (DPO, "1"),
+    "objective.teacher": (DISTILL, "SAVED/dense"),
+    "objective.temperature": (DISTILL, "2"),
+    "objective.weight": (DISTILL, "1"),
+    "eval.at_start": "true",
+    "eval.prompts": ("eval.prompts=[a] eval.max_new_tokens=2", "[b]"),
+    "eval.max_new_tokens": ("eval.prompts=[a] eval.max_new_tokens=2", "3"),
 }
 
 CHANGES_OPERATIONS = {
@@ -286,6 +300,8 @@ MAKES_A_RUN_POSSIBLE = {
         "parallel.search=[recompute]",
         "H100",
     ),
+    "objective.kind": (PAIRS, "dpo"),
+    "lora.base_path": ("checkpoint.init_from=SAVED/adapted", "SAVED/moved"),
     "model.upcycle": ("checkpoint.init_from=SAVED/dense data.tokenizer=bytes", "true"),
     "model.ignore_settings": (f"{PRETRAINED} model.path=SAVED/with_dropout", "[attention_dropout]"),
 }
@@ -325,6 +341,16 @@ REFUSED_ALONE = {
     "model.moe.shared_expert_gate": "true",
     "model.moe.router.top_groups": "2",
     "model.moe.router.group_score": "max",
+    "lora.rank": "2",
+    "lora.alpha": "2",
+    "lora.base_dtype": "nf4",
+    "lora.base_path": "elsewhere",
+    "objective.beta": "1",
+    "objective.teacher": "elsewhere",
+    "objective.temperature": "2",
+    "objective.weight": "1",
+    "eval.prompts": "[a]",
+    "eval.max_new_tokens": "3",
     "optimizer.momentum": "0.9",
     "recompute_plan.use_reentrant": "true",
     "recompute_plan.kind": "selective",

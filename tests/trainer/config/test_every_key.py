@@ -25,19 +25,25 @@ from tests.trainer.config.key_cases import (
     MAKES_A_RUN_POSSIBLE,
     NEEDS_EQUIPMENT,
     OBSERVER_OF,
+    PRETRAINED,
     REFUSED_ALONE,
     RELEASED,
 )
 from tests.trainer.config.observers import TEXT
+from tests.trainer.pretrained.helpers import exported
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A folder with two finished runs, a tokenizer, and a model with an unsupported setting."""
+    """A folder with finished runs, an adapter, a tokenizer, and a model with a refused setting."""
     folder = tmp_path_factory.mktemp("saved")
     with contextlib.chdir(folder):
         small_run(f"run_dir={folder}/moe train.steps=1 train.global_batch_size=4 {TEXT}")
         small_run(f"run_dir={folder}/dense train.steps=1 model.moe.num_experts=0 {DENSE_WIDTH}")
+        base = shutil.copytree(RELEASED / "model", folder / "base")
+        small_run(f"run_dir=adapted lora=all {PRETRAINED} model.path={base} {TEXT}")
+        exported("adapted", "adapter", "--adapter")
+        base.rename("moved")
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train([str(ROOT / "LICENSE")], vocab_size=300, show_progress=False)
     (folder / "tokenizer").mkdir()

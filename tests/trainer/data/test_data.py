@@ -53,8 +53,9 @@ def test_ranks_read_slices_of_one_global_batch():
 
 
 def test_evaluation_labels_each_sample_once():
+    loaders = [Loader(101, 12, 2, rank, 3, CPU) for rank in range(3)]
     batches = [
-        b for r in range(3) for b in Loader(101, 12, 2, r, 3, CPU).evaluation(NUMBERED, None)
+        b for one in loaders for step in one.evaluation_batches(NUMBERED, None) for b in step
     ]
     labels = torch.cat([batch.labels for batch in batches])
     assert sorted(labels[labels != IGNORED_LABEL].tolist()) == list(range(1, 101))

@@ -10,12 +10,15 @@ import transformers
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import httpx
 from safetensors.torch import load_file, save_file
+from torch.nn import functional as F
 
 from meshmoe import load_model
 from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.data.corpus import open_corpus
+from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.run.preflight import prepare_job
-from tests.helpers import compose, read_metrics, words
+from tests.helpers import CPU, compose, read_metrics, words
 
 RUN = (
     "device=cpu precision=fp32 train.seq_length=16 train.global_batch_size=4 train.steps=3 "
@@ -282,6 +285,13 @@ def assert_same_logits(ours, theirs):
     """Compare the folder `ours` in meshmoe with the folder `theirs` in transformers."""
     logits = load_model(ours).logits(some_tokens())
     torch.testing.assert_close(logits, load(theirs)(some_tokens()).logits, atol=1e-5, rtol=0)
+
+
+def transformers_loss(model, job, step=1):
+    loader = Loader(260, 4, 4, 0, 1, CPU)
+    (batch,) = loader.training(open_corpus(job.config).train, 4 * (step - 1), job.config.seed)
+    logits = model(batch.tokens).logits
+    return F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten()), logits
 
 
 def skip_if_hub_unreachable(name):

@@ -5,13 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
-from torch.nn import functional as F
 
 import meshmoe
 from meshmoe.models.build import meta_model
 from meshmoe.models.families.registry import choose_family
-from meshmoe.trainer.data.corpus import open_corpus
-from meshmoe.trainer.data.loader import Loader
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.micro_batch import local_micro_batch
 from meshmoe.trainer.verify.compare import compare
@@ -30,17 +27,11 @@ from tests.trainer.pretrained.helpers import (
     store,
     stored,
     trained,
+    transformers_loss,
 )
 
 # These cases turn on settings that vLLM ignores.
 NOT_FOR_VLLM = "deepseek_v3 plain", "qwen3_next", "nemotron_h latent", "phimoe"
-
-
-def transformers_loss(model, job, step=1):
-    loader = Loader(260, 4, 4, 0, 1, CPU)
-    (batch,) = loader.training(open_corpus(job.config).train, 4 * (step - 1), job.config.seed)
-    logits = model(batch.tokens).logits
-    return F.cross_entropy(logits.flatten(0, 1), batch.labels.flatten()), logits
 
 
 def logits_and_gradients(job):

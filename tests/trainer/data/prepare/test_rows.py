@@ -54,8 +54,6 @@ def test_an_instruction_row_becomes_a_conversation(row, suffix):
 PROSE = "It rained all day in the valley."
 PREFERENCE = {"prompt": "Hi", "chosen": chat("Hi", "Yes?"), "rejected": chat("Hi", "No.")}
 LOSSY = {
-    "preference rows": [PREFERENCE],
-    r"preference rows \('chosen'": [{"chosen": PROSE, "rejected": "No"}],
     "preference rows: the 'label'": [{"prompt": "Hi", "completion": "No", "label": False}],
     "line 1 has prose in 'summary'": [{"text": PROSE, "summary": "A wet day indeed."}],
     "line 41 has prose in 'note'": [{"text": "a", "note": ""}] * 40
@@ -66,7 +64,6 @@ LOSSY = {
     "prose in 'answer'": [{"text": "Capital of France?", "answer": "Paris"}],
     "prose in 'snippet'": [{"prompt": "Why?", "completion": "So.", "snippet": "x=3\ny=4"}],
     "'label' of line 41": [{"messages": chat("a", "b"), "label": n} for n in [1] * 40 + [0]],
-    "--field input,chosen": [{"input": "Hi", "chosen": "Yes?", "rejected": "No"}],
     "all of the 'thought'": [
         {"messages": [{"role": "assistant", "content": "a", "thought": PROSE}]}
     ],
