@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
+from benchmarks.runs import ROOT
 from meshmoe.models.config import divisors
 from meshmoe.trainer.cli.main import main as meshmoe
 from meshmoe.trainer.config.layout import KEYS
@@ -63,6 +64,9 @@ FAMILIES = {
     "model.logit_divisor=2 model.qk_norm=all_heads model.rope.fraction=0.5",
     "phimoe": "model.norm=layer model.head_bias=true model.moe.router.sparsemixer=0.3",
 }
+_LORA = "lora=all lora.rank=3 optimizer.lr=0.01"
+_PAIRS = ROOT / "tests/trainer/data/prepare/format_3"
+_DPO = f"objective=dpo data=tokens data.path={_PAIRS} train.seq_length=96 data.eval_fraction=0"
 _RECURRENT = "qwen3_5", "nemotron_h"
 
 
@@ -116,6 +120,10 @@ def random_layout(rng: random.Random) -> list[str]:
         if family == "nemotron_h":  # and this has no layer with both sublayers
             extras = [extra for extra in extras if "sublayers" not in extra]
         extras.append(FAMILIES[family])
+    if "optimizer=muon" not in extras and rng.random() < 0.3:
+        extras.append(f"{_LORA} lora.base_dtype={rng.choice(['auto', 'nf4'])}")
+    if not any("mtp" in extra for extra in extras) and rng.random() < 0.2:
+        extras.append(_DPO)
     settings = [
         *(f"{KEYS[axis]}={size}" for axis, size in sizes.items() if axis in KEYS),
         f"{MODEL} model.num_layers={layers} model.num_query_groups={rng.choice(groups)}",

@@ -23,6 +23,7 @@ Shape = tuple[int, ...]
 
 BLOCK, _BLOCK_BYTES = 64, 34
 _CHUNK_ELEMENTS = 1 << 22  # that are quantised at a time
+_LOOKUP_WORDS = 1 << 23
 CODE_BOOK = (
     *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
     *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
@@ -58,16 +59,26 @@ def _table(dtype: torch.dtype, device: torch.device) -> Tensor:
     return table.view(torch.int64)[:, 0] if dtype.itemsize == 2 else table
 
 
+def _look_up(words: Tensor, dtype: torch.dtype) -> Tensor:
+    """Compute `_decode` with the table, in chunks that bound the memory of the indices."""
+    values = words.new_empty(*words.shape, 4, dtype=dtype)
+    if rehearsal.is_imitating() or not words.numel():
+        return values
+    table, rows = _table(dtype, words.device), max(1, _LOOKUP_WORDS // words[0].numel())
+    for chunk, out in zip(words.split(rows), values.split(rows), strict=True):
+        entries = out.view(table.dtype).view(-1, *table.shape[1:])
+        torch.index_select(table, 0, chunk.int().flatten(), out=entries)
+    return values
+
+
 def dequantize(packed: Tensor, size: int, dtype: torch.dtype) -> Tensor:
     """Invert `quantize`, for a last dimension of `size`."""
     blocks = packed.unflatten(-1, (-1, _BLOCK_BYTES))
-    words, scales = blocks.view(torch.uint16)[..., :-1].int(), blocks.view(torch.bfloat16)[..., -1:]
-    if torch.compiler.is_compiling():  # it fuses all of this into one kernel
-        values = _decode(words, dtype)
-    elif rehearsal.is_imitating():
-        values = words.new_empty(*words.shape, 4, dtype=dtype)
-    else:
-        values = _table(dtype, packed.device).index_select(0, words.flatten()).view(dtype)
+    words, scales = blocks.view(torch.uint16)[..., :-1], blocks.view(torch.bfloat16)[..., -1:]
+    # The compiler fuses all of this into one kernel.
+    values = (
+        _decode(words.int(), dtype) if torch.compiler.is_compiling() else _look_up(words, dtype)
+    )
     values = values.view(*blocks.shape[:-1], BLOCK).mul_(scales.to(dtype))
     return values.flatten(-2)[..., :size]
 

@@ -68,6 +68,8 @@ def test_outputs_and_gradients_equal_the_reference(ranks, size, plan, reach):
         ),
         (4, "ep_plan=megablocks parallel=ep2_fsdp recompute_plan=full router=sigmoid_bias"),
         (2, "ep_plan=mc2 ep_plan.backend=megablocks parallel=ep2_fsdp"),
+        (2, "ep_plan=megablocks parallel=ep2_fsdp lora=all lora.rank=3 optimizer.lr=0.01"),
+        (1, "ep_plan.backend=megablocks lora=all lora.base_dtype=nf4 optimizer.lr=0.01"),
     ],
 )
 def test_verify_passes(ranks, size, overrides):

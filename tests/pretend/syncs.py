@@ -15,6 +15,8 @@ ALLOWED = {
     "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
     "trainer/engine/evaluate.py:evaluate": "an evaluation's result is read at its end",
     "trainer/engine/generate.py:*": "sampling draws each token on the host",
+    "trainer/engine/inference.py:*": "prompts come from the host, and their scores go to it",
+    "models/kernels/nf4.py:_table": "the code book is copied once",
     "trainer/parallel/world.py:*": "ranks agree on the job at the start, and meet at the end",
 }
 # Patterns for any frame: work that is no part of a training step, with all that it calls.

@@ -10,22 +10,25 @@ from meshmoe.models.kernels.triton.common import gpu_of
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.generate import generate_sharded
+from meshmoe.trainer.engine.inference import complete
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, NO_TRIAL, small_job
 from tests.pretend.machine import machine
-from tests.trainer.config.key_cases import LONGROPE
+from tests.trainer.config.key_cases import LONGROPE, RELEASED
 from tests.trainer.parallel.context.helpers import (
     LATENT,
     data,  # noqa: F401
 )
 from tests.trainer.parallel.helpers import EP, ETP, PP, RICH_LAYER, RING, TP, ULYSSES
+from tests.trainer.parallel.test_fine_tuning import DPO, LORA, NF4
 
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
 )
 ZERO_CENTERED = "model.norm=zero_centered_rms"
+TEACHER = f"objective=distill objective.teacher={RELEASED}/model"
 FEW = (
     "train.steps=2 train.global_batch_size=8 model.moe.num_experts=8 model.init_std=0.1 "
     "eval.every=2 eval.batches=1"
@@ -43,6 +46,7 @@ def learn(job, device=None, arch="sm90"):
     outcomes, model = [result.outcome for result in train(run)], run.stepper.model
     held_out = evaluate(run.stepper, run.loader, run.corpus, 1)["eval_loss"]
     generate_sharded(model, [1, 2], count=1, window=16, vocabulary=256, seed=0, seconds=1)
+    assert len(complete(model, [[1, 2]], lambda _, new: len(new) == 2)[0]) == 2
     return [*(one.totals.loss for one in outcomes), held_out], [one.grad_norm for one in outcomes]
 
 
@@ -106,6 +110,10 @@ CASES = {
     "torch-ring-phimoe": ("bf16", f"{NO_TRIAL} {RING}=2", f"{FAMILIES['phimoe']} {LONGROPE}=8"),
     "tuned-ring-gpt_oss": ("fp32", f"{TUNED} {RING}=2 {EP}=4", FAMILIES["gpt_oss"]),
     "tuned-tensor-gemma4": ("fp32", f"{TUNED} {TP}=2", f"{FAMILIES['gemma4']} {ZERO_CENTERED}"),
+    "torch-lora-dpo": ("bf16", f"{NO_TRIAL} {TP}=2 {EP}=2 recompute_plan=full", f"{LORA} {DPO}"),
+    "torch-nf4": ("bf16", f"{NO_TRIAL} {EP}=2 ep_plan=mc2", f"{NF4} {FAMILIES['gpt_oss']}"),
+    "torch-distill": ("bf16", f"{NO_TRIAL} {EP}=2", TEACHER),
+    "tuned-nf4": ("fp32", f"{TUNED} {ETP}=2 {EP}=2", f"{NF4} model.num_layers=1"),
     "tuned-mamba": ("fp32", f"{TUNED} {EP}=2", FAMILIES["nemotron_h"]),
 }
 

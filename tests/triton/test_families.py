@@ -12,6 +12,7 @@ from triton.runtime.autotuner import Autotuner
 
 from benchmarks.layouts import FAMILIES
 from meshmoe.models.build import unsharded_model, use_kernels
+from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.check import KernelCheck
@@ -23,6 +24,13 @@ from tests.triton.test_command import VERIFY
 @pytest.mark.parametrize("width", [24, 136])
 def test_clamped_experts_with_a_bias(device, width):
     case = ExpertsCase(40, 32, width, 5, 2, load="uneven", activation="clamped_swiglu", bias=True)
+    result = KernelCheck(case, "triton", "fp32", timed=False)(torch.device(device))
+    assert result.passed, result
+
+
+@pytest.mark.parametrize(("rank", "nf4"), [(3, False), (16, True)])
+def test_experts_with_adapters(device, rank, nf4):
+    case = AdaptedExpertsCase(40, 72, 24, 5, 2, load="uneven", bias=True, rank=rank, nf4=nf4)
     result = KernelCheck(case, "triton", "fp32", timed=False)(torch.device(device))
     assert result.passed, result
 

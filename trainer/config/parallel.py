@@ -119,8 +119,8 @@ class ClusterConfig:
     memory_bytes: Count | Auto = "auto"
     """One device's memory. auto: the GPU's, or the host's divided among its ranks."""
     reserved_bytes: NonNegativeInt | Auto = "auto"
-    """The part of that memory that a plan leaves free. auto: 5%, and on a GPU 3 GiB more (a tenth
-    at most)."""
+    """The part of that memory that a plan leaves free. auto: 5%, and on GPUs 3 GiB more (a tenth
+    at most), or on a single GPU 1 GiB more."""
     flops: Positive | None = None
     """A device's peak FLOP/s in bf16 or fp16. null, here and in the next four keys: measure it."""
     fp32_flops: Positive | None = None

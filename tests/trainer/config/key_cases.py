@@ -301,7 +301,7 @@ MAKES_A_RUN_POSSIBLE = {
         "H100",
     ),
     "objective.kind": (PAIRS, "dpo"),
-    "lora.base_path": ("checkpoint.init_from=SAVED/adapted", "SAVED/moved"),
+    "lora.base_path": (f"{PRETRAINED} checkpoint.init_from=SAVED/adapted", "SAVED/moved"),
     "model.upcycle": ("checkpoint.init_from=SAVED/dense data.tokenizer=bytes", "true"),
     "model.ignore_settings": (f"{PRETRAINED} model.path=SAVED/with_dropout", "[attention_dropout]"),
 }

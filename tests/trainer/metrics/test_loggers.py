@@ -65,6 +65,21 @@ def test_wandb_keeps_its_run_after_a_crash_and_starts_another_after_a_rollback()
     assert wandb_losses(second) == (pytest.approx(losses), set())
 
 
+@pytest.mark.slow
+def test_answers_and_the_first_evaluation_reach_both_loggers():
+    settings = "eval.every=3 eval.batches=1 eval.at_start=true eval.prompts=[Whither]"
+    small_run("logger=tensorboard run_dir=board", settings)
+    events = EventAccumulator("board/tensorboard").Reload()
+    assert [event.step for event in events.Scalars("eval_loss")] == [0, 3]
+    (tag,) = events.Tags()["tensors"]
+    assert b"Whither" in events.Tensors(tag)[-1].tensor_proto.string_val[0]
+    rows = small_run("logger=wandb run_dir=run", settings)
+    files = Path("run/wandb").glob("offline-run-*/files/media/table/answers*")
+    tables = [json.loads(file.read_text())["data"] for file in files]
+    answers = [row[-2:] for table in tables for row in table]
+    assert ["Whither", rows[-1]["answers"]["Whither"]] in answers
+
+
 def test_a_logger_that_cannot_start_is_a_warning(capsys):
     Path("run").mkdir()
     Path("run/tensorboard").touch()

@@ -4,7 +4,7 @@ from pathlib import Path
 from meshmoe.trainer.cli import plan as command
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.planner.probe.cluster import machine_for
-from meshmoe.trainer.planner.probe.profiler import Profiler
+from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
 from meshmoe.trainer.planner.search.best_first import Search
 from tests.helpers import SMALL, words
 
@@ -26,4 +26,4 @@ def values(entry):
 def search(*overrides):
     config = App("plan", words(*overrides)).config()
     machine = machine_for(config, measures=False)
-    return Search(config, machine, Profiler(config, machine, None))
+    return Search(config, machine, Profiler(config, machine, typical_document_length(config, None)))

@@ -9,7 +9,7 @@ from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.probe.measure import take_steps
 from meshmoe.trainer.planner.probe.tracer import Tracer
 from meshmoe.trainer.planner.probe.validate import job_of, rehearsed
-from tests.helpers import CPU
+from tests.helpers import CPU, PAIRS
 from tests.trainer.planner.helpers import DEEPSEEK, QWEN, plan, search
 
 MODEL = (
@@ -27,10 +27,13 @@ LAYOUTS = [
     "ranks=2 micro=2 pipeline=2 model.mtp.num_layers=2 model.attention_sinks=true "
     "model.moe.expert_bias=true model.single_sublayer=true model.token_mixers=[attention,none]",
     "ranks=2 micro=4 expert=2 model.moe.latent_size=32 model.moe.parallel_dense=true",
+    "ranks=2 micro=4 expert=2 lora=all lora.base_dtype=nf4 precision=bf16",
+    f"ranks=2 micro=2 tensor=2 lora=all recompute=full objective=dpo {PAIRS}",
 ]
 
 
 _KEYS = KEYS | {
+    "data": "data",  # the preset
     "ranks": "parallel.world_size",
     "micro": "train.micro_batch_size",
     "keep": "parallel.keep_weights_gathered",
@@ -90,3 +93,11 @@ def test_prediction_matches_a_rehearsal_at_full_width(settings, capsys):
     assert balanced == pytest.approx(entry["rehearsed"]["peak_memory_bytes"], rel=0.1)
     assert entry["sent_bytes"] == pytest.approx(entry["rehearsed"]["sent_bytes"], rel=0.02)
     assert "traced" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_trace_of_qlora_on_qwen3_30b_fits_24_gb(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (entry,) = plan("experiment=qwen3_30b_qlora train.global_batch_size=2 +rehearse=true")
+    traced = entry["rehearsed"]["peak_memory_bytes"]
+    assert traced < 24e9 and entry["peak_memory_bytes"] == pytest.approx(traced, rel=0.05)

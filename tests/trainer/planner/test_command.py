@@ -70,6 +70,15 @@ def test_the_recipes_and_the_published_runs_fit(settings, ranks, monkeypatch):
     assert values(plan(settings)[0])["parallel.world_size"] == str(ranks)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen3_30b", "gpt_oss_20b"])
+@pytest.mark.parametrize("method", ["lora", "qlora", "dpo"])
+def test_the_fine_tuning_recipes_fit_one_gpu(model, method, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (entry,) = plan(f"experiment={model}_{method}")
+    assert values(entry)["parallel.world_size"] == "1"
+
+
 @pytest.mark.parametrize("recipe", ["olmoe_pretrain", "qwen3_30b_sft"])
 def test_a_recipe_leaves_a_tenth_of_an_h100_free(recipe, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

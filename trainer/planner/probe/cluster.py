@@ -35,7 +35,8 @@ from meshmoe.trainer.planner.search.space import asks_for_a_pipeline
 logger = logging.getLogger(__name__)
 
 _RESERVED = 0.05  # of the memory: for fragmentation, and for the estimate's error
-_OUTSIDE_THE_ALLOCATOR = 3 << 30  # on a GPU: the CUDA context, NCCL's buffers and the kernels' code
+# These lie outside the allocator. The context includes the kernels' code.
+_CUDA_CONTEXT, _NCCL_BUFFERS = 1 << 30, 2 << 30
 _GPUS_A_NODE = 8
 
 
@@ -204,14 +205,17 @@ def machine_for(
             source = f"measured here, in {path}"
     memory = memory if cluster.memory_bytes == "auto" else cluster.memory_bytes
     assert memory is not None
-    reserved = _reserved_bytes(cluster, devices.device_type, memory)
+    reserved = _reserved_bytes(cluster, devices.device_type, memory, nodes * per_node)
     peak = config.train.peak_flops or sheet
     return Machine(*devices[:3], nodes, per_node, memory, reserved, speeds, source, peak)
 
 
-def _reserved_bytes(cluster: ClusterConfig, device_type: DeviceType, memory: int) -> int:
+def _reserved_bytes(
+    cluster: ClusterConfig, device_type: DeviceType, memory: int, ranks: int
+) -> int:
     if cluster.reserved_bytes == "auto":
-        outside = 0 if device_type == "cpu" else min(_OUTSIDE_THE_ALLOCATOR, memory // 10)
+        outside = _CUDA_CONTEXT + (_NCCL_BUFFERS if ranks > 1 else 0)
+        outside = 0 if device_type == "cpu" else min(outside, memory // 10)
         return round(memory * _RESERVED) + outside
     if cluster.reserved_bytes >= memory:
         raise UserError(
