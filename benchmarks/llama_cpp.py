@@ -61,7 +61,7 @@ def main() -> int:
     parser.add_argument("--converter", type=Path, required=True)
     parser.add_argument("--binary", default="llama-completion")
     parser.add_argument("--models", type=lambda text: text.split(","), default=list(_MODELS))
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--steps", type=int, default=200)
     args, passed = parser.parse_args(), []
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:

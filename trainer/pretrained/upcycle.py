@@ -114,7 +114,7 @@ class UpcycledSource:
             target *= self._granularity
             return
         projections = ("gate", "up") if self._model.moe.gated else ("up",)
-        for matrix, projection in zip(target, projections, strict=True):
+        for matrix, projection in zip(target, projections[offsets[0] :], strict=False):
             self._dense.read(f"{layer}.ffn.{projection}_proj.weight", matrix, (start + row, column))
 
     def _init_router(self, name: str, target: Tensor, offsets: Shape) -> None:

@@ -27,7 +27,8 @@ LAYOUTS = [
     "ranks=2 micro=2 pipeline=2 model.mtp.num_layers=2 model.attention_sinks=true "
     "model.moe.expert_bias=true model.single_sublayer=true model.token_mixers=[attention,none]",
     "ranks=2 micro=4 expert=2 model.moe.latent_size=32 model.moe.parallel_dense=true",
-    "ranks=2 micro=4 expert=2 lora=all lora.base_dtype=nf4 precision=bf16",
+    "ranks=2 micro=4 expert=2 lora=all lora.base_dtype=nf4 precision=bf16 model.hidden_size=512 "
+    "model.moe.ffn_hidden_size=256",
     f"ranks=2 micro=2 tensor=2 lora=all recompute=full objective=dpo {PAIRS}",
 ]
 

@@ -26,6 +26,7 @@ from tests.trainer.pretrained.helpers import (
 )
 
 LORA = "lora=all lora.rank=2 optimizer.lr=0.02"
+UPCYCLED = "model.upcycle=true model.moe.num_experts=4"
 FIXTURE = Path(__file__).parents[1] / "checkpoint/format_2"
 
 
@@ -68,14 +69,30 @@ def test_nf4_has_the_same_bytes_in_any_layout(ranks):
             assert shard.size < expected[name].size and (shard == expected[name][index]).all()
 
 
-@pytest.mark.parametrize("dtype", ["auto", "bf16", "nf4"])
-def test_the_merged_export_has_the_loss_of_the_runs_next_step(dtype):
-    folder = save("qwen2_moe")
-    settings = f"lora.base_dtype={dtype} model.moe.balance_loss_weight=0 checkpoint.every=2"
+@pytest.mark.parametrize(
+    ("case", "settings"),
+    [
+        ("qwen2_moe", "lora.base_dtype=bf16"),
+        ("gpt_oss", "lora.base_dtype=nf4"),
+        ("mistral", UPCYCLED),
+        ("mistral", f"{UPCYCLED} lora.base_dtype=nf4 model.moe.ffn_hidden_size=12"),
+    ],
+)
+def test_the_merged_export_has_the_loss_of_the_runs_next_step(case, settings):
+    folder, settings = save(case), f"{settings} checkpoint.every=2"
     rows = trained("run", f"model.path={folder}", LORA, settings, "checkpoint.keep=null")
     merged, job = load(exported(step_folder("run", 2))), job_for(folder)
     assert transformers_loss(merged, job, 3)[0].item() == pytest.approx(rows[2]["loss"], abs=1e-5)
     assert abs(transformers_loss(load(folder), job, 3)[0].item() - rows[2]["loss"]) > 0.01
+
+
+def test_merging_holds_one_expert_at_a_time():
+    trained(
+        "run", f"model.path={save('mixtral', num_local_experts=32, intermediate_size=512)}", LORA
+    )
+    with torch.profiler.profile(profile_memory=True) as profile:
+        exported("run")
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) <= 4 * 2 * 512 * 32
 
 
 def test_a_changed_or_missing_base_is_an_error_and_a_moved_one_is_found(capsys):

@@ -97,14 +97,16 @@ class ExpertLoad:
             self.rows += self.experts * self.chunks * CPU_ROW_MULTIPLE / 2
         self._received_bytes = self.received * self.token_bytes
         # On a GPU, adapted experts add their low-rank term to the rows from another such tensor.
-        # With NF4 they also hold w_in dequantised.
+        # With NF4, w_in is held dequantised.
         is_packed = routed[0].element_bytes not in (2, 4)
         has_adapters = any("expert" in one.axes and "rank" in one.axes for one in parameters)
         self.adapter_rows = self.dequantised = 0.0
         if not workload.on_cpu and (has_adapters or is_packed):
             self.adapter_rows = self.rows / self.chunks * self.token_bytes
-        if not workload.on_cpu and is_packed:
+        if is_packed:
             self.dequantised = math.prod(routed[0].local_shape(layout)) * workload.element
+        if is_packed and workload.on_cpu:  # a block at a time
+            self.dequantised *= self._cpu_block(0) / self.token_bytes / (self.rows / self.chunks)
 
     def _scaled(self, traced: int, trace: ExpertsTrace) -> float:
         """Scale bytes from the trace, which are proportional to the rows and to the width."""
