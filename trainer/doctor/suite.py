@@ -96,7 +96,7 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
         "Mamba-2": mamba,
         "Mamba-2, documents": replace(mamba, documents=True),
     }
-    yield "linear attention", "kernels.linear_attention", recurrences
+    yield "linear_attention", "kernels.linear_attention", recurrences
     norm = NormCase(tokens, hidden)
     yield "norm", "kernels.norm", {"": norm, "residual": replace(norm, residual=True)}
     rope = RopeCase(2, sizes.length, sizes.heads, 2, sizes.head_size)

@@ -92,7 +92,8 @@ def test_merging_holds_one_expert_at_a_time():
     )
     with torch.profiler.profile(profile_memory=True) as profile:
         exported("run")
-    assert 0 < max(event.cpu_memory_usage for event in profile.events()) <= 4 * 2 * 512 * 32
+    operators = [event for event in profile.events() if "aten" in event.name]  # not mapped files
+    assert 0 < max(event.cpu_memory_usage for event in operators) <= 4 * 2 * 512 * 32
 
 
 def test_a_changed_or_missing_base_is_an_error_and_a_moved_one_is_found(capsys):
