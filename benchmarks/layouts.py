@@ -120,6 +120,9 @@ def random_layout(rng: random.Random) -> list[str]:
         if family == "nemotron_h":  # and this has no layer with both sublayers
             extras = [extra for extra in extras if "sublayers" not in extra]
         extras.append(FAMILIES[family])
+        if family == "qwen3_5":
+            # With such narrow heads and 8 layers, one ulp in the input moves a gradient by 3e-4.
+            extras.append("model.delta_net.key_dim=16 model.delta_net.value_dim=16")
     if "optimizer=muon" not in extras and rng.random() < 0.3:
         extras.append(f"{_LORA} lora.base_dtype={rng.choice(['auto', 'nf4'])}")
     if not any("mtp" in extra for extra in extras) and rng.random() < 0.2:

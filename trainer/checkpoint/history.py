@@ -17,6 +17,7 @@ from meshmoe.trainer.errors import UserError
 logger = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
+_PINNED = ".pinned"  # the suffix of a file beside a checkpoint that another run needs
 
 
 def folder_for(run: Path, step: int) -> Path:
@@ -145,14 +146,27 @@ def permanent_steps(run: Path) -> set[int]:
     return permanent
 
 
+def protect(checkpoint: Path) -> None:
+    """Keep a run from pruning this checkpoint, which is another run's base or teacher."""
+    folder = checkpoint.resolve()
+    if folder.parent.name == CHECKPOINTS:
+        with contextlib.suppress(OSError):  # a read-only folder, or someone else's
+            folder.with_suffix(_PINNED).touch()
+
+
 def prune(
     run: Path, keep: int | None, keep_every: int | None, permanent: Container[int] = ()
 ) -> None:
-    """Delete all but the newest `keep` checkpoints, multiples of `keep_every`, and `permanent`."""
+    """Delete all but the newest `keep` checkpoints, multiples of `keep_every`, and `permanent`.
+
+    Those that `protect` has marked stay too.
+    """
     if not keep:
         return
     for step, path in list(saved_steps(run).items())[keep:]:
         if step in permanent or (keep_every and step % keep_every == 0):
+            continue
+        if path.with_suffix(_PINNED).exists():
             continue
         # Rename it first, so that a crash cannot leave half a checkpoint under its real name.
         _delete(path.rename(staging_path(path.parent)))

@@ -22,9 +22,11 @@ from meshmoe.trainer.checkpoint.format import (
     MANIFEST,
     MODEL,
     STATE,
+    TEACHER,
     TENSORS,
     FileRecord,
     Manifest,
+    Pinned,
     RunState,
     TensorRecord,
 )
@@ -90,6 +92,13 @@ class Checkpoint:
     def require_checksums(self) -> None:
         """Checksum every file that `open` did not, and raise `Damaged` if any fails."""
         raise_if_damaged(self.folder, self.find_damage(self.payload_files))
+
+
+def read_teacher(checkpoint: Path | None) -> Pinned | None:
+    """Return the teacher that a checkpoint was distilled from, if any."""
+    if checkpoint is None or not (checkpoint / TEACHER).exists():
+        return None
+    return read_json(checkpoint, TEACHER, Pinned)
 
 
 def raise_if_damaged(folder: Path, problems: list[str]) -> None:

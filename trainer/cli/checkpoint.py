@@ -139,12 +139,12 @@ def _export(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser()
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     untrained = {"trained_only": args.trained_only, "source_path": args.source}
-    if args.adapter and (args.source or args.trained_only or args.transformers_only):
-        raise UserError("--adapter takes none of --source, --trained-only and --transformers-only.")
+    if args.adapter and (args.trained_only or args.transformers_only):
+        raise UserError("--adapter takes neither --trained-only nor --transformers-only.")
     if args.source and args.trained_only and not checkpoint.has_adapters:
         raise UserError("--source has no effect with --trained-only. Drop one.")
     if args.adapter:
-        summary = export_adapter(checkpoint, out, dtype)
+        summary = export_adapter(checkpoint, out, dtype, args.source)
     else:
         summary = export(
             checkpoint, out, dtype, args.max_shard_size, for_vllm=for_vllm, **untrained

@@ -35,6 +35,8 @@ def main(argv: Sequence[str]) -> int:
         tasks = Tasks(names, args.limit, args.num_fewshot, args.include_path)
     elif args.limit or args.include_path or args.num_fewshot is not None:
         raise UserError("--limit, --num-fewshot and --include-path have no effect without --tasks.")
+    if args.json and args.json.is_dir():
+        raise UserError(f"--json: {args.json} is a folder. Name a file.")
     if args.json and not args.json.absolute().parent.is_dir():
         raise UserError(f"--json: {args.json.parent} is not a folder.")
 

@@ -20,7 +20,14 @@ from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.schema import by_key, parse, resume_rules, set_keys, to_plain
+from meshmoe.trainer.config.schema import (
+    by_key,
+    parse,
+    resume_rules,
+    set_keys,
+    to_plain,
+    validate_key,
+)
 from meshmoe.trainer.config.train import OptimizerConfig, TrainConfig, count_steps
 from meshmoe.trainer.data.corpus import MAX_DROPPED_FRACTION, conversation_offsets, split_corpus
 from meshmoe.trainer.data.sources import OpenedSources, open_sources
@@ -69,7 +76,7 @@ def parse_with_defaults(
         set_keys(merged, {k: v for k, v in defaults.items() if not is_within(k, explicit)})
         return parse(RunConfig, merged)
 
-    config = parse_with({})
+    config = parse_with(_presets_left_out(values, explicit) if job_dir is None else {})
     if saved := history.newest_state(job_dir or config.run_dir):
         if job_dir is None:
             restored = _resume_defaults(saved)
@@ -102,6 +109,17 @@ def parse_with_defaults(
 def _saved_values(saved: RunState, keys: list[str]) -> dict[str, Any]:
     """Return a checkpoint's values at these keys, except classes: only the user may name code."""
     return by_key(saved.config, (k for k in keys if not k.endswith(("._target_", ".arguments"))))
+
+
+def _presets_left_out(values: dict[str, Any], explicit: Collection[str]) -> dict[str, Any]:
+    """Return a resumed run's `lora` and `objective`, if the command gives only keys below them."""
+    run_dir, keys = validate_key("run_dir", values.get("run_dir")), list[str]()
+    for preset, *needed in (("objective.kind", "objective.teacher"), ("lora.apply_modules",)):
+        section = preset.partition(".")[0]
+        if preset not in explicit and any(key.startswith(f"{section}.") for key in explicit):
+            keys += [preset, *needed]
+    saved = history.newest_state(run_dir) if keys else None
+    return _saved_values(saved, keys) if saved else {}
 
 
 def _resume_defaults(saved: RunState) -> dict[str, Any]:

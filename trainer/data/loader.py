@@ -70,6 +70,7 @@ class Loader:
             rows = samples.read(indices, self.vocabulary)
             is_padding = positions >= count
             rows.token_mask[is_padding] = rows.loss_mask[is_padding] = False
+            rows.starts[is_padding, 1:] = False  # one document, so DPO finds no pair in it
             yield rows, positions
 
     def _local_rows(self) -> np.ndarray:

@@ -117,6 +117,8 @@ def notes(job: Job) -> Iterator[str]:
         yield "the keys of cluster do nothing here: they are for `meshmoe plan` and parallel=auto"
     if not moe.num_experts and (unused := _changed_moe_keys(moe)):
         yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(unused)}"
+    if config.lora and moe.router.bias_update_rate:
+        yield "LoRA freezes the routers, so model.moe.router.bias_update_rate moves no bias"
     if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
         yield "recompute_plan=offload saves no memory on a CPU: it copies within host memory"
     if config.parallel.keep_weights_gathered is True and job.micro_batches > 1:

@@ -112,6 +112,7 @@ def initial_weights(
             if continues:
                 raise UserError("lora.path and checkpoint.init_from both have adapters. Drop one.")
             source = WithPeftAdapter(source, config)
+            notes.append(f"the adapters start as those in {lora.path}")
         if base.source is None:
             notes.append("LoRA adapts a random base. To adapt a trained one, give model.path")
         return InitialWeights(source, files | {BASE: to_json(base)}, notes, restores=continues)

@@ -26,9 +26,10 @@ from meshmoe.trainer.checkpoint.storage import load_tensor
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder, safetensors_header
 from meshmoe.trainer.config.fine_tuning import LoraConfig
 from meshmoe.trainer.errors import UserError, listed
-from meshmoe.trainer.pretrained.base import saved_base
+from meshmoe.trainer.pretrained.base import pin_base, saved_base
 from meshmoe.trainer.pretrained.export import ExportSummary
 from meshmoe.trainer.pretrained.peft_source import CONFIG, WEIGHTS
+from meshmoe.trainer.pretrained.pinned import hash_here
 from meshmoe.trainer.pretrained.saved import (
     json_asset,
     lora_config,
@@ -39,9 +40,14 @@ from meshmoe.trainer.pretrained.saved import (
 _CACHED_TENSORS = 16  # enough for one layer's
 
 
-def export_adapter(checkpoint: Checkpoint, out: Path, dtype: str | None) -> ExportSummary:
-    """Write the checkpoint's adapters to the new folder `out`, by default in fp32."""
-    base_name, source = _base_of(checkpoint)
+def export_adapter(
+    checkpoint: Checkpoint, out: Path, dtype: str | None, moved_to: str | None = None
+) -> ExportSummary:
+    """Write the checkpoint's adapters to the new folder `out`, by default in fp32.
+
+    The adapter names its base, which may have `moved_to` another path.
+    """
+    base_name, source = _base_of(checkpoint, moved_to)
     model, lora, family = (
         model_config(checkpoint),
         lora_config(checkpoint),
@@ -83,20 +89,24 @@ def export_adapter(checkpoint: Checkpoint, out: Path, dtype: str | None) -> Expo
                 file.append(values.view(-1).view(torch.uint8).numpy().data)
         size = file.finish().bytes
     notes = list(_notes(family, model, lora, matrices))
+    if family.is_wrapped(source["config"]):
+        notes.append("Its base is multimodal: load that with AutoModelForImageTextToText.")
     return ExportSummary(f"a PEFT adapter for {base_name}", dtype, 1, size, notes)
 
 
-def _base_of(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+def _base_of(checkpoint: Checkpoint, moved_to: str | None) -> tuple[str, dict[str, Any]]:
     """Return the name and the record of the Hugging Face model that the adapters belong to."""
     if not checkpoint.has_adapters:
         raise UserError(f"--adapter: {checkpoint.folder} was not trained with LoRA.")
-    record, source = saved_base(checkpoint, None), json_asset(checkpoint, SOURCE)
+    record, source = saved_base(checkpoint, moved_to), json_asset(checkpoint, SOURCE)
     if record.upcycled or record.source is None or "config.json" not in record.source.files:
         raise UserError(
             "--adapter needs a base that PEFT can load, and this one is "
             f"{'upcycled' if record.upcycled else 'not a Hugging Face model'}. Export the merged "
             "model, or export the base first and adapt that."
         )
+    if moved_to is not None:
+        pin_base(record, hash_here, "--source")
     return record.source.path, source
 
 

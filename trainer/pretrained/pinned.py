@@ -56,6 +56,8 @@ def _checksums(model: Pinned, hasher: Hasher) -> dict[str, str]:
 
 def pin(model: Pinned, hasher: Hasher, what: str, remedy: str) -> Pinned:
     """Return the reference with its checksums. If it has some already, they must still hold."""
+    if not model.files and history.is_checkpoint(Path(model.path)):
+        history.protect(Path(model.path))
     try:
         found = _checksums(model, hasher)
     except UserError as error:

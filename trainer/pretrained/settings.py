@@ -30,6 +30,8 @@ def pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> 
         message = f"{KEY}: {name} has no {hub.CONFIG}."
         if history.is_checkpoint(folder) or history.saved_steps(folder):
             message += " For a meshmoe run or checkpoint, use checkpoint.init_from."
+        if (folder / "adapter_config.json").exists():
+            message += " It is a PEFT adapter: give it as lora.path, beside its base."
         raise UserError(message)
     try:
         model = read_config(hub.read_json(KEY, file), ignored)

@@ -65,7 +65,9 @@ def open_model(path: str | Path, base: str | None = None) -> StoredModel:
     folder = Path(path).expanduser()
     is_ours = history.is_checkpoint(folder) or history.saved_steps(folder)
     if not is_ours and folder.is_dir() and not (folder / hub.CONFIG).exists():
-        raise UserError(f"{folder} has no checkpoint, and no {hub.CONFIG}.")
+        is_adapter = (folder / "adapter_config.json").exists()
+        hint = " It is a PEFT adapter: use its run, or the merged export." if is_adapter else ""
+        raise UserError(f"{folder} has no checkpoint, and no {hub.CONFIG}.{hint}")
     return _open_checkpoint(folder, base) if is_ours else _open_pretrained(folder, str(path))
 
 

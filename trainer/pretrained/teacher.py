@@ -6,8 +6,8 @@ from pathlib import Path
 from meshmoe.models.config import ModelConfig
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checkpoint.format import TEACHER, Pinned
-from meshmoe.trainer.checkpoint.reading import Checkpoint, read_json
+from meshmoe.trainer.checkpoint.format import Pinned
+from meshmoe.trainer.checkpoint.reading import Checkpoint, read_teacher
 from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.tokenizer import Tokenizer, open_tokenizer, tokenizer_files
@@ -21,12 +21,7 @@ from meshmoe.trainer.pretrained.settings import pretrained_config
 from meshmoe.trainer.pretrained.source import WeightSource
 
 _KEY = "objective.teacher"
-
-
-def _pinned_by(checkpoint: Path | None) -> Pinned | None:
-    if checkpoint is None or not (checkpoint / TEACHER).exists():
-        return None
-    return read_json(checkpoint, TEACHER, Pinned)
+_REMEDY = f"Restore it, give its path as {_KEY}, or choose another run_dir."
 
 
 def _locate(config: RunConfig) -> Pinned:
@@ -34,8 +29,10 @@ def _locate(config: RunConfig) -> Pinned:
     assert config.objective.teacher is not None
     given = pinned.unpinned(config.objective.teacher, None)
     steps = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
-    earlier = _pinned_by(next(iter(steps.values()), None))
+    earlier = read_teacher(next(iter(steps.values()), None))
     if earlier is not None and Path(earlier.path).is_relative_to(given.path):
+        if Path(earlier.path).is_absolute() and not Path(earlier.path).exists():
+            raise UserError(f"The teacher, {earlier.path}, is gone. {_REMEDY}")
         return earlier
     folder = Path(given.path)
     if history.is_checkpoint(folder) or history.saved_steps(folder):
@@ -93,10 +90,9 @@ def resolve_teacher(config: RunConfig) -> TeacherModel | None:
 def pin_teacher(teacher: TeacherModel, resumed: Checkpoint | None, hasher: Hasher) -> Pinned:
     """Checksum the teacher. It must be the one in the checkpoint that is `resumed`, if any."""
     assert teacher.path is not None
-    earlier = _pinned_by(resumed.folder if resumed else None)
+    earlier = read_teacher(resumed.folder if resumed else None)
     model = Pinned(teacher.path, teacher.revision, earlier.files if earlier else {})
-    remedy = f"Restore it, give its path as {_KEY}, or choose another run_dir."
-    return pinned.pin(model, hasher, "The teacher", remedy)
+    return pinned.pin(model, hasher, "The teacher", _REMEDY)
 
 
 def teacher_source(teacher: TeacherModel, hasher: Hasher | None = None) -> WeightSource | None:

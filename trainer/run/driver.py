@@ -24,6 +24,7 @@ from meshmoe.launch.rank import Rank
 from meshmoe.models.build import meta_model
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import TEACHER, to_json
+from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.checkpoint.saver import Saver
 from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
@@ -126,7 +127,9 @@ def start_run(
         job.config, checkpoint, resumes=start.state is not None, hasher=hasher
     )
     if job.teacher is not None:
-        resumed = checkpoint if start.origin == "run_dir" else None
+        earlier = read_teacher(checkpoint.folder if checkpoint else None)
+        scores_with_it = not job.trains and earlier is not None and earlier.path == job.teacher.path
+        resumed = checkpoint if start.origin == "run_dir" or scores_with_it else None
         weights.files[TEACHER] = to_json(pin_teacher(job.teacher, resumed, hasher))
     run = build(job, device, corpus, weights, WATCHED_TIMEOUT, hasher)
     run = replace(run, start=start.position, stop_tokens=_stop_tokens(corpus, start))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import by_key, key_types
@@ -43,12 +44,14 @@ def inherited_settings(path: str, explicit: Collection[str]) -> dict[str, Any]:
     folder = Path(path).expanduser()
     if not (history.is_checkpoint(folder) or history.saved_steps(folder)):
         return {"model.path": path}
-    saved = history.newest_good(history.candidates("PATH", path), lambda _: None).checkpoint.state
-    keys = ["precision"]
+    checkpoint = history.newest_good(history.candidates("PATH", path), lambda _: None).checkpoint
+    saved, keys = checkpoint.state, ["precision"]
     if not any(key.startswith(_CHOOSES_DATA) for key in explicit):
         keys += [key for key in key_types() if key.startswith(("data.", "objective."))]
         keys += [*_SIZES, "eval.sets"]
     settings = by_key(saved.config, keys) | {"checkpoint.init_from": path}
+    if "objective.teacher" in settings and (teacher := read_teacher(checkpoint.folder)):
+        settings["objective.teacher"] = teacher.path  # its step, and not its run's newest
     if settings.get("data.tokenizer"):  # the checkpoint has a copy of it
         del settings["data.tokenizer"]
     if "data.eval_fraction" in settings:
@@ -58,10 +61,22 @@ def inherited_settings(path: str, explicit: Collection[str]) -> dict[str, Any]:
     return settings
 
 
+def _require_reference(config: RunConfig) -> None:
+    """Refuse to score DPO without the run's reference: the model would be compared with itself."""
+    saved = history.newest_state(config.checkpoint.init_from)
+    trained = by_key(saved.config, ["objective.kind", "lora.apply_modules"]) if saved else {}
+    if trained.get("objective.kind") != "dpo":
+        raise UserError("objective=dpo needs a reference, which only a DPO run's checkpoint has.")
+    if trained["lora.apply_modules"] != config.lora.apply_modules:
+        raise UserError("DPO's reference was saved with the run's own `lora`. Leave that out.")
+
+
 def check_and_score(config: RunConfig, tasks: Tasks | None) -> Scores | None:
     """Return the scores, or None on a launcher's ranks other than the first."""
     if tasks is not None and importlib.util.find_spec("lm_eval") is None:
         raise UserError("--tasks needs lm-eval: install meshmoe with its extra, `eval`.")
+    if config.objective.kind == "dpo":
+        _require_reference(config)
     preload_for_ranks(min_world_size(config))
     corpus = open_corpus(config)
     if not (corpus.evaluation or tasks or config.eval.prompts):

@@ -18,7 +18,7 @@ from meshmoe.models.moe.router import Router
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.micro_batch import Choices, make_context
-from meshmoe.trainer.engine.objective import make_objective
+from meshmoe.trainer.engine.objective import Dpo, Objective, make_objective
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.verify.rounded_attention import rounded_attention
 
@@ -91,19 +91,51 @@ class RoundedReference:
         loss_scale: float,
     ) -> dict[str, float]:
         """Return each gradient's distance from the fp32 one, which the model holds and keeps."""
+        errors = self._errors(self._objective, batches, choices, frozen_choices, loss_scale)
+        if not isinstance(self._objective, Dpo):
+            return errors
+        # The two sides of a pair share a prefix. Here they round alike, so their errors cancel, but
+        # a collective or a kernel may round by position. So measure them with one sign too.
+        unsigned = self._language_loss_errors(batches, choices, loss_scale)
+        gain = self._objective.error_gain(batches)
+        return {name: max(error, gain * unsigned[name]) for name, error in errors.items()}
+
+    def _language_loss_errors(
+        self, batches: Sequence[Batch], choices: Sequence[Choices], loss_scale: float
+    ) -> dict[str, float]:
+        kept, objective = [weight.grad for weight in self._model.parameters()], Objective()
+        weights = objective.loss_weights(objective.count(batches), 1.0)
+        self._model.zero_grad()
+        for batch, forced in zip(batches, choices, strict=True):
+            settings = objective.training_context(batch, weights)
+            context = make_context(batch, seed=self._seed, forced_choices=forced, **settings)
+            (self._model(batch.tokens, context, batch.labels) * weights.loss).backward()
+        errors = self._errors(objective, batches, choices, None, loss_scale)
+        for weight, grad in zip(self._model.parameters(), kept, strict=True):
+            weight.grad = grad
+        return errors
+
+    def _errors(
+        self,
+        objective: Objective,
+        batches: Sequence[Batch],
+        choices: Sequence[Choices],
+        frozen_choices: Sequence[Choices] | None,
+        loss_scale: float,
+    ) -> dict[str, float]:
         exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
         trained = {name: self._model.get_parameter(name) for name in exact}
-        weights = self._objective.loss_weights(self._objective.count(batches), loss_scale)
+        weights = objective.loss_weights(objective.count(batches), loss_scale)
         self._model.zero_grad()
-        for batch, forced, frozen_forced in zip(batches, choices, frozen_choices, strict=True):
-            settings = self._objective.training_context(batch, weights)
+        for index, (batch, forced) in enumerate(zip(batches, choices, strict=True)):
+            settings = objective.training_context(batch, weights)
             context = self._context(batch, forced_choices=forced, **settings)
-            if self._frozen is not None:
-                head = self._objective.frozen_head
-                frozen = self._context(batch, forced_choices=frozen_forced, loss=head)
+            if self._frozen is not None and frozen_choices is not None:
+                head = objective.frozen_head
+                frozen = self._context(batch, forced_choices=frozen_choices[index], loss=head)
                 with torch.no_grad():
                     output = self._run(self._frozen, batch, frozen, batch.labels)
-                self._objective.set_loss(context, output)
+                objective.set_loss(context, output)
             loss = self._run(self._model, batch, context, batch.labels)
             (loss * weights.loss).backward()
             for weight in trained.values():

@@ -1,6 +1,7 @@
 """`meshmoe eval`, evaluation before the first step, and `eval.prompts`."""
 
 import json
+import math
 from pathlib import Path
 
 import lm_eval
@@ -10,7 +11,7 @@ import transformers
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from tests.helpers import PAIRS, column, small_run
+from tests.helpers import PAIRS, SMALL, column, compose, small_run
 from tests.trainer.config.observers import TEXT
 from tests.trainer.data.prepare.helpers import make_tokenizer, write_rows
 from tests.trainer.pretrained.helpers import exported, load, meshmoe, random_model, trained
@@ -73,6 +74,26 @@ def test_a_fine_tune_starts_with_the_sources_loss_and_eval_gives_the_last():
     assert rows[-1]["eval_loss"] < rows[0]["eval_loss"] - 0.01
 
 
+def test_dpos_scores_leave_out_the_rows_that_pad_a_batch(capsys):
+    first = small_run(f"objective=dpo {PAIRS} eval.at_start=true eval.batches=null run_dir=run")[0]
+    assert (first["eval_loss"], first["eval_reward_accuracy"]) == pytest.approx((math.log(2), 0.5))
+    assert scores("run train.global_batch_size=7") == pytest.approx(scores("run"), abs=1e-6)
+    assert meshmoe("eval run lora=all") != 0
+    assert "saved with the run's own `lora`" in capsys.readouterr().err
+
+
+def test_a_teachers_checkpoint_outlives_its_runs_progress_and_eval_keeps_to_it():
+    small_run(TEXT, "run_dir=teacher train.steps=1 checkpoint.keep=1")
+    small_run(EVALUATED, "objective=distill objective.teacher=teacher run_dir=run")
+    before = scores("run")
+    small_run(TEXT, "run_dir=teacher checkpoint.every=1 checkpoint.keep=1")
+    kept = sorted(path.name for path in Path("teacher/checkpoints").glob("*/"))
+    assert kept == ["step-000001", "step-000003"] and scores("run") == before
+    Path("teacher/checkpoints/step-000001").rename("moved")
+    config = compose(*SMALL, EVALUATED, "objective.teacher=moved run_dir=run")
+    assert config.objective.kind == "distill"
+
+
 @pytest.mark.slow
 def test_eval_gives_a_dpo_runs_scores_in_another_layout():
     last = small_run(f"objective=dpo {PAIRS} data.eval_fraction=0.2 eval.every=3 run_dir=run")[-1]
@@ -126,6 +147,8 @@ def test_prompts_get_transformers_answers_in_the_log_and_the_report(layout):
         ("source --limit 3", "no effect without --tasks"),
         ("source data.eval_fraction=0", "nothing to evaluate on"),
         ("source run_dir=here", "run_dir has no effect"),
+        ("source objective=dpo", "only a DPO run's checkpoint has"),
+        ("source --json source", "is a folder"),
         ("source --json no/where.json", "is not a folder"),
     ],
 )

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from benchmarks.layouts import FAMILIES
+from benchmarks.layouts import FAMILIES, MODEL
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.verify import low_precision
 from tests.helpers import CPU, PAIRS, small_job, small_run
@@ -87,6 +87,15 @@ def test_any_layout_learns_what_one_process_learns(ranks, teacher, overrides):
 def test_low_precision_stays_within_its_bounds(ranks, teacher, overrides):
     job = small_job(SMALL_BATCH, overrides.replace("TEACHER", teacher), "parallel=tp2_ep2_fsdp")
     report = ranks(2, low_precision.compare_in_low_precision, job, CPU)[0]
+    assert report.passed, "\n".join(report.lines())
+
+
+@pytest.mark.slow
+def test_dpos_bounds_allow_for_an_all_reduce_that_rounds_by_position(ranks):
+    layout = f"precision=bf16 {TP}=3 parallel.sequence_parallel=false train.global_batch_size=2"
+    sizes = "model.num_query_groups=1 train.seq_length=96 data.eval_fraction=0"
+    job = small_job(f"objective=dpo {PAIRS}", MODEL, sizes, layout)
+    report = ranks(3, low_precision.compare_in_low_precision, job, CPU)[0]
     assert report.passed, "\n".join(report.lines())
 
 

@@ -109,6 +109,8 @@ def test_a_changed_or_missing_base_is_an_error_and_a_moved_one_is_found(capsys):
     assert "The base model cannot be read" in capsys.readouterr().err
     merged = load(exported("run", "out", "--source moved"))
     torch.testing.assert_close(merged(some_tokens()).logits, logits, atol=1e-5, rtol=0)
+    adapter = exported("run", "adapter", "--adapter --source moved") / "adapter_config.json"
+    assert json.loads(adapter.read_text())["base_model_name_or_path"].endswith("moved")
     assert column(trained("run", *settings, "lora.base_path=moved"), "step") == [1, 2, 3]
 
 
@@ -128,6 +130,15 @@ def test_a_run_resumes_in_another_layout_after_a_split_and_a_merge(settings):
     assert meshmoe("checkpoint merge parts merged") == 0
     rows = small_run(*settings, "checkpoint.resume_from=merged parallel=tp2_ep2_fsdp")
     assert column(rows, "loss") == pytest.approx(column(expected, "loss")[2:], abs=1e-5)
+
+
+def test_a_run_does_not_prune_the_checkpoint_that_is_anothers_base():
+    small_run("run_dir=parent train.steps=1 checkpoint.keep=1")
+    small_run("checkpoint.init_from=parent run_dir=run", LORA)
+    logits = load_model("run").logits(some_tokens())
+    small_run("run_dir=parent checkpoint.every=1 checkpoint.keep=1")
+    assert not step_folder("parent", 2).exists()
+    assert torch.equal(load_model("run").logits(some_tokens()), logits)
 
 
 def test_init_from_continues_the_adapters_or_merges_them():
