@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class RouterReport(NamedTuple):
     """One layer's routing of one micro-batch. Sums leave out padding, and have no gradient."""
 
-    choices: Tensor  # [B, S, K]
+    choices: Tensor  # [B, S, K]. SparseMixer appends its masks.
     counts: Tensor  # [E], int64: tokens per expert, before any dropping
     balance_loss: Tensor
     z_loss: Tensor

@@ -109,7 +109,7 @@ class Router(Module):
         context.reports[self.layer] = report
         if self.expert_scale is not None:  # gathered by token, so its gradient needs no atomics
             scales = self.expert_scale.float().expand(*weights.shape[:2], -1)
-            weights = weights * scales.gather(-1, report.choices)
+            weights = weights * scales.gather(-1, report.choices[..., : self.moe.top_k])
         return expert_ids, weights
 
     def route(
@@ -132,9 +132,13 @@ class Router(Module):
         if moe.router.score == "sigmoid":
             log_scores = logsigmoid(logits)
             probabilities = log_scores.softmax(-1)
-        choices, gap = self._choose(scores.detach(), forced, context)
+        forced_ids = None if forced is None else forced[..., : moe.top_k]
+        choices, gap = self._choose(scores.detach(), forced_ids, context)
+        decisions = choices
         if moe.router.sparsemixer is not None:
-            weights = _sparsemixer_weights(logits, choices, moe.router.sparsemixer)
+            masks = None if forced is None else forced[..., moe.top_k :].bool()
+            weights, masks = _sparsemixer_weights(logits, choices, moe.router.sparsemixer, masks)
+            decisions = torch.cat([choices, masks], -1)
         elif moe.renormalizes:
             weights = log_scores.gather(-1, choices).softmax(-1)
         else:
@@ -155,7 +159,7 @@ class Router(Module):
         if CUSTOM_LOSS in custom_sums:
             auxiliary = auxiliary + custom_sums[CUSTOM_LOSS]
         report = RouterReport(
-            choices=choices,
+            choices=decisions,
             counts=counts.sum(0),
             balance_loss=balance_loss.detach(),
             z_loss=z_loss.detach(),
@@ -242,18 +246,25 @@ class Router(Module):
         return top_k.top_experts(scores, self.moe), None
 
 
-def _sparsemixer_weights(logits: Tensor, choices: Tensor, margin: float) -> Tensor:
+def _sparsemixer_weights(
+    logits: Tensor, choices: Tensor, margin: float, forced_masks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Weight the choices as Phi-3.5-MoE does at inference (SparseMixer; Liu et al., 2024).
 
     The paper trains with sampled choices. These are the top-k, so training computes what is served.
+    Also return the mask of each choice's softmax, [B, S, K x E]. Rounding can flip those as it can
+    a choice, so `verify` forces them too.
     """
-    weights = []
-    for choice in choices.split(1, -1):
+    weights, masks = [], []
+    for slot, choice in enumerate(choices.split(1, -1)):
         chosen = logits.gather(-1, choice)
         is_near = chosen - logits <= 2 * margin * logits.abs().maximum(chosen)
+        if forced_masks is not None:
+            is_near = forced_masks.split(logits.shape[-1], -1)[slot]
+        masks.append(is_near)
         weights.append(logits.where(is_near, -torch.inf).softmax(-1).gather(-1, choice))
         logits = logits.scatter(-1, choice, -torch.inf)
-    return torch.cat(weights, -1)
+    return torch.cat(weights, -1), torch.cat(masks, -1)
 
 
 def make_router(config: ModelConfig, layer: int) -> Router:

@@ -112,8 +112,9 @@ class Reference:
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         ids = {layer: torch.cat(parts) for layer, parts in choices.items()}
         token_mask = torch.cat([batch.token_mask for batch in batches]).cpu()
-        experts = self._config.model.moe.num_experts
-        counts = {n: ids[n][token_mask].flatten().bincount(minlength=experts) for n in ids}
+        moe = self._config.model.moe
+        chosen = {layer: one[token_mask][:, : moe.top_k].flatten() for layer, one in ids.items()}
+        counts = {layer: one.bincount(minlength=moe.num_experts) for layer, one in chosen.items()}
         means: dict[int, dict[str, float]] = {
             layer: dict(values) for layer, values in metrics.items()
         }
