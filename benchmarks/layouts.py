@@ -64,6 +64,8 @@ FAMILIES = {
     "model.logit_divisor=2 model.qk_norm=all_heads model.rope.fraction=0.5",
     "phimoe": "model.norm=layer model.head_bias=true model.moe.router.sparsemixer=0.3",
 }
+# The narrow heads above are ill-conditioned: over 8 layers, one fp32 ulp moves a gradient by 3e-4.
+WIDER_DELTA_NET = "model.delta_net.key_dim=16 model.delta_net.value_dim=16"
 _LORA = "lora=all lora.rank=3 optimizer.lr=0.01"
 _PAIRS = ROOT / "tests/trainer/data/prepare/format_3"
 _DPO = f"objective=dpo data=tokens data.path={_PAIRS} train.seq_length=96 data.eval_fraction=0"
@@ -121,8 +123,7 @@ def random_layout(rng: random.Random) -> list[str]:
             extras = [extra for extra in extras if "sublayers" not in extra]
         extras.append(FAMILIES[family])
         if family == "qwen3_5":
-            # With such narrow heads and 8 layers, one ulp in the input moves a gradient by 3e-4.
-            extras.append("model.delta_net.key_dim=16 model.delta_net.value_dim=16")
+            extras.append(WIDER_DELTA_NET)
     if "optimizer=muon" not in extras and rng.random() < 0.3:
         extras.append(f"{_LORA} lora.base_dtype={rng.choice(['auto', 'nf4'])}")
     if not any("mtp" in extra for extra in extras) and rng.random() < 0.2:

@@ -13,7 +13,7 @@ from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, w
 from tests.pretend.test_layouts import BOUNDS, TUNED
 
 MESHMOE = [sys.executable, "-m", "meshmoe"]
-SHORT = "train.steps=2 train.log_every=1 schedule.warmup_steps=1 eval.every=0"
+SHORT = "train.steps=2 train.log_every=1 schedule.warmup_steps=1 eval.every=0 train.seq_length=32"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -55,6 +55,7 @@ def test_auto_survives_a_crash_is_tried_once_and_a_run_resumes_here_and_on_a_cpu
     assert "triton is ruled out (crashed): killed by SIGSEGV" in printed
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     chosen = {f"kernels.{name}": kernel for name, kernel in config["kernels"].items()}
+    assert chosen.pop("kernels.linear_attention") == "torch"  # no layer uses it, so it is not shown
     for key, kernel in (chosen | {"ep_plan.backend": config["ep_plan"]["backend"]}).items():
         assert kernel in KERNELS[key] and f"{key}={kernel} " in printed
 
@@ -84,7 +85,7 @@ def test_the_doctor_checks_every_kernel_and_nccls_collectives():
     assert report["precision"] == "bf16" and {"collective/all_to_all", "ring/GQA"} < passed
     for key, kernels in KERNELS.items():
         operation = key.replace("ep_plan.backend", "experts").removeprefix("kernels.")
-        absent = {"megablocks", "flash3"}
+        absent = {"megablocks", "flash3", "fla"}
         if operation == "attention":  # on a GPU, its `torch` stands for one of the others
             absent.add("torch")
         checked = {name.split("/")[1] for name in passed if name.startswith(f"{operation}/")}

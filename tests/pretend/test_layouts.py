@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.layouts import FAMILIES
+from benchmarks.layouts import FAMILIES, WIDER_DELTA_NET
 from meshmoe.launch.rank import Rank
 from meshmoe.models.attention.kernels import usable_kernels
 from meshmoe.models.kernels.triton.common import gpu_of
@@ -104,7 +104,7 @@ CASES = {
     "torch-ulysses-delta_net-mtp": (
         "bf16",
         f"{NO_TRIAL} {ULYSSES}=2 {EP}=2 recompute_plan=full",
-        f"{FAMILIES['qwen3_5']} model.mtp.num_layers=1",
+        f"{FAMILIES['qwen3_5']} {WIDER_DELTA_NET} model.mtp.num_layers=1",
     ),
     "torch-tensor-gpt_oss": ("bf16", f"{NO_TRIAL} {TP}=2 {EP}=2", FAMILIES["gpt_oss"]),
     "torch-ring-phimoe": ("bf16", f"{NO_TRIAL} {RING}=2", f"{FAMILIES['phimoe']} {LONGROPE}=8"),

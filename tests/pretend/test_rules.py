@@ -136,7 +136,8 @@ def qualified_names(node, prefix=""):
 def test_every_allowed_sync_names_a_function_that_exists():
     functions = [
         f"{file.relative_to(syncs.PACKAGE)}:{name}"
-        for file in Path(syncs.PACKAGE, "trainer").rglob("*.py")
+        for package in ("trainer", "models")
+        for file in Path(syncs.PACKAGE, package).rglob("*.py")
         for name in qualified_names(ast.parse(file.read_text()))
     ]
     patterns = syncs.ALLOWED | syncs.ALLOWED_BELOW

@@ -18,7 +18,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from meshmoe.models.config import MoEConfig, RouterConfig
-from meshmoe.models.kernels.matmul import STANDARD_MATMUL
 from meshmoe.models.kernels.triton import common
 from meshmoe.models.kernels.triton import loss as loss_kernels
 from meshmoe.models.kernels.triton.experts import triton_experts
@@ -48,8 +47,9 @@ def experts(dtype, parts, activation, hidden, width, allow_tma=True):
     routed = leaf(dtype, TOKENS, hidden), integers(TOKENS, TOP_K), leaf("float32", TOKENS, TOP_K)
     matrices = leaf(dtype, 16, parts, width, hidden), leaf(dtype, 16, hidden, width)
     arguments = *routed, None, *matrices, activation
+    options = {"allow_tma": allow_tma}
     if activation == "clamped_swiglu":  # gpt-oss's experts also have a bias
-        arguments += STANDARD_MATMUL, True, leaf(dtype, 16, parts, width)
+        options["b_in"] = leaf(dtype, 16, parts, width)
 
     def also_into_fp32(out, *operands, **options):
         """As with a running sum over micro-batches."""
@@ -57,10 +57,10 @@ def experts(dtype, parts, activation, hidden, width, allow_tma=True):
             grouped_wgrad(target, *operands, **options)
 
     with mock.patch("meshmoe.models.kernels.triton.experts.grouped_wgrad", also_into_fp32):
-        backward(triton_experts(*arguments, allow_tma=allow_tma))
-    triton_experts(*arguments, needs_output=False, allow_tma=allow_tma)  # recompute
+        backward(triton_experts(*arguments, **options))
+    triton_experts(*arguments, needs_output=False, **options)  # recompute
     with torch.no_grad():
-        triton_experts(*arguments, allow_tma=allow_tma)
+        triton_experts(*arguments, **options)
 
 
 def experts_no_tma(*arguments):

@@ -125,7 +125,7 @@ def loss_inputs(device, dtype, vocabulary):
     ("vocabulary", "grads_in_forward"), [(50, True), (50, False), (4100, True)]
 )
 def test_cross_entropy(device, monkeypatch, dtype, vocabulary, grads_in_forward):
-    monkeypatch.setattr(loss, "loss_chunk", lambda on_cpu: 8)
+    monkeypatch.setattr(loss, "loss_chunk", lambda **_: 8)
     inputs, labels, reference = loss_inputs(device, dtype, vocabulary)
     check_against(
         reference,
