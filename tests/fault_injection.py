@@ -57,11 +57,11 @@ elif FAULT == "hang in a layer":
 elif FAULT == "dies at steps 4 and 6, once each":
     evaluate = driver._evaluate_if_due
 
-    def dying(run, step):
+    def dying(run, step, *args):
         if step in (4, 6) and dist.get_rank() == 1 and not Path(f"died at {step}").exists():
             Path(f"died at {step}").touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        return evaluate(run, step)
+        return evaluate(run, step, *args)
 
     driver._evaluate_if_due = dying
 elif FAULT == "slow save":

@@ -14,7 +14,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 import numpy as np
 import pydantic
@@ -125,6 +125,7 @@ class _Row(TypedDict):
     grad_norm: _Metric
     tokens_per_second: _Metric
     eval_reward_accuracy: _Metric
+    answers: NotRequired[Any]
 
 
 # A sweep has millions of lines, so this skips the adapter's Python wrapper.
@@ -139,12 +140,12 @@ def read_curves(folder: Path) -> Curves:
     try:
         with (folder / METRICS).open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
-                table, readable, failures = _parse_chunk(lines)
+                table, readable, answered, failures = _parse_chunk(lines)
                 chunks.append(table)
                 unread += failures
                 with_load = (line for line in reversed(readable) if b'"expert_load"' in line)
                 load_line = next(with_load, load_line)
-                answer_lines += [line for line in readable if b'"answers": {' in line]
+                answer_lines += answered
                 del answer_lines[1:-1]
     except FileNotFoundError:
         pass
@@ -154,18 +155,23 @@ def read_curves(folder: Path) -> Curves:
     table[np.isinf(table)] = np.nan  # another tool may have written Infinity
     steps, *values = table.T
     load_row = json.loads(load_line) if load_line else None
-    answer_rows = [row for row in map(json.loads, answer_lines) if ANSWERS in row]
+    answer_rows = [json.loads(line) for line in answer_lines]
     return Curves(steps, dict(zip(CURVE_KEYS, values, strict=True)), load_row, unread, answer_rows)
 
 
-def _parse_chunk(lines: list[bytes]) -> tuple[np.ndarray, list[bytes], int]:
-    """Return a table of the readable lines' values, those lines, and how many were unreadable."""
-    rows, readable, failures = [], [], 0
+def _parse_chunk(lines: list[bytes]) -> tuple[np.ndarray, list[bytes], list[bytes], int]:
+    """Return a table of values, the readable lines, those with answers, and the unread count."""
+    rows, readable, answered, failures = [], [], [], 0
     for line in lines:
         try:
-            rows.append(_columns(_parse_row(line.removeprefix(codecs.BOM_UTF8))))
-            readable.append(line)
+            row = _parse_row(line.removeprefix(codecs.BOM_UTF8))
         except pydantic.ValidationError:
             if line.strip():
                 failures += 1
-    return np.array(rows, dtype=float).reshape(-1, 1 + len(CURVE_KEYS)), readable, failures
+            continue
+        rows.append(_columns(row))
+        readable.append(line)
+        if ANSWERS in row and isinstance(row[ANSWERS], dict):
+            answered.append(line)
+    table = np.array(rows, dtype=float).reshape(-1, 1 + len(CURVE_KEYS))
+    return table, readable, answered, failures
