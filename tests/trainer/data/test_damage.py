@@ -85,12 +85,12 @@ def test_a_file_that_changes_in_mid_run_stops_it_with_a_save(kind, damage, monke
     }[kind]
     evaluate = driver._evaluate_if_due
 
-    def damaging(run, step):
+    def damaging(run, step, *args):
         if step == 2 and damage == "truncated":
             os.truncate(path, 200)
         elif step == 2:
             overwrite(path, 200, b"\1" * (Path(path).stat().st_size - 200))
-        return evaluate(run, step)
+        return evaluate(run, step, *args)
 
     monkeypatch.setattr(driver, "_evaluate_if_due", damaging)
     with pytest.raises(UserError, match=rf"(?s){path}.*Step 3 is saved"):

@@ -109,7 +109,7 @@ def test_what_vllm_would_compute_wrongly_is_refused_by_name(capsys, overrides, n
 )
 def test_what_can_be_converted_is_right_in_both(monkeypatch, overrides):
     # Small enough that a tensor is copied in several chunks.
-    monkeypatch.setattr("meshmoe.trainer.pretrained.export._CHUNK_ELEMENTS", 700)
+    monkeypatch.setattr("meshmoe.trainer.pretrained.export_tensors._CHUNK_ELEMENTS", 700)
     train(overrides)
     assert_same_logits("run", exported("run", "out", "--dtype fp32"))
     assert error_in_vllm("run", "out") < 1e-5
