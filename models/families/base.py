@@ -44,7 +44,7 @@ class Conversion(NamedTuple):
 
     model: ModelConfig
     row_orders: Mapping[str, Shape]
-    """For tensors whose names end in a key, the permutation of each consecutive group of rows."""
+    """For tensors whose names end in a key, the order that `HFTensor.reordered` takes."""
 
 
 class Wrapper(NamedTuple):

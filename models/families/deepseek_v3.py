@@ -177,14 +177,12 @@ def write_router(model: ModelConfig) -> Keys:
 
 
 def _interleaved_rows(leading: int, rope_dim: int) -> Shape:
-    """Return the row order that moves RoPE's pairs from (i, i + half) to (2i, 2i + 1).
+    """Return where each row goes when RoPE's pairs move from (i, i + half) to (2i, 2i + 1).
 
     The `leading` rows before them get no RoPE, and stay in place.
     """
-    half, order = rope_dim // 2, list(range(leading))
-    for row in range(leading, leading + half):
-        order += [row, row + half]
-    return tuple(order)
+    end = leading + rope_dim
+    return (*range(leading), *range(leading, end, 2), *range(leading + 1, end, 2))
 
 
 def _vllm_rope_errors(scaling: RopeScaling) -> Iterator[str]:
