@@ -3,6 +3,7 @@
 A command runs as it is written, except as `shortened` says: it must fit a CI machine with no GPU.
 """
 
+import importlib
 import os
 import re
 import shutil
@@ -37,8 +38,6 @@ def commands(block):
 def shortened(command):
     if command.startswith("make "):
         return f"{command} --dry-run"
-    if benchmark := re.match(r"python -m (benchmarks\S*)", command):  # those take many minutes
-        return f"python -c 'import {benchmark[1]}'"
     command = re.sub(r"^srun( --\S+)* ", "", command)
     command = command.replace("--nnodes 2", f"--nnodes 1 --master-port {free_port()}")
     command = command.replace("--rdzv-endpoint HOST", f"--rdzv-endpoint 127.0.0.1:{free_port()}")
@@ -105,5 +104,7 @@ def test_the_pages_commands_work(pages, checkout):
                 )
             if command.startswith("cd "):
                 folder = command.removeprefix("cd ")
+            elif benchmark := re.match(r"python -m (benchmarks\S*)", command):
+                importlib.import_module(benchmark[1])  # running it takes many minutes
             else:
                 run(shortened(command), folder, checkout)

@@ -1,5 +1,7 @@
 """The entry point of `meshmoe COMMAND ...`, which imports the command's module and runs it."""
 
+import atexit
+import gc
 import importlib
 import importlib.metadata
 import io
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(number, _exit_on_signal)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a config may hold any character
+    atexit.register(gc.freeze)  # or shutdown spends over a second collecting torch's objects
     arguments = list(sys.argv[1:] if argv is None else argv)
     return exit_status(lambda: _dispatch(arguments))
 
