@@ -109,7 +109,8 @@ def test_with_no_good_checkpoint_the_run_is_refused_and_left_as_it_is(uninterrup
 
 def test_a_newer_format_is_refused_by_name(uninterrupted):
     shutil.copytree(uninterrupted()[0], "run")
-    (step_folder("run", 6) / "manifest.json").write_text('{"format": 3, "parts": []}')
+    for name in ("manifest.json", "state.json"):
+        (step_folder("run", 6) / name).write_text('{"format": 3, "parts": []}')
     with pytest.raises(UserError, match=r"format 3, and this meshmoe reads up to format 2"):
         run("run")
     assert saved("run") == ["step-000003", "step-000006"]
