@@ -263,19 +263,20 @@ class Watchdog:
         world_size = self._rank.world_size
         place: int | None = None
         statuses = {self._rank.index: self._status()}
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS + world_size / 500
 
         def call() -> None:
             nonlocal place
             store = self._connect()
             place = store.add("hang/callers", 1)
-            while place == 1 and len(statuses) < world_size:
+            while place == 1 and len(statuses) < world_size and time.monotonic() < deadline:
                 for other in set(range(world_size)) - statuses.keys():
                     if store.check([f"hang/{other}"]):
                         statuses[other] = RankStatus(*json.loads(store.get(f"hang/{other}")))
                 time.sleep(_POLL_SECONDS / 5)
 
         if world_size > 1:  # in a thread, because the store may be what hangs
-            _in_a_thread(call).join(_ROLL_CALL_SECONDS + world_size / 500)
+            _in_a_thread(call).join(deadline - time.monotonic())
         return place, dict(statuses)
 
     def _abort(self) -> None:
@@ -292,6 +293,8 @@ class Watchdog:
             self._finished.wait(SECONDS_TO_REPORT / 2)  # for the first caller to end the run
             failure = Failure(f"{waited}, and another rank hung.")
         if place == 1 or not self._finished.is_set():
+            # Stop polling: torch prints a C++ stack if rank 0 takes the store away in mid-request.
+            self._hang_suspected.clear()
             exit_within(SECONDS_TO_REPORT, 1)
             rank.abort(failure)
 
