@@ -62,11 +62,10 @@ def main(
     """
     os.environ.clear()
     os.environ.update(environment)  # the fork server's environment is an older one
-    for number in stop.SIGNALS:  # the parent acts on these, unless the target listens for them
-        signal.signal(number, lambda *_: None)
     signal.signal(EXIT, _unwind)
     faulthandler.register(DUMP_STACKS, pipes.stacks.fileno())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    stop.defer_until_listening()  # the parent acts on stop signals, unless the target listens
     if forwarded_level is not None:
         _logging.send_only_to(_ForwardingHandler(pipes.records), forwarded_level)
     reported = threading.Lock()

@@ -28,6 +28,7 @@ class StopRequest:
 
 
 _requests: list[StopRequest] = []  # one for each nested `listening`
+_deferred: set[int] = set()  # signals that the next `listening` acts on
 
 
 def is_listening() -> bool:
@@ -79,6 +80,8 @@ def listening(
     try:
         if request.number and relay is not None:
             relay(request.number)
+        while _deferred:
+            record(_deferred.pop(), None)
         yield request
     finally:
         _requests.pop()
@@ -87,11 +90,21 @@ def listening(
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
+def defer_until_listening() -> None:
+    """Hold the stop signals back for the next `listening`, without blocking them.
+
+    A subprocess would inherit a blocked SIGTERM, and `multiprocessing.Pool` hang in ending it.
+    """
+    for number in SIGNALS:
+        signal.signal(number, lambda number, _: _deferred.add(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
     """Defer the stop signals until the block ends.
 
-    A process that is started in the block inherits the mask, and keeps it until it is `listening`.
+    A process that is started in the block inherits the mask.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:

@@ -1,5 +1,6 @@
 """Ranks start, fail and stop together."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -10,6 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from meshmoe.launch import stop
+from meshmoe.launch.local import LocalRanks
 from meshmoe.trainer.metrics import folder
 from tests.helpers import SMALL, TRAIN, column, read_metrics, shell, small_run, with_fault
 
@@ -168,3 +171,17 @@ def test_torchrun_shows_an_error_once_and_ends_every_node(override, fault, messa
     statuses, printed = on_two_nodes(override, fault=fault)
     assert all(statuses)
     assert printed.count(message) == printed.count("\nerror: ") + printed.startswith("error: ") == 1
+
+
+def terminate_a_subprocess_and_signal_itself(rank):
+    with subprocess.Popen(["sleep", "10"]) as process:
+        process.terminate()
+    os.kill(os.getpid(), signal.SIGUSR1)
+    with stop.listening(show_hint=False) as request:
+        return process.returncode, request.number
+
+
+def test_a_rank_defers_stop_signals_and_its_subprocesses_do_not():
+    """lm-eval's `Pool` ends its workers with SIGTERM, and waits for them."""
+    results = LocalRanks(1).run(terminate_a_subprocess_and_signal_itself)
+    assert results == [(-signal.SIGTERM, signal.SIGUSR1)]
