@@ -1,6 +1,6 @@
 """Runs `verify` on random layouts of up to 8 ranks, with random plans, schedules and models.
 
-python -m benchmarks.layouts [--count 200] [--seed 0] | grep ^==
+python -m benchmarks.layouts [--count 200] [--seed 0] [OVERRIDE ...] | grep ^==
 """
 
 import argparse
@@ -154,11 +154,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*", help="added to every layout")
     args = parser.parse_args()
     failed = 0
     used: Counter[str] = Counter()
-    for number, overrides in enumerate(itertools.islice(random_layouts(args.seed), args.count), 1):
-        status, values = meshmoe(["verify", *overrides]), dict(o.split("=") for o in overrides)
+    for number, layout in enumerate(itertools.islice(random_layouts(args.seed), args.count), 1):
+        overrides = [*layout, *args.overrides]
+        status, values = meshmoe(["verify", *overrides]), dict(o.split("=") for o in layout)
         axes = [f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"]
         used.update(axis.split()[0] for axis in axes)
         print(f"== {number} {'FAILED' if status else 'passed'}: {', '.join(axes)}\n", flush=True)
