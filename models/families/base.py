@@ -1,4 +1,4 @@
-"""The base classes of the families, which handle the config keys that all of them share.
+"""The base classes of the families.
 
 A family subclasses `Family` if it is dense, or `MoEFamily`, and fills in what is particular to it:
 
@@ -18,23 +18,11 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.config.fields import MAX_LAYERS
+from meshmoe.models.families.common_keys import COMMON_DEFAULTS, Keys, read_common, write_common
 from meshmoe.models.families.hf_config import HFConfig, UnsupportedConfig, not_implemented
 from meshmoe.models.families.rope_keys import read_rope, write_rope
 from meshmoe.models.families.tensor_names import HFTensor, Shape, TensorNames, rope_order
 
-Keys = dict[str, Any]
-
-_COMMON_DEFAULTS = {
-    "hidden_act": "silu",
-    "initializer_range": 0.02,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-}
-# transformers' names for our activations.
-_ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
-_ACTIVATIONS["gelu_tanh"] = "gelu_pytorch_tanh"
 _SET_BY_WRAPPER = "tie_word_embeddings", "quantization_config"
 _ROTATED = tuple(f"attention.{name}." for name in ("q_proj", "k_proj", "q_norm", "k_norm"))
 
@@ -92,11 +80,9 @@ class Family(ABC):
     def read_config(self, config: Mapping[str, Any]) -> Keys:
         """Translate a config.json into our keys, and refuse any setting that we would miss."""
         try:
-            hf = HFConfig(
-                self.text_config(config), _COMMON_DEFAULTS | self.defaults, self.spellings
-            )
+            hf = HFConfig(self.text_config(config), COMMON_DEFAULTS | self.defaults, self.spellings)
             hf.accept("model_type", "architectures", "router_aux_loss_coef", "aux_loss_alpha")
-            keys = _read_common(hf) | self.read_rope(hf)
+            keys = read_common(hf) | self.read_rope(hf)
             self.check_quantization(hf.get("quantization_config"))
             self._check_layer_types(hf)
             keys |= self.read_attention(hf) | self.read_feed_forward(hf)
@@ -170,17 +156,7 @@ class Family(ABC):
         return {
             "architectures": [self.architecture],
             "model_type": self.model_type,
-            "vocab_size": model.vocab_size,
-            "hidden_size": model.hidden_size,
-            "intermediate_size": model.dense_width,
-            "num_hidden_layers": model.num_layers,
-            "num_attention_heads": model.num_attention_heads,
-            "num_key_value_heads": model.key_value_heads,
-            "hidden_act": _ACTIVATIONS.get(model.moe.activation, "silu"),
-            "rms_norm_eps": model.norm_eps,
-            "initializer_range": model.init_std,
-            "tie_word_embeddings": model.tie_embeddings,
-            "pad_token_id": model.pad_token_id,
+            **write_common(model),
             "max_position_embeddings": context,
             **self.write_rope(model),
             "attention_dropout": 0.0,
@@ -340,42 +316,6 @@ class MoEFamily(Family):
         return config | self.write_moe(model)
 
 
-def read_attention_bias(hf: HFConfig) -> str:
-    """Return our `attention_bias` for the usual flag, which covers all four projections."""
-    return "all" if hf.get("attention_bias") else "none"
-
-
-def sliding_window_keys(hf: HFConfig, window: int | None, layers: Iterable[int]) -> Keys:
-    """Return our keys for a sliding window on these layers."""
-    layers = list(layers)
-    if not (window and layers):
-        return {}
-    on_all_layers = len(layers) == hf["num_hidden_layers"]
-    return {"sliding_window": window, "sliding_layers": None if on_all_layers else layers}
-
-
-def sliding_layers(model: ModelConfig) -> list[int]:
-    """Return the layers of `model` that have a sliding window."""
-    return [layer for layer in range(model.num_layers) if model.window(layer) is not None]
-
-
-def layers_of_type(types: list[str], wanted: str) -> list[int]:
-    """Return the layers that a list such as `layer_types` marks as `wanted`."""
-    return [layer for layer, kind in enumerate(types) if kind == wanted]
-
-
-def window_layer_types(model: ModelConfig) -> list[str]:
-    """Return `layer_types` for a family in which some layers have a sliding window."""
-    layers = range(model.num_layers)
-    return ["sliding_attention" if model.window(n) else "full_attention" for n in layers]
-
-
-def shortest_pattern(values: list[str]) -> list[str]:
-    """Return the shortest start of `values` that gives all of them when it repeats."""
-    periods = range(1, len(values) + 1)
-    return values[: next(n for n in periods if values[n:] == values[: len(values) - n])]
-
-
 def empty_shared_expert(model: ModelConfig) -> dict[str, Shape]:
     """Return the placeholders for a shared expert of width 0."""
     return {
@@ -383,33 +323,6 @@ def empty_shared_expert(model: ModelConfig) -> dict[str, Shape]:
         "shared.up_proj.weight": (0, model.hidden_size),
         "shared.down_proj.weight": (model.hidden_size, 0),
     }
-
-
-def _read_common(hf: HFConfig) -> Keys:
-    if (layers := hf["num_hidden_layers"]) > MAX_LAYERS:
-        raise UnsupportedConfig(f"has {layers:,} layers, and the limit is {MAX_LAYERS:,}.")
-    keys = {
-        "hidden_size": hf["hidden_size"],
-        "num_layers": layers,
-        "num_attention_heads": hf["num_attention_heads"],
-        "num_query_groups": hf.get("num_key_value_heads"),
-        "head_dim": hf.get("head_dim") or hf["hidden_size"] // hf["num_attention_heads"],
-        "qk_norm": "none",
-        "attention_bias": "none",
-        "vocab_size": hf["vocab_size"],
-        "max_position_embeddings": hf["max_position_embeddings"],
-        "norm_eps": hf["rms_norm_eps"],
-        "tie_embeddings": hf["tie_word_embeddings"],
-        "init_std": hf.get("initializer_range") or 0.02,
-    }
-    if (pad := hf.get("pad_token_id")) is not None:
-        keys["pad_token_id"] = pad + hf["vocab_size"] if pad < 0 else pad
-
-    ours = {theirs: name for name, theirs in _ACTIVATIONS.items()}
-    activation = "silu" if hf["hidden_act"] == "swish" else hf["hidden_act"]
-    if activation not in ours:
-        raise not_implemented(hf.spelling("hidden_act"), activation, f"It has {', '.join(ours)}.")
-    return keys | {"moe.activation": ours[activation]}
 
 
 def _yarn_context(model: ModelConfig) -> float:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import deepseek_v3
-from meshmoe.models.families.base import Keys
+from meshmoe.models.families.common_keys import Keys
 from meshmoe.models.families.deepseek_v3 import DeepseekV3
 from meshmoe.models.families.hf_config import HFConfig
 

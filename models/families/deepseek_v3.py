@@ -11,13 +11,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig, RopeScaling
-from meshmoe.models.families.base import (
-    Conversion,
-    Keys,
-    MoEFamily,
-    empty_shared_expert,
-    read_attention_bias,
-)
+from meshmoe.models.families.base import Conversion, MoEFamily, empty_shared_expert
+from meshmoe.models.families.common_keys import Keys, read_attention_bias
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import MtpNames, Shape, TensorNames
 

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, MoEFamily
+from meshmoe.models.families.base import Family, MoEFamily
+from meshmoe.models.families.common_keys import Keys
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import HFTensor, Shape
 

@@ -9,11 +9,9 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import (
-    Family,
+from meshmoe.models.families.base import Family, MoEFamily, Wrapper
+from meshmoe.models.families.common_keys import (
     Keys,
-    MoEFamily,
-    Wrapper,
     layers_of_type,
     read_attention_bias,
     sliding_window_keys,

@@ -9,7 +9,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import deepseek_v3
-from meshmoe.models.families.base import Keys, MoEFamily, empty_shared_expert, layers_of_type
+from meshmoe.models.families.base import MoEFamily, empty_shared_expert
+from meshmoe.models.families.common_keys import Keys, layers_of_type
 from meshmoe.models.families.deepseek_v3 import DeepseekV3
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import Shape

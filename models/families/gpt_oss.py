@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import (
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.common_keys import (
     Keys,
-    MoEFamily,
     layers_of_type,
     read_attention_bias,
     sliding_layers,

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, MoEFamily, read_attention_bias
+from meshmoe.models.families.base import Family, MoEFamily
+from meshmoe.models.families.common_keys import Keys, read_attention_bias
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import TensorNames
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Keys, MoEFamily
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.common_keys import Keys
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.mixtral import Mixtral
 

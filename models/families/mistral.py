@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, sliding_layers, sliding_window_keys
+from meshmoe.models.families.base import Family
+from meshmoe.models.families.common_keys import Keys, sliding_layers, sliding_window_keys
 from meshmoe.models.families.hf_config import HFConfig
 
 

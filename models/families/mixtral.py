@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Keys, MoEFamily, sliding_layers, sliding_window_keys
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.common_keys import Keys, sliding_layers, sliding_window_keys
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import TensorNames
 

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import deepseek_v3
-from meshmoe.models.families.base import Keys, MoEFamily, empty_shared_expert, shortest_pattern
+from meshmoe.models.families.base import MoEFamily, empty_shared_expert
+from meshmoe.models.families.common_keys import Keys, shortest_pattern
 from meshmoe.models.families.hf_config import HFConfig, not_implemented
 from meshmoe.models.families.tensor_names import HFTensor, Shape, TensorNames, packed_rows
 

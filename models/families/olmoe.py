@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Keys, MoEFamily, read_attention_bias
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.common_keys import Keys, read_attention_bias
 from meshmoe.models.families.hf_config import HFConfig
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Keys, read_attention_bias
+from meshmoe.models.families.common_keys import Keys, read_attention_bias
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.mixtral import Mixtral
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import (
-    Family,
+from meshmoe.models.families.base import Family
+from meshmoe.models.families.common_keys import (
     Keys,
     layers_of_type,
     sliding_layers,

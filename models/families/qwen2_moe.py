@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import qwen2
-from meshmoe.models.families.base import Keys, MoEFamily, empty_shared_expert, sliding_layers
+from meshmoe.models.families.base import MoEFamily, empty_shared_expert
+from meshmoe.models.families.common_keys import Keys, sliding_layers
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import Shape, TensorNames
 

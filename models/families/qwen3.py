@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import qwen2
-from meshmoe.models.families.base import Family, Keys, read_attention_bias, sliding_layers
+from meshmoe.models.families.base import Family
+from meshmoe.models.families.common_keys import Keys, read_attention_bias, sliding_layers
 from meshmoe.models.families.hf_config import HFConfig
 
 

@@ -8,7 +8,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import qwen2_moe
-from meshmoe.models.families.base import Keys, MoEFamily, Wrapper
+from meshmoe.models.families.base import MoEFamily, Wrapper
+from meshmoe.models.families.common_keys import Keys
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.qwen3_next import HYBRID_DEFAULTS, MTP_NAMES, QwenHybrid
 from meshmoe.models.families.tensor_names import Shape

@@ -5,7 +5,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import qwen2, qwen2_moe
-from meshmoe.models.families.base import Keys, MoEFamily, read_attention_bias, sliding_window_keys
+from meshmoe.models.families.base import MoEFamily
+from meshmoe.models.families.common_keys import Keys, read_attention_bias, sliding_window_keys
 from meshmoe.models.families.hf_config import HFConfig
 
 

@@ -10,13 +10,8 @@ from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families import qwen2_moe
-from meshmoe.models.families.base import (
-    Family,
-    Keys,
-    MoEFamily,
-    read_attention_bias,
-    shortest_pattern,
-)
+from meshmoe.models.families.base import Family, MoEFamily
+from meshmoe.models.families.common_keys import Keys, read_attention_bias, shortest_pattern
 from meshmoe.models.families.hf_config import HFConfig
 from meshmoe.models.families.tensor_names import HFTensor, MtpNames, Shape, packed_rows
 

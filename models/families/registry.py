@@ -12,7 +12,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, Keys, MoEFamily, shortest_pattern, sliding_layers
+from meshmoe.models.families.base import Family, MoEFamily
+from meshmoe.models.families.common_keys import Keys, shortest_pattern, sliding_layers
 from meshmoe.models.families.deepseek_v2 import DeepseekV2
 from meshmoe.models.families.deepseek_v3 import DeepseekV3
 from meshmoe.models.families.ernie4_5 import Ernie45, Ernie45Moe
