@@ -16,6 +16,7 @@ from meshmoe.models.kernels.nf4 import Nf4Layout
 from meshmoe.models.layers.linear import TENSOR_PARALLEL_AXES, Linear
 from meshmoe.models.layers.module import Module
 from meshmoe.models.moe.layer import Experts
+from meshmoe.models.vision.encoder import is_vision
 
 _WEIGHT, _W_IN, _W_OUT = "weight", "w_in", "w_out"
 # For each matrix that can be adapted: the attribute of its `Matmul`, and the names of its A and B.
@@ -63,10 +64,13 @@ def adaptable_modules(model: nn.Module) -> list[str]:
 
 
 def nf4_layouts(model: nn.Module) -> dict[str, Nf4Layout]:
-    """Return how NF4 would pack each matrix of a model that is not packed yet, by name."""
+    """Return how NF4 would pack each matrix of a model that is not packed yet, by name.
+
+    A vision encoder is small, and is left as it is.
+    """
     layouts = {}
     for prefix, module in model.named_modules():
-        for name in _matrices(module):
+        for name in () if is_vision(prefix) else _matrices(module):
             assert isinstance(module, Module)
             transposed = module.declared_specs[name].axes[-1] in TENSOR_PARALLEL_AXES
             size = module.get_parameter(name).shape[-2 if transposed else -1]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from meshmoe.models.attention.rope import RopeTables
     from meshmoe.models.layers.head import LossFunction
     from meshmoe.models.mtp import MtpTargets
+    from meshmoe.models.vision.images import ImageFeatures
 
 
 class RouterReport(NamedTuple):
@@ -52,6 +53,8 @@ class PassContext:
         mtp_targets: "MtpTargets | None" = None,
         mtp_loss_scale: Tensor | float = 0.0,
         loss: "LossFunction | None" = None,
+        mrope_positions: Tensor | None = None,
+        image_features: "ImageFeatures | None" = None,
     ) -> None:
         self.positions = positions  # [B or 1, S]: where the local tokens lie in the full sequence
         self.token_mask = token_mask  # [B, S], false on padding
@@ -69,6 +72,8 @@ class PassContext:
         self.mtp_loss_scale = mtp_loss_scale  # the weight of one MTP label's loss
         self.mtp_loss: Tensor | None = None  # the last stage reports its sum here
         self.loss = loss  # what the head computes from its labels. None: the cross-entropy.
+        self.mrope_positions = mrope_positions  # [B, S, 3], of the local tokens. None: no images.
+        self.image_features = image_features
         self.metrics: dict[str, Tensor] = {}  # the sums that such a function reports
         # The decoder sets these, once: the tables of the first and last of `ModelConfig.rotaries`.
         self.rope: RopeTables | None = None
@@ -77,7 +82,12 @@ class PassContext:
         self.reports: dict[int, RouterReport] = {}
 
     def rope_positions(self) -> Tensor:
-        """Return the positions [B or 1, S] that RoPE encodes. They restart in each document."""
+        """Return the positions [B or 1, S] that RoPE encodes. They restart in each document.
+
+        Among images, they are mRoPE's [B, S, 3].
+        """
+        if self.mrope_positions is not None:
+            return self.mrope_positions
         if self.documents is None:
             return self.positions
         return self.documents.positions.index_select(1, self.positions[0])

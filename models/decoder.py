@@ -23,6 +23,8 @@ from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.models.moe.aux_loss import attach_loss
 from meshmoe.models.moe.router import Router
 from meshmoe.models.mtp import MtpEnds
+from meshmoe.models.vision.encoder import VisionEncoder
+from meshmoe.models.vision.images import Image, mrope_positions
 
 if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime
@@ -44,11 +46,15 @@ class Decoder(Module):
     """
 
     def __init__(self, config: ModelConfig, span: Span | None = None) -> None:
-        """With a `span`, build only that pipeline stage, under the names of the full model."""
+        """With a `span`, build only that pipeline stage, under the names of the full model.
+
+        Only the full model has the vision encoder, which a layout places apart from the stages.
+        """
         super().__init__()
         if (vocabulary := config.vocab_size) is None:
             raise ValueError("vocab_size must be resolved before a model is built")
         self.config, hidden, tied = config, config.hidden_size, config.tie_embeddings
+        self.vision = VisionEncoder(config) if config.vision and span is None else None
         self.span = span = span or Span(range(config.num_layers), first=True, last=True)
         self.embed = None
         if span.first or (span.last and config.last_stage_embeds):
@@ -95,11 +101,13 @@ class Decoder(Module):
         """
         if self.span.first:
             x = self._embed(x, context)
+            if context.image_features is not None:
+                x = context.image_features.embed(x)
             if self.always_backward and not x.requires_grad and torch.is_grad_enabled():
                 x = x.requires_grad_().clone()
         if context.rope is None:
             self._set_rope_tables(context)
-        x = self.run_blocks([self.layers[str(n)] for n in self.span.layers], x, context)
+        x = self._run_span(x, context)
         if self.norm is None:
             return x
         with record_function("head"):
@@ -107,6 +115,16 @@ class Decoder(Module):
         if context.mtp_targets is None:
             return out
         return attach_loss(out, self._mtp_loss(x, context) * context.mtp_loss_scale)
+
+    def _run_span(self, x: Tensor, context: PassContext) -> Tensor:
+        """Run this stage's layers, and add the DeepStack features after the model's first ones."""
+        deepstack = [n for n in self.span.layers if n < len(self.config.vision.deepstack_layers)]
+        for number in deepstack:
+            x = self.run_blocks([self.layers[str(number)]], x, context)
+            if context.image_features is not None:
+                x = context.image_features.add(x, level=number + 1)
+        others = self.span.layers[len(deepstack) :]
+        return self.run_blocks([self.layers[str(n)] for n in others], x, context)
 
     def _set_rope_tables(self, context: PassContext) -> None:
         positions, tables = context.rope_positions(), []
@@ -144,18 +162,24 @@ class Decoder(Module):
         context.mtp_loss = loss.detach()
         return loss
 
-    def logits(self, tokens: Tensor, kv_cache: KVCache | None = None) -> Tensor:
+    def logits(
+        self, tokens: Tensor, kv_cache: KVCache | None = None, images: Sequence[Image] = ()
+    ) -> Tensor:
         """Return the fp32 logits of an unsharded model: [B, S] -> [B, S, V].
 
-        With a `kv_cache`, pass the prompt first, and then one token at a time.
+        With a `kv_cache`, pass the prompt and its `images` first, and then one token at a time.
         """
-        return self._infer(tokens, kv_cache, None)
+        return self._infer(tokens, kv_cache, None, images=images)
 
-    def next_token_logits(self, tokens: Tensor, kv_cache: KVCache | None = None) -> Tensor:
+    def next_token_logits(
+        self, tokens: Tensor, kv_cache: KVCache | None = None, images: Sequence[Image] = ()
+    ) -> Tensor:
         """Return the `logits` of the last position, without computing the others: -> [B, V]."""
         if not self.has_standard_ends():
-            return self.logits(tokens, kv_cache)[:, -1]
-        return self._infer(tokens, kv_cache, tokens, lambda head, x, _: head.logits(x[:, -1]))
+            return self.logits(tokens, kv_cache, images)[:, -1]
+        return self._infer(
+            tokens, kv_cache, tokens, lambda head, x, _: head.logits(x[:, -1]), images
+        )
 
     def log_probs(self, tokens: Tensor) -> Tensor:
         """Return the log-probability of each token after the first: [B, S] -> [B, S - 1].
@@ -177,9 +201,10 @@ class Decoder(Module):
         kv_cache: KVCache | None,
         labels: Tensor | None,
         loss: LossFunction | None = None,
+        images: Sequence[Image] = (),
     ) -> Tensor:
         start = 0 if kv_cache is None else kv_cache.length
-        if start and tokens.shape[1] != 1:
+        if start and (tokens.shape[1] != 1 or images):
             raise ValueError("after the prompt, a KV cache takes one token at a time")
         context = PassContext(
             positions=torch.arange(start, start + tokens.shape[1], device=tokens.device)[None],
@@ -190,10 +215,27 @@ class Decoder(Module):
             dtype=next(self.parameters()).dtype,
             loss=loss,
         )
+        if images:
+            self._add_images(context, images)
+        elif kv_cache is not None and kv_cache.mrope_shift is not None:
+            context.mrope_positions = kv_cache.mrope_shift + start
         out = self(tokens, context, labels)
         if kv_cache is not None:
             kv_cache.length = context.seq_length
         return out
+
+    def _add_images(self, context: PassContext, images: Sequence[Image]) -> None:
+        """Give a prompt's context its images' features and positions."""
+        if self.vision is None:
+            raise ValueError("this model has no vision encoder")
+        rows, length = context.token_mask.shape
+        context.image_features = self.vision.features(images, length, context.dtype)
+        indices = torch.arange(length + 1).repeat(rows, 1)  # one more, for the next token
+        positions = mrope_positions(indices, images, self.config.vision.merge_size)
+        positions = positions.to(context.token_mask.device)
+        context.mrope_positions = positions[:, :-1]
+        if context.kv_cache is not None:
+            context.kv_cache.mrope_shift = positions[:, -1:] - length
 
     def layer_names(self) -> list[str]:
         """Return the module names of this stage's layers, in order."""

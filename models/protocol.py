@@ -74,6 +74,8 @@ def _faults(model: Decoder) -> Iterator[str]:
                 )
     if model.config.mtp.num_layers and type(model).forward is not Decoder.forward:
         yield "`forward` replaces the one that runs model.mtp's layers. Set model.mtp.num_layers=0"
+    if model.config.vision and type(model).forward is not Decoder.forward:
+        yield "`forward` replaces the one that reads images. Set model.vision.num_layers=0"
     if (routed := list(model.routers())) != model.config.moe_layers:
         yield (
             f"the layers with a router are {routed}, and model.moe makes them "
@@ -93,7 +95,7 @@ def find_token_mixing(
     length = min(seq_length, max(_MIN_LENGTH, _MAX_ELEMENTS // config.hidden_size))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = meta_model(config)
+        model = meta_model(config.without_vision())
         stand_ins = _stand_ins(model, context_parallel)
         _fill_with_generic_values(model, stand_ins)
         for module, stand_in in stand_ins.items():

@@ -58,6 +58,7 @@ class KVCache:
 
     def __init__(self) -> None:
         self.length = 0  # tokens that the model has seen
+        self.mrope_shift: Tensor | None = None  # [B, 1, 3]: after images, from index to position
         self.states: dict[int, RecurrentState] = {}
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 

@@ -48,10 +48,22 @@ def uses_long_factors(config: ModelConfig, seq_length: int) -> bool:
     return config.rope.scaling.kind == "longrope" and seq_length > original
 
 
+def _mrope_axes(frequencies: Tensor, config: ModelConfig) -> Tensor:
+    """Return what each frequency encodes in interleaved mRoPE: 0 time, 1 height or 2 width."""
+    indices = torch.arange(len(frequencies), device=frequencies.device)
+    if config.vision.mrope_section is None:
+        return indices % 3
+    _, heights, widths = config.vision.mrope_section
+    return (indices % 3).where(indices // 3 < torch.where(indices % 3 == 1, heights, widths), 0)
+
+
 def rope_tables(
     positions: Tensor, rotary: Rotary, config: ModelConfig, seq_length: int
 ) -> RopeTables:
-    """Return cos and sin, each [B or 1, S, 1, D]. The first half of sin is negated."""
+    """Return cos and sin, each [B or 1, S, 1, D]. The first half of sin is negated.
+
+    `positions` are [B or 1, S], or for mRoPE [B, S, 3].
+    """
     scaling = config.rope.scaling
     exponents = torch.arange(0, rotary.rotated, 2, device=positions.device) / rotary.spread
     frequencies = 1.0 / rotary.theta**exponents
@@ -64,7 +76,10 @@ def rope_tables(
     elif scaling.kind != "none":
         ramp = _interpolation_ramp(frequencies, rotary, config)
         frequencies = frequencies / scaling.factor * ramp + frequencies * (1 - ramp)
-    angles = positions[..., None, None] * frequencies
+    if positions.ndim == 3:
+        angles = positions[..., None, _mrope_axes(frequencies, config)] * frequencies
+    else:
+        angles = positions[..., None, None] * frequencies
     cos, sin = angles.cos() * scaling.amplitude, angles.sin() * scaling.amplitude
     if unrotated := (rotary.size - rotary.rotated) // 2:
         cos, sin = F.pad(cos, (0, unrotated), value=1.0), F.pad(sin, (0, unrotated))

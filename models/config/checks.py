@@ -32,6 +32,11 @@ def check_model(model: "ModelConfig") -> None:
     _check_heads(model)
     _check_rope(model)
     _check_feed_forward(model)
+    if (levels := len(model.vision.deepstack_layers)) > model.num_layers:
+        raise ValueError(
+            f"model.vision.deepstack_layers has {levels} entries, each for one decoder layer, and "
+            f"model.num_layers={model.num_layers}."
+        )
 
 
 def _check_mixers(model: "ModelConfig") -> None:

@@ -31,6 +31,7 @@ from meshmoe.models.config.fields import (
 )
 from meshmoe.models.config.moe import MoEConfig
 from meshmoe.models.config.recurrent import DeltaNetConfig, MambaConfig, RecurrentShape
+from meshmoe.models.config.vision import VisionConfig
 
 
 class Span(NamedTuple):
@@ -152,6 +153,7 @@ class ModelConfig:
     mamba: MambaConfig = field(default_factory=MambaConfig)
     moe: MoEConfig = field(default_factory=MoEConfig)
     mtp: MtpConfig = field(default_factory=MtpConfig)
+    vision: VisionConfig = field(default_factory=VisionConfig)
 
     @property
     def mtp_layers(self) -> range:
@@ -253,6 +255,15 @@ class ModelConfig:
     def without_mtp(self) -> "ModelConfig":
         """Return this config without its MTP layers, on which no logit depends."""
         return replace(self, mtp=MtpConfig())
+
+    def without_vision(self) -> "ModelConfig":
+        """Return this config without its vision encoder, on which no logit of text depends."""
+        return replace(self, vision=VisionConfig())
+
+    def takes_image_features(self, span: Span) -> bool:
+        """Return whether a pipeline stage reads the vision encoder's output."""
+        deepstack = len(self.vision.deepstack_layers)
+        return bool(self.vision) and (span.first or any(n < deepstack for n in span.layers))
 
     @property
     def has_custom_code(self) -> bool:
