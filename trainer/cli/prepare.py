@@ -53,6 +53,15 @@ def _parser() -> Parser:
         default = getattr(Options, flag[2:].replace("-", "_"))
         add(flag, type=size, default=default, metavar="N", help=f"default: {human(default)} {what}")
     add("--workers", type=at_least(1, 1024), metavar="N", help="default: one for each core")
+    add = parser.add_argument_group(
+        "images", "Sizes default to the tokenizer's processor's."
+    ).add_argument
+    add("--image-field", metavar="NAME", help="lists a row's images, or none; default: images")
+    add("--add-image-tokens", action="store_true", help="and a template, to train from scratch")
+    add("--patch-size", type=at_least(1, 1024), metavar="N", help="in pixels")
+    add("--merge-size", type=at_least(1, 64), metavar="N", help="N x N patches make one token")
+    add("--min-pixels", type=size, metavar="N", help="a smaller image is scaled up")
+    add("--max-pixels", type=size, metavar="N", help="a larger image is scaled down")
     return parser
 
 
@@ -67,7 +76,6 @@ def main(argv: Sequence[str]) -> int:
     from meshmoe.trainer.data.prepare.encode import Encoder
     from meshmoe.trainer.data.prepare.inputs import find_files, named_format
     from meshmoe.trainer.data.prepare.run import prepare
-    from meshmoe.trainer.data.tokenizer import tokenizer_files, with_chat_templates
 
     options, out = _options(args), args.out and args.out.expanduser()
     files, not_data, held_out = find_files(args.inputs, out)
@@ -76,10 +84,8 @@ def main(argv: Sequence[str]) -> int:
         logger.info("note     not read as data: %s", listed(not_data[:5]))
     if held_out:
         logger.info("note     not read, as they are named for evaluation: %s", listed(held_out[:5]))
-    tokenizer = tokenizer_files(options.tokenizer, "--tokenizer")
-    if options.chat_template is not None:  # so that it reaches the checkpoints and the export
-        tokenizer = with_chat_templates(tokenizer, {"default": options.chat_template})
-    encoder = Encoder(tokenizer, options)
+    tokenizer = _tokenizer_files(options, args.add_image_tokens)
+    encoder = Encoder(tokenizer, options, _processor_files(options.tokenizer))
     for sample in itertools.islice(report.samples(files, encoder), args.show or 0):
         encoding = sys.stdout.encoding  # the terminal may lack some characters
         print(printable(sample).encode(encoding, "replace").decode(encoding))
@@ -87,6 +93,33 @@ def main(argv: Sequence[str]) -> int:
         manifest = prepare(files, encoder, out, args.workers or usable_cores())
         print(*report.summary(manifest, out, args.seq_length), sep="\n")
     return 0
+
+
+def _tokenizer_files(options: Options, add_image_tokens: bool) -> dict[str, bytes]:
+    """Return the tokenizer's files as the flags change them, for the corpus and so the export."""
+    from meshmoe.trainer.data.processor import image_token, with_image_tokens
+    from meshmoe.trainer.data.tokenizer import Tokenizer, tokenizer_files, with_chat_templates
+
+    files = tokenizer_files(options.tokenizer, "--tokenizer")
+    if add_image_tokens:
+        tokenizer = Tokenizer(files, options.tokenizer, "--tokenizer")
+        if image_token(tokenizer) in tokenizer.special_ids:
+            raise UserError(f"--add-image-tokens would do nothing: {options.tokenizer} has them.")
+        files = with_image_tokens(tokenizer)
+    if options.chat_template is not None:
+        files = with_chat_templates(files, {"default": options.chat_template})
+    return files
+
+
+def _processor_files(name: str) -> dict[str, bytes]:
+    """Return the files of the image processor that lies beside a tokenizer, if there is one."""
+    from meshmoe.trainer import hub
+    from meshmoe.trainer.data.tokenizer import BYTES
+
+    if name == BYTES:
+        return {}
+    folder = hub.local_folder("--tokenizer", name, None)
+    return hub.read_files("--tokenizer", folder, hub.PROCESSOR_FILES)
 
 
 def _refuse_unused_flags(options: Options, formats: set[Format | None]) -> None:

@@ -5,6 +5,7 @@ every layout and every resume sees the same data. Read the modules in the order 
 
 - `sources` opens each path as `tokens.Tokens`, through `text`, `token_files` or `prepared`.
 - `corpus` splits each source into training and evaluation `samples`.
+- `images` indexes a prepared corpus's images, and `pixels` turns one into patches.
 - `mixture` interleaves the sources by weight.
 - `loader` hands a data-parallel rank its slice of each global batch.
 

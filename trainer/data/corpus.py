@@ -7,12 +7,15 @@ it is too short or its ids do not fit, is refused here, before any rank starts.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.images import common_settings
 from meshmoe.trainer.data.mixture import Mixture
+from meshmoe.trainer.data.pixels import ImageSettings
 from meshmoe.trainer.data.samples import Packs, Samples, Windows
 from meshmoe.trainer.data.sources import SINGLE_SOURCE, OpenedSources, open_sources
 from meshmoe.trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
@@ -34,6 +37,7 @@ class Corpus:
     tokenizer: str | None  # a value for data.tokenizer
     tokenizer_fingerprint: str | None
     skipped_files: list[Path]  # in a training folder, but named as an evaluation split
+    images: ImageSettings | None = None  # None: no source and no evaluation set has an image
 
     @property
     def held_out(self) -> dict[str, float]:
@@ -51,6 +55,12 @@ class Corpus:
     def separates_documents(self) -> bool:
         """Whether any sample needs document masking."""
         return any(samples.separates_documents for samples in self.all_samples())
+
+    @cached_property
+    def trains_on_images(self) -> bool:
+        """Whether any sample that training draws has an image."""
+        sources = self.train.sources.items()
+        return any(self.train.weights[name] and len(one.image_grids()) for name, one in sources)
 
     def all_samples(self) -> Iterator[Samples]:
         """Yield each training source, and then each evaluation set."""
@@ -90,8 +100,15 @@ def split_corpus(config: RunConfig, opened: OpenedSources, unseen: float = 1.0) 
         _require_document_boundaries(opened)
     weights = {name: source.weight for name, source in data.sources.items()}
     mixture = Mixture(train, weights or {SINGLE_SOURCE: 1.0})
+    every = [*opened.sources.values(), *opened.sets.values()]
+    images = common_settings({tokens.source: tokens.images for tokens in every if tokens.images})
     return Corpus(
-        mixture, evaluation, opened.tokenizer, opened.tokenizer_fingerprint, opened.skipped_files
+        mixture,
+        evaluation,
+        opened.tokenizer,
+        opened.tokenizer_fingerprint,
+        opened.skipped_files,
+        images,
     )
 
 

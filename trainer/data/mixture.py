@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.samples import Rows, Samples
 
 Ranges = Sequence[tuple[int, int]]  # of steps, each with its first and its last
@@ -52,14 +53,28 @@ class Mixture:
 
     def draw(self, positions: np.ndarray, seed: int | None, vocabulary: int) -> Rows:
         """Read the run's samples at these positions, which must be consecutive."""
+        drawn, order = self._by_source(positions)
+        by_source = [samples.draw(local, seed, vocabulary) for samples, local in drawn]
+        return Rows(*(np.concatenate(arrays)[order] for arrays in zip(*by_source, strict=True)))
+
+    def draw_images(self, positions: np.ndarray, seed: int | None) -> list[ImageRef]:
+        """Return the images in the rows of `draw`, by row and position, without reading them."""
+        drawn, order = self._by_source(positions)
+        rows, images = np.argsort(order).tolist(), list[ImageRef]()
+        for samples, local in drawn:
+            found = samples.draw_images(local, seed)
+            images += (ImageRef(rows[image.row], *image[1:]) for image in found)
+            rows = rows[len(local) :]
+        return sorted(images, key=lambda image: image.row)
+
+    def _by_source(
+        self, positions: np.ndarray
+    ) -> tuple[list[tuple[Samples, np.ndarray]], np.ndarray]:
+        """Return each source with the positions that it supplies, and their interleaved order."""
         first = int(positions[0])
         before, after = self.counts(first), self.counts(first + len(positions))
-        by_source = [
-            self.sources[name].draw(np.arange(count, after[name]), seed, vocabulary)
-            for name, count in before.items()
-        ]
-        order = _interleave(first, len(positions), list(self.proportions.values()))
-        return Rows(*(np.concatenate(arrays)[order] for arrays in zip(*by_source, strict=True)))
+        drawn = [(self.sources[name], np.arange(before[name], after[name])) for name in before]
+        return drawn, _interleave(first, len(positions), list(self.proportions.values()))
 
 
 def _apportion(total: int, weights: Sequence[Fraction]) -> list[int]:

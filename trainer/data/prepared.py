@@ -4,8 +4,9 @@ A corpus is a folder of shards with a JSON manifest, which docs/data-format.md s
 tools. Every later release must open what this one writes, so a new field needs a default.
 """
 
+import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,20 +15,25 @@ from annotated_types import Ge
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
 from meshmoe.trainer.data.arrays import CHECKSUM_TYPE, DiskArray, count_blocks
+from meshmoe.trainer.data.images import IMAGE_RECORD, ImageShard, ImageStore
+from meshmoe.trainer.data.pixels import ImageSettings
 from meshmoe.trainer.data.tokenizer import BYTES
 from meshmoe.trainer.data.tokens import Part, PreparedInfo, Tokens
 from meshmoe.trainer.errors import UserError
 
-# Format 3 adds the kind "preference". The other kinds are still written as format 2.
-FORMAT, CHECKSUMS_FORMAT = 3, 2
+# Format 3 adds the kind "preference", and 4 images. A corpus takes the first that can hold it.
+FORMAT, PAIRS_FORMAT, CHECKSUMS_FORMAT = 4, 3, 2
 MANIFEST = "corpus.json"  # written last
 UNFINISHED = "unfinished.json"  # the progress so far, until the manifest is written
 IDS, OFFSETS, LABELS, CHECKSUMS = ".tokens", ".offsets", ".labels", ".checksums"
+IMAGES, IMAGE_INDEX = ".images", ".image_index"
 OFFSET_TYPE = "<i8"
 ID_TYPES = {"uint16": "<u2", "uint32": "<u4"}
 
 Kind = Literal["text", "chat", "preference"]
 NonNegative = Annotated[int, Ge(0)]
+
+_REMEDY = "Restore the corpus, or prepare it again"
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,9 @@ class Shard:
     name: Annotated[str, StringConstraints(pattern=r"^\w[\w-]*$")]  # never outside the folder
     documents: NonNegative
     tokens: NonNegative
+    # From format 4 on.
+    images: NonNegative = 0
+    image_bytes: NonNegative = 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,16 @@ class Manifest:
     stop_tokens: list[NonNegative] | None = (
         None  # the ids that end the labelled turns of conversations
     )
+    images: ImageSettings | None = None  # from format 4 on
+
+    def to_json(self) -> str:
+        """Return the file's text, which has no key of a later format than its own."""
+        content = asdict(self)
+        if self.images is None:
+            del content["images"]
+            for shard in content["shards"]:
+                del shard["images"], shard["image_bytes"]
+        return json.dumps(content, indent=1) + "\n"
 
 
 def is_prepared(folder: Path) -> bool:
@@ -85,7 +104,10 @@ def read_manifest(key: str, folder: Path) -> Manifest:
                 f"{key}: {path} says data format {version}, and this meshmoe reads up to format "
                 f"{FORMAT}. Upgrade meshmoe."
             )
-        return TypeAdapter(Manifest).validate_python(content)
+        manifest = TypeAdapter(Manifest).validate_python(content)
+        if any(shard.images for shard in manifest.shards) != (manifest.images is not None):
+            raise ValueError
+        return manifest
     except FileNotFoundError:
         raise UserError(
             f"{key}: {folder} is unfinished: it has no {MANIFEST}. Run its `meshmoe prepare` "
@@ -102,8 +124,12 @@ def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, 
     sizes = {IDS: shard.tokens * np.dtype(dtype).itemsize, OFFSETS: 8 * (shard.documents + 1)}
     if kind != "text":
         sizes[LABELS] = shard.tokens
+    if shard.images:
+        sizes[IMAGE_INDEX] = shard.images * IMAGE_RECORD.itemsize
     if version > 1:
         sizes[CHECKSUMS] = 4 * sum(map(count_blocks, sizes.values()))
+    if shard.images:  # each has its checksum in the index
+        sizes[IMAGES] = shard.image_bytes
     return sizes
 
 
@@ -119,30 +145,42 @@ def find_fault(folder: Path, shard: Shard, sizes: dict[str, int]) -> str | None:
     return None
 
 
-def _open_shard(folder: Path, shard: Shard, dtype: str, sizes: dict[str, int]) -> Part:
+def _open_shard(
+    folder: Path, shard: Shard, dtype: str, sizes: dict[str, int]
+) -> dict[str, DiskArray]:
+    """Return the arrays of a shard's files, by suffix."""
     shapes = {IDS: (ID_TYPES[dtype], shard.tokens), OFFSETS: (OFFSET_TYPE, shard.documents)}
     if LABELS in sizes:
         shapes[LABELS] = "?", shard.tokens
-    arrays, offset, remedy = [], 0, "Restore the corpus, or prepare it again"
+    if shard.images:
+        shapes[IMAGE_INDEX] = "u1", sizes[IMAGE_INDEX]
+    arrays, offset = {}, 0
     for suffix, shape in shapes.items():
         path, blocks = folder / (shard.name + suffix), count_blocks(sizes[suffix])
         if CHECKSUMS in sizes:
             checksums = DiskArray(path.with_suffix(CHECKSUMS), CHECKSUM_TYPE, blocks, offset)
-            arrays.append(DiskArray(path, *shape, checksums=checksums, remedy=remedy))
+            arrays[suffix] = DiskArray(path, *shape, checksums=checksums, remedy=_REMEDY)
             offset += 4 * blocks
         else:
-            arrays.append(DiskArray.stamped(path, *shape))
-    return Part(*arrays)
+            arrays[suffix] = DiskArray.stamped(path, *shape)
+    if shard.images:
+        path = folder / (shard.name + IMAGES)
+        arrays[IMAGES] = DiskArray(path, "u1", shard.image_bytes, remedy=_REMEDY)
+    return arrays
 
 
 def open_prepared(key: str, folder: Path) -> Tokens:
     """Open a prepared corpus. File sizes are checked now, and contents as they are read."""
-    manifest, parts = read_manifest(key, folder), []
-    for shard in manifest.shards:
+    manifest, parts, image_shards = read_manifest(key, folder), [], []
+    first_tokens = itertools.accumulate((shard.tokens for shard in manifest.shards), initial=0)
+    for shard, first_token in zip(manifest.shards, first_tokens, strict=False):
         sizes = file_sizes(shard, manifest.kind, manifest.dtype, manifest.format)
         if fault := find_fault(folder, shard, sizes):
             raise UserError(f"{key}: {folder} is damaged: {fault}. Restore it, or prepare again.")
-        parts.append(_open_shard(folder.absolute(), shard, manifest.dtype, sizes))
+        arrays = _open_shard(folder.absolute(), shard, manifest.dtype, sizes)
+        parts.append(Part(arrays[IDS], arrays[OFFSETS], arrays.get(LABELS)))
+        if shard.images:
+            image_shards.append(ImageShard(first_token, arrays[IMAGE_INDEX], arrays[IMAGES]))
     record = manifest.tokenizer
     stops = manifest.stop_tokens if record.end_token is None else [record.end_token]
     info = PreparedInfo(
@@ -154,4 +192,5 @@ def open_prepared(key: str, folder: Path) -> Tokens:
         checksum=None if manifest.crc32 is None else f"{manifest.dtype}:{manifest.crc32}",
         has_pairs=manifest.kind == "preference",
     )
-    return Tokens(f"{key}: {folder}", parts, info)
+    images = None if manifest.images is None else ImageStore(manifest.images, image_shards)
+    return Tokens(f"{key}: {folder}", parts, info, images=images)

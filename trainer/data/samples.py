@@ -6,12 +6,14 @@ Megatron's shuffle index it is never stored, so a run starts at any step of any 
 """
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.packing import Packing
 from meshmoe.trainer.data.tokens import Tokens, require_known_ids
 
@@ -67,6 +69,20 @@ class Samples(ABC):
         """Read the samples at these positions of the shuffled order, which runs over all epochs."""
         return self.read(sample_order(positions, len(self), seed), vocabulary)
 
+    def images(self, indices: np.ndarray) -> list[ImageRef]:
+        """Return the images in the rows of `read`, by row and position, without reading them."""
+        return []
+
+    def draw_images(self, positions: np.ndarray, seed: int | None) -> list[ImageRef]:
+        """Return the images in the rows of `draw`, by row and position, without reading them."""
+        if self.tokens.images is None:
+            return []
+        return self.images(sample_order(positions, len(self), seed))
+
+    def image_grids(self) -> np.ndarray:
+        """Return the rows and columns of patches of every image in the samples, as `[N, 2]`."""
+        return np.zeros((0, 2), np.int64)
+
 
 @dataclass(eq=False)
 class Windows(Samples):
@@ -103,12 +119,12 @@ class Packs(Samples):
     ) -> None:
         """`offsets` are where the conversations start, followed by where the last one ends."""
         super().__init__(tokens, range(offsets[0], offsets[-1]), seq_length)
-        self._offsets = offsets
+        self._offsets, self._truncate = offsets, truncate
         lengths = np.diff(offsets)
         self.truncated = 0
         if truncate:
             self.truncated = int((lengths > seq_length).sum())
-            lengths = np.minimum(lengths, seq_length)
+            lengths = self._spans(np.arange(len(lengths)))[1] - offsets[:-1]
         self._by_length = np.argsort(lengths, kind="stable")
         sizes, counts = np.unique(lengths, return_counts=True)
         histogram = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
@@ -117,11 +133,45 @@ class Packs(Samples):
     def __len__(self) -> int:
         return self.packing.packs
 
+    def _spans(self, conversations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return where conversations start and stop. Truncation never ends one inside an image."""
+        starts, stops = self._offsets[conversations], self._offsets[conversations + 1]
+        if self._truncate:
+            stops = np.minimum(stops, starts + self.seq_length)
+            if self.tokens.images is not None:
+                stops = np.maximum(starts, self.tokens.images.outside_images(stops))
+        return starts, stops
+
+    def images(self, indices: np.ndarray) -> list[ImageRef]:
+        store = self.tokens.images
+        if store is None or not len(indices):
+            return []
+        packs = [self.packing.members(index) for index in indices.tolist()]
+        starts, stops = self._spans(self._by_length[list(itertools.chain.from_iterable(packs))])
+        # Each conversation's row, and its position in that row.
+        rows = np.repeat(np.arange(len(packs)), list(map(len, packs)))
+        tokens_before = (stops - starts).cumsum() - (stops - starts)
+        positions = tokens_before - tokens_before[rows.searchsorted(rows)]
+        numbers, owners = store.within(starts, stops)
+        image_starts = store.starts[numbers] - starts[owners] + positions[owners]
+        table = np.column_stack([rows[owners], image_starts, store.grids(numbers), numbers])
+        return [
+            ImageRef(row, start, (height, width), store, number)
+            for row, start, height, width, number in table.tolist()
+        ]
+
+    def image_grids(self) -> np.ndarray:
+        store = self.tokens.images
+        if store is None:
+            return super().image_grids()
+        starts, stops = self._spans(np.arange(len(self._by_length)))
+        fits = stops - starts <= self.seq_length
+        return store.grids(store.within(starts[fits], stops[fits])[0])
+
     def _fill(self, index: int, row: Rows) -> None:
         filled = 0
-        for conversation in self._by_length[self.packing.members(index)]:
-            start, stop = self._offsets[conversation : conversation + 2].tolist()
-            stop = min(stop, start + self.seq_length)
+        starts, stops = self._spans(self._by_length[self.packing.members(index)])
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             target = slice(filled, filled + stop - start)
             row.ids[target] = self.tokens.ids(start, stop)
             row.loss_mask[target] = self.tokens.loss_mask(start, stop)

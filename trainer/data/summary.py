@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus
+from meshmoe.trainer.data.images import describe_images
 from meshmoe.trainer.data.mixture import Position
 from meshmoe.trainer.data.samples import Packs, Samples, Windows
 from meshmoe.trainer.data.sources import SINGLE_SOURCE
@@ -34,7 +35,7 @@ def describe_data(job: Job, corpus: Corpus, start: Position) -> Iterator[str]:
 
 
 def _describe(samples: Samples, consumed: int) -> Iterator[str]:
-    """Yield a source's size and epochs, and then its packing if it holds conversations."""
+    """Yield a source's size and epochs, and then the packing and images of any conversations."""
     tokens = (
         samples.packing.tokens if isinstance(samples, Packs) else len(samples) * samples.seq_length
     )
@@ -42,6 +43,8 @@ def _describe(samples: Samples, consumed: int) -> Iterator[str]:
     if isinstance(samples, Packs):
         truncated = f"; {samples.truncated:,} truncated" if samples.truncated else ""
         yield f"{samples.packing}{truncated}"
+    if samples.tokens.images and len(grids := samples.image_grids()):
+        yield describe_images(grids, samples.tokens.images.settings)
 
 
 def data_notes(job: Job, corpus: Corpus) -> Iterator[str]:

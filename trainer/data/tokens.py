@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshmoe.trainer.data.arrays import Array
+from meshmoe.trainer.data.images import ImageStore
 from meshmoe.trainer.errors import UserError
 
 # A larger source is not scanned at start-up, unless the vocabulary size depends on it.
@@ -55,9 +56,10 @@ class Tokens:
         prepared: PreparedInfo | None = None,
         *,
         is_text: bool = False,
+        images: ImageStore | None = None,
     ) -> None:
         """`source` names it in messages. `is_text` means that this run tokenised it from text."""
-        self.source, self.prepared, self.is_text = source, prepared, is_text
+        self.source, self.prepared, self.is_text, self.images = source, prepared, is_text, images
         self.parts = [part for part in parts if len(part.ids)]
         self._part_offsets = [0, *itertools.accumulate(len(part.ids) for part in self.parts)]
         self.has_documents = all(part.starts is not None for part in self.parts)
@@ -100,12 +102,14 @@ class Tokens:
     def fingerprint(self) -> str:
         """The length and a hash of a few slices, which recognise the data under another path.
 
-        Checkpoints store it, so its definition must never change.
+        It covers every image. Checkpoints store it, so its definition must never change.
         """
         digest = hashlib.sha256()
         for probe in range(_PROBES):
             start = probe * len(self) // _PROBES
             digest.update(self.ids(start, start + _PROBE_TOKENS).astype("<i8").tobytes())
+        if self.images is not None:
+            digest.update(self.images.digest)
         return f"{len(self)}-{digest.hexdigest()[:16]}"
 
     @functools.cached_property

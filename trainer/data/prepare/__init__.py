@@ -6,5 +6,6 @@ Start with `run`, which drives these stages:
    `fields` chooses what to read from a row, and `batches` groups the rows.
 2. `encode` tokenises each batch in a worker process. A conversation is normalised by
    `conversations`, rendered by `template`, labelled by `turns` and tokenised by `chat`.
+   `image_rows` finds its images, and `image_files` checks them.
 3. `output` writes the shards, and `report` describes the result.
 """

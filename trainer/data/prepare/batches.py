@@ -6,13 +6,20 @@ for any number of workers, and a resumed command can skip a given number of batc
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 from meshmoe.trainer.data.prepare import readers
-from meshmoe.trainer.data.prepare.fields import Fields, choose_fields, parse_json, text_size
+from meshmoe.trainer.data.prepare.fields import (
+    Fields,
+    choose_fields,
+    parse_json,
+    text_size,
+    with_image_field,
+)
 from meshmoe.trainer.data.prepare.inputs import detect_format, open_text, reading
 from meshmoe.trainer.data.prepare.json_stream import json_rows
 from meshmoe.trainer.data.prepare.options import BadRow, Format, Options
@@ -21,6 +28,7 @@ from meshmoe.trainer.data.prepare.tables import table_rows
 
 _BATCH_CHARACTERS = 1 << 18
 _ROW_OVERHEAD = 64  # in characters, so that a batch of empty rows ends too
+_IMAGE_OVERHEAD = 1 << 13  # in characters, as an image is far more work than its path
 # The fields are chosen from this many good rows, which are sought among the first rows only.
 _SAMPLE_ROWS, _MAX_SEARCHED_ROWS = 32, 1000
 
@@ -47,14 +55,22 @@ def read_batches(path: Path, options: Options) -> Iterator[Batch]:
         if file_format == "text":
             fields = Fields((), chat=False)
         else:
-            fields = choose_fields(path, sample, options.field)
+            fields = with_image_field(
+                choose_fields(path, sample, options.field), options.image_field
+            )
         if file_format == "parquet":  # start again, without the columns that are not needed
-            rows = readers.parquet_rows(path, raw, fields.columns, all_strings=fields.guessed)
+            rows = readers.parquet_rows(
+                path,
+                raw,
+                fields.columns,
+                all_strings=fields.guessed,
+                image_columns=fields.image_names,
+            )
         else:
             rows = itertools.chain(consumed, rows)
         unit = "row" if file_format == "parquet" else "line"
         batch_size = min(_BATCH_CHARACTERS, options.shard_tokens)
-        while taken := _take(rows, batch_size):
+        while taken := _take(rows, batch_size, fields):
             yield Batch(path, unit, taken, is_json, fields, raw.tell())
 
 
@@ -87,11 +103,24 @@ def _sample_rows(rows: Iterator[Row], is_json: bool) -> tuple[list[Row], list[An
     return consumed, sample
 
 
-def _take(rows: Iterator[Row], characters: int) -> list[Row]:
-    taken = []
+def _take(rows: Iterator[Row], characters: int, fields: Fields) -> list[Row]:
+    """Take rows until they amount to `characters`."""
+    taken, names = [], {name.casefold() for name in (*fields.image_names, "image", "image_url")}
+    in_json = re.compile(rf'"(?<!\\")({"|".join(map(re.escape, names))})"', re.IGNORECASE)
+
+    def may_have_image(value: Any) -> bool:
+        if isinstance(value, dict):
+            has_key = not names.isdisjoint(map(str.casefold, value))
+            return has_key or may_have_image(list(value.values()))
+        if isinstance(value, list):
+            return any(map(may_have_image, value))
+        return isinstance(value, str) and bool(in_json.search(value))
+
     for number, value in rows:
         taken.append((number, value))
         characters -= _ROW_OVERHEAD + text_size(value)
+        if fields.chat and may_have_image(value):
+            characters -= _IMAGE_OVERHEAD
         if characters <= 0:
             break
     return taken

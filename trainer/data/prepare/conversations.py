@@ -2,7 +2,8 @@
 
 Datasets come as OpenAI's `messages`, ShareGPT's `conversations`, Alpaca's `instruction` and
 `output`, or a prompt and its completion. All become a list of `role` and `content`, with tool calls
-in OpenAI's form, together with the indices of the turns to train on.
+in OpenAI's form, together with the indices of the turns to train on. Content is a string, or with
+images, a list of strings and `ImageSource`s.
 """
 
 import contextlib
@@ -17,9 +18,8 @@ from meshmoe.trainer.data.prepare.fields import (
     find_field,
     parse_json,
 )
+from meshmoe.trainer.data.prepare.image_rows import Message, image_part, images_in, place_images
 from meshmoe.trainer.data.prepare.options import BadRow
-
-Message = dict[str, Any]
 
 REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _MAX_MESSAGES = 4096
@@ -68,7 +68,9 @@ def read_preference(row: Any, fields: Fields) -> tuple[Conversation, Conversatio
             raise BadRow(f"has text in '{name}' and no prompt. Give --field PROMPT,CHOSEN,REJECTED")
         if not answer or not str(answer).strip():
             raise BadRow(f"has nothing in '{name}'")
-        is_whole = isinstance(answer, list) and _messages(answer, None)[0]["role"] != "assistant"
+        is_whole = (
+            isinstance(answer, list) and _messages(answer, "assistant")[0]["role"] != "assistant"
+        )
         sides.append(_conversation(row, fields, [] if is_whole else prompt_field, answer))
     chosen, rejected = sides
     if chosen.messages == rejected.messages:
@@ -102,6 +104,9 @@ def _conversation(
     turns = [index for index in range(len(prompt), len(messages)) if _is_trained(messages[index])]
     if not turns:
         raise BadRow("has no turn of the assistant's to learn from")
+    messages = place_images(messages, row, fields)
+    if any(images_in([messages[turn] for turn in turns])):
+        raise BadRow("has an image in a turn to learn from, and a model writes only text")
     return Conversation(messages, turns, _variables(row))
 
 
@@ -122,7 +127,7 @@ def _system_message(row: Any, messages: list[Message]) -> list[Message]:
     content = _text(system)
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": content}]
-    if messages[0]["content"].strip() != content.strip():
+    if str(messages[0]["content"]).strip() != content.strip():
         raise BadRow("has two different system prompts: a field, and its first message")
     return []
 
@@ -186,6 +191,8 @@ def _messages(value: Any, role: str | None) -> list[Message]:
     """Normalise a list of messages. With a `role`, plain text counts as one message."""
     if isinstance(value, str | int | float) and role:
         return [{"role": role, "content": _text(value)}]
+    if role and _are_parts(value):
+        return [{"role": role, "content": _content(value)}]
     if isinstance(value, dict) and role:
         value = [value]
     value = _parsed(value)
@@ -222,7 +229,7 @@ def _message(raw: Message) -> Message:
     }
     normalised |= {
         "role": _ROLES[speaker],
-        "content": None if calls and content is None else _text(content),
+        "content": None if calls and content is None else _content(content),
     }
     if calls:
         normalised["tool_calls"] = calls
@@ -243,6 +250,22 @@ def _tool_call(call: Any) -> dict[str, Any]:
     except BadRow as error:
         raise BadRow(f"has a tool call whose `arguments` {error}") from None
     return outer | {"function": inner | {"arguments": arguments}}
+
+
+def _are_parts(value: Any) -> bool:
+    """Return whether a value is one message's content, and not a list of messages."""
+    return isinstance(value, list) and any(
+        isinstance(part, dict) and "type" in part and not part.keys() & {"role", "from"}
+        for part in value
+    )
+
+
+def _content(content: Any) -> Any:
+    """Return content as a string, or if it has images, as a list of strings and images."""
+    images = list(map(image_part, content)) if isinstance(content, list) else []
+    if not any(images):
+        return _text(content)
+    return [image or _text([part]) for image, part in zip(images, content, strict=True)]
 
 
 def _text(content: Any) -> str:

@@ -19,18 +19,24 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from meshmoe.trainer.data.pixels import ImageSettings
 from meshmoe.trainer.data.prepare.batches import Batch
-from meshmoe.trainer.data.prepare.conversations import read_conversation, read_preference
+from meshmoe.trainer.data.prepare.conversations import (
+    Conversation,
+    read_conversation,
+    read_preference,
+)
 from meshmoe.trainer.data.prepare.fields import (
-    Fields,
     field_values,
     has_false_label,
     parse_json,
     text_size,
     unread_prose,
 )
-from meshmoe.trainer.data.prepare.options import BadRow, Options, too_large
+from meshmoe.trainer.data.prepare.image_files import CheckedImage, ImageChecker
+from meshmoe.trainer.data.prepare.options import IMAGE_SIZES, BadRow, Options, too_large
 from meshmoe.trainer.data.prepared import ID_TYPES
+from meshmoe.trainer.data.processor import image_token, read_image_settings
 from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer
 from meshmoe.trainer.errors import UserError
 
@@ -39,10 +45,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-EMPTY, BAD, TIED = "empty", "bad", "tied"  # keys of the manifest's `counts`
+EMPTY, BAD, TIED, IMAGES = "empty", "bad", "tied", "images"  # keys of the manifest's `counts`
 
 _BATCHES_PER_WORKER = 3  # in flight
-_TOKENS_BEFORE_WORKERS = 30_000
+_TOKENS_BEFORE_WORKERS, _IMAGES_BEFORE_WORKERS = 30_000, 500
 
 
 @dataclass
@@ -55,14 +61,20 @@ class Encoded:
     counts: Counter[str]
     errors: list[str]  # a message for each bad row
     stop_tokens: set[int]  # the ids that end the labelled turns
+    images: list[tuple[int, CheckedImage]]  # each after the offset of its first token in `ids`
 
 
 class Encoder:
     """Tokenises batches of text or of conversations."""
 
-    def __init__(self, files: dict[str, bytes], options: Options) -> None:
-        """`files` are the tokenizer's."""
-        self.options = options
+    def __init__(
+        self,
+        files: dict[str, bytes],
+        options: Options,
+        processor_files: dict[str, bytes] | None = None,
+    ) -> None:
+        """`files` are the tokenizer's, and `processor_files` those of its image processor."""
+        self.options, self.processor_files = options, processor_files or {}
         self.tokenizer = Tokenizer(files, options.tokenizer, "--tokenizer")
         self.dtype = "uint16" if self.tokenizer.size <= 1 << 16 else "uint32"
 
@@ -76,6 +88,21 @@ class Encoder:
         if text is None:
             raise UserError(f"{name} names no end-of-text token. Give one with --end-token TEXT.")
         raise UserError(f"--end-token: {name} has no token '{text}'.")
+
+    @functools.cached_property
+    def image_settings(self) -> ImageSettings:
+        """How images become tokens. A tokenizer or a template that has no way to is refused."""
+        name, token = self.options.tokenizer, image_token(self.tokenizer)
+        if token not in self.tokenizer.special_ids:
+            raise UserError(
+                f"These rows have images, and the tokenizer {name} has no special token {token}. "
+                "Use a vision model's, or to train from scratch, add --add-image-tokens. If their "
+                "field holds something else, add --image-field none."
+            )
+        self._chat.require_image_template()
+        sizes = {key: getattr(self.options, key) for key in IMAGE_SIZES}
+        token_id = self.tokenizer.special_ids[token]
+        return read_image_settings(self.processor_files, name, token_id, **sizes)
 
     @functools.cached_property
     def _chat(self) -> "ChatEncoder":
@@ -99,14 +126,20 @@ class Encoder:
         flat = itertools.chain.from_iterable(itertools.chain.from_iterable(segments))
         ids = np.fromiter(flat, ID_TYPES[self.dtype], lengths.sum())
         counts.update(documents=len(lengths), tokens=len(ids))
-        return Encoded(ids, lengths, loss_mask, counts, errors, stop_tokens)
+        images = []
+        if batch.fields.chat:
+            for chat, offset in zip(documents, (lengths.cumsum() - lengths).tolist(), strict=True):
+                images += [(offset + start, image) for start, image in chat.images]
+        counts[IMAGES] = len(images)
+        return Encoded(ids, lengths, loss_mask, counts, errors, stop_tokens, images)
 
     def _read_batch(self, batch: Batch, counts: Counter[str]) -> tuple[list[Any], list[str]]:
         """Return the documents of the good rows, and a message for each bad one."""
         documents, errors = [], []
+        checker = ImageChecker(batch.path.parent, lambda: self.image_settings)
         for number, row in batch.rows:
             try:
-                documents += self._read_row(batch, number, row, counts)
+                documents += self._read_row(batch, number, row, counts, checker)
                 continue
             except BadRow as error:
                 problem = str(error)
@@ -122,7 +155,14 @@ class Encoder:
                 break
         return documents, errors
 
-    def _read_row(self, batch: Batch, number: int, row: Any, counts: Counter[str]) -> list[Any]:
+    def _read_row(
+        self,
+        batch: Batch,
+        number: int,
+        row: Any,
+        counts: Counter[str],
+        checker: ImageChecker,
+    ) -> list[Any]:
         """Return a row's documents: its text, or its conversation as `EncodedChat`s."""
         if isinstance(row, BadRow):
             raise row
@@ -138,9 +178,9 @@ class Encoder:
             counts[EMPTY] += 1
             return []
         if batch.fields.is_preference:
-            return self._read_pair(row, batch.fields, counts)
+            return self._encode_pair(read_preference(row, batch.fields), counts, checker)
         if batch.fields.chat:
-            return self._chat.encode(read_conversation(row, batch.fields), counts)
+            return self._chat.encode(read_conversation(row, batch.fields), counts, checker)
         value = values[0]
         if type(value) is int or isinstance(value, str):
             text = str(value)
@@ -149,12 +189,17 @@ class Encoder:
         kind = {"list": "a list", "dict": "an object"}.get(type(value).__name__, repr(value))
         raise BadRow(f"has {kind} where its text should be")
 
-    def _read_pair(self, row: Any, fields: Fields, counts: Counter[str]) -> list[Any]:
+    def _encode_pair(
+        self,
+        pair: tuple[Conversation, Conversation] | None,
+        counts: Counter[str],
+        checker: ImageChecker,
+    ) -> list[Any]:
         """Return the chosen and the rejected conversation, or nothing if they are the same."""
-        if (pair := read_preference(row, fields)) is None:
+        if pair is None:
             counts.update([EMPTY, TIED])
             return []
-        documents = [chat for side in pair for chat in self._chat.encode(side, counts)]
+        documents = [chat for side in pair for chat in self._chat.encode(side, counts, checker)]
         if len(documents) != len(pair):
             raise BadRow("has an answer of several turns, which the chat template writes apart")
         return documents
@@ -198,12 +243,15 @@ def encode_in_order(
     The first batches are encoded in this process, so that a small input starts no workers and a
     wrong option is reported at once.
     """
-    tokens = 0
+    counts = Counter[str]()
     for tag, batch in tagged:
         encoded = encoder(batch)
         yield tag, batch, encoded
-        tokens += len(encoded.ids)
-        if tokens > _TOKENS_BEFORE_WORKERS and workers > 1:
+        counts += encoded.counts
+        is_large = (
+            counts["tokens"] > _TOKENS_BEFORE_WORKERS or counts[IMAGES] > _IMAGES_BEFORE_WORKERS
+        )
+        if is_large and workers > 1:
             yield from _encode_in_pool(encoder, tagged, workers)
             return
 
@@ -211,7 +259,7 @@ def encode_in_order(
 def _encode_in_pool(
     encoder: Encoder, tagged: Iterator[tuple[T, Batch]], workers: int
 ) -> Iterator[tuple[T, Batch, Encoded]]:
-    arguments = dict(encoder.tokenizer.files), encoder.options
+    arguments = dict(encoder.tokenizer.files), encoder.options, encoder.processor_files
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, arguments)
     pending: deque[tuple[T, Batch, Future[Encoded]]] = deque()
@@ -254,11 +302,11 @@ def _submit(pool: ProcessPoolExecutor, batch: Batch) -> Future[Encoded]:
 _worker_encoder: Encoder
 
 
-def _start_worker(files: dict[str, bytes], options: Options) -> None:
+def _start_worker(*arguments: Any) -> None:
     global _worker_encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _worker_encoder = Encoder(files, options)
+    _worker_encoder = Encoder(*arguments)
 
 
 def _exit_with_parent() -> None:

@@ -39,6 +39,10 @@ _CHAT_EXTRAS = (
     *("tools", "functions", "system", "system_prompt", "history"),
     *("chat_template_kwargs", "documents", "reasoning_effort"),
 )
+# A conversation's images are in the first of these that is not empty.
+IMAGE_FIELDS = "images", "image", "image_paths", "image_path", "image_urls", "image_url", "img"
+VIDEO_FIELDS = "videos", "video", "video_path", "video_url"
+NO_IMAGE_FIELD = "none"  # a value of `--image-field`
 
 _WORD = r"[^\W\d_][\w'\u2019-]*"
 # Four words, two that end a sentence, two lines, or a run of a script that has no spaces.
@@ -70,6 +74,7 @@ class Fields(NamedTuple):
     chat: bool
     guessed: bool = False  # then each row is checked for prose in other fields
     is_preference: bool = False  # the names are any prompt, the chosen answer and the rejected one
+    image_names: tuple[str, ...] = ()  # the fields that may list a conversation's images
 
     @property
     def takes_context(self) -> bool:
@@ -85,6 +90,8 @@ class Fields(NamedTuple):
         names = [*self.names, *(name.partition(".")[0] for name in self.names)]
         if self.chat:
             names += *_CHAT_EXTRAS, _LABEL
+        if self.image_names:
+            names += *self.image_names, *VIDEO_FIELDS
         if self.takes_context:
             names += CONTEXTS
         return list(map(_normalise, names))
@@ -189,6 +196,13 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
     )
 
 
+def with_image_field(fields: Fields, image_field: str | None) -> Fields:
+    """Add the fields that may list a conversation's images: `--image-field`, or the usual ones."""
+    if not fields.chat or image_field == NO_IMAGE_FIELD:
+        return fields
+    return fields._replace(image_names=(image_field,) if image_field else IMAGE_FIELDS)
+
+
 def _text_candidates(names: list[str], column: Callable[[str], list[Any]], rows: int) -> list[str]:
     """Return the fields that could be the text, by the first rule that finds any."""
     if column("text"):
@@ -224,10 +238,10 @@ def map_strings(value: Any, change: Callable[[str], str], *, keys: bool = False)
 
 
 def text_size(value: Any) -> int:
-    """Return the total length of the strings in a JSON value."""
+    """Return the total length of the strings and the bytes in a JSON value."""
     if isinstance(value, dict | list):
         return sum(map(text_size, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+    return len(value) if isinstance(value, str | bytes) else 0
 
 
 def literal_pattern(texts: Iterable[str]) -> re.Pattern[str]:

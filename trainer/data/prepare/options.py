@@ -6,6 +6,9 @@ from typing import Literal
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet"]
 Split = Literal["file", "paragraph", "line"]
 
+# These override the settings of the tokenizer's image processor.
+IMAGE_SIZES = "patch_size", "merge_size", "min_pixels", "max_pixels"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -22,6 +25,11 @@ class Options:
     shard_tokens: int = 100_000_000
     max_document_size: int = 16_000_000  # in characters
     skip_bad: bool = False
+    image_field: str | None = None
+    patch_size: int | None = None
+    merge_size: int | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
 
 
 class BadRow(Exception):

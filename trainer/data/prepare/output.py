@@ -24,15 +24,20 @@ from pydantic import TypeAdapter
 from meshmoe.trainer import hub
 from meshmoe.trainer.data import prepared
 from meshmoe.trainer.data.arrays import BlockChecksums
-from meshmoe.trainer.data.prepare.encode import BAD, Encoded
-from meshmoe.trainer.data.prepare.options import Options
+from meshmoe.trainer.data.images import IMAGE_RECORD
+from meshmoe.trainer.data.pixels import ImageSettings
+from meshmoe.trainer.data.prepare.encode import BAD, IMAGES, Encoded, Encoder
+from meshmoe.trainer.data.prepare.image_files import CheckedImage
+from meshmoe.trainer.data.prepare.options import IMAGE_SIZES
 from meshmoe.trainer.data.prepared import Kind, Manifest, Shard, TokenizerRecord
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import LOCK, replace_file
 
 Cursor = tuple[int, int]  # a file's index, and how many of its batches are done
 
-_SUFFIXES = prepared.IDS, prepared.OFFSETS, prepared.LABELS, prepared.CHECKSUMS
+_SHARD_IMAGE_BYTES = 1 << 31  # a shard ends at this size too, however few tokens it has
+_CHECKSUMMED = prepared.IDS, prepared.OFFSETS, prepared.LABELS, prepared.IMAGE_INDEX
+_SUFFIXES = *_CHECKSUMMED, prepared.CHECKSUMS, prepared.IMAGES
 _SHARD_FILE = re.compile(rf"\d+({'|'.join(map(re.escape, _SUFFIXES))})")
 
 
@@ -43,18 +48,20 @@ def _digest(*values: Any) -> str:
 class Recipe:
     """Digests that tell whether what is on disk came from these options and these files."""
 
-    def __init__(
-        self, files: Sequence[Path], options: Options, tokenizer_files: Mapping[str, bytes]
-    ) -> None:
+    def __init__(self, files: Sequence[Path], encoder: Encoder) -> None:
+        options, tokenizer_files = encoder.options, encoder.tokenizer.files
         # The limits are left out, so that adding --skip-bad after an error keeps earlier shards.
         without_limits = replace(options, skip_bad=False, max_document_size=0)
-        settings = {
-            key: value for key, value in asdict(without_limits).items() if key != "template_file"
-        }
+        settings = asdict(without_limits)
+        del settings["template_file"]
+        for key in ("image_field", *IMAGE_SIZES):  # earlier versions' digests lack them
+            if settings[key] is None:
+                del settings[key]
         self.command = _digest(
             settings, sorted(tokenizer_files.items()), [f.resolve() for f in files]
         )
         self._limits = options.skip_bad, options.max_document_size
+        self._processor_files = sorted(encoder.processor_files.items())
         stamps = ((stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, files))
         # For each file, a digest of the command and of the files up to it.
         self._up_to = list(itertools.accumulate(stamps, _digest, initial=self.command))[1:]
@@ -62,9 +69,10 @@ class Recipe:
     def digest(self, file: int, counts: Mapping[str, int]) -> str:
         """Return the digest for output made from the files up to index `file`.
 
-        The limits count only if a row was skipped.
+        The limits count only if a row was skipped, and the image processor only if it was used.
         """
-        return _digest(self._up_to[file], counts.get(BAD) and self._limits)
+        processor = self._processor_files if counts.get(IMAGES) else []
+        return _digest(self._up_to[file], counts.get(BAD) and self._limits, *processor)
 
 
 @dataclass(frozen=True)
@@ -128,12 +136,17 @@ class Writer:
             self._crc32, self._stop_tokens = last.crc32, set(last.stop_tokens)
         self._files: dict[str, IO[bytes]] = {}
         self._checksums: dict[str, BlockChecksums] = {}
-        self._documents = self._tokens = 0  # in the current shard
+        # In the current shard.
+        self._documents = self._tokens = self._images = self._image_bytes = 0
         self._save_progress()
         kept_shards = {entry.shard.name for entry in self.finished}
         for path in folder.iterdir():
             stale = _SHARD_FILE.fullmatch(path.name) and path.stem not in kept_shards
-            if stale or path.name in (prepared.MANIFEST, *hub.TOKENIZER_FILES):
+            if stale or path.name in (
+                prepared.MANIFEST,
+                *hub.TOKENIZER_FILES,
+                *hub.PROCESSOR_FILES,
+            ):
                 path.unlink()
 
     def _usable_shards(self) -> list[_FinishedShard]:
@@ -167,48 +180,74 @@ class Writer:
         if not len(encoded.lengths):
             return
         ends = self._tokens + encoded.lengths.cumsum()
-        self._write(prepared.IDS, encoded.ids)
+        self._write(prepared.IDS, encoded.ids.data)
         self._crc32 = zlib.crc32(encoded.ids.data, self._crc32)
         self._stop_tokens |= encoded.stop_tokens
         offsets = ends if self._documents else np.append(0, ends)
-        self._write(prepared.OFFSETS, offsets.astype(prepared.OFFSET_TYPE))
+        self._write(prepared.OFFSETS, offsets.astype(prepared.OFFSET_TYPE).data)
         if encoded.loss_mask is not None:
-            self._write(prepared.LABELS, encoded.loss_mask)
+            self._write(prepared.LABELS, encoded.loss_mask.data)
+        if encoded.images:
+            self._add_images(encoded.images)
         self._documents, self._tokens = self._documents + len(ends), int(ends[-1])
-        if self._tokens >= self._shard_tokens:
+        if self._tokens >= self._shard_tokens or self._image_bytes >= _SHARD_IMAGE_BYTES:
             self._end_shard()
 
-    def _write(self, suffix: str, array: np.ndarray) -> None:
+    def _add_images(self, images: list[tuple[int, CheckedImage]]) -> None:
+        """Append a batch's image files, each once, and a record for each place that has one."""
+        stored: dict[CheckedImage, tuple[int, int]] = {}  # the offset and the size
+        records = []
+        for start, image in images:
+            if image not in stored:
+                data = image.read()
+                self._write(prepared.IMAGES, data)
+                stored[image] = self._image_bytes, len(data)
+                self._image_bytes += len(data)
+            records.append((self._tokens + start, *stored[image], image.crc32, *image.grid))
+        self._write(prepared.IMAGE_INDEX, np.array(records, IMAGE_RECORD).tobytes())
+        self._images += len(records)
+
+    def _write(self, suffix: str, data: bytes | memoryview) -> None:
         if suffix not in self._files:
             self._files[suffix] = (self._folder / f"{len(self.finished):05d}{suffix}").open("wb")
             self._checksums[suffix] = BlockChecksums()
-        self._files[suffix].write(array.data)
-        self._checksums[suffix].add(array.data)
+        self._files[suffix].write(data)
+        if suffix in _CHECKSUMMED:
+            self._checksums[suffix].add(data)
 
     def _end_shard(self) -> None:
         assert self.kind is not None
-        checksums = [self._checksums[suffix].array() for suffix in self._files]
-        self._write(prepared.CHECKSUMS, np.concatenate(checksums))
+        checksums = [
+            self._checksums[suffix].array() for suffix in _CHECKSUMMED if suffix in self._files
+        ]
+        self._write(prepared.CHECKSUMS, np.concatenate(checksums).data)
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
         self.close()
-        shard = Shard(f"{len(self.finished):05d}", self._documents, self._tokens)
+        sizes = self._documents, self._tokens, self._images, self._image_bytes
+        shard = Shard(f"{len(self.finished):05d}", *sizes)
         recipe = self._recipe.digest(self.cursor[0], self.counts)
         totals = dict(self.counts), self._crc32, sorted(self._stop_tokens)
         self.finished.append(_FinishedShard(shard, self.kind, self.cursor, recipe, *totals))
-        self._documents = self._tokens = 0
+        self._documents = self._tokens = self._images = self._image_bytes = 0
         self._save_progress()
 
-    def finish(self, tokenizer: TokenizerRecord, tokenizer_files: Mapping[str, bytes]) -> Manifest:
+    def finish(
+        self,
+        tokenizer: TokenizerRecord,
+        tokenizer_files: Mapping[str, bytes],
+        images: ImageSettings | None,
+    ) -> Manifest:
         """Write the last shard, the tokenizer's files and then the manifest."""
         if self._documents:
             self._end_shard()
         for name, content in tokenizer_files.items():
             replace_file(self._folder / name, content)
         last = self.finished[-1]
+        version = prepared.PAIRS_FORMAT if last.kind == "preference" else prepared.CHECKSUMS_FORMAT
         manifest = Manifest(
-            prepared.FORMAT if last.kind == "preference" else prepared.CHECKSUMS_FORMAT,
+            prepared.FORMAT if images else version,
             last.kind,
             self._dtype,  # type: ignore[arg-type]
             tokenizer,
@@ -217,9 +256,9 @@ class Writer:
             recipe=self._recipe.digest(-1, self.counts),
             crc32=last.crc32,
             stop_tokens=None if last.kind == "text" else last.stop_tokens,
+            images=images,
         )
-        text = json.dumps(asdict(manifest), indent=1) + "\n"
-        replace_file(self._folder / prepared.MANIFEST, text.encode())
+        replace_file(self._folder / prepared.MANIFEST, manifest.to_json().encode())
         for name in (prepared.UNFINISHED, LOCK):
             (self._folder / name).unlink(missing_ok=True)
         return manifest

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from meshmoe.trainer.data.prepare.fields import IMAGE_FIELDS
 from meshmoe.trainer.data.prepare.options import BadRow, Options, too_large
 from meshmoe.trainer.errors import UserError
 
@@ -13,7 +14,7 @@ from meshmoe.trainer.errors import UserError
 Row = tuple[int, Any]
 
 BLOCK_CHARACTERS = 1 << 18
-_PARQUET_BATCH_ROWS = 64
+_PARQUET_BATCH_ROWS, _PARQUET_BATCH_BYTES = 64, 1 << 23
 _INSPECTED_LINES = 20
 
 
@@ -99,12 +100,18 @@ def is_json_lines(head: str) -> bool:
 
 
 def parquet_rows(
-    path: Path, raw: IO[bytes], columns: Sequence[str] | None, *, all_strings: bool = False
+    path: Path,
+    raw: IO[bytes],
+    columns: Sequence[str] | None,
+    *,
+    all_strings: bool = False,
+    image_columns: Sequence[str] = IMAGE_FIELDS,
 ) -> Iterator[Row]:
     """Yield each row as a dict.
 
     If `columns` are given, only those are read, in any letter case. `all_strings` adds every column
-    that holds strings, so that they can be checked for prose.
+    that holds strings, so that they can be checked for prose. Bytes are read as text, unless they
+    are an image's.
     """
     import pyarrow.parquet
 
@@ -117,13 +124,23 @@ def parquet_rows(
             if column.name.strip().casefold() in wanted
             or (all_strings and "string" in str(column.type) and "binary" not in str(column.type))
         ]
-        batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=names, use_threads=False)
+        batches = file.iter_batches(_batch_rows(file.metadata), columns=names, use_threads=False)
+        binary = {name.strip().casefold() for name in (*image_columns, "image", "bytes")}
         needed = wanted if columns else ()
         rows = (row for batch in batches for row in _to_dicts(path, batch, needed))
         for number, row in enumerate(rows, 1):
-            yield number, {name: _as_in_json(value) for name, value in row.items()}
+            yield number, dict.fromkeys(row) | _as_in_json(row, binary)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a complete Parquet file: {error}") from None
+
+
+def _batch_rows(metadata: Any) -> int:
+    """Return how many rows to convert at a time, which is fewer if they hold images."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max(
+        (group.total_byte_size // max(1, group.num_rows) for group in groups), default=0
+    )
+    return min(_PARQUET_BATCH_ROWS, 1 + _PARQUET_BATCH_BYTES // max(1, row_bytes))
 
 
 def _to_dicts(path: Path, batch: Any, needed: Collection[str]) -> Iterator[dict[str, Any]]:
@@ -141,10 +158,17 @@ def _to_dicts(path: Path, batch: Any, needed: Collection[str]) -> Iterator[dict[
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _as_in_json(value: Any) -> Any:
-    """Drop null keys, as Parquet gives each object the keys of all others, and decode bytes."""
+def _as_in_json(value: Any, binary: Collection[str]) -> Any:
+    """Drop null keys, as Parquet gives each object the keys of all others, and decode bytes.
+
+    The values of the `binary` keys stay as they are.
+    """
     if isinstance(value, dict):
-        return {key: _as_in_json(inner) for key, inner in value.items() if inner is not None}
+        return {
+            key: inner if key.strip().casefold() in binary else _as_in_json(inner, binary)
+            for key, inner in value.items()
+            if inner is not None
+        }
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return list(map(_as_in_json, value)) if isinstance(value, list) else value
+    return [_as_in_json(inner, binary) for inner in value] if isinstance(value, list) else value

@@ -8,11 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from meshmoe.trainer.data.prepare.batches import Batch, read_batches
-from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, Encoded, Encoder, encode_in_order
+from meshmoe.trainer.data.prepare.encode import (
+    BAD,
+    EMPTY,
+    IMAGES,
+    Encoded,
+    Encoder,
+    encode_in_order,
+)
 from meshmoe.trainer.data.prepare.inputs import reading
 from meshmoe.trainer.data.prepare.options import Options
 from meshmoe.trainer.data.prepare.output import Cursor, Recipe, Writer, already_prepared
 from meshmoe.trainer.data.prepared import Kind, Manifest, TokenizerRecord
+from meshmoe.trainer.data.processor import PREPROCESSOR, preprocessor_file
 from meshmoe.trainer.display import human
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import lock_folder, writing_to
@@ -30,7 +38,7 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
     """
     options, tokenizer = encoder.options, encoder.tokenizer
     with reading(files[0]):
-        recipe = Recipe(files, options, tokenizer.files)
+        recipe = Recipe(files, encoder)
     with writing_to(out), contextlib.ExitStack() as stack:
         if not already_prepared(out, recipe):
             out.mkdir(parents=True, exist_ok=True)
@@ -49,7 +57,11 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
             raise UserError(f"There is no document in {name_inputs(files)}: {skipped}.")
         end = encoder.end_token if writer.kind == "text" else None
         record = TokenizerRecord(options.tokenizer, tokenizer.fingerprint, tokenizer.size, end)
-        return writer.finish(record, tokenizer.files)
+        if not writer.counts[IMAGES]:
+            return writer.finish(record, tokenizer.files, None)
+        images = encoder.image_settings
+        processor = {PREPROCESSOR: preprocessor_file(images, encoder.processor_files)}
+        return writer.finish(record, {**tokenizer.files, **processor}, images)
 
 
 def batches_from(

@@ -28,8 +28,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from meshmoe.trainer.data.prepare.conversations import REASONING_KEYS, Message
+from meshmoe.trainer.data.prepare.conversations import REASONING_KEYS
 from meshmoe.trainer.data.prepare.fields import is_prose, literal_pattern, map_strings, strings_in
+from meshmoe.trainer.data.prepare.image_rows import Message
 from meshmoe.trainer.data.prepare.options import BadRow
 from meshmoe.trainer.errors import UserError
 
@@ -238,6 +239,11 @@ class Template:
     def _adapt(self, message: Message) -> Message:
         """Return a copy of the message in the form that this template expects."""
         message = dict(message)
+        if isinstance(message["content"], list):
+            message["content"] = [
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+                for part in message["content"]
+            ]
         if not message["content"] and "tool_calls" in message:
             is_null = self._needs_null or (self._takes_null and message["content"] is None)
             message["content"] = None if is_null else ""

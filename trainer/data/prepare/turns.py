@@ -18,8 +18,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshmoe.trainer.data.prepare.conversations import Conversation, Message
+from meshmoe.trainer.data.prepare.conversations import Conversation
 from meshmoe.trainer.data.prepare.fields import literal_pattern
+from meshmoe.trainer.data.prepare.image_rows import Message
 from meshmoe.trainer.data.prepare.options import BadRow
 from meshmoe.trainer.data.prepare.template import (
     PROBE_ANSWER,
@@ -42,6 +43,7 @@ class Document(NamedTuple):
 
     text: str
     spans: list[Span]  # the characters to label. Each span ends in a stop token.
+    messages: int  # how many of the conversation's it holds
 
 
 class _CannotLabel(Exception):
@@ -98,7 +100,7 @@ class TurnLabeller:
                         raise BadRow(f"cannot be learnt: {self._name} {error}. {_REMEDY}") from None
                     deferred.append(turn)
             if spans:
-                yield Document(trace.text, spans)
+                yield Document(trace.text, spans, len(messages))
             turns, messages = deferred, messages[: max(deferred, default=0) + 1]
 
     def _label_span(

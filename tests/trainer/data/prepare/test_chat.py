@@ -220,7 +220,7 @@ def test_show_marks_the_labels_and_the_end_reports_the_packs(capsys):
     [
         (CHATML, chat("Hi"), "line 2 has no turn of the assistant's"),
         (CHATML, [{"role": "cat", "content": "x"}], "line 2 has a message with the role 'cat'"),
-        (CHATML, chat([{"type": "image"}], "x"), "line 2 has a message whose content is not text"),
+        (CHATML, chat([{"type": "audio"}], "x"), "line 2 has a message whose content is not text"),
         (CHATML, [{"role": "assistant", "text": "x"}], "line 2 .* with no content"),
         (
             "{{ raise_exception('Too few.') }}",

@@ -119,7 +119,7 @@ def encoder():
 
 def runs_of(chats, messages):
     conversation = read_conversation({"messages": messages}, Fields(("messages",), True))
-    for ids, labelled, _ in chats.encode(conversation, Counter()):
+    for ids, labelled, *_ in chats.encode(conversation, Counter(), checker=None):
         runs = itertools.groupby(zip(ids, labelled, strict=True), lambda pair: pair[1])
         yield from ([number for number, _ in run] for on, run in runs if on)
 

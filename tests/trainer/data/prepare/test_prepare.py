@@ -144,7 +144,7 @@ def test_a_mistake_is_named_and_nothing_is_lost(flags, message, capsys):
         (lambda: os.truncate("out/00000.tokens", 10), r"00000\.tokens has 10 bytes"),
         (lambda: Path("out/00000.offsets").unlink(), r"00000\.offsets cannot be read"),
         (lambda: Path("out/corpus.json").write_text("{"), "is damaged"),
-        (lambda: Path("out/corpus.json").write_text('{"format": 4}'), "format 4.*Upgrade"),
+        (lambda: Path("out/corpus.json").write_text('{"format": 5}'), "format 5.*Upgrade"),
     ],
 )
 def test_a_damaged_corpus_is_refused(damage, message):

@@ -1,0 +1,119 @@
+"""Reads and checks the images that rows name.
+
+A worker decodes each image in full, so that a broken one is found now and not in mid-run. It passes
+a file on by its path, and the writer copies it, so batches in flight hold no photos in memory.
+"""
+
+import base64
+import io
+import os
+import re
+import urllib.parse
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshmoe.trainer.data.pixels import (
+    BadImage,
+    Grid,
+    ImageSettings,
+    grid_for,
+    open_image,
+    read_image_file,
+)
+from meshmoe.trainer.data.prepare.image_rows import ImageSource
+from meshmoe.trainer.data.prepare.options import BadRow
+from meshmoe.trainer.errors import UserError
+
+_UNCOMPRESSED = re.compile(rb"BM|P[1-6]|II[*+]|MM\0[*+]")  # BMP, PPM and often TIFF
+_URL = re.compile(r"[A-Za-z][\w+.-]+://")
+# How JPEG, PNG, GIF and WebP files start in base64.
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{32,}")
+_MAX_SHOWN_CHARACTERS = 200
+
+
+@dataclass(frozen=True, eq=False)
+class CheckedImage:
+    """An image that decodes, and is ready to be stored."""
+
+    content: Path | bytes
+    crc32: int
+    grid: Grid
+
+    def read(self) -> bytes:
+        """Return the bytes that were checked."""
+        if isinstance(self.content, bytes):
+            return self.content
+        try:
+            data = read_image_file(self.content)
+        except BadImage as error:
+            raise UserError(f"{self.content} {error}. Run this again to resume.") from None
+        if zlib.crc32(data) != self.crc32:
+            raise UserError(f"{self.content} changed while it was read. Run this again to resume.")
+        return data
+
+
+class ImageChecker:
+    """Checks the images of one batch. One that several rows name is decoded and stored once."""
+
+    def __init__(self, folder: Path, read_settings: Callable[[], ImageSettings]) -> None:
+        """Paths are relative to `folder`. The settings are read only once there is an image."""
+        self._folder, self._read_settings = folder, read_settings
+        self._checked: dict[str | bytes, CheckedImage] = {}
+
+    @property
+    def settings(self) -> ImageSettings:
+        return self._read_settings()
+
+    def __call__(self, source: ImageSource, number: int) -> CheckedImage:
+        """Check a conversation's image, which errors call by its path, or else by `number`."""
+        value, name = source.value, f"number {number}"
+        assert value is not None
+        if value not in self._checked:
+            try:
+                content = self._locate(value)
+                if isinstance(content, Path):
+                    name = _shown(str(content))
+                self._checked[value] = self._check(content)
+            except BadImage as error:
+                raise BadRow(f"has an image, {name}, that {error}") from None
+        return self._checked[value]
+
+    def _locate(self, value: str | bytes) -> Path | bytes:
+        if isinstance(value, bytes):
+            return value
+        if value.startswith("data:") or _BARE_BASE64.fullmatch(value):
+            try:
+                return base64.b64decode(value.rpartition(",")[2] + "==")  # padding is optional
+            except ValueError:
+                raise BadImage("is not valid base64") from None
+        if value.startswith("file://"):
+            value = urllib.parse.unquote(value.removeprefix("file://"))
+        elif _URL.match(value.lstrip()):
+            raise BadRow(
+                f"has an image at a URL, {_shown(value)}, and prepare fetches nothing. Download "
+                "it, and give its path"
+            )
+        # A path as it is typed, or as Windows or a spreadsheet writes it.
+        paths = [self._folder / text for text in (value, value.strip().replace("\\", "/"))]
+        return next(filter(_exists, paths), paths[0])
+
+    def _check(self, content: Path | bytes) -> CheckedImage:
+        settings = self.settings  # first, as a tokenizer without images is the likelier mistake
+        data = content if isinstance(content, bytes) else read_image_file(content)
+        image = open_image(data)
+        if _UNCOMPRESSED.match(data):
+            image.info.clear()  # its EXIF orientation and its transparency have been applied
+            image.save(png := io.BytesIO(), "PNG")
+            if png.tell() < len(data):
+                content = data = png.getvalue()
+        return CheckedImage(content, zlib.crc32(data), grid_for(*image.size, settings))
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (`Path.exists` raises for a name that is too long)
+
+
+def _shown(text: str) -> str:
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else f"{text[:_MAX_SHOWN_CHARACTERS]}..."
