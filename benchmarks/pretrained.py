@@ -48,7 +48,7 @@ def _fine_tune_with_defaults(name: str, text: Path) -> None:
         with torch.no_grad():
             losses = [
                 cross_entropy(model(one.tokens).logits.flatten(0, 1), one.labels.flatten()).item()
-                for batch in loader.evaluation_batches(samples, config.eval.batches)
+                for batch, _ in loader.evaluation_batches(samples, config.eval.batches)
                 for one in batch
             ]
         print(f"== held-out loss {label}, in transformers: {sum(losses) / len(losses):.6f}")

@@ -8,6 +8,7 @@ defaults:
   - fsdp_plan: layers
   - ep_plan: alltoall
   - recompute_plan: none
+  - vision_plan: hetero_parallel
   - data: stdlib
   - lora: none
   - objective: lm

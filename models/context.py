@@ -1,7 +1,7 @@
 """What one forward pass needs besides its tokens, and what it reports back."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from meshmoe.models.attention.rope import RopeTables
     from meshmoe.models.layers.head import LossFunction
     from meshmoe.models.mtp import MtpTargets
-    from meshmoe.models.vision.images import ImageFeatures
+    from meshmoe.models.vision.images import Image, ImageFeatures
 
 
 class RouterReport(NamedTuple):
@@ -54,6 +54,7 @@ class PassContext:
         mtp_loss_scale: Tensor | float = 0.0,
         loss: "LossFunction | None" = None,
         mrope_positions: Tensor | None = None,
+        images: "Sequence[Image]" = (),
         image_features: "ImageFeatures | None" = None,
     ) -> None:
         self.positions = positions  # [B or 1, S]: where the local tokens lie in the full sequence
@@ -73,6 +74,7 @@ class PassContext:
         self.mtp_loss: Tensor | None = None  # the last stage reports its sum here
         self.loss = loss  # what the head computes from its labels. None: the cross-entropy.
         self.mrope_positions = mrope_positions  # [B, S, 3], of the local tokens. None: no images.
+        self.images = images  # for an unsharded model, which encodes them itself
         self.image_features = image_features
         self.metrics: dict[str, Tensor] = {}  # the sums that such a function reports
         # The decoder sets these, once: the tables of the first and last of `ModelConfig.rotaries`.

@@ -3,6 +3,7 @@
 Modules are registered in the order in which they run, because FSDP's prefetching relies on it.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -23,8 +24,8 @@ from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.models.moe.aux_loss import attach_loss
 from meshmoe.models.moe.router import Router
 from meshmoe.models.mtp import MtpEnds
-from meshmoe.models.vision.encoder import VisionEncoder
-from meshmoe.models.vision.images import Image, mrope_positions
+from meshmoe.models.vision.encoder import VISION, VisionEncoder
+from meshmoe.models.vision.images import Image, ImageFeatures, mrope_positions
 
 if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime
@@ -101,6 +102,8 @@ class Decoder(Module):
         """
         if self.span.first:
             x = self._embed(x, context)
+            if context.images:
+                context.image_features = self._encode(context)
             if context.image_features is not None:
                 x = context.image_features.embed(x)
             if self.always_backward and not x.requires_grad and torch.is_grad_enabled():
@@ -115,6 +118,11 @@ class Decoder(Module):
         if context.mtp_targets is None:
             return out
         return attach_loss(out, self._mtp_loss(x, context) * context.mtp_loss_scale)
+
+    def _encode(self, context: PassContext) -> ImageFeatures:
+        if self.vision is None:
+            raise ValueError("this model has no vision encoder")
+        return self.vision.features(context.images, context.token_mask.shape[1], context.dtype)
 
     def _run_span(self, x: Tensor, context: PassContext) -> Tensor:
         """Run this stage's layers, and add the DeepStack features after the model's first ones."""
@@ -225,17 +233,21 @@ class Decoder(Module):
         return out
 
     def _add_images(self, context: PassContext, images: Sequence[Image]) -> None:
-        """Give a prompt's context its images' features and positions."""
-        if self.vision is None:
-            raise ValueError("this model has no vision encoder")
-        rows, length = context.token_mask.shape
-        context.image_features = self.vision.features(images, length, context.dtype)
+        """Give a prompt's context its images, and their positions."""
+        context.images, (rows, length) = images, context.token_mask.shape
         indices = torch.arange(length + 1).repeat(rows, 1)  # one more, for the next token
         positions = mrope_positions(indices, images, self.config.vision.merge_size)
         positions = positions.to(context.token_mask.device)
         context.mrope_positions = positions[:, :-1]
         if context.kv_cache is not None:
             context.kv_cache.mrope_shift = positions[:, -1:] - length
+
+    def without_vision(self) -> "Decoder":
+        """Return a view of this model that shares all of its modules but the vision encoder."""
+        view = copy.copy(self)
+        view._modules = {name: one for name, one in self._modules.items() if name != VISION}
+        view.vision = None
+        return view
 
     def layer_names(self) -> list[str]:
         """Return the module names of this stage's layers, in order."""

@@ -71,3 +71,12 @@ def flops_per_token(config: ModelConfig, seq_length: int, *, wgrads: bool = True
         + len(config.moe_layers) * moe_layer_flops(config)
         + sum(_mixer_flops(config, seq_length, layer) for layer in config.all_layers)
     )
+
+
+def image_flops(config: ModelConfig, patches: int) -> int:
+    """Count the FLOPs of the vision encoder's forward pass over an image of this many patches."""
+    vision, hidden = config.vision, config.vision.hidden_size
+    layer = hidden * (4 * hidden + 2 * vision.ffn_hidden_size + 2 * patches)
+    embedding = hidden * (vision.patch_values + vision.num_position_embeddings)
+    mergers = vision.levels * hidden * (vision.merged_size + config.hidden_size)
+    return 2 * patches * (vision.num_layers * layer + embedding + mergers)

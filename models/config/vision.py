@@ -87,6 +87,13 @@ class VisionConfig:
         """The features that the encoder gives a token: its embedding, and DeepStack's."""
         return 1 + len(self.deepstack_layers)
 
+    @property
+    def saved_values(self) -> int:
+        """About how many activations the encoder saves of a patch, for its backward pass."""
+        layers = self.num_layers * (8 * self.hidden_size + 2 * self.ffn_hidden_size)
+        inputs = self.patch_values + self.num_position_embeddings
+        return layers + inputs + 4 * self.levels * self.hidden_size
+
     def __post_init__(self) -> None:
         if not self:
             refuse_unused(self, "model.vision", vars(self), "with model.vision.num_layers=0")

@@ -65,6 +65,7 @@ class VisionAttention(Module):
         self.qkv_proj = Linear(heads=3 * hidden, hidden=hidden, bias=True)
         self.o_proj = Linear(hidden=hidden, heads=hidden, bias=True)
         self.ulysses: UlyssesGroup | None = None
+        self.core = attend_within_images
         self.kernels = KernelsConfig()
 
     def bind_runtime(self, runtime: "Runtime") -> None:
@@ -78,7 +79,7 @@ class VisionAttention(Module):
         q, k, v = qkv.unflatten(-1, (-1, 3, self.head_size)).unbind(-2)
         # v is a view of the fused QKV output. Copy it, so that the pre-RoPE q and k can be freed.
         q, k, v = (x.squeeze(0) for x in (apply_rope(q, *rope), apply_rope(k, *rope), v.clone()))
-        out = attend_within_images(q, k, v, batch, self.kernels.attention).flatten(1)[None]
+        out = self.core(q, k, v, batch, self.kernels.attention).flatten(1)[None]
         if self.ulysses is not None:
             out = self.ulysses.heads_to_positions(out)
         return self.o_proj(out)

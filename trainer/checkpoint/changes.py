@@ -28,6 +28,10 @@ _SHAPE_KEYS = (
     *(f"model.{key}" for key in ("qk_norm", "attention_bias", "latent.", "_target_")),
     *(f"model.{key}" for key in ("token_mixers", "single_sublayer", "delta_net.", "mamba.")),
     *(f"model.{key}" for key in ("full_attention.", "mtp.num_layers", "moe.latent_size")),
+    *(
+        f"model.vision.{key}"
+        for key in ("num_", "hidden", "ffn_", "patch_", "temporal", "merge", "deep")
+    ),
 )
 # Keys that decide which tokens a rank routes together.
 _BATCH_SPLIT_KEYS = (

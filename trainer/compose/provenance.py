@@ -26,6 +26,7 @@ _DEFAULT_PRESETS = {
     "parallel": "fsdp",
     "ep_plan": "alltoall",
     "recompute_plan": "none",
+    "vision_plan": "hetero_parallel",
 }
 
 

@@ -1,11 +1,13 @@
 """`Job`: a config that has been checked against the machine and the data. Every rank gets one."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.config.teacher import teacher_config, teacher_layout
@@ -25,7 +27,7 @@ class Job:
     """A config, and the resolved values of what it may leave as `auto` or null."""
 
     config: RunConfig
-    layout: Layout
+    layout: Layout  # the decoder's
     device_type: DeviceType
     precision: Precision
     steps: int
@@ -35,6 +37,21 @@ class Job:
     kernel_lines: tuple[str, ...] = ()  # which kernel each `auto` resolved to
     teacher: TeacherModel | None = None
     trains: bool = True  # if not, the model is only run: by `meshmoe eval`, or as a teacher
+    trains_on_images: bool = False
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks, with any that only the vision encoder has."""
+        return self.layout.world_size + self.config.vision_plan.own_ranks
+
+    @functools.cached_property
+    def vision_layout(self) -> Layout:
+        """The vision encoder's layout, on the ranks from `first_vision_rank` on."""
+        return self.config.vision_plan.encoder_layout(self.layout)
+
+    @property
+    def first_vision_rank(self) -> int:
+        return self.world_size - self.vision_layout.world_size
 
     @property
     def micro_batches(self) -> int:
@@ -119,6 +136,14 @@ class Job:
         layout = teacher_layout(self.layout, self.teacher.model)
         return replace(self, config=config, layout=layout, teacher=None, trains=False)
 
+    def vision_job(self) -> "Job":
+        """Return the job under which the vision encoder is sharded. It stays gathered in a step."""
+        plan = self.config.fsdp_plan
+        kept = {key: getattr(plan, key) for key in ("param_dtype", "reduce_dtype", "cpu_offload")}
+        parallel = replace(self.config.parallel, keep_weights_gathered=True)
+        config = replace(self.config, parallel=parallel, fsdp_plan=FsdpPlanConfig(**kept))
+        return replace(self, config=config, layout=self.vision_layout)
+
     def in_folder(self, run_dir: str) -> "Job":
         """Return this job with its `run_dir` set."""
         return replace(self, config=replace(self.config, run_dir=run_dir))
@@ -135,7 +160,7 @@ class Job:
         )
         parallel = replace(
             config.parallel,
-            world_size=layout.world_size,
+            world_size=self.world_size,
             data_parallel_size=layout.size("data"),
             fully_shard_parallel_size=layout.fsdp,
             expert_fully_shard_parallel_size=layout.expert_fsdp,

@@ -11,6 +11,7 @@ from meshmoe.models.config.fields import (
     Precision,
     fixed,
     free,
+    refuse_unused,
     reported,
 )
 from meshmoe.trainer.config.data import DataConfig
@@ -30,6 +31,7 @@ from meshmoe.trainer.config.plans import (
     TpPlanConfig,
 )
 from meshmoe.trainer.config.train import EvalConfig, OptimizerConfig, ScheduleConfig, TrainConfig
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class RunConfig:
     kernels: KernelsConfig = free(KernelsConfig())
     tp_plan: TpPlanConfig = free(TpPlanConfig())
     recompute_plan: RecomputePlanConfig = free(RecomputePlanConfig())
+    vision_plan: VisionPlanConfig = free(VisionPlanConfig())
     data: DataConfig = field(default_factory=DataConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
@@ -72,6 +75,10 @@ class RunConfig:
             )
         self._check_experts()
         self._check_fine_tuning()
+        self.vision_plan.require_model(self.model.vision)
+        if not self.model.vision:
+            reason = "as the model has no vision encoder"
+            refuse_unused(self.optimizer, "optimizer", ["vision_lr"], reason)
         if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
             self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
         self._check_compile()

@@ -15,6 +15,7 @@ from meshmoe.trainer.config.parallel import ParallelConfig
 from meshmoe.trainer.config.plans import EpPlanConfig, FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import TrainConfig
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.errors import UserError
 
 
@@ -81,4 +82,5 @@ def teacher_config(config: RunConfig, teacher: ModelConfig) -> RunConfig:
             apply_efsdp_modules=EpPlanConfig().apply_efsdp_modules,
         ),
         kernels=config.kernels,
+        vision_plan=config.vision_plan if teacher.vision else VisionPlanConfig(),
     )

@@ -91,6 +91,8 @@ class OptimizerConfig:
     lr: NonNegative = 0.003
     """Peak learning rate. `model.base_lr` and [trained weights](pretrained.md#defaults) change this
     default."""
+    vision_lr: Positive | None = None
+    """The vision encoder's peak learning rate, on the same schedule. null: `lr`."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
@@ -105,6 +107,11 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         unused = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]
         refuse_unused(self, "optimizer", unused, f"with optimizer={self.kind}. Leave it out")
+        if self.vision_lr and not self.lr:
+            raise ValueError(
+                "optimizer.vision_lr follows the schedule of optimizer.lr, which is 0. To train "
+                "only the encoder, use 'train.freeze=[*,!vision]'."
+            )
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,11 @@ def build_stepper(job: Job, model: ShardedModel, teacher: ShardedModel | None = 
     if config.objective.kind == "dpo":
         frozen = InitialModel(model)
     decays = weight_decays(model.meta_model, config.optimizer)
+    vision_meshes = model.vision.meshes if model.vision else None
     return Stepper(
         model,
         objective,
-        Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype),
+        Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype, vision_meshes),
         LossScale(meshes.device, dynamic=job.scales_loss),
         config.train.max_grad_norm,
         config.seed,
@@ -117,6 +118,7 @@ def build(
         ranks=meshes["data"].size,
         device=device,
         separates_documents=job.separates_documents,
+        merge_size=config.model.vision.merge_size,
     )
     stepper = build_stepper(job, model, teacher)
     return Run(job, corpus, loader, stepper, Position(skips=config.data.skip_steps))

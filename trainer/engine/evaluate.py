@@ -10,7 +10,7 @@ from meshmoe.trainer.data.loader import Batch, Loader
 from meshmoe.trainer.data.sources import SINGLE_SOURCE
 from meshmoe.trainer.engine.frozen import FrozenWork
 from meshmoe.trainer.engine.micro_batch import local_micro_batch
-from meshmoe.trainer.engine.step import Stepper
+from meshmoe.trainer.engine.step import StepImages, Stepper
 from meshmoe.trainer.metrics.load import Load
 
 
@@ -31,8 +31,9 @@ def evaluate(
     layers = config.without_mtp().moe_layers  # the MTP layers run only in training
     tokens_per_expert = sums.new_zeros(len(layers), config.moe.num_experts)
     for row, (name, samples) in zip(sums, sets.items(), strict=True):
-        for micro_batches in loader.evaluation_batches(samples, batches):
-            for layer, counts in _add_batch(stepper, micro_batches, row):
+        for micro_batches, images in loader.evaluation_batches(samples, batches):
+            loaded = stepper.load_images(images, loader.to_device)
+            for layer, counts in _add_batch(stepper, micro_batches, loaded, row):
                 if weights.get(name):
                     tokens_per_expert[layers.index(layer)] += counts
     # All ranks that share a sequence have counted all of its terms.
@@ -49,18 +50,23 @@ def evaluate(
     return metrics | load.imbalance("eval_expert_imbalance")
 
 
-def _add_batch(stepper: Stepper, batches: list[Batch], sums: Tensor) -> list[tuple[int, Tensor]]:
+def _add_batch(
+    stepper: Stepper, batches: list[Batch], images: StepImages, sums: Tensor
+) -> list[tuple[int, Tensor]]:
     """Add a global batch to a set's `sums`. Return each pass's tokens per expert, by layer."""
     model, objective, counts = stepper.model, stepper.objective, []
-    frozen = stepper.frozen and stepper.frozen.outputs(FrozenWork(batches, objective.frozen_head))
+    work = FrozenWork(batches, images.frozen, objective.frozen_head)
+    frozen = stepper.frozen and stepper.frozen.outputs(work)
+    features = model.image_features(images.model)
     with model.inference():
         for index, batch in enumerate(batches):
             note_progress()
-            micro_batch = local_micro_batch(model, batch)
+            micro_batch = local_micro_batch(model, batch, image_features=features.of(index))
             objective.set_loss(context := micro_batch.context, frozen(index) if frozen else None)
             if (loss := model.forward(micro_batch)) is not None:
                 metrics = (context.metrics[name] for name in objective.metrics)
                 sums[:-1] += torch.stack([loss.double(), *metrics])
             counts += [(layer, report.counts) for layer, report in context.reports.items()]
-    sums[-1] += objective.count(batches)[0]
+    if model.meshes.is_member:
+        sums[-1] += objective.count(batches)[0]
     return counts

@@ -14,12 +14,15 @@ from meshmoe.models.layers.head import LossFunction
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.micro_batch import Choices, local_micro_batch
 from meshmoe.trainer.parallel.model import ShardedModel
+from meshmoe.trainer.parallel.vision.encoder import LoadedImages
+from meshmoe.trainer.parallel.vision.exchange import Features
 
 
 class FrozenWork(NamedTuple):
     """The micro-batches for a frozen model, and what its head computes."""
 
     batches: Sequence[Batch]
+    images: LoadedImages | None
     head: LossFunction
     forced: Sequence[Choices] | None = None
     record: Callable[[PassContext], None] = lambda _: None  # called after each pass
@@ -37,16 +40,29 @@ class FrozenModel:
 
     def outputs(self, work: FrozenWork) -> Outputs:
         """Run the micro-batches: each when it is asked for, or all now if a pipeline follows."""
-        if self.model.pipeline is None:
-            return lambda index: self._run(work, [index])[0]
-        return self._run(work, range(len(work.batches))).__getitem__
+        if self.model.pipeline is not None:
+            return self._run_all(work)
+        features = self.model.image_features(work.images)
+        return lambda index: self._run(work, features, [index])[0]
 
-    def _run(self, work: FrozenWork, indices: Sequence[int]) -> list[Tensor | None]:
+    def _run_all(self, work: FrozenWork) -> Outputs:
+        features = self.model.image_features(work.images)
+        return self._run(work, features, range(len(work.batches))).__getitem__
+
+    def _run(
+        self, work: FrozenWork, features: Features, indices: Sequence[int]
+    ) -> list[Tensor | None]:
         outputs = []
         with record_function("frozen model"), self.model.inference():
             for index in indices:
                 forced = work.forced[index] if work.forced else None
-                batch = local_micro_batch(self.model, work.batches[index], forced, loss=work.head)
+                batch = local_micro_batch(
+                    self.model,
+                    work.batches[index],
+                    forced,
+                    loss=work.head,
+                    image_features=features.of(index),
+                )
                 outputs.append(self.model.forward(batch))
                 work.record(batch.context)
                 note_progress()
@@ -73,7 +89,7 @@ class InitialModel(FrozenModel):
 
     def outputs(self, work: FrozenWork) -> Outputs:
         with self._swapped_in():
-            return self._run(work, range(len(work.batches))).__getitem__
+            return self._run_all(work)
 
     @contextlib.contextmanager
     def _swapped_in(self) -> Iterator[None]:

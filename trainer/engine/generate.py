@@ -1,7 +1,7 @@
 """Samples text from a model: a sharded one at the end of a run, or one in this process."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from meshmoe.launch.watchdog import note_progress
 from meshmoe.models.attention.mixer import KVCache
 from meshmoe.models.attention.rope import uses_long_factors
 from meshmoe.models.decoder import Decoder
+from meshmoe.models.vision.images import Image
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.micro_batch import local_micro_batch
 from meshmoe.trainer.errors import UserError
@@ -29,7 +30,7 @@ def _logits_at(model: ShardedModel, row: Tensor, position: int) -> Tensor:
     batch = Batch(row, row, torch.ones_like(row, dtype=torch.bool), row.new_zeros(1))
     micro_batch = local_micro_batch(model, batch)
     local_logits = model.forward(micro_batch._replace(labels=None))
-    if local_logits is not None and layout.size("data") == layout.world_size:
+    if local_logits is not None and layout.size("data") == dist.get_world_size():
         return local_logits[0, position]
     logits = torch.zeros(model.meta_model.config.vocab_size or 0, device=meshes.device)
     head = next(filter(None, (module.standard_head() for module in model.modules())), None)
@@ -83,13 +84,17 @@ def generate(
     temperature: float,
     seed: int,
     ends: Collection[int | None],
+    images: Sequence[Image] = (),
 ) -> Iterator[int]:
-    """Yield up to `count` tokens from an unsharded model, which sees the last `window` tokens."""
+    """Yield up to `count` tokens from an unsharded model, which sees the last `window` tokens.
+
+    If the prompt has `images`, the window does not slide past them: it stops when that is full.
+    """
     device, tokens, config = next(model.parameters()).device, list(prompt), model.config
     generator = torch.Generator().manual_seed(seed % 2**63)
     # A user's layer may mix tokens without knowing of the cache.
     cache = None if config.has_custom_code else KVCache()
-    for _ in range(count):
+    for _ in range(min(count, window + 1 - len(prompt)) if images else count):
         if len(tokens) > window:  # the context now slides, which changes every cached key
             cache = None
         elif cache and uses_long_factors(config, len(tokens)) > uses_long_factors(
@@ -97,7 +102,10 @@ def generate(
         ):
             cache = KVCache()  # so does LongRoPE's change of frequencies
         unseen = tokens[-window:] if cache is None else tokens[cache.length :]
-        logits = model.next_token_logits(torch.tensor([unseen], device=device), cache)
+        unseen_images = () if cache and cache.length else images
+        logits = model.next_token_logits(
+            torch.tensor([unseen], device=device), cache, unseen_images
+        )
         if (token := _draw(logits[0, :vocabulary].cpu(), temperature, generator)) in ends:
             return
         tokens.append(token)

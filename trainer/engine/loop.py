@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
 from torch.profiler import record_function
 
 from meshmoe.launch.watchdog import note_progress, note_step
@@ -13,8 +15,8 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.arrays import DamagedData
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.loader import Batch, Loader, prefetch
-from meshmoe.trainer.data.mixture import Position
-from meshmoe.trainer.engine.step import Outcome, PendingOutcome, Stepper
+from meshmoe.trainer.data.mixture import Mixture, Position
+from meshmoe.trainer.engine.step import Outcome, PendingOutcome, StepImages, Stepper
 from meshmoe.trainer.engine.vote import StopVote
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.profile import STEP
@@ -39,17 +41,32 @@ class Run:
 
     def batches(self, step: int) -> list[Batch]:
         """Read this rank's micro-batches of a step."""
+        return self.loader.training(*self._place(step))
+
+    def images(self, step: int) -> StepImages:
+        """Read and decode the images of a step that this rank encodes."""
+        if not self.job.config.model.vision:
+            return StepImages()
+        mixture, first, seed = self._place(step)
+        images = mixture.draw_images(first + np.arange(self.loader.global_batch_size), seed)
+        return self.stepper.load_images(images, self.loader.to_device)
+
+    def inputs(self, step: int) -> tuple[list[Batch], StepImages]:
+        return self.batches(step), self.images(step)
+
+    def _place(self, step: int) -> tuple[Mixture, int, int | None]:
+        """Return the training samples, the position of a step's first, and the shuffle's seed."""
         config = self.job.config
         first = self.start.first_sample(step, config.train.global_batch_size)
         seed = config.seed if config.data.shuffle else None
-        return self.loader.training(
-            self.corpus.train.with_offsets(self.start.source_offsets), first, seed
-        )
+        return self.corpus.train.with_offsets(self.start.source_offsets), first, seed
 
     def check_evaluation(self, step: int) -> None:
         """Verify this step's evaluation data early, while the ranks can still agree to save."""
         for samples in self.corpus.evaluation.values() if self.job.evaluates_at(step) else []:
-            for _ in self.loader.evaluation_rows(samples, self.job.config.eval.batches):
+            on_host = replace(self.loader, device=torch.device("cpu"))
+            for _, images in on_host.evaluation_batches(samples, self.job.config.eval.batches):
+                self.stepper.load_images(images, on_host.to_device)
                 note_progress()
 
     def lr(self, step: int) -> float:
@@ -103,17 +120,28 @@ def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
     return vote.cast()
 
 
+def _encode_ahead(stepper: Stepper, read: Future) -> None:
+    """Encode the next step's images while the decoder's ranks work on this one."""
+    assert stepper.model.vision is not None
+    if stepper.model.vision.all_agree(read.exception() is None):
+        stepper.model.vision.encode(read.result()[1].model)
+
+
 def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     """Run the steps, and read their outcomes from the device only at each pause."""
     stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
     pending: dict[int, PendingOutcome] = {}
     started = time.perf_counter()
-    ahead = prefetch(run.batches, steps, run.loader.device, run.check_evaluation)
+    works_ahead = stepper.model.vision is not None and stepper.model.vision.works_ahead
+    depth = 2 if works_ahead else 1
+    ahead = prefetch(run.inputs, steps, run.loader.device, run.check_evaluation, depth)
     with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):
-                batches, prefetching = next(ahead)
-                tally = stepper.backward(batches)
+                (batches, images), prefetching = next(ahead)
+                tally = stepper.backward(batches, images=images)
+                if works_ahead and step + 1 in steps:
+                    _encode_ahead(stepper, prefetching[1])
                 wait_for_vote = _cast(vote, prefetching) if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))
                 stop = wait_for_vote() if wait_for_vote else 0

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import parameter_specs
@@ -21,10 +22,13 @@ from meshmoe.trainer.parallel.fsdp.resident import working_dtype
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, is_resident
 from meshmoe.trainer.parallel.placement import place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
+from meshmoe.trainer.parallel.vision.apply import meta_encoder
 
 _GATHERED = "gathered weights and their gradients"
 # As fractions of a rank's memory: what gathered weights may add, and what all state may then take.
 _MAX_GATHERED_FRACTION, _MAX_STATE_FRACTION = 0.15, 0.5
+# The fraction that a vision encoder's saved activations may take, by `vision_plan`.
+_SAVED_PATCHES_FRACTION = {"hetero_parallel": 0.1, "dist_train": 0.5}
 
 
 def model_state_bytes(job: Job) -> dict[str, int]:
@@ -35,13 +39,33 @@ def model_state_bytes(job: Job) -> dict[str, int]:
     for stage, span in enumerate(job.stages.spans):
         model = blueprint.stage(span)
         by_pipeline_rank[job.stages.rank_of(stage)] += _stage_state_bytes(model, job, selection)
-    state = dict(max(by_pipeline_rank, key=lambda state: state.total()))
+    fullest = max(by_pipeline_rank, key=Counter.total)
+    if job.config.model.vision:
+        encoder = encoder_state_bytes(job, blueprint)
+        is_apart = job.config.vision_plan.own_ranks
+        fullest = max(fullest, encoder, key=Counter.total) if is_apart else fullest + encoder
+    state = dict(fullest)
     if job.teacher is not None:
         state["the teacher"] = sum(model_state_bytes(job.teacher_job()).values())
     return state
 
 
-def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counter[str]:
+def encoder_state_bytes(job: Job, blueprint: Blueprint) -> Counter[str]:
+    """Return the bytes of the vision encoder's state on one of its ranks, by kind."""
+    root, selection = meta_encoder(blueprint, job)
+    state = _stage_state_bytes(root, job.vision_job(), selection)
+    state["the gathered vision encoder"] = state.pop(_GATHERED, 0)
+    return +state
+
+
+def saved_patches_within(job: Job, memory: int) -> int:
+    """Return how many patches' activations a data rank may save, given a rank's memory."""
+    budget = _SAVED_PATCHES_FRACTION[job.config.vision_plan.kind] * memory
+    patch_bytes = job.config.model.vision.saved_values * DTYPES[job.precision].itemsize
+    return int(budget / patch_bytes) * job.vision_layout.ulysses
+
+
+def _stage_state_bytes(model: nn.Module, job: Job, selection: Selection) -> Counter[str]:
     config, specs = job.config, parameter_specs(model)
     offloads = config.fsdp_plan.cpu_offload and job.device_type != "cpu"
     state: Counter[str] = Counter()
@@ -55,7 +79,9 @@ def _stage_state_bytes(model: Decoder, job: Job, selection: Selection) -> Counte
             if trained:
                 state["gradients"] += fp32_bytes
             # The last stage's copy of a tied embedding is updated by the first stage.
-            is_tied_copy = name == "embed.weight" and not model.span.first
+            is_tied_copy = (
+                name == "embed.weight" and isinstance(model, Decoder) and not model.span.first
+            )
             if trained and not is_tied_copy:
                 tensors = len(state_names(specs[name], config.optimizer))
                 state["optimizer state"] += fp32_bytes * tensors

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meshmoe.models.context import PassContext
 from meshmoe.models.mtp import MtpTargets
+from meshmoe.models.vision.images import Image
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.parallel.context.attention import local_positions
 from meshmoe.trainer.parallel.model import ShardedModel
@@ -19,8 +20,17 @@ Choices = Mapping[int, Tensor]  # a micro-batch's expert ids [B, S, K] by layer,
 def make_context(batch: Batch, **settings: Any) -> PassContext:
     """Build the context for running full sequences through an unsharded model."""
     positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)[None]
+    images = [
+        Image(one.row, one.start, one.grid, torch.from_numpy(one.patches())) for one in batch.images
+    ]
     return PassContext(
-        positions, batch.token_mask, batch.samples, documents=batch.documents, **settings
+        positions,
+        batch.token_mask,
+        batch.samples,
+        documents=batch.documents,
+        mrope_positions=batch.mrope_positions,
+        images=images,
+        **settings,
     )
 
 
@@ -42,6 +52,7 @@ def local_micro_batch(
         batch.samples,
         seq_length=seq_length,
         documents=batch.documents,
+        mrope_positions=None if batch.mrope_positions is None else local(batch.mrope_positions),
         dtype=model.dtype,
         forced_choices={layer: local(choices) for layer, choices in (forced or {}).items()},
         **settings,

@@ -35,7 +35,7 @@ def run_on_ranks(target: Callable[[Rank], T], job: Job, *, isolated: bool = Fals
 
     With `isolated`, even a single rank runs in a new process.
     """
-    world_size = job.layout.world_size
+    world_size = job.world_size
     if starts_processes(world_size, isolated):
         target = with_main_classes(target, job)
     return run_on_n_ranks(target, world_size, job.device_type, isolated=isolated)

@@ -3,7 +3,8 @@
 Nothing in it waits for the device. Even the decision to skip a step stays there, as a tensor.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,15 +14,29 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from meshmoe.models.moe.router import Router
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.frozen import FrozenModel, FrozenWork
 from meshmoe.trainer.engine.micro_batch import Choices, local_micro_batch
 from meshmoe.trainer.engine.objective import Objective
+from meshmoe.trainer.metrics.parts import PartTotals, PendingParts
 from meshmoe.trainer.metrics.tally import StepSums, StepTotals, Tally
 from meshmoe.trainer.optim.gradients import LossScale, clip_divisor, local_squared_norm
 from meshmoe.trainer.optim.optimizer import Optimizer
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, StepWork
+from meshmoe.trainer.parallel.stopwatch import Stopwatch
+from meshmoe.trainer.parallel.vision.encoder import LoadedImages
+
+
+class StepImages(NamedTuple):
+    """This rank's part in a global batch's images, for each model that has a vision encoder."""
+
+    model: LoadedImages | None = None
+    frozen: LoadedImages | None = None
+
+
+NO_IMAGES = StepImages()
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,7 @@ class Outcome:
     skipped: bool
     overflowed: bool  # skipped only because the loss scale was too high
     loss_scale: float  # for the next step
+    parts: PartTotals | None = None  # of a vision-language model
 
 
 class PendingOutcome(NamedTuple):
@@ -40,11 +56,13 @@ class PendingOutcome(NamedTuple):
 
     sums: StepSums
     scalars: Tensor  # the four fields after `totals`
+    parts: PendingParts | None
 
     def wait(self) -> Outcome:
-        """Wait for the device, and read the outcome."""
+        """Wait for the device, and read the outcome. With `parts`, this is a collective."""
         norm, skipped, overflowed, scale = self.scalars.tolist()
-        return Outcome(self.sums.read(), norm, bool(skipped), bool(overflowed), scale)
+        parts = None if self.parts is None else self.parts.read()
+        return Outcome(self.sums.read(), norm, bool(skipped), bool(overflowed), scale, parts)
 
 
 @dataclass
@@ -59,11 +77,25 @@ class Stepper:
     seed: int
     frozen: FrozenModel | None = None  # the objective's reference or teacher
 
+    def load_images(
+        self, images: Sequence[ImageRef], move: Callable[[Tensor], Tensor]
+    ) -> StepImages:
+        """Decode this rank's part of a global batch's images. It does not communicate."""
+
+        def load(model: ShardedModel) -> LoadedImages | None:
+            return None if model.vision is None else model.vision.load(images, move)
+
+        own = load(self.model)
+        if self.frozen is None or self.frozen.model is self.model:
+            return StepImages(own, own)
+        return StepImages(own, load(self.frozen.model))
+
     def backward(
         self,
         batches: Sequence[Batch],
         forced: Sequence[Choices] | None = None,
         frozen_forced: Sequence[Choices] | None = None,
+        images: StepImages = NO_IMAGES,
     ) -> Tally:
         """Leave the global batch's gradient, times the loss scale, in the parameters.
 
@@ -78,8 +110,8 @@ class Stepper:
         tally = Tally(model.meta_model.config, counts, model.router_metrics, objective.metrics)
         frozen = None
         if self.frozen is not None:
-            head = objective.frozen_head
-            frozen = self.frozen.outputs(FrozenWork(batches, head, frozen_forced, tally.add_replay))
+            inputs = batches, images.frozen, objective.frozen_head, frozen_forced
+            frozen = self.frozen.outputs(FrozenWork(*inputs, tally.add_replay))
             model.begin_step()  # only now, as DPO's reference swaps its weights in and out
 
         def make_micro_batch(index: int) -> MicroBatch:
@@ -88,13 +120,21 @@ class Stepper:
                 batches[index],
                 forced[index] if forced else None,
                 seed=self.seed,
+                image_features=features.of(index),
                 **objective.training_context(batches[index], weights),
             )
             objective.set_loss(batch.context, frozen(index) if frozen else None)
             return batch
 
-        work = StepWork(len(batches), make_micro_batch, weights.loss, tally.add)
-        model.forward_and_backward(work)
+        timed: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if images.model is not None:
+            stopwatch = Stopwatch(model.meshes.device)
+            timed, tally.parts = stopwatch.running(), PendingParts(model, images.model, stopwatch)
+        with model.training_on(images.model) as features, timed:
+            callbacks = tally.add, features.after_backward
+            model.forward_and_backward(
+                StepWork(len(batches), make_micro_batch, weights.loss, *callbacks)
+            )
         return tally
 
     def update(self, tally: Tally, lr: float) -> PendingOutcome:
@@ -113,7 +153,8 @@ class Stepper:
                 if list(router.buffers()) and not router.frozen:
                     _update_router_if(finite, router, *sums.of_layer(layer))
             overflowed = scale.update(finite, finite_losses & ~finite)
-            return PendingOutcome(sums, torch.stack([norm, ~finite, overflowed, scale.value]))
+            scalars = torch.stack([norm, ~finite, overflowed, scale.value])
+            return PendingOutcome(sums, scalars, tally.parts)
 
 
 @torch.no_grad()

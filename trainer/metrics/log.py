@@ -16,6 +16,7 @@ from meshmoe.trainer.metrics.load import CollapseWatch
 from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, LoggerProcess, RunInfo
 from meshmoe.trainer.metrics.loggers.rollback import RollbackWatch
 from meshmoe.trainer.metrics.mfu import peak_flops, run_flops_per_token
+from meshmoe.trainer.metrics.parts import PartSums, PartTotals
 from meshmoe.trainer.metrics.tally import StepTotals
 
 
@@ -44,6 +45,7 @@ class RunLog:
         self._peak_flops = peak_flops(job)
         self.tokens = tokens
         self._window_tokens, self._window_seconds = 0, 0.0  # since the last logged step
+        self._window_vision_flops, self.parts = 0, PartSums()
         self._rollback = RollbackWatch(folder, step) if job.config.logger.kind == "wandb" else None
         self._logger: LoggerProcess | None = None
         if job.config.logger.kind != "console":
@@ -55,19 +57,30 @@ class RunLog:
         self._write({"step": 0, "tokens": 0, **evaluation})
 
     def step(
-        self, step: int, totals: StepTotals, seconds: float, more: Mapping[str, Any], *, keep: bool
+        self,
+        step: int,
+        totals: StepTotals,
+        seconds: float,
+        more: Mapping[str, Any],
+        *,
+        keep: bool,
+        parts: PartTotals | None = None,
     ) -> None:
         """Count a step, and log it if it is due or `keep` is set. `more` has further metrics."""
         self.tokens += totals.tokens
         self._window_tokens += totals.tokens
         self._window_seconds += seconds
+        if parts is not None:
+            self.parts.add(parts)
+            self._window_vision_flops += parts.model_flops
         speed = self._window_tokens / self._window_seconds
         self.screen.advance(step, totals.loss, speed)
         if warning := self._collapse.check(totals.load):
             self.screen.say(f"warning: at step {step}, {warning}")
         if not (self._job.logs_at(step) or keep):
             return
-        self._window_tokens, self._window_seconds = 0, 0.0
+        flops = speed * self._flops_per_token + self._window_vision_flops / self._window_seconds
+        self._window_tokens, self._window_seconds, self._window_vision_flops = 0, 0.0, 0
         row = {
             "step": step,
             "tokens": self.tokens,
@@ -78,9 +91,10 @@ class RunLog:
             "z_loss": totals.z_loss,
             **more,
             "tokens_per_second": speed,
+            **({} if parts is None else parts.metrics()),
         }
         if self._peak_flops:
-            row["mfu"] = speed * self._flops_per_token / self._peak_flops
+            row["mfu"] = flops / self._peak_flops
         row["peak_memory_bytes"] = totals.peak_memory_bytes
         row["dropped_fraction"] = totals.dropped_fraction
         self._write(row | self._routing_metrics(step, totals))

@@ -45,4 +45,4 @@ def peak_flops(job: Job) -> float | None:
         import torch
 
         peak = peak_of(torch.get_device_module(job.device_type).get_device_name(), job.precision)
-    return None if peak is None else peak * job.layout.world_size
+    return None if peak is None else peak * job.world_size

@@ -11,6 +11,7 @@ from meshmoe.trainer.config.parallel import ClusterConfig, ParallelConfig
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.config.plans import TpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.display import human
 from meshmoe.trainer.errors import listed
 
@@ -23,16 +24,31 @@ _PIPELINE_KEYS = (
 )
 
 
-def rank_tables(layout: Layout) -> Iterator[str]:
+def rank_tables(layout: Layout, vision_plan: VisionPlanConfig | None = None) -> Iterator[str]:
     """Yield a table of the ranks in each view, with a row for each group of its innermost axis."""
-    width = len(str(layout.world_size - 1))
-    for name, view in layout.shown_views.items():
+    yield from _tables(layout, layout.shown_views, 0)
+    if vision_plan is not None:
+        encoder = vision_plan.encoder_layout(layout)
+        views = {"images": encoder.shown_views["tokens"], "vision": encoder.shown_views["dense"]}
+        yield from _tables(encoder, views, layout.world_size if vision_plan.own_ranks else 0)
+
+
+def part_ranks(job: Job) -> tuple[str, str]:
+    """Name the vision encoder's ranks, and the decoder's."""
+    spans = (job.first_vision_rank, job.world_size - 1), (0, job.layout.world_size - 1)
+    vision, decoder = (f"rank {a}" if a == b else f"ranks {a}-{b}" for a, b in spans)
+    return vision, decoder
+
+
+def _tables(layout: Layout, views: Mapping[str, dict[str, int]], first_rank: int) -> Iterator[str]:
+    width = len(str(first_rank + layout.world_size - 1))
+    for name, view in views.items():
         yield f"  {name:<8} {' x '.join(f'{axis} {size}' for axis, size in view.items())}"
         *outer, inner = [axis for axis, size in view.items() if size > 1] or list(view)[-1:]
         firsts = range(0, layout.world_size, view[inner])
         for first in itertools.islice(firsts, _MAX_ROWS):
             coordinates = "".join(f"{axis} {layout.coordinate(axis, first)}, " for axis in outer)
-            ranks = [f"{rank:>{width}}" for rank in layout.members(inner, first)]
+            ranks = [f"{first_rank + rank:>{width}}" for rank in layout.members(inner, first)]
             if len(ranks) > _MAX_COLUMNS:
                 ranks[_MAX_COLUMNS - 2 : -1] = ["..."]
             yield f"{'':<11}{coordinates}along {inner} | {' '.join(ranks)} |"
@@ -96,6 +112,15 @@ def _describe_experts(job: Job) -> str:
     )
 
 
+def _describe_vision(job: Job) -> Iterator[str]:
+    if vision := job.config.model.vision:
+        (ranks, decoder), side = part_ranks(job), vision.patch_size * vision.merge_size
+        yield (
+            f"vision   {vision.num_layers} layers, a token for {side} x {side} pixels; "
+            f"{job.config.vision_plan.kind} on {ranks}, the decoder on {decoder}"
+        )
+
+
 def _changed_moe_keys(moe: MoEConfig) -> list[str]:
     """Return the keys that differ from their defaults, except those that also shape dense FFNs."""
     sizes = ("num_experts", "top_k", "ffn_hidden_size", "gated", "activation", "num_shared_experts")
@@ -117,6 +142,8 @@ def notes(job: Job) -> Iterator[str]:
         yield "the keys of cluster do nothing here: they are for `meshmoe plan` and parallel=auto"
     if not moe.num_experts and (unused := _changed_moe_keys(moe)):
         yield f"no layer has experts, so these keys of model.moe do nothing: {', '.join(unused)}"
+    if config.model.vision and not job.trains_on_images:
+        yield "the training data has no images, so the vision encoder is frozen"
     if config.lora and moe.router.bias_update_rate:
         yield "LoRA freezes the routers, so model.moe.router.bias_update_rate moves no bias"
     if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
@@ -142,7 +169,7 @@ def describe_run(
     `parameters` are the total and the active count, `matches` the modules that each key of the
     plans selects, and `data` the lines about the data.
     """
-    config, ranks = job.config, job.layout.world_size
+    config, ranks = job.config, job.world_size
     noun = "rank" if ranks == 1 else "ranks"
     model, train = config.model, config.train
     batch, length = train.global_batch_size, train.seq_length
@@ -151,13 +178,14 @@ def describe_run(
         f"model    {human(parameters[0])} parameters, {human(parameters[1])} active; "
         f"{_describe_layers(model)}, vocabulary {model.vocab_size}",
         f"experts  {_describe_experts(job)}",
+        *_describe_vision(job),
         *data,
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",
         *job.reasons,
         *job.kernel_lines,
         "meshes",
-        *rank_tables(job.layout),
+        *rank_tables(job.layout, config.vision_plan if model.vision else None),
         *_describe_nodes_and_stages(job),
         "plans",
     ]

@@ -19,6 +19,7 @@ from torch import Tensor
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.context import PassContext, RouterReport
 from meshmoe.trainer.metrics.load import Load
+from meshmoe.trainer.metrics.parts import PendingParts
 
 _BUILT_IN_SUMS = 4  # every router reports its balance loss, z-loss, entropy and dropped tokens
 
@@ -72,6 +73,7 @@ class Tally:
         self._router_sums = self._loss.new_zeros(len(self._layers), _BUILT_IN_SUMS + len(metrics))
         self._counts = self._loss.new_zeros(len(self._layers), config.moe.num_experts)
         self.replay_gap = self._loss.new_zeros(())  # the local maximum, for `verify`
+        self.parts: PendingParts | None = None  # of a vision-language model
 
     def add(self, loss: Tensor | None, context: PassContext) -> None:
         """Add one forward pass of one stage: any summed losses, and its routers' reports."""
@@ -110,14 +112,16 @@ class Tally:
         # Each rank fills one slot, so the sum also gathers every rank's peak memory.
         memory = self._loss.new_zeros(dist.get_world_size())
         memory[dist.get_rank()].fill_(peak_memory_bytes(memory.device))
-        parts = [self._loss, self._mtp_loss, squared_norm, self._router_sums, self._counts, memory]
+        # Rank 0's counts go along, for any ranks that run only the vision encoder.
+        parts = [self._global_counts if dist.get_rank() == 0 else self._loss.new_zeros(3)]
+        parts += [self._loss, self._mtp_loss, squared_norm, self._router_sums, self._counts, memory]
         parts.append(self._objective_sums)
         flat = torch.cat([part.flatten() for part in parts])
         dist.all_reduce(flat)
         sums = flat.split([part.numel() for part in parts])
         shaped = (total.view_as(part) for total, part in zip(sums, parts, strict=True))
         names = self._metrics, self._objective_metrics
-        return StepSums(self._config, *names, self._global_counts, *shaped)
+        return StepSums(self._config, *names, *shaped)
 
 
 class StepSums(NamedTuple):
@@ -149,7 +153,7 @@ class StepSums(NamedTuple):
 
     def read(self) -> StepTotals:
         """Copy the sums to the host, which waits for the device, and turn them into means."""
-        labelled, tokens, mtp_labels = self.global_counts.tolist()
+        labelled, tokens, mtp_labels = map(int, self.global_counts.tolist())
         mtp_loss = float(self.mtp_loss) / max(1, mtp_labels) if self.config.mtp.num_layers else None
         by_layer = self.router_sums.cpu() / max(1, tokens)
         means = by_layer.sum(0) / max(1, len(by_layer))

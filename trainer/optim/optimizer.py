@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from meshmoe.models.layers.module import ParameterSpec
 from meshmoe.models.layers.parameters import parameter_specs
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer.config.patterns import is_within, select
 from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim.muon import Muon
@@ -61,6 +62,7 @@ class Optimizer:
     """Updates this rank's parameter shards, without ever making the host wait for the device.
 
     `decays` is the result of `weight_decays`. `dtype` is the compute dtype, in which Muon iterates.
+    A vision encoder's shards lie on `vision_meshes`.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Optimizer:
         config: OptimizerConfig,
         meshes: Meshes,
         dtype: torch.dtype,
+        vision_meshes: Meshes | None = None,
     ) -> None:
         # Allocate the state now, so that a model that does not fit fails before its first step.
         self.state = {
@@ -80,15 +83,17 @@ class Optimizer:
         }
         self.updates = torch.zeros((), device=meshes.device)  # counts steps that were not skipped
 
-        groups: dict[tuple[RuleName, float, torch.device], list[ParameterShard]] = {}
+        groups: dict[tuple[RuleName, float, torch.device, bool], list[ParameterShard]] = {}
         for shard in shards:
             key = rule_for(shard.spec, config), decays[shard.name], shard.weight.device
-            groups.setdefault(key, []).append(shard)
+            groups.setdefault((*key, is_vision(shard.name)), []).append(shard)
         self.rules: list[UpdateRule] = []
-        for (rule, decay, _), group in groups.items():
+        self._vision_lr_ratio = config.vision_lr / config.lr if config.vision_lr else 1.0
+        for (rule, decay, _, of_vision), group in groups.items():
             states = [self.state[shard.name] for shard in group]
             if rule == "muon":
-                self.rules.append(Muon(group, states, decay, config, meshes, dtype))
+                own = vision_meshes if of_vision and vision_meshes else meshes
+                self.rules.append(Muon(group, states, decay, config, own, dtype))
             elif rule == "adamw":
                 self.rules.append(AdamW(group, states, decay, config))
             else:
@@ -106,4 +111,5 @@ class Optimizer:
             scalars = (
                 value.to(device, torch.float32) for value in (divisor, skipped, self.updates)
             )
-            rule.step(lr, *scalars)
+            ratio = self._vision_lr_ratio if is_vision(rule.shards[0].name) else 1.0
+            rule.step(lr * ratio, *scalars)

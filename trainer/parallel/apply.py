@@ -8,38 +8,37 @@ Each pipeline stage is built on the meta device, with any adapters, and then:
 4. wrappers go on, innermost first: compile, tensor-parallel collectives, recompute;
 5. FSDP shards what is left.
 
-Only then does the stage get memory, so no rank ever holds more than its shard.
+Only then does the stage get memory, so no rank ever holds more than its shard. A vision encoder
+takes the same steps under its own plan, in `vision/apply.py`.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from functools import partial
 
 import torch
-from torch import nn
-from torch.distributed.tensor import DTensor
 
-from meshmoe.models.build import convert, custom_tensors, use_kernels
+from meshmoe.models.build import convert, custom_tensors
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
-from meshmoe.models.layers.module import call, wrap
-from meshmoe.models.layers.parameters import initialise_buffers, initialise_shard, parameter_specs
-from meshmoe.models.runtime import Runtime, bind
+from meshmoe.models.layers.module import wrap
+from meshmoe.models.layers.parameters import initialise_buffers
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.parallel.blueprint import Blueprint
-from meshmoe.trainer.parallel.compile import compile_regions, has_static_attention
-from meshmoe.trainer.parallel.context.attention import attention_core, ulysses_group
-from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
-from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
+from meshmoe.trainer.parallel.compile import compile_regions
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
+from meshmoe.trainer.parallel.materialise import (
+    bind_modules,
+    initialise_shards,
+    materialise,
+    resident_weights,
+    shrink_parameters,
+)
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
 from meshmoe.trainer.parallel.pipeline.stage import Stage
 from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
-from meshmoe.trainer.parallel.placement import ParameterShard, Placement, local, place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
 from meshmoe.trainer.parallel.recompute.checkpointing import (
     LastSummands,
@@ -48,8 +47,9 @@ from meshmoe.trainer.parallel.recompute.checkpointing import (
     recompute_in_groups,
 )
 from meshmoe.trainer.parallel.recompute.offload import offload
-from meshmoe.trainer.parallel.recompute.selective import drop_cheap_results, run_and_record
-from meshmoe.trainer.parallel.tensor.apply import tensor_group, tensor_wrappers
+from meshmoe.trainer.parallel.recompute.selective import drop_cheap_results
+from meshmoe.trainer.parallel.tensor.apply import tensor_wrappers
+from meshmoe.trainer.parallel.vision.apply import planned_encoder
 
 MakePipeline = Callable[[list[Stage], Job, Meshes, Selection], Pipeline]
 
@@ -59,6 +59,7 @@ def shard_model(job: Job, meshes: Meshes, given: Collection[str] = ()) -> Sharde
     model = planned_model(job, meshes)(Pipeline)
     for stage in model.stages:
         _initialise(stage, job, given)
+    initialise_shards(model.vision_shards, job, given)
     return model
 
 
@@ -66,17 +67,21 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
     """Apply the plans on the meta device. Return a function that allocates the model, unfilled."""
     config, blueprint = job.config, Blueprint.of(job)
     selection = select_modules(blueprint.unsharded, config)
-    spans = job.stages.held_by(meshes["pipeline"].rank)
+    spans = job.stages.held_by(meshes["pipeline"].rank) if meshes.is_member else {}
     planned = [
         _plan_stage(blueprint.stage(span), job, meshes, selection, index)
         for index, span in spans.items()
     ]
+    encoder = planned_encoder(job, meshes, blueprint, selection) if config.model.vision else None
 
     def allocate(make_pipeline: MakePipeline) -> ShardedModel:
         stages = [allocate_stage() for allocate_stage in planned]
-        shards = [shard for stage in stages for shard in stage.shards]
+        vision = encoder() if encoder else None
+        # The encoder comes first, so that a shard has the same index on all of its replicas.
+        shards = list(vision.shards) if vision else []
+        shards += [shard for stage in stages for shard in stage.shards]
         pipeline = tied = None
-        if job.layout.pipeline > 1:
+        if job.layout.pipeline > 1 and stages:
             share_buffers(stage.units for stage in stages)
             pipeline = make_pipeline(stages, job, meshes, selection)
             if config.model.last_stage_embeds:
@@ -90,6 +95,7 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
             selection=selection,
             pipeline=pipeline,
             tied=tied,
+            vision=vision,
             dtype=DTYPES[job.precision],
             reduce_dtype=DTYPES[config.fsdp_plan.reduce_dtype],
             compiled=config.train.compile
@@ -109,13 +115,7 @@ def _plan_stage(
     if deferred is not None:
         convert(model, lambda matmul: replace(matmul, deferred=deferred))
 
-    placements = place_all(model, job, selection)
-    for name, placement in placements.items():
-        module, _, attribute = name.rpartition(".")
-        full = model.get_parameter(name)
-        parameter = nn.Parameter(full.new_empty(placement.module_shape), full.requires_grad)
-        model.get_submodule(module).register_parameter(attribute, parameter)
-
+    placements = shrink_parameters(model, job, selection)
     _bind(model, job, meshes, selection)
 
     # Compile innermost, so that no graph has to hold a wrapper, a hook or a collective.
@@ -130,42 +130,19 @@ def _plan_stage(
     units = Units(model, job, meshes, selection)
 
     def allocate() -> Stage:
-        shards = _materialise(model, job, meshes, placements)
-        masters = [n for n in units.resident if model.get_parameter(n).dtype == torch.float32]
-        dtypes = {name: working_dtype(model, name, job) for name in masters}
-        return Stage(index, model, units, ResidentWeights(model, dtypes), shards, deferred)
+        shards = materialise(model, job, meshes, placements)
+        return Stage(index, model, units, resident_weights(model, job, units), shards, deferred)
 
     return allocate
 
 
 def _bind(model: Decoder, job: Job, meshes: Meshes, selection: Selection) -> None:
-    """Hand every module what it needs from the layout."""
-    config = job.config
-    tensor, core = tensor_group(meshes["tensor"]), attention_core(meshes)
-    pool = count_pool(job, meshes)
-    if config.train.compile and not has_static_attention(job):
-        core = torch.compiler.disable(core)
-    selective = selection.recomputed if config.recompute_plan.kind == "selective" else []
-
-    def runtime_for(name: str) -> Runtime:
-        expert_parallel = name in selection.parallel_experts
-        return Runtime(
-            tensor=tensor,
-            tensor_sharded=selection.tensor.is_sharded(name),
-            attention_core=core,
-            ulysses=ulysses_group(meshes["ulysses"]),
-            pool_counts=pool,
-            make_experts_runner=partial(experts_runner, config, meshes, expert_parallel),
-            run_cheap=run_and_record if is_within(name, selective) else call,
-        )
-
-    bind(model, runtime_for)
-    use_kernels(model, config.kernels)
+    bind_modules(model, job, meshes, selection)
     if (head := model.standard_head()) is not None:
         # Under GPipe, it would otherwise hold a weight gradient for every micro-batch.
         head.grads_in_forward = job.stages.schedule != "gpipe"
     # Other stages and reentrant checkpointing wait for a backward pass that autograd would prune.
-    model.always_backward = job.layout.pipeline > 1 or config.recompute_plan.use_reentrant
+    model.always_backward = job.layout.pipeline > 1 or job.config.recompute_plan.use_reentrant
 
 
 def _apply_recompute_plan(
@@ -187,44 +164,12 @@ def _apply_recompute_plan(
             recompute(module, last, use_reentrant=plan.use_reentrant)
 
 
-def _materialise(
-    model: Decoder, job: Job, meshes: Meshes, placements: dict[str, Placement]
-) -> list[ParameterShard]:
-    """Give the stage memory, with its padding zeroed, and describe each parameter's shard."""
-    specs, shards = parameter_specs(model), []
-    model.to_empty(device="cpu" if job.config.fsdp_plan.cpu_offload else meshes.device)
-    for tensor in (*model.parameters(), *model.buffers()):
-        if not isinstance(tensor, DTensor):  # FSDP brings only its own parameters to the device
-            tensor.data = torch.zeros_like(tensor, device=meshes.device)
-    for name, parameter in model.named_parameters():
-        placement = placements[name]
-        offsets, rows = placement.local_region(meshes.rank)
-        replica, replicas = placement.replica(meshes.rank)
-        local(parameter)[rows:].zero_()
-        shards.append(
-            ParameterShard(
-                name, specs[name], parameter, placement, offsets, rows, replica, replicas
-            )
-        )
-    return shards
-
-
 def _initialise(stage: Stage, job: Job, given: Collection[str]) -> None:
     config, seed = job.config.model, job.config.seed
     shards = {shard.name: shard for shard in stage.shards}
     buffers = dict(stage.module.named_buffers())
     initialise_buffers(stage.module)
-    for name, shard in shards.items():
-        if name not in given:
-            initialise_shard(
-                shard.weight,
-                name,
-                shard.spec,
-                shape=shard.shape,
-                offsets=shard.offsets,
-                seed=seed,
-                std=config.init_std,
-            )
+    initialise_shards(stage.shards, job, given)
     for name, unsharded in custom_tensors(config, stage.module.span, seed):
         if name in shards:
             shards[name].weight.copy_(shards[name].slice_of(unsharded))

@@ -5,12 +5,14 @@ trained, as `requires_grad`, and how it is stored, as its dtype and shape.
 """
 
 import torch
+from torch import nn
 
 from meshmoe.models.adapters import adaptable_modules, add_adapter, freeze_base
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import Span
 from meshmoe.models.config.fields import DTYPE_NAMES, Precision
 from meshmoe.models.decoder import Decoder
+from meshmoe.models.vision.encoder import VISION
 from meshmoe.trainer.config.fine_tuning import LoraConfig
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within, select
@@ -30,30 +32,40 @@ def select_adapted(model: Decoder, lora: LoraConfig) -> list[str]:
 class Blueprint:
     """The meta model of a run, as `unsharded` or stage by stage.
 
-    A model that a job never `trains`, such as a teacher, is frozen and has no fp32 master.
+    A model that a job never `trains`, such as a teacher, is frozen and has no fp32 master. Without
+    `images` to train on, a vision encoder is frozen too, as weight decay would only wear it away.
     """
 
     def __init__(
-        self, config: RunConfig, precision: Precision = "fp32", *, trains: bool = True
+        self,
+        config: RunConfig,
+        precision: Precision = "fp32",
+        *,
+        trains: bool = True,
+        images: bool = True,
     ) -> None:
         self._config, self._trains = config, trains
         self._dtype: torch.dtype = getattr(torch, DTYPE_NAMES[precision])
         self.unsharded = model = meta_model(config.model)
         self.adapted = select_adapted(model, config.lora)
         self._frozen = select_frozen(model, config.train.freeze)
+        if not images:
+            self._frozen.append(VISION)
         self.adapt(model)
+        encoder = [] if model.vision is None else model.vision.parameters()
+        self.trains_vision = any(weight.requires_grad for weight in encoder)
 
     @staticmethod
     def of(job: Job) -> "Blueprint":
-        return Blueprint(job.config, job.precision, trains=job.trains)
+        return Blueprint(job.config, job.precision, trains=job.trains, images=job.trains_on_images)
 
     def stage(self, span: Span) -> Decoder:
         """Build one pipeline stage."""
         self.adapt(model := meta_model(self._config.model, span))
         return model
 
-    def adapt(self, model: Decoder) -> None:
-        """Add the adapters to a meta model or a stage of it, and freeze what is not trained."""
+    def adapt(self, model: nn.Module) -> None:
+        """Add the adapters to a meta model or a part of it, and freeze what is not trained."""
         lora, modules = self._config.lora, dict(model.named_modules())
         for name in filter(modules.__contains__, self.adapted):
             add_adapter(modules[name], lora.rank, lora.alpha)

@@ -51,7 +51,10 @@ class Meshes:
     """Holds an `Axis` for every name in `Layout.lines`, and the pipeline's point-to-point groups.
 
     There is one more axis, "balance": the `balance_ranks` consecutive ranks that pool their
-    statistics for the load-balancing loss. The constructor is a collective. No method is.
+    statistics for the load-balancing loss. The constructor is a collective of all ranks.
+
+    The layout may cover only some of them, from `first_rank` on. Any other rank has the coordinates
+    of the first, and on every axis a group with only itself in it, which is `alone` if given.
     """
 
     def __init__(
@@ -60,25 +63,47 @@ class Meshes:
         device: torch.device,
         timeout_seconds: float | None,
         balance_ranks: int = 1,
+        *,
+        first_rank: int = 0,
+        alone: dist.ProcessGroup | None = None,
     ) -> None:
-        self.layout, self.device, self.rank = layout, device, dist.get_rank()
+        self.layout, self.device, self._timeout = layout, device, timeout_seconds
+        self.global_rank, self._first_rank = dist.get_rank(), first_rank
+        self.is_member = 0 <= self.global_rank - first_rank < layout.world_size
+        self.rank = self.global_rank - first_rank if self.is_member else 0
         assert dist.group.WORLD is not None
         # A group is identified by its ranks and by whether it carries weights.
-        groups = {(AxisLayout(layout.world_size, 1), False): dist.group.WORLD}
+        world_size, single = dist.get_world_size(), (AxisLayout(1, 1), False)
+        groups = {(AxisLayout(world_size, 1), False): dist.group.WORLD}
+        if world_size > 1:
+            groups[single] = alone or _new_group_along(single[0], range(world_size))
         self._axes: dict[str, Axis] = {}
         for name, line in (layout.lines | {"balance": AxisLayout(balance_ranks, 1)}).items():
-            key = (line, name in _WEIGHT_AXES) if line.size > 1 else (AxisLayout(1, 1), False)
+            key = (line, name in _WEIGHT_AXES) if line.size > 1 else single
             if key not in groups:
-                groups[key] = _new_group_along(line, layout.world_size)
+                group = _new_group_along(line, range(first_rank, first_rank + layout.world_size))
+                groups[key] = group if self.is_member else groups[single]
             self._axes[name] = Axis(line.coordinate(self.rank), line.size, groups[key])
 
         # gloo does not serialise sends and receives, so on a CPU the pipeline's group is enough.
         colours = [] if device.type == "cpu" else link_colours(layout.pipeline)
-        self._p2p_groups = {colour: dist.new_group() for colour in colours}
+        self._p2p_groups = {colour: self.new_world_group() for colour in colours}
+        for group in groups.values():
+            self._set_timeout(group)
 
-        if timeout_seconds is not None:
-            for group in (*groups.values(), *self._p2p_groups.values()):
-                compat.set_timeout(group, timedelta(seconds=timeout_seconds))
+    def _set_timeout(self, group: dist.ProcessGroup) -> None:
+        if self._timeout is not None:
+            compat.set_timeout(group, timedelta(seconds=self._timeout))
+
+    def new_world_group(self) -> dist.ProcessGroup:
+        """Create another group of all ranks. This is a collective."""
+        self._set_timeout(group := dist.new_group())
+        return group
+
+    def of_part(self, layout: Layout, first_rank: int) -> "Meshes":
+        """Create the meshes of another part of the model. This is a collective."""
+        alone = self["alone"].group
+        return Meshes(layout, self.device, self._timeout, first_rank=first_rank, alone=alone)
 
     def __getitem__(self, axis: str) -> Axis:
         return self._axes[axis]
@@ -96,15 +121,17 @@ class Meshes:
                 self[shard].group, self.device.type, mesh_dim_names=(shard,)
             )
         groups = [self[replicate].group, self[shard].group]
-        ranks = torch.tensor([self.layout.members(shard, rank) for rank in self[replicate].members])
+        firsts = self.layout.members(replicate, self.rank)
+        ranks = self._first_rank + torch.tensor([self.layout.members(shard, n) for n in firsts])
         return DeviceMesh.from_group(
             groups, self.device.type, ranks, mesh_dim_names=(replicate, shard)
         )
 
 
-def _new_group_along(line: AxisLayout, world_size: int) -> dist.ProcessGroup:
+def _new_group_along(line: AxisLayout, ranks: range) -> dist.ProcessGroup:
     """Create all the groups along one axis, and return the one that this rank is in."""
-    members = [line.members(rank) for rank in range(world_size) if line.coordinate(rank) == 0]
+    firsts = (index for index in range(len(ranks)) if line.coordinate(index) == 0)
+    members = [[ranks[index] for index in line.members(first)] for first in firsts]
     group, _ = dist.new_subgroups_by_enumeration(members)
     return group
 

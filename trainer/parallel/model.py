@@ -6,24 +6,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import saved_buffers
 from meshmoe.models.moe.router import Router
+from meshmoe.trainer.parallel.gradients import all_reduce_remaining
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
 from meshmoe.trainer.parallel.pipeline.stage import MicroBatch, Stage, StepWork
 from meshmoe.trainer.parallel.pipeline.tied import TiedEmbedding
 from meshmoe.trainer.parallel.placement import ParameterShard
 from meshmoe.trainer.parallel.plans import Selection
+from meshmoe.trainer.parallel.vision.encoder import LoadedImages, ShardedEncoder
+from meshmoe.trainer.parallel.vision.exchange import Features
 
 
 @dataclass(frozen=True)
 class ShardedModel:
-    """This rank's pipeline stages. Without a pipeline there is one, which has every layer."""
+    """This rank's pipeline stages. Without a pipeline there is one, which has every layer.
+
+    A rank that runs only the vision encoder has no stage.
+    """
 
     meta_model: Decoder  # the unsharded model on the meta device: every name and global shape
     stages: list[Stage]
@@ -32,6 +37,7 @@ class ShardedModel:
     selection: Selection
     pipeline: Pipeline | None
     tied: TiedEmbedding | None
+    vision: ShardedEncoder | None
     dtype: torch.dtype  # of the computation
     reduce_dtype: torch.dtype
     compiled: bool
@@ -40,6 +46,11 @@ class ShardedModel:
     def trained(self) -> list[ParameterShard]:
         """The shards of the parameters that are not frozen."""
         return [shard for shard in self.shards if shard.parameter.requires_grad]
+
+    @property
+    def vision_shards(self) -> list[ParameterShard]:
+        """Those of `shards` that are the vision encoder's."""
+        return self.vision.shards if self.vision else []
 
     @functools.cached_property
     def router_metrics(self) -> list[str]:
@@ -63,49 +74,46 @@ class ShardedModel:
         """Send out the weights that the last optimizer step has changed."""
         if self.tied is not None:
             self.tied.share_weights()
-        self.stages[0].units.begin_step()
+        if self.stages:
+            self.stages[0].units.begin_step()
+
+    def image_features(self, images: LoadedImages | None) -> Features:
+        """Encode a global batch's images for calls to `forward`. This is a collective."""
+        if self.vision is None:
+            return Features()
+        assert images is not None
+        return self.vision.features(images)
+
+    def training_on(
+        self, images: LoadedImages | None
+    ) -> contextlib.AbstractContextManager[Features]:
+        """Run the vision encoder's forward and backward passes around `forward_and_backward`."""
+        if self.vision is None:
+            return contextlib.nullcontext(Features())
+        assert images is not None
+        return self.vision.training(images)
 
     def forward_and_backward(self, work: StepWork) -> None:
         """Run a step's micro-batches, and leave the sum of all ranks' gradients in the shards."""
         with self._working_weights():
             if self.pipeline is not None:
                 self.pipeline.forward_and_backward(work)
-            else:
+            elif self.stages:
                 (stage,) = self.stages
                 for index in range(work.micro_batches):
                     stage.units.begin_micro_batch(last=index == work.micro_batches - 1)
                     stage.training_forward(work, index, None).backward()
-        self._all_reduce_remaining_gradients()
+                    work.after_backward(stage.module.span, index)
+        all_reduce_remaining(self._stage_shards(), self.meshes, self.reduce_dtype)
         if self.tied is not None:
             self.tied.sum_gradients()
 
-    def _all_reduce_remaining_gradients(self) -> None:
-        """Sum what FSDP has not: weights outside it, then those that tensor ranks replicate."""
-        over_data: dict[str, list[Tensor]] = {}
-        over_tensor: dict[str, list[Tensor]] = {}
-        for shard in (shard for stage in self.stages for shard in stage.shards):
-            if not (shard.rows and shard.parameter.requires_grad):
-                continue
-            axis = shard.placement.replicated_over
-            if self.meshes[axis].size > 1 and not isinstance(shard.parameter, DTensor):
-                over_data.setdefault(axis, []).append(shard.grad)
-            axis = shard.placement.tensor_replicated_over
-            if self.meshes[axis].size > 1:
-                over_tensor.setdefault(axis, []).append(shard.grad)
-        for by_axis in (over_data, over_tensor):
-            for axis in sorted(by_axis):  # the same order on every rank
-                self._all_reduce(by_axis[axis], axis)
-
-    def _all_reduce(self, grads: list[Tensor], axis: str) -> None:
-        parts = [grad.flatten().to(self.meshes.device, self.reduce_dtype) for grad in grads]
-        bucket = torch.cat(parts)
-        dist.all_reduce(bucket, group=self.meshes[axis].group)
-        for grad, total in zip(grads, bucket.split([len(part) for part in parts]), strict=True):
-            grad.copy_(total.view_as(grad))
+    def _stage_shards(self) -> list[ParameterShard]:
+        return [shard for stage in self.stages for shard in stage.shards]
 
     def free_sharded_gradients(self) -> None:
         """Drop FSDP's gradients, because it accumulates into any that it finds."""
-        for shard in (shard for stage in self.stages for shard in stage.shards):
+        for shard in (*self.vision_shards, *self._stage_shards()):
             if isinstance(shard.parameter, DTensor):
                 shard.parameter.grad = None
 
@@ -134,4 +142,6 @@ class ShardedModel:
         """
         if self.pipeline is not None:
             return self.pipeline.forward(batch)
+        if not self.stages:
+            return None
         return self.stages[0].module(batch.tokens, batch.context, batch.labels)

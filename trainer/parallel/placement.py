@@ -153,6 +153,13 @@ class ParameterShard:
             raise unused_parameter(self.name)
         return local(self.parameter.grad)[: self.rows]
 
+    def zero_grad(self) -> None:
+        """Make the gradient zero, for a step in which no rank has used the parameter."""
+        if self.parameter.grad is None:
+            self.parameter.grad = torch.zeros_like(self.parameter)
+        else:
+            self.grad.zero_()
+
     def slice_of(self, unsharded: Tensor) -> Tensor:
         """Return this rank's slice of a tensor that has the parameter's global shape."""
         region = zip(self.offsets, self.weight.shape, strict=True)

@@ -1,7 +1,7 @@
 """Matches the plans' patterns against the meta model, so that mistakes show before ranks start."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -23,14 +23,14 @@ class Selection:
     """The module names that each plan has chosen, in the order in which the modules run."""
 
     units: list[str]  # FSDP units, without the experts
-    ignored: list[str]  # outside FSDP
-    hooks: list[str]  # each gathers and reshards the FSDP units inside it together
-    parallel_experts: list[str]  # sharded over the expert and expert-tensor axes
-    efsdp_experts: list[str]  # those of them that FSDP shards too
-    recomputed: list[str]
-    frozen: list[str]  # modules, or single parameters
     layers: list[str]  # every layer, whatever the plans say
     tensor: TensorSelection
+    ignored: list[str] = field(default_factory=list)  # outside FSDP
+    hooks: list[str] = field(default_factory=list)  # each gathers the units inside it together
+    parallel_experts: list[str] = field(default_factory=list)  # sharded over the expert axes
+    efsdp_experts: list[str] = field(default_factory=list)  # those of them that FSDP shards too
+    recomputed: list[str] = field(default_factory=list)
+    frozen: list[str] = field(default_factory=list)  # modules, or single parameters
 
     def within(self, stage: Decoder) -> "Selection":
         """Keep only the modules that this pipeline stage has."""
@@ -56,7 +56,8 @@ class Selection:
 
 
 def select_modules(model: Decoder, config: RunConfig) -> Selection:
-    """Resolve every plan for the unsharded `model`, or refuse one that it cannot take."""
+    """Resolve the decoder's plans for the unsharded `model`, or refuse one that it cannot take."""
+    frozen, model = select_frozen(model, config.train.freeze), model.without_vision()
     modules = {name: module for name, module in model.named_modules() if name}
     # A container has no forward, so a hook or a wrapper on it would never run.
     called = [
@@ -92,7 +93,7 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
         parallel_experts=parallel_experts,
         efsdp_experts=[name for name in efsdp_experts if not is_within(name, ignored)],
         recomputed=_select_recomputed(model, config.recompute_plan, called),
-        frozen=select_frozen(model, config.train.freeze),
+        frozen=frozen,
         layers=model.layer_names(),
         tensor=select_tensor_modules(model, config),
     )

@@ -77,6 +77,8 @@ def resolve_teacher(config: RunConfig) -> TeacherModel | None:
             f"{_KEY}: {located.path} has a vocabulary of {model.vocab_size:,}, and the student "
             f"one of {student.vocab_size:,}. Use a teacher with the student's vocabulary."
         )
+    if not student.vision:
+        model = model.without_vision()
     model = replace(
         model.without_mtp().without_source(),
         upcycle=False,

@@ -70,7 +70,7 @@ def supervise(job: Job, *, isolated: bool) -> "RunResult":
     """
     from meshmoe.trainer.run.driver import train_rank
 
-    world_size, max_restarts = job.layout.world_size, job.config.launch.max_restarts
+    world_size, max_restarts = job.world_size, job.config.launch.max_restarts
     if not starts_processes(world_size, isolated or max_restarts > 0):
         return run_on_ranks(partial(train_rank, job), job)
     target = with_main_classes(partial(train_rank, job), job)

@@ -75,7 +75,8 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
         job, changes = broadcast_object(shrunk)  # type: ignore[misc]
 
         log(_heading(job, device.type))
-        log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout))
+        vision_plan = job.config.vision_plan if job.config.model.vision else None
+        log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout, vision_plan))
         if changes:
             log("This run does not fit in one process, so both sides are shrunk:")
             log(*(f"  {change}" for change in changes))
@@ -99,7 +100,7 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
 
 
 def _heading(job: Job, device_type: str) -> str:
-    world_size, precision = job.layout.world_size, job.lowest_precision
+    world_size, precision = job.world_size, job.lowest_precision
     ranks = "1 rank" if world_size == 1 else f"{world_size} ranks"
     precisions = "fp32" if precision == "fp32" else f"fp32 and in {precision}"
     return f"verify: {ranks} on {device_type} against one process, in {precisions}"

@@ -44,7 +44,7 @@ from meshmoe.trainer.metrics.fine_tuning import describe_fine_tuning
 from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.log import RunLog
 from meshmoe.trainer.metrics.profile import Profiler
-from meshmoe.trainer.metrics.summary import describe_run, notes
+from meshmoe.trainer.metrics.summary import describe_run, notes, part_ranks
 from meshmoe.trainer.parallel.world import (
     WATCHED_TIMEOUT,
     broadcast_object,
@@ -295,6 +295,8 @@ def _train(
     if not result.stop_signal:
         sample = sample_text(run, seconds, model_files)  # a collective
         say(f"\nsample   {sample}\n")
+    for line in log.parts.lines(*part_ranks(job)) if log else []:
+        say(line)
     say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
     say(f"folder   {folder}")
     return RunResult(final_loss, result.stop_signal)
@@ -324,7 +326,7 @@ def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any])
         warning = f"step {result.step} skipped its update on every rank: {cause}"
         logger.warning(warning, extra=ON_STDOUT)
     keep = outcome.skipped or bool(losses)
-    log.step(result.step, outcome.totals, result.seconds, metrics, keep=keep)
+    log.step(result.step, outcome.totals, result.seconds, metrics, keep=keep, parts=outcome.parts)
 
 
 def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:

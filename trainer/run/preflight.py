@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
-from meshmoe.models.config.fields import DeviceType, Precision
+from meshmoe.models.config.fields import DeviceType, Precision, divisors
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checks.candidates import with_default_kernels
 from meshmoe.trainer.checks.requirements import check_patterns, hardware, require_tools
@@ -20,7 +20,6 @@ from meshmoe.trainer.config.layout import (
     Layout,
     fewest_ranks,
     require_divides,
-    resolve_layout,
     resolve_micro_batch,
     with_replicated_heads,
 )
@@ -29,8 +28,10 @@ from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
+from meshmoe.trainer.run.images import check_vision, with_image_settings
 
 _MAX_LOCAL_RANKS = 512
+_STREAMED_MICRO_BATCHES = 4
 
 
 class Allocation(NamedTuple):
@@ -70,7 +71,9 @@ def prepare_job(
         nodes, per_node, device_type = allocation
         likely: Precision = "fp32" if device_type == "cpu" else "bf16"
         precision = likely if config.precision == "auto" else config.precision
-        layout = resolve_layout(nodes * per_node, per_node, config.parallel.sizes)
+        layout = config.vision_plan.decoder_layout(
+            nodes * per_node, per_node, config.parallel.sizes
+        )
     micro_batch_size = _micro_batch_size(config, layout)
     check_patterns(config)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
@@ -86,19 +89,22 @@ def prepare_job(
         corpus.separates_documents,
         tuple(reasons),
         teacher=teacher,
+        trains_on_images=corpus.trains_on_images,
     )
+    check_vision(job, corpus)
+    job = _with_streamed_micro_batches(job)
     _check_teacher_layout(job)
     _check_prompts(config)
     _check_balance_group(job)
     _check_profiled_steps(job)
     require_tools(job, launched=launched)
     _check_initial_weights(config)
-    return job if allocation else _resolve_keep_weights_gathered(job)
+    return job if allocation else _resolve_saved_patches(_resolve_keep_weights_gathered(job))
 
 
 def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
-    """Return the config with the vocabulary size and the tokenizer that its data implies."""
-    model = config.model
+    """Return the config with the vocabulary, tokenizer and image sizes that its data implies."""
+    model = with_image_settings(config.model, corpus)
     try:
         size = resolve_vocabulary(model.vocab_size, corpus, model.revision_of(corpus.tokenizer))
         model = replace(model, vocab_size=size)
@@ -139,14 +145,15 @@ def _check_prompts(config: RunConfig) -> None:
 
 def min_world_size(config: RunConfig) -> int:
     """Return `parallel.world_size`, or for `auto` the fewest ranks that the layout needs."""
-    requested = config.parallel.world_size
-    return fewest_ranks(config.parallel.sizes) if requested == "auto" else requested
+    if (requested := config.parallel.world_size) != "auto":
+        return requested
+    return config.vision_plan.fewest_ranks(fewest_ranks(config.parallel.sizes))
 
 
 def local_world_size(job: Job) -> int:
     """Return how many of the job's ranks run on this machine."""
     rank = rank_from_environment()
-    return job.layout.world_size if rank is None else rank.local_size
+    return job.world_size if rank is None else rank.local_size
 
 
 def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
@@ -166,7 +173,7 @@ def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
     try:
         if gpus and per_node > gpus and not gpus_are_bound():
             raise UserError(f"{per_node} ranks on this machine need a GPU each.")
-        return resolve_layout(world, per_node, config.parallel.sizes)
+        return config.vision_plan.decoder_layout(world, per_node, config.parallel.sizes)
     except UserError as error:
         if gpus is None:
             raise
@@ -180,6 +187,22 @@ def _micro_batch_size(config: RunConfig, layout: Layout) -> int:
     if layout.pipeline > 1:  # the schedule has a say in the number of micro-batches
         return config.parallel.stages(config.model.num_layers).micro_batch_size(*sizes)
     return resolve_micro_batch(*sizes)
+
+
+def _with_streamed_micro_batches(job: Job) -> Job:
+    """By default, split a rank's batch where a trained encoder has ranks of its own.
+
+    The two parts form a pipeline then, which only several micro-batches keep busy.
+    """
+    config, local_batch = job.config, job.micro_batches * job.micro_batch_size
+    if config.train.micro_batch_size or job.layout.pipeline > 1 or not config.vision_plan.own_ranks:
+        return job
+    from meshmoe.trainer.parallel.blueprint import Blueprint
+
+    if not Blueprint.of(job).trains_vision:
+        return job
+    sizes = [n for n in divisors(local_batch) if local_batch // n >= _STREAMED_MICRO_BATCHES]
+    return replace(job, micro_batch_size=max(sizes, default=1))
 
 
 def _check_balance_group(job: Job) -> None:
@@ -238,3 +261,15 @@ def _resolve_keep_weights_gathered(job: Job) -> Job:
 
     memory = rank_memory(job.device_type, local_world_size(job))
     return with_setting(can_keep_weights_gathered(with_setting(True), memory))
+
+
+def _resolve_saved_patches(job: Job) -> Job:
+    """Resolve `vision_plan.max_saved_patches=auto` from a rank's memory."""
+    plan = job.config.vision_plan
+    if not job.config.model.vision or plan.max_saved_patches != "auto":
+        return job
+    from meshmoe.trainer.engine.memory import rank_memory, saved_patches_within
+
+    patches = saved_patches_within(job, rank_memory(job.device_type, local_world_size(job)))
+    plan = replace(plan, max_saved_patches=patches)
+    return replace(job, config=replace(job.config, vision_plan=plan))

@@ -11,6 +11,7 @@ import torch
 from meshmoe.models.adapters import is_adapter
 from meshmoe.models.build import meta_model
 from meshmoe.models.layers.parameters import PLAIN
+from meshmoe.models.vision.encoder import VISION
 from meshmoe.trainer.checkpoint.format import (
     DATA_SOURCE,
     FORMAT,
@@ -132,6 +133,9 @@ def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     frozen = tuple(
         f"{OPTIMIZER}{name}{end}" for name in _previously_frozen(run, state) for end in "./"
     )
+    encoder = f"{OPTIMIZER}{VISION}."
+    if not any(name.startswith(encoder) for name in checkpoint.tensors):
+        frozen += (encoder,)  # the run has had no images to train on
     slices = {}
     for name, local, _ in _local_slices(run):
         # A router bias, momentum or parameter that has only now been turned on or unfrozen has no

@@ -44,9 +44,11 @@ def compare(job: Job, device: torch.device) -> Report:
 
 def compare_run(run: Run) -> Report:
     """Compare the first steps of a newly built run with the reference. This is a collective."""
-    reference = None
+    job, reference = run.job, None
     if dist.get_rank() == 0:
-        reference = Reference(run.job.config, run.loader.device, teacher=run.job.teacher)
+        reference = Reference(
+            job.config, run.loader.device, torch.float32, job.teacher, job.trains_on_images
+        )
     report = Report(sync_weights(run, reference, step=0))
     for step in range(1, min(STEPS, run.job.steps) + 1):
         report.findings += _compare_step(run, reference, step)
@@ -79,7 +81,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     assert isinstance(expected, ReferenceStep)
 
     batches = run.batches(step)
-    tally = stepper.backward(batches, *replayed_choices(run, expected, batches))
+    tally = stepper.backward(batches, *replayed_choices(run, expected, batches), run.images(step))
     yield Finding("routing scores", step, max_over_ranks(tally.replay_gap), TIE)
     yield from sync_gradients(run, reference, step)
 

@@ -53,7 +53,9 @@ def compare_run_in_low_precision(run: Run) -> Report:
     """Compare the first steps of a newly built run with the reference. This is a collective."""
     job, references = run.job, None
     if dist.get_rank() == 0:
-        reference = Reference(job.config, run.loader.device, DTYPES[job.precision], job.teacher)
+        reference = Reference(
+            job.config, run.loader.device, DTYPES[job.precision], job.teacher, job.trains_on_images
+        )
         references = _References(
             reference, RoundedReference(reference.model, job, reference.frozen)
         )
@@ -145,7 +147,7 @@ def _backward(
         if references:
             errors = references.rounded.gradient_errors(reference_batches, *reference_forced, scale)
         errors = broadcast_object(errors)
-        tally = stepper.backward(batches, *forced)
+        tally = stepper.backward(batches, *forced, run.images(step))
         if scale <= 1 or (math.isfinite(sum(errors.values())) and _gradients_are_finite(run)):
             return tally, errors
         stepper.model.free_sharded_gradients()

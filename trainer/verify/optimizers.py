@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from meshmoe.models.layers.parameters import parameter_specs
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim import muon
 from meshmoe.trainer.optim.optimizer import rule_for, weight_decays
@@ -25,7 +26,8 @@ def reference_optimizers(
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            group = {"params": [weight], "weight_decay": decays[name]}
+            ratio = config.vision_lr / config.lr if config.vision_lr and is_vision(name) else 1.0
+            group = {"params": [weight], "weight_decay": decays[name], "lr_ratio": ratio}
             groups.setdefault(rule_for(specs[name], config), []).append(group)
 
     def build(rule: str) -> torch.optim.Optimizer:

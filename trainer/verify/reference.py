@@ -44,15 +44,25 @@ class ReferenceStep:
 
 
 def _reference_model(
-    config: RunConfig, device: torch.device, source: WeightSource | None
+    config: RunConfig, device: torch.device, source: WeightSource | None, images: bool = True
 ) -> Decoder:
-    model = unsharded_model(config.model, device, config.seed, adapt=Blueprint(config).adapt)
+    adapt = Blueprint(config, images=images).adapt
+    model = unsharded_model(config.model, device, config.seed, adapt=adapt)
+    model.always_backward = bool(config.model.vision)  # text alone may reach no trained weight
     if source is not None:
         load_unsharded(model, source)
     for module in model.modules():
         if isinstance(module, Experts):
             module.backend = reference
     return model
+
+
+def clear_gradients(model: Decoder) -> None:
+    """Drop the gradients. A vision encoder's become zeros, which a step without images leaves."""
+    model.zero_grad()
+    for weight in [] if model.vision is None else model.vision.parameters():
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight)
 
 
 class Reference:
@@ -64,10 +74,13 @@ class Reference:
         device: torch.device,
         dtype: torch.dtype = torch.float32,
         teacher: TeacherModel | None = None,
+        trains_on_images: bool = True,
     ) -> None:
         """`dtype` is the low precision whose rounding error `update` reports."""
         self._config = config
-        self.model = _reference_model(config, device, initial_weights(config).source)
+        self.model = _reference_model(
+            config, device, initial_weights(config).source, trains_on_images
+        )
         self._objective = make_objective(config)
         self.frozen = copy.deepcopy(self.model) if config.objective.kind == "dpo" else None
         if teacher is not None:
@@ -84,7 +97,7 @@ class Reference:
         choices: dict[int, list[Tensor]] = {}
         frozen_choices: dict[int, list[Tensor]] = {}
         metrics: dict[int, Counter[str]] = {layer: Counter() for layer in self.model.routers()}
-        self.model.zero_grad()
+        clear_gradients(self.model)
         for batch in batches:
             settings = self._objective.training_context(batch, weights)
             context = make_context(batch, seed=self._config.seed, **settings)
@@ -128,7 +141,7 @@ class Reference:
             torch.nn.utils.clip_grads_with_norm_(weights, limit, torch.tensor(step.grad_norm))
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = lr * group["lr_ratio"]
             optimizer.step()
         moe = self._config.model.moe
         for layer, router in self.model.routers().items():

@@ -14,33 +14,38 @@ from torch import Tensor
 
 from meshmoe.models.attention.kernels import repeat_kv
 from meshmoe.models.attention.mixer import Documents
+from meshmoe.models.vision.images import ImageBatch
 
 _MAX_SCORES = 1 << 24  # attention scores that are materialised at once
 
 
 def _probabilities(
-    q: Tensor, k: Tensor, lookback: Tensor, sinks: Tensor
+    q: Tensor, k: Tensor, lookback: Tensor | None, sinks: Tensor
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield chunks of the queries with the probabilities of their keys, and of their sinks.
 
     `lookback` is `[B or 1, S]`, and says how many earlier positions each query attends to.
+    Without it, a query attends to every key.
     """
     positions = torch.arange(k.shape[2], device=q.device)
     chunk_size = max(1, _MAX_SCORES // k.shape[:3].numel())
     for start in range(0, q.shape[2], chunk_size):
         rows = slice(start, start + chunk_size)
-        distance = positions[rows, None] - positions
-        masked = (distance < 0) | (distance > lookback[:, None, rows, None])
         scores = q[:, :, rows] @ k.mT * q.shape[3] ** -0.5
+        if lookback is not None:
+            distance = positions[rows, None] - positions
+            scores.masked_fill_(
+                (distance < 0) | (distance > lookback[:, None, rows, None]), -torch.inf
+            )
         column = sinks.float()[:, None, None].expand(*scores.shape[:3], 1)
-        probabilities = torch.cat([scores.masked_fill_(masked, -torch.inf), column], 3).softmax(-1)
+        probabilities = torch.cat([scores, column], 3).softmax(-1)
         yield rows, probabilities[..., :-1], probabilities[..., -1:]
 
 
 class _RoundedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, sinks: Tensor
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor | None, sinks: Tensor
     ) -> Tensor:
         keys, values = (x.float() for x in repeat_kv(q, k, v))
         out = q.new_empty(*q.shape[:3], v.shape[3])
@@ -85,3 +90,13 @@ def rounded_attention(
     if sinks is None:
         sinks = q.new_full(q.shape[1:2], -torch.inf)
     return _RoundedAttention.apply(q, k, v, lookback, sinks)
+
+
+def rounded_vision_attention(
+    q: Tensor, k: Tensor, v: Tensor, batch: ImageBatch, kernel: str
+) -> Tensor:
+    """Compute `attend_within_images` with a fused kernel's rounding."""
+    no_sinks = q.new_full(q.shape[1:2], -torch.inf)
+    images = zip(*(x.transpose(0, 1)[None].split(batch.lengths, 2) for x in (q, k, v)), strict=True)
+    outs = [_RoundedAttention.apply(*qkv, None, no_sinks) for qkv in images]
+    return torch.cat(outs, 2)[0].transpose(0, 1)

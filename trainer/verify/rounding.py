@@ -15,12 +15,14 @@ from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.module import style_of
 from meshmoe.models.moe.router import Router
+from meshmoe.models.vision.attention import VisionAttention
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.micro_batch import Choices, make_context
 from meshmoe.trainer.engine.objective import Dpo, Objective, make_objective
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
-from meshmoe.trainer.verify.rounded_attention import rounded_attention
+from meshmoe.trainer.verify.reference import clear_gradients
+from meshmoe.trainer.verify.rounded_attention import rounded_attention, rounded_vision_attention
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ def _without_low_precision_kernels(model: Decoder) -> Iterator[None]:
             if isinstance(module, Attention):
                 undo.callback(setattr, module, "core", module.core)
                 module.core = rounded_attention
+            elif isinstance(module, VisionAttention):
+                undo.callback(setattr, module, "core", module.core)
+                module.core = rounded_vision_attention
             elif isinstance(module, Router) and type(module).logits is Router.logits:
                 undo.callback(delattr, module, "logits")
                 module.logits = _fp32_logits(module)  # type: ignore[method-assign]
@@ -105,7 +110,7 @@ class RoundedReference:
     ) -> dict[str, float]:
         kept, objective = [weight.grad for weight in self._model.parameters()], Objective()
         weights = objective.loss_weights(objective.count(batches), 1.0)
-        self._model.zero_grad()
+        clear_gradients(self._model)
         for batch, forced in zip(batches, choices, strict=True):
             settings = objective.training_context(batch, weights)
             context = make_context(batch, seed=self._seed, forced_choices=forced, **settings)
@@ -126,7 +131,7 @@ class RoundedReference:
         exact = {n: w.grad for n, w in self._model.named_parameters() if w.grad is not None}
         trained = {name: self._model.get_parameter(name) for name in exact}
         weights = objective.loss_weights(objective.count(batches), loss_scale)
-        self._model.zero_grad()
+        clear_gradients(self._model)
         for index, (batch, forced) in enumerate(zip(batches, choices, strict=True)):
             settings = objective.training_context(batch, weights)
             context = self._context(batch, forced_choices=forced, **settings)

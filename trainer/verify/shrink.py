@@ -64,6 +64,8 @@ def _settings(job: Job) -> dict[str, int | str]:
         "model.head_dim": model.head_size,
         "model.moe.ffn_hidden_size": model.expert_width,
         "model.ffn_hidden_size": model.dense_width if model.mlp_layers else 0,
+        "model.vision.hidden_size": model.vision.hidden_size,
+        "model.vision.ffn_hidden_size": model.vision.ffn_hidden_size,
         "train.seq_length": train.seq_length,
         "train.global_batch_size": train.global_batch_size,
         "train.micro_batch_size": job.micro_batch_size,
@@ -96,6 +98,8 @@ def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
     experts = 3 * model.moe.top_k * model.hidden_size + 4 * model.dense_width
     layer = 8 * model.hidden_size + 6 * attention + experts + 4 * model.moe.num_experts
     bytes_per_token = 4 * (len(model.all_layers) * layer + 3 * (model.vocab_size or 0))
+    if job.trains_on_images:  # as if every token were part of an image
+        bytes_per_token += 4 * model.vision.patches_per_token * model.vision.saved_values
     tokens = job.micro_batch_size * job.config.train.seq_length
     return state, bytes_per_token * tokens * (1 + ranks_per_device)
 
@@ -109,7 +113,7 @@ def _halved(size: int, multiple: int = 1) -> int:
 
 def _narrower(job: Job) -> Job:
     """Halve the widths of the model and of any teacher."""
-    multiple = math.lcm(job.layout.tensor, job.layout.expert_tensor)
+    multiple = math.lcm(job.layout.tensor, job.layout.expert_tensor, job.vision_layout.tensor)
     model, lora = _narrower_model(job.config.model, multiple), replace(job.config.lora, path=None)
     teacher = job.teacher and TeacherModel(_narrower_model(job.teacher.model, multiple), None)
     return replace(job, config=replace(job.config, model=model, lora=lora), teacher=teacher)
@@ -138,8 +142,14 @@ def _narrower_model(model: ModelConfig, multiple: int) -> ModelConfig:
     if rope.scaling.kind == "longrope":  # it has a factor for each frequency
         short, long = rope.scaling.short_factor[:pairs], rope.scaling.long_factor[:pairs]
         rope = replace(rope, scaling=replace(rope.scaling, short_factor=short, long_factor=long))
+    if vision := model.vision:
+        hidden = vision.num_attention_heads * _halved(vision.head_size)
+        vision = replace(
+            vision, hidden_size=hidden, ffn_hidden_size=_halved(vision.ffn_hidden_size, multiple)
+        )
     return replace(
         model,
+        vision=vision,
         **_narrower_mixers(model),
         rope=rope,
         path=None,  # the pretrained weights no longer have the right shapes

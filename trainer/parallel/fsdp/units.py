@@ -194,6 +194,11 @@ class Units:
             root.set_requires_gradient_sync(last or not self._keep_gathered)
             compat.finish_fsdp_backward(root)
 
+    def unshard_all(self) -> None:
+        """Gather every unit now, so that no pass has to."""
+        for handle in [unit.unshard(async_op=True) for unit in self.by_name.values()]:
+            handle.wait()
+
     def reshard_all(self) -> None:
         """Free the units that a forward pass with no backward pass has left gathered."""
         for unit in self.by_name.values():

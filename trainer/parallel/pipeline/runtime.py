@@ -61,6 +61,7 @@ class StageRunner:
         """Return the W action of the backward pass that has just ended."""
         stage, last = self._stage, self._is_last()
         wgrads = None if stage.deferred is None else stage.deferred.take()
+        self._work.after_backward(stage.module.span, self._backwards)
         self._backwards += 1
         self._prepare_backward()
 

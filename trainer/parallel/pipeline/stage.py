@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from meshmoe.models.config import Span
 from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
@@ -30,6 +31,8 @@ class StepWork(NamedTuple):
     loss_weight: Tensor  # from the objective's sum to the part of the step's scaled mean
     # Called after each forward pass with its summed loss, on the last stage, and its context.
     record: Callable[[Tensor | None, PassContext], None]
+    # Called after each backward pass, with its stage and its micro-batch.
+    after_backward: Callable[[Span, int], None] = lambda span, index: None
 
 
 @dataclass(frozen=True)

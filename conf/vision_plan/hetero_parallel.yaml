@@ -1,0 +1,2 @@
+# The default: the vision encoder runs on the decoder's ranks, in a layout of its own.
+kind: hetero_parallel
