@@ -184,7 +184,7 @@ def _validate_locally(trial: Trial, config: RunConfig) -> None:
 
     corpus = open_corpus(config)
     trial.job = job = prepare_job(config, corpus)
-    require_host_memory(job, job.layout.world_size)
+    require_host_memory(job, job.world_size)
     trial.check_start(check_folder(job, corpus), explicit_precision=config.precision != "auto")
 
 
