@@ -1,11 +1,13 @@
 """Times `meshmoe prepare` against `datasets.map`, and measures its memory at two input sizes.
 
 python -m benchmarks.prepare [--megabytes 100] [--rounds 3] [--tokenizer NAME]
+python -m benchmarks.prepare --images 5000    # photos, and a tenth as many, with no peer
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from PIL import Image
 
 from meshmoe.launch.cpu import usable_cores
 from meshmoe.trainer.data.prepared import open_prepared
@@ -40,6 +43,36 @@ def _write_input(path: Path, size: float) -> None:
                 size -= file.write(json.dumps({"text": text}) + "\n")
                 if size <= 0:
                     return
+
+
+def _write_photos(folder: Path, count: int) -> None:
+    """Write JPEG files whose areas differ 16 times, and a question on each in two files of rows."""
+    rng, rows = np.random.default_rng(0), []
+    for number in range(count):
+        scale = 1 + number % 4
+        coarse = Image.fromarray(rng.integers(0, 256, (30 * scale, 40 * scale, 3), np.uint8))
+        coarse.resize((320 * scale, 240 * scale)).save(folder / f"{number}.jpg")
+        row = {"image": f"{number}.jpg", "prompt": "What is this?", "completion": "Noise."}
+        rows.append(json.dumps(row) + "\n")
+    for length in (count // 10, count):
+        (folder / f"{length}.jsonl").write_text("".join(rows[:length]))
+
+
+def _scale_images(folder: Path, count: int, rounds: int) -> None:
+    """Alternate between `count` images and a tenth of them, and print the medians."""
+    _write_photos(folder, count)
+    results: dict[int, list[tuple[float, int]]] = {count // 10: [], count: []}
+    for _ in range(rounds):
+        for length, measured in results.items():
+            flags = "--tokenizer", "bytes", "--add-image-tokens", "--out", folder / "out"
+            measured.append(
+                _measure("-m", "meshmoe", "prepare", folder / f"{length}.jsonl", *flags)
+            )
+            shutil.rmtree(folder / "out")
+    for length, measured in results.items():
+        size = sum((folder / f"{number}.jpg").stat().st_size for number in range(length))
+        taken, peak = (statistics.median(column) for column in zip(*measured, strict=True))
+        print(f"{length:,} images, {size / 1e6:.0f} MB: {taken:.1f} s in {peak / 1e6:.0f} MB")
 
 
 def _measure(*arguments: object) -> tuple[float, int]:
@@ -86,13 +119,17 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=100)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--images", type=int, help="measure this many images instead of text")
     parser.add_argument("--peer", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.peer:
         return _peer(args.tokenizer, args.peer[0], args.peer[1], int(args.peer[2]))
     os.environ.pop("TOKENIZERS_PARALLELISM", None)
     with tempfile.TemporaryDirectory() as scratch:
-        _compare(Path(scratch), args.tokenizer, args.megabytes, args.rounds)
+        if args.images:
+            _scale_images(Path(scratch), args.images, args.rounds)
+        else:
+            _compare(Path(scratch), args.tokenizer, args.megabytes, args.rounds)
     return None
 
 

@@ -37,6 +37,12 @@ def noise(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), "u1"))
 
 
+def saved(image, kind="PNG", **options):
+    """Return the bytes of an image's file."""
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
 def image_corpus(folder, rows=64, seed=0, *, share=0.75, pairs=False, patch_size=4, merge_size=2):
     """Prepare `rows` conversations into `folder`, of which about `share` have images."""
     folder, rng = Path(folder).absolute(), np.random.default_rng(seed)

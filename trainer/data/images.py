@@ -79,11 +79,11 @@ class ImageStore:
         return np.arange(len(spans)) + (ends - counts.cumsum())[spans], spans
 
     def outside_images(self, stops: np.ndarray) -> np.ndarray:
-        """Move each offset that lies inside an image back to the token that opens that image."""
+        """Move each offset that lies inside an image back to that image's start."""
         previous = np.maximum(self.starts.searchsorted(stops) - 1, 0)
         starts = self.starts[previous]
         ends = starts + self.grids(previous).prod(axis=1) // self.settings.merge_size**2
-        return np.where((starts < stops) & (stops < ends), starts - 1, stops)
+        return np.where((starts < stops) & (stops < ends), starts, stops)
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -131,15 +131,21 @@ class ImageRef(NamedTuple):
         return self.store.patches(self.number, self.grid)
 
 
-def describe_images(grids: np.ndarray, settings: ImageSettings) -> str:
-    """Say how many images have these grids `[N, 2]`, and how their sizes range."""
+def describe_images(
+    grids: np.ndarray, settings: ImageSettings, counts: np.ndarray | None = None
+) -> str:
+    """Describe images by their grids `[N, 2]`, each of which occurs once, or `counts` times."""
+    total = len(grids) if counts is None else counts.sum()
     tokens = grids.prod(axis=1) // settings.merge_size**2
+    mean = np.average(tokens, weights=counts)
     smallest, largest = (
-        f"{tokens[n]:,} ({grids[n, 1] * settings.patch_size} x {grids[n, 0] * settings.patch_size})"
-        for n in (tokens.argmin(), tokens.argmax())
+        f"{width} x {height}"
+        for height, width in grids[[tokens.argmin(), tokens.argmax()]] * settings.patch_size
     )
-    count = "1 image" if len(grids) == 1 else f"{len(grids):,} images"
-    return f"{count}, of {smallest} to {largest} tokens (pixels), {tokens.mean():,.1f} on average"
+    return (
+        f"{total:,} image{'' if total == 1 else 's'}, from {smallest} to {largest} pixels: "
+        f"{tokens.min():,} to {tokens.max():,} tokens, {mean:,.1f} on average"
+    )
 
 
 def common_settings(stores: dict[str, ImageStore]) -> ImageSettings | None:

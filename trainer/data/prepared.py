@@ -105,6 +105,8 @@ def read_manifest(key: str, folder: Path) -> Manifest:
                 f"{FORMAT}. Upgrade meshmoe."
             )
         manifest = TypeAdapter(Manifest).validate_python(content)
+        if manifest.images and min(manifest.images.patch_size, manifest.images.merge_size) < 1:
+            raise ValueError
         if any(shard.images for shard in manifest.shards) != (manifest.images is not None):
             raise ValueError
         return manifest

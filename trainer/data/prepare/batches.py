@@ -6,7 +6,6 @@ for any number of workers, and a resumed command can skip a given number of batc
 
 import contextlib
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +17,8 @@ from meshmoe.trainer.data.prepare.fields import (
     choose_fields,
     parse_json,
     text_size,
-    with_image_field,
 )
+from meshmoe.trainer.data.prepare.image_fields import may_have_image, with_image_fields
 from meshmoe.trainer.data.prepare.inputs import detect_format, open_text, reading
 from meshmoe.trainer.data.prepare.json_stream import json_rows
 from meshmoe.trainer.data.prepare.options import BadRow, Format, Options
@@ -55,9 +54,8 @@ def read_batches(path: Path, options: Options) -> Iterator[Batch]:
         if file_format == "text":
             fields = Fields((), chat=False)
         else:
-            fields = with_image_field(
-                choose_fields(path, sample, options.field), options.image_field
-            )
+            fields = choose_fields(path, sample, options.field)
+            fields = with_image_fields(path, sample, fields, options.image_field)
         if file_format == "parquet":  # start again, without the columns that are not needed
             rows = readers.parquet_rows(
                 path,
@@ -105,21 +103,11 @@ def _sample_rows(rows: Iterator[Row], is_json: bool) -> tuple[list[Row], list[An
 
 def _take(rows: Iterator[Row], characters: int, fields: Fields) -> list[Row]:
     """Take rows until they amount to `characters`."""
-    taken, names = [], {name.casefold() for name in (*fields.image_names, "image", "image_url")}
-    in_json = re.compile(rf'"(?<!\\")({"|".join(map(re.escape, names))})"', re.IGNORECASE)
-
-    def may_have_image(value: Any) -> bool:
-        if isinstance(value, dict):
-            has_key = not names.isdisjoint(map(str.casefold, value))
-            return has_key or may_have_image(list(value.values()))
-        if isinstance(value, list):
-            return any(map(may_have_image, value))
-        return isinstance(value, str) and bool(in_json.search(value))
-
+    taken = []
     for number, value in rows:
         taken.append((number, value))
         characters -= _ROW_OVERHEAD + text_size(value)
-        if fields.chat and may_have_image(value):
+        if fields.chat and may_have_image(value, fields):
             characters -= _IMAGE_OVERHEAD
         if characters <= 0:
             break

@@ -255,7 +255,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 def _are_parts(value: Any) -> bool:
     """Return whether a value is one message's content, and not a list of messages."""
     return isinstance(value, list) and any(
-        isinstance(part, dict) and "type" in part and not part.keys() & {"role", "from"}
+        isinstance(part, dict) and "type" in part and not {"role", "from"} & {*map(str.lower, part)}
         for part in value
     )
 
@@ -265,7 +265,13 @@ def _content(content: Any) -> Any:
     images = list(map(image_part, content)) if isinstance(content, list) else []
     if not any(images):
         return _text(content)
-    return [image or _text([part]) for image, part in zip(images, content, strict=True)]
+    parts: list[Any] = []
+    for image, part in zip(images, content, strict=True):
+        if not image and parts and isinstance(parts[-1], str):  # together they may spell a token
+            parts[-1] += _text([part])
+        else:
+            parts.append(image or _text([part]))
+    return parts
 
 
 def _text(content: Any) -> str:

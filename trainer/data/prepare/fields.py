@@ -42,7 +42,6 @@ _CHAT_EXTRAS = (
 # A conversation's images are in the first of these that is not empty.
 IMAGE_FIELDS = "images", "image", "image_paths", "image_path", "image_urls", "image_url", "img"
 VIDEO_FIELDS = "videos", "video", "video_path", "video_url"
-NO_IMAGE_FIELD = "none"  # a value of `--image-field`
 
 _WORD = r"[^\W\d_][\w'\u2019-]*"
 # Four words, two that end a sentence, two lines, or a run of a script that has no spaces.
@@ -194,13 +193,6 @@ def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Field
         f"{path} has the fields {listed(all_names)}, and it is not clear which is the text. "
         "Name it with --field NAME, or a prompt and its answer with --field NAME,NAME."
     )
-
-
-def with_image_field(fields: Fields, image_field: str | None) -> Fields:
-    """Add the fields that may list a conversation's images: `--image-field`, or the usual ones."""
-    if not fields.chat or image_field == NO_IMAGE_FIELD:
-        return fields
-    return fields._replace(image_names=(image_field,) if image_field else IMAGE_FIELDS)
 
 
 def _text_candidates(names: list[str], column: Callable[[str], list[Any]], rows: int) -> list[str]:

@@ -8,11 +8,13 @@ import base64
 import io
 import os
 import re
+import unicodedata
 import urllib.parse
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from meshmoe.trainer.data.pixels import (
     BadImage,
@@ -30,6 +32,7 @@ _UNCOMPRESSED = re.compile(rb"BM|P[1-6]|II[*+]|MM\0[*+]")  # BMP, PPM and often 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 # How JPEG, PNG, GIF and WebP files start in base64.
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{32,}")
+_UNICODE_FORMS: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
 _MAX_SHOWN_CHARACTERS = 200
 
 
@@ -70,12 +73,13 @@ class ImageChecker:
         """Check a conversation's image, which errors call by its path, or else by `number`."""
         value, name = source.value, f"number {number}"
         assert value is not None
+        settings = self.settings  # a tokenizer that takes no images is refused first
         if value not in self._checked:
             try:
                 content = self._locate(value)
                 if isinstance(content, Path):
                     name = _shown(str(content))
-                self._checked[value] = self._check(content)
+                self._checked[value] = _check(content, settings)
             except BadImage as error:
                 raise BadRow(f"has an image, {name}, that {error}") from None
         return self._checked[value]
@@ -95,20 +99,23 @@ class ImageChecker:
                 f"has an image at a URL, {_shown(value)}, and prepare fetches nothing. Download "
                 "it, and give its path"
             )
-        # A path as it is typed, or as Windows or a spreadsheet writes it.
-        paths = [self._folder / text for text in (value, value.strip().replace("\\", "/"))]
+        # A path as it is typed, or as Windows, macOS or a spreadsheet has changed it.
+        plain = value.strip().replace("\\", "/")
+        texts = value, *(unicodedata.normalize(form, plain) for form in _UNICODE_FORMS)
+        paths = [self._folder / os.fsdecode(text.encode()) for text in texts]
         return next(filter(_exists, paths), paths[0])
 
-    def _check(self, content: Path | bytes) -> CheckedImage:
-        settings = self.settings  # first, as a tokenizer without images is the likelier mistake
-        data = content if isinstance(content, bytes) else read_image_file(content)
-        image = open_image(data)
-        if _UNCOMPRESSED.match(data):
-            image.info.clear()  # its EXIF orientation and its transparency have been applied
-            image.save(png := io.BytesIO(), "PNG")
-            if png.tell() < len(data):
-                content = data = png.getvalue()
-        return CheckedImage(content, zlib.crc32(data), grid_for(*image.size, settings))
+
+def _check(content: Path | bytes, settings: ImageSettings) -> CheckedImage:
+    """Decode an image, and compress it without loss if its format does not."""
+    data = content if isinstance(content, bytes) else read_image_file(content)
+    image = open_image(data)
+    if _UNCOMPRESSED.match(data):
+        image.info.clear()  # its EXIF orientation and its transparency have been applied
+        image.save(png := io.BytesIO(), "PNG")
+        if png.tell() < len(data):
+            content = data = png.getvalue()
+    return CheckedImage(content, zlib.crc32(data), grid_for(*image.size, settings))
 
 
 def _exists(path: Path) -> bool:

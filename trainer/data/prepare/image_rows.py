@@ -11,7 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from meshmoe.trainer.data.prepare.fields import VIDEO_FIELDS, Fields, find_field, parse_json
+from meshmoe.trainer.data.prepare.fields import (
+    VIDEO_FIELDS,
+    Fields,
+    find_field,
+    parse_json,
+)
 from meshmoe.trainer.data.prepare.options import BadRow
 
 Message = dict[str, Any]

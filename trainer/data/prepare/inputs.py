@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from meshmoe.trainer.data.prepare.image_fields import IMAGE_SUFFIX
 from meshmoe.trainer.data.prepare.options import Format
 from meshmoe.trainer.data.prepared import is_prepared
 from meshmoe.trainer.data.splits import glob_root, training_files
@@ -51,7 +52,9 @@ def find_files(patterns: Sequence[str], out: Path | None) -> InputFiles:
         has_rows = any(named_format(file) not in (None, "text") for file in data)
         if has_rows:
             not_data += [file for file in matched if _NOT_DATA.fullmatch(file.name)]
-            matched = data
+            matched = [
+                file for file in data if not IMAGE_SUFFIX.search(file.name)
+            ]  # rows name them
         root = path if path.is_dir() else glob_root(path)
         if root and not path.is_file():
             matched, splits = training_files("INPUT", matched, root)

@@ -125,7 +125,9 @@ def parquet_rows(
             or (all_strings and "string" in str(column.type) and "binary" not in str(column.type))
         ]
         batches = file.iter_batches(_batch_rows(file.metadata), columns=names, use_threads=False)
-        binary = {name.strip().casefold() for name in (*image_columns, "image", "bytes")}
+        binary = {name.strip().casefold() for name in image_columns}
+        if binary:  # these are the keys of an image inside a message
+            binary |= {"image", "bytes"}
         needed = wanted if columns else ()
         rows = (row for batch in batches for row in _to_dicts(path, batch, needed))
         for number, row in enumerate(rows, 1):

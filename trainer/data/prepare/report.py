@@ -1,6 +1,7 @@
 """Formats what `meshmoe prepare` shows: sample documents for `--show`, and the final summary."""
 
 import itertools
+import re
 import shlex
 import sys
 from collections import Counter
@@ -10,12 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from meshmoe.trainer.data import prepared
+from meshmoe.trainer.data.images import IMAGE_RECORD, describe_images
 from meshmoe.trainer.data.packing import Packing
 from meshmoe.trainer.data.prepare.chat import SPELLS_A_TOKEN, SPLIT
 from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, TIED, Encoder
 from meshmoe.trainer.data.prepare.run import batches_from, name_inputs, require_good_rows
 from meshmoe.trainer.data.prepared import Manifest
+from meshmoe.trainer.data.processor import image_token
 from meshmoe.trainer.data.tokenizer import Tokenizer
+from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError
 
 _MAX_SHOWN_TOKENS = 1000  # of a text. A conversation is shown in full.
@@ -35,6 +39,8 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
             else:
                 loss_mask, shown = encoded.loss_mask[start:stop].tolist(), ids
             text = _bracket_labels(encoder.tokenizer, shown, loss_mask)
+            if encoded.images:
+                text = _count_repeats(text, image_token(encoder.tokenizer))
             if len(shown) < len(ids):
                 text += " ..."
             number += 1
@@ -45,6 +51,12 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
             yield f"--- {number}{side}, of {batch.path}: {counts}\n{text}\n"
     if not number:
         raise UserError(f"There is no document in {name_inputs(files)}.")
+
+
+def _count_repeats(text: str, token: str) -> str:
+    """Write each run of a token once, followed by its length."""
+    runs = f"(?:{re.escape(token)}){{2,}}"
+    return re.sub(runs, lambda run: f"{token}*{len(run[0]) // len(token)}", text)
 
 
 def _bracket_labels(tokenizer: Tokenizer, ids: list[int], loss_mask: list[bool]) -> str:
@@ -66,6 +78,7 @@ def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[s
     labelled = f" ({counts['labelled']:,} labelled)" if is_chat else ""
     shards = "1 shard" if len(manifest.shards) == 1 else f"{len(manifest.shards)} shards"
     yield (f"wrote    {written}, {counts['tokens']:,} tokens{labelled}, in {shards}")
+    yield from _describe_images(manifest, out)
     empty, bad = counts[EMPTY], counts[BAD]
     yield f"skipped  {empty + bad:,} rows: {empty:,} empty, {bad:,} bad"
     if count := counts[SPELLS_A_TOKEN]:
@@ -86,6 +99,24 @@ def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[s
     length = f" train.seq_length={seq_length}" if is_chat and seq_length else ""
     data = f"data=tokens {shlex.quote(f'data.path={out}')}{length}"
     yield f"next     meshmoe train {'objective=dpo ' if has_pairs else ''}{data}"
+
+
+def _describe_images(manifest: Manifest, out: Path) -> Iterator[str]:
+    """Yield the lines on the number and the sizes of any images, and on their settings."""
+    if (settings := manifest.images) is None:
+        return
+    histogram = Counter[tuple[int, int]]()
+    for shard in manifest.shards:
+        if shard.images:
+            index = np.fromfile(out / (shard.name + prepared.IMAGE_INDEX), IMAGE_RECORD)
+            histogram.update(index[["rows", "columns"]].tolist())
+    grids, counts = np.array(list(histogram)), np.array(list(histogram.values()))
+    yield f"images   {describe_images(grids, settings, counts)}"
+    yield (
+        f"         patch size {settings.patch_size}, merge size {settings.merge_size}, "
+        f"{settings.min_pixels:,} to {settings.max_pixels:,} pixels; "
+        f"{human_bytes(sum(shard.image_bytes for shard in manifest.shards))} stored"
+    )
 
 
 def _packings(manifest: Manifest, out: Path, seq_length: int | None) -> list[Packing]:

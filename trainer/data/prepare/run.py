@@ -16,8 +16,9 @@ from meshmoe.trainer.data.prepare.encode import (
     Encoder,
     encode_in_order,
 )
+from meshmoe.trainer.data.prepare.image_fields import NO_IMAGE_FIELD
 from meshmoe.trainer.data.prepare.inputs import reading
-from meshmoe.trainer.data.prepare.options import Options
+from meshmoe.trainer.data.prepare.options import IMAGE_SIZES, Options
 from meshmoe.trainer.data.prepare.output import Cursor, Recipe, Writer, already_prepared
 from meshmoe.trainer.data.prepared import Kind, Manifest, TokenizerRecord
 from meshmoe.trainer.data.processor import PREPROCESSOR, preprocessor_file
@@ -46,6 +47,10 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
         # Check again, because another command may have finished while this one waited for the lock.
         if manifest := already_prepared(out, recipe):
             logger.info("%s is already prepared from these files.", out)
+            if manifest.images:
+                logger.info(
+                    "note     it has copies of the images. If those changed, use a new --out"
+                )
             return manifest
         writer = Writer(out, recipe, encoder.dtype, options.shard_tokens)
         stack.callback(writer.close)
@@ -58,10 +63,18 @@ def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) ->
         end = encoder.end_token if writer.kind == "text" else None
         record = TokenizerRecord(options.tokenizer, tokenizer.fingerprint, tokenizer.size, end)
         if not writer.counts[IMAGES]:
+            _note_unused_image_flags(options)
             return writer.finish(record, tokenizer.files, None)
         images = encoder.image_settings
         processor = {PREPROCESSOR: preprocessor_file(images, encoder.processor_files)}
         return writer.finish(record, {**tokenizer.files, **processor}, images)
+
+
+def _note_unused_image_flags(options: Options) -> None:
+    for key in ("image_field", *IMAGE_SIZES):
+        if (value := getattr(options, key)) not in (None, NO_IMAGE_FIELD):
+            flag = f"--{key.replace('_', '-')} {value}"
+            logger.warning("note     %s does nothing here: no row has an image", flag)
 
 
 def batches_from(
