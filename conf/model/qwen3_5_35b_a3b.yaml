@@ -1,4 +1,4 @@
-# The shape of Qwen3.5-35B-A3B's text model, without MTP: 34.7B parameters, 3.5B active.
+# The shape of Qwen3.5-35B-A3B, without MTP: 35.1B parameters, of which 0.4B are the vision encoder.
 hidden_size: 2048
 num_layers: 40
 token_mixers: [delta_net, delta_net, delta_net, attention]
@@ -25,3 +25,10 @@ moe:
   num_shared_experts: 1
   shared_expert_gate: true
   balance_loss_weight: 0.001
+vision:
+  num_layers: 27
+  hidden_size: 1152
+  num_attention_heads: 16
+  ffn_hidden_size: 4304
+  num_position_embeddings: 2304
+  mrope_section: [11, 11, 10]

@@ -5,6 +5,7 @@ A family subclasses `Family` if it is dense, or `MoEFamily`, and fills in what i
     config.json -> our keys    read_attention, read_moe
     our config -> config.json  write_attention, write_moe
     tensor names               names, fused_tensor, placeholders
+    a vision encoder           wrapper
     vLLM's departures          vllm_native, vllm_errors, convert_for_vllm
 
 "Our keys" are dotted keys below `model`, such as `rope.theta`. A writer does not check that the
@@ -18,10 +19,12 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.families import vision
 from meshmoe.models.families.common_keys import COMMON_DEFAULTS, Keys, read_common, write_common
 from meshmoe.models.families.hf_config import HFConfig, UnsupportedConfig, not_implemented
 from meshmoe.models.families.rope_keys import read_rope, write_rope
 from meshmoe.models.families.tensor_names import HFTensor, Shape, TensorNames, rope_order
+from meshmoe.models.families.wrapper import Wrapper
 
 _SET_BY_WRAPPER = "tie_word_embeddings", "quantization_config"
 _ROTATED = tuple(f"attention.{name}." for name in ("q_proj", "k_proj", "q_norm", "k_norm"))
@@ -35,13 +38,6 @@ class Conversion(NamedTuple):
     """For tensors whose names end in a key, the order that `HFTensor.reordered` takes."""
 
 
-class Wrapper(NamedTuple):
-    """The multimodal model that holds a family as its `text_config`."""
-
-    model_type: str
-    architecture: str
-
-
 class Family(ABC):
     """A Hugging Face `model_type`, expressed as settings of our decoder."""
 
@@ -51,6 +47,8 @@ class Family(ABC):
     aliases: ClassVar[tuple[str, ...]] = ()
     """Other values of `model_type` or of `architectures` for the same model."""
     wrapper: ClassVar[Wrapper | None] = None
+    has_text_class: ClassVar[bool] = True
+    """Whether transformers can generate with the text model outside of its `wrapper`."""
     defaults: ClassVar[Keys] = {}
     """What transformers uses for keys that config.json leaves out, beyond the common defaults."""
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
@@ -62,6 +60,8 @@ class Family(ABC):
     interleaved_rope: ClassVar[bool] = False
     """Whether RoPE pairs neighbouring elements in its GQA."""
     names: ClassVar[TensorNames] = TensorNames()
+    transposes_experts: ClassVar[bool] = False
+    """Whether the hub has the stacked experts transposed, and transformers reads either form."""
     has_router_bias: ClassVar[bool] = False
     """Whether its checkpoints always hold a router bias."""
     forces_tokenizer_class: ClassVar[bool] = False
@@ -75,6 +75,11 @@ class Family(ABC):
     vllm_ties_head: ClassVar[bool] = True
     """Whether that code honours `tie_word_embeddings`. If not, an export unties the head."""
 
+    @property
+    def encoder(self) -> vision.QwenEncoder | None:
+        """The family's vision encoder, if we have that."""
+        return self.wrapper.encoder if self.wrapper else None
+
     # From config.json to our keys.
 
     def read_config(self, config: Mapping[str, Any]) -> Keys:
@@ -86,6 +91,8 @@ class Family(ABC):
             self.check_quantization(hf.get("quantization_config"))
             self._check_layer_types(hf)
             keys |= self.read_attention(hf) | self.read_feed_forward(hf)
+            if self.encoder and self.has_encoder(config):
+                keys |= self.encoder.read(config, hf)
         except (TypeError, AttributeError, ZeroDivisionError) as error:
             raise UnsupportedConfig(f"has a value of the wrong kind: {error}.") from None
         hf.refuse_unread_keys()
@@ -102,9 +109,13 @@ class Family(ABC):
         """Return whether this is the config of the family's multimodal model."""
         return self.wrapper is not None and config.get("model_type") == self.wrapper.model_type
 
+    def has_encoder(self, config: Mapping[str, Any]) -> bool:
+        """Return whether this config has a vision encoder that we can load."""
+        return bool(self.encoder and self.is_wrapped(config) and config.get("vision_config"))
+
     def read_rope(self, hf: HFConfig) -> Keys:
         """Return our keys below `model.rope`."""
-        return read_rope(hf, partial=self.partial_rope)
+        return read_rope(hf, partial=self.partial_rope, mrope=self.encoder is not None)
 
     def check_quantization(self, scheme: Mapping[str, Any] | None) -> None:
         """Refuse a `quantization_config` whose weights we cannot read."""
@@ -133,6 +144,11 @@ class Family(ABC):
 
     def write_config(self, model: ModelConfig, trained_length: int) -> Keys:
         """Return the config.json for `model`, in keys that transformers 4 and 5 both read."""
+        text = self.write_text_config(model, trained_length)
+        return self.wrapper.wrap(text, model, {}) if self.wrapper and model.vision else text
+
+    def write_text_config(self, model: ModelConfig, trained_length: int) -> Keys:
+        """Return the config.json for `model` without its vision encoder."""
         config = self.write_keys(model.without_mtp(), trained_length)
         if self.names.mtp is not None:
             config[self.names.mtp.config_key] = len(self.exported_mtp_layers(model))
@@ -182,6 +198,8 @@ class Family(ABC):
         self, name: str, shape: Shape, model: ModelConfig, stored: Collection[str] = ()
     ) -> list[HFTensor]:
         """Return the Hugging Face tensors that hold our tensor `name`: see `TensorNames.locate`."""
+        if name.startswith("vision."):
+            return [vision.locate(name, shape, model.vision)]
         if not name.startswith("layers."):
             return self.names.locate(name, shape, model.num_layers, stored)
         _, number, rest = name.split(".", 2)
@@ -197,6 +215,15 @@ class Family(ABC):
             order = rope_order(model.head_size, model.rotary_dim, interleaved=self.interleaved_rope)
             return [one.reordered(order) for one in located]
         return located
+
+    def as_stored(self, location: HFTensor, shapes: Mapping[str, Shape]) -> HFTensor:
+        """Transpose a stack of experts as the hub does, unless `shapes` has it in another form."""
+        if not (self.transposes_experts and location.their_index):
+            return location
+        experts, rows, columns = location.shape
+        if rows == columns or shapes.get(location.name) == location.shape:
+            return location
+        return location._replace(shape=(experts, columns, rows), transposed=True)
 
     def fused_tensor(
         self, name: str, shape: Shape, model: ModelConfig, layer: int
@@ -236,6 +263,7 @@ class Family(ABC):
         # vLLM uses its fused experts even for the families that it runs through transformers.
         if model.moe_layers and model.moe.activation != "silu":
             yield f"model.moe.activation={model.moe.activation} (vLLM's experts use silu)"
+        yield from vision.vllm_errors(model.vision)
 
     def as_served(self, model: ModelConfig) -> ModelConfig:
         """Undo the settings that vLLM gets wrong for the published model too.

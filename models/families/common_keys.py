@@ -17,8 +17,8 @@ COMMON_DEFAULTS = {
     "tie_word_embeddings": False,
 }
 # transformers' names for our activations.
-_ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
-_ACTIVATIONS["gelu_tanh"] = "gelu_pytorch_tanh"
+ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
+ACTIVATIONS["gelu_tanh"] = "gelu_pytorch_tanh"
 
 
 def read_common(hf: HFConfig) -> Keys:
@@ -42,7 +42,7 @@ def read_common(hf: HFConfig) -> Keys:
     if (pad := hf.get("pad_token_id")) is not None:
         keys["pad_token_id"] = pad + hf["vocab_size"] if pad < 0 else pad
 
-    ours = {theirs: name for name, theirs in _ACTIVATIONS.items()}
+    ours = {theirs: name for name, theirs in ACTIVATIONS.items()}
     activation = "silu" if hf["hidden_act"] == "swish" else hf["hidden_act"]
     if activation not in ours:
         raise not_implemented(hf.spelling("hidden_act"), activation, f"It has {', '.join(ours)}.")
@@ -58,7 +58,7 @@ def write_common(model: ModelConfig) -> Keys:
         "num_hidden_layers": model.num_layers,
         "num_attention_heads": model.num_attention_heads,
         "num_key_value_heads": model.key_value_heads,
-        "hidden_act": _ACTIVATIONS.get(model.moe.activation, "silu"),
+        "hidden_act": ACTIVATIONS.get(model.moe.activation, "silu"),
         "rms_norm_eps": model.norm_eps,
         "initializer_range": model.init_std,
         "tie_word_embeddings": model.tie_embeddings,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from meshmoe.models.config import ModelConfig
-from meshmoe.models.families.base import Family, MoEFamily, Wrapper
+from meshmoe.models.families.base import Family, MoEFamily
 from meshmoe.models.families.common_keys import (
     Keys,
     layers_of_type,
@@ -19,6 +19,7 @@ from meshmoe.models.families.common_keys import (
 )
 from meshmoe.models.families.hf_config import HFConfig, not_implemented
 from meshmoe.models.families.tensor_names import TensorNames
+from meshmoe.models.families.wrapper import Wrapper
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _PERIOD = 6  # without layer_types, every sixth layer has full attention

@@ -35,6 +35,8 @@ from meshmoe.models.families.qwen3 import Qwen3
 from meshmoe.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from meshmoe.models.families.qwen3_moe import Qwen3Moe
 from meshmoe.models.families.qwen3_next import Qwen3Next
+from meshmoe.models.families.qwen3_vl_moe import Qwen3VLMoe
+from meshmoe.models.families.vision import write_mrope
 
 # An export takes the first family that fits, so a new one goes last.
 FAMILIES: list[Family] = [
@@ -62,6 +64,7 @@ FAMILIES: list[Family] = [
     Ernie45(),
     Phimoe(),
     Mistral(),
+    Qwen3VLMoe(),
 ]
 
 _INDEXER = "sparse attention, in which a learnt indexer picks the keys that each query attends to"
@@ -76,13 +79,14 @@ _TRAINING_KEYS = (
     *("router_aux_loss_coef", "aux_loss_alpha", "initializer_range", "pad_token_id"),
     "max_position_embeddings",
 )
+_PROCESSOR_SETTINGS = "image_mean", "image_std", "min_pixels", "max_pixels"
 # Settings that affect the logits, of which most families have only the default.
 _RARE_SETTINGS = (
     *("single_sublayer", "attention_gate", "attention_sinks", "value_norm", "norm", "post_norms"),
     *("layer_scale", "embedding_scale", "residual_scale", "logit_divisor", "logit_softcap"),
     *("head_bias", "rope.scaling.kind", "moe.activation", "moe.expert_bias", "moe.latent_size"),
     *("moe.parallel_dense", "moe.router.logit_bias", "moe.router.expert_scale"),
-    "moe.router.sparsemixer",
+    *("moe.router.sparsemixer", "vision.deepstack_layers"),
 )
 
 
@@ -123,7 +127,13 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
     With `for_vllm`, vLLM must compute it correctly too. If no family will do, the ValueError
     names the settings that prevent it.
     """
-    found = {family: _round_trip_mismatches(model.without_mtp(), family) for family in FAMILIES}
+    candidates = [
+        family
+        for family in FAMILIES
+        if (family.encoder if model.vision else family.has_text_class)
+        or (family.model_type == preferred and not model.vision)
+    ]
+    found = {family: _round_trip_mismatches(model.without_mtp(), family) for family in candidates}
     mismatches = {family: lines for family, lines in found.items() if lines is not None}
 
     def distance(family: Family) -> tuple[int, ...]:
@@ -144,7 +154,7 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
 
     if fitting:
         lines = [
-            f"vLLM would load this model as {fitting[0].model_type}, and compute it wrongly:",
+            f"vLLM would load this model as {_name(fitting[0], model)}, and compute it wrongly:",
             *(f"  {setting}" for setting in vllm_errors(fitting[0])),
             "transformers computes it correctly. To export for that alone, add "
             "--transformers-only.",
@@ -152,18 +162,31 @@ def choose_family(model: ModelConfig, preferred: str | None, *, for_vllm: bool =
     else:
         lines = [
             "No Hugging Face family computes what this model does. The nearest differ in:",
-            *(f"  {one.model_type}: {', '.join(mismatches[one])}" for one in nearest[:2]),
+            *(f"  {_name(one, model)}: {', '.join(mismatches[one])}" for one in nearest[:2]),
         ]
     raise ValueError("\n".join(lines))
+
+
+def _name(family: Family, model: ModelConfig) -> str:
+    return (family.wrapper if family.wrapper and model.vision else family).model_type
 
 
 def settings_changed_since(config: Mapping[str, Any], model: ModelConfig) -> list[str]:
     """Name the settings with which `model` computes other logits than this config.json's model."""
     family, model = family_of(config), model.without_mtp()
     original = _with_keys(ModelConfig(), read_config(config, model.ignore_settings))
-    before, now = (family.write_config(one, 1) for one in (original, model))
+    before, now = (family.write_text_config(one, 1) for one in (original, model))
     changed = [key for key in now if now[key] != before.get(key) and key not in _TRAINING_KEYS]
+    if model.vision and not changed:
+        before, now = (_encoder_settings(one) for one in (original, model))
+        changed = [f"model.vision.{key}" for key in now if now[key] != before[key]]
     return changed or _round_trip_mismatches(model, family) or []
+
+
+def _encoder_settings(model: ModelConfig) -> Keys:
+    """Return the vision encoder's settings that config.json holds, and not the processor."""
+    settings = vars(model.vision) | {"mrope_section": write_mrope(model)}
+    return {key: value for key, value in settings.items() if key not in _PROCESSOR_SETTINGS}
 
 
 def _round_trip_mismatches(model: ModelConfig, family: Family) -> list[str] | None:

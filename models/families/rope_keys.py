@@ -9,10 +9,11 @@ from meshmoe.models.families.hf_config import HFConfig, not_implemented
 _KINDS = "none", "linear", "llama3", "yarn"
 
 
-def read_rope(hf: HFConfig, *, partial: bool) -> dict[str, Any]:
+def read_rope(hf: HFConfig, *, partial: bool, mrope: bool = False) -> dict[str, Any]:
     """Read transformers 5's `rope_parameters`, or 4's `rope_theta` and `rope_scaling`.
 
-    `partial` says whether the family honours `partial_rotary_factor`.
+    `partial` says whether the family honours `partial_rotary_factor`, and `mrope` whether it has a
+    vision encoder, which reads mRoPE's keys.
     """
     v5, v4 = hf.get("rope_parameters") or {}, hf.get("rope_scaling")
     section = "rope_scaling" if v4 else "rope_parameters"
@@ -32,6 +33,7 @@ def read_rope(hf: HFConfig, *, partial: bool) -> dict[str, Any]:
         key = "partial_rotary_factor"
         top_level_fraction = hf.get(key)
         keys["rope.fraction"] = rope.get(key) or v5.get(key) or top_level_fraction
+    if partial or mrope:
         rope.accept("mrope_section", "mrope_interleaved")  # on text, mRoPE is RoPE
     rope.refuse_unread_keys(f"{section}.")
     return keys | {f"rope.scaling.{key}": value for key, value in scaling.items()}

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.shards import (
     Place,
     Shard,
@@ -82,6 +83,8 @@ def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
 
 def _count_heads(name: str, size: int, model: ModelConfig) -> tuple[int, bool]:
     """Return the heads in a `heads` axis of this size, and whether ranks may replicate them."""
+    if is_vision(name.split("/")[1]):
+        return model.vision.num_attention_heads, False
     number = re.search(r"layers\.(\d+)\.", name)
     layer = int(number[1]) if number else 0
     if shape := model.recurrent_shapes.get(model.mixer(layer)):

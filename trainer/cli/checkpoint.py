@@ -76,7 +76,7 @@ def main(argv: Sequence[str]) -> int:
     export.add_argument(
         "--trained-only",
         action="store_true",
-        help="leave out those tensors: a vision encoder, or MTP layers",
+        help="leave out those tensors: MTP layers, or an encoder that the run did not load",
     )
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
         split.add_argument(

@@ -24,7 +24,7 @@ from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder
 from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_templates
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.pretrained import untrained
+from meshmoe.trainer.pretrained import export_multimodal, image_processor, untrained
 from meshmoe.trainer.pretrained.base import checkpoint_source
 from meshmoe.trainer.pretrained.export_tensors import (
     OutputTensor,
@@ -35,7 +35,7 @@ from meshmoe.trainer.pretrained.export_tensors import (
     row_chunks,
     write_shard,
 )
-from meshmoe.trainer.pretrained.huggingface import KEY
+from meshmoe.trainer.pretrained.huggingface import KEY, PROCESSOR_RECORD
 from meshmoe.trainer.pretrained.saved import (
     json_asset,
     model_config,
@@ -78,14 +78,17 @@ def export(
     source_config = source.get("config", {})
     origin = family_of(source_config) if source_config else None
     source_text = origin.text_config(source_config) if origin else {}
-    try:
-        family = choose_family(model, origin.model_type if origin else None, for_vllm=for_vllm)
-    except ValueError as error:
-        raise UserError(str(error)) from None
-    conversion = family.convert_for_vllm(model) if for_vllm else Conversion(model, {})
-    config = family.write_config(conversion.model, checkpoint.state.config["train"]["seq_length"])
+    family = _choose_family(model, origin, for_vllm=for_vllm, trained_only=trained_only)
+    # Stacked experts keep their source's form, so that they come back bit for bit.
+    converts = for_vllm and not (family is origin and family.transposes_experts)
+    conversion = family.convert_for_vllm(model) if converts else Conversion(model, {})
+    trained_length = checkpoint.state.config["train"]["seq_length"]
+    config = family.write_text_config(conversion.model, trained_length)
 
     files = saved_tokenizer_files(checkpoint)
+    image_tokens = (
+        export_multimodal.image_tokens(model, files, source_config) if model.vision else {}
+    )
     if hub.TEMPLATE in files:  # tools differ in where they look first, so leave only one place
         files = with_chat_templates(files, chat_templates(files))
     if family.forces_tokenizer_class:
@@ -121,17 +124,21 @@ def export(
         config = {key: value for key, value in config.items() if not _MTP_KEY.search(key)}
         config |= {key: value for key, value in source_text.items() if _MTP_KEY.search(key)}
 
-    layout = source.get("layout", []) if family is origin and family.wrapper else []
-    architecture = family.architecture
-    if family.wrapper and family.is_wrapped(source_config) and not trained_only:
-        config, architecture = _wrapped(config, source_config), family.wrapper.architecture
-    else:
-        layout = [name.replace(".language_model.", ".") for name in layout]
+    was_wrapped = family.is_wrapped(source_config)
+    wrapper = family.wrapper if model.vision or (was_wrapped and not trained_only) else None
+    if wrapper:
+        config = wrapper.wrap(config, model, source_config if was_wrapped else {}) | image_tokens
+    if model.vision:
+        files |= image_processor.write_processor(model.vision, source.get(PROCESSOR_RECORD, {}))
+    layout = export_multimodal.stored_layout(
+        family, source if family is origin else {}, wrapped=wrapper is not None
+    )
     tensors = {
         name: OutputTensor(shape, getattr(torch, main_dtype))
         for name, shape in family.placeholder_tensors(model, layout).items()
     }
     tensors |= plan_tensors(weights.shapes, dtypes, family, conversion, layout)
+    notes += export_multimodal.expert_notes(family, model, conversion, tensors) if for_vllm else []
     carried = {name: tensor for name, tensor in carried.items() if name not in tensors}
     tensors |= _with_grown_copies(carried, tensors, family, model)
     shards = plan_shards(tensors, shard_bytes)
@@ -144,7 +151,20 @@ def export(
     for name, document in documents.items():
         files[name] = json.dumps(document, indent=2, sort_keys=True).encode()
     _write_folder(out, files, shards, weights)
-    return ExportSummary(architecture, main_dtype, len(shards), total_bytes, notes)
+    return ExportSummary(
+        (wrapper or family).architecture, main_dtype, len(shards), total_bytes, notes
+    )
+
+
+def _choose_family(
+    model: ModelConfig, origin: Family | None, *, for_vllm: bool, trained_only: bool
+) -> Family:
+    if origin and trained_only and not (model.vision or origin.has_text_class):
+        origin = None
+    try:
+        return choose_family(model, origin.model_type if origin else None, for_vllm=for_vllm)
+    except ValueError as error:
+        raise UserError(str(error)) from None
 
 
 def _with_pinned_tokenizer_class(
@@ -205,20 +225,6 @@ def _with_grown_copies(
         if current is not None and current.shape != carried[name].shape:
             carried = carried | {name: current}
     return carried
-
-
-def _wrapped(text: dict[str, Any], source_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the multimodal model's config, with `text` as that of its text model."""
-    outer = {key: value for key, value in source_config.items() if key != "quantization_config"}
-    text = {key: value for key, value in text.items() if key != "architectures"}
-    before = source_config["text_config"]
-    old_rope = before.get("rope_parameters") or before.get("rope_scaling") or {}
-    if mrope := {key: value for key, value in old_rope.items() if key.startswith("mrope_")}:
-        text["rope_scaling"] = (text["rope_scaling"] or {"rope_type": "default"}) | mrope
-    if bidirectional := before.get("use_bidirectional_attention"):  # it applies to images only
-        text["use_bidirectional_attention"] = bidirectional
-    shared = "tie_word_embeddings", "torch_dtype", "dtype"
-    return outer | {key: text[key] for key in shared} | {"text_config": text}
 
 
 def _choose_dtypes(

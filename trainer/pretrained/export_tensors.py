@@ -5,7 +5,7 @@ It copies a few million elements at a time, so one process can export any model.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,11 +45,11 @@ def plan_tensors(
     dtypes: Mapping[str, torch.dtype],
     family: Family,
     conversion: Conversion,
-    layout: Collection[str],
+    layout: Mapping[str, Shape],
 ) -> OutputTensors:
     """Return the output tensors that hold our tensors, by their exported names.
 
-    `layout` lists tensors of the pretrained model whose spelling the export follows.
+    `layout` has tensors of the pretrained model whose spelling and transposition it follows.
     """
     model, tensors = conversion.model, OutputTensors()
     exported_mtp = family.exported_mtp_layers(model)
@@ -68,7 +68,8 @@ def plan_tensors(
             (one for end, one in conversion.row_orders.items() if name.endswith(end)), None
         )
         for location in family.locate(name, shape, model, layout):
-            add(name, location if order is None else location.reordered(order))
+            stored = family.as_stored(location, layout)
+            add(name, stored if order is None else stored.reordered(order))
     if head != "head.weight" and not model.tie_embeddings:
         add(head, *family.locate("head.weight", shapes[head], model))
     for theirs, ours in family.mtp_copies(exported_mtp).items():
@@ -155,12 +156,14 @@ def _assemble(parts: list[tuple[str, HFTensor]], rows: range, source: WeightSour
     name, location = parts[0]
     if location.rows is None:
         return read_rows(source, name, location.our_index, rows)
-    out = torch.empty(len(rows), *location.matrix_shape[1:])
+    out = torch.zeros(len(rows), *location.matrix_shape[1:])
     for name, location in parts:
         theirs = torch.tensor(location.their_rows)
         ours = ((theirs >= rows.start) & (theirs < rows.stop)).nonzero()[:, 0]
         if len(ours):
             span = range(int(ours[0]), int(ours[-1]) + 1)
             values = read_rows(source, name, location.our_index, span)
-            out[theirs[ours] - rows.start] = values[ours - span.start]
+            # A conversion may have widened the matrix. Its other rows and columns stay zero.
+            filled = out[:, : values.shape[1]] if out.ndim == 2 else out
+            filled[theirs[ours] - rows.start] = values[ours - span.start]
     return out

@@ -23,10 +23,12 @@ from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import ROUTER_BIAS, SOURCE
 from meshmoe.trainer.config.patterns import summarise
 from meshmoe.trainer.errors import UserError, listed
-from meshmoe.trainer.pretrained import untrained
+from meshmoe.trainer.pretrained import image_processor, untrained
 from meshmoe.trainer.pretrained.settings import KEY
 from meshmoe.trainer.pretrained.source import Shape, saved_shapes
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
+
+PROCESSOR_RECORD = "processor"  # the key in source.json
 
 _HEAD = "lm_head.weight"
 _LAYOUT_MARKS = ".embed_tokens.weight", ".experts.gate_up_proj", ".experts.down_proj"
@@ -52,8 +54,10 @@ class HuggingFaceSource:
         stored = self._files.tensors
         self._embedding = self._family.locate("embed.weight", (), model, stored)[0].name
 
-        # An MTP layer that the user has turned on, and the model lacks, starts anew. So does a
-        # router bias that the family lacks, from zero.
+        # An MTP layer or a vision encoder that the user has turned on, and the model lacks, starts
+        # anew. So does a router bias that the family lacks, from zero.
+        if not self._family.has_encoder(self._config):
+            self._model = model = model.without_vision()
         loaded = [n for n in self._family.exported_mtp_layers(model) if self._has_layer(n)]
         self.new_mtp_layers = [n for n in model.mtp_layers if n not in loaded]
         new = tuple(f"{module}.{n}." for n in self.new_mtp_layers for module in ("layers", "mtp"))
@@ -106,8 +110,11 @@ class HuggingFaceSource:
         is_run = isinstance(rows, range) and rows.step == 1
         spans[0] = slice(rows[0], rows[-1] + 1) if is_run else slice(min(rows), max(rows) + 1)
         leading = [slice(i, i + 1) for i in location.their_index]
-        index = [*leading, *(reversed(spans) if location.transposed else spans)]
-        values = self._files.read(location.name, index)[(0,) * len(leading)]
+        if len(location.matrix_shape) > len(spans):  # a convolution, which we keep as a matrix
+            values = self._files.read(location.name, spans[:1]).flatten(1)[:, spans[1]]
+        else:
+            index = [*leading, *(reversed(spans) if location.transposed else spans)]
+            values = self._files.read(location.name, index)[(0,) * len(leading)]
         if location.transposed:
             values = values.T
         destination.copy_(values if is_run else values[torch.tensor(rows) - spans[0].start])
@@ -130,10 +137,12 @@ class HuggingFaceSource:
             "dtype": main_dtype,
             "other_dtypes": {name: dtype for name, dtype in dtypes.items() if dtype != main_dtype},
         }
-        if (
-            self._family.wrapper is not None
-        ):  # it has several spellings, and an export keeps this one
-            record["layout"] = [name for name in self._needed if name.endswith(_LAYOUT_MARKS)]
+        if self._family.wrapper:  # it has several spellings, and an export keeps this one
+            record["layout"] = {n: s for n, s in self._needed.items() if n.endswith(_LAYOUT_MARKS)}
+        if self._model.vision:
+            record[PROCESSOR_RECORD] = image_processor.read_documents(
+                KEY, str(self._model.path), self._model.revision
+            )
         if self._untrained:
             path = str(self._model.path)
             record[untrained.RECORD] = untrained.describe(path, self._files, self._untrained)
@@ -144,8 +153,14 @@ class HuggingFaceSource:
         return {SOURCE: json.dumps(record, indent=1).encode(), **generation}
 
     def _locate_tensors(self) -> dict[str, list[HFTensor]]:
-        stored, locate = self._files.tensors, self._family.locate
-        locations = {n: locate(n, shape, self._model, stored) for n, shape in self.shapes.items()}
+        family, model = self._family, self._model
+        stored = {name: tensor.shape for name, tensor in self._files.tensors.items()}
+        locations = {
+            name: [
+                family.as_stored(one, stored) for one in family.locate(name, shape, model, stored)
+            ]
+            for name, shape in self.shapes.items()
+        }
         # A tied matrix may be stored under either name, and the user may untie it.
         settings = self._family.defaults | self._family.text_config(self._config)
         if settings.get("tie_word_embeddings"):
@@ -215,7 +230,7 @@ class HuggingFaceSource:
         trained = tuple(f"{names.layer(n, layers, ())}." for n in loaded_mtp_layers)
         if untrained.is_mtp_tensor(name, self._config):
             return not name.startswith(trained)
-        return untrained.is_encoder_tensor(name, self._config)
+        return untrained.is_encoder_tensor(name, self._config) and not self._model.vision
 
     def _head_equals_embedding(self) -> bool:
         rows, columns = self._files.tensors[_HEAD].shape

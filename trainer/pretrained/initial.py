@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families.registry import family_of
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.format import BASE, ROUTER_BIAS, TEACHER, BaseRecord, to_json
 from meshmoe.trainer.checkpoint.reading import Checkpoint
@@ -134,12 +135,19 @@ def _fitted(
     model = config.model
     assert model.vocab_size is not None
     resized = ResizedSource(source, model.vocab_size, added)
-    if config.lora and (resized.num_new_rows or new_mtp_layers):
-        new = f"{resized.num_new_rows:,} new tokens" if resized.num_new_rows else "new MTP layers"
+    has_new_encoder = bool(model.vision) and not any(map(is_vision, source.shapes))
+    new_parts = {
+        f"{resized.num_new_rows:,} new tokens": resized.num_new_rows,
+        "new MTP layers": new_mtp_layers,
+        "new vision layers": has_new_encoder,
+    }
+    if config.lora and (new := next(filter(new_parts.get, new_parts), None)):
         raise UserError(
             f"The model would get {new}, which LoRA leaves frozen and so untrained. Train them "
             "first with lora=none and train.freeze, and adapt that run."
         )
+    if has_new_encoder:
+        notes.append("the loaded model has no vision encoder, so model.vision starts anew")
     if new_mtp_layers:
         notes.append(f"{new_mtp_layers} of model.mtp's layers start anew")
     if resized.num_new_rows:

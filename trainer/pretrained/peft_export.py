@@ -28,6 +28,8 @@ from meshmoe.trainer.config.fine_tuning import LoraConfig
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.pretrained.base import pin_base, saved_base
 from meshmoe.trainer.pretrained.export import ExportSummary
+from meshmoe.trainer.pretrained.huggingface import PROCESSOR_RECORD
+from meshmoe.trainer.pretrained.image_processor import write_processor
 from meshmoe.trainer.pretrained.peft_source import CONFIG, WEIGHTS
 from meshmoe.trainer.pretrained.pinned import hash_here
 from meshmoe.trainer.pretrained.saved import (
@@ -77,6 +79,8 @@ def export_adapter(
     config = _peft_config(matrices, lora, family) | {"base_model_name_or_path": base_name}
     config["revision"] = source["revision"]
     files = saved_tokenizer_files(checkpoint) | {CONFIG: json.dumps(config, indent=2).encode()}
+    if model.vision:
+        files |= write_processor(model.vision, source.get(PROCESSOR_RECORD, {}))
     load = functools.lru_cache(_CACHED_TENSORS)(lambda name: load_tensor(checkpoint, MODEL + name))
     with atomic_folder(out) as folder:
         for name, content in files.items():

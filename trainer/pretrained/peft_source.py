@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshmoe.models.adapters import adapter_of, nf4_layouts
+from meshmoe.models.adapters import adaptable_modules, adapter_of, nf4_layouts
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.families.adapter_names import PREFIX, A, AdaptedMatrix, B, adapted_matrices
@@ -22,6 +22,7 @@ from meshmoe.models.families.base import Family
 from meshmoe.models.families.registry import choose_family, family_of
 from meshmoe.models.families.tensor_names import HFTensor
 from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.config.patterns import summarise
@@ -65,7 +66,9 @@ class PeftAdapter:
         self._files = TensorFiles([folder / WEIGHTS], {})
         self._keys = {name.removeprefix(PREFIX): name for name in self._files.tensors}
         meta = meta_model(model.without_mtp())
-        self.shapes = {name: tuple(meta.get_parameter(name).shape) for name in nf4_layouts(meta)}
+        in_encoder = [f"{name}.weight" for name in adaptable_modules(meta) if is_vision(name)]
+        weights = [*nf4_layouts(meta), *in_encoder]
+        self.shapes = {name: tuple(meta.get_parameter(name).shape) for name in weights}
         # For each of our weights that it adapts: their matrices, each with our weight's place.
         self.places: dict[str, list[tuple[AdaptedMatrix, HFTensor]]] = {}
         self._match(_family(model), model)

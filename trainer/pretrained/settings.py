@@ -22,7 +22,7 @@ def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
 
 
 def pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> dict[str, Any]:
-    """Return the dotted keys that a Hugging Face model's config.json and tokenizer imply."""
+    """Return the dotted keys that a Hugging Face model's config, processor and tokenizer imply."""
     commit = hub.resolve_commit(KEY, name, revision)
     folder = hub.local_folder(KEY, name, commit)
     file = folder / hub.CONFIG
@@ -37,8 +37,22 @@ def pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> 
         model = read_config(hub.read_json(KEY, file), ignored)
     except UnsupportedConfig as error:
         raise UserError(f"{KEY}: {name}'s {hub.CONFIG} {error}") from None
+    if model.get("vision.num_layers"):
+        model |= _processor_settings(name, commit, model, ignored)
     settings = {f"model.{key}": value for key, value in model.items()}
     settings["model.revision"] = commit
     if any((folder / file_name).exists() for file_name in hub.TOKENIZER_FILES):
         settings["data.tokenizer"] = name
     return settings
+
+
+def _processor_settings(
+    name: str, commit: str | None, model: dict[str, Any], ignored: list[str]
+) -> dict[str, Any]:
+    from meshmoe.trainer.pretrained import image_processor  # late, as it imports numpy
+
+    documents = image_processor.read_documents(KEY, name, commit)
+    try:
+        return image_processor.read_processor(documents, f"{KEY}: {name}", model, ignored)
+    except UnsupportedConfig as error:
+        raise UserError(f"{KEY}: {name}'s image processor {error}") from None

@@ -1,8 +1,8 @@
 """The tensors of a pretrained model that a run does not train, and that its export carries over.
 
-They are a multimodal model's encoders, and MTP layers beyond `model.mtp.num_layers`. They can be
-tens of gigabytes and never change, so a checkpoint does not hold them. It records where they are,
-with a fingerprint, and an export reads them from there.
+They are a multimodal model's encoders, unless `model.vision` loads one, and MTP layers beyond
+`model.mtp.num_layers`. They can be tens of gigabytes and never change, so a checkpoint does not
+hold them. It records where they are, with a fingerprint, and an export reads them from there.
 """
 
 import hashlib

@@ -17,9 +17,10 @@ from meshmoe.models.build import meta_model
 from meshmoe.models.families.base import Family
 from meshmoe.models.families.hf_config import UnsupportedConfig
 from meshmoe.models.families.registry import FAMILIES, choose_family, family_of, read_config
+from meshmoe.trainer.config.schema import flatten
 from meshmoe.trainer.pretrained.settings import pretrained_config
 from tests.helpers import compose
-from tests.trainer.pretrained.helpers import CASES, small_hf_config
+from tests.trainer.pretrained.helpers import CASES, WRAPPED_CASES, small_hf_config
 
 each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
 
@@ -42,7 +43,7 @@ def test_every_family_is_registered_once_and_has_a_test_case():
     registered = [name for family in FAMILIES for name in (family.model_type, *family.aliases)]
     assert len(registered) == len(set(registered))
     assert defined == {family.model_type for family in FAMILIES}
-    assert defined <= CASES.keys()
+    assert defined <= CASES.keys() | WRAPPED_CASES.keys()
 
 
 @each_family
@@ -75,7 +76,7 @@ def test_a_family_is_found_by_its_names_and_only_as_a_causal_lm(family):
         family_of({"model_type": family.model_type, "architectures": ["ForTokenClassification"]})
 
 
-# Billions of parameters in the text model, without MTP layers. As the models' makers round them.
+# Billions of parameters, without MTP layers and Gemma's encoder. As the models' makers round them.
 PUBLISHED = {
     "DeepSeek-V2-Lite": 15.7,
     "GLM-4.5-Air": 106,
@@ -85,6 +86,7 @@ PUBLISHED = {
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 31.6,
     "Phi-3.5-MoE-instruct": 42,
     "Qwen3-Next-80B-A3B-Instruct": 80,
+    "Qwen3-VL-30B-A3B-Instruct": 31,
     "Qwen3.5-35B-A3B": 35,
     "gemma-4-26B-A4B-it": 25.2,
     "gemma-4-31B-it": 30.7,
@@ -105,15 +107,19 @@ def test_a_published_config_has_its_size_and_is_exported_as_its_own_family(name)
     total, _ = meta_model(model).count_parameters()
     assert total / 1e9 == pytest.approx(PUBLISHED[name], rel=0.01)
     assert choose_family(model, family.model_type) is family
+    auto_class = transformers.AutoModelForCausalLM
+    if model.vision:
+        auto_class = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         written = transformers.AutoConfig.for_model(**family.write_config(model, 1))
-        assert transformers.AutoModelForCausalLM.from_config(written).num_parameters() == total
+        assert auto_class.from_config(written).num_parameters() == total
 
 
 @pytest.mark.parametrize(
     ("preset", "name"),
     [
         ("qwen3_5_35b_a3b", "Qwen3.5-35B-A3B"),
+        ("qwen3_vl_30b_a3b", "Qwen3-VL-30B-A3B-Instruct"),
         ("gpt_oss_20b", "gpt-oss-20b"),
         ("glm_4_5_air", "GLM-4.5-Air"),
     ],
@@ -122,9 +128,10 @@ def test_a_preset_is_the_published_architecture(preset, name):
     Path("config.json").write_text(json.dumps(published_config(name)))
     models = compose(f"model={preset}").model, pretrained_config(".")
     family = family_of(published_config(name))
-    ours, theirs = (family.write_config(model, 1) for model in models)
-    training = {"router_aux_loss_coef", "pad_token_id"}
-    assert {key for key in ours if ours[key] != theirs[key]} <= training
+    ours, theirs = (dict(flatten(family.write_config(model, 1))) for model in models)
+    training = {"router_aux_loss_coef", "pad_token_id", "image_token_id"}
+    changed = {key.removeprefix("text_config.") for key in ours if ours[key] != theirs[key]}
+    assert changed <= training
 
 
 @pytest.mark.parametrize(

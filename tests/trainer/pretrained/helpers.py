@@ -26,6 +26,7 @@ RUN = (
 )
 NO_ROUTER_LOSS = "model.moe.balance_loss_weight=0"
 UNCHANGED = "train.steps=1 optimizer.lr=0"
+TEXT_ONLY = "model.ignore_settings=[vision_config]"
 NO_QK_NORM = "model.qk_norm=none"
 MLA = f"{NO_QK_NORM} model.num_query_groups=null model.latent.kv_rank=8"
 
@@ -222,8 +223,21 @@ CASES = {
 }
 
 
+# The same for text models that generate only inside their multimodal model.
+WRAPPED_CASES = {
+    "qwen3_vl_moe_text": {
+        **_MOE,
+        "num_hidden_layers": 3,
+        "moe_intermediate_size": 12,
+        "head_dim": 16,
+        "mlp_only_layers": [0],
+    },
+}
+
+
 def small_hf_config(case, **changes):
-    return transformers.AutoConfig.for_model(case.split()[0], **_SHAPE | CASES[case] | changes)
+    keys = _SHAPE | (CASES | WRAPPED_CASES)[case] | changes
+    return transformers.AutoConfig.for_model(case.split()[0], **keys)
 
 
 def random_model(case, **changes):
@@ -251,11 +265,9 @@ def save(case, folder="source", **changes):
     return Path(folder).absolute()
 
 
-def load(folder, dtype=torch.float32):
+def load(folder, dtype=torch.float32, auto_class=transformers.AutoModelForCausalLM):
     """Load a folder in transformers, and require that no tensor is missing or unused."""
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
-    )
+    model, report = auto_class.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(report.values()), report
     return model
 

@@ -13,6 +13,7 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.verify.compare import compare
 from tests.helpers import CPU
 from tests.trainer.pretrained.helpers import (
+    TEXT_ONLY,
     UNCHANGED,
     assert_same_logits,
     config_of,
@@ -56,7 +57,7 @@ def test_a_multimodal_model_trains_as_its_text_model_and_is_exported_whole(model
     model, tokens = save_multimodal(model_type), some_tokens()
     expected = model(tokens).logits
     torch.testing.assert_close(api.load_model("source").logits(tokens), expected, atol=1e-5, rtol=0)
-    trained("run", "model.path=source", UNCHANGED)
+    trained("run", "model.path=source", TEXT_ONLY, UNCHANGED)
     assert "an export carries the encoders over" in capsys.readouterr().out
 
     torch.testing.assert_close(stored(exported("run")), stored("source"), rtol=0, atol=0)
