@@ -28,6 +28,14 @@ def main(argv: Sequence[str]) -> int:
     )
     add("--prompt", required=True, metavar="TEXT", help="or token ids, where there is no tokenizer")
     add("--chat", action="store_true", help="answer the prompt, through the chat template")
+    add(
+        "--image",
+        type=path_string,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image, which goes where the prompt says <image>, or else before it. Repeatable.",
+    )
     limits = f"default: {_TOKENS}, or {_CHAT_TOKENS} with --chat"
     add("--max-new-tokens", type=at_least(1), metavar="N", help=limits)
     add(
@@ -50,18 +58,25 @@ def main(argv: Sequence[str]) -> int:
     from meshmoe.trainer.data.tokenizer import Tokenizer
     from meshmoe.trainer.engine.generate import generate
     from meshmoe.trainer.engine.memory import rank_memory
+    from meshmoe.trainer.pretrained.image_prompt import encode_with_images, shortened
     from meshmoe.trainer.pretrained.stored import open_model
 
     try:
         stored = open_model(args.path, args.source)
     except UserError as error:
         raise UserError(str(error).replace("model.path:", "PATH:", 1)) from None
-    stored = replace(stored, config=stored.config.without_mtp())
+    config = stored.config.without_mtp()
+    stored = replace(stored, config=config if args.image else config.without_vision())
     tokenizer = Tokenizer(stored.tokenizer_files, stored.name) if stored.tokenizer_files else None
     vocabulary = stored.config.vocab_size or 0
     if tokenizer:
         vocabulary = min(vocabulary, tokenizer.size)  # the model's other rows are padding
-    prompt = _encode(args.prompt, tokenizer, stored.name, chat=args.chat)
+    if args.image:
+        prompt, images = encode_with_images(
+            args.prompt, args.image, stored, tokenizer, chat=args.chat
+        )
+    else:
+        prompt, images = _encode(args.prompt, tokenizer, stored.name, chat=args.chat), []
     if not prompt or max(prompt) >= vocabulary:
         raise UserError(f"--prompt needs at least one token, and only ids below {vocabulary}.")
 
@@ -83,8 +98,9 @@ def main(argv: Sequence[str]) -> int:
         temperature=args.temperature,
         seed=args.seed,
         ends=stored.stop_tokens,
+        images=images,
     )
-    shown = itertools.chain([] if args.chat else prompt, tokens)
+    shown = itertools.chain([] if args.chat else shortened(prompt, images), tokens)
     words = (f" {token}" if index else str(token) for index, token in enumerate(shown))
     for text in tokenizer.decode_stream(shown) if tokenizer else words:
         print(printable(text), end="", flush=True)
