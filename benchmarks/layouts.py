@@ -72,7 +72,7 @@ _DPO = f"objective=dpo data=tokens data.path={_PAIRS} train.seq_length=96 data.e
 _RECURRENT = "qwen3_5", "nemotron_h"
 
 
-def _factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
+def factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
     """Split `total` into named factors, by giving each prime factor to a random name."""
     sizes = dict.fromkeys(names, 1)
     while total > 1:
@@ -102,10 +102,10 @@ def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
 def random_layout(rng: random.Random) -> list[str]:
     """Return the overrides of one valid layout."""
     world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MAX_RANKS] * 5])
-    sizes = _factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
+    sizes = factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
     stage = world // sizes["pipeline"]
-    sizes |= _factors(rng, stage // sizes["tensor"], "replicate", "fsdp")
-    sizes |= _factors(rng, stage, "replicate", "expert_fsdp", "expert", "expert_tensor")
+    sizes |= factors(rng, stage // sizes["tensor"], "replicate", "fsdp")
+    sizes |= factors(rng, stage, "replicate", "expert_fsdp", "expert", "expert_tensor")
     layers, micro_batches, staging = _pipeline(rng, sizes["pipeline"])
     micro, tensor = rng.choice([1, 2]), sizes["tensor"]
     groups = [n for n in divisors(24) if math.gcd(n, tensor) in (n, tensor)]

@@ -1,4 +1,4 @@
-"""Trains transformers' Qwen3-MoE, Qwen3.5 or gpt-oss in the shape of one of our configs.
+"""Trains transformers' Qwen3-MoE, Qwen3.5, Qwen3-VL or gpt-oss in the shape of one of our configs.
 
 python -m benchmarks.peer KIND [--our-allocator] [overrides]
 
@@ -18,7 +18,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm, parametrize
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3MoeConfig, Qwen3MoeForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 
 from benchmarks import peer_megablocks
 from benchmarks.machine import clock
@@ -26,7 +32,7 @@ from benchmarks.rows import make_job
 from benchmarks.runs import Rows
 from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank, RankFailure
-from meshmoe.models.config import ModelConfig
+from meshmoe.models.config import ModelConfig, VisionConfig
 from meshmoe.models.families.registry import choose_family
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import open_corpus
@@ -81,9 +87,26 @@ def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
 
 def _of_family(model: ModelConfig, seq_length: int) -> Any:
     """Return the transformers model that our config would be exported as, with random weights."""
-    keys = choose_family(model, None, for_vllm=False).write_config(model, seq_length)
-    config = AutoConfig.for_model(**keys | {"use_cache": False})
-    return AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
+    family, auto = choose_family(model, None, for_vllm=False), AutoModelForCausalLM
+    keys = family.write_config(model, seq_length) | {"use_cache": False}
+    if model.vision and family.wrapper:
+        keys, auto = family.wrapper.wrap(keys, model, {}), AutoModelForImageTextToText
+    return auto.from_config(AutoConfig.for_model(**keys), experts_implementation="grouped_mm")
+
+
+def _image_inputs(batch: Batch, vision: VisionConfig) -> dict[str, Tensor]:
+    """Return what transformers' processor would, and the positions, which it then need not find."""
+    if not batch.images or batch.mrope_positions is None:
+        return {}
+    patches = torch.cat([torch.from_numpy(image.patches()) for image in batch.images])
+    mean, std = (torch.tensor(one)[:, None, None] for one in (vision.image_mean, vision.image_std))
+    pixels = ((patches / 255 - mean) / std).repeat_interleave(vision.temporal_patch_size, 1)
+    grids = torch.tensor([[1, *image.grid] for image in batch.images])
+    return {
+        "pixel_values": pixels.flatten(1).to(batch.tokens.device),
+        "image_grid_thw": grids.to(batch.tokens.device),
+        "position_ids": batch.mrope_positions.permute(2, 0, 1),
+    }
 
 
 class _Cast(nn.Module):
@@ -156,7 +179,7 @@ def build_peer(job: Job, kind: str, device: torch.device) -> Any:
     if kind == "peft":
         return _with_peft(job, device)
     with device:
-        if config.recurrent_shapes or config.attention_sinks:
+        if config.recurrent_shapes or config.attention_sinks or config.vision:
             model = _of_family(config, job.config.train.seq_length)
         else:
             model = qwen3_moe(config, "grouped_mm")
@@ -184,9 +207,10 @@ def _backward(model: Any, job: Job, kind: str, batch: Batch) -> Tensor:
             labels=labels,
             shift_labels=labels,
             output_router_logits=transformers_router,
+            **_image_inputs(batch, job.config.model.vision),
         )
     if transformers_router:
-        loss, balance = out.loss, model.router_aux_loss_coef * out.aux_loss
+        loss, balance = out.loss, model.config.get_text_config().router_aux_loss_coef * out.aux_loss
     else:
         balance = peer_megablocks.take_balance_loss(model)
         loss = out.loss + balance
@@ -220,7 +244,9 @@ def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
         fused=True,
     )
     size, samples = train.global_batch_size, open_corpus(config).train
-    loader = Loader(model.config.vocab_size, size, job.micro_batch_size, rank, ranks, device)
+    vocabulary, vision = model.config.get_text_config().vocab_size, config.model.vision
+    sizes = vocabulary, size, job.micro_batch_size, rank, ranks
+    loader = Loader(*sizes, device, bool(vision), vision.merge_size)
     seed = config.seed if config.data.shuffle else None
     rows: Rows = []
     logged, started = 0, clock(device)

@@ -15,6 +15,7 @@ from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.world import init_distributed
 from tests.helpers import CPU, NO_TRIAL, small_job
+from tests.images import image_corpus
 from tests.pretend.machine import machine
 from tests.trainer.config.key_cases import LONGROPE, RELEASED
 from tests.trainer.parallel.context.helpers import (
@@ -23,6 +24,7 @@ from tests.trainer.parallel.context.helpers import (
 )
 from tests.trainer.parallel.helpers import EP, ETP, PP, RICH_LAYER, RING, TP, ULYSSES
 from tests.trainer.parallel.test_fine_tuning import DPO, LORA, NF4
+from tests.trainer.parallel.test_vision import ENCODER
 
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
@@ -121,6 +123,23 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_a_layout_learns_what_the_cpu_learns(gpus, case):
     check(gpus, 4, *CASES[case])
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout", "frozen"),
+    [
+        ("bf16", f"{EP}=2 vision_plan.ulysses_parallel_size=2 vision_plan.max_saved_patches=0", ""),
+        (
+            "fp32",
+            f"{schedule('1f1b')} vision_plan=dist_train vision_plan.tensor_parallel_size=2",
+            "",
+        ),
+        ("bf16", f"{TP}=2 vision_plan=dist_train vision_plan.world_size=2", "vision"),
+    ],
+)
+def test_images(gpus, tmp_path, precision, layout, frozen):
+    model = f"{ENCODER} data=tokens data.path={image_corpus(tmp_path / 'images')}"
+    check(gpus, 4, precision, f"{NO_TRIAL} {layout}", f"{model} train.freeze=[{frozen}]")
 
 
 @pytest.mark.parametrize("layout", ["parallel=ddp", f"{RING}=2 {ULYSSES}=2"])

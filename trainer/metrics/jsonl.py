@@ -25,7 +25,15 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.folder import METRICS, UNDONE
 
-CURVE_KEYS = "loss", "eval_loss", "grad_norm", "tokens_per_second", "eval_reward_accuracy"
+PART_KEYS = "vision_seconds", "vision_imbalance", "decoder_seconds", "decoder_imbalance"
+CURVE_KEYS = (
+    "loss",
+    "eval_loss",
+    "grad_norm",
+    "tokens_per_second",
+    "eval_reward_accuracy",
+    *PART_KEYS,
+)
 ANSWERS = "answers"  # a row's answers to `eval.prompts`, by prompt
 _CHUNK_BYTES = 1 << 20
 
@@ -105,12 +113,12 @@ class Curves:
         finite = self.values[key][np.isfinite(self.values[key])]
         return float(finite[-1]) if len(finite) else None
 
-    def median_speed(self) -> float | None:
-        """Return the median tokens per second, without the first step, which is slower."""
-        speeds = self.values["tokens_per_second"][self.steps > 0]
-        if len(speeds) > 1:
-            speeds = speeds[1:]
-        return float(np.nanmedian(speeds)) if np.isfinite(speeds).any() else None
+    def median(self, key: str) -> float | None:
+        """Return the median of a timed metric, without the first step, which is slower."""
+        values = self.values[key][self.steps > 0]
+        if len(values) > 1:
+            values = values[1:]
+        return float(np.nanmedian(values)) if np.isfinite(values).any() else None
 
 
 _Metric = Annotated[float | None, pydantic.Field(default=math.nan)]
@@ -125,6 +133,10 @@ class _Row(TypedDict):
     grad_norm: _Metric
     tokens_per_second: _Metric
     eval_reward_accuracy: _Metric
+    vision_seconds: _Metric
+    vision_imbalance: _Metric
+    decoder_seconds: _Metric
+    decoder_imbalance: _Metric
     answers: NotRequired[Any]
 
 

@@ -87,15 +87,15 @@ class PartSums:
             before, work = self._sums.get(name, Work(0, 0)), getattr(totals, name)
             self._sums[name] = Work(before.busiest + work.busiest, before.mean + work.mean)
 
-    def lines(self, vision_ranks: str, decoder_ranks: str) -> list[str]:
+    def lines(self, ranks: dict[str, str]) -> list[str]:
         """Describe each part's mean step, or nothing if the model has one part."""
         if not self._steps:
             return []
 
-        def describe(label: str, ranks: str) -> str:
+        def describe(label: str) -> str:
             work = self._sums[f"{label}_seconds"]
             seconds = f"{work.busiest / self._steps:.3g} s a step"
-            return f"{label:<8} {ranks}: {seconds}, imbalance {work.imbalance:.2f}"
+            return f"{label:<8} {ranks[label]}: {seconds}, imbalance {work.imbalance:.2f}"
 
         by_flops = f" ({self._sums['vision_flops'].imbalance:.2f} in FLOPs)"
-        return [describe("vision", vision_ranks) + by_flops, describe("decoder", decoder_ranks)]
+        return [describe("vision") + by_flops, describe("decoder")]

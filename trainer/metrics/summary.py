@@ -33,11 +33,11 @@ def rank_tables(layout: Layout, vision_plan: VisionPlanConfig | None = None) -> 
         yield from _tables(encoder, views, layout.world_size if vision_plan.own_ranks else 0)
 
 
-def part_ranks(job: Job) -> tuple[str, str]:
-    """Name the vision encoder's ranks, and the decoder's."""
-    spans = (job.first_vision_rank, job.world_size - 1), (0, job.layout.world_size - 1)
-    vision, decoder = (f"rank {a}" if a == b else f"ranks {a}-{b}" for a, b in spans)
-    return vision, decoder
+def part_ranks(layout: Layout, vision_plan: VisionPlanConfig) -> dict[str, str]:
+    """Name the ranks of the parts `vision` and `decoder`, given the decoder's layout."""
+    last, own = layout.world_size - 1, vision_plan.own_ranks
+    spans = {"vision": (last + 1, last + own) if own else (0, last), "decoder": (0, last)}
+    return {part: f"rank {a}" if a == b else f"ranks {a}-{b}" for part, (a, b) in spans.items()}
 
 
 def _tables(layout: Layout, views: Mapping[str, dict[str, int]], first_rank: int) -> Iterator[str]:
@@ -114,10 +114,11 @@ def _describe_experts(job: Job) -> str:
 
 def _describe_vision(job: Job) -> Iterator[str]:
     if vision := job.config.model.vision:
-        (ranks, decoder), side = part_ranks(job), vision.patch_size * vision.merge_size
+        plan, side = job.config.vision_plan, vision.patch_size * vision.merge_size
+        ranks = part_ranks(job.layout, plan)
         yield (
             f"vision   {vision.num_layers} layers, a token for {side} x {side} pixels; "
-            f"{job.config.vision_plan.kind} on {ranks}, the decoder on {decoder}"
+            f"{plan.kind} on {ranks['vision']}, the decoder on {ranks['decoder']}"
         )
 
 

@@ -18,6 +18,8 @@ TITLES = {
     "eval_reward_accuracy": "Held-out preference accuracy",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
+    "vision_seconds": "Vision encoder: seconds a step",
+    "vision_imbalance": "Vision encoder: the busiest rank over the mean",
 }
 _PALETTE = [*qualitative.D3, *qualitative.Dark24]
 # These bound the size of the page, in which a point takes 11 bytes.

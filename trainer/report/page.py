@@ -7,11 +7,12 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from meshmoe.trainer.metrics.summary import rank_tables
+from meshmoe.trainer.metrics.summary import part_ranks, rank_tables
 from meshmoe.trainer.report import figures
 from meshmoe.trainer.report.runs import Run
 
-_OPTIONAL = ("eval_reward_accuracy",)  # plots that are left out where no run has the metric
+# Plots that are left out where no run has the metric.
+_OPTIONAL = "eval_reward_accuracy", "vision_seconds", "vision_imbalance"
 
 
 def _settings_that_differ(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -51,7 +52,8 @@ def render(runs: Sequence[Run]) -> str:
         titles={k: title for k, title in figures.TITLES.items() if plots[k] or k not in _OPTIONAL},
         plots={name: json.loads(plot.to_json()) for name, plot in plots.items() if plot},
         remarks=_remarks,
-        mesh=lambda run: "\n".join(line[2:] for line in rank_tables(run.layout)),
+        mesh=lambda run: "\n".join(line[2:] for line in rank_tables(run.layout, run.vision_plan)),
+        part_ranks=part_ranks,
         differences=_settings_that_differ(runs),
         library=get_plotlyjs(),
     )

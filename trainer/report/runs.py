@@ -11,9 +11,10 @@ import numpy as np
 import yaml
 
 from meshmoe.trainer.checkpoint.history import existing_folder
-from meshmoe.trainer.config.layout import Layout, resolve_layout
+from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.parallel import ParallelConfig
 from meshmoe.trainer.config.schema import flatten, parse
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.metrics.folder import CONFIG, METRICS
 from meshmoe.trainer.metrics.jsonl import Curves, read_curves
@@ -28,7 +29,8 @@ class Run:
     name: str
     curves: Curves
     settings: dict[str, Any]  # by dotted key; empty if the config cannot be read
-    layout: Layout | None
+    layout: Layout | None  # the decoder's
+    vision_plan: VisionPlanConfig | None  # None: the model has no vision encoder
 
     @property
     def last_step(self) -> int:
@@ -80,20 +82,23 @@ def find_runs(paths: Sequence[str]) -> tuple[list[Path], list[str]]:
     return sorted(found.values()), empty
 
 
-def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None]:
-    """Return a run's settings by dotted key, and its layout, as far as they can be read."""
-    config, layout = {}, None
+def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None, VisionPlanConfig | None]:
+    """Return a run's settings by dotted key, and its layouts, as far as they can be read."""
+    config, layout, vision_plan = {}, None, None
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
         config = yaml.load((folder / CONFIG).read_bytes(), loader)
     if not isinstance(config, dict):
-        return {}, None
+        return {}, None, None
+    settings = dict(flatten(config))
     with contextlib.suppress(UserError, KeyError):
         parallel = parse(ParallelConfig, config["parallel"])
-        world = parallel.world_size
-        if world != "auto":
-            layout = resolve_layout(world, world, parallel.sizes)
-    return dict(flatten(config)), layout
+        plan = parse(VisionPlanConfig, config.get("vision_plan", {}))
+        if (world := parallel.world_size) != "auto":
+            layout = plan.decoder_layout(world, world, parallel.sizes)
+            if settings.get("model.vision.num_layers") and plan.encoder_layout(layout):
+                vision_plan = plan
+    return settings, layout, vision_plan
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:

@@ -295,7 +295,7 @@ def _train(
     if not result.stop_signal:
         sample = sample_text(run, seconds, model_files)  # a collective
         say(f"\nsample   {sample}\n")
-    for line in log.parts.lines(*part_ranks(job)) if log else []:
+    for line in log.parts.lines(part_ranks(job.layout, job.config.vision_plan)) if log else []:
         say(line)
     say(f"done     {job.steps - run.start.step} steps in {seconds:.0f} s, loss {loss:.4f}")
     say(f"folder   {folder}")

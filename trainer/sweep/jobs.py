@@ -126,7 +126,7 @@ class Trial:
             self.state = "finished"
             self.is_eval_loss = saved.eval_loss is not None
             self.loss = saved.eval_loss if self.is_eval_loss else saved.loss
-            self.tokens_per_second = read_curves(self.folder).median_speed()
+            self.tokens_per_second = read_curves(self.folder).median("tokens_per_second")
             if saved.diverged or saved.loss is None:
                 self.loss = None
                 self.fail("its last loss is not finite.")

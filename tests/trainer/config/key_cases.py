@@ -32,6 +32,9 @@ PRETRAINED = (
 )
 DPO = f"objective=dpo {PAIRS}"
 DISTILL = "objective=distill objective.teacher=SAVED/moe"
+VISION = "model.vision.num_layers=1 model.vision.patch_size=4"
+IMAGES = f"{VISION} data=tokens data.path=SAVED/images train.seq_length=64"
+NO_IMAGES = f"{VISION} model.vision.image_token_id=1"
 CLUSTER = "cluster=h100 cluster.nodes=2 cluster.devices_per_node=2 parallel=hsdp"
 
 # In each table, a row is the key's new value, or (the settings that it needs, its new value).
@@ -180,6 +183,19 @@ CHANGES_METRICS = {
     "data.too_long": (f"{CHATS} data.too_long=drop", "truncate"),
     "checkpoint.resume_from": "SAVED/moe",
     "checkpoint.init_from": "SAVED/moe",
+    "model.vision.num_layers": (IMAGES, "2"),
+    "model.vision.hidden_size": (IMAGES, "32"),
+    "model.vision.num_attention_heads": (IMAGES, "2"),
+    "model.vision.ffn_hidden_size": (IMAGES, "8"),
+    "model.vision.activation": (IMAGES, "silu"),
+    "model.vision.temporal_patch_size": (IMAGES, "1"),
+    "model.vision.num_position_embeddings": (IMAGES, "4"),
+    "model.vision.rope_theta": (IMAGES, "10"),
+    "model.vision.deepstack_layers": (IMAGES, "[0]"),
+    "model.vision.mrope_section": (IMAGES, "[4,0,0]"),
+    "model.vision.image_mean": (IMAGES, "[0,0.5,0.5]"),
+    "model.vision.image_std": (IMAGES, "[0.5,0.5,2]"),
+    "optimizer.vision_lr": (IMAGES, "0.1"),
     "lora.apply_modules": "[layers.0]",
     "lora.rank": ("lora=all", "2"),
     "lora.alpha": ("lora=all", "2"),
@@ -241,6 +257,14 @@ CHANGES_OPERATIONS = {
     "recompute_plan.method": ("recompute_plan=full", "block"),
     "recompute_plan.num_layers": ("recompute_plan=full", "2"),
     "recompute_plan.use_reentrant": ("recompute_plan=full", "true"),
+    "vision_plan.kind": (IMAGES, "dist_train"),
+    "vision_plan.world_size": (f"{IMAGES} vision_plan=dist_train", "2"),
+    "vision_plan.fully_shard_parallel_size": (f"{IMAGES} {FSDP}", "1"),
+    "vision_plan.tensor_parallel_size": (f"{IMAGES} {FSDP}", "2"),
+    "vision_plan.ulysses_parallel_size": (f"{IMAGES} {FSDP}", "2"),
+    "vision_plan.balance": (f"{IMAGES} {FSDP}", "false"),
+    "vision_plan.micro_batch_size": (IMAGES, "1"),
+    "vision_plan.max_saved_patches": (IMAGES, "0"),
 }
 
 CASES = {
@@ -258,6 +282,13 @@ CASES = {
         "logger.kind": "tensorboard",
         "profile.step_start": "1",
     },
+    observers.exported_processor: {
+        "model.vision.patch_size": (NO_IMAGES, "8"),
+        "model.vision.merge_size": (NO_IMAGES, "1"),
+        "model.vision.image_token_id": (NO_IMAGES, "2"),
+        "model.vision.min_pixels": (NO_IMAGES, "999"),
+        "model.vision.max_pixels": (NO_IMAGES, "9999"),
+    },
     observers.profile: {
         "profile.step_end": (TRACED, "2"),
         "profile.level": (TRACED, "0"),
@@ -268,6 +299,7 @@ CASES = {
     observers.torch_calls: {
         "train.compile": "true",
         "parallel.timeout_seconds": "7777",
+        "vision_plan.num_workers": (IMAGES, "1"),
         "checkpoint.background": ("checkpoint.every=2 checkpoint.background=true", "false"),
     },
     observers.wandb_arguments: {
@@ -341,6 +373,10 @@ REFUSED_ALONE = {
     "model.moe.shared_expert_gate": "true",
     "model.moe.router.top_groups": "2",
     "model.moe.router.group_score": "max",
+    "model.vision.patch_size": "8",
+    "vision_plan.kind": "dist_train",
+    "vision_plan.world_size": "2",
+    "optimizer.vision_lr": "0.1",
     "lora.rank": "2",
     "lora.alpha": "2",
     "lora.base_dtype": "nf4",

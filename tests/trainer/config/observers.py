@@ -10,6 +10,7 @@ import json
 import os
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -22,7 +23,9 @@ from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.metrics.jsonl import PART_KEYS
 from meshmoe.trainer.metrics.loggers.process import RunInfo
+from meshmoe.trainer.parallel.vision import encoder
 from meshmoe.trainer.run.commands import train as train_config
 from tests.helpers import CPU, ROOT, SMALL, compose, read_metrics, small_config, small_job, words
 
@@ -43,7 +46,7 @@ def _run(overrides, make_config=small_config):
 
 
 def _deterministic_metrics(folder):
-    varying = "tokens_per_second", "peak_memory_bytes"
+    varying = "tokens_per_second", "peak_memory_bytes", *PART_KEYS
     rows = read_metrics(folder)
     for row in rows:
         if "mfu" in row:
@@ -76,6 +79,17 @@ def files(overrides):
         return {path for path in Path().glob("*/**/") if path.parts[0][:3] != "tmp"}
 
 
+def exported_processor(overrides):
+    """The image processor's settings, and the image token, in the run's export."""
+    folder = _run(overrides)
+    assert main(["checkpoint", "export", str(folder), str(folder / "out")]) == 0
+    config, processor = (
+        json.loads((folder / "out" / name).read_text())
+        for name in ("config.json", "preprocessor_config.json")
+    )
+    return config["image_token_id"], processor
+
+
 def profile(overrides):
     """How many steps the profiler's trace has, and which kinds of event."""
     (trace,) = _run(overrides).glob("profile/*")
@@ -86,7 +100,7 @@ def profile(overrides):
 
 
 def torch_calls(overrides):
-    """Whether a run compiles, its process group's timeout, and which threads write its files."""
+    """Whether a run compiles, its timeout, which threads write its files, and its decode pools."""
     writes = set()
 
     def note_write(descriptor):
@@ -97,9 +111,10 @@ def torch_calls(overrides):
         mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler,
         mock.patch("torch.distributed.init_process_group", wraps=start_group) as started,
         mock.patch.object(os, "fsync", note_write),
+        mock.patch.object(encoder, "ThreadPoolExecutor", wraps=ThreadPoolExecutor) as pools,
     ):
         _run(overrides)
-    return compiler.called, started.call_args.kwargs["timeout"], writes
+    return compiler.called, started.call_args.kwargs["timeout"], writes, pools.call_args
 
 
 def wandb_arguments(overrides):
@@ -127,7 +142,7 @@ def operations(overrides, ranks):
     The first step is left out, as it fills caches that the next run would find full.
     """
     job = small_job("train.global_batch_size=4 model.moe.num_experts=4", _with_data(overrides))
-    return ranks(job.layout.world_size, _record_second_step, job)[0]
+    return ranks(job.world_size, _record_second_step, job)[0]
 
 
 class _Recorder(TorchDispatchMode):

@@ -18,6 +18,7 @@ from tokenizers import ByteLevelBPETokenizer
 from meshmoe.trainer.config.schema import key_types
 from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, small_run
+from tests.images import image_corpus
 from tests.trainer.config import observers
 from tests.trainer.config.key_cases import (
     CASES,
@@ -35,7 +36,7 @@ from tests.trainer.pretrained.helpers import exported
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """A folder with finished runs, an adapter, a tokenizer, and a model with a refused setting."""
+    """A folder with finished runs, an adapter, images, a tokenizer, and a refused model."""
     folder = tmp_path_factory.mktemp("saved")
     with contextlib.chdir(folder):
         small_run(f"run_dir={folder}/moe train.steps=1 train.global_batch_size=4 {TEXT}")
@@ -44,6 +45,7 @@ def saved(tmp_path_factory):
         small_run(f"run_dir=adapted lora=all {PRETRAINED} model.path={base} {TEXT}")
         exported("adapted", "adapter", "--adapter")
         base.rename("moved")
+    image_corpus(folder / "images")
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train([str(ROOT / "LICENSE")], vocab_size=300, show_progress=False)
     (folder / "tokenizer").mkdir()
