@@ -8,21 +8,28 @@ from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.ranks import run_on_ranks
 from meshmoe.trainer.parallel.world import init_distributed
 from meshmoe.trainer.planner.probe.cluster import machine_for
+from meshmoe.trainer.planner.probe.images import sample_images
 from meshmoe.trainer.planner.probe.measure import Measured, Trial
-from meshmoe.trainer.planner.probe.profiler import Profiler
+from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
 from meshmoe.trainer.planner.probe.validate import job_of
 from meshmoe.trainer.planner.search.best_first import Estimate, Search
+from meshmoe.trainer.planner.search.vision import make_search
+from meshmoe.trainer.run.preflight import with_vocabulary
 
 _AT_ONCE = 24
 
 
 def search_for(*settings: str) -> Search:
     config = App("plan", " ".join(settings).split()).config()
-    machine = machine_for(config)
-    return Search(config, machine, Profiler(config, machine, document_length=None))
+    corpus = open_corpus(config) if config.model.vision else None
+    config = with_vocabulary(config, corpus) if corpus else config
+    machine, length = machine_for(config), typical_document_length(config, corpus)
+    profile = Profiler(config, machine, length, images=sample_images(config, corpus))
+    return make_search(config, machine, profile)
 
 
 def _in_turn(jobs: Sequence[Job], steps: int, warm_up: int, rank: Rank) -> list[Measured]:

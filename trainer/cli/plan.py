@@ -16,14 +16,15 @@ from meshmoe.trainer.display import human_bytes, table
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.planner import report
-from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.options import HELP, Options, split_options
 from meshmoe.trainer.planner.probe import validate
 from meshmoe.trainer.planner.probe.cluster import calibrate_this_machine, machine_for
+from meshmoe.trainer.planner.probe.images import sample_images
 from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
-from meshmoe.trainer.planner.search.best_first import Estimate, Search
+from meshmoe.trainer.planner.search.best_first import Estimate
 from meshmoe.trainer.planner.search.ranking import NothingFits, fitting
-from meshmoe.trainer.planner.search.space import Space
+from meshmoe.trainer.planner.search.vision import make_search
+from meshmoe.trainer.planner.search.vision_space import any_layout
 from meshmoe.trainer.run.preflight import prepare_job, teacher_of, with_vocabulary
 
 _SHOWN = 5
@@ -59,12 +60,14 @@ def _plan(config: RunConfig, options: Options) -> None:
         steps = None if config.train.epochs else count_steps(config.train, 0)
     # Refuse what can be refused before the machine is measured and the model is traced.
     machine = machine_for(config, measures=False)
-    Space(config, machine.world_size, machine.per_node).any_layout()
+    images = sample_images(config, corpus)
+    any_layout(config, machine, has_images=images is not None)
     if options.measure:
         validate.require_measurable(config, machine)
 
-    profile = Profiler(config, machine, typical_document_length(config, corpus), teacher_of(config))
-    search = Search(config, machine_for(config), profile)
+    document_length = typical_document_length(config, corpus)
+    profile = Profiler(config, machine, document_length, teacher_of(config), images)
+    search = make_search(config, machine_for(config), profile)
     try:
         fit = fitting(search)
     except NothingFits as error:
@@ -98,8 +101,9 @@ def _plan(config: RunConfig, options: Options) -> None:
 
 
 def _corpus_if_needed(config: RunConfig) -> Corpus | None:
-    """Open the data if it matters. Only an unknown vocabulary makes its absence an error."""
-    if config.model.vocab_size is None:
+    """Open the data if it matters. It must exist if it gives the vocabulary or the images."""
+    names_data = config.data.path or config.data.sources
+    if config.model.vocab_size is None or (config.model.vision and names_data):
         return open_corpus(config)
     may_be_packed = config.data.mask_documents or config.data.kind in ("tokens", "mixture")
     try:
@@ -115,7 +119,7 @@ def _fits_when_traced(smallest: Estimate, steps: int | None, options: Options) -
     peak = entry["rehearsed"]["peak_memory_bytes"] + smallest.memory.parts.margin
     if peak > smallest.setting.workload.machine.usable:
         return False
-    print(f"\nAs traced, {report.describe_layout(smallest.setting)} fits.")
+    print(f"\nAs traced, {report.describe_layouts(smallest)} fits.")
     print(f"Add {shlex.join(entry['overrides'])}")
     _save(options, [entry | {"peak_memory_bytes": round(peak)}])
     return True
@@ -135,24 +139,27 @@ def _write(path: Path, content: bytes) -> None:
 def _entry(estimate: Estimate, steps: int | None, **measured: Any) -> Entry:
     """Describe a layout. Figures that were `measured` replace the predicted ones."""
     setting, memory = estimate.setting, estimate.memory
-    config, ranks = setting.workload.config, setting.workload.machine.world_size
+    config, time_parts = setting.workload.config, estimate.time._asdict()
+    if not (parts := report.parts(estimate)):
+        del time_parts["encoder"]
     predicted = {
         "peak_memory_bytes": round(memory.peak),
         "tokens_per_second": estimate.tokens_per_second,
-        "sent_bytes": round(sum(sent_bytes(setting).values())),
+        "sent_bytes": round(sum(estimate.sent_bytes.values())),
     }
     figures = predicted | {key: value for key, value in measured.items() if value is not None}
     speed = figures["tokens_per_second"]
     step_tokens = config.train.global_batch_size * config.train.seq_length
     return {
-        "overrides": estimate.choice.overrides(config, ranks),
+        "overrides": estimate.overrides(),
         **figures,
         "mfu": report.mfu(setting, speed),
         "seconds_to_finish": steps * step_tokens / speed if steps else None,
         "measured": bool(measured),
         **({"predicted": predicted} if measured else {}),
         "memory_parts": {name: round(size) for name, size in memory.parts._asdict().items()},
-        "time_parts": estimate.time._asdict(),
+        "time_parts": time_parts,
+        **({"parts": parts} if parts else {}),
     }
 
 
@@ -173,7 +180,7 @@ def _result_lines(ranked: list[tuple[Estimate, Entry]]) -> Iterator[str]:
                 *speeds,
                 f"{entry['mfu']:.0%}",
                 report.duration(seconds) if seconds else "?",
-                report.describe_layout(estimate.setting),
+                report.describe_layouts(estimate),
             ]
         )
     yield ""
@@ -185,3 +192,6 @@ def _result_lines(ranked: list[tuple[Estimate, Entry]]) -> Iterator[str]:
     yield from report.memory_lines(best)
     yield f"predicted time of 1: {report.duration(best.time.total)} a step"
     yield from report.time_lines(best)
+    if report.parts(best):
+        yield "predicted parts of 1, each on its busiest rank"
+        yield from report.part_lines(best)

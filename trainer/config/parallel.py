@@ -30,6 +30,10 @@ Searched = Literal[
     "dispatcher",
     "sharding",
     "recompute",
+    "vision_kind",
+    "vision_tensor",
+    "vision_ulysses",
+    "vision",
 ]
 
 

@@ -13,10 +13,12 @@ from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.probe.cluster import machine_for
+from meshmoe.trainer.planner.probe.images import sample_images
 from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
-from meshmoe.trainer.planner.search.best_first import Search
-from meshmoe.trainer.planner.search.choice import Choice
+from meshmoe.trainer.planner.search.best_first import Estimate, Search
 from meshmoe.trainer.planner.search.ranking import fitting
+from meshmoe.trainer.planner.search.vision import make_search
+from meshmoe.trainer.planner.search.vision_space import any_layout
 
 
 def choose_layout(
@@ -32,26 +34,27 @@ def choose_layout(
     """
     started = allocation[:2] if allocation else None
     machine = machine_for(config, started, measures=False)
-    profile = Profiler(config, machine, typical_document_length(config, corpus), teacher)
-    search, ranks = Search(config, machine, profile), machine.world_size
+    images = sample_images(config, corpus)
+    profile = Profiler(config, machine, typical_document_length(config, corpus), teacher, images)
+    search, has_images = make_search(config, machine, profile), images is not None
     if config.cluster.gpu is None and config.cluster.calibration is None:
         if allocation:  # its devices are not known here
-            return search.space.any_layout().applied(config, ranks), []
+            return any_layout(config, machine, has_images=has_images), []
         if machine.nodes > 1 and rank_from_environment() is None:
             raise UserError(
                 f"A run on {machine.nodes} nodes needs a launcher, such as "
                 "hydra/launcher=slurm. For ranks on this machine, set only parallel.world_size."
             )
     saved = _checkpoint_config(config)
-    choice, lines = _checkpoint_layout(search, saved) if saved else (None, [])
-    if saved and choice:
+    kept, lines = _checkpoint_layout(search, saved) if saved else (None, [])
+    if saved and kept:
         # A choice holds only the kinds of recompute that the cost model knows.
         plan = (saved if "recompute" in config.parallel.search else config).recompute_plan
-        return replace(choice.applied(config, ranks), recompute_plan=plan), lines
-    search.space.any_layout()  # a refusal need not wait for the machine to be measured
-    search = Search(config, machine_for(config, started), profile)
+        return replace(kept.applied(config), recompute_plan=plan), lines
+    any_layout(config, machine, has_images=has_images)  # a refusal need not wait for measurements
+    search = make_search(config, machine_for(config, started), profile)
     fit = fitting(search, submitted=allocation is not None)
-    return fit[0].choice.applied(config, ranks), [*report.explain_choice(search, fit), *lines]
+    return fit[0].applied(config), [*report.explain_choice(search, fit), *lines]
 
 
 def _checkpoint_config(config: RunConfig) -> RunConfig | None:
@@ -63,19 +66,18 @@ def _checkpoint_config(config: RunConfig) -> RunConfig | None:
     return None
 
 
-def _checkpoint_layout(search: Search, saved: RunConfig) -> tuple[Choice | None, list[str]]:
+def _checkpoint_layout(search: Search, saved: RunConfig) -> tuple[Estimate | None, list[str]]:
     """Return the checkpoint's layout if the run can keep it, and lines that say so or why not."""
     ranks = search.machine.world_size
     if saved.parallel.world_size != ranks:
         cause = f"the checkpoint is of {saved.parallel.world_size} ranks, and there are {ranks}"
-    elif search.space.nearest(choice := Choice.of(saved)) != choice:
+    elif (estimate := search.resumed(saved)) is None:
         cause = "the checkpoint's is not among those that this command allows"
     else:
-        estimate = search.estimate(choice)
-        lines = report.labelled("chose", report.describe_layout(estimate.setting))
+        lines = report.labelled("chose", report.describe_layouts(estimate))
         lines += report.labelled("why", "a resumed run on the same ranks keeps its layout")
         if estimate.excess:
             over = f"it may need {human_bytes(estimate.excess)} too much. Pin another to leave it"
             lines += report.labelled("note", over)
-        return choice, lines
+        return estimate, lines
     return None, report.labelled("note", f"the layout is chosen anew: {cause}")

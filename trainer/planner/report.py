@@ -3,9 +3,10 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from meshmoe.trainer.display import human, human_bytes
+from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import listed
 from meshmoe.trainer.metrics.mfu import run_flops_per_token
+from meshmoe.trainer.planner.cost.experts import imbalance
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.setting import Setting
@@ -65,6 +66,53 @@ def describe_layout(setting: Setting) -> str:
     return listed(words)
 
 
+def describe_layouts(estimate: Estimate) -> str:
+    """Describe the decoder's layout, and the vision encoder's if it runs."""
+    text = describe_layout(estimate.setting)
+    if estimate.encoder is None or estimate.setting.workload.profile.images is None:
+        return text
+    vision, saved, _ = estimate.encoder
+    plan, layout = vision.encoders.plan, vision.encoders.layout
+    words = [f"dist_train on {plan.own_ranks}" if plan.own_ranks else plan.kind]
+    axes = "tensor", "ulysses", "fsdp", "replicate"
+    words += (f"{axis} {layout.size(axis)}" for axis in axes if layout.size(axis) > 1)
+    if plan.micro_batch_size:
+        words.append(f"micro-batch {plan.micro_batch_size}")
+    if recomputed := vision.recomputed(saved):
+        words.append(f"{recomputed:.0%} recomputed")
+    return f"{text}; encoder {listed(words)}"
+
+
+def parts(estimate: Estimate) -> dict[str, dict[str, float]]:
+    """Return the ranks, time, imbalance and memory of each part of a model that reads images."""
+    setting, time = estimate.setting, estimate.time
+    if estimate.encoder is None or setting.workload.profile.images is None:
+        return {}
+    vision, saved, decoder_peak = estimate.encoder
+    decoder = {
+        "ranks": setting.layout.world_size,
+        "seconds": time.total - time.encoder,
+        "imbalance": imbalance(setting, setting.layout.expert),
+        "memory_bytes": round(decoder_peak),
+    }
+    encoder = {
+        "ranks": vision.encoders.layout.world_size,
+        "seconds": vision.encoder_seconds(saved),
+        "imbalance": vision.encoders.own.load.imbalance,
+        "memory_bytes": round(sum(vision.encoder_memory(saved))),
+    }
+    return {"decoder": decoder, "encoder": encoder}
+
+
+def part_lines(estimate: Estimate) -> Iterator[str]:
+    """Yield `parts` as a table."""
+    rows = [["", "ranks", "time", "imbalance", "memory"]]
+    for name, part in parts(estimate).items():
+        figures = duration(part["seconds"]), f"{part['imbalance']:.2f}"
+        rows.append([name, f"{part['ranks']:,}", *figures, human_bytes(part["memory_bytes"])])
+    yield from (f"{'':9}{line}" for line in table(rows, "lrrrr"))
+
+
 def describe_nodes(machine: Machine) -> str:
     devices = machine.name
     if machine.device_type == "cpu":
@@ -94,6 +142,9 @@ def heading(search: Search, fitting: int) -> Iterator[str]:
     if profile.document_length not in (None, train.seq_length):
         batch += f", in documents of about {profile.document_length:,}"
     yield from labelled("model", f"{human(profile.parameters(1).count)} parameters; {batch}")
+    if images := profile.images:
+        sizes = f"{images.count:,.0f} a step, with {images.patches:,.0f} patches"
+        yield from labelled("images", f"{sizes}; the corpus's largest has {images.largest:,}")
     yield from labelled("cluster", describe_machine(search.machine))
     yield from labelled("speeds", search.machine.source)
     yield from labelled("layouts", _describe_search(search, fitting))
@@ -107,26 +158,28 @@ def _describe_search(search: Search, fitting: int) -> str:
 
 
 def memory_lines(estimate: Estimate) -> Iterator[str]:
-    parts, extra_rows = estimate.memory
+    sizes, extra_rows, _ = estimate.memory
     margin = "margin for uneven routing, between a rank's experts"
     if extra_rows:
         margin = f"margin for uneven routing: {extra_rows:.0%} more rows than the mean"
     names = PART_NAMES | {"margin": margin}
-    for name, size in parts._asdict().items():
+    for name, size in sizes._asdict().items():
         if size >= 1 or name not in ("pipeline", "margin"):
             yield f"{human_bytes(max(0, size)):>16}  {names.get(name, name)}"
 
 
 def time_lines(estimate: Estimate) -> Iterator[str]:
     time, setting = estimate.time, estimate.setting
-    parts = {"compute": time.compute, "recompute": time.recompute}
+    terms = {"compute": time.compute, "recompute": time.recompute}
     for axis, seconds in time.traffic.items():
         line = setting.layout.lines[axis]
         local = ranks_on_a_node(line, setting.workload.machine) == line.size
         where = "within a node" if local else "across nodes"
-        parts[f"traffic on the {axis} axis, {where}"] = seconds
-    parts |= {"pipeline bubble": time.bubble, "optimizer": time.optimizer}
-    yield from (f"{duration(seconds):>16}  {name}" for name, seconds in parts.items() if seconds)
+        terms[f"traffic on the {axis} axis, {where}"] = seconds
+    terms |= {"pipeline bubble": time.bubble, "optimizer": time.optimizer}
+    waits = setting.workload.config.vision_plan.own_ranks
+    terms["waiting for the vision encoder" if waits else "vision encoder"] = time.encoder
+    yield from (f"{duration(seconds):>16}  {name}" for name, seconds in terms.items() if seconds)
     if time.hidden:
         yield f"{'-' + duration(time.hidden):>16}  of the traffic, which overlaps computation"
 
@@ -135,6 +188,8 @@ def notes(search: Search, *, measured: bool = False) -> Iterator[str]:
     """Yield the reasons to doubt the estimates."""
     if search.machine.device_type != "cpu" and not measured:
         yield "GPU times are estimates until they are measured, as +measure=N does on the cluster"
+    if search.config.model.vision and search.profile.images is None:
+        yield "no image was found to train on, so the vision encoder costs only its weights"
     if keys := unmodelled(search.config):
         yield f"the estimates do not follow {listed(keys)}. Check them with +rehearse or +measure"
     if failure := search.profile.trace_failure:
@@ -147,10 +202,10 @@ def notes(search: Search, *, measured: bool = False) -> Iterator[str]:
 def explain_choice(search: Search, fit: Sequence[Estimate]) -> Iterator[str]:
     """Yield the lines with which a run explains the layout that was chosen for it."""
     best = fit[0]
-    yield from labelled("chose", describe_layout(best.setting))
+    yield from labelled("chose", describe_layouts(best))
     runner_up = ""
     if len(fit) > 1:
-        layout, speed = describe_layout(fit[1].setting), human(fit[1].tokens_per_second)
+        layout, speed = describe_layouts(fit[1]), human(fit[1].tokens_per_second)
         runner_up = f" The next is {layout}, at {speed}."
     yield from labelled(
         "why",

@@ -3,28 +3,28 @@
 from typing import NamedTuple
 
 from meshmoe.trainer.planner.cost.experts import ExpertLoad, imbalance
-from meshmoe.trainer.planner.cost.setting import Layer, Setting, StageShape, UnitSize
+from meshmoe.trainer.planner.cost.setting import Layer, Part, Setting, StageShape, UnitSize
 
 _END_OPERATIONS = 40  # of the embedding, and of the head
 _RING_STEP_OPERATIONS = 20
 _DEQUANTISING = 8  # bytes of memory traffic for an NF4 weight, in torch's kernels
-_ATTENTION_BACKWARD = 2.5  # times the forward pass, as FlashAttention recomputes the scores
+ATTENTION_BACKWARD = 2.5  # times the forward pass, as FlashAttention recomputes the scores
 # With `cpu_offload`, in bytes a second for a rank: over PCIe, and in host memory. Both are assumed.
 _HOST_LINK, _HOST_MEMORY = 4e10, 2.5e10
 
 
-def _seconds(
-    setting: Setting,
+def work_seconds(
+    part: Part,
     matmul: float = 0,
     attention: float = 0,
     memory: float = 0,
     operations: float = 0,
 ) -> float:
     """Time so many FLOPs, bytes and operations. A GPU computes while the host launches more."""
-    speeds = setting.workload.machine.speeds
+    speeds = part.workload.machine.speeds
     device = matmul / speeds.matmul + attention / speeds.attention + memory / speeds.memory
     host = operations * speeds.operation
-    return device + host if setting.workload.on_cpu else max(device, host)
+    return device + host if part.workload.on_cpu else max(device, host)
 
 
 class Passes(NamedTuple):
@@ -74,7 +74,7 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     per_weight = overheads.weights * workload.element
     weights = per_weight * (dense.unsharded + experts.unsharded * chunks)
     weights += _DEQUANTISING * (dense.packed * layout.fsdp + experts.packed * layout.expert_fsdp)
-    forward = _seconds(setting, matmul + routed, attention, memory + weights, operations)
+    forward = work_seconds(setting, matmul + routed, attention, memory + weights, operations)
     speeds = workload.machine.speeds
     if not trace.has_backward:
         return Passes(forward, 0, 0, 0, attention / speeds.attention, routed / speeds.matmul)
@@ -82,26 +82,28 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     # A matmul's dgrad costs as much as its forward pass, so the rest of the backward is wgrad.
     backward = trace.backward_matmul_flops * scale
     dgrad_flops = min(backward, matmul)
-    attention_backward = _ATTENTION_BACKWARD * attention
-    dgrad = _seconds(
+    attention_backward = ATTENTION_BACKWARD * attention
+    dgrad = work_seconds(
         setting, dgrad_flops + routed, attention_backward, 1.5 * memory + weights, operations
     )
     wgrad = 0.0
     if trainable := dense.trainable + experts.trainable * chunks:
         flops = backward - dgrad_flops + routed_wgrad
-        wgrad = _seconds(setting, flops, 0, 2 * per_weight * trainable, operations / 3)
+        wgrad = work_seconds(setting, flops, 0, 2 * per_weight * trainable, operations / 3)
 
     recompute = 0.0
     all_attention, all_routed = attention + attention_backward, 2 * routed + routed_wgrad
     if layer.recompute == "full":
-        again = _seconds(setting, matmul + routed_again, attention, memory + weights, operations)
+        again = work_seconds(
+            setting, matmul + routed_again, attention, memory + weights, operations
+        )
         recompute = overheads.recompute * again
         all_attention += attention
         all_routed += routed_again
     elif layer.recompute == "selective":
         selective = setting.block(layer, selective=True)
         dropped = max(0, block.size(trace.saved) - selective.size(selective.trace.saved))
-        recompute = _seconds(setting, 0, 0, 2 * overheads.saved * dropped, operations / 2)
+        recompute = work_seconds(setting, 0, 0, 2 * overheads.saved * dropped, operations / 2)
     overlappable = all_attention / speeds.attention, all_routed / speeds.matmul
     return Passes(forward, dgrad, wgrad, recompute, *overlappable)
 
@@ -110,17 +112,17 @@ def end_passes(setting: Setting, stage: StageShape) -> Passes:
     """Time a stage's embedding and head, if it has them."""
     units, hidden = setting.units, setting.gathered_hidden_bytes
     memory: float = 12 * units.embedding.trainable + 4 * hidden if stage.first else 0
-    embedding = _seconds(setting, memory=memory, operations=_END_OPERATIONS)
+    embedding = work_seconds(setting, memory=memory, operations=_END_OPERATIONS)
     if not stage.last:
         return Passes(0, embedding)
     logits = setting.tokens * units.head.unsharded / setting.model.hidden_size
     flops = setting.tokens * (4 * units.head.unsharded + 2 * units.head.trainable)
     memory = setting.workload.overheads.logits * 4 * logits + 12 * hidden
     memory += 8 * units.head.unsharded + 12 * units.head.trainable
-    head = _seconds(setting, flops, 0, memory, _END_OPERATIONS)
+    head = work_seconds(setting, flops, 0, memory, _END_OPERATIONS)
     # Each MTP layer projects two hidden states to one, and runs the head again.
     joining = 12 * setting.tokens / setting.layout.tensor * setting.model.hidden_size**2
-    head += setting.model.mtp.num_layers * (head + _seconds(setting, joining, 0, 24 * hidden))
+    head += setting.model.mtp.num_layers * (head + work_seconds(setting, joining, 0, 24 * hidden))
     if setting.recomputes_logits:
         return Passes(head / 3, head + embedding)
     return Passes(head, embedding)
@@ -142,7 +144,7 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
         memory: float = 6 * unit.masters if workload.low_precision else 0
         if not (unit.experts and workload.on_cpu):  # those add their gradients in place
             memory += count * (8 + workload.element) * unit.trainable
-        return _seconds(setting, memory=memory, operations=count * unit.tensors)
+        return work_seconds(setting, memory=memory, operations=count * unit.tensors)
     reductions = 1 if setting.choice.keep_gathered else count
     gathers = gathers_per_step(setting, unit, has_backward=has_backward)
     gathered = unit.gathered_bytes(workload.gather_element) * setting.sharding(unit).shards
@@ -150,7 +152,9 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
     memory += count * (workload.gather_element + 2 * workload.reduce_element) * unit.trainable
     memory += reductions * 16 * unit.trainable_shard
     calls = (count + gathers + reductions) * (2 + unit.tensors)
-    seconds = _seconds(setting, memory=memory, operations=calls * workload.overheads.parameter / 3)
+    seconds = work_seconds(
+        setting, memory=memory, operations=calls * workload.overheads.parameter / 3
+    )
     if workload.offloaded:
         seconds += (
             gathers * unit.stored_bytes + 4 * reductions * unit.trainable_shard
@@ -158,16 +162,14 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
     return seconds
 
 
-def optimizer_seconds(setting: Setting, unit: UnitSize) -> float:
+def optimizer_seconds(part: Part, unit: UnitSize) -> float:
     """Time the optimizer's update of a unit."""
-    workload, layout = setting.workload, setting.layout
+    workload, layout = part.workload, part.layout
     if not unit.trainable:
         return 0
     # Newton-Schulz is five steps of three matmuls. Ranks that split a matrix each do all of it.
     copies = layout.expert_tensor if unit.experts else layout.tensor
-    flops = (
-        25 * sum(size * side for size, side in unit.muon) * copies / setting.sharding(unit).shards
-    )
+    flops = 25 * sum(size * side for size, side in unit.muon) * copies / part.sharding(unit).shards
     memory = 4 * (4 * unit.trainable_shard + 2 * unit.optimizer_states)
-    seconds = _seconds(setting, flops, 0, memory, workload.overheads.parameter * unit.tensors)
+    seconds = work_seconds(part, flops, 0, memory, workload.overheads.parameter * unit.tensors)
     return seconds + memory / _HOST_MEMORY if workload.offloaded else seconds

@@ -6,11 +6,13 @@ attention or a user's layer needs no change to the planner.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.planner.cost.machine import Collective
 
 
@@ -132,8 +134,47 @@ class BlockTrace:
     failure: str | None = None  # why a user's class was replaced by the default one
 
 
+@dataclass(frozen=True)
+class EncoderParameters:
+    """The parameters of a vision encoder, for one tensor-parallel size."""
+
+    parameters: list[Parameter]
+    backward_layers: int  # those that the backward pass reaches, counted from the last
+
+
+class ImageLoad(NamedTuple):
+    """The work of the encoder's busiest data-parallel rank, in an average step."""
+
+    images: float = 0
+    patches: float = 0
+    pairs: float = 0  # of patches that attend to each other
+    most_patches: int = 0  # of any rank, in any sampled step
+    imbalance: float = 1  # its FLOPs over the mean rank's
+
+
+class ImageProfile(Protocol):
+    """The sizes of a run's images."""
+
+    count: float  # in an average step, as is the next
+    patches: float
+    largest: int  # the patches of the corpus's largest image
+
+    @property
+    def steps(self) -> Sequence[Sequence[ImageRef]]:
+        """The images of each sampled global batch."""
+
+    def busiest(self, ranks: int) -> ImageLoad:
+        """Balance the images over so many data-parallel ranks."""
+
+    def most_patches(self, rows: int) -> int:
+        """Return the most patches that a rank's local batch of so many sequences has."""
+
+    def largest_in_wave(self, micro_batch_size: int, micro_batches: int) -> float:
+        """Return the patches of the largest image in an average wave."""
+
+
 class ModelProfile(Protocol):
-    """The source of both. Each method raises `UserError` where the trainer would refuse to run."""
+    """The source of these. A method raises `UserError` where the trainer would refuse to run."""
 
     document_length: int | None  # None: attention is not masked between documents
     trace_failure: str | None
@@ -147,6 +188,12 @@ class ModelProfile(Protocol):
     def parameters(self, tensor: int) -> ModelParameters: ...
 
     def block(self, variant: Variant) -> BlockTrace: ...
+
+    @property
+    def images(self) -> ImageProfile | None:
+        """None if the run trains on no image. An encoder is then frozen and idle."""
+
+    def encoder(self, tensor: int) -> EncoderParameters: ...
 
 
 def elements_per_expert(parameters: list[Parameter]) -> int:

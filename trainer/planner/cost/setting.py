@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.trainer.config.layout import Layout
@@ -201,6 +201,9 @@ class Workload:
         requires_grad = pipelined or self.config.recompute_plan.use_reentrant
         requires_grad = requires_grad and self.profile.trains
         requires_grad = requires_grad or any(one.trainable for one in model.first)
+        if self.profile.images is not None and self.config.model.vision:
+            encoder = self.profile.encoder(1).parameters
+            requires_grad = requires_grad or any(one.trainable for one in encoder)
         for index, kind in enumerate(model.layer_kinds):
             chosen = recompute.layers is None or index < recompute.layers
             layers.append(Layer(kind, recompute.kind if chosen else "none", requires_grad))
@@ -230,6 +233,15 @@ class Workload:
         for index, stage in enumerate(self.stages(plan, recompute)):
             held[plan.rank_of(index)].append(stage)
         return {held.index(list(stages)): stages for stages in dict.fromkeys(map(tuple, held))}
+
+
+class Part(Protocol):
+    """The decoder or the vision encoder, in its layout."""
+
+    workload: Workload
+    layout: Layout
+
+    def sharding(self, unit: UnitSize) -> Sharding: ...
 
 
 class Setting:

@@ -9,7 +9,7 @@ from meshmoe.trainer.config.layout import AxisLayout
 from meshmoe.trainer.planner.cost import compute, schedule
 from meshmoe.trainer.planner.cost.compute import Passes
 from meshmoe.trainer.planner.cost.machine import Machine, latency_steps
-from meshmoe.trainer.planner.cost.setting import Layer, Setting, StageShape, count_layers
+from meshmoe.trainer.planner.cost.setting import Layer, Part, Setting, StageShape, count_layers
 from meshmoe.trainer.planner.cost.traffic import Flow, Overlap, flows_by_rank
 
 
@@ -22,11 +22,12 @@ class Time(NamedTuple):
     hidden: float  # of the traffic, what overlaps computation
     optimizer: float
     bubble: float = 0
+    encoder: float = 0  # by which a vision encoder lengthens the step
 
     @property
     def total(self) -> float:
         exposed = sum(self.traffic.values()) - self.hidden
-        return self.compute + self.recompute + exposed + self.optimizer + self.bubble
+        return self.compute + self.recompute + exposed + self.optimizer + self.bubble + self.encoder
 
     def then(self, frozen: "Time") -> "Time":
         """Add the forward passes of a frozen model."""
@@ -45,8 +46,9 @@ def ranks_on_a_node(line: AxisLayout, machine: Machine) -> int:
     return max(1, min(line.size // 2, machine.per_node // line.stride))
 
 
-def _flow_seconds(setting: Setting, flow: Flow) -> float:
-    machine, line = setting.workload.machine, setting.layout.lines[flow.axis]
+def flow_seconds(part: Part, flow: Flow) -> float:
+    """Time a flow on the links that its axis crosses."""
+    machine, line = part.workload.machine, part.layout.lines[flow.axis]
     ranks, local, sent = line.size, ranks_on_a_node(line, machine), flow.sent(line.size)
     link = machine.speeds.within[flow.collective]
     transfer = sent / link.bandwidth if local > 1 else 0
@@ -60,7 +62,7 @@ def _flow_seconds(setting: Setting, flow: Flow) -> float:
         link = machine.speeds.across[flow.collective]
         transfer = max(transfer, between_nodes / link.bandwidth)
     latency = latency_steps(flow.collective, ranks) * link.latency
-    return transfer + flow.calls * (latency + setting.workload.overheads.straggler_seconds)
+    return transfer + flow.calls * (latency + part.workload.overheads.straggler_seconds)
 
 
 class _Work(NamedTuple):
@@ -136,7 +138,7 @@ def step_time(setting: Setting) -> Time:
     """Time each distinct pipeline rank, and add the pipeline bubble to the slowest."""
     count = setting.micro_batches
     layer_work = functools.cache(functools.partial(_layer_work, setting))
-    flow_seconds = functools.cache(functools.partial(_flow_seconds, setting))
+    seconds_of = functools.cache(functools.partial(flow_seconds, setting))
     ranks: list[tuple[Time, Passes, float]] = []
     for rank, groups in flows_by_rank(setting).items():
         stages = setting.ranks[rank]
@@ -151,7 +153,7 @@ def step_time(setting: Setting) -> Time:
         in_micro_batches = 0.0
         for flows, times in groups:
             for flow in flows:
-                seconds = times * flow_seconds(flow)
+                seconds = times * seconds_of(flow)
                 by_axis[flow.axis] += seconds
                 by_overlap[flow.overlap] += seconds
                 if flow.calls >= count:

@@ -73,7 +73,13 @@ def _fewest_ranks(config: RunConfig) -> int:
     parallel, sizes = config.parallel, config.parallel.sizes
     if "pipeline" in parallel.search and sizes.pipeline == 1 and asks_for_a_pipeline(parallel):
         sizes = sizes._replace(pipeline=2)
-    return fewest_ranks(sizes)
+    return config.vision_plan.fewest_ranks(fewest_ranks(sizes))
+
+
+def _fewest_nodes(config: RunConfig, ranks: int, per_node: int) -> int:
+    if config.vision_plan.own_ranks:  # the encoder may take the ranks that are left over
+        return math.ceil(ranks / per_node)
+    return math.lcm(ranks, per_node) // per_node
 
 
 def _nodes_and_ranks(
@@ -93,11 +99,11 @@ def _nodes_and_ranks(
     if wish == "auto" and config.parallel.data_parallel_size == "auto":
         needed = _fewest_ranks(config)
         per_node = per_node or math.lcm(needed, nodes or 1) // (nodes or 1)
-        return nodes or math.lcm(needed, per_node) // per_node, per_node
+        return nodes or _fewest_nodes(config, needed, per_node), per_node
     if wish == "auto":  # the other axes take what the data ranks leave
         wish = _fewest_ranks(config)
         if per_node:
-            return nodes or math.lcm(wish, per_node) // per_node, per_node
+            return nodes or _fewest_nodes(config, wish, per_node), per_node
     key = "parallel.world_size"
     per_node = min(wish, per_node or max(1, wish // (nodes or 1)))
     require_multiple(key, wish, per_node, f"nodes of {per_node} ranks")

@@ -1,5 +1,7 @@
 """Reads a model's parameters and its kinds of block from the meta model."""
 
+import itertools
+import operator
 from dataclasses import replace
 
 from torch import nn
@@ -13,7 +15,8 @@ from meshmoe.trainer.optim.optimizer import rule_for, state_names
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.placement import Placement, place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
-from meshmoe.trainer.planner.cost.profile import ModelParameters, Parameter
+from meshmoe.trainer.parallel.vision.apply import meta_encoder
+from meshmoe.trainer.planner.cost.profile import EncoderParameters, ModelParameters, Parameter
 
 
 def read_parameters(job: Job) -> ModelParameters:
@@ -45,6 +48,18 @@ def read_parameters(job: Job) -> ModelParameters:
         last=parameters_of(range(0), first=False, last=True),
         both=parameters_of(range(0), first=True, last=True),
     )
+
+
+def read_encoder(job: Job) -> EncoderParameters:
+    """Describe the vision encoder's parameters, at the job's tensor-parallel size for it."""
+    root, selection = meta_encoder(Blueprint.of(job), job)
+    encoder = root.vision
+    embeddings = encoder.position_embed, *encoder.patch_embed.parameters()
+    in_order = embeddings, *(layer.parameters() for layer in encoder.layers)
+    is_trained = [any(weight.requires_grad for weight in part) for part in in_order]
+    # Autograd skips the frozen layers at the bottom.
+    backward_layers = sum(list(itertools.accumulate(is_trained, operator.or_))[1:])
+    return EncoderParameters(_describe(root, job.vision_job(), selection), backward_layers)
 
 
 def _describe(part: nn.Module, job: Job, selection: Selection) -> list[Parameter]:

@@ -35,11 +35,18 @@ from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.teacher import frozen_config
 from meshmoe.trainer.config.train import OptimizerConfig, TrainConfig
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.planner.cost.machine import Machine
-from meshmoe.trainer.planner.cost.profile import BlockTrace, ModelParameters, Variant
+from meshmoe.trainer.planner.cost.profile import (
+    BlockTrace,
+    EncoderParameters,
+    ImageProfile,
+    ModelParameters,
+    Variant,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -81,13 +88,15 @@ class Profiler:
         machine: Machine,
         document_length: int | None,
         teacher: TeacherModel | None = None,
+        images: ImageProfile | None = None,
         *,
         trains: bool = True,
     ) -> None:
         self.document_length, self.teacher, self.trains = document_length, teacher, trains
+        self.images = images
         self.frozen: Profiler | None = None
         if trains and (frozen := frozen_config(config, teacher.model if teacher else None)):
-            self.frozen = Profiler(frozen, machine, document_length, trains=False)
+            self.frozen = Profiler(frozen, machine, document_length, images=images, trains=False)
         self.trace_failure: str | None = None
         self._config, self._precision = _settings_that_matter(config), machine.precision
         self._results: dict[object, Any] = {}
@@ -101,6 +110,18 @@ class Profiler:
             return read_parameters(self._job(self._config, tensor))
 
         return self._cached(tensor, ModelParameters, read)
+
+    def encoder(self, tensor: int) -> EncoderParameters:
+        has_images = self.images is not None
+
+        def read() -> EncoderParameters:
+            from meshmoe.trainer.planner.probe.meta_model import read_encoder
+
+            plan = VisionPlanConfig("dist_train", tensor_parallel_size=tensor)
+            job = self._job(replace(self._config, vision_plan=plan), 1)
+            return read_encoder(replace(job, trains_on_images=has_images))
+
+        return self._cached(("encoder", tensor, has_images), EncoderParameters, read)
 
     def block(self, variant: Variant) -> BlockTrace:
         if variant.ulysses > 2:

@@ -5,26 +5,31 @@ process group and fake tensors. Such tensors have no values to route by, so the 
 given the token counts of balanced routing.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.config import KernelsConfig, MoEConfig
+from meshmoe.models.config.vision import CHANNELS
 from meshmoe.models.kernels.rehearsal import evenly, imitating
 from meshmoe.models.moe import top_k
 from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.moe.layer import Experts
+from meshmoe.models.vision.images import Grid
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.build import build_stepper
-from meshmoe.trainer.engine.step import Stepper
+from meshmoe.trainer.engine.step import StepImages, Stepper
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
@@ -113,11 +118,26 @@ def _traceable(job: Job) -> Job:
     return replace(job, config=config)
 
 
-def rehearse(job: Job, pipeline_rank: int, document_length: int | None) -> Rehearsal:
-    """Trace a step of the first rank that has this position on the pipeline axis."""
+class _BlankImage(NamedTuple):
+    """An image of the corpus that need not be decoded."""
+
+    row: int
+    start: int
+    grid: Grid
+    patch_size: int
+
+    def patches(self) -> np.ndarray:
+        shape = math.prod(self.grid), CHANNELS, self.patch_size, self.patch_size
+        return np.zeros(shape, np.uint8)
+
+
+def rehearse(
+    job: Job, rank: int, document_length: int | None, images: Sequence[ImageRef] = ()
+) -> Rehearsal:
+    """Trace a step of one global rank. `images` are those of a global batch."""
     job, tracer = _traceable(job), Tracer()
     documents = fake_documents(job, document_length)
-    with compat.fake_world(pipeline_rank * job.layout.stage, job.layout.world_size):
+    with compat.fake_world(rank, job.world_size):
         meshes = Meshes(job.layout, torch.device("cpu"), None, job.balance_ranks)
         planned = [_planned(job, meshes, tracer)]
         if job.teacher is not None:
@@ -125,7 +145,10 @@ def rehearse(job: Job, pipeline_rank: int, document_length: int | None) -> Rehea
             planned.append(_planned(teacher, Meshes(teacher.layout, meshes.device, None), tracer))
         with imitating(job.device_type), compat.fake_tensors(), tracer.watching():
             stepper = build_stepper(job, *(allocate() for allocate in planned))
-            _run_step(job, stepper, fake_batch(job, documents), tracer)
+            size = job.config.model.vision.patch_size
+            blank: list[Any] = [_BlankImage(one.row, one.start, one.grid, size) for one in images]
+            loaded = stepper.load_images(blank, torch.clone)
+            _run_step(job, stepper, fake_batch(job, documents), loaded, tracer)
     return Rehearsal(tracer.peak, +tracer.sent)
 
 
@@ -144,16 +167,17 @@ def _planned(job: Job, meshes: Meshes, tracer: Tracer) -> Callable[[], ShardedMo
     return allocate_balanced
 
 
-def _run_step(job: Job, stepper: Stepper, batch: Batch, tracer: Tracer) -> None:
+def _run_step(job: Job, stepper: Stepper, batch: Batch, images: StepImages, tracer: Tracer) -> None:
     """Run a step of a few micro-batches, and add what the others would have sent."""
     model = stepper.model
     tracer.peak = tracer.held
     count = min(job.micro_batches, _MICRO_BATCHES)
     sent: list[Counter[str]] = []  # as each forward pass begins
-    model.stages[0].module.register_forward_pre_hook(
-        lambda *_: sent.append(tracer.sent.copy()), prepend=True
-    )
-    stepper.update(stepper.backward([batch] * count), lr=0.0)
+    for stage in model.stages[:1]:  # a rank of the vision encoder alone has none
+        stage.module.register_forward_pre_hook(
+            lambda *_: sent.append(tracer.sent.copy()), prepend=True
+        )
+    stepper.update(stepper.backward([batch] * count, images=images), lr=0.0)
     if model.pipeline is None and job.micro_batches > count:
         for first in range(0, len(sent), count):  # DPO's reference makes the same passes before
             for kind, size in (sent[first + 2] - sent[first + 1]).items():

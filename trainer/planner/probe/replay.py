@@ -149,7 +149,9 @@ class Replay(Pipeline):
         runner = StageRunner(stage, self._dtype)
         runner.begin(
             work._replace(
-                micro_batches=script.count("F"), make_micro_batch=lambda _: work.make_micro_batch(0)
+                micro_batches=script.count("F"),
+                make_micro_batch=lambda _: work.make_micro_batch(0),
+                after_backward=lambda *_: None,  # it would free that one's image features
             )
         )
         outputs: deque[Tensor] = deque()

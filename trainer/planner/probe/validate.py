@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from meshmoe.trainer.checks.requirements import check_patterns, hardware
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import to_plain, to_yaml
+from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import writing_to
@@ -20,7 +22,6 @@ from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.planner import report
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from meshmoe.trainer.planner.cost.machine import COLLECTIVES, Machine
-from meshmoe.trainer.planner.cost.traffic import sent_bytes
 from meshmoe.trainer.planner.search.best_first import Estimate
 
 if TYPE_CHECKING:  # it imports torch
@@ -33,7 +34,7 @@ def job_of(estimate: Estimate) -> Job:
     """Return an estimate's job on the machine that was planned for, which need not be this one."""
     workload, machine = estimate.setting.workload, estimate.setting.workload.machine
     return Job(
-        estimate.choice.applied(workload.config, machine.world_size),
+        estimate.applied(workload.config),
         estimate.setting.layout,
         machine.device_type,
         machine.precision,
@@ -41,7 +42,12 @@ def job_of(estimate: Estimate) -> Job:
         micro_batch_size=estimate.choice.micro_batch,
         separates_documents=workload.profile.document_length is not None,
         teacher=workload.profile.teacher,
+        trains_on_images=workload.profile.images is not None,
     )
+
+
+def _patches(images: Sequence[ImageRef]) -> int:
+    return sum(math.prod(image.grid) for image in images)
 
 
 def rehearsed(estimate: Estimate) -> dict[str, Any]:
@@ -56,10 +62,14 @@ def rehearsed(estimate: Estimate) -> dict[str, Any]:
     ranks = (
         range(job.layout.pipeline) if job.config.model.has_custom_code else estimate.setting.ranks
     )
-    traces = []
-    for rank in ranks:
-        logger.info("Tracing rank %d of %d.", rank * job.layout.stage, job.layout.world_size)
-        traces.append(rehearse(job, rank, document_length))
+    global_ranks = [rank * job.layout.stage for rank in ranks]
+    if job.config.vision_plan.own_ranks:
+        global_ranks.append(job.first_vision_rank)
+    sampled = estimate.setting.workload.profile.images
+    images, traces = max(sampled.steps, key=_patches) if sampled else (), []
+    for rank in global_ranks:
+        logger.info("Tracing rank %d of %d.", rank, job.world_size)
+        traces.append(rehearse(job, rank, document_length, images))
     sent = max((one.sent for one in traces), key=lambda sizes: sizes.total())
     peak = max(one.peak for one in traces)
     return {"peak_memory_bytes": peak, "sent_bytes": sent.total(), "by_collective": dict(sent)}
@@ -67,7 +77,7 @@ def rehearsed(estimate: Estimate) -> dict[str, Any]:
 
 def rehearsal_lines(estimate: Estimate, traced: dict[str, Any]) -> Iterator[str]:
     """Yield a table of the predicted and the traced figures, and what to know about it."""
-    predicted, peak = sent_bytes(estimate.setting), traced["peak_memory_bytes"]
+    predicted, peak = estimate.sent_bytes, traced["peak_memory_bytes"]
     figures = [
         ("peak memory, with balanced routing", estimate.memory.balanced, peak),
         ("sent in a step", sum(predicted.values()), traced["sent_bytes"]),
@@ -88,6 +98,8 @@ def rehearsal_lines(estimate: Estimate, traced: dict[str, Any]) -> Iterator[str]
     untraced = "ep_plan.backend", "kernels.", "train.compile"
     if any(key.startswith(untraced) for key in unmodelled(config)):
         yield "note     it was traced with ep_plan.backend=fused and torch's kernels, not compiled"
+    if estimate.setting.workload.profile.images is not None:
+        yield "note     the trace has one step's images, and the prediction allows for larger ones"
     if config.fsdp_plan.cpu_offload or config.recompute_plan.kind == "offload":
         yield "note     the traced memory includes what is offloaded to the host"
     elif peak > machine.usable:
@@ -129,7 +141,7 @@ def measured(
         else:
             outcome = f"{human(result.tokens_per_second)} tokens/s"
             results.append((estimate, result))
-        logger.info("run %-4d %s: %s", number, report.describe_layout(estimate.setting), outcome)
+        logger.info("run %-4d %s: %s", number, report.describe_layouts(estimate), outcome)
     return sorted(results, key=lambda pair: -pair[1].tokens_per_second)
 
 
@@ -140,7 +152,7 @@ def _measure_and_record(job: Job, folder: Path) -> "Measured | str":
 
     result: Measured | str
     try:
-        require_host_memory(job, job.layout.world_size)
+        require_host_memory(job, job.world_size)
         result = measure(job)
     except (RankFailure, UserError) as error:
         result = str(error)

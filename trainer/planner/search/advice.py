@@ -9,23 +9,26 @@ from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
 from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.config.schema import by_key, to_plain
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.planner.cost.memory.buffers import Bytes
 from meshmoe.trainer.planner.cost.setting import Setting
 from meshmoe.trainer.planner.report import (
     PART_NAMES,
-    describe_layout,
+    describe_layouts,
     describe_machine,
     memory_lines,
 )
 from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
 from meshmoe.trainer.planner.search.choice import PINS, Recompute
+from meshmoe.trainer.planner.search.vision_space import CHOSEN
 
 # The keys that pin a setting unless they have this value.
 _OPEN_AT = {
     **dict.fromkeys((KEYS["fsdp"], KEYS["expert_fsdp"], "parallel.keep_weights_gathered"), "auto"),
     "train.micro_batch_size": None,
+    **{f"vision_plan.{key}": getattr(VisionPlanConfig(), key) for key in CHOSEN},
 }
 
 
@@ -35,7 +38,7 @@ def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
     largest = max(Bytes._fields, key=lambda name: getattr(parts, name))
     lines = [
         f"Nothing fits on {describe_machine(search.machine)}.",
-        f"The smallest layout ({describe_layout(smallest.setting)}) needs "
+        f"The smallest layout ({describe_layouts(smallest)}) needs "
         f"{human_bytes(smallest.memory.peak)} a rank, "
         f"most of all for {PART_NAMES.get(largest, largest)}:",
     ]
@@ -73,30 +76,33 @@ def _without_pins(search: Search) -> list[str]:
         train=replace(config.train, micro_batch_size=None),
         recompute_plan=RecomputePlanConfig(),
     )
+    if search.profile.images is not None:
+        defaults = {key: _OPEN_AT[f"vision_plan.{key}"] for key in CHOSEN}
+        freed = replace(freed, vision_plan=replace(config.vision_plan, **defaults))
     try:
-        others = Search(freed, search.machine, search.profile)
+        others = type(search)(freed, search.machine, search.profile)
         fit = [one for one in others.ranked(MOST_TRIED // 5) if not one.excess]
     except UserError:
         return []
-    ranks, given = search.machine.world_size, to_plain(config)
+    given = to_plain(config)
     pins = [
         key for name, key in PINS.items() if name not in (*config.parallel.search, "dispatcher")
     ]
     pins += (key for key, value in by_key(given, _OPEN_AT).items() if value != _OPEN_AT[key])
 
     def changed(one: Estimate) -> list[str]:
-        theirs = by_key(to_plain(one.choice.applied(freed, ranks)), pins)
+        theirs = by_key(to_plain(one.applied(freed)), pins)
         return [key for key, value in by_key(given, pins).items() if theirs[key] != value]
 
     best = min(fit, key=lambda one: len(changed(one)), default=None)
     if best is None or not changed(best):
         return []
-    overrides = best.choice.overrides(freed, ranks)
+    overrides = best.overrides()
     if config.parallel.data_parallel_size != "auto":
         overrides.append(f"{KEYS['data']}=auto")
     return [
         f"The cause is what the command, a preset or a recipe pins: {listed(changed(best))}. On "
-        f"these same nodes, {describe_layout(best.setting)} needs {human_bytes(best.memory.peak)}.",
+        f"these same nodes, {describe_layouts(best)} needs {human_bytes(best.memory.peak)}.",
         f"Add {shlex.join(overrides)}",
     ]
 

@@ -20,6 +20,9 @@ from meshmoe.trainer.planner.cost.memory.peak import Memory, peak_memory
 from meshmoe.trainer.planner.cost.profile import ModelProfile
 from meshmoe.trainer.planner.cost.setting import Setting, Workload
 from meshmoe.trainer.planner.cost.timing import Time, step_time
+from meshmoe.trainer.planner.cost.traffic import sent_bytes
+from meshmoe.trainer.planner.cost.vision import VisionEstimate
+from meshmoe.trainer.planner.search import vision_space
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 from meshmoe.trainer.planner.search.space import Space
 
@@ -41,6 +44,7 @@ class Estimate(NamedTuple):
     setting: Setting
     memory: Memory
     time: Time
+    encoder: VisionEstimate | None = None
 
     @property
     def choice(self) -> Choice:
@@ -60,13 +64,32 @@ class Estimate(NamedTuple):
     def score(self) -> Score:
         return self.excess, self.time.total
 
+    @property
+    def sent_bytes(self) -> dict[str, float]:
+        """A step's bytes by kind of collective, for the rank that sends the most."""
+        sent, encoder = sent_bytes(self.setting), self.encoder
+        return encoder.vision.sent_bytes(sent, encoder.saved_patches) if encoder else sent
+
+    def applied(self, config: RunConfig) -> RunConfig:
+        """Return `config` with these layouts, and nothing left to search."""
+        config = self.choice.applied(config, self.setting.workload.machine.world_size)
+        return replace(config, vision_plan=self.encoder.plan) if self.encoder else config
+
+    def overrides(self) -> list[str]:
+        """Return what to add to the planned command to get these layouts."""
+        workload = self.setting.workload
+        typed = self.choice.overrides(workload.config, workload.machine.world_size)
+        if self.encoder and workload.profile.images:
+            typed += vision_space.overrides(self.encoder.plan)
+        return typed
+
 
 class Search:
     """Searches what `config.parallel.search` leaves open. The config must have its vocabulary."""
 
     def __init__(self, config: RunConfig, machine: Machine, profile: ModelProfile) -> None:
         self.config, self.machine, self.profile = config, machine, profile
-        self.space = Space(config, machine.world_size, machine.per_node)
+        self.space = Space.of(config, machine)
         self.workload = Workload(config, machine, profile)
         self.exhaustive = False  # whether every layout was tried
         self._tried: dict[Choice, Estimate] = {}
@@ -82,7 +105,22 @@ class Search:
 
     def estimate(self, choice: Choice) -> Estimate:
         setting = self.setting(choice)
-        return Estimate(setting, peak_memory(setting), step_time(setting))
+        return self._estimate(setting, peak_memory(setting))
+
+    def resumed(self, saved: RunConfig) -> Estimate | None:
+        """Estimate a checkpoint's layout, or return None if the pins rule it out."""
+        choice = Choice.of(saved)
+        return self.estimate(choice) if self.space.nearest(choice) == choice else None
+
+    def _estimate(self, setting: Setting, memory: Memory) -> Estimate:
+        return Estimate(setting, memory, step_time(setting))
+
+    def _step_seconds(self, setting: Setting) -> float:
+        return step_time(setting).total
+
+    def _reserved(self, choice: Choice) -> float:
+        """Return the bytes that the decoder must leave to another part of the model."""
+        return 0
 
     def ranked(self, most_tried: int = MOST_TRIED) -> list[Estimate]:
         """Return the layouts that fit, fastest first, and then the others, smallest first."""
@@ -103,7 +141,7 @@ class Search:
 
     def _seconds(self, choice: Choice) -> float:
         try:
-            return step_time(self.setting(choice)).total
+            return self._step_seconds(self.setting(choice))
         except UserError:
             return math.inf
 
@@ -119,7 +157,8 @@ class Search:
 
     def _with_enough_recompute(self, choice: Choice) -> Estimate:
         """Estimate a layout with the least recompute that fits, or else with the most."""
-        options, usable = self.space.options(choice[:-1]), self.machine.usable
+        options = self.space.options(choice[:-1])
+        usable = self.machine.usable - self._reserved(choice)
 
         @functools.cache
         def memory(option: Recompute) -> tuple[Setting, Memory]:
@@ -135,8 +174,7 @@ class Search:
         chosen = options[-1]
         if fits(options[0]) or fits(options[-1]):
             chosen = next(filter(fits, options))
-        setting, peak = memory(chosen)
-        return Estimate(setting, peak, step_time(setting))
+        return self._estimate(*memory(chosen))
 
     def _seeds(self, pipeline: int) -> Iterator[Choice]:
         """Yield the usual recipes, or the nearest layouts that the pins allow."""
@@ -220,7 +258,7 @@ class Search:
         nodes = max(self.machine.nodes + 1, math.ceil(self.workload.state_bytes / node_bytes))
         counted = 0
         while nodes <= _MOST_NODES:
-            search = Search(config, self.machine.with_nodes(nodes), self.profile)
+            search = type(self)(config, self.machine.with_nodes(nodes), self.profile)
             if search.anything_fits():
                 return nodes, counted < _NODE_COUNTS_IN_ORDER
             # A number of nodes that has no valid layout costs nothing, up to a point.

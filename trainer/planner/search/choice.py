@@ -19,6 +19,9 @@ PINS: dict[Searched, str] = {
     "expert_tensor": KEYS["expert_tensor"],
     "dispatcher": "ep_plan.dispatcher",
     "recompute": "recompute_plan",
+    "vision_kind": "vision_plan.kind",
+    "vision_tensor": "vision_plan.tensor_parallel_size",
+    "vision_ulysses": "vision_plan.ulysses_parallel_size",
 }
 _LAYERS = ["layers.{*}"]
 

@@ -20,10 +20,10 @@ def fitting(search: Search, *, submitted: bool = False) -> list[Estimate]:
         error = NothingFits(nothing_fits(search, estimates[0], submitted=submitted))
         error.smallest = estimates[0]
         raise error
-    return _that_would_start(config, search.machine.world_size, fit) if unmodelled(config) else fit
+    return _that_would_start(config, fit) if unmodelled(config) else fit
 
 
-def _that_would_start(config: RunConfig, ranks: int, estimates: list[Estimate]) -> list[Estimate]:
+def _that_would_start(config: RunConfig, estimates: list[Estimate]) -> list[Estimate]:
     """Check the plans that the cost model does not follow against the model's modules."""
     refusals: dict[tuple[object, ...], UserError | None] = {}
 
@@ -34,7 +34,7 @@ def _that_would_start(config: RunConfig, ranks: int, estimates: list[Estimate]) 
         if key not in refusals:
             refusals[key] = None
             try:
-                check_patterns(one.applied(config, ranks))
+                check_patterns(estimate.applied(config))
             except UserError as error:
                 refusals[key] = error
         return refusals[key]

@@ -27,6 +27,7 @@ from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import ScheduleName, Stages, distribute_layers, plan_stages
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
 _FIRST_AXES: tuple[Searched, ...] = "pipeline", "tensor", "ulysses", "ring"
@@ -62,6 +63,12 @@ class Space:
         ]
         self.layout = functools.cache(self._layout)
         self._stages_on = functools.cache(self._plan_stages)
+
+    @staticmethod
+    def of(config: RunConfig, machine: Machine) -> "Space":
+        """Return the decoder's layouts, on the ranks that a vision encoder leaves it."""
+        ranks = machine.world_size - config.vision_plan.own_ranks
+        return Space(config, ranks, min(machine.per_node, ranks))
 
     def options(self, chosen: tuple[Any, ...]) -> Sequence[Any]:
         """Return the valid values of the field that follows those already chosen."""

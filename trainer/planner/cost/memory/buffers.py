@@ -4,7 +4,7 @@ import operator
 from typing import NamedTuple
 
 from meshmoe.trainer.planner.cost.experts import imbalance
-from meshmoe.trainer.planner.cost.setting import Setting, UnitSize
+from meshmoe.trainer.planner.cost.setting import Part, Setting, UnitSize
 
 _LEAST_MARGIN = 0.2
 _FP32_LOGITS = {"lm": 1, "dpo": 4, "distill": 4}  # the copies of a chunk's that each loss holds
@@ -62,8 +62,8 @@ class BackwardPass(NamedTuple):
 class UnitBytes:
     """The bytes of one FSDP unit's buffers. Outside FSDP, only `gradient` and `state` are not 0."""
 
-    def __init__(self, setting: Setting, unit: UnitSize) -> None:
-        workload, sharding = setting.workload, setting.sharding(unit)
+    def __init__(self, part: Part, unit: UnitSize) -> None:
+        workload, sharding = part.workload, part.sharding(unit)
         self.in_fsdp = not sharding.resident
         self.element = workload.gather_element if self.in_fsdp else workload.element
         self.gradient = unit.trainable * self.element  # as autograd produces it

@@ -18,6 +18,7 @@ class Memory(NamedTuple):
 
     parts: Bytes
     extra_rows: float  # the fraction above the mean that the margin allows an expert rank
+    at_rest: Bytes  # what the fullest rank holds after its passes
 
     @property
     def peak(self) -> float:
@@ -77,10 +78,11 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     received_term = Term(received, received.pipeline), 1
 
     largest: list[tuple[Term, int]] = []
-    most = 0.0
+    most, at_rest = 0.0, Bytes()
     for rank, shapes in setting.ranks.items():
         stages = list(map(stage_bytes, shapes))
         update = _in_optimizer_step(setting, stages)
+        at_rest = max(at_rest, update, key=sum)
         if (total := margin.total(update)) > most:
             largest, most = [(Term(update, total), 1)], total
         for moment in possible_peaks(plan, count, rank):
@@ -92,6 +94,8 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
         if most > limit:
             break
     peak = _teacher_bytes(setting)
+    at_rest = at_rest.plus(Bytes(weights=peak.weights))
     for term, times in largest:
         peak = peak.plus(term.parts, times)
-    return Memory(peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch)), margin.extra_rows)
+    peak = peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch))
+    return Memory(peak, margin.extra_rows, at_rest)
