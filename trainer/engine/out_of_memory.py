@@ -13,9 +13,11 @@ from meshmoe.trainer.display import table
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.generate import generate_sharded
-from meshmoe.trainer.engine.memory import host_memory, model_state_bytes
+from meshmoe.trainer.engine.memory import encoder_state_bytes, host_memory, model_state_bytes
 from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.parallel.blueprint import Blueprint
+from meshmoe.trainer.parallel.vision import encoder
 
 # The first of these functions that is in the traceback names the phase. The step's `backward`
 # runs both passes, so it means the forward pass if autograd's engine is not below it.
@@ -27,6 +29,7 @@ _PHASES = {
     "_engine_run_backward": "in the backward pass",
     Stepper.backward.__name__: "in the forward pass",
 }
+_LARGE_ENCODER = 0.25  # of a rank's model state
 
 
 def require_host_memory(job: Job, local_ranks: int) -> None:
@@ -63,7 +66,9 @@ def _explain(error: BaseException, job: Job, device: torch.device) -> str:
         in_use = psutil.Process().memory_info().rss
     else:
         in_use = torch.get_device_module(device).memory_allocated(device)
-    functions = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+    frames = traceback.extract_tb(error.__traceback__)
+    functions = {frame.name for frame in frames}
+    in_encoder = any(frame.filename == encoder.__file__ for frame in frames)
     phase = next((name for name in _PHASES if name in functions), "")
     usage, remedies = model_state_bytes(job), _ways_to_shrink_state(job)
     if phase == build.__name__:
@@ -72,9 +77,13 @@ def _explain(error: BaseException, job: Job, device: torch.device) -> str:
     else:
         verb = "held"
         usage["activations and all else"] = max(0, in_use - sum(usage.values()))
-        if phase != Stepper.update.__name__:
-            remedies = _ways_to_shrink_activations(job) + remedies
-    when = _PHASES.get(phase, "between steps")
+        if in_encoder:
+            remedies = _ways_to_shrink_encoder(job) + remedies
+        elif phase != Stepper.update.__name__:
+            shares_ranks = not job.config.vision_plan.own_ranks
+            saved = _ways_to_save_fewer_patches(job) if shares_ranks else []
+            remedies = saved + _ways_to_shrink_activations(job) + remedies
+    when = _PHASES.get(phase, "between steps") + (", in the vision encoder" if in_encoder else "")
     lines = [
         f"Out of memory on {device} {when}, with {_size(in_use)} in use. The rank {verb}:",
         *_usage_table(usage),
@@ -100,6 +109,40 @@ def _ways_to_shrink_activations(job: Job) -> list[str]:
     return lines
 
 
+def _ways_to_save_fewer_patches(job: Job) -> list[str]:
+    saved = job.config.vision_plan.max_saved_patches
+    if not (job.trains_on_images and saved and Blueprint.of(job).trains_vision):
+        return []
+    return [f"a lower vision_plan.max_saved_patches (now {saved}): 0 recomputes the encoder"]
+
+
+def _ways_to_shrink_encoder(job: Job) -> list[str]:
+    plan, lines = job.config.vision_plan, _ways_to_save_fewer_patches(job)
+    if plan.micro_batch_size != 1:
+        lines.append(f"vision_plan.micro_batch_size=1 (now {plan.micro_batch_size or 'null'})")
+    lines.append("splitting images: vision_plan.ulysses_parallel_size or tensor_parallel_size")
+    if plan.own_ranks:
+        lines.append(f"a larger vision_plan.world_size (now {plan.own_ranks})")
+    else:
+        lines.append("vision_plan=dist_train, which gives the encoder ranks of its own")
+    return [*lines, "smaller images: `meshmoe prepare` with a lower --max-pixels"]
+
+
+def _ways_to_shrink_encoder_state(job: Job) -> list[str]:
+    """Name the encoder's axes if it has much of a rank's state."""
+    if not job.config.model.vision:
+        return []
+    state = encoder_state_bytes(job, Blueprint.of(job)).total()
+    if state < _LARGE_ENCODER * sum(model_state_bytes(job).values()):
+        return []
+    layout, lines = job.vision_layout, []
+    if layout.size("replicate") > 1:
+        lines.append("vision_plan.fully_shard_parallel_size=auto, to shard the vision encoder")
+    if layout.world_size > layout.tensor:
+        lines.append(f"a larger vision_plan.tensor_parallel_size (now {layout.tensor})")
+    return lines
+
+
 def _smaller_micro_batch_size(job: Job) -> int | None:
     """Return the largest proper divisor of the micro-batch size that the pipeline accepts."""
     local_batch_size = job.micro_batch_size * job.micro_batches
@@ -110,7 +153,7 @@ def _smaller_micro_batch_size(job: Job) -> int | None:
 
 
 def _ways_to_shrink_state(job: Job) -> list[str]:
-    config, layout, lines = job.config, job.layout, []
+    config, layout, lines = job.config, job.layout, _ways_to_shrink_encoder_state(job)
     if config.parallel.keep_weights_gathered is True:
         lines.append("parallel.keep_weights_gathered=false")
     if max(layout.size("replicate"), layout.size("expert_replicate")) > 1:
@@ -118,7 +161,7 @@ def _ways_to_shrink_state(job: Job) -> list[str]:
     if job.device_type != "cpu" and not config.fsdp_plan.cpu_offload:
         lines.append("fsdp_plan.cpu_offload=true")
     hardware = "machines" if job.device_type == "cpu" else "GPUs"
-    lines.append(f"more {hardware} to shard over (ranks now: {layout.world_size})")
+    lines.append(f"more {hardware} to shard over (ranks now: {job.world_size})")
     return lines
 
 
