@@ -40,6 +40,7 @@ def modelled_job(overrides: Sequence[str]) -> Job:
     job = prepare_job(App("train", [*defaults, *overrides]).config())
     config, layout = job.config, job.layout
     uncovered = {
+        "a vision encoder": bool(config.model.vision),
         "train.compile": config.train.compile,
         "tensor, context or pipeline parallelism": layout.size("data") < layout.world_size,
         "a model with dense layers": len(config.model.moe_layers) < config.model.num_layers,
