@@ -78,6 +78,12 @@ def export(
     source_config = source.get("config", {})
     origin = family_of(source_config) if source_config else None
     source_text = origin.text_config(source_config) if origin else {}
+    files = saved_tokenizer_files(checkpoint)
+    notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
+    image_tokens = export_multimodal.image_tokens(model, files, source_config)
+    if model.vision and not image_tokens:
+        model = model.without_vision()
+        notes.append("Its vision encoder has seen no image and has no token, and is left out.")
     family = _choose_family(model, origin, for_vllm=for_vllm, trained_only=trained_only)
     # Stacked experts keep their source's form, so that they come back bit for bit.
     converts = for_vllm and not (family is origin and family.transposes_experts)
@@ -85,15 +91,10 @@ def export(
     trained_length = checkpoint.state.config["train"]["seq_length"]
     config = family.write_text_config(conversion.model, trained_length)
 
-    files = saved_tokenizer_files(checkpoint)
-    image_tokens = (
-        export_multimodal.image_tokens(model, files, source_config) if model.vision else {}
-    )
     if hub.TEMPLATE in files:  # tools differ in where they look first, so leave only one place
         files = with_chat_templates(files, chat_templates(files))
     if family.forces_tokenizer_class:
         files = _with_pinned_tokenizer_class(files, is_source_family=family is origin)
-    notes = [] if files else ["The run had no data.tokenizer, so the folder has none."]
     notes += _vllm_notes(family, model, config) if for_vllm else []
     notes += family.export_notes(model)
     if left_out := model.mtp.num_layers - len(family.exported_mtp_layers(model)):

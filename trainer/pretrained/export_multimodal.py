@@ -7,7 +7,6 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.models.families.base import Conversion, Family
 from meshmoe.trainer import hub
 from meshmoe.trainer.data.tokenizer import Tokenizer
-from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained import image_processor
 from meshmoe.trainer.pretrained.export_tensors import OutputTensors
 from meshmoe.trainer.pretrained.source import Shape
@@ -16,14 +15,13 @@ from meshmoe.trainer.pretrained.source import Shape
 def image_tokens(
     model: ModelConfig, tokenizer_files: Mapping[str, bytes], source_config: Mapping[str, Any]
 ) -> dict[str, int]:
-    """Return the keys of config.json for the tokens of images."""
+    """Return the keys of config.json for the tokens of images, or none if it cannot read any."""
+    if not model.vision:
+        return {}
     has_tokenizer = hub.TOKENIZER in tokenizer_files
     tokenizer = Tokenizer(tokenizer_files, "the checkpoint") if has_tokenizer else None
     if (image_token := image_processor.image_token_id(model.vision, tokenizer)) is None:
-        raise UserError(
-            "The model has a vision encoder and no token for an image: it was trained without "
-            "images, and model.vision.image_token_id is null."
-        )
+        return {}
     markers = image_processor.marker_token_ids(tokenizer, source_config, model.vocab_size or 0)
     return markers | {"image_token_id": image_token}
 

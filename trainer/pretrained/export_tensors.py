@@ -55,6 +55,8 @@ def plan_tensors(
     exported_mtp = family.exported_mtp_layers(model)
     left_out = [n for n in model.mtp_layers if n not in exported_mtp]
     prefixes = tuple(f"{module}.{n}." for n in left_out for module in ("layers", "mtp"))
+    if not model.vision:
+        prefixes += ("vision.",)
     head = "head.weight" if "head.weight" in shapes else "embed.weight"
 
     def add(name: str, location: HFTensor) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
+from meshmoe.models.families import vision
 from meshmoe.models.families.base import MoEFamily
 from meshmoe.models.families.registry import family_of
 from meshmoe.models.families.tensor_names import HFTensor
@@ -200,6 +201,8 @@ class HuggingFaceSource:
             yield f"{_HEAD} differs from the embedding. Add model.tie_embeddings=false."
         if missing and self._model.moe_layers and not isinstance(self._family, MoEFamily):
             yield "To give a dense model experts, add model.upcycle=true."
+        if missing and all(name.startswith(vision.ROOT) for name in missing):
+            yield "To load the text model alone, add model.vision.num_layers=0."
 
     def _can_skip(self, name: str) -> bool:
         """Return whether the model computes the same logits without this stored tensor."""

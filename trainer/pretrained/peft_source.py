@@ -186,7 +186,10 @@ class WithPeftAdapter:
         for name in self._adapter.places:
             names = adapter_of(name)
             if names is None or names.a not in self._specs:
-                raise UserError(f"{_KEY} adapts {name}, which lora.apply_modules leaves out.")
+                advice = " Add `vision` to that list." if is_vision(name) else ""
+                raise UserError(
+                    f"{_KEY} adapts {name}, which lora.apply_modules leaves out.{advice}"
+                )
             self._weights |= dict.fromkeys(names, name)
         if (needed := self._adapter.needed_rank()) > config.lora.rank:
             raise UserError(

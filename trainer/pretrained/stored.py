@@ -28,7 +28,7 @@ class StoredModel:
 
     name: str
     config: ModelConfig
-    open_weights: Callable[[], WeightSource]
+    open_weights: Callable[[ModelConfig], WeightSource]  # `config` may have dropped parts
     tokenizer_files: dict[str, bytes]
     stop_tokens: list[int]
     dtype: torch.dtype  # the run's precision, or the one that a hub model's config declares
@@ -48,7 +48,7 @@ class StoredModel:
                     f"{self.name} needs the class {target!r}, and importing that runs its "
                     f"code. If you trust it, name it {how_to_trust}."
                 )
-        weights = self.open_weights()
+        weights = self.open_weights(self.config)
         try:
             model = unsharded_model(self.config, device, seed=None, dtype=dtype)
         except TargetError as error:
@@ -77,7 +77,7 @@ def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
     return StoredModel(
         name=str(checkpoint.folder),
         config=config,
-        open_weights=lambda: checkpoint_source(checkpoint, moved_to=base),
+        open_weights=lambda _: checkpoint_source(checkpoint, moved_to=base),
         tokenizer_files=saved.saved_tokenizer_files(checkpoint),
         stop_tokens=saved.stop_tokens(checkpoint),
         dtype=getattr(torch, DTYPE_NAMES[run["precision"]]),
@@ -99,7 +99,7 @@ def _open_pretrained(folder: Path, name: str) -> StoredModel:
     return StoredModel(
         name=name,
         config=config,
-        open_weights=lambda: HuggingFaceSource(config),
+        open_weights=HuggingFaceSource,
         tokenizer_files=files,
         stop_tokens=saved.end_tokens(documents, files, name),
         dtype=getattr(torch, str(dtype) if dtype in DTYPE_NAMES.values() else "float32"),

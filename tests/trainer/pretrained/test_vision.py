@@ -23,6 +23,7 @@ from tests.trainer.pretrained.helpers import (
     NO_ROUTER_LOSS,
     TEXT_ONLY,
     UNCHANGED,
+    assert_same_logits,
     config_of,
     exported,
     job_for,
@@ -157,6 +158,22 @@ def test_a_model_from_scratch_is_exported_split_and_merged(model_type, settings,
         assert meshmoe("checkpoint split run shards --tp 2 --zero 3") == 0
         assert meshmoe("checkpoint merge shards merged") == 0
         assert_same_tensors("merged", step_folder("run", 1))
+
+
+def test_an_encoder_that_has_seen_no_image_is_left_out(capsys):
+    trained("run", "model=tiny_vl model.hidden_size=32 train.steps=1")
+    assert_same_logits("run", exported("run"))
+    assert "has seen no image" in capsys.readouterr().out
+
+
+def test_a_text_model_gets_a_new_encoder(corpus, data):
+    save("qwen3_moe", vocab_size=264)
+    encoder = f"data.tokenizer={corpus} model.vision.num_layers=1 model.vision.patch_size=4"
+    with pytest.raises(UserError, match="new vision layers, which LoRA leaves frozen"):
+        job_for("source", encoder, data, "lora=all")
+    trained("run", "model.path=source", encoder, data, UNCHANGED)
+    logits = load_multimodal(exported("run"))(some_tokens()).logits
+    torch.testing.assert_close(logits, load("source")(some_tokens()).logits, atol=1e-5, rtol=0)
 
 
 def test_a_model_that_fits_no_family_is_refused_by_name():
