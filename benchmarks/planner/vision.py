@@ -28,7 +28,7 @@ _CASES = (
     "vision_plan=dist_train train.micro_batch_size=16",
     f"{_SHARED} train.freeze=[vision]",
     "vision_plan=dist_train train.freeze=[vision]",
-    f"{_SHARED} lora.rank=8",
+    f"{_SHARED} lora=all",
 )
 _STEPS = 7
 

@@ -153,7 +153,7 @@ def _entry(estimate: Estimate, steps: int | None, **measured: Any) -> Entry:
     return {
         "overrides": estimate.overrides(),
         **figures,
-        "mfu": report.mfu(setting, speed),
+        "mfu": report.mfu(estimate, speed),
         "seconds_to_finish": steps * step_tokens / speed if steps else None,
         "measured": bool(measured),
         **({"predicted": predicted} if measured else {}),

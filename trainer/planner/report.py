@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import listed
 from meshmoe.trainer.metrics.mfu import run_flops_per_token
+from meshmoe.trainer.planner.cost.encoder import encoder_flops
 from meshmoe.trainer.planner.cost.experts import imbalance
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from meshmoe.trainer.planner.cost.machine import Machine
@@ -126,11 +127,12 @@ def describe_machine(machine: Machine) -> str:
     return f"{text}, {human_bytes(machine.usable)} of it for tensors" if machine.reserved else text
 
 
-def mfu(setting: Setting, tokens_per_second: float) -> float:
+def mfu(estimate: Estimate, tokens_per_second: float) -> float:
     """Return the MFU against the device's peak, or without one against its measured matmuls."""
-    machine = setting.workload.machine
-    teacher = setting.workload.profile.teacher
-    flops = run_flops_per_token(setting.workload.config, teacher.model if teacher else None)
+    workload = estimate.setting.workload
+    machine, teacher, train = workload.machine, workload.profile.teacher, workload.config.train
+    flops: float = run_flops_per_token(workload.config, teacher.model if teacher else None)
+    flops += encoder_flops(workload) / (train.global_batch_size * train.seq_length)
     peak = machine.world_size * (machine.peak_flops or machine.speeds.matmul)
     return tokens_per_second * flops / peak
 

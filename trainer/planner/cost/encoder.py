@@ -39,6 +39,13 @@ def with_headroom(patches: int, largest: int) -> int:
     return patches + max(largest, math.ceil(_HEADROOM * patches))
 
 
+def encoder_flops(workload: Workload) -> float:
+    """Count the encoder's FLOPs in an average step, as MFU does."""
+    if (images := workload.profile.images) is None:
+        return 0
+    return images.flops * (3 if workload.profile.encoder(1).is_trained else 1)
+
+
 class Encoder:
     """The encoder of a workload's model, in a layout. Counts of patches are a data rank's."""
 
@@ -128,12 +135,6 @@ class Encoder:
         per_patch = image_flops(self._model, 1) - 4 * hidden * vision.num_layers
         per_patch -= 2 * skipped * hidden * (4 * hidden + 2 * vision.ffn_hidden_size)
         return per_patch * self.load.patches / ranks, 4 * hidden * layers * self.load.pairs / ranks
-
-    @property
-    def step_flops(self) -> float:
-        """A rank's FLOPs in a step, as MFU counts them."""
-        forward = sum(self._flops(self._vision.num_layers))
-        return forward + (2 * sum(self._flops(self._backward_layers)) if self.is_trained else 0)
 
     def _pass(self, waves: int, layers: int, *, backward: bool) -> Cost:
         workload, layout, vision, unit = self.workload, self.layout, self._vision, self._unit

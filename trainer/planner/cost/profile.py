@@ -141,6 +141,10 @@ class EncoderParameters:
     parameters: list[Parameter]
     backward_layers: int  # those that the backward pass reaches, counted from the last
 
+    @property
+    def is_trained(self) -> bool:
+        return any(one.trainable for one in self.parameters)
+
 
 class ImageLoad(NamedTuple):
     """The work of the encoder's busiest data-parallel rank, in an average step."""
@@ -155,8 +159,9 @@ class ImageLoad(NamedTuple):
 class ImageProfile(Protocol):
     """The sizes of a run's images."""
 
-    count: float  # in an average step, as is the next
+    count: float  # in an average step, as are the next two
     patches: float
+    flops: float  # of the forward pass
     largest: int  # the patches of the corpus's largest image
 
     @property

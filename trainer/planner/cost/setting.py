@@ -202,8 +202,7 @@ class Workload:
         requires_grad = requires_grad and self.profile.trains
         requires_grad = requires_grad or any(one.trainable for one in model.first)
         if self.profile.images is not None and self.config.model.vision:
-            encoder = self.profile.encoder(1).parameters
-            requires_grad = requires_grad or any(one.trainable for one in encoder)
+            requires_grad = requires_grad or self.profile.encoder(1).is_trained
         for index, kind in enumerate(model.layer_kinds):
             chosen = recompute.layers is None or index < recompute.layers
             layers.append(Layer(kind, recompute.kind if chosen else "none", requires_grad))

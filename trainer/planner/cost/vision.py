@@ -122,7 +122,7 @@ class Vision:
             return 0
         while saved and (excess := self.memory(decoder, saved).peak - usable) > 0:
             saved = max(0, saved - math.ceil(excess / own.patch_bytes))
-        return saved
+        return saved if self.recomputed(saved) < 1 else 0
 
     def recomputed(self, saved: int) -> float:
         """Return the fraction of the patches that run forward twice. A micro-batch is not split."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from meshmoe.models.flops import image_flops
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.run import RunConfig
@@ -41,6 +42,8 @@ class SampledImages:
         ]
         self.count = sum(map(len, steps)) / len(steps)
         self.patches = sum(int(one.sum()) for one in self._patches) / len(steps)
+        sizes = np.concatenate(self._patches).tolist()
+        self.flops = sum(image_flops(config.model, size) for size in sizes) / len(steps)
         self._busiest = functools.cache(self._schedule)
         self._most_by_rows = functools.cache(self._most_patches)
         self._largest_by_wave = functools.cache(self._wave_maxima)

@@ -15,6 +15,7 @@ from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.mfu import run_flops_per_token
+from meshmoe.trainer.planner.cost.encoder import encoder_flops
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.memory.peak import Memory
 from meshmoe.trainer.planner.cost.profile import ModelProfile
@@ -91,9 +92,16 @@ def _seconds_alone(encoders: Encoders) -> float:
 
 
 def _pareto_front(layouts: list[Encoders]) -> list[Encoders]:
-    """Sort layouts by time, and keep those that need less memory than all faster ones."""
+    """Sort layouts by time, and keep those that need less memory than all before them.
+
+    The default micro-batch comes first: a larger one gains next to nothing.
+    """
+
+    def order(one: Encoders) -> tuple[bool, float]:
+        return one.plan.micro_batch_size is not None, _seconds_alone(one)
+
     front: list[Encoders] = []
-    for one in sorted(layouts, key=_seconds_alone):
+    for one in sorted(layouts, key=order):
         if not front or sum(one.at_peak(0)) < sum(front[-1].at_peak(0)):
             front.append(one)
     return front
@@ -130,7 +138,7 @@ class VisionSearch(Search):
         """The encoder's fraction of a step's FLOPs."""
         train, teacher = self.config.train, self.profile.teacher
         decoder = run_flops_per_token(self.config, teacher.model if teacher else None)
-        encoder = Encoders(self.workload, self.config.vision_plan, Layout()).own.step_flops
+        encoder = encoder_flops(self.workload)
         return encoder / (encoder + decoder * train.global_batch_size * train.seq_length)
 
     def _unevenness(self, own_ranks: int) -> tuple[bool, float]:
