@@ -59,13 +59,15 @@ def _encoder_settings(rng: random.Random, values: dict[str, str], folder: Path) 
     settings += [
         f"model.vision.deepstack_layers=[{','.join(map(str, range(rng.randint(0, layers))))}]",
         f"vision_plan.micro_batch_size={rng.choice(['null', 1, 3])}",
-        f"vision_plan.max_saved_patches={rng.choice(['auto', 'auto', 0, 100])}",
         f"vision_plan.balance={rng.random() < 0.8}",
     ]
+    saved = rng.choice(["auto", "auto", 0, 100])
     if "lora" in values:
         settings.append(rng.choice(["", "lora.apply_modules=['layers.{*}',vision]"]))
     else:
         settings.append(rng.choice(["", "", "train.freeze=[*,!vision]", *_TRAINING]))
+    if settings[-1] != "train.freeze=[vision]" and ("lora" not in values or settings[-1]):
+        settings.append(f"vision_plan.max_saved_patches={saved}")  # the encoder is trained
     return " ".join(settings).split()
 
 

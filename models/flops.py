@@ -1,6 +1,12 @@
 """Model FLOPs for MFU, counted as in PaLM (Chowdhery et al., 2022): recompute is not included."""
 
+from typing import TypeVar
+
+import numpy as np
+
 from meshmoe.models.config import ModelConfig
+
+Count = TypeVar("Count", int, np.ndarray)
 
 # A multiply and an add, in each of the forward pass, the dgrad and the wgrad.
 _FLOPS_PER_WEIGHT = 6
@@ -73,7 +79,7 @@ def flops_per_token(config: ModelConfig, seq_length: int, *, wgrads: bool = True
     )
 
 
-def image_flops(config: ModelConfig, patches: int) -> int:
+def image_flops(config: ModelConfig, patches: Count) -> Count:
     """Count the FLOPs of the vision encoder's forward pass over an image of this many patches."""
     vision, hidden = config.vision, config.vision.hidden_size
     layer = hidden * (4 * hidden + 2 * vision.ffn_hidden_size + 2 * patches)

@@ -10,6 +10,7 @@ from meshmoe.models.layers.module import Module
 from meshmoe.models.moe.aux_loss import CountPool
 from meshmoe.models.moe.backends import Backend
 from meshmoe.models.moe.dispatcher import Dispatcher
+from meshmoe.models.vision.attention import ImageAttention
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Runtime:
     tensor: TensorGroup
     tensor_sharded: bool  # whether `tp_plan` shards this module's heads or width
     attention_core: AttentionCore  # with Ulysses and ring attention inside, if they are on
+    image_attention: ImageAttention  # the core of a vision encoder's attention
     ulysses: UlyssesGroup | None  # None if the group has one rank
     pool_counts: CountPool | None  # all-reduces tokens per expert; None if the group has one rank
     # For a module with expert weights: takes the count of its local experts.

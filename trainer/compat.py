@@ -166,15 +166,21 @@ def flash_backward(
 
 
 def varlen_flash(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, window: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    window: int | None,
+    causal: bool = True,
 ) -> Tensor:
-    """Run causal FlashAttention over packed documents `[T, heads, D]`, and return the output.
+    """Run FlashAttention within each packed sequence of `[T, heads, D]`, and return the output.
 
     The public variable-length attention of torch 2.11 does not support GQA.
     """
     lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     results = _aten._flash_attention_forward(
-        q, k, v, *lengths, 0.0, True, False, **_flash_window(window)
+        q, k, v, *lengths, 0.0, causal, False, **_flash_window(window)
     )
     return results[0]
 

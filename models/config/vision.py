@@ -89,8 +89,11 @@ class VisionConfig:
 
     @property
     def saved_values(self) -> int:
-        """About how many activations the encoder saves of a patch, for its backward pass."""
-        layers = self.num_layers * (8 * self.hidden_size + 2 * self.ffn_hidden_size)
+        return self.saved_values_in(self.num_layers)
+
+    def saved_values_in(self, backward_layers: int) -> int:
+        """Return about how many activations are saved of a patch, for a backward pass this deep."""
+        layers = backward_layers * (8 * self.hidden_size + 2 * self.ffn_hidden_size)
         inputs = self.patch_values + self.num_position_embeddings
         return layers + inputs + 4 * self.levels * self.hidden_size
 

@@ -1,13 +1,13 @@
 """The encoder's attention: every patch attends to all the patches of its own image."""
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from meshmoe.models.attention.kernels import FLASH, choose_kernel
 from meshmoe.models.attention.rope import RopeTables
 from meshmoe.models.config import KernelsConfig, VisionConfig
 from meshmoe.models.kernels.rope import apply_rope
@@ -17,6 +17,10 @@ from meshmoe.models.vision.images import ImageBatch
 
 if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime, UlyssesGroup
+
+
+# q, k and v [N, heads, D], their images, and `kernels.attention` -> [N, heads, D]
+ImageAttention = Callable[[Tensor, Tensor, Tensor, ImageBatch, str], Tensor]
 
 
 def rope_tables_2d(coordinates: Tensor, config: VisionConfig, dtype: torch.dtype) -> RopeTables:
@@ -29,18 +33,7 @@ def rope_tables_2d(coordinates: Tensor, config: VisionConfig, dtype: torch.dtype
 
 
 def attend_within_images(q: Tensor, k: Tensor, v: Tensor, batch: ImageBatch, kernel: str) -> Tensor:
-    """Attend without a mask inside each image. All tensors are [N, heads, D]."""
-    heads_first = q.transpose(0, 1)[None]
-    if (
-        q.shape[2] % 8 == 0
-        and choose_kernel(kernel, heads_first, heads_first, masked=True) in FLASH
-    ):
-        from torch.nn.attention.varlen import varlen_attn
-
-        longest = max(batch.lengths)
-        out = varlen_attn(q, k, v, batch.offsets, batch.offsets, longest, longest)
-        assert isinstance(out, Tensor)
-        return out
+    """Attend without a mask inside each image, by whichever kernel SDPA chooses."""
     # Neighbours of one size share a call. It uses `split`: a slice gets a full-size gradient.
     runs = [(length, len(list(run))) for length, run in itertools.groupby(batch.lengths)]
     sizes, outs = [length * count for length, count in runs], []
@@ -65,11 +58,11 @@ class VisionAttention(Module):
         self.qkv_proj = Linear(heads=3 * hidden, hidden=hidden, bias=True)
         self.o_proj = Linear(hidden=hidden, heads=hidden, bias=True)
         self.ulysses: UlyssesGroup | None = None
-        self.core = attend_within_images
+        self.core: ImageAttention = attend_within_images
         self.kernels = KernelsConfig()
 
     def bind_runtime(self, runtime: "Runtime") -> None:
-        self.ulysses = runtime.ulysses
+        self.core, self.ulysses = runtime.image_attention, runtime.ulysses
 
     def forward(self, x: Tensor, batch: ImageBatch, rope: RopeTables) -> Tensor:
         """Map the local patches [1, N, H] to the same."""

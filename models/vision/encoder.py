@@ -136,6 +136,16 @@ class VisionEncoder(Module):
         weights = (1 - (batch.fractions[..., None] * (side - 1) - cells).abs()).clamp(min=0)
         return (weights[:, 0, :, None] * weights[:, 1, None, :]).flatten(1)
 
+    def backward_layers(self) -> int | None:
+        """Count the layers that a backward pass runs through, or return None if all is frozen."""
+        trained = [name for name, weight in self.named_parameters() if weight.requires_grad]
+        if not trained:
+            return None
+        if any(name.startswith(("patch_embed", "position_embed")) for name in trained):
+            return len(self.layers)
+        numbers = [int(name.split(".")[1]) for name in trained if name.startswith("layers.")]
+        return len(self.layers) - min(numbers, default=len(self.layers))
+
     def features(
         self, images: Sequence[Image], seq_length: int, dtype: torch.dtype
     ) -> ImageFeatures:

@@ -13,6 +13,7 @@ ALLOWED = {
     "trainer/parallel/expert/*._read": "NCCL takes an all_to_all's split sizes from the host",
     "trainer/engine/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
     "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
+    "trainer/metrics/parts.py:PendingParts.read": "and so are the times of a model's parts",
     "trainer/engine/evaluate.py:evaluate": "an evaluation's result is read at its end",
     "trainer/engine/generate.py:*": "sampling draws each token on the host",
     "trainer/engine/inference.py:*": "prompts come from the host, and their scores go to it",

@@ -24,7 +24,7 @@ from tests.trainer.parallel.context.helpers import (
 )
 from tests.trainer.parallel.helpers import EP, ETP, PP, RICH_LAYER, RING, TP, ULYSSES
 from tests.trainer.parallel.test_fine_tuning import DPO, LORA, NF4
-from tests.trainer.parallel.test_vision import ENCODER
+from tests.trainer.parallel.test_vision import APART, ENCODER, V_TP, V_ULYSSES
 
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
@@ -126,20 +126,16 @@ def test_a_layout_learns_what_the_cpu_learns(gpus, case):
 
 
 @pytest.mark.parametrize(
-    ("precision", "layout", "frozen"),
+    ("layout", "frozen"),
     [
-        ("bf16", f"{EP}=2 vision_plan.ulysses_parallel_size=2 vision_plan.max_saved_patches=0", ""),
-        (
-            "fp32",
-            f"{schedule('1f1b')} vision_plan=dist_train vision_plan.tensor_parallel_size=2",
-            "",
-        ),
-        ("bf16", f"{TP}=2 vision_plan=dist_train vision_plan.world_size=2", "vision"),
+        (f"{EP}=2 {V_ULYSSES}=2 vision_plan.max_saved_patches=0", ""),
+        (f"{schedule('1f1b')} {APART}=2 {V_TP}=2", ""),
+        (f"{TP}=2 {APART}=2", "vision"),
     ],
 )
-def test_images(gpus, tmp_path, precision, layout, frozen):
+def test_images(gpus, tmp_path, layout, frozen):
     model = f"{ENCODER} data=tokens data.path={image_corpus(tmp_path / 'images')}"
-    check(gpus, 4, precision, f"{NO_TRIAL} {layout}", f"{model} train.freeze=[{frozen}]")
+    check(gpus, 4, "bf16", f"{NO_TRIAL} {layout}", f"{model} train.freeze=[{frozen}]")
 
 
 @pytest.mark.parametrize("layout", ["parallel=ddp", f"{RING}=2 {ULYSSES}=2"])

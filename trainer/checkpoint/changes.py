@@ -35,7 +35,12 @@ _SHAPE_KEYS = (
 )
 # Keys that decide which tokens a rank routes together.
 _BATCH_SPLIT_KEYS = (
-    *("parallel.world_size", "train.micro_batch_size"),
+    *(
+        "parallel.world_size",
+        "train.micro_batch_size",
+        "vision_plan.kind",
+        "vision_plan.world_size",
+    ),
     *(key for axis, key in KEYS.items() if axis not in ("data", "fsdp", "expert_fsdp")),
 )
 

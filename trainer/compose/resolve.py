@@ -10,22 +10,25 @@ Three steps fill in what the user has left open. None of them changes a key that
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from meshmoe.models.config import VisionConfig
 from meshmoe.trainer.compose import defaults, inherit
 from meshmoe.trainer.compose.provenance import Provenance
 from meshmoe.trainer.config.parallel import Searched
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.schema import flatten, parse, validate_key
+from meshmoe.trainer.config.schema import flatten, parse, set_keys, to_plain, validate_key
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.planner.search.choice import PINS
 
 _SEARCH = "parallel.search"
+_ENCODER, _ENCODER_LAYERS = "model.vision", "model.vision.num_layers"
 _MICRO_BATCH = "train.micro_batch_size"
 
 
 def needs_provenance(values: dict[str, Any]) -> bool:
     """Return whether any step applies to these values, and so must know what the user set."""
-    return inherit.loads_model(values) or _searches(values) or defaults.may_apply(values)
+    applies = inherit.loads_model, _lacks_encoder, _searches, defaults.may_apply
+    return any(step(values) for step in applies)
 
 
 def resolve_config(
@@ -45,6 +48,10 @@ def resolve_config(
     has_run_defaults = loads_model or job_dir is not None or defaults.may_apply(values)
     if loads_model:
         inherit.inherit_model(values, provenance, will_run=will_run, job_dir=job_dir)
+    if _lacks_encoder(values) and _ENCODER_LAYERS in provenance.explicit_keys():
+        # The other keys of the encoder that a preset or a loaded model has go with its layers.
+        unset = flatten(to_plain(VisionConfig()), _ENCODER)
+        set_keys(values, {key: one for key, one in unset if key not in provenance.command_line})
     if has_run_defaults:
         inherit.inherit_adapters(values, provenance.explicit_keys())
     if planning or _searches(values):
@@ -53,6 +60,12 @@ def resolve_config(
         return parse(RunConfig, values)
     explicit = provenance.explicit_keys()
     return defaults.parse_with_defaults(values, explicit, will_run=will_run, job_dir=job_dir)
+
+
+def _lacks_encoder(values: dict[str, Any]) -> bool:
+    """Return whether the vision encoder has no layers, and yet has other settings."""
+    flat, unset = dict(flatten(values)), flatten(to_plain(VisionConfig()), _ENCODER)
+    return flat.get(_ENCODER_LAYERS) == 0 and any(flat.get(key) != one for key, one in unset)
 
 
 def _searches(values: dict[str, Any]) -> bool:

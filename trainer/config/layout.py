@@ -134,7 +134,7 @@ class Layout:
 
     def axes_across_nodes(self) -> list[str]:
         """Return the axes that have a group whose ranks are not all on one node."""
-        node = self.ranks_per_node or self.world_size
+        node = min(self.ranks_per_node or self.world_size, self.world_size)
         crossing = []
         for axis in dict.fromkeys(axis for view in self.views.values() for axis in view):
             size, stride = self.lines[axis]
@@ -179,8 +179,13 @@ def fewest_ranks(sizes: Sizes) -> int:
     return sizes.pipeline * math.lcm(sequence, fsdp * sizes.tensor, experts)
 
 
-def resolve_layout(world_size: int, ranks_per_node: int, sizes: Sizes) -> Layout:
-    """Check that the sizes divide the world, and resolve the FSDP axes' `auto` and `node`."""
+def resolve_layout(
+    world_size: int, ranks_per_node: int, sizes: Sizes, other_ranks: int = 0
+) -> Layout:
+    """Check that the sizes divide the world, and resolve the FSDP axes' `auto` and `node`.
+
+    `other_ranks` are those of the job that run another part of the model.
+    """
     data = _divide_world(world_size, sizes, "pipeline", "tensor", "ulysses", "ring")
     if sizes.data not in (None, data):
         raise UserError(
@@ -189,7 +194,7 @@ def resolve_layout(world_size: int, ranks_per_node: int, sizes: Sizes) -> Layout
         )
     stage = world_size // sizes.pipeline
     node = math.gcd(ranks_per_node, stage)
-    if ranks_per_node == world_size and stage > 1:
+    if ranks_per_node == world_size + other_ranks and stage > 1:
         # To rehearse HSDP, a single machine stands for the fewest nodes that it divides into.
         node = divisors(stage)[-2]
     for axis, inner in (("fsdp", ["tensor"]), ("expert_fsdp", ["expert_tensor", "expert"])):

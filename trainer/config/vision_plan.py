@@ -84,7 +84,7 @@ class VisionPlanConfig:
                 "vision_plan.world_size, or vision_plan=hetero_parallel."
             )
         try:
-            return resolve_layout(world_size - own, min(ranks_per_node, world_size - own), sizes)
+            return resolve_layout(world_size - own, ranks_per_node, sizes, own)
         except UserError as error:
             raise UserError(f"{setting}, and the rest are the decoder's world.\n{error}") from None
 
@@ -92,7 +92,10 @@ class VisionPlanConfig:
         """Lay the encoder out, on the decoder's ranks or on those that follow them."""
         ranks = self.own_ranks or decoder.world_size
         try:
-            return resolve_layout(ranks, min(decoder.ranks_per_node or ranks, ranks), self.sizes)
+            others = decoder.world_size if self.own_ranks else 0
+            return resolve_layout(
+                ranks, decoder.ranks_per_node or ranks + others, self.sizes, others
+            )
         except UserError as error:
             message = str(error).replace("parallel.", "vision_plan.")
             raise UserError(message.replace("the world size", "the encoder's ranks")) from None

@@ -10,7 +10,7 @@ from meshmoe.models.config.fields import Precision
 from meshmoe.trainer.checks.candidates import BACKEND, KERNELS, obstacle
 from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
-from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
+from meshmoe.trainer.checks.cases.attention import AttentionCase, ImageAttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
@@ -86,6 +86,9 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
     ring["ring, other rank"] = RingTileCase(**vars(ring["ring, GQA"]))
     attention["sinks"] = replace(attention["GQA"], sinks=True)
     attention["sinks, documents, window"] = replace(attention["documents, window"], sinks=True)
+    attention["images"] = ImageAttentionCase(
+        2, min(sizes.length, 1024), 4, 4, 72, 72, documents=True
+    )
     yield "attention", "kernels.attention", {**attention, **ring}
     length, size = min(sizes.length, 200), sizes.head_size
     delta = LinearAttentionCase(2, length, 2, 4, size, size, delta_rule=True)

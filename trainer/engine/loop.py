@@ -16,6 +16,7 @@ from meshmoe.trainer.data.arrays import DamagedData
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.loader import Batch, Loader, prefetch
 from meshmoe.trainer.data.mixture import Mixture, Position
+from meshmoe.trainer.engine.ahead import Lookahead
 from meshmoe.trainer.engine.step import Outcome, PendingOutcome, StepImages, Stepper
 from meshmoe.trainer.engine.vote import StopVote
 from meshmoe.trainer.errors import UserError
@@ -120,28 +121,21 @@ def _cast(vote: StopVote, reads: list[Future]) -> Callable[[], int]:
     return vote.cast()
 
 
-def _encode_ahead(stepper: Stepper, read: Future) -> None:
-    """Encode the next step's images while the decoder's ranks work on this one."""
-    assert stepper.model.vision is not None
-    if stepper.model.vision.all_agree(read.exception() is None):
-        stepper.model.vision.encode(read.result()[1].model)
-
-
 def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     """Run the steps, and read their outcomes from the device only at each pause."""
     stepper, steps = run.stepper, range(run.start.step + 1, run.job.steps + 1)
     pending: dict[int, PendingOutcome] = {}
     started = time.perf_counter()
-    works_ahead = stepper.model.vision is not None and stepper.model.vision.works_ahead
-    depth = 2 if works_ahead else 1
+    lookahead = Lookahead.of(stepper.model.vision, run.job)
+    depth = 2 if lookahead else 1
     ahead = prefetch(run.inputs, steps, run.loader.device, run.check_evaluation, depth)
     with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):
                 (batches, images), prefetching = next(ahead)
                 tally = stepper.backward(batches, images=images)
-                if works_ahead and step + 1 in steps:
-                    _encode_ahead(stepper, prefetching[1])
+                if lookahead and step + 1 in steps:
+                    lookahead.encode(prefetching[1])
                 wait_for_vote = _cast(vote, prefetching) if vote else None
                 pending[step] = stepper.update(tally, run.lr(step))
                 stop = wait_for_vote() if wait_for_vote else 0

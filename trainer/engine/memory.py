@@ -58,10 +58,11 @@ def encoder_state_bytes(job: Job, blueprint: Blueprint) -> Counter[str]:
     return +state
 
 
-def saved_patches_within(job: Job, memory: int) -> int:
+def saved_patches_within(job: Job, backward_layers: int, memory: int) -> int:
     """Return how many patches' activations a data rank may save, given a rank's memory."""
     budget = _SAVED_PATCHES_FRACTION[job.config.vision_plan.kind] * memory
-    patch_bytes = job.config.model.vision.saved_values * DTYPES[job.precision].itemsize
+    values = job.config.model.vision.saved_values_in(backward_layers)
+    patch_bytes = values * DTYPES[job.precision].itemsize
     return int(budget / patch_bytes) * job.vision_layout.ulysses
 
 

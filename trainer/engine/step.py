@@ -4,6 +4,7 @@ Nothing in it waits for the device. Even the decision to skip a step stays there
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,9 +15,10 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from meshmoe.models.moe.router import Router
+from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.loader import Batch
-from meshmoe.trainer.engine.frozen import FrozenModel, FrozenWork
+from meshmoe.trainer.engine.frozen import FrozenModel, FrozenWork, InitialModel
 from meshmoe.trainer.engine.micro_batch import Choices, local_micro_batch
 from meshmoe.trainer.engine.objective import Objective
 from meshmoe.trainer.metrics.parts import PartTotals, PendingParts
@@ -86,8 +88,12 @@ class Stepper:
             return None if model.vision is None else model.vision.load(images, move)
 
         own = load(self.model)
-        if self.frozen is None or self.frozen.model is self.model:
-            return StepImages(own, own)
+        if isinstance(self.frozen, InitialModel):
+            # DPO's reference shares a frozen encoder's outputs only if it has the same weights.
+            differs = own is not None and any(map(is_vision, self.frozen.tensors))
+            return StepImages(own, copy.copy(own) if differs else own)
+        if self.frozen is None:
+            return StepImages(own)
         return StepImages(own, load(self.frozen.model))
 
     def backward(

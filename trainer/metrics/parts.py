@@ -67,7 +67,7 @@ class PendingParts:
         vision, decoder = seconds.tolist()
         return PartTotals(
             self._images,
-            int(self._flops.sum()) * (3 if encoder.is_trained else 1),
+            int(self._flops.sum(dtype=float) * encoder.flops_factor),
             Work.of(self._flops.tolist()),
             Work.of(vision[-encoder.meshes.layout.world_size :]),
             Work.of(decoder[: meshes.layout.world_size]),

@@ -19,6 +19,7 @@ from meshmoe.trainer.display import table
 
 STEP = "step"
 RANGES = (
+    "vision",
     "attention",
     "router",
     "dispatch",

@@ -52,8 +52,11 @@ class Blueprint:
         if not images:
             self._frozen.append(VISION)
         self.adapt(model)
-        encoder = [] if model.vision is None else model.vision.parameters()
-        self.trains_vision = any(weight.requires_grad for weight in encoder)
+        # How many of the encoder's layers its backward pass runs through. None: it has none.
+        self.vision_backward_layers = (
+            None if model.vision is None else model.vision.backward_layers()
+        )
+        self.trains_vision = self.vision_backward_layers is not None
 
     @staticmethod
     def of(job: Job) -> "Blueprint":

@@ -14,7 +14,11 @@ from meshmoe.models.runtime import Runtime, bind
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.parallel.compile import has_static_attention
-from meshmoe.trainer.parallel.context.attention import attention_core, ulysses_group
+from meshmoe.trainer.parallel.context.attention import (
+    attention_core,
+    image_attention,
+    ulysses_group,
+)
 from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
 from meshmoe.trainer.parallel.fsdp.units import Units
@@ -51,6 +55,7 @@ def bind_modules(model: nn.Module, job: Job, meshes: Meshes, selection: Selectio
             tensor=tensor,
             tensor_sharded=selection.tensor.is_sharded(name),
             attention_core=core,
+            image_attention=image_attention,
             ulysses=ulysses_group(meshes["ulysses"]),
             pool_counts=pool,
             make_experts_runner=partial(experts_runner, config, meshes, expert_parallel),

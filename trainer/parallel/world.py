@@ -83,13 +83,13 @@ def make_watchdog(rank: Rank, seconds: float) -> Watchdog:
     return Watchdog(rank, seconds, connect, compat.collective_counts)
 
 
-def new_gloo_group(timeout_seconds: float) -> dist.ProcessGroup:
-    """Create a gloo group of all ranks, for communication that must not queue behind the model's.
+def new_gloo_group(timeout_seconds: float, ranks: list[int] | None = None) -> dist.ProcessGroup:
+    """Create a gloo group, for communication that must not queue behind the model's.
 
-    This is a collective. Call it right after `init_distributed`, so that a misconfigured network
-    fails before any work is done.
+    This is a collective of all ranks, which are its members by default. Call it right after
+    `init_distributed`, so that a misconfigured network fails before any work is done.
     """
-    return dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+    return dist.new_group(ranks, backend="gloo", timeout=timedelta(seconds=timeout_seconds))
 
 
 def broadcast_object(value: T) -> T:

@@ -117,9 +117,16 @@ def initial_weights(
         if base.source is None:
             notes.append("LoRA adapts a random base. To adapt a trained one, give model.path")
         return InitialWeights(source, files | {BASE: to_json(base)}, notes, restores=continues)
-    if source is None or (isinstance(source, CheckpointSource) and not new_mtp_layers):
+    if source is None or (
+        isinstance(source, CheckpointSource)
+        and not (new_mtp_layers or _lacks_encoder(source, model))
+    ):
         return InitialWeights(None, files, notes, restores=checkpoint is not None)
     return InitialWeights(source, files, [*notes, *_check_custom_modules(model, source)])
+
+
+def _lacks_encoder(source: WeightSource, model: ModelConfig) -> bool:
+    return bool(model.vision) and not any(map(is_vision, source.shapes))
 
 
 def _fitted(
@@ -135,7 +142,7 @@ def _fitted(
     model = config.model
     assert model.vocab_size is not None
     resized = ResizedSource(source, model.vocab_size, added)
-    has_new_encoder = bool(model.vision) and not any(map(is_vision, source.shapes))
+    has_new_encoder = _lacks_encoder(source, model)
     new_parts = {
         f"{resized.num_new_rows:,} new tokens": resized.num_new_rows,
         "new MTP layers": new_mtp_layers,

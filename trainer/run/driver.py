@@ -254,7 +254,8 @@ def _train(
     token, to_save = broadcast_object(secrets.token_hex(6)), slices_to_save(run)
     config = job.config.checkpoint
     saver = Saver(config, folder, token, to_save, save_group, device, say, model_files)
-    modules = [stage.module for stage in model.stages]
+    encoder = model.vision and model.vision.local
+    modules = [*([encoder.module] if encoder else []), *model.modules()]
     profiler = Profiler(job.config.profile, modules, device, trace)
 
     answer = Answerer(run, model_files) if job.config.eval.prompts else None

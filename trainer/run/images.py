@@ -47,14 +47,17 @@ def check_vision(job: Job, corpus: Corpus) -> None:
     from meshmoe.trainer.parallel.blueprint import Blueprint
 
     config.vision_plan.encoder_layout(job.layout)  # raises if its sizes do not divide its ranks
-    if config.vision_plan.own_ranks and corpus.images is None:
+    if config.vision_plan.own_ranks and not job.trains_on_images:
         raise UserError("vision_plan=dist_train would leave ranks idle: the data has no images.")
     blueprint = Blueprint.of(job)
     if not any(weight.requires_grad for weight in blueprint.unsharded.parameters()):
         raise UserError("Only the vision encoder would be trained, and the data has no images.")
-    if config.optimizer.vision_lr and not blueprint.trains_vision:
-        cause = "it is frozen" if job.trains_on_images else "the data has no images"
-        raise NoEffectError(
-            f"optimizer.vision_lr has no effect: the encoder is not trained, as {cause}.",
-            "optimizer.vision_lr",
-        )
+    for key, is_set in (
+        ("optimizer.vision_lr", config.optimizer.vision_lr is not None),
+        ("vision_plan.max_saved_patches", config.vision_plan.max_saved_patches != "auto"),
+    ):
+        if is_set and not blueprint.trains_vision:
+            cause = "it is frozen" if job.trains_on_images else "the data has no images"
+            raise NoEffectError(
+                f"{key} has no effect: the encoder is not trained, as {cause}.", key
+            )

@@ -269,7 +269,10 @@ def _resolve_saved_patches(job: Job) -> Job:
     if not job.config.model.vision or plan.max_saved_patches != "auto":
         return job
     from meshmoe.trainer.engine.memory import rank_memory, saved_patches_within
+    from meshmoe.trainer.parallel.blueprint import Blueprint
 
-    patches = saved_patches_within(job, rank_memory(job.device_type, local_world_size(job)))
+    if (layers := Blueprint.of(job).vision_backward_layers) is None:
+        return job
+    patches = saved_patches_within(job, layers, rank_memory(job.device_type, local_world_size(job)))
     plan = replace(plan, max_saved_patches=patches)
     return replace(job, config=replace(job.config, vision_plan=plan))

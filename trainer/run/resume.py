@@ -222,8 +222,10 @@ def _require_same_adapters(
 
 def _require_same_shape(job: Job, origin: Origin, checkpoint: Checkpoint, diff: ConfigDiff) -> None:
     model = job.config.model
-    if origin == "checkpoint.init_from":  # which may upcycle, add tokens, and add or drop MTP
+    if origin == "checkpoint.init_from":  # may upcycle, add tokens, add or drop MTP or an encoder
         model = replace(model, mtp=model_config(checkpoint).mtp)
+        if not (model.vision and model_config(checkpoint).vision):
+            model = replace(model, vision=model_config(checkpoint).vision)
         if model.upcycle and is_dense(checkpoint):
             model = dense_config(model)
         model = with_stored_vocabulary(model, checkpoint.state.config["model"]["vocab_size"])

@@ -82,7 +82,10 @@ def _world_size(config: RunConfig, slurm: SlurmConfig) -> int:
     gpus = _gpus_per_node_in_flags(slurm) if slurm.gpus_per_node == "auto" else slurm.gpus_per_node
     if gpus:
         return slurm.nodes * gpus
-    return math.lcm(needed, slurm.nodes)
+    # A vision encoder's own ranks stay as many, and the decoder's grow.
+    own = config.vision_plan.own_ranks
+    sizes = (own + (needed - own) * copies for copies in range(1, slurm.nodes + 1))
+    return next((n for n in sizes if n % slurm.nodes == 0), math.lcm(needed, slurm.nodes))
 
 
 def _gpus_per_node_in_flags(slurm: SlurmConfig) -> int:

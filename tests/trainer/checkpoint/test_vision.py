@@ -1,5 +1,7 @@
 """A run with images saves, resumes and reports, under either `vision_plan`."""
 
+import json
+import math
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 import meshmoe
 from meshmoe.trainer.cli.main import main
-from tests.helpers import ROOT, column, small_run
+from tests.helpers import ROOT, column, compose, small_run
 from tests.images import image_corpus
 from tests.trainer.parallel.test_vision import APART, ENCODER, V_TP
 
@@ -51,3 +53,22 @@ def test_text_alone_leaves_the_encoder_as_it_was(mixture):
     small_run(RUN, text, "train.steps=1 run_dir=first")
     small_run(RUN, text, "train.steps=2 run_dir=later checkpoint.resume_from=first")
     torch.testing.assert_close(encoder_of("later"), encoder_of("first"), rtol=0, atol=0)
+
+
+def test_eval_scores_dpo_with_the_references_own_encoder():
+    data = f"data=tokens data.path={image_corpus('pairs', rows=100, pairs=True)} objective=dpo"
+    rows = small_run(RUN, data, "train.freeze=[*,!vision] optimizer.lr=0.02 eval.every=3 run_dir=a")
+    assert main(["eval", "a", "--json", "scores.json"]) == 0
+    scores = json.loads(Path("scores.json").read_text())
+    assert scores["eval_loss"] == pytest.approx(rows[-1]["eval_loss"]) != pytest.approx(math.log(2))
+
+
+def test_an_encoder_can_be_left_out_and_added(mixture):
+    assert not compose("model=tiny_vl model.vision.num_layers=0").model.vision
+    small_run(RUN, mixture, "train.steps=1 run_dir=a")
+    text = f"data=text data.path={ROOT}/LICENSE model.vision.num_layers=0"
+    small_run(text, "checkpoint.init_from=a train.steps=1 run_dir=b")
+    assert meshmoe.load_model("b").vision is None
+    small_run(RUN, mixture, "checkpoint.init_from=b train.steps=1 optimizer.lr=0 run_dir=c")
+    dropped, added = (meshmoe.load_model(run) for run in "bc")
+    assert added.vision is not None and added.embed.weight.equal(dropped.embed.weight)

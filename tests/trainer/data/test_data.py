@@ -55,7 +55,7 @@ def test_ranks_read_slices_of_one_global_batch():
 def test_evaluation_labels_each_sample_once():
     loaders = [Loader(101, 12, 2, rank, 3, CPU) for rank in range(3)]
     batches = [
-        b for one in loaders for step in one.evaluation_batches(NUMBERED, None) for b in step
+        b for one in loaders for step, _ in one.evaluation_batches(NUMBERED, None) for b in step
     ]
     labels = torch.cat([batch.labels for batch in batches])
     assert sorted(labels[labels != IGNORED_LABEL].tolist()) == list(range(1, 101))

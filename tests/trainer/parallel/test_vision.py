@@ -12,6 +12,8 @@ import torch
 from benchmarks.layouts import FAMILIES, WIDER_DELTA_NET
 from meshmoe.models.vision.encoder import VisionEncoder
 from meshmoe.models.vision.images import Image
+from meshmoe.trainer.config.layout import Sizes
+from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.loop import train
@@ -144,10 +146,11 @@ def events_and_losses(job):
         for result in train(run):
             losses.append(result.outcome.totals.loss)
             events.append(("step",))
+    in_training = list(events)
     held_out = evaluate(run.stepper, run.loader, run.corpus, None)["eval_loss"]
     size = job.config.train.global_batch_size
     images = run.corpus.train.draw_images(np.arange(job.steps * size), job.config.seed)
-    return events, [*losses, held_out], sum(image.grid[0] * image.grid[1] for image in images)
+    return in_training, [*losses, held_out], sum(image.grid[0] * image.grid[1] for image in images)
 
 
 def test_each_patch_is_encoded_once_and_no_other(ranks, settings):
@@ -161,7 +164,14 @@ def test_each_patch_is_encoded_once_and_no_other(ranks, settings):
 def test_a_frozen_encoder_on_its_own_rank_works_a_step_ahead(ranks, settings):
     frozen = f"{settings()} train.freeze=[vision]"
     decoder, encoder = ranks(2, events_and_losses, small_job(frozen, f"{APART}=1"))
-    assert [event[0] for event in encoder[0]] == "encode encode step encode step step".split()
+    assert [event[0] for event in encoder[0]] == [
+        "encode",
+        "encode",
+        "step",
+        "encode",
+        "step",
+        "step",
+    ]
     assert not any(event[2] for event in encoder[0] if event[0] == "encode")
     alone = ranks(1, events_and_losses, small_job(frozen))[0]
     assert decoder[1] == encoder[1] == pytest.approx(alone[1], rel=1e-5)
@@ -213,6 +223,7 @@ def test_eight_ranks_are_within_three_percent_of_even(settings):
         ("model.vision.patch_size=8", "Prepare it with --patch-size 8"),
         ("model.vision.image_token_id=3", "the data's images have the token 260"),
         ("train.freeze=[vision] optimizer.vision_lr=0.1", "it is frozen"),
+        ("train.freeze=[vision] vision_plan.max_saved_patches=1", "it is frozen"),
         ("model.num_layers=1", "deepstack_layers has 2 entries"),
         (f"{APART}=1 data=stdlib data.path=null", "the data has no images"),
         ("train.freeze=[*,!vision] data=stdlib data.path=null", "the data has no images"),
@@ -221,6 +232,12 @@ def test_eight_ranks_are_within_three_percent_of_even(settings):
 def test_refusals(settings, overrides, message):
     with pytest.raises(UserError, match=message):
         small_job(settings(), overrides)
+
+
+def test_a_node_of_encoder_ranks_shards_over_all_of_it():
+    plan = VisionPlanConfig("dist_train", world_size=8, fully_shard_parallel_size="node")
+    decoder = plan.decoder_layout(16, 8, Sizes(fsdp="node"))
+    assert decoder.fsdp == plan.encoder_layout(decoder).fsdp == 8
 
 
 def test_a_text_model_refuses_images(corpora):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads
 from meshmoe.models.attention.mixer import Documents
+from meshmoe.models.vision.images import ImageBatch
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
-from meshmoe.trainer.parallel.context.attention import local_attention
+from meshmoe.trainer.parallel.context.attention import image_attention, local_attention
 from meshmoe.trainer.parallel.context.blocks import Mask, block_attention, block_attention_backward
 from meshmoe.trainer.parallel.context.ring import SINGLE_RANK, choose_ring_kernel, ring_attention
 
@@ -32,6 +33,7 @@ class AttentionCase(Case):
     sinks: bool = False
     ring: bool = False  # through ring attention's tiles and its merge, in a ring of one rank
     may_fall_back: bool = False  # to another kernel, as some of a model's layers do
+    causal: ClassVar[bool] = True
 
     @property
     def reduction_length(self) -> int:
@@ -86,7 +88,7 @@ class AttentionCase(Case):
         k, v = (rounded(t.repeat_interleave(self.heads // self.kv_heads, 1)) for t in (k, v))
         positions = torch.arange(self.length, device=q.device)
         distance, document = positions[:, None] - positions, self.starts().cumsum(1).to(q.device)
-        visible = (distance >= 0) & (distance < (self.window or self.length))
+        visible = ((distance >= 0) | (not self.causal)) & (distance < (self.window or self.length))
         visible = visible & (document[:, :, None] == document[:, None])
         scores = rounded(q @ k.mT * self.head_size**-0.5).masked_fill(~visible[:, None], -torch.inf)
         if self.sinks:
@@ -145,3 +147,21 @@ class RingTileCase(AttentionCase):
         grad_k, grad_v = torch.autograd.grad(out, leaves, self._second_half(x["grad"]))
         lse = scores.detach().logsumexp(-1)
         return {"out": out.detach(), "lse": lse, "grad_k": grad_k, "grad_v": grad_v}
+
+
+@dataclass(frozen=True)
+class ImageAttentionCase(AttentionCase):
+    """A vision encoder's attention, with no causal mask: each document is an image."""
+
+    causal = False
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        lengths = [length for row in Documents(self.starts()).lengths for length in row]
+        grids, pixels = [(1, n) for n in lengths], [torch.empty(n, 0) for n in lengths]
+        batch = ImageBatch(grids, pixels, merge_size=1).moved(lambda tensor: tensor.to(device))
+
+        def call(x: Tensors) -> Tensors:
+            q, k, v = (x[name].flatten(0, 1) for name in "qkv")
+            return {"out": image_attention(q, k, v, batch, kernel).unflatten(0, (self.batch, -1))}
+
+        return call

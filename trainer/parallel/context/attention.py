@@ -16,6 +16,8 @@ from meshmoe.models.attention.kernels import FLASH, choose_kernel, pad_heads, un
 from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.attention.sdpa import AttentionCore, causal_attention
 from meshmoe.models.runtime import UlyssesGroup
+from meshmoe.models.vision.attention import attend_within_images
+from meshmoe.models.vision.images import ImageBatch
 from meshmoe.trainer import compat
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.context.ring import (
@@ -93,6 +95,16 @@ def varlen_attention(
     window = None if window is None or window >= longest else window
     out = compat.varlen_flash(q, k, v, documents.offsets, longest, window)
     return out.unflatten(0, (rows, -1)).transpose(1, 2)
+
+
+def image_attention(q: Tensor, k: Tensor, v: Tensor, batch: ImageBatch, kernel: str) -> Tensor:
+    """Run `attend_within_images`, or one FlashAttention call for all of a micro-batch's images."""
+    qkv = [x.transpose(0, 1)[None] for x in (q, k, v)]
+    if (kernel := choose_kernel(kernel, qkv[0], qkv[2], masked=True)) not in FLASH:
+        return attend_within_images(q, k, v, batch, kernel)
+    q, k, padded = (x.squeeze(0).transpose(0, 1) for x in pad_heads(kernel, *qkv))
+    out = compat.varlen_flash(q, k, padded, batch.offsets, max(batch.lengths), None, causal=False)
+    return out[..., : v.shape[2]] if out.shape != v.shape else out
 
 
 def _ulysses(

@@ -64,7 +64,7 @@ def planned_encoder(
     readers = list(filter(job.config.model.takes_image_features, spans))
     routes = Routes(job, meshes.global_rank, sequence_parallel=bool(selection.tensor.sequence))
     return lambda: ShardedEncoder(
-        job, allocate_shard(), own, group, routes, readers, is_trained=blueprint.trains_vision
+        job, allocate_shard(), own, group, routes, readers, blueprint.vision_backward_layers
     )
 
 

@@ -21,6 +21,7 @@ from meshmoe.launch.watchdog import note_progress
 from meshmoe.models.config import Span
 from meshmoe.models.vision.images import ImageBatch, Placed
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units
 from meshmoe.trainer.parallel.gradients import all_reduce_remaining
@@ -30,6 +31,11 @@ from meshmoe.trainer.parallel.stopwatch import Stopwatch
 from meshmoe.trainer.parallel.vision.exchange import Exchange, Features
 from meshmoe.trainer.parallel.vision.routes import Route, Routes
 from meshmoe.trainer.parallel.vision.schedule import Schedule, schedule
+
+
+def training_flops_factor(config: RunConfig, backward_layers: int | None) -> float:
+    """Return the encoder's FLOPs in a step over those of its forward pass. LoRA has no wgrad."""
+    return 1 + (1 if config.lora else 2) * (backward_layers or 0) / config.model.vision.num_layers
 
 
 class StoredImage(Placed, Protocol):
@@ -70,26 +76,18 @@ class ShardedEncoder:
         group: dist.ProcessGroup,
         routes: Routes,
         readers: Sequence[Span],
-        *,
-        is_trained: bool,
+        backward_layers: int | None,
     ) -> None:
-        """`group` has all ranks. `readers` are this rank's stages that take features."""
-        self.local, self.meshes, self.is_trained = local, meshes, is_trained
+        """`group` has all ranks. `readers` are this rank's stages that take features.
+
+        `backward_layers` is as in `Blueprint.vision_backward_layers`.
+        """
+        self.local, self.meshes, self.is_trained = local, meshes, backward_layers is not None
+        self.flops_factor = training_flops_factor(job.config, backward_layers)
         self.shards = local.shards if local else []
         self._job, self._group, self._routes, self._readers = job, group, routes, readers
         self._dtype, self._plan = DTYPES[job.precision], job.config.vision_plan
         self._is_apart = self._plan.kind == "dist_train"
-
-    @property
-    def works_ahead(self) -> bool:
-        """Whether this rank can encode the next step's images during this step."""
-        return self._is_apart and self.local is not None and not self.is_trained
-
-    def all_agree(self, is_ready: bool) -> bool:
-        """Return whether all of the encoder's ranks are ready. This is a collective of those."""
-        ready = torch.tensor(int(is_ready), device=self.meshes.device)
-        dist.all_reduce(ready, dist.ReduceOp.MIN, self.meshes["stage"].group)
-        return bool(ready)
 
     def load(self, images: Sequence[StoredImage], move: Callable[[Tensor], Tensor]) -> LoadedImages:
         """Schedule a global batch's images, and decode this rank's. It does not communicate."""
@@ -130,7 +128,10 @@ class ShardedEncoder:
     def features(self, images: LoadedImages) -> Features:
         """Encode the images with no gradient, and send their features. This is a collective."""
         waves = zip(images.routes, self.encode(images), strict=True)
-        exchanges = [(route, Exchange(route, self._group, outputs)) for route, outputs in waves]
+        exchanges = [(route, self._send(images, route, outputs)) for route, outputs in waves]
+        if not self._readers:  # or this rank would run on through an evaluation, and keep its sends
+            for _, exchange in exchanges:
+                exchange.features(requires_grad=False)
         return Features(exchanges, self._readers)
 
     @contextlib.contextmanager
@@ -192,12 +193,15 @@ class ShardedEncoder:
                     budget -= patches
                 with torch.set_grad_enabled(saves):
                     outputs[-1].append(self._forward(batch, images))
-            exchanges.append((route, Exchange(route, self._group, self._concatenated(outputs[-1]))))
+            exchanges.append((route, self._send(images, route, self._concatenated(outputs[-1]))))
         return exchanges, outputs
+
+    def _send(self, images: LoadedImages, route: Route, outputs: Tensor) -> Exchange:
+        return Exchange(route, self._group if images.schedule.images else None, outputs)
 
     def _forward(self, batch: ImageBatch, images: LoadedImages) -> Tensor:
         assert self.local is not None
-        with record_function("vision encoder"), images.stopwatch.running():
+        with record_function("vision"), images.stopwatch.running():
             out = self.local.module(batch, self._dtype)
         note_progress()
         return out
@@ -209,7 +213,7 @@ class ShardedEncoder:
         passes = list(zip(batches, outputs, grad.split([len(x) for x in outputs]), strict=True))
         for batch, saved, grad_output in sorted(passes, key=lambda one: not one[1].requires_grad):
             out = saved if saved.requires_grad else self._forward(batch, images)
-            with record_function("vision encoder"), images.stopwatch.running():
+            with record_function("vision"), images.stopwatch.running():
                 out.backward(grad_output)
             note_progress()
 

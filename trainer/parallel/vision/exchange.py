@@ -6,7 +6,6 @@ of every wave, and then the gradients of every wave.
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -19,14 +18,19 @@ from meshmoe.trainer.parallel.vision.routes import Route
 class Exchange:
     """One wave's features and gradients on this rank."""
 
-    def __init__(self, route: Route, group: dist.ProcessGroup, outputs: Tensor) -> None:
-        """Start sending `outputs` [rows, levels, H], the results of this rank's encoder passes."""
+    def __init__(self, route: Route, group: dist.ProcessGroup | None, outputs: Tensor) -> None:
+        """Start sending `outputs` [rows, levels, H], the results of this rank's encoder passes.
+
+        With no `group`, no rank has anything to send.
+        """
         self._route, self._group = route, group
         self._features = self._start(outputs[route.sent], route.input_splits, route.output_splits)
         self._leaves: list[Tensor] | None = None
         self._gradients: P2PHandle | None = None
 
     def _start(self, sent: Tensor, input_splits: list[int], output_splits: list[int]) -> P2PHandle:
+        if self._group is None:
+            return P2PHandle(sent)
         received = sent.new_empty(sum(output_splits), *sent.shape[1:])
         work = dist.all_to_all_single(
             received, sent, output_splits, input_splits, self._group, async_op=True
@@ -48,12 +52,11 @@ class Exchange:
             return
         route, grads = self._route, self._features.tensor[:0]
         if len(route.order):
-            leaves = self.features(requires_grad=True)
-            in_order = torch.cat(
-                [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
-            )
-            grads = torch.empty_like(in_order).index_copy_(0, route.order, in_order)
-            self._leaves = []
+            leaves, self._leaves = self.features(requires_grad=True), []
+            grads = leaves[0].new_zeros(len(route.order), *leaves[0].shape[1:])
+            for leaf, rows in zip(leaves, route.order.split(list(map(len, leaves))), strict=True):
+                if leaf.grad is not None:
+                    grads.index_copy_(0, rows, leaf.grad)
         self._gradients = self._start(grads, route.output_splits, route.input_splits)
 
     def output_gradient(self) -> Tensor:

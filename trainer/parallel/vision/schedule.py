@@ -14,7 +14,7 @@ from meshmoe.models.vision.images import Placed
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.vision_plan import MICRO_BATCH_PATCHES
 
-_MAX_SWAPS = 64
+_MAX_SWAPS, _EVEN_ENOUGH = 64, 1.005
 
 
 def balance(costs: np.ndarray, loads: np.ndarray) -> np.ndarray:
@@ -24,14 +24,19 @@ def balance(costs: np.ndarray, loads: np.ndarray) -> np.ndarray:
     """
     ranks = np.empty(len(costs), np.int64)
     heap = sorted((load, rank) for rank, load in enumerate(loads.tolist()))
-    for index in np.argsort(-costs, kind="stable").tolist():
-        load, ranks[index] = heap[0]
-        heapq.heapreplace(heap, (load + int(costs[index]), heap[0][1]))
+    order, chosen = np.argsort(-costs, kind="stable"), []
+    for cost in costs[order].tolist():
+        load, rank = heap[0]
+        chosen.append(rank)
+        heapq.heapreplace(heap, (load + cost, rank))
+    ranks[order] = chosen
     np.add.at(loads, ranks, costs)
     # A swap with an item of no cost is a move, so each rank gets one of those.
     costs, ranks = np.r_[costs, np.zeros_like(loads)], np.r_[ranks, np.arange(len(loads))]
     for _ in range(_MAX_SWAPS):
         busiest = int(loads.argmax())
+        if loads[busiest] <= _EVEN_ENOUGH * loads.mean():
+            break
         own = np.flatnonzero(ranks == busiest)
         moved = costs[own, None] - costs
         peaks = np.maximum(loads[busiest] - moved, loads[ranks] + moved)
@@ -67,9 +72,9 @@ def schedule(images: Sequence[Placed], job: Job, *, streamed: bool) -> Schedule:
     config, ranks = job.config, job.vision_layout.size("data")
     rows = np.array([image.row for image in images], np.int64)
     patches = np.array([image.grid[0] * image.grid[1] for image in images], np.int64)
-    costs = np.array([image_flops(config.model, count) for count in patches.tolist()], np.int64)
+    costs = image_flops(config.model, patches)
     micro_batches = rows // job.micro_batch_size % job.micro_batches
-    everything = range(job.micro_batches)
+    everything, sizes = range(job.micro_batches), patches.tolist()
     loads, waves = np.zeros(ranks, np.int64), []
     for span in [range(n, n + 1) for n in everything] if streamed else [everything]:
         members = np.flatnonzero((micro_batches >= span.start) & (micro_batches < span.stop))
@@ -84,11 +89,11 @@ def schedule(images: Sequence[Placed], job: Job, *, streamed: bool) -> Schedule:
         by_rank: list[list[int]] = [[] for _ in range(ranks)]
         for index, owner in zip(members.tolist(), owners.tolist(), strict=True):
             by_rank[owner].append(index)
-        waves.append(Wave(span, [list(_micro_batches(own, patches, job)) for own in by_rank]))
+        waves.append(Wave(span, [list(_micro_batches(own, sizes, job)) for own in by_rank]))
     return Schedule(images, waves, loads)
 
 
-def _micro_batches(indices: list[int], patches: np.ndarray, job: Job) -> Iterator[list[int]]:
+def _micro_batches(indices: list[int], patches: list[int], job: Job) -> Iterator[list[int]]:
     size = job.config.vision_plan.micro_batch_size
     limit = MICRO_BATCH_PATCHES * job.vision_layout.size("sequence")
     batch, total = list[int](), 0
@@ -97,6 +102,6 @@ def _micro_batches(indices: list[int], patches: np.ndarray, job: Job) -> Iterato
             yield batch
             batch, total = [], 0
         batch.append(index)
-        total += int(patches[index])
+        total += patches[index]
     if batch:
         yield batch
