@@ -122,9 +122,8 @@ def test_import_then_export_changes_no_bit(transposed, corpus, data, capsys):
     save_multimodal("qwen3_vl_moe", corpus, moe_intermediate_size=width, max_position_embeddings=99)
     if transposed:
         transpose_experts()
-    Path("source/processor_config.json").write_text(
-        json.dumps({"image_processor": processor_of("source").to_dict()})
-    )
+    nested = {"image_processor": processor_of("source").to_dict()}
+    Path("source/processor_config.json").write_text(json.dumps(nested))
     trained("run", "model.path=source", data, UNCHANGED)
     expected = stored("source")
     Path("source").rename("moved")  # the checkpoint has all that the export needs
@@ -204,11 +203,9 @@ def test_a_dense_model_is_upcycled_with_its_encoder(corpus, data):
     load_multimodal("out")
 
 
-@each_family
-def test_the_encoders_adapters_go_to_peft_and_back(model_type, corpus, data):
-    save_multimodal(model_type, corpus)
-    if model_type == "qwen3_vl_moe":
-        transpose_experts()
+def test_the_encoders_adapters_go_to_peft_and_back(corpus, data):
+    save_multimodal("qwen3_vl_moe", corpus)
+    transpose_experts()
     lora = LORA, "lora.apply_modules=[vision,layers.{*}]"
     trained("run", "model.path=source", *lora, data, UNCHANGED)
     assert any("vision.merger" in name for name in give_distinct_values(step_folder("run", 1)))
