@@ -199,7 +199,8 @@ class Vision:
         for one, cost, times in self._phases(saved):
             of_encoder += one.sent_bytes(cost, times)
         of_decoder = Counter({kind: round(size) for kind, size in decoder.items()})
-        of_decoder += Counter(all_to_all=round(received * remote) if encoders.is_trained else 0)
+        if encoders.is_trained:  # a frozen model's features get no gradient
+            of_decoder += Counter(all_to_all=round(received * remote / (1 + len(encoders.frozen))))
         if encoders.is_apart:
             return dict(of_encoder if of_encoder.total() > of_decoder.total() else of_decoder)
         return dict(of_decoder + of_encoder)

@@ -20,7 +20,7 @@ from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.memory.peak import Memory
 from meshmoe.trainer.planner.cost.profile import ModelProfile
 from meshmoe.trainer.planner.cost.setting import Setting
-from meshmoe.trainer.planner.cost.timing import step_time
+from meshmoe.trainer.planner.cost.timing import Time, step_time
 from meshmoe.trainer.planner.cost.vision import Encoders, Vision, VisionEstimate
 from meshmoe.trainer.planner.search import vision_space
 from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
@@ -67,23 +67,35 @@ class SplitSearch(Search):
 
     def _step_seconds(self, setting: Setting) -> float:
         time = step_time(setting)
-        visions = (Vision(group[0], setting) for group in self._encoders)
+        # Only under dist_train does the fastest layout depend on the decoder's.
+        groups = self._encoders if self.config.vision_plan.own_ranks else self._encoders[:1]
+        visions = (Vision(group[0], setting) for group in groups)
         return min(one.time(time, one.encoders.own.most_patches).total for one in visions)
 
     def _estimate(self, setting: Setting, memory: Memory) -> Estimate:
-        time, estimates = step_time(setting), []
-        for group in self._encoders:
-            for encoders in group:
-                vision = Vision(encoders, setting)
-                saved = vision.saved_patches(memory)
-                part = VisionEstimate(
-                    vision, saved, memory.peak + sum(vision.beside_decoder(saved))
-                )
-                both = vision.memory(memory, saved), vision.time(time, saved)
-                estimates.append(Estimate(setting, *both, part))
-                if not estimates[-1].excess:
-                    break
-        return min(estimates, key=lambda one: one.score)
+        time = step_time(setting)
+        best = _first_that_fits(self._encoders[0], setting, memory, time)
+        for group in self._encoders[1:]:
+            other = _first_that_fits(group, setting, memory, time)
+            if other.score < best.score:
+                best = other
+            elif not best.excess:  # the rest are slower still
+                break
+        return best
+
+
+def _first_that_fits(
+    layouts: list[Encoders], setting: Setting, memory: Memory, time: Time
+) -> Estimate:
+    """Add to a decoder's estimate the encoder's first layout that fits, or else its last."""
+    for encoders in layouts:
+        vision = Vision(encoders, setting)
+        saved = vision.saved_patches(memory)
+        part = VisionEstimate(vision, saved, memory.peak + sum(vision.beside_decoder(saved)))
+        estimate = Estimate(setting, vision.memory(memory, saved), vision.time(time, saved), part)
+        if not estimate.excess:
+            break
+    return estimate
 
 
 def _seconds_alone(encoders: Encoders) -> float:
@@ -166,12 +178,13 @@ class VisionSearch(Search):
             run(search, 0)
         if not found and refusals:
             raise refusals[0]
+        most_even = next((one for one in found if one.config.vision_plan.own_ranks), None)
         order = sorted(found, key=lambda search: found[search][0].score)
-        apart = [one for one in order if one.config.vision_plan.own_ranks]
-        for search in order:
-            if search not in apart[_SEARCHED:]:
-                is_behind = search in apart and search != order[0]
-                run(search, most_tried // 10 if is_behind else most_tried)
+        for place, search in enumerate(order):
+            if place == 0 or not search.config.vision_plan.own_ranks:
+                run(search, most_tried)
+            elif place < _SEARCHED or search is most_even:
+                run(search, most_tried // 10)
         self.exhaustive = len(self._counts) <= _SCREENED and all(
             one.exhaustive for one in self._splits
         )
