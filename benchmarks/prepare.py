@@ -61,18 +61,26 @@ def _write_photos(folder: Path, count: int) -> None:
 def _scale_images(folder: Path, count: int, rounds: int) -> None:
     """Alternate between `count` images and a tenth of them, and print the medians."""
     _write_photos(folder, count)
-    results: dict[int, list[tuple[float, int]]] = {count // 10: [], count: []}
+    flags = "--tokenizer", "bytes", "--add-image-tokens", "--out", folder / "out"
+    results: dict[int, list[tuple[float, int, float]]] = {count // 10: [], count: []}
     for _ in range(rounds):
         for length, measured in results.items():
-            flags = "--tokenizer", "bytes", "--add-image-tokens", "--out", folder / "out"
-            measured.append(
-                _measure("-m", "meshmoe", "prepare", folder / f"{length}.jsonl", *flags)
-            )
+            before = _children_cpu_seconds()
+            seconds, peak = _measure("-m", "meshmoe", "prepare", folder / f"{length}.jsonl", *flags)
+            measured.append((seconds, peak, _children_cpu_seconds() - before))
             shutil.rmtree(folder / "out")
     for length, measured in results.items():
         size = sum((folder / f"{number}.jpg").stat().st_size for number in range(length))
-        taken, peak = (statistics.median(column) for column in zip(*measured, strict=True))
-        print(f"{length:,} images, {size / 1e6:.0f} MB: {taken:.1f} s in {peak / 1e6:.0f} MB")
+        taken, memory, cpu = (statistics.median(column) for column in zip(*measured, strict=True))
+        print(
+            f"{length:,} images, {size / 1e6:.0f} MB: {taken:.1f} s ({cpu:.1f} s of CPU) "
+            f"in {memory / 1e6:.0f} MB"
+        )
+
+
+def _children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _measure(*arguments: object) -> tuple[float, int]:
