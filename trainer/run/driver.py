@@ -293,8 +293,7 @@ def _train(
         return RunResult(final_loss, result.stop_signal, unfinished_at=result.step)
     if result.diverged or not math.isfinite(final_loss):
         raise _diverged(result.step)
-    if not result.stop_signal:
-        sample = sample_text(run, seconds, model_files)  # a collective
+    if not result.stop_signal and (sample := sample_text(run, seconds, model_files)):  # collective
         say(f"\nsample   {sample}\n")
     for line in log.parts.lines(part_ranks(job.layout, job.config.vision_plan)) if log else []:
         say(line)

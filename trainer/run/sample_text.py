@@ -18,15 +18,16 @@ _MAX_SECONDS, _MAX_FRACTION_OF_TRAINING = 5.0, 0.2
 _INDENT = " " * len("sample   ")
 
 
-def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -> str:
+def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -> str | None:
     """Return a prompt from the data in brackets, followed by the model's continuation.
 
     All ranks must call it. Tokens are decoded if they are bytes or if `files` holds a tokenizer,
-    and are otherwise shown as ids.
+    and are otherwise shown as ids. There is no sample if every source has images, which it cannot show.
     """
     config = run.job.config
     as_bytes = config.data.tokenizer == BYTES
-    prompt = _choose_prompt(run.corpus, as_bytes)
+    if not (prompt := _choose_prompt(run.corpus, as_bytes)):
+        return None
     window = min(config.train.seq_length, _MAX_WINDOW)
     padding = -window % config.parallel.sizes.length_multiple  # so that the layout can shard it
     tokens = generate_sharded(
@@ -45,8 +46,11 @@ def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -
 
 
 def _choose_prompt(corpus: Corpus, as_bytes: bool) -> list[int]:
-    """Take the first tokens of the heaviest source, from its held-out part if it has one."""
-    name = max(corpus.train.weights, key=lambda name: corpus.train.weights[name])
+    """Take the first tokens of the heaviest text source, from its held-out part if it has one."""
+    sources, weights = corpus.train.sources, corpus.train.weights
+    if not (texts := [name for name in weights if not len(sources[name].image_grids())]):
+        return []
+    name = max(texts, key=weights.__getitem__)
     samples = corpus.evaluation.get(name, corpus.train.sources[name])
     span = samples.span[:_PROMPT_SEARCH_TOKENS]
     ids = samples.tokens.ids(span.start, span.stop).tolist()

@@ -26,7 +26,7 @@ RUN = (
 )
 NO_ROUTER_LOSS = "model.moe.balance_loss_weight=0"
 UNCHANGED = "train.steps=1 optimizer.lr=0"
-TEXT_ONLY = "model.ignore_settings=[vision_config]"
+TEXT_ONLY = "model.vision.num_layers=0"
 NO_QK_NORM = "model.qk_norm=none"
 MLA = f"{NO_QK_NORM} model.num_query_groups=null model.latent.kv_rank=8"
 
