@@ -183,7 +183,7 @@ class VisionSearch(Search):
         for place, search in enumerate(order):
             if place == 0 or not search.config.vision_plan.own_ranks:
                 run(search, most_tried)
-            elif place < _SEARCHED or search is most_even:
+            elif place < _SEARCHED or search is most_even or self.machine.nodes == 1:
                 run(search, most_tried // 10)
         self.exhaustive = len(self._counts) <= _SCREENED and all(
             one.exhaustive for one in self._splits
