@@ -20,7 +20,7 @@ from meshmoe.trainer.pretrained.image_prompt import encode_with_images
 from meshmoe.trainer.pretrained.stored import open_model
 
 Answerer = Callable[[str, Path], str]  # from a question and a picture
-_MAX_TOKENS = 12
+_MAX_TOKENS, _SHUFFLES = 12, 4
 
 
 def in_meshmoe(run: str) -> Answerer:
@@ -88,10 +88,11 @@ def main() -> None:
 
     answer = in_meshmoe(args.run)
     ours = list(map(answer, questions, pictures))
-    shuffled = list(map(answer, questions, random.Random(0).sample(pictures, len(pictures))))
+    others = random.Random(0).sample(pictures * _SHUFFLES, len(pictures) * _SHUFFLES)
+    shuffled = list(map(answer, questions * _SHUFFLES, others))
     theirs = list(map(in_transformers(args.export), questions, pictures))
     print(f"Right answers to {len(truths)} held-out questions: {agreement(ours, truths)}")
-    print(f"With the pictures shuffled: {agreement(shuffled, truths)}, where chance is 25%")
+    print(f"With the pictures shuffled: {agreement(shuffled, truths * _SHUFFLES)}; chance is 25%")
     print(f"Answers that the export gives too, in transformers: {agreement(ours, theirs)}")
 
 

@@ -3,9 +3,11 @@
 defaults:
   - override /model: tiny_vl
   - override /data: tokens
+  - override /optimizer: muon
 
 model:
   hidden_size: 64
+  init_std: 0.06
   moe:
     num_experts: 8
     ffn_hidden_size: 64
@@ -14,14 +16,11 @@ model:
 data:
   path: shapes/corpus
 train:
-  steps: 1500
-  seq_length: 128
-  global_batch_size: 16
+  steps: 800
+  seq_length: 160
+  global_batch_size: 12
   log_every: 100
-optimizer:
-  lr: 3.0e-3
-  vision_lr: 1.0e-3
 schedule:
   warmup_steps: 50
 eval:
-  every: 500
+  every: 200
