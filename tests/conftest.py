@@ -6,6 +6,7 @@ import torch
 
 from meshmoe.launch.cpu import share_cores, usable_cores
 from meshmoe.launch.rank import Rank
+from meshmoe.trainer.engine.ranks import _PRELOAD
 from tests.ranks import Ranks
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
@@ -13,6 +14,7 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCK
 for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]  # or, run inside a job, the tests would be its tasks
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core spin
+_PRELOAD.append("tests.preloaded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # its ranks share the cores with another worker's
     os.environ["OMP_NUM_THREADS"] = "1"
     share_cores(Rank(local_size=usable_cores() + 1))

@@ -20,6 +20,7 @@ from tests.trainer.checkpoint.helpers import (
 )
 from tests.trainer.parallel.helpers import ACCUMULATE, EP, assert_matches_reference
 from tests.trainer.pretrained.helpers import save, trained
+from tests.warm import warm
 
 ROUTER = "model.moe.router._target_=examples.cosine_router.CosineRouter"
 MODEL = "model._target_=examples.parallel_model.ParallelModel"
@@ -280,5 +281,5 @@ def test_a_module_that_mixes_tokens_is_never_given_a_shard_of_them(overrides, me
 )
 def test_a_module_that_mixes_tokens_verifies_where_it_gets_them_all(overrides):
     Path("mixing.py").write_text(MIXING)
-    result = shell(sys.executable, "-m", "meshmoe", "verify", *SMALL, *overrides.split())
+    result = warm("verify", *SMALL, *overrides.split())
     assert result.returncode == 0, result.stdout + result.stderr
