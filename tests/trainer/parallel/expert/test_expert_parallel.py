@@ -20,16 +20,18 @@ from tests.trainer.parallel.trace import before, only
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dispatcher", DISPATCHERS)
 @pytest.mark.parametrize(
-    ("size", "sharded", "recompute"),
-    [
-        (2, False, "full"),
-        (2, True, "none"),
-        (3, False, "none"),
-        (3, True, "full"),
-        (4, False, "full"),
-        (4, True, "none"),
+    ("dispatcher", "size", "sharded", "recompute"),
+    [  # every pair of values
+        ("alltoall", 2, True, "none"),
+        ("alltoall", 3, True, "full"),
+        ("alltoall", 4, False, "full"),
+        ("allgather", 2, True, "full"),
+        ("allgather", 3, False, "none"),
+        ("allgather", 4, False, "full"),
+        ("mc2", 2, False, "full"),
+        ("mc2", 3, False, "none"),
+        ("mc2", 4, True, "none"),
     ],
 )
 def test_dispatcher_learns_what_one_process_learns(ranks, dispatcher, size, sharded, recompute):
