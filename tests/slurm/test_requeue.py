@@ -28,10 +28,10 @@ from tests.slurm.test_jobs import submit_script
 
 pytestmark = pytest.mark.timeout(400)
 
-STEPS = "train.steps=150 checkpoint.every=0 checkpoint.keep=null"
+STEPS = "train.steps=40 checkpoint.every=0 checkpoint.keep=null"
 RUN = f"{STEPS} {TWO_BY_TWO} run_dir=run logger=wandb"
-# The first attempt is too slow to finish, and the next is not.
-SLOW = "time.sleep(0.5 * (ATTEMPT == 0))"
+# The first attempt starts quickly and is then too slow to finish. The next is not slowed.
+SLOW = "if ATTEMPT == 0: time.sleep(step / 12)"
 
 
 @pytest.fixture(scope="module")
@@ -94,12 +94,12 @@ def test_scancel_saves_and_does_not_requeue():
 
 def test_after_sigkill_the_same_command_resumes_with_the_same_wandb_id(uninterrupted):
     dying = "Path('died').touch(); os.kill(os.getpid(), signal.SIGKILL)"
-    train = checkout(f"if (step, RANK) == (120, 1) and not Path('died').exists(): {dying}")
-    saving = "checkpoint.every=50 checkpoint.background=false"
+    train = checkout(f"if (step, RANK) == (24, 1) and not Path('died').exists(): {dying}")
+    saving = "checkpoint.every=10 checkpoint.background=false"
     result = submit(train, RUN, saving)
     assert result.returncode == 1 and "task 1: Killed" in result.stderr
     assert submit(train, RUN, saving).returncode == 0
-    assert "resumes  after step 100" in record()[1].read_text()
+    assert "resumes  after step 20" in record()[1].read_text()
     assert deterministic_metrics(read_metrics("run")) == uninterrupted
     files, expected = wandb_files()
     assert files == [expected] * 2
