@@ -1,8 +1,10 @@
 """Runs each page's shell and Python blocks in order, in a copy of the checkout.
 
 A command runs as it is written, except as `shortened` says: it must fit a CI machine with no GPU.
+The README's `meshmoe ...` start an interpreter each, and meshmoe's other commands run in `warm`.
 """
 
+import contextlib
 import importlib
 import os
 import re
@@ -15,6 +17,7 @@ import pytest
 
 from tests.helpers import ROOT
 from tests.launch.test_launch import free_port
+from tests.warm import warm
 
 # Pages that go on from the files of the one before them.
 TOGETHER = [
@@ -24,6 +27,7 @@ TOGETHER = [
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 # These install, or start the cluster or the pretended GPUs, and other parts of CI do that.
 RUN_ELSEWHERE = re.compile(r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend")
+MESHMOE_ALONE = re.compile(r"(meshmoe|python train\.py) ([^|<>&;]*)")
 
 
 def blocks(page):
@@ -41,12 +45,16 @@ def shortened(command):
     command = re.sub(r"^srun( --\S+)* ", "", command)
     command = command.replace("--nnodes 2", f"--nnodes 1 --master-port {free_port()}")
     command = command.replace("--rdzv-endpoint HOST", f"--rdzv-endpoint 127.0.0.1:{free_port()}")
-    command = re.sub(r"--nproc-per-node 8(.*doctor)", r"--nproc-per-node 2\1", command)
+    if "--nproc-per-node 8" in command:  # each of torchrun's ranks imports torch for itself
+        command = command.replace("--nproc-per-node 8", "--nproc-per-node 2")
+        command = command.replace("parallel=ep8_fsdp", "parallel=ep2_fsdp")
     if "hydra/launcher=" in command:
         device = "" if "doctor" in command else " device=cuda"  # or it would ask a real SLURM
         return f"{command} hydra.launcher.dry_run=true{device}"
     if command.startswith("meshmoe plan model=") and "cluster=" not in command:
         return f"{command} cluster=h100"
+    if command.startswith("meshmoe verify"):
+        return f"{command} train.steps=2"
     if re.search("optuna|lr_search", command):
         command += " hydra.sweeper.n_trials=2"
     # Later commands need those runs' checkpoints, and a profile its steps.
@@ -54,29 +62,46 @@ def shortened(command):
         return command
     if re.search(r"runs/a\b|resume_from", command):
         return f"{command} train.seq_length=8"
-    return f"{command} train.steps=2 train.tokens=null train.epochs=null eval.batches=1"
+    steps = 1 if re.search(r"model\.path|init_from", command) else 2
+    if "model.path" in command and "data=tokens" not in command:  # conversations need their length
+        command += " train.seq_length=16"
+    return f"{command} train.steps={steps} train.tokens=null train.epochs=null eval.batches=1"
 
 
 @pytest.fixture
-def checkout():
+def checkout(monkeypatch, tmp_path_factory):
     for name in ("train.py", "LICENSE", "Makefile", "pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / name, name)
     for name in ("docs", "conf", "examples"):
         shutil.copytree(ROOT / name, name)
     Path("tinyshakespeare.txt").write_text((ROOT / "LICENSE").read_text() * 600)
-    return os.environ | {
+    variables = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
-        "XDG_CACHE_HOME": str(Path("cache").absolute()),
+        "XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp() / "cache"),  # the planner's traces
         "HF_HOME": os.environ.get("HF_HOME") or str(Path.home() / ".cache/huggingface"),
         "NODE": "0",
         "FIRST_NODE": "127.0.0.1",
     }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
 
 
-def run(command, folder, environment):
-    options = {"cwd": folder, "env": environment, "capture_output": True, "text": True}
-    result = subprocess.run(["bash", "-o", "pipefail", "-c", command], **options)
+def bash(command):
+    return subprocess.run(["bash", "-o", "pipefail", "-c", command], capture_output=True, text=True)
+
+
+def run(command, folder=".", cold=False):
+    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        if " doctor" in command:  # test_doctor.py runs its checks of torch.compile
+            patch.setenv("CXX", "absent")
+        if not cold and (match := MESHMOE_ALONE.fullmatch(command)):
+            program = "" if match[1] == "meshmoe" else "train"
+            result = bash(f"printf '%s\\n' {program} {match[2]}")  # for its quotes and globs
+            if result.returncode == 0:
+                result = warm(*result.stdout.splitlines())
+        else:
+            result = bash(command)
     assert result.returncode == 0, f"{command}\n{result.stdout[-2000:]}\n{result.stderr[-2000:]}"
 
 
@@ -94,17 +119,14 @@ def test_the_pages_commands_work(pages, checkout):
             path.write_text(block)
         elif language == "python":
             Path("example.py").write_text(block)
-            run("python example.py", folder, checkout)
+            run("python example.py")
         for command in commands(block) if language == "sh" else []:
             if "CORPUS" in command:
-                run(
-                    "meshmoe prepare tinyshakespeare.txt --tokenizer bytes --out CORPUS",
-                    ".",
-                    checkout,
-                )
+                run("meshmoe prepare tinyshakespeare.txt --tokenizer bytes --out CORPUS")
             if command.startswith("cd "):
                 folder = command.removeprefix("cd ")
             elif benchmark := re.match(r"python -m (benchmarks\S*)", command):
                 importlib.import_module(benchmark[1])  # running it takes many minutes
             else:
-                run(shortened(command), folder, checkout)
+                cold = "README.md" in pages and command.startswith("meshmoe ")
+                run(shortened(command), folder, cold)
