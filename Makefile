@@ -5,7 +5,6 @@ CONSTRAINTS ?= constraints.txt
 ARGS ?=
 WORKERS ?= 2
 WHEELS ?= wheels
-MEGABLOCKS_VENV ?= .venv-megablocks
 
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
@@ -27,9 +26,9 @@ test-launch: $(VENV)/.installed-test bytecode
 	$(BIN)/python -m pytest $(wildcard tests/launch/test_*.py) $(ARGS)
 
 # MegaBlocks' own code on the CPU: Triton's interpreter, and stand-ins for its CUDA extension.
-test-megablocks: $(MEGABLOCKS_VENV)/.installed-with-megablocks
-	TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/tests/megablocks/stand_ins \
-		$(MEGABLOCKS_VENV)/bin/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
+test-megablocks: $(VENV)/.installed-test $(VENV)/megablocks bytecode
+	TRITON_INTERPRET=1 PYTHONPATH=$(abspath $(VENV)/megablocks):$(CURDIR)/tests/megablocks/stand_ins \
+		$(BIN)/python -m pytest tests/megablocks/test_megablocks.py $(ARGS)
 
 # Our Triton kernels: under the interpreter beside their references, and compiled for three GPUs.
 test-triton: $(VENV)/.installed-test $(VENV)/fla bytecode
@@ -89,17 +88,15 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 
 $(VENV)/.installed-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --editable '.[$*]'
-	@touch $@ $(VENV)/.installed
+	@touch $@ $(VENV)/.installed $(if $(filter dev,$*),$(VENV)/.installed-test)
 
 # Only the Triton tests see flash-linear-attention: on pretended GPUs, `auto` would try it.
 $(VENV)/fla: | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --no-deps --target $@ fla-core==0.6.2 einops
 
-# It pins an old torch, so it goes in without its dependencies. With no GPU in sight, its build
-# leaves the extension out.
-$(MEGABLOCKS_VENV)/.installed-with-megablocks: pyproject.toml $(CONSTRAINTS)
-	$(PYTHON) -m venv $(MEGABLOCKS_VENV)
-	$(MEGABLOCKS_VENV)/bin/python $(PIP_INSTALL) --editable . pytest pytest-timeout triton wheel
-	CUDA_VISIBLE_DEVICES= $(MEGABLOCKS_VENV)/bin/python $(PIP_INSTALL) --no-deps \
-		--no-build-isolation megablocks==0.10.0 stanford-stk==0.7.1
-	@touch $@
+# Only its own tests see MegaBlocks. It pins an old torch, so it goes in without its dependencies.
+# With no GPU in sight, its build leaves the extension out.
+$(VENV)/megablocks: | $(VENV)/.installed-test
+	$(BIN)/python $(PIP_INSTALL) --no-deps --upgrade --target $@-build wheel
+	CUDA_VISIBLE_DEVICES= PYTHONPATH=$(abspath $@-build) $(BIN)/python $(PIP_INSTALL) --no-deps \
+		--no-build-isolation --target $@ megablocks==0.10.0 stanford-stk==0.7.1

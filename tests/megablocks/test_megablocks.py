@@ -104,7 +104,9 @@ def test_what_it_cannot_run_is_refused(monkeypatch):
 
 
 def test_a_missing_extension_is_named():
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    folders = os.environ["PYTHONPATH"].split(os.pathsep)
+    path = os.pathsep.join(folder for folder in folders if not folder.endswith("stand_ins"))
+    env = os.environ | {"PYTHONPATH": path}
     result = shell(*TRAIN, "ep_plan=megablocks", env=env)
     assert result.returncode == 1
     assert result.stderr.startswith("error: ep_plan.backend=megablocks cannot import megablocks")
