@@ -86,3 +86,8 @@ def image_flops(config: ModelConfig, patches: Count) -> Count:
     embedding = hidden * (vision.patch_values + vision.num_position_embeddings)
     mergers = vision.levels * hidden * (vision.merged_size + config.hidden_size)
     return 2 * patches * (vision.num_layers * layer + embedding + mergers)
+
+
+def encoder_flops_factor(config: ModelConfig, backward_layers: int, *, wgrads: bool) -> float:
+    """Return the vision encoder's FLOPs in a step, over those of its forward pass."""
+    return 1 + (2 if wgrads else 1) * backward_layers / config.vision.num_layers

@@ -19,9 +19,9 @@ from torch.profiler import record_function
 
 from meshmoe.launch.watchdog import note_progress
 from meshmoe.models.config import Span
+from meshmoe.models.flops import encoder_flops_factor
 from meshmoe.models.vision.images import ImageBatch, Placed
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units
 from meshmoe.trainer.parallel.gradients import all_reduce_remaining
@@ -31,11 +31,6 @@ from meshmoe.trainer.parallel.stopwatch import Stopwatch
 from meshmoe.trainer.parallel.vision.exchange import Exchange, Features
 from meshmoe.trainer.parallel.vision.routes import Route, Routes
 from meshmoe.trainer.parallel.vision.schedule import Schedule, schedule
-
-
-def training_flops_factor(config: RunConfig, backward_layers: int | None) -> float:
-    """Return the encoder's FLOPs in a step over those of its forward pass. LoRA has no wgrad."""
-    return 1 + (1 if config.lora else 2) * (backward_layers or 0) / config.model.vision.num_layers
 
 
 class StoredImage(Placed, Protocol):
@@ -83,7 +78,9 @@ class ShardedEncoder:
         `backward_layers` is as in `Blueprint.vision_backward_layers`.
         """
         self.local, self.meshes, self.is_trained = local, meshes, backward_layers is not None
-        self.flops_factor = training_flops_factor(job.config, backward_layers)
+        self.flops_factor = encoder_flops_factor(
+            job.config.model, backward_layers or 0, wgrads=not job.config.lora
+        )
         self.shards = local.shards if local else []
         self._job, self._group, self._routes, self._readers = job, group, routes, readers
         self._dtype, self._plan = DTYPES[job.precision], job.config.vision_plan

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from meshmoe.models.config.vision import CHANNELS
-from meshmoe.models.flops import image_flops
+from meshmoe.models.flops import encoder_flops_factor, image_flops
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.vision_plan import MICRO_BATCH_PATCHES, VisionPlanConfig
 from meshmoe.trainer.planner.cost import compute
@@ -43,7 +43,8 @@ def encoder_flops(workload: Workload) -> float:
     """Count the encoder's FLOPs in an average step, as MFU does."""
     if (images := workload.profile.images) is None:
         return 0
-    return images.flops * (3 if workload.profile.encoder(1).is_trained else 1)
+    config, layers = workload.config, workload.profile.encoder(1).backward_layers
+    return images.flops * encoder_flops_factor(config.model, layers, wgrads=not config.lora)
 
 
 class Encoder:

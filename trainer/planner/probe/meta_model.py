@@ -1,7 +1,5 @@
 """Reads a model's parameters and its kinds of block from the meta model."""
 
-import itertools
-import operator
 from dataclasses import replace
 
 from torch import nn
@@ -53,12 +51,7 @@ def read_parameters(job: Job) -> ModelParameters:
 def read_encoder(job: Job) -> EncoderParameters:
     """Describe the vision encoder's parameters, at the job's tensor-parallel size for it."""
     root, selection = meta_encoder(Blueprint.of(job), job)
-    encoder = root.vision
-    embeddings = encoder.position_embed, *encoder.patch_embed.parameters()
-    in_order = embeddings, *(layer.parameters() for layer in encoder.layers)
-    is_trained = [any(weight.requires_grad for weight in part) for part in in_order]
-    # Autograd skips the frozen layers at the bottom.
-    backward_layers = sum(list(itertools.accumulate(is_trained, operator.or_))[1:])
+    backward_layers = root.vision.backward_layers() or 0
     return EncoderParameters(_describe(root, job.vision_job(), selection), backward_layers)
 
 
