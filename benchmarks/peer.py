@@ -87,11 +87,11 @@ def qwen3_moe(model: ModelConfig, experts_implementation: str) -> Any:
 
 def _of_family(model: ModelConfig, seq_length: int) -> Any:
     """Return the transformers model that our config would be exported as, with random weights."""
-    family, auto = choose_family(model, None, for_vllm=False), AutoModelForCausalLM
-    keys = family.write_config(model, seq_length) | {"use_cache": False}
-    if model.vision and family.wrapper:
-        keys, auto = family.wrapper.wrap(keys, model, {}), AutoModelForImageTextToText
-    return auto.from_config(AutoConfig.for_model(**keys), experts_implementation="grouped_mm")
+    keys = choose_family(model, None, for_vllm=False).write_config(model, seq_length)
+    config = AutoConfig.for_model(**keys)
+    config.get_text_config().use_cache = False
+    auto = AutoModelForImageTextToText if model.vision else AutoModelForCausalLM
+    return auto.from_config(config, experts_implementation="grouped_mm")
 
 
 def _image_inputs(batch: Batch, vision: VisionConfig) -> dict[str, Tensor]:

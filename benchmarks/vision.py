@@ -75,7 +75,8 @@ def _imbalance(rows: Rows, key: str) -> float:
 
 
 def balance(run: list[str], rounds: int) -> None:
-    """Print the busiest rank's encoder work over the mean, on 8 ranks."""
+    """Print the busiest rank's encoder work over the mean, on 8 ranks, beside a small decoder."""
+    run = [*run, "model.num_layers=1", "model.vocab_size=null", "model.moe.ffn_hidden_size=16"]
     sizes = "parallel=ep8_fsdp", "train.global_batch_size=32", "train.micro_batch_size=2"
     for is_on in (True, False):
         rows = _train([*run, *sizes, f"vision_plan.balance={is_on}"], 1 + 2 * rounds)
@@ -85,7 +86,8 @@ def balance(run: list[str], rounds: int) -> None:
 
 def speedup(run: list[str], rounds: int) -> None:
     """Print the speed of a balanced run over that of the same run unbalanced, on 2 ranks."""
-    run, ratios = [*run, "parallel=ep2_fsdp", "train.global_batch_size=2"], []
+    half = "model.num_layers=2", "model.vocab_size=2048"  # leaves the encoder half of the work
+    run, ratios = [*run, *half, "parallel=ep2_fsdp", "train.global_batch_size=2"], []
     for _ in range(rounds):
         on, off = (_train([*run, f"vision_plan.balance={is_on}"], 25) for is_on in (True, False))
         ratios.append(_speed(on) / _speed(off))
@@ -94,14 +96,15 @@ def speedup(run: list[str], rounds: int) -> None:
         )
         print(
             f"2 ranks: {_speed(on):,.0f} tokens/s balanced, {_speed(off):,.0f} unbalanced; the "
-            f"encoder is {vision / (vision + decoder):.0%} of the work"
+            f"encoder is {vision / (vision + decoder):.0%} of the work, and unbalanced its "
+            f"busiest rank takes {sum(row['vision_seconds'] for row in off) / vision:.2f} times as long"
         )
     print(f"2 ranks, balanced over unbalanced: {statistics.median(ratios):.2f}")
 
 
 def peer(run: list[str], rounds: int) -> None:
     """Print the speed of one process over that of transformers, with the same allocator."""
-    run, ratios, steps = [*run, "parallel.world_size=1", "train.global_batch_size=4"], [], 9
+    run, ratios, steps = [*run, "parallel.world_size=1", "train.global_batch_size=2"], [], 11
     for _ in range(rounds):
         ours = _speed(_train(run, steps))
         arguments = "cast", "--our-allocator", *run, f"train.steps={steps}"

@@ -31,7 +31,7 @@ ENCODER = (
     "model.vision.ffn_hidden_size=24 model.vision.patch_size=4 train.seq_length=96"
 )
 _TOKEN_AXES = "pipeline", "data", "ring", "ulysses", "tensor"
-_SHARES = {"many": 0.75, "few": 0.02}  # of the conversations that have images
+_SHARES = {"many": 0.75, "some": 0.12, "few": 0.04}  # of the conversations that have images
 _TRAINING = ["optimizer.vision_lr=0.001", "train.freeze=[vision]", "train.freeze=[vision.layers]"]
 
 
@@ -59,6 +59,7 @@ def _encoder_settings(rng: random.Random, values: dict[str, str], folder: Path) 
     settings += [
         f"model.vision.deepstack_layers=[{','.join(map(str, range(rng.randint(0, layers))))}]",
         f"vision_plan.micro_batch_size={rng.choice(['null', 1, 3])}",
+        f"seed={rng.randrange(1000)}",
         f"vision_plan.balance={rng.random() < 0.8}",
     ]
     saved = rng.choice(["auto", "auto", 0, 100])

@@ -10,8 +10,8 @@ import torch
 class Stopwatch:
     """Sums spans of work.
 
-    On a GPU a span lies between two events of the current stream. On a CPU it is the calling
-    thread's CPU time, which leaves out waits for other ranks, and for a core.
+    On a GPU a span lies between two events of the current stream. On a CPU it is the CPU time
+    of one of the rank's threads, which leaves out waits for other ranks, and for a core.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -21,9 +21,14 @@ class Stopwatch:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if self._device.type == "cpu":
-            started = time.thread_time()
+            thread, process = time.thread_time(), time.process_time()
             yield
-            self._seconds += time.thread_time() - started
+            seconds = time.thread_time() - thread
+            if (
+                threads := torch.get_num_threads()
+            ) > 1:  # this one sleeps while a pool runs experts
+                seconds = max(seconds, (time.process_time() - process) / threads)
+            self._seconds += seconds
             return
         start, end = (
             torch.get_device_module(self._device).Event(enable_timing=True) for _ in range(2)
