@@ -8,6 +8,7 @@ Prints its rows as JSON, with the keys of metrics.jsonl and at the same steps.
 import json
 import os
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -230,6 +231,11 @@ def _clip(meshes: list[list[nn.Parameter]], max_norm: float) -> None:
 
 def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
     """Train with the trainer's batches, schedule, clipping and timed span. This is a collective."""
+    return list(logged_steps(job, kind, device))
+
+
+def logged_steps(job: Job, kind: str, device: torch.device) -> Iterator[dict[str, float]]:
+    """Do what `train_peer` does, and yield each row. The clock stands still until the next."""
     config, rank, ranks = job.config, dist.get_rank(), dist.get_world_size()
     train, settings = config.train, config.optimizer
     model = build_peer(job, kind, device)
@@ -248,7 +254,6 @@ def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
     sizes = vocabulary, size, job.micro_batch_size, rank, ranks
     loader = Loader(*sizes, device, bool(vision), vision.merge_size)
     seed = config.seed if config.data.shuffle else None
-    rows: Rows = []
     logged, started = 0, clock(device)
     for step in range(1, job.steps + 1):
         batches = loader.training(samples, (step - 1) * size, seed)
@@ -261,9 +266,8 @@ def train_peer(job: Job, kind: str, device: torch.device) -> Rows:
         optimizer.zero_grad()
         if step in (1, job.steps) or step % train.log_every == 0:
             speed = (step - logged) * size * train.seq_length / (clock(device) - started)
-            rows.append({"step": step, "tokens_per_second": speed, **_over_ranks(losses, device)})
+            yield {"step": step, "tokens_per_second": speed, **_over_ranks(losses, device)}
             logged, started = step, clock(device)
-    return rows
 
 
 def _over_ranks(losses: list[Tensor], device: torch.device) -> dict[str, float]:

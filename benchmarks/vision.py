@@ -19,8 +19,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.runs import Rows, run_module, run_ours
+from benchmarks.rows import make_job
+from benchmarks.runs import Rows, run_ours
+from meshmoe.launch.cpu import keep_freed_memory
+from meshmoe.launch.rank import Rank
 from meshmoe.trainer.cli.main import main as meshmoe
+from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.parallel.world import init_distributed
 
 _SEQ_LENGTH, _IMAGES, _TOKEN_SIDE = 704, 4, 16
 _SMALL_SIDES, _LARGE_SIDES = (3, 4), (10, 11, 12)  # in tokens
@@ -52,7 +58,7 @@ def write_corpus(folder: Path, *, sizes_by_image: bool) -> Path:
         messages = [{"role": role, "content": content} for role, content in turns]
         rows.append(json.dumps({"messages": messages, "images": names}))
     (folder / "rows.jsonl").write_text("\n".join(rows))
-    options = "--tokenizer bytes --add-image-tokens --patch-size 8 --out".split()
+    options = ["--tokenizer", "bytes", "--add-image-tokens", "--patch-size", "8", "--out"]
     with contextlib.redirect_stdout(io.StringIO()):
         assert not meshmoe(
             ["prepare", str(folder / "rows.jsonl"), *options, str(folder / "corpus")]
@@ -103,15 +109,23 @@ def speedup(run: list[str], rounds: int) -> None:
 
 
 def peer(run: list[str], rounds: int) -> None:
-    """Print the speed of one process over that of transformers, with the same allocator."""
-    run, ratios, steps = [*run, "parallel.world_size=1", "train.global_batch_size=2"], [], 11
-    for _ in range(rounds):
-        ours = _speed(_train(run, steps))
-        arguments = "cast", "--our-allocator", *run, f"train.steps={steps}"
-        theirs = _speed(run_module("benchmarks.peer", *arguments)[1:])
-        ratios.append(ours / theirs)
-        print(f"one process: {ours:,.0f} tokens/s, and transformers {theirs:,.0f}")
-    print(f"one process, over transformers: {statistics.median(ratios):.2f}")
+    """Print the speed of one rank over that of transformers.
+
+    The two take their steps in turn in this process, so they have one allocator, and any other load
+    on the host falls on both.
+    """
+    from benchmarks.peer import logged_steps
+
+    steps = 1 + 10 * rounds
+    job = make_job(
+        [*run, "parallel.world_size=1", "train.global_batch_size=2", f"train.steps={steps}"]
+    )
+    keep_freed_memory()
+    with init_distributed(Rank(), "cpu", job.config.parallel.timeout_seconds) as device:
+        pairs = list(zip(train(build(job, device)), logged_steps(job, "cast", device), strict=True))
+    ours = 2 * _SEQ_LENGTH / statistics.fmean(result.seconds for result, _ in pairs[1:])
+    theirs = _speed([row for _, row in pairs[1:]])
+    print(f"one process: {ours:,.0f} tokens/s, and transformers {theirs:,.0f}: {ours / theirs:.2f}")
 
 
 def main() -> None:

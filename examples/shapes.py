@@ -59,7 +59,7 @@ def write_split(folder: Path, split: str, pictures: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Draws shapes, and writes questions about them.")
     parser.add_argument("folder", type=Path, nargs="?", default=Path("shapes"))
-    parser.add_argument("--train", type=int, default=8000, help="pictures to train on")
+    parser.add_argument("--train", type=int, default=4000, help="pictures to train on")
     parser.add_argument("--heldout", type=int, default=160, help="pictures to hold out")
     args = parser.parse_args()
     write_split(args.folder, "train", args.train)

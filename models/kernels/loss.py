@@ -223,6 +223,17 @@ def summed_cross_entropy(
 
     With a `shard`, the result and the gradient of `x` are partial sums over the tensor ranks.
     """
+    # Prompts and images have no labels, and need no logits. On a GPU, finding them would sync.
+    has_values = type(labels) is Tensor  # a rehearsal's tensors have none
+    if (
+        x.is_cpu
+        and kernel != "triton"
+        and has_values
+        and (ignored := labels == IGNORED_LABEL).any()
+    ):
+        rows = (~ignored).nonzero()[:, 0]
+        x, labels = x.index_select(0, rows), labels[rows]
+        teacher = teacher and teacher._replace(hidden=teacher.hidden[rows])
     options = _Options(shard, kernel, softcap, teacher)
     # Without the loss scale, which only the backward pass knows, fp16 gradients would underflow.
     if grads_in_forward and torch.is_grad_enabled() and x.dtype != torch.float16:

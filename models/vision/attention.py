@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from meshmoe.models.runtime import Runtime, UlyssesGroup
 
 
+_HEAD_MAJOR_PATCHES = 512  # from here on, the CPU's kernel is faster by more than the copies cost
+
 # q, k and v [N, heads, D], their images, and `kernels.attention` -> [N, heads, D]
 ImageAttention = Callable[[Tensor, Tensor, Tensor, ImageBatch, str], Tensor]
 
@@ -39,6 +41,8 @@ def attend_within_images(q: Tensor, k: Tensor, v: Tensor, batch: ImageBatch, ker
     sizes, outs = [length * count for length, count in runs], []
     for (length, count), *qkv in zip(runs, *(x.split(sizes) for x in (q, k, v)), strict=True):
         run_q, run_k, run_v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in qkv)
+        if q.is_cpu and length >= _HEAD_MAJOR_PATCHES:
+            run_q, run_k, run_v = (x.contiguous() for x in (run_q, run_k, run_v))
         out = F.scaled_dot_product_attention(run_q, run_k, run_v)
         outs.append(out.transpose(1, 2).flatten(0, 1))
     return torch.cat(outs) if len(outs) > 1 else outs[0]
