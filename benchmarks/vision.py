@@ -1,6 +1,6 @@
 """Measures training with images on CPU ranks: the encoder's balance, its gain, and transformers.
 
-python -m benchmarks.vision [--rows balance,speedup,peer] [--rounds N] [--sizes-by-image] [overrides]
+python -m benchmarks.vision [--rows A,B] [--rounds N] [--sizes-by-image] [overrides]
 
 Each conversation has four images, and text that fills its sequence. One in four has large images,
 and the rest have small ones, down to a sixteenth of the area.
@@ -100,10 +100,11 @@ def speedup(run: list[str], rounds: int) -> None:
         vision, decoder = (
             sum(row[f"{part}_seconds"] for row in on) for part in ("vision", "decoder")
         )
+        slowdown = sum(row["vision_seconds"] for row in off) / vision
         print(
             f"2 ranks: {_speed(on):,.0f} tokens/s balanced, {_speed(off):,.0f} unbalanced; the "
             f"encoder is {vision / (vision + decoder):.0%} of the work, and unbalanced its "
-            f"busiest rank takes {sum(row['vision_seconds'] for row in off) / vision:.2f} times as long"
+            f"busiest rank takes {slowdown:.2f} times as long"
         )
     print(f"2 ranks, balanced over unbalanced: {statistics.median(ratios):.2f}")
 

@@ -85,7 +85,7 @@ def _cases(overrides: list[str]) -> set[str]:
     """Name the plan, the encoder's axes, and the kinds of step that `verify` meets in this pair."""
     job = make_job(overrides)
     config, layout = job.config, job.vision_layout
-    cases = {config.vision_plan.kind}
+    cases: set[str] = {config.vision_plan.kind}
     cases |= {axis for axis in ("replicate", "fsdp", "ulysses", "tensor") if layout.size(axis) > 1}
     samples, size = open_corpus(config).train, config.train.global_batch_size
     for step in range(STEPS):

@@ -22,7 +22,7 @@ def sample_text(run: Run, training_seconds: float, files: Mapping[str, bytes]) -
     """Return a prompt from the data in brackets, followed by the model's continuation.
 
     All ranks must call it. Tokens are decoded if they are bytes or if `files` holds a tokenizer,
-    and are otherwise shown as ids. There is no sample if every source has images, which it cannot show.
+    and are otherwise shown as ids. There is no sample if every source has images.
     """
     config = run.job.config
     as_bytes = config.data.tokenizer == BYTES
