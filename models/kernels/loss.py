@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from meshmoe.models.kernels.rehearsal import takes_cpu_path
+from meshmoe.models.kernels import rehearsal
 from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.models.kernels.wgrad import accumulate_matmul
 
@@ -122,7 +122,7 @@ def _chunked_loss(
     total = x.new_zeros((), dtype=torch.float64)
     total_divergence = None if teacher is None else total.clone()
     lean = teacher is not None or not weight.requires_grad
-    size = loss_chunk(on_cpu=takes_cpu_path(x.device), lean=lean)
+    size = loss_chunk(on_cpu=rehearsal.takes_cpu_path(x.device), lean=lean)
     logits_buffer = log_probs_buffer = x.new_empty(min(size, len(x)), len(weight))
     if x.dtype != full_dtype and kernel != "triton":
         log_probs_buffer = torch.empty_like(logits_buffer, dtype=full_dtype)
@@ -224,13 +224,9 @@ def summed_cross_entropy(
     With a `shard`, the result and the gradient of `x` are partial sums over the tensor ranks.
     """
     # Prompts and images have no labels, and need no logits. On a GPU, finding them would sync.
+    on_cpu = rehearsal.takes_cpu_path(x.device) and kernel != "triton"
     has_values = type(labels) is Tensor  # a rehearsal's tensors have none
-    if (
-        x.is_cpu
-        and kernel != "triton"
-        and has_values
-        and (ignored := labels == IGNORED_LABEL).any()
-    ):
+    if on_cpu and has_values and (ignored := labels == IGNORED_LABEL).any():
         rows = (~ignored).nonzero()[:, 0]
         x, labels = x.index_select(0, rows), labels[rows]
         teacher = teacher and teacher._replace(hidden=teacher.hidden[rows])
@@ -265,6 +261,6 @@ def token_log_probs(
         label_logits = logits.gather(1, (labels - first).where(is_local, 0)[:, None])[:, 0]
         return (label_logits - lse).where(is_local, 0)
 
-    size = loss_chunk(on_cpu=takes_cpu_path(x.device), lean=True)
+    size = loss_chunk(on_cpu=rehearsal.takes_cpu_path(x.device), lean=True)
     chunks = zip(x.split(size), labels.split(size), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])

@@ -41,6 +41,8 @@ def test_every_preset_composes(file):
         required = "data.path=x"
     elif file.stem == "distill":
         required = "objective.teacher=x"
+    elif file.stem == "dist_train":
+        required = "model=tiny_vl"
     elif file.stem == "mixture":
         required = "data.sources.a.path=x data.sources.a.weight=1"
     config = compose(f"{file.parent.name}={file.stem}", required)
