@@ -43,10 +43,10 @@ def inject():
     elif FAULT == "hang":
         backward, calls = Stepper.backward, itertools.count(1)
 
-        def asleep_at_step_two(*args):
+        def asleep_at_step_two(*args, **kwargs):
             if next(calls) == 2 and dist.get_rank() == dist.get_world_size() - 1:
                 time.sleep(1000)
-            return backward(*args)
+            return backward(*args, **kwargs)
 
         Stepper.backward = asleep_at_step_two
     elif FAULT == "hang in a layer":
