@@ -10,7 +10,7 @@ import random
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from benchmarks.runs import ROOT
@@ -18,6 +18,9 @@ from meshmoe.models.config import divisors
 from meshmoe.trainer.cli.main import main as meshmoe
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.stages import ScheduleName, Stages
+
+# From a layout to the cases that it covers: the name to count, and the text to print.
+Describe = Callable[[list[str]], dict[str, str]]
 
 MAX_RANKS = 8
 # Sizes that 2, 3, 4, 6 and 8 divide, so that a drawn layout is valid without being tried.
@@ -150,25 +153,41 @@ def random_layouts(seed: int) -> Iterator[list[str]]:
             yield overrides
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=200)
+def parse_arguments(description: str | None, count: int) -> argparse.Namespace:
+    """Parse the command line of a script that draws `count` layouts by default."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--count", type=int, default=count)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("overrides", nargs="*", help="added to every layout")
-    args = parser.parse_args()
-    failed = 0
-    used: Counter[str] = Counter()
-    for number, layout in enumerate(itertools.islice(random_layouts(args.seed), args.count), 1):
+    return parser.parse_args()
+
+
+def verify_drawn(
+    layouts: Iterator[list[str]], args: argparse.Namespace, describe: Describe, summary: str
+) -> int:
+    """Run `verify` on the first layouts, print each verdict, and return the exit status."""
+    failed, seen = 0, Counter[str]()
+    for number, layout in enumerate(itertools.islice(layouts, args.count), 1):
         overrides = [*layout, *args.overrides]
-        status, values = meshmoe(["verify", *overrides]), dict(o.split("=") for o in layout)
-        axes = [f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"]
-        used.update(axis.split()[0] for axis in axes)
-        print(f"== {number} {'FAILED' if status else 'passed'}: {', '.join(axes)}\n", flush=True)
+        status, cases = meshmoe(["verify", *overrides]), describe(layout)
+        seen.update(cases.keys())
+        verdict = "FAILED" if status else "passed"
+        print(f"== {number} {verdict}: {', '.join(cases.values())}\n", flush=True)
         if status:
             failed += 1
             print(f"== meshmoe verify {shlex.join(overrides)}", flush=True)
-    print(f"== {args.count - failed} of {args.count} passed. Layouts with each axis: {dict(used)}")
+    print(f"== {args.count - failed} of {args.count} passed. {summary}: {dict(seen)}")
     return 1 if failed else 0
+
+
+def _axes(layout: list[str]) -> dict[str, str]:
+    values = dict(override.split("=") for override in layout)
+    return {axis: f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"}
+
+
+def main() -> int:
+    args = parse_arguments(__doc__, 200)
+    return verify_drawn(random_layouts(args.seed), args, _axes, "Layouts with each axis")
 
 
 if __name__ == "__main__":

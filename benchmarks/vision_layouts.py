@@ -3,22 +3,18 @@
 python -m benchmarks.vision_layouts [--count 50] [--seed 0] [OVERRIDE ...] | grep ^==
 """
 
-import argparse
 import itertools
 import math
 import random
-import shlex
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.layouts import factors, random_layouts
+from benchmarks.layouts import factors, parse_arguments, random_layouts, verify_drawn
 from benchmarks.rows import make_job
-from meshmoe.trainer.cli.main import main as meshmoe
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.parallel.vision.schedule import schedule
@@ -98,25 +94,15 @@ def _cases(overrides: list[str]) -> set[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("overrides", nargs="*", help="added to every pair")
-    args, failed, seen = parser.parse_args(), 0, Counter[str]()
+    args = parse_arguments(__doc__, 50)
+
+    def describe(pair: list[str]) -> dict[str, str]:
+        return {case: case for case in sorted(_cases([*pair, *args.overrides]))}
+
     with tempfile.TemporaryDirectory() as folder:
         write_corpora(Path(folder))
-        pairs = itertools.islice(random_pairs(args.seed, Path(folder)), args.count)
-        for number, pair in enumerate(pairs, 1):
-            status = meshmoe(["verify", *(overrides := [*pair, *args.overrides])])
-            seen.update(cases := sorted(_cases(overrides)))
-            print(
-                f"== {number} {'FAILED' if status else 'passed'}: {', '.join(cases)}\n", flush=True
-            )
-            if status:
-                failed += 1
-                print(f"== meshmoe verify {shlex.join(overrides)}", flush=True)
-    print(f"== {args.count - failed} of {args.count} passed. Pairs with each case: {dict(seen)}")
-    return 1 if failed else 0
+        pairs = random_pairs(args.seed, Path(folder))
+        return verify_drawn(pairs, args, describe, "Pairs with each case")
 
 
 if __name__ == "__main__":

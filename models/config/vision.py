@@ -87,10 +87,6 @@ class VisionConfig:
         """The features that the encoder gives a token: its embedding, and DeepStack's."""
         return 1 + len(self.deepstack_layers)
 
-    @property
-    def saved_values(self) -> int:
-        return self.saved_values_in(self.num_layers)
-
     def saved_values_in(self, backward_layers: int) -> int:
         """Return about how many activations are saved of a patch, for a backward pass this deep."""
         layers = backward_layers * (8 * self.hidden_size + 2 * self.ffn_hidden_size)

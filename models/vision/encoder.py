@@ -5,7 +5,7 @@ al., 2024), further mergers read earlier layers, and the decoder adds those afte
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from meshmoe.models.attention.rope import RopeTables
 from meshmoe.models.config import ModelConfig, VisionConfig
+from meshmoe.models.kernels.activations import ACTIVATIONS
 from meshmoe.models.layers.linear import Linear
 from meshmoe.models.layers.module import Module, ParallelStyle
 from meshmoe.models.layers.norms import LayerNorm
@@ -22,11 +23,6 @@ from meshmoe.models.vision.images import Image, ImageBatch, ImageFeatures, token
 
 VISION = "vision"  # the encoder's name in a model
 _NORM_EPS = 1e-6
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "gelu": F.gelu,
-    "silu": F.silu,
-}
 
 
 def is_vision(name: str) -> bool:
@@ -46,7 +42,7 @@ class VisionFeedForward(Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.ffn_hidden_size
-        self.activation = _ACTIVATIONS[config.activation]
+        self.activation = ACTIVATIONS[config.activation].forward
         self.up_proj = Linear(width=width, hidden=hidden, bias=True)
         self.down_proj = Linear(hidden=hidden, width=width, bias=True)
 
@@ -107,9 +103,8 @@ class VisionEncoder(Module):
 
     def forward(self, batch: ImageBatch, dtype: torch.dtype) -> Tensor:
         x = self.patch_embed(self._normalised(batch.pixels, dtype))
-        x = torch.addmm(x, self._interpolation(batch).to(dtype), self.position_embed.to(dtype))[
-            None
-        ]
+        x = torch.addmm(x, self._interpolation(batch).to(dtype), self.position_embed.to(dtype))
+        x = x[None]
         rope, levels = rope_tables_2d(batch.coordinates, self.config, dtype), []
         mergers = dict(zip(self.config.deepstack_layers, self.deepstack, strict=True))
         for number, layer in enumerate(self.layers):

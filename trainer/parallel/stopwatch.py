@@ -24,9 +24,8 @@ class Stopwatch:
             thread, process = time.thread_time(), time.process_time()
             yield
             seconds = time.thread_time() - thread
-            if (
-                threads := torch.get_num_threads()
-            ) > 1:  # this one sleeps while a pool runs experts
+            # With several threads, the calling one sleeps while a pool runs the experts.
+            if (threads := torch.get_num_threads()) > 1:
                 seconds = max(seconds, (time.process_time() - process) / threads)
             self._seconds += seconds
             return

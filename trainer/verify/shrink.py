@@ -99,7 +99,8 @@ def _estimate_bytes(job: Job, ranks_per_device: int) -> tuple[float, float]:
     layer = 8 * model.hidden_size + 6 * attention + experts + 4 * model.moe.num_experts
     bytes_per_token = 4 * (len(model.all_layers) * layer + 3 * (model.vocab_size or 0))
     if job.trains_on_images:  # as if every token were part of an image
-        bytes_per_token += 4 * model.vision.patches_per_token * model.vision.saved_values
+        vision = model.vision
+        bytes_per_token += 4 * vision.patches_per_token * vision.saved_values_in(vision.num_layers)
     tokens = job.micro_batch_size * job.config.train.seq_length
     return state, bytes_per_token * tokens * (1 + ranks_per_device)
 

@@ -91,7 +91,7 @@ class Encoder:
         hidden, width = vision.hidden_size, vision.ffn_hidden_size
         # Attention's output is saved twice: by its kernel, and as o_proj's input.
         layer = 4 * hidden + (5 * hidden + 2 * width) / layout.tensor
-        ends = vision.saved_values - vision.num_layers * (8 * hidden + 2 * width)
+        ends = vision.saved_values_in(0)
         # A layer's fp32 statistics are those of its norms, and attention's logsumexp.
         statistics = 4 * (4 + vision.num_attention_heads / layout.tensor) * self._backward_layers
         saved = (self._backward_layers * layer + ends) * self.workload.element + statistics
