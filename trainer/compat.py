@@ -107,8 +107,8 @@ def foreach_copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
-    """Return each tensor's L2 norm, with a few kernel launches for all of them."""
-    return list(torch._foreach_norm(tensors))
+    """Return each tensor's L2 norm in fp32, with a few kernel launches for all of them."""
+    return list(torch._foreach_norm(tensors, dtype=torch.float32))
 
 
 # Attention kernels. Tensors are [B, heads, S, D]. A forward returns the output and its log-sum-exp

@@ -22,3 +22,7 @@ class KernelsConfig:
     """Cross-entropy and its gradient."""
     linear_attention: Literal["auto", "torch", "fla"] = "auto"
     """The chunked recurrence of Gated DeltaNet and Mamba-2. `fla` is flash-linear-attention's."""
+    fp8: Literal["auto", "torch", "triton", "emulated"] = "auto"
+    """The [FP8 matmuls](fp8.md#kernels) and casts of `model.fc_type=fp8`."""
+    optimizer: Literal["auto", "torch", "c", "triton"] = "auto"
+    """The update, with `optimizer.state_dtype` or `master_dtype` below fp32. `c` is for a CPU."""

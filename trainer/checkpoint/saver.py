@@ -82,7 +82,7 @@ class Saver:
     @property
     def staging_bytes(self) -> int:
         """The host memory that this rank's staging buffers would take."""
-        sizes = [one.tensor.nbytes for one in self.slices.values()]
+        sizes = [4 * one.tensor.numel() for one in self.slices.values()]
         if self.device.type == "cpu":
             return sum(sizes)
         # The pinned-memory allocator rounds each block up to a power of two.
@@ -123,10 +123,10 @@ class Saver:
             self._write(folder, self.slices, state, prune)
             self._report_saved(folder, time.perf_counter() - started)
             return
-        staged = {
-            name: one._replace(tensor=self._buffers[name].copy_(one.tensor, non_blocking=True))
-            for name, one in self.slices.items()
-        }
+        staged = {}
+        for name, one in self.slices.items():
+            buffer = self._buffers[name].copy_(one.values(), non_blocking=True)
+            staged[name] = one._replace(tensor=buffer, decode=None)
         torch.get_device_module(self.device).synchronize(self.device)
         self._pending = _PendingSave(folder, time.perf_counter() - started)
         self._task = _BackgroundTask(partial(self._write, folder, staged, state, prune))

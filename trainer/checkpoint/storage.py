@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
@@ -46,6 +47,11 @@ class TensorSlice(NamedTuple):
     offsets: tuple[int, ...]
     global_shape: tuple[int, ...]
     axes: tuple[str, ...]
+    decode: Callable[[], Tensor] | None = None  # if `tensor` holds codes, returns their values
+
+    def values(self) -> Tensor:
+        """Return the values to save."""
+        return self.tensor if self.decode is None else self.decode()
 
     @property
     def dcp_chunk(self) -> dcp.ChunkStorageMetadata:
@@ -62,7 +68,7 @@ def save_distributed(
 ) -> None:
     """Write a checkpoint from every rank's slices. A collective: rank 0's `state` is saved."""
     writer = _Writer(folder, group.rank(), slices, state, assets)
-    planner = _SavePlanner(slices, lambda name: slices[name].tensor)
+    planner = _SavePlanner(slices, lambda name: slices[name].values())
     with _unwrapped_errors():
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
 
@@ -104,7 +110,8 @@ def load_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
 
 def fp32_bytes(tensor: Tensor) -> memoryview:
     """Return a tensor's values as little-endian fp32, without a copy where possible."""
-    values = tensor.to("cpu", torch.float32).contiguous().view(-1).numpy()
+    # After `Tensor.numpy`, the storage could never be resized again, which `reuse_fp32_param` does.
+    values = np.from_dlpack(tensor.detach().to("cpu", torch.float32).contiguous().view(-1))
     return values.astype("<f4", copy=False).view("u1").data
 
 

@@ -14,7 +14,7 @@ from meshmoe.models.config import KernelsConfig
 from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 
-BACKEND = "ep_plan.backend"
+BACKEND, FP8, OPTIMIZER = "ep_plan.backend", "kernels.fp8", "kernels.optimizer"
 
 _TYPES = {BACKEND: get_type_hints(EpPlanConfig)["backend"]} | {
     f"kernels.{name}": kind for name, kind in get_type_hints(KernelsConfig).items()
@@ -24,7 +24,7 @@ KERNELS = {key: [one for one in get_args(kind) if one != "auto"] for key, kind i
 
 def default_kernel(key: str) -> str:
     """Return the kernel that needs only torch, which is what `auto` means on a CPU."""
-    return "fused" if key == BACKEND else "torch"
+    return {BACKEND: "fused", FP8: "emulated"}.get(key, "torch")
 
 
 def settings(config: RunConfig) -> dict[str, str]:
@@ -47,6 +47,19 @@ def with_default_kernels(config: RunConfig) -> RunConfig:
     return with_settings(config, {key: default_kernel(key) for key in auto_keys})
 
 
+def updates_on_host(config: RunConfig, device_type: str) -> bool:
+    """Return whether the optimizer's kernel runs on the CPU."""
+    return device_type == "cpu" or config.fsdp_plan.cpu_offload
+
+
+def with_host_optimizer_kernel(config: RunConfig, device_type: str) -> RunConfig:
+    """Resolve `kernels.optimizer=auto` for an update on the CPU: to `c`, if that can be built."""
+    is_open = config.optimizer.rounds and config.kernels.optimizer == "auto"
+    if not (is_open and updates_on_host(config, device_type)):
+        return config
+    return with_settings(config, {OPTIMIZER: "torch" if obstacle("c", "cpu", []) else "c"})
+
+
 def missing_compiler() -> str | None:
     """Return the names of the C++ compilers that torch.compile looks for, if none is there."""
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
@@ -58,6 +71,8 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
     on_cpu, interpreted = device_type == "cpu", os.environ.get("TRITON_INTERPRET") == "1"
     if kernel == "megablocks":
         return _megablocks_obstacle(device_type, precisions)
+    if kernel == "c":
+        return _c_obstacle() if on_cpu else "runs only on a CPU"
     if kernel == "fla":
         if importlib.util.find_spec("fla") is None:
             return "needs flash-linear-attention: pip install fla-core"
@@ -79,6 +94,13 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
         if not multiplies_bf16():
             return "cannot run: Triton's interpreter multiplies bf16 wrongly. Add precision=fp32"
     return None
+
+
+def _c_obstacle() -> str | None:
+    from meshmoe.trainer.optim.kernels.c import build_failure
+
+    failure = build_failure()
+    return failure and f"cannot be built ({failure}). Name a C compiler in CC"
 
 
 def _megablocks_obstacle(device_type: str, precisions: Collection[str]) -> str | None:

@@ -5,7 +5,7 @@ errors do not wait for it.
 """
 
 from meshmoe.models.config.fields import DeviceType, Precision
-from meshmoe.trainer.checks.candidates import missing_compiler, obstacle, settings
+from meshmoe.trainer.checks.candidates import OPTIMIZER, missing_compiler, obstacle, settings, updates_on_host
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
@@ -86,5 +86,6 @@ def _require_kernels(job: Job) -> None:
     for key, kernel in settings(job.config).items():
         if kernel == "megablocks":  # `require_megablocks` has given its own advice
             continue
-        if reason := obstacle(kernel, job.device_type, job.precisions):
+        on_host = key == OPTIMIZER and updates_on_host(job.config, job.device_type)
+        if reason := obstacle(kernel, "cpu" if on_host else job.device_type, job.precisions):
             raise UserError(f"{key}={kernel} {reason}, or use {key}=auto.")

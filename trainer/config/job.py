@@ -95,7 +95,7 @@ class Job:
         """The precision with the shortest mantissa that a weight, activation or gradient has."""
         plan = self.config.fsdp_plan
         used = self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype
-        if "bf16" in used:
+        if "bf16" in (*used, self.config.optimizer.master_dtype):
             return "bf16"
         return "fp16" if "fp16" in used else "fp32"
 

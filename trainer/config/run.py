@@ -6,6 +6,7 @@ from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.config.fields import (
     Auto,
     DeviceType,
+    NoEffect,
     NonNegativeInt,
     PathText,
     Precision,
@@ -82,6 +83,13 @@ class RunConfig:
         if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
             self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
         self._check_compile()
+        if self.optimizer.cpu_offload and self.fsdp_plan.cpu_offload:
+            raise ValueError(
+                "optimizer.cpu_offload has nothing to move, as fsdp_plan.cpu_offload=true keeps "
+                "all optimizer state on the host. Drop one."
+            )
+        if not self.optimizer.rounds and self.kernels.optimizer not in ("auto", "torch"):
+            raise NoEffect("kernels.optimizer", "while the optimizer's state and master are fp32")
         if self.kernels.router == "triton" and not self.model.moe.has_fused_routing:
             raise ValueError(
                 "kernels.router=triton covers neither model.moe.capacity_factor nor a custom "

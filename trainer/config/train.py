@@ -18,11 +18,15 @@ from meshmoe.models.config.fields import (
     fixed,
     free,
     refuse_unused,
+    reported,
 )
 from meshmoe.trainer.errors import UserError
 
 DEFAULT_STEPS = 150
 MUON_ELEMENTS = 1 << 26  # Muon orthogonalises this many at once, which bounds its temporaries
+STATE_BLOCK = 16  # elements of an 8-bit optimizer state that share a scale
+UPDATE_ELEMENTS = 1 << 22  # `kernels.optimizer=torch` updates this many at once
+OFFLOAD_BUFFERS, OFFLOAD_BYTES = 3, 1 << 26  # the device buffers of `optimizer.cpu_offload`
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ def count_steps(train: TrainConfig, samples: int) -> int:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """The update rule. Master weights and optimizer state are fp32."""
+    """The update rule, and [how its state is stored](memory.md)."""
 
     kind: Literal["adamw", "sgd", "muon"] = "adamw"
     """Set by the preset."""
@@ -103,10 +107,29 @@ class OptimizerConfig:
     """Weight decay. `optimizer=sgd` sets it to 0."""
     no_decay: list[str] = field(default_factory=lambda: ["*norm"])
     """Patterns of the modules or parameters that get no weight decay."""
+    state_dtype: Literal["fp32", "bf16", "int8"] = reported("fp32")
+    """How AdamW's moments and the momentum are stored. Below fp32 they round stochastically."""
+    master_dtype: Literal["fp32", "bf16"] = reported("fp32")
+    """How trained weights and their gradients are stored. bf16 weights round stochastically."""
+    reuse_fp32_param: bool = free(False)
+    """Let a weight's bf16 copy be the upper half of its fp32 master, which stays exact."""
+    cpu_offload: Ratio = free(0.0)
+    """The fraction of the optimizer state that is kept in host memory."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the update stores anything in fewer than 32 bits."""
+        return (self.state_dtype, self.master_dtype) != ("fp32", "fp32")
 
     def __post_init__(self) -> None:
         unused = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]
         refuse_unused(self, "optimizer", unused, f"with optimizer={self.kind}. Leave it out")
+        if self.kind == "sgd" and not self.momentum:
+            reason = "with optimizer=sgd, which has no state without optimizer.momentum"
+            refuse_unused(self, "optimizer", ["state_dtype", "cpu_offload"], reason)
+        if self.master_dtype == "bf16":
+            reason = "with optimizer.master_dtype=bf16, which keeps no fp32 master"
+            refuse_unused(self, "optimizer", ["reuse_fp32_param"], reason)
         if self.vision_lr and not self.lr:
             raise ValueError(
                 "optimizer.vision_lr follows the schedule of optimizer.lr, which is 0. To train "

@@ -18,7 +18,7 @@ from meshmoe.trainer.engine.objective import SequenceGroup, make_objective
 from meshmoe.trainer.engine.step import Stepper
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.optim.gradients import LossScale
-from meshmoe.trainer.optim.optimizer import Optimizer, weight_decays
+from meshmoe.trainer.optim.optimizer import Optimizer
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.apply import shard_model
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
@@ -71,12 +71,10 @@ def build_stepper(job: Job, model: ShardedModel, teacher: ShardedModel | None = 
     frozen = None if teacher is None else FrozenModel(teacher)
     if config.objective.kind == "dpo":
         frozen = InitialModel(model)
-    decays = weight_decays(model.meta_model, config.optimizer)
-    vision_meshes = model.vision.meshes if model.vision else None
     return Stepper(
         model,
         objective,
-        Optimizer(model.trained, decays, config.optimizer, meshes, model.dtype, vision_meshes),
+        Optimizer(model, config),
         LossScale(meshes.device, dynamic=job.scales_loss),
         config.train.max_grad_norm,
         config.seed,

@@ -16,10 +16,12 @@ from torch import nn
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.optim.optimizer import state_names
+from meshmoe.trainer.optim.offload import buffer_bytes, choose_offloaded
+from meshmoe.trainer.config.train import OFFLOAD_BUFFERS
+from meshmoe.trainer.optim.optimizer import state_bytes
 from meshmoe.trainer.parallel.blueprint import Blueprint
-from meshmoe.trainer.parallel.fsdp.resident import working_dtype
-from meshmoe.trainer.parallel.fsdp.units import DTYPES, is_resident
+from meshmoe.trainer.parallel.fsdp.resident import is_master, working_dtype
+from meshmoe.trainer.parallel.fsdp.units import DTYPES, is_resident, reuses_gathered_weights
 from meshmoe.trainer.parallel.placement import place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
 from meshmoe.trainer.parallel.vision.apply import meta_encoder
@@ -70,26 +72,31 @@ def _stage_state_bytes(model: nn.Module, job: Job, selection: Selection) -> Coun
     config, specs = job.config, parameter_specs(model)
     offloads = config.fsdp_plan.cpu_offload and job.device_type != "cpu"
     state: Counter[str] = Counter()
+    optimizer_state: dict[str, float] = {}
     for name, placement in place_all(model, job, selection).items():
         local_elements = placement.max_local_elements
         weight, resident = model.get_parameter(name), is_resident(name, job, selection)
-        trained, is_master = weight.requires_grad, weight.dtype == torch.float32
+        trained = weight.requires_grad
         if resident or not offloads:
-            fp32_bytes = 4 * local_elements
-            state["weights"] += weight.itemsize * local_elements
+            master_bytes = weight.itemsize * local_elements
+            is_halved = not resident and weight.itemsize == 4 and reuses_gathered_weights(job)
+            state["weights"] += master_bytes // 2 if is_halved else master_bytes
             if trained:
-                state["gradients"] += fp32_bytes
+                state["gradients"] += master_bytes
             # The last stage's copy of a tied embedding is updated by the first stage.
             is_tied_copy = (
                 name == "embed.weight" and isinstance(model, Decoder) and not model.span.first
             )
             if trained and not is_tied_copy:
-                tensors = len(state_names(specs[name], config.optimizer))
-                state["optimizer state"] += fp32_bytes * tensors
+                sizes = placement.shape, local_elements
+                optimizer_state[name] = state_bytes(specs[name], *sizes, config.optimizer)
                 if config.objective.kind == "dpo":
-                    state["DPO's reference"] += fp32_bytes
-        if resident and is_master and working_dtype(model, name, job) != torch.float32:
-            state["16-bit weights"] += 2 * local_elements
+                    state["DPO's reference"] += master_bytes
+        if resident and is_master(weight):
+            dtype = working_dtype(model, name, job)
+            is_reused = config.optimizer.reuse_fp32_param and dtype == torch.bfloat16
+            if dtype != weight.dtype and not is_reused:
+                state[f"{8 * dtype.itemsize}-bit weights"] += dtype.itemsize * local_elements
         elif not resident and config.parallel.keep_weights_gathered is True:
             gathered_elements = math.prod(placement.module_shape)
             gathered = DTYPES[job.param_dtype] if weight.is_floating_point() else weight.dtype
@@ -97,7 +104,18 @@ def _stage_state_bytes(model: nn.Module, job: Job, selection: Selection) -> Coun
             if trained:
                 reduce_dtype = DTYPES[config.fsdp_plan.reduce_dtype]
                 state[_GATHERED] += gathered_elements * reduce_dtype.itemsize
+    if optimizer_state:
+        state["optimizer state"] = _on_device(optimizer_state, job)
     return state
+
+
+def _on_device(optimizer_state: dict[str, float], job: Job) -> int:
+    """Return the bytes that `optimizer.cpu_offload` leaves of the states, with its buffers."""
+    offloaded = choose_offloaded(optimizer_state, job.config.optimizer.cpu_offload)
+    sizes = [optimizer_state[name] for name in offloaded]
+    buffers = OFFLOAD_BUFFERS * buffer_bytes(max(sizes)) if sizes else 0
+    moved = 0 if job.device_type == "cpu" else sum(sizes)
+    return int(sum(optimizer_state.values()) - moved + buffers)
 
 
 def can_keep_weights_gathered(job: Job, memory: int) -> bool:

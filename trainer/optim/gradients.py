@@ -13,6 +13,15 @@ from meshmoe.trainer.parallel.placement import ParameterShard
 
 _INITIAL_SCALE = 2.0**16
 _GROWTH_INTERVAL = 1000  # updates without an overflow, after which the loss scale doubles
+_UPCAST_ELEMENTS = 1 << 18  # of a bf16 gradient at a time, so that the fp32 copy stays in cache
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.float32:
+        return torch.linalg.vector_norm(tensor, dim=-1).flatten()
+    rows = tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
+    chunks = rows.split(max(1, _UPCAST_ELEMENTS // rows.shape[1]))
+    return torch.cat([_row_norms(chunk.float()) for chunk in chunks])
 
 
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -20,7 +29,7 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
     tensors = [tensor for tensor in tensors if tensor.numel()]
     total = torch.zeros((), dtype=torch.float64, device=device)
     # The CPU's norm is one long fp32 sum, which drifts on a large tensor, so take it row by row.
-    row_norms = [torch.linalg.vector_norm(t, dim=-1).flatten() for t in tensors if t.is_cpu]
+    row_norms = [_row_norms(tensor) for tensor in tensors if tensor.is_cpu]
     if row_norms:
         total += torch.cat(row_norms).double().square().sum()
     on_device = [tensor for tensor in tensors if not tensor.is_cpu]

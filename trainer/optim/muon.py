@@ -11,15 +11,18 @@ Orthogonalisation is not elementwise: it needs the unsharded matrix. There are t
 - If a tensor-parallel axis also shards the matrix, its ranks all-gather it and repeat the work.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from meshmoe.trainer.config.train import MUON_ELEMENTS
+from meshmoe.trainer.optim.kernels.update import Update
 from meshmoe.trainer.optim.rules import UpdateRule
+from meshmoe.trainer.optim.shard_state import ShardState
 from meshmoe.trainer.parallel import collectives
 from meshmoe.trainer.parallel.mesh import Axis, Meshes
 from meshmoe.trainer.parallel.placement import Placement
@@ -45,6 +48,10 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x
 
 
+def _scale(member: ShardState) -> float:
+    return UPDATE_RMS * max(member.shard.shape[-2:]) ** 0.5
+
+
 @dataclass
 class Muon(UpdateRule):
     """Muon on sharded parameters. `step` is a collective, and iterates in `dtype`."""
@@ -53,45 +60,67 @@ class Muon(UpdateRule):
     dtype: torch.dtype
 
     def step(self, lr: float, divisor: Tensor, skipped: Tensor, updates: Tensor) -> None:
-        # `skipped` is on the device. So a skipped step still runs, with a learning rate of 0.
+        # `skipped` is on the device. So a skipped step still runs, and then changes nothing.
+        if self.config.rounds:
+            self._rounded_step(lr, divisor, skipped, updates)
+            return
         applied = skipped == 0
         step_lr = torch.where(applied, lr, 0.0)
-        for index, update in self._orthogonal_updates(divisor, applied):
-            shard = self.shards[index]
-            scale = UPDATE_RMS * max(shard.shape[-2:]) ** 0.5
-            weight = shard.weight.mul_(1 - step_lr * self.weight_decay)
-            weight.addcmul_(update.to(weight).view_as(weight), step_lr, value=-scale)
+        for member, update in self._orthogonal_updates(partial(self._direction, divisor, applied)):
+            weight = member.shard.weight.mul_(1 - step_lr * self.weight_decay)
+            weight.addcmul_(update.to(weight).view_as(weight), step_lr, value=-_scale(member))
 
-    def _nesterov_direction(self, index: int, divisor: Tensor, applied: Tensor) -> Tensor:
-        """Update one shard's momentum, and return the direction to orthogonalise."""
+    def _direction(self, divisor: Tensor, applied: Tensor, member: ShardState) -> Tensor:
+        """Update one shard's fp32 momentum, and return the Nesterov direction."""
         # A skipped step's gradient may be NaN, so replace it with zeros.
-        grad = self.shards[index].grad.div(divisor).where(applied, 0)
+        grad = member.shard.grad.div(divisor).where(applied, 0)
         if beta := self.config.momentum:
-            momentum = self.states[index]["momentum"]
-            momentum.lerp_(grad, torch.where(applied, 1 - beta, 0.0))
-            grad.lerp_(momentum, beta)
+            for chunk in member.chunks(grad):
+                momentum = chunk.states[0].values
+                momentum.lerp_(chunk.weight, torch.where(applied, 1 - beta, 0.0))
+                chunk.weight.lerp_(momentum, beta)
         return grad.to(self.meshes.device)
 
-    def _orthogonal_updates(self, divisor: Tensor, applied: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Yield the index of each shard, with its part of the orthogonalised direction."""
+    def _rounded_step(self, lr: float, divisor: Tensor, skipped: Tensor, updates: Tensor) -> None:
+        """Do the same with the kernel for low precision. Applying the update is a step of SGD."""
+        betas = self.config.momentum, 0.0
+        nesterov = Update.of("nesterov", 0.0, 0.0, (divisor, skipped, updates), betas)
+        sgd = Update.of("sgd", lr, self.weight_decay, (torch.ones_like(divisor), skipped, updates))
+
+        def direction(member: ShardState) -> Tensor:
+            if not self.config.momentum:
+                return member.shard.grad.float().div(divisor).to(self.meshes.device)
+            out = torch.zeros_like(member.shard.weight, dtype=torch.float32)
+            for chunk in member.chunks(out):
+                self.kernel(nesterov, chunk)
+            return out.to(self.meshes.device)
+
+        for member, update in self._orthogonal_updates(direction):
+            if update.numel():
+                scaled = update.mul_(_scale(member)).to(divisor.device)
+                self.kernel(sgd, member.stateless_chunk(scaled))
+
+    def _orthogonal_updates(
+        self, direction: Callable[[ShardState], Tensor]
+    ) -> Iterator[tuple[ShardState, Tensor]]:
+        """Yield each shard, with its part of the orthogonalised direction."""
         fsdp = self.meshes["fsdp"]
-        row_sharded: dict[Placement, list[int]] = {}
-        for index, shard in enumerate(self.shards):
-            placement, shape = shard.placement, shard.placement.module_shape
+        row_sharded: dict[Placement, list[ShardState]] = {}
+        for member in self.members:
+            placement, shape = member.shard.placement, member.shard.placement.module_shape
             if len(shape) == 2 and placement.sharded_over == "fsdp" and fsdp.size > 1:
-                row_sharded.setdefault(placement, []).append(index)
-            elif shard.weight.numel():
-                stack = self._nesterov_direction(index, divisor, applied).view(-1, *shape[-2:])
+                row_sharded.setdefault(placement, []).append(member)
+            elif member.shard.weight.numel():
+                stack = direction(member).view(-1, *shape[-2:])
                 # A few matrices at a time, to bound the memory of the temporaries.
                 for chunk in stack.split(max(1, MUON_ELEMENTS // stack[0].numel())):
                     chunk.copy_(self._orthogonalise_tp_shards(chunk, placement))
-                yield index, stack
+                yield member, stack
         # Matrices with the same placement have the same shape, so they can share an all-to-all.
-        for placement, indices in row_sharded.items():
-            for start in range(0, len(indices), fsdp.size):
-                batch = indices[start : start + fsdp.size]
-                directions = [self._nesterov_direction(index, divisor, applied) for index in batch]
-                results = self._orthogonalise_fsdp_shards(directions, placement, fsdp)
+        for placement, members in row_sharded.items():
+            for start in range(0, len(members), fsdp.size):
+                batch = members[start : start + fsdp.size]
+                results = self._orthogonalise_fsdp_shards([*map(direction, batch)], placement, fsdp)
                 yield from zip(batch, results, strict=True)
 
     def _orthogonalise_tp_shards(self, stack: Tensor, placement: Placement) -> Tensor:

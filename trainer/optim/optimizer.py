@@ -15,11 +15,18 @@ from meshmoe.models.layers.module import ParameterSpec
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.models.vision.encoder import is_vision
 from meshmoe.trainer.config.patterns import is_within, select
-from meshmoe.trainer.config.train import OptimizerConfig
+from meshmoe.trainer.config.train import STATE_BLOCK, OptimizerConfig
 from meshmoe.trainer.optim.muon import Muon
 from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
-from meshmoe.trainer.parallel.mesh import Meshes
-from meshmoe.trainer.parallel.placement import ParameterShard
+from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.optim.kernels.update import load_kernel
+from meshmoe.trainer.optim.offload import StateStreamer, choose_offloaded
+from meshmoe.trainer.optim.shard_state import ShardState
+from meshmoe.trainer.optim.state import Stored, element_bytes, is_in_blocks, zero_state
+from meshmoe.trainer.parallel.model import ShardedModel
+from meshmoe.trainer.parallel.placement import ParameterShard, Placement
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.config.layout import KEYS
 
 RuleName = Literal["adamw", "sgd", "muon"]
 
@@ -58,46 +65,51 @@ def state_names(spec: ParameterSpec, config: OptimizerConfig) -> tuple[str, ...]
     return ("momentum",) if config.momentum else ()
 
 
+def state_bytes(
+    spec: ParameterSpec, shape: Sequence[int], elements: int, config: OptimizerConfig
+) -> float:
+    """Return the optimizer state's bytes for so many elements of a parameter of this shape."""
+    return elements * len(state_names(spec, config)) * element_bytes(shape, config)
+
+
 class Optimizer:
-    """Updates this rank's parameter shards, without ever making the host wait for the device.
+    """Updates this rank's parameter shards, without ever making the host wait for the device."""
 
-    `decays` is the result of `weight_decays`. `dtype` is the compute dtype, in which Muon iterates.
-    A vision encoder's shards lie on `vision_meshes`.
-    """
-
-    def __init__(
-        self,
-        shards: Sequence[ParameterShard],
-        decays: Mapping[str, float],
-        config: OptimizerConfig,
-        meshes: Meshes,
-        dtype: torch.dtype,
-        vision_meshes: Meshes | None = None,
-    ) -> None:
+    def __init__(self, model: ShardedModel, run: RunConfig) -> None:
+        config, device = run.optimizer, model.meshes.device
+        sizes = {
+            shard.name: state_bytes(shard.spec, shard.shape, shard.weight.numel(), config)
+            for shard in model.trained
+        }
+        offloaded = choose_offloaded(sizes, config.cpu_offload)
+        self._streamer = StateStreamer(device, max(map(sizes.__getitem__, offloaded))) if offloaded else None
         # Allocate the state now, so that a model that does not fit fails before its first step.
         self.state = {
-            shard.name: {
-                key: torch.zeros_like(shard.weight) for key in state_names(shard.spec, config)
-            }
-            for shard in shards
+            shard.name: _zero_states(shard, config, on_host=shard.name in offloaded)
+            for shard in model.trained
         }
-        self.updates = torch.zeros((), device=meshes.device)  # counts steps that were not skipped
+        self.updates = torch.zeros((), device=device)  # counts steps that were not skipped
 
-        groups: dict[tuple[RuleName, float, torch.device, bool], list[ParameterShard]] = {}
-        for shard in shards:
+        decays = weight_decays(model.meta_model, config)
+        groups: dict[tuple[RuleName, float, torch.device, bool], list[ShardState]] = {}
+        for shard in model.trained:
+            streamer = self._streamer if shard.name in offloaded else None
+            member = ShardState(shard, self.state[shard.name], run.seed, streamer)
             key = rule_for(shard.spec, config), decays[shard.name], shard.weight.device
-            groups.setdefault((*key, is_vision(shard.name)), []).append(shard)
+            groups.setdefault((*key, is_vision(shard.name)), []).append(member)
         self.rules: list[UpdateRule] = []
         self._vision_lr_ratio = config.vision_lr / config.lr if config.vision_lr else 1.0
-        for (rule, decay, _, of_vision), group in groups.items():
-            states = [self.state[shard.name] for shard in group]
+        for (rule, decay, where, of_vision), group in groups.items():
+            # Under FSDP's CPU offload, the kernel is the host's, and a few shards are not there.
+            is_elsewhere = run.fsdp_plan.cpu_offload and where.type != "cpu"
+            kernel = load_kernel("torch" if is_elsewhere else run.kernels.optimizer)
             if rule == "muon":
-                own = vision_meshes if of_vision and vision_meshes else meshes
-                self.rules.append(Muon(group, states, decay, config, own, dtype))
+                meshes = model.vision.meshes if of_vision and model.vision else model.meshes
+                self.rules.append(Muon(group, decay, config, kernel, meshes, model.dtype))
             elif rule == "adamw":
-                self.rules.append(AdamW(group, states, decay, config))
+                self.rules.append(AdamW(group, decay, config, kernel))
             else:
-                self.rules.append(Sgd(group, states, decay, config))
+                self.rules.append(Sgd(group, decay, config, kernel))
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skipped: Tensor) -> None:
@@ -107,9 +119,35 @@ class Optimizer:
         """
         self.updates += ~skipped
         for rule in self.rules:
-            device = rule.shards[0].weight.device  # the host, under FSDP's CPU offload
+            shard = rule.members[0].shard
+            device = shard.weight.device  # the host, under FSDP's CPU offload
             scalars = (
                 value.to(device, torch.float32) for value in (divisor, skipped, self.updates)
             )
-            ratio = self._vision_lr_ratio if is_vision(rule.shards[0].name) else 1.0
-            rule.step(lr * ratio, *scalars)
+            rule.step(lr * (self._vision_lr_ratio if is_vision(shard.name) else 1.0), *scalars)
+        if self._streamer is not None:
+            self._streamer.finish()
+
+
+def _zero_states(
+    shard: ParameterShard, config: OptimizerConfig, *, on_host: bool
+) -> dict[str, Stored]:
+    weight = shard.weight
+    device, pinned = torch.device("cpu") if on_host else weight.device, on_host and not weight.is_cpu
+    return {
+        name: zero_state(name, weight.shape, shard.shape, config, device, pinned=pinned)
+        for name in state_names(shard.spec, config)
+    }
+
+
+def require_whole_blocks(placements: Mapping[str, Placement], config: OptimizerConfig) -> None:
+    """Refuse a layout that shards a trained parameter in the middle of an 8-bit state's block."""
+    for name, placement in placements.items():
+        columns = placement.module_shape[-1]
+        if is_in_blocks(placement.shape, config) and columns % STATE_BLOCK:
+            axis = dict(placement.sharded_dims)[len(placement.shape) - 1]
+            raise UserError(
+                f"optimizer.state_dtype=int8 keeps blocks of {STATE_BLOCK} columns, and "
+                f"{KEYS[axis]}={placement.layout.size(axis)} leaves a rank {columns} of {name}. "
+                "Lower that, or use optimizer.state_dtype=bf16."
+            )

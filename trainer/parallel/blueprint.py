@@ -34,6 +34,7 @@ class Blueprint:
 
     A model that a job never `trains`, such as a teacher, is frozen and has no fp32 master. Without
     `images` to train on, a vision encoder is frozen too, as weight decay would only wear it away.
+    Trained weights are stored in the precision `master`.
     """
 
     def __init__(
@@ -43,8 +44,10 @@ class Blueprint:
         *,
         trains: bool = True,
         images: bool = True,
+        master: Precision = "fp32",
     ) -> None:
         self._config, self._trains = config, trains
+        self._master_dtype: torch.dtype = getattr(torch, DTYPE_NAMES[master])
         self._dtype: torch.dtype = getattr(torch, DTYPE_NAMES[precision])
         self.unsharded = model = meta_model(config.model)
         self.adapted = select_adapted(model, config.lora)
@@ -60,7 +63,13 @@ class Blueprint:
 
     @staticmethod
     def of(job: Job) -> "Blueprint":
-        return Blueprint(job.config, job.precision, trains=job.trains, images=job.trains_on_images)
+        return Blueprint(
+            job.config,
+            job.precision,
+            trains=job.trains,
+            images=job.trains_on_images,
+            master=job.config.optimizer.master_dtype,
+        )
 
     def stage(self, span: Span) -> Decoder:
         """Build one pipeline stage."""
@@ -78,3 +87,5 @@ class Blueprint:
         for name, weight in model.named_parameters():
             if not self._trains or is_within(name, self._frozen):
                 weight.requires_grad_(False)
+            if weight.requires_grad and self._master_dtype != torch.float32:
+                weight.data = weight.data.to(self._master_dtype)

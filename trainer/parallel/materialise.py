@@ -20,7 +20,7 @@ from meshmoe.trainer.parallel.context.attention import (
     ulysses_group,
 )
 from meshmoe.trainer.parallel.expert.apply import count_pool, experts_runner
-from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, working_dtype
+from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights, is_master, working_dtype
 from meshmoe.trainer.parallel.fsdp.units import Units
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.placement import ParameterShard, Placement, local, place_all
@@ -89,9 +89,10 @@ def materialise(
 
 
 def resident_weights(model: nn.Module, job: Job, units: Units) -> ResidentWeights:
-    """Make the working copies of the fp32 masters that lie outside FSDP."""
-    masters = [name for name in units.resident if model.get_parameter(name).dtype == torch.float32]
-    return ResidentWeights(model, {name: working_dtype(model, name, job) for name in masters})
+    """Make the working copies of the masters that lie outside FSDP."""
+    masters = [name for name in units.resident if is_master(model.get_parameter(name))]
+    dtypes = {name: working_dtype(model, name, job) for name in masters}
+    return ResidentWeights(model, dtypes, reuse=job.config.optimizer.reuse_fp32_param)
 
 
 def initialise_shards(shards: Iterable[ParameterShard], job: Job, given: Collection[str]) -> None:

@@ -95,7 +95,9 @@ class ShardedModel:
 
     def forward_and_backward(self, work: StepWork) -> None:
         """Run a step's micro-batches, and leave the sum of all ranks' gradients in the shards."""
-        with self._working_weights():
+        with self._working_weights(), contextlib.ExitStack() as stack:
+            for stage in self.stages:
+                stack.enter_context(stage.units.reusing_masters(stage.shards))
             if self.pipeline is not None:
                 self.pipeline.forward_and_backward(work)
             elif self.stages:

@@ -13,7 +13,7 @@ from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
 from meshmoe.models.config.fields import DeviceType, Precision, divisors
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checks.candidates import with_default_kernels
+from meshmoe.trainer.checks.candidates import with_default_kernels, with_host_optimizer_kernel
 from meshmoe.trainer.checks.requirements import check_patterns, hardware, require_tools
 from meshmoe.trainer.config.job import Job, TeacherModel
 from meshmoe.trainer.config.layout import (
@@ -76,6 +76,7 @@ def prepare_job(
         )
     micro_batch_size = _micro_batch_size(config, layout)
     check_patterns(config)
+    config = with_host_optimizer_kernel(config, device_type)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
         config = with_default_kernels(config)
     layout = with_replicated_heads(layout, config.model)
@@ -99,7 +100,10 @@ def prepare_job(
     _check_profiled_steps(job)
     require_tools(job, launched=launched)
     _check_initial_weights(config)
-    return job if allocation else _resolve_saved_patches(_resolve_keep_weights_gathered(job))
+    if allocation is None:
+        job = _resolve_saved_patches(_resolve_keep_weights_gathered(job))
+    _check_optimizer_storage(job)
+    return job
 
 
 def with_vocabulary(config: RunConfig, corpus: Corpus) -> RunConfig:
@@ -134,6 +138,16 @@ def _check_teacher_layout(job: Job) -> None:
         teacher_source(job.teacher)
     except UserError as error:
         raise UserError(f"objective.teacher: {error}") from None
+
+
+def _check_optimizer_storage(job: Job) -> None:
+    optimizer = job.config.optimizer
+    if optimizer.state_dtype == "int8" or optimizer.reuse_fp32_param:
+        from meshmoe.trainer.checks import storage
+
+        storage.require_uncut_blocks(job)
+        if optimizer.reuse_fp32_param and job.config.parallel.keep_weights_gathered != "auto":
+            storage.require_lasting_copy(job)
 
 
 def _check_prompts(config: RunConfig) -> None:

@@ -46,8 +46,10 @@ def _local_slices(run: Run) -> Iterator[tuple[str, TensorSlice, bool]]:
         weight = TensorSlice(shard.weight, shard.offsets, shard.shape, shard.spec.stored_axes)
         writes = index % shard.replicas == shard.replica  # replicas take turns, to spread the I/O
         yield f"{MODEL}{shard.name}", weight, writes
-        for key, tensor in optimizer_state.get(shard.name, {}).items():
-            yield f"{OPTIMIZER}{shard.name}/{key}", weight._replace(tensor=tensor), writes
+        for key, stored in optimizer_state.get(shard.name, {}).items():
+            decode = None if stored.scales is None else stored.decode
+            state = weight._replace(tensor=stored.values, decode=decode)
+            yield f"{OPTIMIZER}{shard.name}/{key}", state, writes
         if shard.name in reference:
             yield f"{REFERENCE}{shard.name}", weight._replace(tensor=reference[shard.name]), writes
     # Buffers are replicated within a pipeline stage, so its first rank writes them.
@@ -126,6 +128,17 @@ def restore_reference(run: Run, checkpoint: Checkpoint) -> None:
     load_slices(checkpoint, {name: one for name, one, _ in _local_slices(run) if name in saved})
 
 
+def _load_8_bit_states(run: Run, checkpoint: Checkpoint, slices: dict[str, TensorSlice]) -> None:
+    """Read those of the slices that hold codes in fp32, one at a time, and encode them."""
+    for parameter, states in run.stepper.optimizer.state.items():
+        for key, stored in states.items():
+            name = f"{OPTIMIZER}{parameter}/{key}"
+            if stored.scales is not None and name in slices:
+                values = torch.empty_like(stored.values, dtype=torch.float32)
+                load_slices(checkpoint, {name: slices[name]._replace(tensor=values, decode=None)})
+                stored.load(values)
+
+
 def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
     """Load a checkpoint into the run. Without `state`, load only the weights and buffers."""
     stepper = run.stepper
@@ -145,7 +158,8 @@ def restore(run: Run, checkpoint: Checkpoint, state: RunState | None) -> None:
             continue
         if name.startswith((MODEL, OPTIMIZER) if same_optimizer else MODEL):
             slices[name] = local
-    load_slices(checkpoint, slices)
+    load_slices(checkpoint, {name: one for name, one in slices.items() if one.decode is None})
+    _load_8_bit_states(run, checkpoint, slices)
     if isinstance(stepper.frozen, InitialModel):
         stepper.frozen.capture()
         if state is not None:

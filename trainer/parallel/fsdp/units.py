@@ -4,9 +4,10 @@ Dense parameters are sharded over the fsdp axis. Expert-parallel ones are units 
 mesh of the ranks that hold the same experts.
 """
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.plans import FsdpPlanConfig
+from meshmoe.trainer.parallel.fsdp.halves import ShardWithoutUpperHalf
 from meshmoe.trainer.parallel.mesh import Meshes
+from meshmoe.trainer.parallel.placement import ParameterShard
 from meshmoe.trainer.parallel.plans import Selection
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -40,6 +43,13 @@ def is_resident(name: str, job: Job, selection: Selection) -> bool:
     return is_within(name, selection.ignored) or (default_plan and layout.size("dense_copies") == 1)
 
 
+def reuses_gathered_weights(job: Job) -> bool:
+    """Return whether FSDP's gathered bf16 weights stand in for the upper half of their masters."""
+    config = job.config
+    lasts = config.parallel.keep_weights_gathered is True and not config.fsdp_plan.cpu_offload
+    return config.optimizer.reuse_fp32_param and lasts and job.param_dtype == "bf16"
+
+
 def share_buffers(stages: Iterable["Units"]) -> None:
     """Make a rank's stages share FSDP's streams, so that they keep one reduce-scatter buffer."""
     share_comm_ctx([units.by_name[""] for units in stages if units.by_name])
@@ -51,6 +61,7 @@ class Units:
     def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
         self._job, self._plan = job, job.config.fsdp_plan
         self._keep_gathered = job.config.parallel.keep_weights_gathered is True
+        self._model, self._holds_masters = model, False
         self.by_name: dict[str, Any] = {}
         self.resident = [
             name for name, _ in model.named_parameters() if is_resident(name, job, selection)
@@ -160,7 +171,7 @@ class Units:
 
     def begin_step(self) -> None:
         """Start the first all-gathers early, if `fsdp_plan.pregather` asks for it."""
-        if self._plan.pregather:
+        if self._plan.pregather and not reuses_gathered_weights(self._job):
             for unit in list(self.by_name.values())[:2]:
                 unit.unshard(async_op=True)
 
@@ -170,10 +181,10 @@ class Units:
             return
         root.set_is_last_backward(last and not deferring)
         if deferring:
-            root.set_reshard_after_backward(last or not self._keep_gathered)
+            self._set_reshard_after_backward(root, last=last)
             root.set_requires_gradient_sync(False)
         elif self._keep_gathered:
-            root.set_reshard_after_backward(last)
+            self._set_reshard_after_backward(root, last=last)
             root.set_requires_gradient_sync(last)
         else:
             root.set_requires_all_reduce(last)  # HSDP's replicas all-reduce once a step
@@ -184,7 +195,7 @@ class Units:
         HSDP's all-reduce runs every time: FSDP's partial sum needs the same parameters in each.
         """
         if (root := self.by_name.get("")) is not None:
-            root.set_reshard_after_backward(last or not self._keep_gathered)
+            self._set_reshard_after_backward(root, last=last)
             if self._job.param_dtype != self._plan.reduce_dtype:
                 # A reduction takes one dtype, and the gradients that came earlier are upcast.
                 root.set_is_last_backward(False)
@@ -193,6 +204,39 @@ class Units:
             root.set_is_last_backward(last)
             root.set_requires_gradient_sync(last or not self._keep_gathered)
             compat.finish_fsdp_backward(root)
+
+    def _set_reshard_after_backward(self, root: Any, *, last: bool) -> None:
+        root.set_reshard_after_backward(not self._keep_gathered or (last and not self._holds_masters))
+
+    @contextlib.contextmanager
+    def reusing_masters(self, shards: Iterable[ParameterShard]) -> Iterator[None]:
+        """Run a step's passes with only the low halves of the masters, if the config says so.
+
+        Each unit is gathered first, and stays so until its masters are whole again. One unit at a
+        time has both.
+        """
+        if not (self.by_name and reuses_gathered_weights(self._job)):
+            yield
+            return
+        resident = set(self.resident)
+        owned: dict[str, list[ParameterShard]] = {name: [] for name in self.by_name}
+        for shard in shards:
+            if shard.name not in resident and shard.parameter.dtype == torch.float32:
+                owner = next(n for n in reversed(owned) if not n or is_within(shard.name, [n]))
+                owned[owner].append(shard)
+        split: dict[str, list[ShardWithoutUpperHalf]] = {}
+        for name, unit in self.by_name.items():
+            split[name] = [ShardWithoutUpperHalf(shard) for shard in owned[name]]
+            unit.unshard()
+            for one in split[name]:
+                one.free()
+        self._holds_masters = True
+        yield
+        self._holds_masters = False
+        for name, unit in self.by_name.items():
+            for one in split.pop(name):
+                one.restore(self._model.get_parameter(one.shard.name))
+            unit.reshard()
 
     def unshard_all(self) -> None:
         """Gather every unit now, so that no pass has to."""
