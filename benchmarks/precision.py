@@ -46,7 +46,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
-    rows, passed = [("optimizer", "setting", "held-out loss by seed", "mean", "from fp32", "")], True
+    rows, passed = (
+        [("optimizer", "setting", "held-out loss by seed", "mean", "from fp32", "")],
+        True,
+    )
     for optimizer, settings in _SETTINGS.items():
         losses: dict[str, list[float]] = {name: [] for name in settings}
         for (name, overrides), seed in itertools.product(settings.items(), range(args.seeds)):

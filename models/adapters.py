@@ -48,8 +48,8 @@ def adapter_of(name: str) -> AdapterNames | None:
     return AdapterNames(*(f"{module}.{one}" for one in _MATRICES[attribute][1:]))
 
 
-def _matrices(module: nn.Module) -> tuple[str, ...]:
-    """Return the module's matrices that LoRA and NF4 apply to. A gate's single row is not one."""
+def matrices_of(module: nn.Module) -> tuple[str, ...]:
+    """Return the module's matrices for LoRA, NF4 and FP8. A gate's single row is not one."""
     if isinstance(module, Experts):
         return _W_IN, _W_OUT
     if isinstance(module, Linear) and "choice" not in module.declared_specs[_WEIGHT].axes:
@@ -60,7 +60,7 @@ def _matrices(module: nn.Module) -> tuple[str, ...]:
 def adaptable_modules(model: nn.Module) -> list[str]:
     """List the linear layers and the stacks of experts that LoRA may adapt."""
     modules = model.named_modules()
-    return [name for name, one in modules if _matrices(one) and getattr(one, "adaptable", True)]
+    return [name for name, one in modules if matrices_of(one) and getattr(one, "adaptable", True)]
 
 
 def nf4_layouts(model: nn.Module) -> dict[str, Nf4Layout]:
@@ -70,7 +70,7 @@ def nf4_layouts(model: nn.Module) -> dict[str, Nf4Layout]:
     """
     layouts = {}
     for prefix, module in model.named_modules():
-        for name in () if is_vision(prefix) else _matrices(module):
+        for name in () if is_vision(prefix) else matrices_of(module):
             assert isinstance(module, Module)
             transposed = module.declared_specs[name].axes[-1] in TENSOR_PARALLEL_AXES
             size = module.get_parameter(name).shape[-2 if transposed else -1]
@@ -86,7 +86,7 @@ def add_adapter(module: nn.Module, rank: int, alpha: float) -> None:
     """Give one of the `adaptable_modules` its A and B. A starts as in PEFT."""
     assert isinstance(module, Linear | Experts)
     module.lora_scale = alpha / rank
-    for name in _matrices(module):
+    for name in matrices_of(module):
         shape, (_, a, b) = module.get_parameter(name).shape, _MATRICES[name]
         *outputs, (axis, fan_in) = zip(module.declared_specs[name].axes, shape, strict=True)
         stack = dict(outputs[:1]) if isinstance(module, Experts) else {}
@@ -120,6 +120,6 @@ def freeze_base(
             stored = weight.new_empty(layout.packed_shape(weight.shape), dtype=torch.uint8)
             module.declared_specs[attribute] = replace(spec, nf4=layout)
         module.register_parameter(attribute, nn.Parameter(stored, requires_grad=False))
-        if attribute in _matrices(module) and stored.dtype != compute_dtype:
+        if attribute in matrices_of(module) and stored.dtype != compute_dtype:
             matmul = FrozenMatmul(nf4=layout)
             setattr(module, _MATRICES[attribute][0], matmuls.setdefault(matmul, matmul))

@@ -42,7 +42,7 @@ PAIRS_FOLDER = ROOT / "tests/trainer/data/prepare/format_3"
 PAIRS = f"data=tokens data.path={PAIRS_FOLDER} train.seq_length=160 train.global_batch_size=4"
 # Fixes every kernel, because on a GPU each `auto` would time the candidates first.
 NO_TRIAL = "ep_plan.backend=fused " + " ".join(
-    f"kernels.{key}=torch" for key in vars(KernelsConfig())
+    f"kernels.{key}=torch" for key in vars(KernelsConfig()) if key != "fp8"
 )
 
 

@@ -48,6 +48,13 @@ def has_native_bf16(device_type: str) -> bool:
     return torch.get_device_module(device_type).is_bf16_supported(including_emulation=False)
 
 
+def lacks_fp8(device: torch.device) -> str | None:
+    """Return why this GPU has no FP8 matmul, or None if it has. A CPU interprets the kernels."""
+    if device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 9):
+        return None
+    return "needs a GPU with FP8: sm89 or later"
+
+
 def use_expandable_segments() -> None:
     """Turn on the allocator's expandable segments, unless the user has configured the allocator.
 

@@ -28,7 +28,9 @@ from meshmoe.models.config.fields import (
     Width,
     free,
     refuse_unused,
+    reported,
 )
+from meshmoe.models.config.fp8 import Fp8Config
 from meshmoe.models.config.moe import MoEConfig
 from meshmoe.models.config.recurrent import DeltaNetConfig, MambaConfig, RecurrentShape
 from meshmoe.models.config.vision import VisionConfig
@@ -142,6 +144,8 @@ class ModelConfig:
     """Bound the logits smoothly, as cap x tanh(logit / cap). null: no bound."""
     head_bias: bool = False
     """Give the output layer a bias."""
+    fc_type: Literal["torch", "fp8"] = reported("torch")
+    """fp8: the layers' matmuls and the experts' run in [FP8](fp8.md)."""
     _target_: str | None = None
     """A custom model, as `module.Class`."""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -154,6 +158,7 @@ class ModelConfig:
     moe: MoEConfig = field(default_factory=MoEConfig)
     mtp: MtpConfig = field(default_factory=MtpConfig)
     vision: VisionConfig = field(default_factory=VisionConfig)
+    fp8: Fp8Config = reported(Fp8Config())
 
     @property
     def mtp_layers(self) -> range:
@@ -256,6 +261,10 @@ class ModelConfig:
         """Return this config without its MTP layers, on which no logit depends."""
         return replace(self, mtp=MtpConfig())
 
+    def without_fp8(self) -> "ModelConfig":
+        """Return this config with plain matmuls. FP8 changes no stored weight."""
+        return replace(self, fc_type="torch", fp8=Fp8Config())
+
     def without_vision(self) -> "ModelConfig":
         """Return this config without its vision encoder, on which no logit of text depends."""
         return replace(self, vision=VisionConfig())
@@ -323,4 +332,6 @@ class ModelConfig:
         return [n for n in self.all_layers if self.has_feed_forward(n) and n not in sparse]
 
     def __post_init__(self) -> None:
+        if self.fc_type != "fp8":
+            refuse_unused(self.fp8, "model.fp8", vars(self.fp8), "without model.fc_type=fp8")
         check_model(self)

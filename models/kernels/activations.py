@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
+
 _aten = torch.ops.aten
 
 
@@ -111,6 +113,10 @@ class _Activate(torch.autograd.Function):
         return glu.backward(grad, hidden, ACTIVATIONS[glu.activation].forward(gate)), None
 
 
-def activate(hidden: Tensor, glu: GLU) -> Tensor:
-    """Apply `glu`, and save only its input for the backward pass."""
+def activate(hidden: Tensor, glu: GLU, fp8: Fp8Cast | None = None) -> Tensor:
+    """Apply `glu`, and save only its input for the backward pass. It may fuse the cast `fp8`."""
+    if fp8 is not None and fp8.uses_triton:
+        from meshmoe.models.kernels.triton.fp8_glu import activate_and_cast
+
+        return activate_and_cast(hidden, glu, fp8)
     return glu.forward(hidden) if torch.compiler.is_compiling() else _Activate.apply(hidden, glu)

@@ -33,6 +33,7 @@ class _Call(NamedTuple):
     offsets: Tensor  # [E], int32. The last is the row count: grouped_mm writes no row past it.
     glu: GLU
     matmul: Matmul
+    out_matmul: Matmul
     gradients: WeightGradients
 
     def wgrad(self, grad: Tensor, x: Tensor, shape: torch.Size) -> Tensor:
@@ -76,7 +77,9 @@ class _GroupedExperts(torch.autograd.Function):
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden)
         if not needs_output:
             return torch.empty_like(tokens)
-        out_rows = matmul.forward(call.glu.forward(hidden).mul_(row_weights), w_out, offsets)
+        active = call.glu.forward(hidden).mul_(row_weights)
+        out_rows = call.out_matmul.forward(active, w_out, offsets)
+        del active
         with record_function("combine"):
             return permutation.unpermute(out_rows)
 
@@ -91,7 +94,7 @@ class _GroupedExperts(torch.autograd.Function):
         with record_function("combine"):
             grad_rows = permutation.permute(grad)
         active, activated_gate = call.glu.forward_with_gate(hidden)
-        grad_active = matmul.dgrad(grad_rows, w_out, offsets)
+        grad_active = call.out_matmul.dgrad(grad_rows, w_out, offsets)
         grad_row_weights = torch.sum(grad_active * active, 1, dtype=weights.dtype)
         grad_hidden = call.glu.backward(grad_active.mul_(row_weights), hidden, activated_gate)
         grad_b_in = call.bias_grad(grad_hidden) if ctx.needs_input_grad[4] else None
@@ -142,6 +145,8 @@ def grouped_experts(
     matmul: Matmul,
     needs_output: bool,
     b_in: Tensor | None = None,
+    *,
+    out_matmul: Matmul | None = None,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. `num_pairs` > 0."""
     hidden_size = w_out.shape[1]
@@ -157,7 +162,9 @@ def grouped_experts(
         offsets = pairs.tokens_per_expert.cumsum(0, dtype=torch.int32)
         permutation = pairs.permutation()
     glu, gradients = GLU(activation, w_in.shape[1]), WeightGradients(matmul.deferred, w_in, w_out)
-    call = _Call(permutation, pairs.tokens_per_expert, offsets, glu, matmul, gradients)
+    call = _Call(
+        permutation, pairs.tokens_per_expert, offsets, glu, matmul, out_matmul or matmul, gradients
+    )
     del pairs
     out = _GroupedExperts.apply(tokens, weights, w_in, w_out, b_in, call, needs_output)
     return out[:, :hidden_size].contiguous() if pad_hidden else out

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.kernels.compiled import compiled, eager_kernel
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -34,13 +35,15 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, kernel: str = "torch") -> Tensor:
-    """Normalise the last dimension, with the kernel that `kernels.norm` names."""
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, kernel: str = "torch", fp8: Fp8Cast | None = None
+) -> Tensor:
+    """Normalise the last dimension with the kernel of `kernels.norm`. Triton's fuses `fp8`."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
         from meshmoe.models.kernels.triton import norm
 
-        return norm.rms_norm(x, weight, eps)
+        return norm.rms_norm(x, weight, eps, fp8)
     if kernel == "compiled":
         return compiled(rms_norm)(x, weight, eps)
     if x.is_cpu and kernel != "plain":
@@ -56,14 +59,19 @@ def rms_norm_without_weight(x: Tensor, eps: float, kernel: str = "torch") -> Ten
 
 
 def add_rms_norm(
-    x: Tensor, update: Tensor, weight: Tensor, eps: float, kernel: str = "torch"
+    x: Tensor,
+    update: Tensor,
+    weight: Tensor,
+    eps: float,
+    kernel: str = "torch",
+    fp8: Fp8Cast | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return x + update, and its norm."""
     kernel = eager_kernel(kernel)
     if kernel == "triton":
         from meshmoe.models.kernels.triton import norm
 
-        return norm.add_rms_norm(x, update, weight, eps)
+        return norm.add_rms_norm(x, update, weight, eps, fp8)
     if kernel == "compiled":
         return compiled(add_rms_norm)(x, update, weight, eps)
     summed = x + update

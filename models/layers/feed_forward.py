@@ -7,6 +7,7 @@ from torch import Tensor
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.kernels.activations import GLU, activate
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.layers.linear import Linear, project_together
 from meshmoe.models.layers.module import CompileRegion, Module, ParallelStyle, call
 
@@ -28,6 +29,9 @@ class FeedForward(Module):
         self.down_proj = Linear(hidden=hidden, width=width)
         self.output_gate = Linear(choice=1, hidden=hidden) if output_gate else None
         self.run_cheap: Callable[..., Tensor] = call
+        self.fp8: Fp8Cast | None = (
+            None  # the cast that the GLU fuses, for the FP8 matmuls around it
+        )
 
     def bind_runtime(self, runtime: "Runtime") -> None:
         self.run_cheap = runtime.run_cheap
@@ -37,5 +41,5 @@ class FeedForward(Module):
             hidden = self.up_proj(x)
         else:
             hidden = project_together(x, self.gate_proj, self.up_proj)
-        out = self.down_proj(self.run_cheap(activate, hidden, self.glu))
+        out = self.down_proj(self.run_cheap(activate, hidden, self.glu, self.fp8))
         return out if self.output_gate is None else out * self.output_gate(x).sigmoid()

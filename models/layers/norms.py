@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.config import KernelsConfig, ModelConfig
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
 from meshmoe.models.layers.module import Module, ParallelStyle, call, runs_only
 
@@ -29,6 +30,7 @@ class RMSNorm(Module):
         self.eps, self.zero_centered = eps, zero_centered
         self.declare("weight", size, constant=0.0 if zero_centered else 1.0)
         self.kernels = KernelsConfig()
+        self.fp8: Fp8Cast | None = None  # the cast that a Triton norm fuses, for the next matmul
         self.run_cheap: Callable[..., Tensor] = call
 
     def bind_runtime(self, runtime: "Runtime") -> None:
@@ -41,7 +43,9 @@ class RMSNorm(Module):
         return self.weight.to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.run_cheap(rms_norm, x, self.scale(x.dtype), self.eps, self.kernels.norm)
+        return self.run_cheap(
+            rms_norm, x, self.scale(x.dtype), self.eps, self.kernels.norm, self.fp8
+        )
 
 
 class LayerNorm(RMSNorm):
@@ -69,6 +73,6 @@ def add_and_norm(x: Tensor, update: Tensor, norm: RMSNorm) -> tuple[Tensor, Tens
     """Return x + update and its norm, from one kernel if `norm` has one and need not be called."""
     fusable = runs_only(norm, RMSNorm.forward) and norm.run_cheap is call
     if fusable and norm.kernels.norm in FUSING_KERNELS and x.dtype == update.dtype:
-        return add_rms_norm(x, update, norm.scale(x.dtype), norm.eps, norm.kernels.norm)
+        return add_rms_norm(x, update, norm.scale(x.dtype), norm.eps, norm.kernels.norm, norm.fp8)
     x = x + update
     return x, norm(x)

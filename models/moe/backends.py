@@ -18,6 +18,7 @@ from meshmoe.models.kernels.adapted_experts import (
     in_one_block,
 )
 from meshmoe.models.kernels.cpu.experts import blocked_experts
+from meshmoe.models.kernels.fp8.matmul import Fp8Matmul
 from meshmoe.models.kernels.grouped_gemm import alignment_padding, grouped_experts
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, FrozenMatmul, Matmul, linear
 from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
@@ -96,7 +97,7 @@ def reference(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
     for expert, (w_in, w_out) in enumerate(zip(matrices.w_in, matrices.w_out, strict=True)):
         token, slot = torch.where(routing.expert_ids == expert)
         rows = tokens[token]
-        hidden = torch.cat([linear(rows, matrix, up) for matrix in w_in], -1)
+        hidden = linear(rows, w_in.flatten(0, 1), up)
         if lora is not None:
             hidden = hidden + lora.scale * (rows @ lora.in_a[expert].T) @ lora.in_b[expert].T
         if matrices.b_in is not None:
@@ -151,7 +152,9 @@ def fused(tokens: Tensor, routing: Routing, matrices: Matrices) -> Tensor:
         matrices = matrices._replace(matmul=replace(matmul, deferred=None))
     if not (num_pairs := routing.count_pairs()):
         return no_tokens(tokens, routing, matrices)
-    experts = blocked_experts if in_blocks else grouped_experts
+    experts = (
+        blocked_experts if in_blocks else partial(grouped_experts, out_matmul=matrices.out_matmul)
+    )
     return experts(tokens, routing.expert_ids, routing.weights, num_pairs, *matrices.plain)
 
 
@@ -176,10 +179,21 @@ def triton(tokens: Tensor, routing: Routing, matrices: Matrices, *, tma: bool = 
             return no_tokens(tokens, routing, matrices)
         rows = in_triton_tiles(tokens, expert_ids, num_pairs, len(matrices.w_in), allow_tma=tma)
         return matrices.run_adapted(tokens, weights, rows)
-    matrices.require_standard_gemms("triton")
+    if not isinstance(matrices.matmul, Fp8Matmul):
+        matrices.require_standard_gemms("triton")
+    elif matrices.matmul.cast.is_emulated:
+        return fused(tokens, routing, matrices)
     if not len(tokens) or num_pairs == 0:
         return no_tokens(tokens, routing, matrices)
-    return triton_experts(tokens, expert_ids, weights, num_pairs, *matrices.plain, allow_tma=tma)
+    return triton_experts(
+        tokens,
+        expert_ids,
+        weights,
+        num_pairs,
+        *matrices.plain,
+        out_matmul=matrices.out_matmul,
+        allow_tma=tma,
+    )
 
 
 BACKENDS: dict[str, Backend] = {

@@ -6,10 +6,13 @@ This file has the dispatcher of a rank that holds every expert. Those of expert 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
+from meshmoe.models.kernels.fp8 import precast
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
 
 Dispatched = TypeVar("Dispatched")
@@ -26,6 +29,11 @@ class Dispatcher(ABC, Generic[Dispatched, Computed]):
     """
 
     is_asynchronous = False  # whether `dispatch` returns while its communication is in flight
+    fp8: Fp8Cast | None = None
+
+    def send_in_fp8(self, cast: Fp8Cast) -> None:
+        """Send the experts their tokens, and the gradient of their output, in FP8."""
+        self.fp8 = cast
 
     @abstractmethod
     def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> Dispatched:
@@ -59,13 +67,29 @@ class Dispatcher(ABC, Generic[Dispatched, Computed]):
         return out if shared_out is None else out + shared_out
 
 
+class _RoundToFp8(torch.autograd.Function):
+    """Rounds either rows or their gradient, and passes the other through."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, cast: Fp8Cast, in_backward: bool) -> Tensor:
+        ctx.cast = cast if in_backward else None
+        return rows.view_as(rows) if in_backward else precast.rounded(rows, cast)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad if ctx.cast is None else precast.rounded(grad, ctx.cast), None, None
+
+
 class LocalDispatcher(Dispatcher[tuple[Tensor, Routing], Tensor]):
-    """For a rank that holds every expert, so that nothing is sent."""
+    """For a rank that holds every expert, so that nothing is sent.
+
+    In FP8 it still rounds what another would send, since the wgrads read those values.
+    """
 
     def dispatch(
         self, tokens: Tensor, routing: Routing, num_local_experts: int
     ) -> tuple[Tensor, Routing]:
-        return tokens, routing
+        return tokens if self.fp8 is None else _RoundToFp8.apply(tokens, self.fp8, False), routing
 
     def compute(
         self, dispatched: tuple[Tensor, Routing], matrices: Matrices, backend: Backend
@@ -73,4 +97,4 @@ class LocalDispatcher(Dispatcher[tuple[Tensor, Routing], Tensor]):
         return backend(*dispatched, matrices)
 
     def combine(self, computed: Tensor) -> Tensor:
-        return computed
+        return computed if self.fp8 is None else _RoundToFp8.apply(computed, self.fp8, True)

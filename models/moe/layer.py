@@ -118,7 +118,7 @@ class Experts(Module):
         self.dispatcher: Dispatcher = LocalDispatcher()
         self.backend: Backend = fused
         self.matmul = STANDARD_MATMUL
-        self.out_matmul: Matmul | None = None  # if w_out is stored in another way than w_in
+        self.out_matmul: Matmul | None = None  # if that of w_out differs from that of w_in
         self.lora_scale: float | None = None
 
     def bind_runtime(self, runtime: "Runtime") -> None:

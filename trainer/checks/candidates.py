@@ -96,6 +96,19 @@ def obstacle(kernel: str, device_type: str, precisions: Collection[str]) -> str 
     return None
 
 
+def key_obstacle(
+    key: str, kernel: str, device_type: str, precisions: Collection[str]
+) -> str | None:
+    """Do the same for a kernel of this key. Both of FP8's need Triton, for their casts."""
+    if key == OPTIMIZER:
+        precisions = ["bf16"]  # which it stores
+    if key != FP8 or kernel == "emulated":
+        return obstacle(kernel, device_type, precisions)
+    return obstacle("triton", device_type, ["bf16"]) or (
+        None if set(precisions) == {"bf16"} else "needs bf16"
+    )
+
+
 def _c_obstacle() -> str | None:
     from meshmoe.trainer.optim.kernels.c import build_failure
 

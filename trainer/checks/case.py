@@ -41,6 +41,7 @@ class Case(ABC):
 
     # Outputs that must be accurate to fp32, whatever the precision of the inputs.
     fp32_outputs: ClassVar[tuple[str, ...]] = ()
+    bf16_outputs: ClassVar[tuple[str, ...]] = ()  # and likewise, those that are stored in bf16
 
     @property
     @abstractmethod

@@ -28,6 +28,7 @@ class Problem:
         self.expected = {}
         for name, value in exact.items():
             accuracy = torch.float32 if name in case.fp32_outputs else dtype
+            accuracy = torch.bfloat16 if name in case.bf16_outputs else accuracy
             self.expected[name] = bounds.expect(
                 value, rounded.pop(name), probe, accuracy, case.reduction_length
             )

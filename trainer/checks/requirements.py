@@ -5,7 +5,13 @@ errors do not wait for it.
 """
 
 from meshmoe.models.config.fields import DeviceType, Precision
-from meshmoe.trainer.checks.candidates import OPTIMIZER, missing_compiler, obstacle, settings, updates_on_host
+from meshmoe.trainer.checks.candidates import (
+    OPTIMIZER,
+    key_obstacle,
+    missing_compiler,
+    settings,
+    updates_on_host,
+)
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
@@ -87,5 +93,6 @@ def _require_kernels(job: Job) -> None:
         if kernel == "megablocks":  # `require_megablocks` has given its own advice
             continue
         on_host = key == OPTIMIZER and updates_on_host(job.config, job.device_type)
-        if reason := obstacle(kernel, "cpu" if on_host else job.device_type, job.precisions):
+        device_type = "cpu" if on_host else job.device_type
+        if reason := key_obstacle(key, kernel, device_type, job.precisions):
             raise UserError(f"{key}={kernel} {reason}, or use {key}=auto.")

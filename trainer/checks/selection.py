@@ -85,7 +85,7 @@ def try_kernels(job: Job, rank: Rank) -> Trials:
                 kernel
                 for kernel in candidates.KERNELS[key]
                 if kernel != "reference"
-                and not candidates.obstacle(kernel, job.device_type, precisions)
+                and not candidates.key_obstacle(key, kernel, job.device_type, precisions)
             ]
             entry = cache.Entry(device, precisions, repr(by_key[key]))
             known = entry.read()
@@ -97,7 +97,7 @@ def try_kernels(job: Job, rank: Rank) -> Trials:
                 entry.write(known)
                 cached = False
             results[key] = {kernel: known[kernel] for kernel in kernels}
-    last_resorts = set()
+    last_resorts = {(candidates.FP8, "emulated")}
     if not _has_grouped_mm_kernel(device, precisions):
         last_resorts.add((candidates.BACKEND, "fused"))
     return Trials(precisions, results, last_resorts, cached)

@@ -6,23 +6,28 @@ from dataclasses import replace
 
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.config.attention import AttentionShape
+from meshmoe.models.config.fp8 import FP8_BLOCK
 from meshmoe.models.kernels.sizes import loss_chunk
-from meshmoe.trainer.checks.candidates import BACKEND
+from meshmoe.trainer.checks.candidates import BACKEND, FP8, OPTIMIZER, key_obstacle, updates_on_host
 from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.fp8 import Fp8ExpertsCase, Fp8MatmulCase, Fp8MlpCase
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
+from meshmoe.trainer.checks.cases.optimizer import RoundedUpdateCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.optim.kernels.update import Rule
 
 # The cases of one operation, each with the weight of its time. With weight 0 it is only checked.
 Workload = list[tuple[Case, int]]
 
 _MAX_ATTENTION_SCORES = 1 << 30  # the reference holds several fp32 copies of the scores
 _MAX_RECURRENT_LENGTH = 500  # the reference takes one token at a time, and keeps every state
+_UPDATE_COLUMNS = 1024
 
 
 def workloads(job: Job) -> dict[str, Workload]:
@@ -43,6 +48,10 @@ def workloads(job: Job) -> dict[str, Workload]:
         found["kernels.rope"] = _rope(job)
         if config.model.moe_layers and config.model.moe.has_fused_routing:
             found["kernels.router"] = _router(job)
+    if config.model.fc_type == "fp8":
+        found[FP8] = _fp8(job)
+    if job.trains and config.optimizer.rounds and not updates_on_host(config, job.device_type):
+        found[OPTIMIZER] = _optimizer(job)
     return found
 
 
@@ -72,12 +81,45 @@ def _experts(job: Job) -> Workload:
         activation=model.moe.activation,
         bias=model.moe.expert_bias,
     )
+    if model.fc_type == "fp8":
+        kernel = job.config.kernels.fp8
+        if kernel == "auto":
+            kernel = (
+                "emulated"
+                if key_obstacle(FP8, "torch", job.device_type, job.precisions)
+                else "torch"
+            )
+        fp8 = Fp8ExpertsCase(**vars(even), blockwise=model.fp8.recipe == "blockwise", fp8=kernel)
+        # The bf16 case checks the wgrads, and serves `model.fp8.apply_modules` and older GPUs.
+        return [(ExpertsStepCase(**vars(replace(even, load="uneven"))), 0), (fp8, 1)]
     if lora := job.config.lora:
         # ReLU's case has inputs that are exact in fp32, which adapters would undo.
         even = replace(even, activation="relu2") if even.activation == "relu" else even
         adapted = AdaptedExpertsCase(**vars(even), rank=lora.rank, nf4=lora.base_dtype == "nf4")
         return [(adapted, 1), (replace(adapted, load="uneven"), 0), (even, 0)]
     return [(even, 1), (ExpertsStepCase(**vars(replace(even, load="uneven"))), 0)]
+
+
+def _fp8(job: Job) -> Workload:
+    model = job.config.model
+    tokens, blockwise = _local_tokens(job) * job.layout.tensor, model.fp8.recipe == "blockwise"
+    heads = max(1, model.num_attention_heads // job.layout.tensor) * model.head_size
+    hidden, width = (-(-size // FP8_BLOCK) * FP8_BLOCK for size in (model.hidden_size, heads))
+    projection = Fp8MatmulCase(tokens, model.hidden_size, heads, blockwise)
+    return [(projection, 1), (Fp8MlpCase(tokens, hidden, width, blockwise), 0)]
+
+
+def _optimizer(job: Job) -> Workload:
+    config, size = job.config.optimizer, job.config.model.hidden_size
+    rules: dict[str, list[Rule]] = {
+        "adamw": ["adamw"],
+        "sgd": ["sgd"],
+        "muon": ["adamw", "nesterov", "sgd"],
+    }
+    stored = config.state_dtype, config.master_dtype
+    return [
+        (RoundedUpdateCase(rule, size, _UPDATE_COLUMNS, *stored), 1) for rule in rules[config.kind]
+    ]
 
 
 def _permute(job: Job) -> Workload:

@@ -91,11 +91,18 @@ class Job:
         return {self.precision, plan.output_dtype or self.precision}
 
     @property
+    def is_fp8(self) -> bool:
+        return self.config.model.fc_type == "fp8"
+
+    @property
     def lowest_precision(self) -> Precision:
-        """The precision with the shortest mantissa that a weight, activation or gradient has."""
+        """The precision with the shortest mantissa that a weight, activation or gradient has.
+
+        FP8 is only for a matmul's operands, and counts as the bf16 that holds their values.
+        """
         plan = self.config.fsdp_plan
         used = self.precision, plan.param_dtype, plan.reduce_dtype, plan.output_dtype
-        if "bf16" in (*used, self.config.optimizer.master_dtype):
+        if "bf16" in (*used, self.config.optimizer.master_dtype) or self.is_fp8:
             return "bf16"
         return "fp16" if "fp16" in used else "fp32"
 

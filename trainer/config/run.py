@@ -83,6 +83,7 @@ class RunConfig:
         if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
             self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
         self._check_compile()
+        self._check_fp8()
         if self.optimizer.cpu_offload and self.fsdp_plan.cpu_offload:
             raise ValueError(
                 "optimizer.cpu_offload has nothing to move, as fsdp_plan.cpu_offload=true keeps "
@@ -143,6 +144,26 @@ class RunConfig:
                 "that to null, or use one of ep_plan=alltoall, allgather and mc2."
             )
         require_divides(KEYS["expert"], ep_size, f"model.moe.num_experts={experts}", experts)
+
+    def _check_fp8(self) -> None:
+        if self.model.fc_type != "fp8":
+            if self.kernels.fp8 not in ("auto", "emulated"):
+                raise NoEffect("kernels.fp8", "without model.fc_type=fp8")
+            return
+        plan = self.fsdp_plan
+        if self.lora:
+            raise ValueError(
+                "model.fc_type=fp8 cannot be combined with LoRA. Use model.fc_type=torch, and for "
+                "a smaller base lora.base_dtype=nf4."
+            )
+        if self.ep_plan.backend == "megablocks":
+            raise ValueError(
+                "MegaBlocks has no FP8 GEMMs. Use ep_plan=alltoall for model.fc_type=fp8."
+            )
+        if "fp16" in (self.precision, plan.param_dtype, plan.output_dtype):
+            raise ValueError(
+                "model.fc_type=fp8 needs bf16 or fp32: its scales exceed fp16's range."
+            )
 
     def _check_compile(self) -> None:
         if not self.train.compile:

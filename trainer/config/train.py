@@ -117,6 +117,10 @@ class OptimizerConfig:
     """The fraction of the optimizer state that is kept in host memory."""
 
     @property
+    def has_state(self) -> bool:
+        return self.kind != "sgd" or self.momentum > 0
+
+    @property
     def rounds(self) -> bool:
         """Whether the update stores anything in fewer than 32 bits."""
         return (self.state_dtype, self.master_dtype) != ("fp32", "fp32")
@@ -124,7 +128,7 @@ class OptimizerConfig:
     def __post_init__(self) -> None:
         unused = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]
         refuse_unused(self, "optimizer", unused, f"with optimizer={self.kind}. Leave it out")
-        if self.kind == "sgd" and not self.momentum:
+        if not self.has_state:
             reason = "with optimizer=sgd, which has no state without optimizer.momentum"
             refuse_unused(self, "optimizer", ["state_dtype", "cpu_offload"], reason)
         if self.master_dtype == "bf16":

@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 from meshmoe.models.config import RouterConfig
 from meshmoe.models.config.fields import Precision
-from meshmoe.trainer.checks.candidates import BACKEND, KERNELS, obstacle
+from meshmoe.models.config.fp8 import FP8_BLOCK
+from meshmoe.trainer.checks.candidates import BACKEND, FP8, KERNELS, OPTIMIZER, key_obstacle
 from meshmoe.trainer.checks.case import Case
 from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, ImageAttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
+from meshmoe.trainer.checks.cases.fp8 import Fp8ExpertsCase, Fp8MatmulCase, Fp8MlpCase
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
-from meshmoe.trainer.checks.cases.optimizer import MuonCase, UpdateCase
+from meshmoe.trainer.checks.cases.optimizer import MuonCase, RoundedUpdateCase, UpdateCase
 from meshmoe.trainer.checks.cases.routing import PermuteCase, RouterCase
 from meshmoe.trainer.checks.check import KernelCheck
 from meshmoe.trainer.doctor.collectives import RingCheck, ring_size
@@ -115,6 +117,27 @@ def _cases(sizes: Sizes) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
     shape = sizes.width, hidden
     rules = {"AdamW": UpdateCase("adamw", *shape), "SGD": UpdateCase("sgd", *shape)}
     yield "optimizer", None, {**rules, "Muon": MuonCase(*shape)}
+    rounded: dict[str, Case] = {
+        "AdamW, bf16": RoundedUpdateCase("adamw", *shape, "bf16", "fp32"),
+        "AdamW, int8, bf16 master": RoundedUpdateCase("adamw", *shape, "int8", "bf16"),
+        "SGD, bf16 master": RoundedUpdateCase("sgd", *shape, "fp32", "bf16"),
+        "Muon, int8": RoundedUpdateCase("nesterov", *shape, "int8", "fp32"),
+    }
+    yield "rounded_update", OPTIMIZER, rounded
+
+
+def _fp8_cases(sizes: Sizes, fp8: str) -> Iterator[tuple[str, str | None, dict[str, Case]]]:
+    """Yield the same for FP8. The experts run with `fp8` as the value of `kernels.fp8`."""
+    tokens, hidden, width = 2 * sizes.length, sizes.hidden, sizes.width
+    whole = [math.ceil(size / FP8_BLOCK) * FP8_BLOCK for size in (hidden, width)]
+    dense, routed = dict[str, Case](), dict[str, Case]()
+    for recipe, blockwise in ("rows", False), ("blocks", True):
+        dense[recipe] = Fp8MatmulCase(tokens, hidden, width + 8, blockwise)
+        dense[f"{recipe}, fused casts"] = Fp8MlpCase(tokens, whole[0], whole[1], blockwise)
+        shape = tokens, hidden, width, sizes.experts, sizes.top_k
+        routed[recipe] = Fp8ExpertsCase(*shape, load="uneven", blockwise=blockwise, fp8=fp8)
+    yield "fp8", FP8, dense
+    yield "fp8_experts", BACKEND, routed
 
 
 def kernel_checks(
@@ -123,10 +146,15 @@ def kernel_checks(
     """Return the checks by name, and the kernels that cannot run here, each with the reason."""
     checks = {MATMUL: KernelCheck(matmul_case(device_type), "torch", precision)}
     skipped = {}
-    for operation, key, cases in _cases(sizes_for(device_type)):
+    sizes = sizes_for(device_type)
+    fp8 = "emulated" if key_obstacle(FP8, "torch", device_type, [precision]) else "torch"
+    for operation, key, cases in (
+        *_cases(sizes),
+        *([] if precision == "fp16" else _fp8_cases(sizes, fp8)),
+    ):
         kernels = {f"{operation}/{one}": one for one in KERNELS[key]} if key else {operation: ""}
         for name, kernel in kernels.items():
-            if reason := obstacle(kernel, device_type, [precision]):
+            if reason := key_obstacle(key or "", kernel, device_type, [precision]):
                 skipped[name] = reason
         for label, case in cases.items():
             for name, kernel in kernels.items():

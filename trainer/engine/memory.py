@@ -16,8 +16,8 @@ from torch import nn
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.optim.offload import buffer_bytes, choose_offloaded
 from meshmoe.trainer.config.train import OFFLOAD_BUFFERS
+from meshmoe.trainer.optim.offload import buffer_bytes, choose_offloaded
 from meshmoe.trainer.optim.optimizer import state_bytes
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.fsdp.resident import is_master, working_dtype

@@ -158,8 +158,15 @@ def _ways_to_shrink_state(job: Job) -> list[str]:
         lines.append("parallel.keep_weights_gathered=false")
     if max(layout.size("replicate"), layout.size("expert_replicate")) > 1:
         lines.append("sharding over all ranks: parallel=fsdp, or an ep*_fsdp preset")
+    if job.trains and not config.lora and config.optimizer.has_state:
+        if config.optimizer.state_dtype != "int8":
+            lines.append("optimizer.state_dtype=bf16 or int8, which round the optimizer's state")
+        if config.optimizer.master_dtype != "bf16":
+            lines.append("optimizer.master_dtype=bf16, which rounds the weights and gradients")
     if job.device_type != "cpu" and not config.fsdp_plan.cpu_offload:
-        lines.append("fsdp_plan.cpu_offload=true")
+        lines.append(
+            "optimizer.cpu_offload=1, or for more gain and cost fsdp_plan.cpu_offload=true"
+        )
     hardware = "machines" if job.device_type == "cpu" else "GPUs"
     lines.append(f"more {hardware} to shard over (ranks now: {job.world_size})")
     return lines

@@ -122,6 +122,25 @@ def _describe_vision(job: Job) -> Iterator[str]:
         )
 
 
+def _describe_storage(job: Job) -> Iterator[str]:
+    config, optimizer = job.config, job.config.optimizer
+    parts = []
+    if optimizer.rounds:
+        dtypes = f"{optimizer.master_dtype} master weights, {optimizer.state_dtype} optimizer state"
+        parts.append(f"{dtypes} (kernels.optimizer={config.kernels.optimizer})")
+    if optimizer.reuse_fp32_param:
+        parts.append("the bf16 weights are half of their masters")
+    if optimizer.cpu_offload:
+        parts.append(f"up to {optimizer.cpu_offload:.0%} of the state on the host")
+    if parts:
+        yield f"storage  {'; '.join(parts)}"
+    if job.is_fp8:
+        how = f"kernels.fp8={config.kernels.fp8}"
+        if config.kernels.fp8 in ("auto", "emulated"):
+            how = f"EMULATED exactly in {job.precision}, which is slower than without FP8"
+        yield f"fp8      {config.model.fp8.recipe} scales; {how}"
+
+
 def _changed_moe_keys(moe: MoEConfig) -> list[str]:
     """Return the keys that differ from their defaults, except those that also shape dense FFNs."""
     sizes = ("num_experts", "top_k", "ffn_hidden_size", "gated", "activation", "num_shared_experts")
@@ -149,6 +168,8 @@ def notes(job: Job) -> Iterator[str]:
         yield "LoRA freezes the routers, so model.moe.router.bias_update_rate moves no bias"
     if config.recompute_plan.kind == "offload" and job.device_type == "cpu":
         yield "recompute_plan=offload saves no memory on a CPU: it copies within host memory"
+    if config.optimizer.cpu_offload and job.device_type == "cpu":
+        yield "optimizer.cpu_offload saves no memory on a CPU: it copies within host memory"
     if config.parallel.keep_weights_gathered is True and job.micro_batches > 1:
         yield "weights stay gathered through a step (parallel.keep_weights_gathered)"
     if config.train.compile:
@@ -180,6 +201,7 @@ def describe_run(
         f"{_describe_layers(model)}, vocabulary {model.vocab_size}",
         f"experts  {_describe_experts(job)}",
         *_describe_vision(job),
+        *_describe_storage(job),
         *data,
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",

@@ -50,7 +50,9 @@ class StateStreamer:
         self._device_module = module = torch.get_device_module(device)
         self._inbound, self._outbound = module.Stream(), module.Stream()
         size = buffer_bytes(largest)
-        memory = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(OFFLOAD_BUFFERS)]
+        memory = [
+            torch.empty(size, dtype=torch.uint8, device=device) for _ in range(OFFLOAD_BUFFERS)
+        ]
         self._buffers = itertools.cycle(map(_Buffer, memory))
         # The allocator may have handed out memory that earlier kernels are still using.
         self._inbound.wait_stream(module.current_stream())

@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from meshmoe.models.layers.module import ParameterSpec
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.models.vision.encoder import is_vision
+from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.patterns import is_within, select
-from meshmoe.trainer.config.train import STATE_BLOCK, OptimizerConfig
-from meshmoe.trainer.optim.muon import Muon
-from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.train import STATE_BLOCK, OptimizerConfig
+from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.optim.kernels.update import load_kernel
+from meshmoe.trainer.optim.muon import Muon
 from meshmoe.trainer.optim.offload import StateStreamer, choose_offloaded
+from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
 from meshmoe.trainer.optim.shard_state import ShardState
 from meshmoe.trainer.optim.state import Stored, element_bytes, is_in_blocks, zero_state
 from meshmoe.trainer.parallel.model import ShardedModel
 from meshmoe.trainer.parallel.placement import ParameterShard, Placement
-from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.config.layout import KEYS
 
 RuleName = Literal["adamw", "sgd", "muon"]
 
@@ -77,12 +77,15 @@ class Optimizer:
 
     def __init__(self, model: ShardedModel, run: RunConfig) -> None:
         config, device = run.optimizer, model.meshes.device
+        require_whole_blocks({shard.name: shard.placement for shard in model.trained}, config)
         sizes = {
             shard.name: state_bytes(shard.spec, shard.shape, shard.weight.numel(), config)
             for shard in model.trained
         }
         offloaded = choose_offloaded(sizes, config.cpu_offload)
-        self._streamer = StateStreamer(device, max(map(sizes.__getitem__, offloaded))) if offloaded else None
+        self._streamer = (
+            StateStreamer(device, max(map(sizes.__getitem__, offloaded))) if offloaded else None
+        )
         # Allocate the state now, so that a model that does not fit fails before its first step.
         self.state = {
             shard.name: _zero_states(shard, config, on_host=shard.name in offloaded)
@@ -133,7 +136,10 @@ def _zero_states(
     shard: ParameterShard, config: OptimizerConfig, *, on_host: bool
 ) -> dict[str, Stored]:
     weight = shard.weight
-    device, pinned = torch.device("cpu") if on_host else weight.device, on_host and not weight.is_cpu
+    device, pinned = (
+        torch.device("cpu") if on_host else weight.device,
+        on_host and not weight.is_cpu,
+    )
     return {
         name: zero_state(name, weight.shape, shard.shape, config, device, pinned=pinned)
         for name in state_names(shard.spec, config)

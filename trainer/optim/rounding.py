@@ -27,7 +27,9 @@ class GlobalIndex(NamedTuple):
     stride: int  # between the starts of two runs, in the unsharded tensor
 
     @classmethod
-    def of(cls, local: Sequence[int], shape: Sequence[int], offsets: Sequence[int]) -> "GlobalIndex":
+    def of(
+        cls, local: Sequence[int], shape: Sequence[int], offsets: Sequence[int]
+    ) -> "GlobalIndex":
         """Describe a shard that is sharded along its first dimension, and at most one other."""
         (dim,) = [dim for dim in range(1, len(shape)) if local[dim] != shape[dim]] or [0]
         base = sum(offset * math.prod(shape[n + 1 :]) for n, offset in enumerate(offsets))

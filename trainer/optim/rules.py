@@ -102,7 +102,7 @@ class Sgd(UpdateRule):
                 dampening=0.0,
                 nesterov=False,
                 maximize=False,
-                is_first_step=False,  # the momentum starts at zero, so the first step is not special
+                is_first_step=False,  # the momentum starts at zero, so no step is special
                 grad_scale=divisor,
                 found_inf=skipped,
             )

@@ -36,7 +36,9 @@ class ShardState:
 
     def stateless_chunk(self, grad: Tensor) -> Chunk:
         """Return all of the weight, with this in place of its gradient, and without the states."""
-        return Chunk(self.shard.weight.view(-1), grad.reshape(-1), [], self._keys[:1], self._index, 0)
+        return Chunk(
+            self.shard.weight.view(-1), grad.reshape(-1), [], self._keys[:1], self._index, 0
+        )
 
     def chunks(self, weight: Tensor | None = None) -> Iterator[Chunk]:
         """Yield the shard in chunks whose states are on the device until the next is asked for.
@@ -52,4 +54,6 @@ class ShardState:
         for start in range(0, len(weight), max(size, 1)):
             stop = start + size
             with lend([state.span(start, stop) for state in states]) as lent:
-                yield Chunk(weight[start:stop], grad[start:stop], lent, self._keys, self._index, start)
+                yield Chunk(
+                    weight[start:stop], grad[start:stop], lent, self._keys, self._index, start
+                )

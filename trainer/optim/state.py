@@ -133,6 +133,8 @@ def zero_state(
         return torch.zeros(size, dtype=dtype, device=device, pin_memory=pinned)
 
     if not is_in_blocks(shape, config):
-        return Stored(zeros(local, torch.float32 if config.state_dtype == "fp32" else torch.bfloat16))
+        return Stored(
+            zeros(local, torch.float32 if config.state_dtype == "fp32" else torch.bfloat16)
+        )
     codes = zeros(local, torch.uint8 if name == _SECOND_MOMENT else torch.int8)
     return Stored(codes, zeros([math.prod(local) // STATE_BLOCK], torch.bfloat16))

@@ -4,7 +4,8 @@ Each pipeline stage is built on the meta device, with any adapters, and then:
 
 1. converters replace the layers' matmuls;
 2. the expert and tensor axes shrink the parameters to their local shapes;
-3. each module is bound to its `Runtime`: dispatcher, attention core, tensor group;
+3. each module is bound to its `Runtime`: dispatcher, attention core, tensor group. FP8 follows,
+   as its scales need the local shapes;
 4. wrappers go on, innermost first: compile, tensor-parallel collectives, recompute;
 5. FSDP shards what is left.
 
@@ -26,6 +27,7 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.compile import compile_regions
+from meshmoe.trainer.parallel.fp8 import apply_fp8
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
 from meshmoe.trainer.parallel.materialise import (
     bind_modules,
@@ -117,6 +119,8 @@ def _plan_stage(
 
     placements = shrink_parameters(model, job, selection)
     _bind(model, job, meshes, selection)
+    if selection.fp8:
+        apply_fp8(model, selection.fp8, config, meshes, placements)
 
     # Compile innermost, so that no graph has to hold a wrapper, a hook or a collective.
     wrappers = tensor_wrappers(model, selection.tensor, meshes["tensor"])

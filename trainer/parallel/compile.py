@@ -27,8 +27,8 @@ def compile_regions(model: nn.Module, wrapped: Sequence[str], job: Job) -> None:
     Those get hooks or wrappers, which cannot be inside a graph.
     """
     config = job.config.model
-    reduces_qk_norm = job.layout.tensor > 1 and config.qk_norm == "all_heads"
-    has_collectives = reduces_qk_norm or job.balance_ranks > 1 or not has_static_attention(job)
+    reduces = job.layout.tensor > 1 and (config.qk_norm == "all_heads" or config.fc_type == "fp8")
+    has_collectives = reduces or job.balance_ranks > 1 or not has_static_attention(job)
     # Where no graph break is expected, make one an error, so that it cannot cost speed unnoticed.
     fullgraph = not (has_collectives or config.has_custom_code or config.recurrent_shapes)
     compiled = partial(torch.compile, fullgraph=fullgraph, dynamic=False)

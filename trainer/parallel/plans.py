@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from meshmoe.models.config import ModelConfig
 from meshmoe.models.decoder import EMBEDDING, Decoder
+from meshmoe.models.fp8 import fp8_candidates
 from meshmoe.models.layers.module import style_of
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer.config.layout import KEYS
@@ -31,6 +33,7 @@ class Selection:
     efsdp_experts: list[str] = field(default_factory=list)  # those of them that FSDP shards too
     recomputed: list[str] = field(default_factory=list)
     frozen: list[str] = field(default_factory=list)  # modules, or single parameters
+    fp8: list[str] = field(default_factory=list)  # linear layers and stacks of experts
 
     def within(self, stage: Decoder) -> "Selection":
         """Keep only the modules that this pipeline stage has."""
@@ -52,6 +55,7 @@ class Selection:
             "tp_plan.sequence_parallel": list(self.tensor.sequence),
             "recompute_plan.apply_modules": self.recomputed,
             "train.freeze": self.frozen,
+            **({"model.fp8.apply_modules": self.fp8} if self.fp8 else {}),
         }
 
 
@@ -94,6 +98,7 @@ def select_modules(model: Decoder, config: RunConfig) -> Selection:
         efsdp_experts=[name for name in efsdp_experts if not is_within(name, ignored)],
         recomputed=_select_recomputed(model, config.recompute_plan, called),
         frozen=frozen,
+        fp8=select_fp8(model, config.model),
         layers=model.layer_names(),
         tensor=select_tensor_modules(model, config),
     )
@@ -121,6 +126,17 @@ def _select_experts(model: Decoder, config: RunConfig) -> tuple[list[str], list[
     patterns = plan.apply_efsdp_modules if parallel else []
     what = "experts that ep_plan.apply_modules chose"
     return parallel, experts_in("ep_plan.apply_efsdp_modules", patterns, parallel, what)
+
+
+def select_fp8(model: nn.Module, config: ModelConfig) -> list[str]:
+    """Resolve `model.fp8.apply_modules` to the linear layers and stacks of experts in FP8."""
+    if config.fc_type != "fp8":
+        return []
+    candidates, what = fp8_candidates(model), "module that holds a linear layer or experts"
+    chosen = select(
+        "model.fp8.apply_modules", config.fp8.apply_modules, enclosing(candidates), what
+    )
+    return [name for name in candidates if is_within(name, chosen)]
 
 
 def select_frozen(model: nn.Module, patterns: list[str]) -> list[str]:

@@ -16,7 +16,7 @@ from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.attempt import check_and_train
 from meshmoe.trainer.run.preflight import min_world_size, prepare_job
-from meshmoe.trainer.verify.precision import in_fp32
+from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
         report = compare(in_fp32(job), device)
         log("", *report.table())
 
-        precision = job.lowest_precision
+        precision = low_precision_name(job)
         if report.passed and precision != "fp32":
             log(
                 f"\nIn {precision}, with the run's kernels. "
@@ -100,7 +100,7 @@ def _verify_rank(job: Job, rank: Rank) -> bool:
 
 
 def _heading(job: Job, device_type: str) -> str:
-    world_size, precision = job.world_size, job.lowest_precision
+    world_size, precision = job.world_size, low_precision_name(job)
     ranks = "1 rank" if world_size == 1 else f"{world_size} ranks"
     precisions = "fp32" if precision == "fp32" else f"fp32 and in {precision}"
     return f"verify: {ranks} on {device_type} against one process, in {precisions}"

@@ -31,6 +31,7 @@ from meshmoe.trainer.verify.tensors import (
     max_over_ranks,
     sync_buffers,
     sync_gradients,
+    sync_optimizer_state,
     sync_weights,
 )
 
@@ -97,6 +98,7 @@ def _compare_step(run: Run, reference: Reference | None, step: int) -> Iterator[
     if reference is not None:
         reference.update(run.lr(step), expected)
     yield from sync_weights(run, reference, step)
+    yield from sync_optimizer_state(run, reference, step)
     yield from sync_buffers(run, reference, step)
 
 

@@ -1,4 +1,4 @@
-"""Compares a layout in bf16 or fp16, with its real kernels, against the fp32 reference.
+"""Compares a layout in bf16, fp16 or FP8, with its real kernels, against the fp32 reference.
 
 The steps are those of `compare.py`, but fixed bounds would be too tight for one model and too loose
 for another. So the reference also runs in the low precision, through plain operations, which
@@ -23,6 +23,7 @@ from meshmoe.trainer.metrics.tally import Tally
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
 from meshmoe.trainer.parallel.world import broadcast_object
 from meshmoe.trainer.verify.compare import STEPS, global_batches, replayed_choices
+from meshmoe.trainer.verify.precision import low_precision_name
 from meshmoe.trainer.verify.reference import Reference, ReferenceStep
 from meshmoe.trainer.verify.report import LOSS_BOUND, TENSOR_RTOL, Finding, Report
 from meshmoe.trainer.verify.rounding import ForwardRounding, RoundedReference
@@ -30,6 +31,7 @@ from meshmoe.trainer.verify.tensors import (
     max_over_ranks,
     sync_buffers,
     sync_gradients,
+    sync_optimizer_state,
     sync_weights,
 )
 
@@ -59,7 +61,7 @@ def compare_run_in_low_precision(run: Run) -> Report:
         references = _References(
             reference, RoundedReference(reference.model, job, reference.frozen)
         )
-    report = Report(precision=job.lowest_precision)
+    report = Report(precision=low_precision_name(job))
     for step in range(1, min(STEPS, job.steps) + 1):
         report.findings += _compare_step(run, references, step)
     return report
@@ -106,10 +108,14 @@ def _compare_step(run: Run, references: _References | None, step: int) -> Iterat
     norm = expected.grad_norm
     yield Finding("grad_norm", step, abs(outcome.grad_norm - norm), TENSOR_RTOL * norm)
 
-    # Only Muon's update has a rounding error. The other optimizers stay in fp32.
-    muon_errors = broadcast_object(reference.update(run.lr(step), expected) if reference else {})
+    # Only Muon's update is computed in low precision.
+    muon_errors = reference.update(run.lr(step), expected) if reference else {}
     extra_bounds = {name: MARGIN * error for name, error in muon_errors.items()}
-    yield from sync_weights(run, reference, step, extra_bounds)
+    for (name, role), bound in reference.storage.bounds.items() if reference else ():
+        if role == "weight":
+            extra_bounds[name] = extra_bounds.get(name, 0.0) + bound
+    yield from sync_weights(run, reference, step, broadcast_object(extra_bounds))
+    yield from sync_optimizer_state(run, reference, step)
     # A user's buffers may follow the rounding, by an unknown amount, so they are only copied.
     buffers = sync_buffers(run, reference, step)
     yield from (finding for finding in buffers if finding.quantity == "router bias")

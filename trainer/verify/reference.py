@@ -8,6 +8,7 @@ import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,7 @@ from meshmoe.trainer.pretrained.initial import initial_weights
 from meshmoe.trainer.pretrained.source import WeightSource, load_unsharded
 from meshmoe.trainer.pretrained.teacher import teacher_source
 from meshmoe.trainer.verify.optimizers import reference_optimizers
+from meshmoe.trainer.verify.storage import StorageRounding
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Reference:
             frozen = teacher_config(config, teacher.model)
             self.frozen = _reference_model(frozen, device, teacher_source(teacher))
         self._optimizers = reference_optimizers(self.model, config.optimizer, dtype)
+        self.storage = StorageRounding(config.optimizer, config.seed)
 
     def backward(self, batches: Sequence[Batch]) -> ReferenceStep:
         """Compute the gradient of the global batch."""
@@ -122,6 +125,8 @@ class Reference:
         for name, weight in self.model.named_parameters():
             if weight.requires_grad and weight.grad is None:
                 raise unused_parameter(name)
+            if weight.grad is not None and self._config.optimizer.master_dtype == "bf16":
+                weight.grad.copy_(weight.grad.bfloat16())
         squares = sum(grad.double().square().sum().item() for grad in self.gradients().values())
         ids = {layer: torch.cat(parts) for layer, parts in choices.items()}
         token_mask = torch.cat([batch.token_mask for batch in batches]).cpu()
@@ -156,11 +161,30 @@ class Reference:
                 counts = step.counts[layer].double()
                 direction = (counts.mean() - counts).sign().to(router.bias)
                 router.bias += moe.router.bias_update_rate * direction
+        muon_errors = self.states("rounding")
+        self._round_as_stored(muon_errors)
+        return muon_errors
+
+    def _round_as_stored(self, muon_errors: dict[str, float]) -> None:
+        config = self._config.optimizer
+        self.storage.updates += 1
+        if config.master_dtype == "bf16":
+            for name in self.gradients():
+                weight, error = self.model.get_parameter(name), muon_errors.get(name, 0.0)
+                self.storage.round(weight, name, "weight", error)
+        if config.state_dtype != "fp32":
+            for role in ("exp_avg", "exp_avg_sq", *(["momentum"] if config.momentum else [])):
+                for name, state in self.states(role).items():
+                    self.storage.round(state, name, role)
+
+    def states(self, role: str) -> dict[str, Any]:
+        """Return one entry of the optimizers' state, by the name of each parameter that has it."""
         return {
-            name: optimizer.state[weight]["rounding"]
+            name: state[key]
             for optimizer in self._optimizers
             for name, weight in self.model.named_parameters()
-            if "rounding" in optimizer.state.get(weight, ())
+            for key in (role, f"{role}_buffer")  # SGD's name for its momentum
+            if key in (state := optimizer.state.get(weight, {}))
         }
 
     def weights(self) -> dict[str, Tensor]:

@@ -13,7 +13,10 @@ from torch.nn import functional as F
 from meshmoe.models.attention.base import Attention
 from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
+from meshmoe.models.fp8 import use_fp8
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.layers.module import style_of
+from meshmoe.models.moe.layer import Experts
 from meshmoe.models.moe.router import Router
 from meshmoe.models.vision.attention import VisionAttention
 from meshmoe.trainer.config.job import Job
@@ -21,6 +24,7 @@ from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.micro_batch import Choices, make_context
 from meshmoe.trainer.engine.objective import Dpo, Objective, make_objective
 from meshmoe.trainer.parallel.fsdp.units import DTYPES
+from meshmoe.trainer.parallel.plans import select_fp8
 from meshmoe.trainer.verify.reference import clear_gradients
 from meshmoe.trainer.verify.rounded_attention import rounded_attention, rounded_vision_attention
 
@@ -51,6 +55,20 @@ def _without_low_precision_kernels(model: Decoder) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _in_emulated_fp8(model: Decoder) -> Iterator[None]:
+    """Apply the model's `fc_type` for one forward pass. Its backward pass keeps the matmuls."""
+    names = select_fp8(model, model.config)
+    with contextlib.ExitStack() as undo:
+        for module in map(model.get_submodule, names):
+            for key in {"matmul", "out_matmul"} & vars(module).keys():
+                undo.callback(setattr, module, key, getattr(module, key))
+            if isinstance(module, Experts):
+                undo.callback(setattr, module.dispatcher, "fp8", None)
+        use_fp8(model, names, Fp8Cast(model.config.fp8.recipe == "blockwise"))
+        yield
+
+
 def _fp32_logits(router: Router) -> Any:
     return lambda x: F.linear(x.float(), router.weight, router.logit_bias)
 
@@ -64,6 +82,8 @@ class RoundedReference:
         self._objective = make_objective(job.config)
         self._dtype = DTYPES[job.lowest_precision]
         self._reduce_dtype = DTYPES[job.config.fsdp_plan.reduce_dtype]
+        if job.config.optimizer.master_dtype == "bf16":  # gradients accumulate in it too
+            self._reduce_dtype = torch.bfloat16
 
     @torch.no_grad()
     def round_weights(self) -> None:
@@ -85,7 +105,7 @@ class RoundedReference:
             and not style_of(owner).fp32_weights
             and weight.is_floating_point()
         }
-        with _without_low_precision_kernels(model):
+        with _without_low_precision_kernels(model), _in_emulated_fp8(model):
             return functional_call(model, weights, (batch.tokens, context, labels))
 
     def gradient_errors(

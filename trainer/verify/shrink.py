@@ -14,6 +14,7 @@ import torch
 from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.trainer.config.job import Job, TeacherModel
+from meshmoe.trainer.config.train import STATE_BLOCK
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.engine.memory import host_memory
 from meshmoe.trainer.errors import UserError
@@ -115,14 +116,16 @@ def _halved(size: int, multiple: int = 1) -> int:
 def _narrower(job: Job) -> Job:
     """Halve the widths of the model and of any teacher."""
     multiple = math.lcm(job.layout.tensor, job.layout.expert_tensor, job.vision_layout.tensor)
-    model, lora = _narrower_model(job.config.model, multiple), replace(job.config.lora, path=None)
+    block = STATE_BLOCK if job.config.optimizer.state_dtype == "int8" else 1
+    model = _narrower_model(job.config.model, multiple * block, block)
+    lora = replace(job.config.lora, path=None)
     teacher = job.teacher and TeacherModel(_narrower_model(job.teacher.model, multiple), None)
     return replace(job, config=replace(job.config, model=model, lora=lora), teacher=teacher)
 
 
-def _narrower_model(model: ModelConfig, multiple: int) -> ModelConfig:
+def _narrower_model(model: ModelConfig, multiple: int, head_multiple: int = 1) -> ModelConfig:
     """Halve a model's widths, keeping them a `multiple` of the tensor-parallel sizes."""
-    head_size = _halved(model.head_size)
+    head_size = _halved(model.head_size, head_multiple)
     shared_width = model.moe.shared_ffn_hidden_size
     moe = replace(
         model.moe,
@@ -136,7 +139,7 @@ def _narrower_model(model: ModelConfig, multiple: int) -> ModelConfig:
             "kv_rank": _halved(latent.kv_rank),
             "q_rank": _halved(latent.q_rank) if latent.q_rank else latent.q_rank,
             "rope_dim": min(_halved(model.rotary_dim), head_size),
-            "value_dim": _halved(model.value_size),
+            "value_dim": _halved(model.value_size, head_multiple),
         }
         latent = replace(latent, **sizes)
     rope, pairs = model.rope, int(head_size * model.rope.fraction) // 2
@@ -144,7 +147,7 @@ def _narrower_model(model: ModelConfig, multiple: int) -> ModelConfig:
         short, long = rope.scaling.short_factor[:pairs], rope.scaling.long_factor[:pairs]
         rope = replace(rope, scaling=replace(rope.scaling, short_factor=short, long_factor=long))
     if vision := model.vision:
-        hidden = vision.num_attention_heads * _halved(vision.head_size)
+        hidden = vision.num_attention_heads * _halved(vision.head_size, head_multiple)
         vision = replace(
             vision, hidden_size=hidden, ffn_hidden_size=_halved(vision.ffn_hidden_size, multiple)
         )

@@ -63,6 +63,23 @@ def sync_gradients(
     return _sync(run, local, expected, "gradient", step, extra_bounds or {}, scale)
 
 
+def sync_optimizer_state(run: Run, reference: Reference | None, step: int) -> list[Finding]:
+    """Do the same for optimizer state that is rounded, where a last bit can tip an element."""
+    if run.job.config.optimizer.state_dtype == "fp32":
+        return []
+    findings, stored = [], run.stepper.optimizer.state
+    bounds = broadcast_object(reference.storage.bounds if reference else {})
+    for role in sorted({role for _, role in bounds} - {"weight"}):
+        local = {name: states[role].decode() for name, states in stored.items() if role in states}
+        extra = {name: bound for (name, its_role), bound in bounds.items() if its_role == role}
+        findings += _sync(
+            run, local, reference.states(role) if reference else None, role, step, extra
+        )
+        for name, values in local.items():
+            stored[name][role].load(values)
+    return findings
+
+
 def sync_buffers(run: Run, reference: Reference | None, step: int) -> list[Finding]:
     """Compare the persistent buffers with the reference's, and then copy the reference's in.
 

@@ -8,7 +8,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.profiler import record_function
 
+from meshmoe.models.kernels.activations import GLU
+from meshmoe.models.kernels.fp8.matmul import Fp8Matmul
 from meshmoe.models.kernels.matmul import STANDARD_MATMUL, Matmul
+from meshmoe.models.kernels.triton.fp8_experts import Fp8Gemms
 from meshmoe.models.kernels.triton.glu import glu, glu_backward
 from meshmoe.models.kernels.triton.matmul import grouped_matmul, grouped_wgrad
 from meshmoe.models.kernels.triton.permute import unpermute
@@ -19,10 +22,47 @@ from meshmoe.models.kernels.wgrad import GradientSum, WeightGradients
 _MIN_COLUMNS = 16  # of a matmul's operand
 
 
+class Gemms(NamedTuple):
+    """The experts' forward GEMMs and dgrads in the compute precision, with the GLU fused in."""
+
+    activation: str
+    schedule: Schedule
+
+    def up(
+        self,
+        tokens: Tensor,
+        weights: Tensor,
+        w_in: Tensor,
+        b_in: Tensor | None,
+        rows: ExpertRows,
+        needs: tuple[bool, bool],
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return the up-projection, and its GLU times the routing weights, as `needs` says."""
+        num_rows, (_, parts, width, _) = len(rows.slot_of_row), w_in.shape
+        hidden = tokens.new_empty(num_rows, parts * width) if needs[0] else None
+        active = tokens.new_empty(num_rows, width) if needs[1] else None
+        glu(tokens, weights, w_in, b_in, rows, self.schedule, self.activation, hidden, active)
+        return hidden, active
+
+    def down(self, active: Any, w_out: Tensor, rows: ExpertRows) -> Tensor:
+        return grouped_matmul(active, w_out, rows, self.schedule, transposed=True)
+
+    def down_backward(
+        self, grad: Tensor, weights: Tensor, w_out: Tensor, hidden: Tensor, rows: ExpertRows
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of `hidden` and of the routing weights, and `active` again."""
+        return glu_backward(grad, weights, w_out, hidden, rows, self.schedule, self.activation)
+
+    def up_dgrad(self, grad_hidden: Tensor, w_in: Tensor, rows: ExpertRows) -> Tensor:
+        return grouped_matmul(
+            grad_hidden, w_in.flatten(1, 2), rows, self.schedule, transposed=False
+        )
+
+
 class _Call(NamedTuple):
     """The arguments that need no gradient."""
 
-    activation: str
+    gemms: Gemms | Fp8Gemms
     schedule: Schedule
     gradients: WeightGradients
     sums: tuple[GradientSum | None, GradientSum | None]  # of w_in and of w_out
@@ -80,15 +120,13 @@ class _TritonExperts(torch.autograd.Function):
         rows: ExpertRows,
         call: _Call,
     ) -> Tensor:
-        num_rows, (_, parts, width, _) = len(rows.slot_of_row), w_in.shape
-        hidden = tokens.new_empty(num_rows, parts * width) if call.needs_backward else None
-        active = tokens.new_empty(num_rows, width) if call.needs_output else None
-        glu(tokens, weights, w_in, b_in, rows, call.schedule, call.activation, hidden, active)
+        needs = call.needs_backward, call.needs_output
+        hidden, active = call.gemms.up(tokens, weights, w_in, b_in, rows, needs)
         ctx.call = call
         ctx.save_for_backward(tokens, weights, w_in, w_out, hidden, *rows)
         if active is None:
             return torch.empty_like(tokens)
-        results = grouped_matmul(active, w_out, rows, call.schedule, transposed=True)
+        results = call.gemms.down(active, w_out, rows)
         del active
         with record_function("combine"):
             return unpermute(results, rows.row_of_slot)
@@ -99,8 +137,8 @@ class _TritonExperts(torch.autograd.Function):
         tokens, weights, w_in, w_out, hidden, *indices = ctx.saved_tensors
         call, rows, grad = ctx.call, ExpertRows(*indices), grad.contiguous()
         needs_dgrad, _, needs_wgrad_in, needs_wgrad_out = ctx.needs_input_grad[:4]
-        grad_hidden, grad_weights, active = glu_backward(
-            grad, weights, w_out, hidden, rows, call.schedule, call.activation
+        grad_hidden, grad_weights, active = call.gemms.down_backward(
+            grad, weights, w_out, hidden, rows
         )
         operands = (
             (tokens, grad_hidden) if needs_wgrad_in else None,
@@ -112,8 +150,7 @@ class _TritonExperts(torch.autograd.Function):
         if ctx.needs_input_grad[4]:
             grad_b_in = _bias_grad(call, rows, grad_hidden, (len(w_in), len(tokens)))
         if needs_dgrad:
-            matrices = w_in.flatten(1, 2)
-            grad_rows = grouped_matmul(grad_hidden, matrices, rows, call.schedule, transposed=False)
+            grad_rows = call.gemms.up_dgrad(grad_hidden, w_in, rows)
             del grad_hidden
             with record_function("dispatch"):
                 grad_tokens = unpermute(grad_rows, rows.row_of_slot)
@@ -132,6 +169,7 @@ def triton_experts(
     needs_output: bool = True,
     b_in: Tensor | None = None,
     *,
+    out_matmul: Matmul | None = None,
     allow_tma: bool = True,
 ) -> Tensor:
     """Run tokens [T, H] through w_in [E, 1 or 2, W, H] and w_out [E, H, W]. T > 0.
@@ -147,9 +185,13 @@ def triton_experts(
     inputs = [tensor.contiguous() for tensor in (tokens, weights, w_in, w_out)]
     w_in, w_out = inputs[2:]
     biases = [] if b_in is None else [b_in := b_in.flatten(1).contiguous()]
+    schedule = Schedule.choose(w_in, w_out, allow_tma=allow_tma)
+    gemms: Gemms | Fp8Gemms = Gemms(activation, schedule)
+    if isinstance(matmul, Fp8Matmul) and isinstance(out_matmul, Fp8Matmul):
+        gemms = Fp8Gemms(GLU(activation, w_in.shape[1]), w_in.shape[2], matmul, out_matmul)
     call = _Call(
-        activation,
-        Schedule.choose(w_in, w_out, allow_tma=allow_tma),
+        gemms,
+        schedule,
         WeightGradients(matmul.deferred, w_in, w_out),
         (GradientSum.of(w_in), GradientSum.of(w_out)),
         torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *biases)),

@@ -20,7 +20,7 @@ _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
+def activate_gate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
     """Return the activation and its derivative. The compiler drops a derivative that is unused."""
     if ACTIVATION == "silu":
         gate = tl.sigmoid(x)
@@ -51,7 +51,7 @@ def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _activate_up(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
+def activate_up(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple:
     """Return what a GLU makes of its other input, and the derivative."""
     if ACTIVATION == "clamped_swiglu":
         value = tl.where(x > _LIMIT, _LIMIT, tl.where(x < -_LIMIT, -_LIMIT, x)) + 1
@@ -137,9 +137,9 @@ def _glu_kernel(
                 if PARTS == 2:
                     tl.store(saved + W, ups[part], mask=mask)
             if active is not None:
-                value, _derivative = _activate(gates[part], ACTIVATION)
+                value, _derivative = activate_gate(gates[part], ACTIVATION)
                 if PARTS == 2:
-                    value *= _activate_up(ups[part], ACTIVATION)[0]
+                    value *= activate_up(ups[part], ACTIVATION)[0]
                 tl.store(active + rows * W + columns, value * weight, mask=mask)
 
 
@@ -214,11 +214,11 @@ def _glu_backward_kernel(
             )
             offsets = rows * (PARTS * W) + columns
             gate = tl.load(hidden + offsets, mask=mask, other=0.0).to(tl.float32)
-            value, derivative = _activate(gate, ACTIVATION)
+            value, derivative = activate_gate(gate, ACTIVATION)
             grad_active = quarters[part] * weight
             if PARTS == 2:
                 up = tl.load(hidden + offsets + W, mask=mask, other=0.0).to(tl.float32)
-                up, up_derivative = _activate_up(up, ACTIVATION)
+                up, up_derivative = activate_up(up, ACTIVATION)
                 tl.store(grad_hidden + offsets + W, grad_active * value * up_derivative, mask=mask)
                 value *= up
                 derivative *= up

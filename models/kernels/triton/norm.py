@@ -1,4 +1,4 @@
-"""RMSNorm (Zhang and Sennrich, 2019), fused with the residual add before it."""
+"""RMSNorm (Zhang and Sennrich, 2019), fused with the residual add and the FP8 cast around it."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshmoe.models.kernels.fp8 import precast
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.kernels.triton.common import FUSE, gpu_of, row_tile, sum_partials
+from meshmoe.models.kernels.triton.fp8_cast import BLOCK, empty_fp8, row_amax, scale_for, to_codes
 
 _TILE_ELEMENTS = 4096
 _ELEMENTS_PER_WARP = 512
@@ -22,9 +25,12 @@ def _norm_kernel(
     weight: tl.tensor,
     summed: tl.tensor,
     out: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
     num_rows: int,
     x_stride: int,
     eps: float,
+    BLOCKWISE: tl.constexpr,
     H: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -42,7 +48,18 @@ def _norm_kernel(
         values = rounded.to(tl.float32)
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / H + eps)
     gain = tl.load(weight + columns, mask=columns < H, other=0.0).to(tl.float32)
-    tl.store(out + offsets, values * scale * gain, mask=mask)
+    normed = (values * scale * gain).to(out.dtype.element_ty)
+    tl.store(out + offsets, normed, mask=mask)
+    if codes is not None:
+        SCALES: tl.constexpr = BLOCK_H // BLOCK if BLOCKWISE else 1
+        blocks = tl.reshape(normed.to(tl.float32), (BLOCK_M * SCALES, BLOCK_H // SCALES))
+        block_scales = scale_for(row_amax(blocks))
+        quantized = tl.reshape(to_codes(blocks, block_scales), (BLOCK_M, BLOCK_H))
+        tl.store(codes + offsets, quantized, mask=mask)
+        USED: tl.constexpr = H // BLOCK if BLOCKWISE else 1
+        numbers = tl.arange(0, SCALES)[None, :]
+        kept = (rows < num_rows) & (numbers < USED)
+        tl.store(scales + rows * USED + numbers, tl.reshape(block_scales, (BLOCK_M, SCALES)), kept)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -97,14 +114,20 @@ class _RMSNorm(torch.autograd.Function):
     """Saves only the norm's input and weight. The backward pass recomputes the scale."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, fp8: Fp8Cast | None
+    ) -> Any:
         rows, options, out = _as_rows(x), _options(len(weight)), x.new_empty(x.shape)
         summed = None if update is None else torch.empty_like(out)
+        blockwise = fp8 is not None and fp8.blockwise
+        quantized = fp8 and empty_fp8(x, rows.shape, blockwise=blockwise)
         _norm_kernel[(triton.cdiv(len(rows), options["BLOCK_M"]),)](
             *(rows, None if update is None else update.contiguous(), weight, summed, out),
-            *(len(rows), rows.stride(0), eps),
+            *(*(quantized or (None, None)), len(rows), rows.stride(0), eps, blockwise),
             **options,
         )
+        if fp8 and quantized:
+            precast.offer(out, quantized, fp8)
         ctx.eps = eps
         ctx.save_for_backward(x if summed is None else summed, weight)
         return out if summed is None else (out, summed)
@@ -123,15 +146,17 @@ class _RMSNorm(torch.autograd.Function):
             **options,
         )
         grad_update = None if grad_summed is None else grad_x
-        return grad_x, grad_update, sum_partials(partials, weight.dtype)[0], None
+        return grad_x, grad_update, sum_partials(partials, weight.dtype)[0], None, None
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, fp8: Fp8Cast | None = None) -> Tensor:
     """Return the RMSNorm of x [..., H] over its last dimension."""
-    return _RMSNorm.apply(x, None, weight, eps)
+    return _RMSNorm.apply(x, None, weight, eps, fp8)
 
 
-def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, update: Tensor, weight: Tensor, eps: float, fp8: Fp8Cast | None = None
+) -> tuple[Tensor, Tensor]:
     """Return x + update, and the RMSNorm of that sum."""
-    normed, summed = _RMSNorm.apply(x, update, weight, eps)
+    normed, summed = _RMSNorm.apply(x, update, weight, eps, fp8)
     return summed, normed

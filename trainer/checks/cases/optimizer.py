@@ -1,4 +1,4 @@
-"""Cases for the fused AdamW and SGD updates, and for Muon's orthogonalisation."""
+"""Cases for the fused updates, in fp32 and in low precision, and for Muon's orthogonalisation."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,18 @@ import torch
 from meshmoe.trainer.checks.case import Case, RandomTensors, Rounding, Tensors
 from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim import muon
+from meshmoe.trainer.optim.kernels.update import Chunk, Rule, Update, load_kernel
+from meshmoe.trainer.optim.rounding import GlobalIndex
 from meshmoe.trainer.optim.rules import AdamW, Sgd
+from meshmoe.trainer.optim.shard_state import ShardState
+from meshmoe.trainer.optim.state import Stored, zero_state
+from meshmoe.trainer.parallel.fsdp.units import DTYPES
 
 # The learning rate is so large that the weight's rounding cannot hide an error in the update.
 _LR, _DECAY, _DIVISOR = 0.5, 0.1, 4.0
 _SKIPPED = False, True, False  # by step. A skipped step's gradient is NaN.
 _ROUNDINGS_PER_STEP = 32  # AdamW's, with those of its bias corrections
+_MAX_TIPPED, _OTHER_NOISE = 0.01, "the sign of other rounding noise"
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,12 @@ class UpdateCase(Case):
         names = ("exp_avg", "exp_avg_sq") if self.kind == "adamw" else ("momentum",)
 
         def call(x: Tensors) -> Tensors:
-            shard: Any = SimpleNamespace(weight=x["weight"].clone())
-            state = {name: torch.zeros_like(shard.weight) for name in names}
+            weight = x["weight"].clone()
+            shard: Any = SimpleNamespace(name="", weight=weight, shape=weight.shape, offsets=(0, 0))
+            state = {name: torch.zeros_like(weight) for name in names}
+            member = ShardState(shard, {name: Stored(one) for name, one in state.items()}, seed=0)
             rule_class = AdamW if self.kind == "adamw" else Sgd
-            rule = rule_class([shard], [state], _DECAY, self._config)
+            rule = rule_class([member], _DECAY, self._config, load_kernel("torch"))
             for step, skipped in enumerate(_SKIPPED):
                 shard.grad, updates = x["grads"][step].clone(), _SKIPPED[: step + 1].count(False)
                 scalars = (shard.weight.new_full((), n) for n in (_DIVISOR, skipped, updates))
@@ -76,6 +84,68 @@ class UpdateCase(Case):
             denominator = (exp_avg_sq / (1 - beta2**step)).sqrt() + config.eps
             weight = weight * (1 - _LR * _DECAY) - _LR * exp_avg / (1 - beta1**step) / denominator
         return {"weight": weight, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+
+
+@dataclass(frozen=True)
+class RoundedUpdateCase(Case):
+    """Two steps of a low-precision kernel on a shard, against those of `kernels.optimizer=torch`.
+
+    Where the last fp32 bits differ, an element may round the other way. Few may do so.
+    """
+
+    rule: Rule
+    rows: int
+    columns: int
+    state_dtype: Literal["fp32", "bf16", "int8"]
+    master_dtype: Literal["fp32", "bf16"]
+
+    bf16_outputs = "weight", "exp_avg", "exp_avg_sq", "momentum"
+
+    @property
+    def reduction_length(self) -> int:
+        return _ROUNDINGS_PER_STEP
+
+    def inputs(self, random: RandomTensors) -> Tensors:
+        shape = self.rows, self.columns
+        grads = random.normal(len(_SKIPPED), *shape).float() * random.normal(*shape).float().exp()
+        grads[_SKIPPED.index(True)], grads[:, 0] = torch.nan, 0
+        x = {"weight": random.normal(*shape).float(), "grads": grads}
+        return x | {f"torch's {name}": value for name, value in self._run("torch", x).items()}
+
+    def _run(self, kernel: str, x: Tensors) -> Tensors:
+        shape, master = (self.rows, self.columns), DTYPES[self.master_dtype]
+        config, weight = (
+            OptimizerConfig(state_dtype=self.state_dtype),
+            x["weight"].to(master, copy=True),
+        )
+        names = ["exp_avg", "exp_avg_sq"] if self.rule == "adamw" else ["momentum"]
+        states = [zero_state(name, shape, shape, config, weight.device) for name in names]
+        flat = [state.span(0, weight.numel()) for state in states]
+        keys, index = [*range(1 + len(names))], GlobalIndex(1 << 32, self.columns, 2 * self.columns)
+        for step, skipped in enumerate(_SKIPPED):
+            values = _DIVISOR, skipped, _SKIPPED[: step + 1].count(False)
+            scalars: Any = tuple(x["grads"].new_full((), value) for value in values)
+            update = Update.of(self.rule, _LR, _DECAY, scalars, config.betas, config.eps)
+            grad = x["grads"][step].to(master).view(-1)
+            load_kernel(kernel)(update, Chunk(weight.view(-1), grad, flat, keys, index, 0))
+        return {"weight": weight.float()} | dict(
+            zip(names, map(Stored.decode, states), strict=True)
+        )
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        def call(x: Tensors) -> Tensors:
+            results = self._run(kernel, x)
+            tipped = [
+                (~value.isclose(x[f"torch's {name}"], 1e-4, 1e-5)).float().mean()
+                for name, value in results.items()
+            ]
+            return results | {_OTHER_NOISE: torch.stack(tipped).gt(_MAX_TIPPED).any().long()}
+
+        return call
+
+    def reference(self, x: Tensors, rounded: Rounding) -> Tensors:
+        results = {name: x[key] for name in self.bf16_outputs if (key := f"torch's {name}") in x}
+        return results | {_OTHER_NOISE: x["weight"].new_zeros((), dtype=torch.int64)}
 
 
 @dataclass(frozen=True)

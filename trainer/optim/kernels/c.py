@@ -49,7 +49,10 @@ def _function() -> Any:
         subprocess.run(command, check=True, capture_output=True, text=True)
         function = ctypes.CDLL(str(library)).update
     pointer, int32, int64 = ctypes.c_void_p, ctypes.c_int32, ctypes.c_int64
-    function.argtypes, function.restype = [_Update, pointer, pointer, int32, int32, *[int64] * 5], None
+    function.argtypes, function.restype = (
+        [_Update, pointer, pointer, int32, int32, *[int64] * 5],
+        None,
+    )
     return function
 
 

@@ -4,7 +4,7 @@ It needs no permutation before the collective, and sends no more than the all_to
 tokens would visit every rank anyway.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from meshmoe.models.moe.backends import Backend, Matrices, Routing
 from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.recomputation import once
 from meshmoe.trainer import compat
-from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective
+from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective, Wait, in_fp8, waiting
 from meshmoe.trainer.parallel.expert.routing import ExpertSlots, pack, pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis
 
@@ -50,7 +50,7 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
                 rows = F.pad(rows, (0, 0, 0, padding))
                 packed = F.pad(packed, (0, 0, 0, padding), value=-1)
             return _Dispatched(
-                AsyncCollective(rows, self._all_gather, self._reduce_scatter),
+                AsyncCollective(rows, in_fp8(self._all_gather, self.fp8), self._reduce_scatter),
                 AsyncCollective(packed, self._all_gather, self._reduce_scatter),
                 num_pairs,
                 len(tokens),
@@ -62,7 +62,9 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
         routing = self._slots.unpack(packed, len(matrices.w_out), dispatched.num_pairs)
         out = backend(tokens, routing, matrices)
         with record_function("combine"):
-            returning = AsyncCollective(out, self._reduce_scatter, self._all_gather)
+            returning = AsyncCollective(
+                out, self._reduce_scatter, in_fp8(self._all_gather, self.fp8)
+            )
         return _Computed(returning, dispatched.num_tokens)
 
     def combine(self, computed: _Computed) -> Tensor:
@@ -74,8 +76,7 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
         """Return the most tokens that any rank has, and the pairs that this rank will compute."""
         pairs = pairs_by_rank(expert_ids, experts_per_rank, self.axis.size).sum(0)
         local_counts = torch.cat([pairs, pairs.new_full((1,), len(expert_ids))])
-        table, work = self._all_gather(local_counts[None])
-        work.wait()
+        table = self._all_gather(local_counts[None])()
         *pairs_for, tokens = self._read(table.T, expert_ids)
         return max(tokens), sum(pairs_for[self.axis.rank])
 
@@ -87,10 +88,10 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
         """
         return table.tolist()
 
-    def _all_gather(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def _all_gather(self, rows: Tensor) -> Wait:
         out = rows.new_empty(len(rows) * self.axis.size, rows.shape[1])
-        return out, compat.all_gather(out, rows, group=self.axis.group, async_op=True)
+        return waiting(out, compat.all_gather(out, rows, group=self.axis.group, async_op=True))
 
-    def _reduce_scatter(self, rows: Tensor) -> tuple[Tensor, Any]:
+    def _reduce_scatter(self, rows: Tensor) -> Wait:
         out = rows.new_empty(len(rows) // self.axis.size, rows.shape[1])
-        return out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True)
+        return waiting(out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True))

@@ -12,7 +12,7 @@ compute one chunk while the next arrives and the previous one leaves.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ from meshmoe.models.kernels.permute import Permutation
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
 from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.recomputation import once
-from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective
+from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective, Wait, in_fp8, waiting
 from meshmoe.trainer.parallel.expert.routing import (
     ExpertSlots,
     PermutationPlan,
@@ -50,7 +50,7 @@ class _Dispatched:
     later: Iterator[list[AsyncCollective]]  # advancing it starts another chunk's all_to_alls
 
 
-_Computed = list[tuple[_Chunk, AsyncCollective]]
+_Computed = list[AsyncCollective]
 
 
 class AllToAll(Dispatcher[_Dispatched, _Computed]):
@@ -81,13 +81,13 @@ class AllToAll(Dispatcher[_Dispatched, _Computed]):
                 tokens = rows.wait()
             out = backend(tokens, routing, matrices)
             with record_function("combine"):
-                returning.append((chunk, self._start(out, chunk.output_splits, chunk.input_splits)))
+                returning.append(self._return_chunk(chunk, out))
         return returning
 
     def combine(self, computed: _Computed) -> Tensor:
         with record_function("combine"):
             # These waits come last, so the backward pass starts all of their all_to_alls first.
-            sums = [chunk.permutation.unpermute(rows.wait()) for chunk, rows in computed]
+            sums = [chunk.wait() for chunk in computed]
             return torch.cat(sums) if len(sums) > 1 else sums[0]
 
     def _plan(self, expert_ids: Tensor, experts_per_rank: int) -> list[_Chunk]:
@@ -122,23 +122,29 @@ class AllToAll(Dispatcher[_Dispatched, _Computed]):
         """
         return table.tolist()
 
-    def _send_chunk(self, chunk: _Chunk, *tensors: Tensor) -> list[AsyncCollective]:
+    def _send_chunk(self, chunk: _Chunk, tokens: Tensor, packed: Tensor) -> list[AsyncCollective]:
+        send, give_back = partial(self._to_experts, chunk), partial(self._from_experts, chunk)
         return [
-            self._start(chunk.permutation.permute(tensor), chunk.input_splits, chunk.output_splits)
-            for tensor in tensors
+            AsyncCollective(tokens, in_fp8(send, self.fp8), give_back),
+            AsyncCollective(packed, send, give_back),
         ]
 
-    def _start(
-        self, rows: Tensor, input_splits: list[int], output_splits: list[int]
-    ) -> AsyncCollective:
-        forward = partial(self._all_to_all, input_splits, output_splits)
-        backward = partial(self._all_to_all, output_splits, input_splits)
-        return AsyncCollective(rows, forward, backward)
+    def _return_chunk(self, chunk: _Chunk, rows: Tensor) -> AsyncCollective:
+        send, give_back = partial(self._to_experts, chunk), partial(self._from_experts, chunk)
+        return AsyncCollective(rows, give_back, in_fp8(send, self.fp8))
 
-    def _all_to_all(
-        self, input_splits: list[int], output_splits: list[int], rows: Tensor
-    ) -> tuple[Tensor, Any]:
-        out = rows.new_empty(sum(output_splits), rows.shape[1])
-        return out, dist.all_to_all_single(
-            out, rows, output_splits, input_splits, group=self.axis.group, async_op=True
-        )
+    def _to_experts(self, chunk: _Chunk, tokens: Tensor) -> Wait:
+        """Permute tokens, or the gradient of their outputs, and start sending the rows."""
+        rows = chunk.permutation.move(tokens, inverse=False)
+        return self._all_to_all(chunk.input_splits, chunk.output_splits, rows)
+
+    def _from_experts(self, chunk: _Chunk, rows: Tensor) -> Wait:
+        """Start sending rows back, to be summed by token. It is the transpose of `_to_experts`."""
+        in_flight = [self._all_to_all(chunk.output_splits, chunk.input_splits, rows)]
+        # The `pop` frees the rows that were sent, before the sum is allocated.
+        return lambda: chunk.permutation.move(in_flight.pop()(), inverse=True)
+
+    def _all_to_all(self, input_splits: list[int], output_splits: list[int], rows: Tensor) -> Wait:
+        out, group = rows.new_empty(sum(output_splits), rows.shape[1]), self.axis.group
+        work = dist.all_to_all_single(out, rows, output_splits, input_splits, group, async_op=True)
+        return waiting(out, work)

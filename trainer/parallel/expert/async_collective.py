@@ -11,8 +11,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Starts a collective on a contiguous tensor. Returns the result's buffer, and the work to wait on.
-Collective = Callable[[Tensor], tuple[Tensor, Any]]
+from meshmoe.models.kernels.fp8 import precast
+from meshmoe.models.kernels.fp8.cast import E4M3, PLAIN, Fp8, Fp8Cast
+
+Wait = Callable[[], Tensor]  # waits for a collective, and returns its result
+Collective = Callable[[Tensor], Wait]  # starts one on a contiguous tensor
+
+
+def waiting(result: Tensor, work: Any) -> Wait:
+    """Return a `Wait` for the buffer that a c10d `work` fills."""
+
+    def wait() -> Tensor:
+        work.wait()
+        return result
+
+    return wait
+
+
+def in_fp8(collective: Collective, cast: Fp8Cast | None) -> Collective:
+    """Make a collective that only copies rows send them as FP8 codes and their scales."""
+    if cast is None:
+        return collective
+
+    def start(rows: Tensor) -> Wait:
+        (codes, scales), size, dtype = precast.quantized(rows, cast), rows.shape[1], rows.dtype
+        wait_for_codes = collective(codes.view(torch.uint8)[:, :size].contiguous())
+        wait_for_scales = collective(scales)
+
+        def wait() -> Tensor:
+            padded = PLAIN.pad(wait_for_codes(), -1, cast.multiple).view(E4M3)
+            return precast.dequantized(Fp8(padded, wait_for_scales()), cast, dtype, size)
+
+        return wait
+
+    return start
 
 
 class _Pending:
@@ -20,14 +52,11 @@ class _Pending:
 
     def start(self, collective: Collective, tensor: Tensor) -> Tensor:
         """Start it, and return an empty tensor: the graph's edge between the two nodes."""
-        self._started = collective(tensor.detach().contiguous())
+        self._wait = collective(tensor.detach().contiguous())
         return tensor.new_empty(0)
 
     def wait(self) -> Tensor:
-        result, work = self._started
-        del self._started
-        work.wait()
-        return result
+        return vars(self).pop("_wait")()
 
 
 class _Start(torch.autograd.Function):

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.profiler import record_function
 
+from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
 from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.trainer.parallel import collectives
@@ -23,6 +24,9 @@ class ExpertTensorParallel(Dispatcher[Any, Any]):
 
     axis: Axis
     inner: Dispatcher
+
+    def send_in_fp8(self, cast: Fp8Cast) -> None:
+        self.inner.send_in_fp8(cast)
 
     def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> Any:
         with record_function("dispatch"):

@@ -206,7 +206,9 @@ class Units:
             compat.finish_fsdp_backward(root)
 
     def _set_reshard_after_backward(self, root: Any, *, last: bool) -> None:
-        root.set_reshard_after_backward(not self._keep_gathered or (last and not self._holds_masters))
+        root.set_reshard_after_backward(
+            not self._keep_gathered or (last and not self._holds_masters)
+        )
 
     @contextlib.contextmanager
     def reusing_masters(self, shards: Iterable[ParameterShard]) -> Iterator[None]:
