@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 DENSE_FLOPS, GROUPED_FLOPS, FP32_FLOPS = 680e12, 560e12, 45e12
+FP8_GAIN = 2  # over the rates of bf16
 ATTENTION_FLOPS, ATTENTION_BACKWARD_FLOPS = 580e12, 480e12
 MEMORY_BANDWIDTH = 2.8e12
 STRIDED, EMBEDDING_BAG = 0.65, 0.4  # fractions of that bandwidth
@@ -82,6 +83,14 @@ def operator_launches(
     if name == "_grouped_mm":
         flops = 2 * args[0].numel() * args[1].shape[-1]
         return [matmul("grouped GEMM", flops, GROUPED_FLOPS, bytes_of(inputs + outputs))]
+    if name in ("_scaled_mm", "_scaled_grouped_mm"):
+        kind, rate = (
+            ("dense matmul", DENSE_FLOPS)
+            if name == "_scaled_mm"
+            else ("grouped GEMM", GROUPED_FLOPS)
+        )
+        flops = 2 * args[0].numel() * args[1].shape[-1]
+        return [matmul(kind, flops, FP8_GAIN * rate, bytes_of(inputs + outputs))]
     if "attention" in name:
         return [_attention(name, args)]
     if name == "_fused_rms_norm_backward":  # a kernel for each gradient

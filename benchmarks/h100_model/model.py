@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from benchmarks.h100_model import costs
 from benchmarks.h100_model.trace import HOST_SYNC, Cost, Parts, Table
 from meshmoe.models.flops import flops_per_token
+from meshmoe.trainer.checks.candidates import FP8, OPTIMIZER, with_settings
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.display import table
@@ -37,13 +38,17 @@ def modelled_job(overrides: Sequence[str]) -> Job:
     """Return the default run with these overrides, or refuse one that the model does not cover."""
     typed = {word.partition("=")[0] for word in overrides}
     defaults = [word for word in RUN + TUNED if word.partition("=")[0] not in typed]
-    job = prepare_job(App("train", [*defaults, *overrides]).config())
+    config = App("train", [*defaults, *overrides]).config()
+    tuned = {FP8: "torch"} if config.model.fc_type == "fp8" else {}
+    tuned |= {OPTIMIZER: "triton"} if config.optimizer.rounds else {}
+    job = prepare_job(with_settings(config, {k: v for k, v in tuned.items() if k not in typed}))
     config, layout = job.config, job.layout
     uncovered = {
         "a vision encoder": bool(config.model.vision),
         "train.compile": config.train.compile,
         "tensor, context or pipeline parallelism": layout.size("data") < layout.world_size,
         "a model with dense layers": len(config.model.moe_layers) < config.model.num_layers,
+        "optimizer.cpu_offload": config.optimizer.cpu_offload > 0,
         "a precision other than bf16": job.precision != "bf16",
         "a backend that reads its loads": config.ep_plan.backend in ("reference", "megablocks"),
     }

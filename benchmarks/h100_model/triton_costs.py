@@ -1,7 +1,7 @@
 """What a Triton launch costs, from its arguments.
 
 A kernel moves each tensor argument once, and twice if it works in place. A kernel with a `tl.dot`
-is a grouped GEMM, and needs a row in `_FLOPS_PER_ROW`. The experts' buffers have room for the worst
+is a GEMM, and needs a row in `_FLOPS_PER_ROW`. The experts' buffers have room for the worst
 routing, and only their rows that hold a (token, expert) pair are counted.
 """
 
@@ -22,9 +22,13 @@ _FLOPS_PER_ROW: dict[str, Callable[[Arguments], int]] = {
     "_matmul_kernel": lambda a: 2 * a["DEPTH"] * a["N"],
     "_wgrad_kernel": lambda a: 2 * a["M"] * a["N"],
 }
+_UPDATED = "weights", "firsts", "first_scales", "seconds", "second_scales"
 _IN_PLACE: dict[str, Callable[[Arguments], list[Tensor]]] = {
     "_grad_logits_kernel": lambda a: [a["logits"]],
     "_wgrad_kernel": lambda a: [a["out"]] if a["accumulate"] else [],
+    "_update_kernel": lambda a: [a[name] for name in _UPDATED if a[name] is not None],
+    # A weight's columns are too long for a second sweep to find them in the L2 cache.
+    "_cast_kernel": lambda a: [a["x"]] if a["column_stride"] > 1 and not a["BLOCKWISE"] else [],
 }
 
 
@@ -54,6 +58,17 @@ class TritonCosts:
         if kernel.__name__ in _FLOPS_PER_ROW:
             flops = self._pairs * _FLOPS_PER_ROW[kernel.__name__](arguments)
             return costs.matmul("grouped GEMM", flops, costs.GROUPED_FLOPS, size)
+        if kernel.__name__ == "_fp8_matmul_kernel":
+            per_row = 2 * arguments["DEPTH"] * arguments["N"]
+            if arguments["tiles"] is None:
+                flops, kind, rate = (
+                    arguments["num_rows"] * per_row,
+                    "dense matmul",
+                    costs.DENSE_FLOPS,
+                )
+            else:
+                flops, kind, rate = self._pairs * per_row, "grouped GEMM", costs.GROUPED_FLOPS
+            return costs.matmul(kind, flops, costs.FP8_GAIN * rate, size)
         if "tl.dot(" in inspect.getsource(kernel.fn):
             raise KeyError(f"{kernel.__name__} has a tl.dot, and no row in _FLOPS_PER_ROW")
         contiguous = all(tensor.is_contiguous() for tensor in tensors_in(arguments.values()))

@@ -4,6 +4,7 @@ gpu: RTX4090
 devices_per_node: 1
 memory_bytes: 25232932864 # 23.5 GiB, which is about what CUDA shows
 flops: 165e12
+fp8_flops: 330e12
 fp32_flops: 82.6e12
 memory_bandwidth: 1.008e12
 node_bandwidth: 32e9

@@ -1,7 +1,8 @@
 """Patches Triton's interpreter, so that it computes what a compiled kernel computes.
 
 The interpreter stores bf16 as uint16, does arithmetic on those bits, and truncates where a GPU
-rounds. It also follows any pointer. `install()` needs no pretended GPU, only TRITON_INTERPRET=1.
+rounds, as it does to FP8. It also follows any pointer. `install()` needs no pretended GPU, only
+TRITON_INTERPRET=1.
 """
 
 import bisect
@@ -9,12 +10,14 @@ import dataclasses
 import functools
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _SELECT_OR_COMPUTE = ["binary_op", "ternary_op", "unary_op", "create_fma", "create_dot"]
+_E4M3_VALUES = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
 @functools.cache
@@ -42,14 +45,20 @@ def _is_bf16(value):
     return isinstance(value, TensorHandle) and value.dtype.scalar == tl.bfloat16
 
 
+def _is_e4m3(value):
+    return isinstance(value, TensorHandle) and value.dtype.scalar == tl.float8e4nv
+
+
 def _upcast(value):
+    if _is_e4m3(value):
+        return TensorHandle(_E4M3_VALUES[value.data], tl.float32)
     return TensorHandle(_from_bf16(value.data), tl.float32) if _is_bf16(value) else value
 
 
 def _in_fp32(method):
     @functools.wraps(method)
     def patched(builder, *args):
-        if not any(map(_is_bf16, args)):
+        if not any(_is_bf16(one) or _is_e4m3(one) for one in args):
             return method(builder, *args)
         result = method(builder, *map(_upcast, args))
         if result.data.dtype == bool or method.__name__ == "create_dot":
@@ -72,8 +81,13 @@ def _patch_bf16():
         return cast(builder, _upcast(source), target)
 
     def create_fp_to_fp(builder, source, target, rounding):
+        if target.scalar == tl.float8e4nv:  # to the nearest even, and saturating
+            values = torch.from_numpy(np.array(_upcast(source).data)).clamp(-448, 448)
+            codes = values.to(torch.float8_e4m3fn).view(torch.uint8)
+            return TensorHandle(codes.numpy(), tl.float8e4nv)
         if target.scalar == tl.bfloat16 and rounding != interpreter._ir.ROUNDING_MODE.RTZ:
-            source = convert(builder, source, tl.float32, None) if source.dtype.is_fp8() else source
+            return cast_impl(builder, source, target)
+        if source.dtype.scalar == tl.float8e4nv:
             return cast_impl(builder, source, target)
         return convert(builder, source, target, rounding)
 

@@ -62,6 +62,41 @@ for _op in aten.mm, aten.bmm, aten.addmm, aten.baddbmm:
     emulates(_op.dtype, _op.dtype_out)(functools.partial(_with_out_dtype, _op.default))
 
 
+def _require_fp8_operands(a, b, out_dtype):
+    require(machine().card.capability >= (8, 9), "scaled matmuls need sm89 or later")
+    require(a.dtype == b.dtype == torch.float8_e4m3fn, "scaled matmul: expected e4m3")
+    require(a.stride(-1) == 1 and b.stride(-2) == 1, "scaled matmul: expected row x column major")
+    require(b.shape[-2] % 16 == 0 == b.shape[-1] % 16, "scaled matmul: sizes must divide by 16")
+    require(out_dtype == torch.bfloat16, "scaled matmul: row and block scales need a bf16 output")
+
+
+@emulates(aten._scaled_mm.default)
+def scaled_mm(a, b, scale_a, scale_b, bias=None, scale_result=None, out_dtype=None, fast=False):
+    _require_fp8_operands(a, b, out_dtype)
+    (m, k), n = a.shape, b.shape[1]
+    if (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)):
+        require(scale_a.is_contiguous() and scale_b.is_contiguous(), "row scales are strided")
+    else:
+        require(machine().card.capability == (9, 0), "block scales need sm90")
+        shapes = (m, k // 128), (k // 128, n // 128)
+        require((scale_a.shape, scale_b.shape) == shapes, "invalid scaling configuration")
+        require(scale_a.T.is_contiguous() and scale_b.T.is_contiguous(), "block scales' strides")
+        scale_a = scale_a.repeat_interleave(128, 1)
+        scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return ((a.float() * scale_a) @ (b.float() * scale_b)).to(out_dtype)
+
+
+@emulates(aten._scaled_grouped_mm.default)
+def scaled_grouped_mm(a, b, scale_a, scale_b, offs, bias=None, scale=None, out_dtype=None):
+    _require_fp8_operands(a, b, out_dtype)
+    require(machine().card.capability == (9, 0), "scaled_grouped_mm: row scales need sm90")
+    shapes = (len(a),), (len(b), b.shape[2])
+    require((scale_a.shape, scale_b.shape) == shapes, "scaled_grouped_mm: the scales' shapes")
+    require(scale_a.is_contiguous() and scale_b.stride(1) == 1, "the scales are strided")
+    a, b = a.float() * scale_a[:, None], b.float() * scale_b[:, None]
+    return grouped_mm(a.bfloat16(), b.bfloat16(), offs)
+
+
 @emulates(aten._grouped_mm.default)
 def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     """The CPU's kernel has CUDA's rules for dtypes and strides, but takes any address."""

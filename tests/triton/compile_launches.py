@@ -18,6 +18,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from meshmoe.models.config import MoEConfig, RouterConfig
+from meshmoe.models.kernels.activations import GLU, activate
+from meshmoe.models.kernels.fp8.cast import Dimension, Fp8Cast
+from meshmoe.models.kernels.fp8.matmul import Fp8Matmul
+from meshmoe.models.kernels.matmul import linear
 from meshmoe.models.kernels.triton import common
 from meshmoe.models.kernels.triton import loss as loss_kernels
 from meshmoe.models.kernels.triton.experts import triton_experts
@@ -27,6 +31,10 @@ from meshmoe.models.kernels.triton.permute import SlotMap
 from meshmoe.models.kernels.triton.rope import norm_rope
 from meshmoe.models.kernels.triton.router import route
 from meshmoe.models.kernels.triton.sort import CountingSort
+from meshmoe.trainer.config.train import OptimizerConfig
+from meshmoe.trainer.optim.kernels.update import Chunk, Update, load_kernel
+from meshmoe.trainer.optim.rounding import GlobalIndex
+from meshmoe.trainer.optim.state import zero_state
 
 TOKENS, TOP_K = 4096, 8
 
@@ -100,6 +108,32 @@ def loss(dtype, vocabulary):
     logits = leaf(dtype, TOKENS, vocabulary).detach(), integers(TOKENS), 0, vocabulary
     lse, _ = loss_kernels.logsumexp(*logits)
     loss_kernels.grad_logits_(*logits, lse, lse[0] if dtype == "float16" else None, -100)
+
+
+def fp8(recipe, hidden, width):
+    """The experts on both backends, a dense MLP after its norm, and a rank's part of a scale."""
+    cast, x = Fp8Cast(recipe == "blockwise", "triton"), leaf("bfloat16", TOKENS, hidden)
+    matmul, glu = Fp8Matmul(None, cast), GLU("silu", 2)
+    matrices = leaf("bfloat16", 16, 2, width, hidden), leaf("bfloat16", 16, hidden, width)
+    routed = x, integers(TOKENS, TOP_K), leaf("float32", TOKENS, TOP_K), None
+    backward(triton_experts(*routed, *matrices, "silu", matmul, out_matmul=matmul))
+    matmul.forward(x.detach(), matrices[1].detach().mT, integers(16, dtype=torch.int32))
+    normed = rms_norm(x, leaf("bfloat16", hidden), 1e-6, cast)
+    hidden_states = linear(normed, leaf("bfloat16", 2 * width, hidden), matmul)
+    backward(activate(hidden_states, glu, cast))
+    shared = Dimension(all_reduce_max=lambda amax: amax)
+    cast.dequantize(cast.quantize(x.detach(), shared), torch.bfloat16)
+
+
+def update(rule, state, master):
+    shape, config = (TOKENS, 2048), OptimizerConfig(state_dtype=state)
+    names = ["exp_avg", "exp_avg_sq"] if rule == "adamw" else ["momentum"]
+    weight = leaf(master, *shape).detach().view(-1)
+    states = [zero_state(name, shape, shape, config, weight.device) for name in names]
+    step = Update.of(rule, 0.1, 0.1, [leaf("float32").detach()] * 3)
+    for run in (2048, 2047):
+        keys, index = [2] * (1 + len(names)), GlobalIndex(0, run, 4096)
+        load_kernel("triton")(step, Chunk(weight, weight, states, keys, index, 0))
 
 
 def compile_launches(case):

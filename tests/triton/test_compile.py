@@ -29,6 +29,9 @@ OTHERS = {
     ],
 }
 OTHERS[90].append("experts,bfloat16,2,clamped_swiglu,2880,2880")
+OTHERS[80].append("update,sgd,bf16,float32")
+OTHERS[90] += "fp8,rowwise,2048,768", "fp8,blockwise,2048,768", "update,adamw,int8,bfloat16"
+OTHERS[100] += "fp8,blockwise,2048,768", "update,nesterov,int8,float32"
 CASES = {capability: USUAL + others for capability, others in OTHERS.items()}
 if os.environ.get("COMPILE_ALL") == "1":
     every = [
@@ -39,9 +42,12 @@ if os.environ.get("COMPILE_ALL") == "1":
     ]
     every += (case for others in OTHERS.values() for case in others)
     CASES = dict.fromkeys(CASES, USUAL + every)
+    CASES[80] = [case for case in CASES[80] if not case.startswith("fp8")]
 
 TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 GEMMS = {"_glu_kernel", "_glu_backward_kernel", "_matmul_kernel", "_wgrad_kernel"}
+FP8_GEMM = "_fp8_matmul_kernel"
+NEED_FP8 = {FP8_GEMM, "_cast_kernel", "_dequantize_kernel", "_glu_cast_kernel"}
 TMA = "cp.async.bulk.tensor"
 
 pytestmark = pytest.mark.timeout(1200)
@@ -56,17 +62,24 @@ def compile_for(capability):
 
 
 def kernels_in_the_source():
-    files = (ROOT / "models/kernels/triton").glob("*.py")
+    files = *(ROOT / "models/kernels/triton").glob("*.py"), ROOT / "trainer/optim/kernels/triton.py"
     return {name for file in files for name in re.findall(r"def (\w+_kernel)\(", file.read_text())}
 
 
 @pytest.mark.parametrize("capability", CASES, ids="sm{}".format)
 def test_every_kernel_compiles_for_its_hardware_with_no_spill_and_no_atomics(capability):
     kernels = compile_for(capability)
-    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source()
+    assert {kernel["name"] for kernel in kernels} == kernels_in_the_source() - (
+        NEED_FP8 if capability == 80 else set()
+    )
     for kernel in kernels:
         used, is_gemm = set(kernel["instructions"]), kernel["name"] in GEMMS
         assert kernel["spilled"] == 0 and not used & {"atom", "red"}, kernel
+
+        if kernel["name"] == FP8_GEMM:
+            assert {TENSOR_CORES[capability], "cp.async.cg"} <= used, kernel
+            assert kernel["shared"] <= 227 * 1024 and kernel["tensor_memory"] <= 512, kernel
+            continue
 
         # fp32 must not round to TF32.
         low_precision = is_gemm and ",float32" not in kernel["case"]

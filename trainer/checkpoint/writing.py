@@ -33,7 +33,12 @@ from meshmoe.trainer.errors import UserError
 
 UNFINISHED = ".unfinished-"  # the prefix of staging folders
 _BLOCK_BYTES = 1 << 22
-_SAFETENSORS_DTYPES = {"float32": ("F32", 4), "bfloat16": ("BF16", 2), "float16": ("F16", 2)}
+_SAFETENSORS_DTYPES = {
+    "float32": ("F32", 4),
+    "bfloat16": ("BF16", 2),
+    "float16": ("F16", 2),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+}
 
 
 class ChecksummedFile:

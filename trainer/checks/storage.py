@@ -7,7 +7,6 @@ import torch
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.engine.memory import model_state_bytes
 from meshmoe.trainer.errors import NoEffectError
-from meshmoe.trainer.optim.optimizer import require_whole_blocks
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.placement import place_all
 from meshmoe.trainer.parallel.plans import Selection, select_modules
@@ -25,8 +24,10 @@ def require_uncut_blocks(job: Job) -> None:
         parts.append((root, job.vision_job(), selection))
     for model, its_job, selection in parts:
         placements = place_all(model, its_job, selection)
-        trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
-        require_whole_blocks({name: placements[name] for name in trained}, config.optimizer)
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                columns = placements[name].module_shape[-1]
+                config.optimizer.require_whole_blocks(name, weight.shape, columns)
 
 
 def require_lasting_copy(job: Job) -> None:

@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> int:
         action.add_argument("out", type=path_string, metavar="OUT", help="a new folder")
     export.add_argument(
         "--dtype",
-        choices=[*DTYPE_NAMES, *DTYPE_NAMES.values()],
+        choices=[*DTYPE_NAMES, *DTYPE_NAMES.values(), "fp8"],
         metavar="{bf16,fp16,fp32}",
         help="default: the run's precision",
     )

@@ -23,6 +23,7 @@ from meshmoe.trainer.planner.probe.images import sample_images
 from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
 from meshmoe.trainer.planner.search.best_first import Estimate
 from meshmoe.trainer.planner.search.ranking import NothingFits, fitting
+from meshmoe.trainer.planner.search.savings import ways_to_spare_recompute
 from meshmoe.trainer.planner.search.vision import make_search
 from meshmoe.trainer.planner.search.vision_space import any_layout
 from meshmoe.trainer.run.preflight import prepare_job, teacher_of, with_vocabulary
@@ -86,6 +87,8 @@ def _plan(config: RunConfig, options: Options) -> None:
         raise UserError("No layout ran to the end within the memory. The lines above say why.")
     print(*_result_lines(ranked[: options.measure or _SHOWN]), sep="\n", flush=True)
 
+    for line in ways_to_spare_recompute(search, fit[0]):
+        print(line)
     notes = list(report.notes(search, measured=bool(options.measure)))
     if steps is None:
         notes.append("the time to finish is not known: train.epochs needs the data")

@@ -135,5 +135,7 @@ class ClusterConfig:
     """Peak bytes a second that a device sends to others of its node."""
     network_bandwidth: Positive | None = None
     """Peak bytes a second that a device sends to other nodes."""
+    fp8_flops: Positive | None = None
+    """The peak in FP8, beside `flops`. null: the planner takes FP8 to be emulated."""
     calibration: PathText | None = None
     """A file from `meshmoe plan +calibrate=FILE`. Its measurements replace the peaks."""

@@ -67,7 +67,7 @@ def teacher_config(config: RunConfig, teacher: ModelConfig) -> RunConfig:
     plan = config.ep_plan
     return RunConfig(
         seed=config.seed + 1,  # for a teacher that `verify` has shrunk
-        model=teacher,
+        model=teacher.without_fp8(),
         train=TrainConfig(seq_length=train.seq_length, global_batch_size=train.global_batch_size),
         parallel=replace(
             parallel,
@@ -81,6 +81,6 @@ def teacher_config(config: RunConfig, teacher: ModelConfig) -> RunConfig:
             apply_modules=EpPlanConfig().apply_modules,
             apply_efsdp_modules=EpPlanConfig().apply_efsdp_modules,
         ),
-        kernels=config.kernels,
+        kernels=replace(config.kernels, fp8="auto", optimizer="auto"),
         vision_plan=config.vision_plan if teacher.vision else VisionPlanConfig(),
     )

@@ -1,5 +1,6 @@
 """The training recipe: the run's length and batch, the optimizer, its schedule, and evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -124,6 +125,28 @@ class OptimizerConfig:
     def rounds(self) -> bool:
         """Whether the update stores anything in fewer than 32 bits."""
         return (self.state_dtype, self.master_dtype) != ("fp32", "fp32")
+
+    def is_in_blocks(self, shape: Sequence[int]) -> bool:
+        """Return whether the states of a parameter of this global shape have 8 bits.
+
+        A vector's stay in bf16, as FSDP would cut its blocks. So do those whose rows end mid-block.
+        """
+        return self.state_dtype == "int8" and len(shape) > 1 and shape[-1] % STATE_BLOCK == 0
+
+    def state_element_bytes(self, shape: Sequence[int]) -> float:
+        """Return the bytes of one element of one state, with its part of a block's bf16 scale."""
+        if self.is_in_blocks(shape):
+            return 1 + 2 / STATE_BLOCK
+        return 4 if self.state_dtype == "fp32" else 2
+
+    def require_whole_blocks(self, what: str, shape: Sequence[int], columns: int) -> None:
+        """Refuse a shard of a trained parameter whose `columns` end inside an 8-bit block."""
+        if self.is_in_blocks(shape) and columns % STATE_BLOCK:
+            raise UserError(
+                f"optimizer.state_dtype=int8 keeps blocks of {STATE_BLOCK} columns, and this "
+                f"layout leaves a rank {columns} of the {shape[-1]} of {what}. Use less tensor or "
+                "expert tensor parallelism, or optimizer.state_dtype=bf16."
+            )
 
     def __post_init__(self) -> None:
         unused = {"adamw": ["momentum"], "sgd": ["betas", "eps"], "muon": []}[self.kind]

@@ -5,7 +5,7 @@ rule depends on the axes that a parameter declares, and the weight decay on the 
 Neither depends on the class of a module, so a user's layers are treated like the built-in ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -14,19 +14,17 @@ from torch import Tensor, nn
 from meshmoe.models.layers.module import ParameterSpec
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.models.vision.encoder import is_vision
-from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.patterns import is_within, select
 from meshmoe.trainer.config.run import RunConfig
-from meshmoe.trainer.config.train import STATE_BLOCK, OptimizerConfig
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.optim.kernels.update import load_kernel
 from meshmoe.trainer.optim.muon import Muon
 from meshmoe.trainer.optim.offload import StateStreamer, choose_offloaded
 from meshmoe.trainer.optim.rules import AdamW, Sgd, UpdateRule
 from meshmoe.trainer.optim.shard_state import ShardState
-from meshmoe.trainer.optim.state import Stored, element_bytes, is_in_blocks, zero_state
+from meshmoe.trainer.optim.state import Stored, zero_state
 from meshmoe.trainer.parallel.model import ShardedModel
-from meshmoe.trainer.parallel.placement import ParameterShard, Placement
+from meshmoe.trainer.parallel.placement import ParameterShard
 
 RuleName = Literal["adamw", "sgd", "muon"]
 
@@ -69,7 +67,7 @@ def state_bytes(
     spec: ParameterSpec, shape: Sequence[int], elements: int, config: OptimizerConfig
 ) -> float:
     """Return the optimizer state's bytes for so many elements of a parameter of this shape."""
-    return elements * len(state_names(spec, config)) * element_bytes(shape, config)
+    return elements * len(state_names(spec, config)) * config.state_element_bytes(shape)
 
 
 class Optimizer:
@@ -77,7 +75,8 @@ class Optimizer:
 
     def __init__(self, model: ShardedModel, run: RunConfig) -> None:
         config, device = run.optimizer, model.meshes.device
-        require_whole_blocks({shard.name: shard.placement for shard in model.trained}, config)
+        for shard in model.trained:
+            config.require_whole_blocks(shard.name, shard.shape, shard.placement.module_shape[-1])
         sizes = {
             shard.name: state_bytes(shard.spec, shard.shape, shard.weight.numel(), config)
             for shard in model.trained
@@ -86,6 +85,7 @@ class Optimizer:
         self._streamer = (
             StateStreamer(device, max(map(sizes.__getitem__, offloaded))) if offloaded else None
         )
+        self.offloaded_bytes = sum(sizes[name] for name in offloaded)
         # Allocate the state now, so that a model that does not fit fails before its first step.
         self.state = {
             shard.name: _zero_states(shard, config, on_host=shard.name in offloaded)
@@ -144,16 +144,3 @@ def _zero_states(
         name: zero_state(name, weight.shape, shard.shape, config, device, pinned=pinned)
         for name in state_names(shard.spec, config)
     }
-
-
-def require_whole_blocks(placements: Mapping[str, Placement], config: OptimizerConfig) -> None:
-    """Refuse a layout that shards a trained parameter in the middle of an 8-bit state's block."""
-    for name, placement in placements.items():
-        columns = placement.module_shape[-1]
-        if is_in_blocks(placement.shape, config) and columns % STATE_BLOCK:
-            axis = dict(placement.sharded_dims)[len(placement.shape) - 1]
-            raise UserError(
-                f"optimizer.state_dtype=int8 keeps blocks of {STATE_BLOCK} columns, and "
-                f"{KEYS[axis]}={placement.layout.size(axis)} leaves a rank {columns} of {name}. "
-                "Lower that, or use optimizer.state_dtype=bf16."
-            )

@@ -103,21 +103,6 @@ def _encode_blocks(x: Tensor, noise: Tensor, like: Tensor) -> Stored:
     return Stored(codes.to(like.dtype).flatten(), scales.flatten())
 
 
-def is_in_blocks(shape: Sequence[int], config: OptimizerConfig) -> bool:
-    """Return whether the states of a parameter of this global shape have 8 bits.
-
-    A vector's stay in bf16, as FSDP would cut its blocks. So do those whose rows end mid-block.
-    """
-    return config.state_dtype == "int8" and len(shape) > 1 and shape[-1] % STATE_BLOCK == 0
-
-
-def element_bytes(shape: Sequence[int], config: OptimizerConfig) -> float:
-    """Return the bytes of one element of one state, for a parameter of this global shape."""
-    if is_in_blocks(shape, config):
-        return 1 + torch.bfloat16.itemsize / STATE_BLOCK
-    return 4 if config.state_dtype == "fp32" else 2
-
-
 def zero_state(
     name: str,
     local: Sequence[int],
@@ -132,7 +117,7 @@ def zero_state(
     def zeros(size: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=device, pin_memory=pinned)
 
-    if not is_in_blocks(shape, config):
+    if not config.is_in_blocks(shape):
         return Stored(
             zeros(local, torch.float32 if config.state_dtype == "fp32" else torch.bfloat16)
         )

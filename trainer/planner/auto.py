@@ -17,6 +17,7 @@ from meshmoe.trainer.planner.probe.images import sample_images
 from meshmoe.trainer.planner.probe.profiler import Profiler, typical_document_length
 from meshmoe.trainer.planner.search.best_first import Estimate, Search
 from meshmoe.trainer.planner.search.ranking import fitting
+from meshmoe.trainer.planner.search.savings import ways_to_spare_recompute
 from meshmoe.trainer.planner.search.vision import make_search
 from meshmoe.trainer.planner.search.vision_space import any_layout
 
@@ -54,7 +55,8 @@ def choose_layout(
     any_layout(config, machine, has_images=has_images)  # a refusal need not wait for measurements
     search = make_search(config, machine_for(config, started), profile)
     fit = fitting(search, submitted=allocation is not None)
-    return fit[0].applied(config), [*report.explain_choice(search, fit), *lines]
+    reasons = *report.explain_choice(search, fit), *ways_to_spare_recompute(search, fit[0])
+    return fit[0].applied(config), [*reasons, *lines]
 
 
 def _checkpoint_config(config: RunConfig) -> RunConfig | None:

@@ -26,6 +26,7 @@ from meshmoe.trainer.data.tokenizer import Tokenizer, chat_templates, with_chat_
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained import export_multimodal, image_processor, untrained
 from meshmoe.trainer.pretrained.base import checkpoint_source
+from meshmoe.trainer.pretrained.export_fp8 import in_fp8
 from meshmoe.trainer.pretrained.export_tensors import (
     OutputTensor,
     OutputTensors,
@@ -72,8 +73,9 @@ def export(
 
     With `for_vllm`, settings that vLLM would compute wrongly are converted or refused. Unless
     `trained_only`, the pretrained model's untrained tensors are read from it or `source_path`,
-    and so is the base into which adapters are merged.
+    and so is the base into which adapters are merged. The `dtype` fp8 leaves the rest in bf16.
     """
+    is_fp8, dtype = dtype == "fp8", "bfloat16" if dtype == "fp8" else dtype
     model, source = model_config(checkpoint), json_asset(checkpoint, SOURCE)
     source_config = source.get("config", {})
     origin = family_of(source_config) if source_config else None
@@ -142,6 +144,9 @@ def export(
     notes += export_multimodal.expert_notes(family, model, conversion, tensors) if for_vllm else []
     carried = {name: tensor for name, tensor in carried.items() if name not in tensors}
     tensors |= _with_grown_copies(carried, tensors, family, model)
+    if is_fp8:
+        tensors, scheme = in_fp8(tensors, model)
+        config, main_dtype = config | scheme, "FP8 and bfloat16"
     shards = plan_shards(tensors, shard_bytes)
     total_bytes = sum(tensor.bytes for tensor in tensors.values())
 

@@ -12,8 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from meshmoe.models.config.fp8 import FP8_BLOCK
 from meshmoe.models.families.base import Conversion, Family
 from meshmoe.models.families.tensor_names import HFTensor
+from meshmoe.models.kernels.fp8.cast import E4M3, PLAIN, Dimension, Fp8Cast
 from meshmoe.trainer import hub
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header
 from meshmoe.trainer.errors import UserError
@@ -21,6 +23,7 @@ from meshmoe.trainer.pretrained.source import Shape, WeightSource
 from meshmoe.trainer.pretrained.tensor_files import TensorFiles
 
 _CHUNK_ELEMENTS = 1 << 22
+_CAST = Fp8Cast(blockwise=True)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class OutputTensor:
     dtype: torch.dtype
     parts: list[tuple[str, HFTensor]] = field(default_factory=list)  # our tensors, and their places
     files: TensorFiles | None = None  # or else the files that hold it, under the same name
+    scales_of: "OutputTensor | None" = None  # the FP8 tensor whose block scales it holds
 
     @property
     def bytes(self) -> int:
@@ -105,7 +109,8 @@ def write_shard(path: Path, tensors: OutputTensors, source: WeightSource) -> Non
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in tensors.items()}
     file = ChecksummedFile(path, safetensors_header(shapes, {}, dtypes))
     for name, tensor in tensors.items():
-        for exact in _chunks(name, tensor, source):
+        in_fp8 = tensor.dtype == E4M3 or tensor.scales_of is not None
+        for exact in (_fp8_chunks if in_fp8 else _chunks)(name, tensor, source):
             rows = exact.to(tensor.dtype).contiguous()
             if tensor.dtype == torch.float16 and (rows.isinf() & exact.isfinite()).any():
                 raise UserError(f"{name} has values too large for fp16. Use --dtype bf16.")
@@ -143,6 +148,31 @@ def _chunks(name: str, tensor: OutputTensor, source: WeightSource) -> Iterator[T
             yield _assemble(parts, range(shape[0]), source).T
         else:
             yield from (_assemble(parts, rows, source) for rows in row_chunks(shape))
+
+
+def _fp8_chunks(name: str, tensor: OutputTensor, source: WeightSource) -> Iterator[Tensor]:
+    """Yield the codes of an FP8 tensor, or their scales, one matrix at a time."""
+    codes = tensor.scales_of or tensor
+    (rows, columns), pending = codes.shape[-2:], list[Tensor]()
+    for chunk in _chunks(name, codes, source):
+        pending.append(chunk.bfloat16().reshape(-1, columns))
+        if sum(map(len, pending)) % rows == 0:
+            for matrix in torch.cat(pending).split(rows):
+                quantized = _CAST.quantize(
+                    matrix, _blocks_along(columns, -1), _blocks_along(rows, -2)
+                )
+                yield quantized.scales if tensor.scales_of else quantized.codes[:rows, :columns]
+            pending.clear()
+
+
+def _blocks_along(size: int, dim: int) -> Dimension:
+    """Give the blocks of a dimension one scale, if readers would disagree on where they end.
+
+    Without a GPU, transformers takes the blocks to be equal, so it reads 160 rows as 80 and 80.
+    """
+    if size % FP8_BLOCK == 0 or size % math.ceil(size / FP8_BLOCK):
+        return PLAIN
+    return Dimension(all_reduce_max=lambda amax: amax.amax(dim, keepdim=True).expand_as(amax))
 
 
 def _stored_chunks(name: str, shape: Shape, files: TensorFiles) -> Iterator[Tensor]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.config.fp8 import FP8_BLOCK
+from meshmoe.models.kernels import rehearsal
 
 E4M3 = torch.float8_e4m3fn
 MIN_SCALE_EXPONENT = 27  # biased, so 2^-100: that of a row of zeros
@@ -126,7 +127,7 @@ class Fp8Cast:
 
     def _scales(self, padded: Tensor, columns: Dimension, rows: Dimension | None) -> Tensor:
         blocks = self._blocks(padded, rows)
-        if blocks.is_cpu:  # where the norm is not vectorised
+        if rehearsal.takes_cpu_path(blocks.device):  # where the norm is not vectorised
             amax = blocks.abs().amax((-3, -1))
         else:
             amax = torch.linalg.vector_norm(blocks, torch.inf, (-3, -1))
@@ -161,14 +162,11 @@ class Fp8Cast:
         self, x: Tensor, columns: Dimension = PLAIN, rows: Dimension | None = None
     ) -> Tensor:
         """Return the values that `quantize` would store, in the shape and the dtype of x."""
-        if not self.blockwise:  # padding would change no scale
-            values = x.to(torch.float32, copy=True)
-        else:
-            values = self._padded(x, columns, rows).to(torch.float32, copy=True)
-        scales, blocks = (
-            self._scales(values, columns, rows)[..., None, :, None],
-            self._blocks(values, rows),
-        )
-        _round_to_e4m3_(blocks.mul_(1 / scales)).mul_(scales)
+        padded = self._padded(x, columns, rows) if self.blockwise else x  # or it changes no scale
+        scales = self._scales(padded, columns, rows)[..., None, :, None]
+        if rehearsal.is_imitating() and not rehearsal.takes_cpu_path(x.device):
+            return torch.empty_like(x)  # a GPU's cast has no fp32 temporaries
+        values = padded.to(torch.float32, copy=True)
+        _round_to_e4m3_(self._blocks(values, rows).mul_(1 / scales)).mul_(scales)
         values = columns.unpad(values.to(x.dtype), -1, self.multiple, x.shape[-1])
         return values if rows is None else rows.unpad(values, -2, self.multiple, x.shape[-2])

@@ -99,8 +99,8 @@ def _opaque_matmul(
     a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, blockwise: bool, kernel: str
 ) -> Tensor:
     """The same as one operator, which the compiler calls and does not trace."""
-    operands = (Fp8(x.contiguous(), s.contiguous()) for x, s in ((a, a_scales), (b, b_scales)))
-    return scaled_matmul(Fp8Cast(blockwise, kernel), *operands)
+    left, right = (Fp8(x.contiguous(), s.contiguous()) for x, s in ((a, a_scales), (b, b_scales)))
+    return scaled_matmul(Fp8Cast(blockwise, kernel), left, right)
 
 
 @_opaque_matmul.register_fake

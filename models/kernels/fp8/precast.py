@@ -35,7 +35,7 @@ def quantized(x: Tensor, cast: Fp8Cast, columns: Dimension = PLAIN) -> Fp8:
     if found is None or (found.cast, found.version, columns) != (cast, x._version, PLAIN):
         return cast.quantize(x, columns)
     count, size = found.rows.codes.shape
-    first, within = divmod(x.storage_offset(), size)
+    first, within = divmod(int(x.storage_offset()), size)
     if within or x.shape[1] != size or not x.is_contiguous():
         return cast.quantize(x, columns)
     if first + len(x) == count:  # a dispatcher may take the rows in several chunks

@@ -79,5 +79,5 @@ def update(step: Update, chunk: Chunk) -> None:
     _function()(
         _Update(get_args(Rule).index(step.rule), (step.lr, step.weight_decay, *betas, step.eps)),
         *(step.on_device.data_ptr(), tensors, len(chunk.states), torch.get_num_threads()),
-        *(len(chunk.weight), chunk.start, *chunk.index),
+        *(len(chunk.weight), chunk.start, *chunk.indices),
     )

@@ -32,7 +32,7 @@ def update(step: Update, chunk: Chunk) -> None:
         stored = [one.span(start, stop) for one in (Stored(chunk.weight), *chunk.states)]
         grad = chunk.grad[start:stop].float()
         results = _apply_rule(step, grad, *(one.decode() for one in stored))
-        indices = chunk.index.span(chunk.start + start, len(grad), grad.device)
+        indices = chunk.indices.span(chunk.start + start, len(grad), grad.device)
         for one, key, result in zip(stored, chunk.keys, results, strict=True):
             rounded = one.encoded(result, noise(key, updates, indices))
             for tensor, new in zip(one.tensors, rounded.tensors, strict=True):

@@ -91,9 +91,9 @@ def _update_kernel(
     seconds: tl.tensor,
     second_scales: tl.tensor,
     on_device: tl.tensor,
-    weight_key: int,
-    first_key: int,
-    second_key: int,
+    weight_key: tl.tensor,
+    first_key: tl.tensor,
+    second_key: tl.tensor,
     count: int,
     start: int,
     base: int,
@@ -152,9 +152,9 @@ def update(step: Update, chunk: Chunk) -> None:
     states: list[Any] = [tensor for state in chunk.states for tensor in state]
     _update_kernel[(triton.cdiv(count, _BLOCKS_PER_PROGRAM * STATE_BLOCK),)](
         *(chunk.grad, chunk.weight, *states, *[None, None] * missing, step.on_device),
-        *(*chunk.keys, *[0] * missing, count, chunk.start, *chunk.index),
+        *(*chunk.keys, *[0] * missing, count, chunk.start, *chunk.indices),
         *(step.lr, step.weight_decay, step.beta1, step.beta2, 1 - step.beta1, 1 - step.beta2),
-        *(step.eps, step.rule, chunk.index.run % STATE_BLOCK == 0, _BLOCKS_PER_PROGRAM),
+        *(step.eps, step.rule, chunk.indices.run % STATE_BLOCK == 0, _BLOCKS_PER_PROGRAM),
         num_warps=8,
         enable_fp_fusion=False,  # each variant must round alike, as a layout picks the variant
     )

@@ -22,7 +22,7 @@ class Chunk(NamedTuple):
     grad: Tensor
     states: list[Stored]
     keys: list[int]  # of the rounding noise: the weight's, and then each state's
-    index: GlobalIndex
+    indices: GlobalIndex
     start: int  # in the flat shard
 
 

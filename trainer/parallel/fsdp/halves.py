@@ -75,6 +75,6 @@ class ShardWithoutUpperHalf:
         storage = master.untyped_storage()
         storage.resize_(self._bytes)
         if self._bytes > master.nbytes:  # FSDP's padding
-            storage.fill_(0)
+            master.new_empty(0).set_(storage).zero_()
         first = parameter.device_mesh.get_local_rank(-1) * self.shard.placement.fsdp_rows
         join_halves(master, gathered.detach()[first : first + len(master)], self._low)

@@ -1,13 +1,16 @@
 """Turns FLOPs, memory traffic and kernel launches into seconds on one rank."""
 
+import math
 from typing import NamedTuple
 
 from meshmoe.trainer.planner.cost.experts import ExpertLoad, imbalance
-from meshmoe.trainer.planner.cost.setting import Layer, Part, Setting, StageShape, UnitSize
+from meshmoe.trainer.planner.cost.setting import Block, Layer, Part, Setting, StageShape, UnitSize
 
 _END_OPERATIONS = 40  # of the embedding, and of the head
 _RING_STEP_OPERATIONS = 20
 _DEQUANTISING = 8  # bytes of memory traffic for an NF4 weight, in torch's kernels
+_SPLIT_AND_JOIN = 60  # and for a master's halves, under `optimizer.reuse_fp32_param`
+_CAST, _EMULATED_CAST = 3, 60  # and for an operand's cast to FP8
 ATTENTION_BACKWARD = 2.5  # times the forward pass, as FlashAttention recomputes the scores
 # With `cpu_offload`, in bytes a second for a rank: over PCIe, and in host memory. Both are assumed.
 _HOST_LINK, _HOST_MEMORY = 4e10, 2.5e10
@@ -43,6 +46,23 @@ class Passes(NamedTuple):
         return self.forward + self.dgrad + self.wgrad + self.recompute
 
 
+def _cast_bytes(setting: Setting, layer: Layer, block: Block) -> float:
+    """Return the memory traffic of one pass's FP8 casts, of the weights and of what they meet."""
+    workload, layout, elements = setting.workload, setting.layout, 0.0
+    load = ExpertLoad(setting, layer, block) if block.trace.experts else None
+    for weight in workload.profile.parameters(layout.tensor).blocks[layer.kind]:
+        if weight.is_matmul_weight:
+            *_, outputs, inputs = shape = weight.local_shape(layout)
+            rows, calls = (
+                (load.rows, load.chunks)
+                if load and "expert" in weight.axes
+                else (setting.tokens, 1)
+            )
+            # The forward pass casts the inputs, and the backward pass the outputs' gradient.
+            elements += calls * math.prod(shape) + rows * (inputs + outputs) / 2
+    return elements * (_CAST if workload.machine.fp8_gain > 1 else _EMULATED_CAST)
+
+
 def layer_passes(setting: Setting, layer: Layer) -> Passes:
     """Time one layer, from its trace and from the rows that reach its experts."""
     workload, layout, overheads = setting.workload, setting.layout, setting.workload.overheads
@@ -74,7 +94,12 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     per_weight = overheads.weights * workload.element
     weights = per_weight * (dense.unsharded + experts.unsharded * chunks)
     weights += _DEQUANTISING * (dense.packed * layout.fsdp + experts.packed * layout.expert_fsdp)
-    forward = work_seconds(setting, matmul + routed, attention, memory + weights, operations)
+    gain = workload.machine.fp8_gain if workload.fp8 else 1  # of the forward GEMMs and the dgrads
+    if workload.fp8:
+        weights += _cast_bytes(setting, layer, block)
+    forward = work_seconds(
+        setting, (matmul + routed) / gain, attention, memory + weights, operations
+    )
     speeds = workload.machine.speeds
     if not trace.has_backward:
         return Passes(forward, 0, 0, 0, attention / speeds.attention, routed / speeds.matmul)
@@ -84,7 +109,11 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     dgrad_flops = min(backward, matmul)
     attention_backward = ATTENTION_BACKWARD * attention
     dgrad = work_seconds(
-        setting, dgrad_flops + routed, attention_backward, 1.5 * memory + weights, operations
+        setting,
+        (dgrad_flops + routed) / gain,
+        attention_backward,
+        1.5 * memory + weights,
+        operations,
     )
     wgrad = 0.0
     if trainable := dense.trainable + experts.trainable * chunks:
@@ -95,7 +124,7 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     all_attention, all_routed = attention + attention_backward, 2 * routed + routed_wgrad
     if layer.recompute == "full":
         again = work_seconds(
-            setting, matmul + routed_again, attention, memory + weights, operations
+            setting, (matmul + routed_again) / gain, attention, memory + weights, operations
         )
         recompute = overheads.recompute * again
         all_attention += attention
@@ -143,7 +172,7 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
     if setting.sharding(unit).resident:
         memory: float = 6 * unit.masters if workload.low_precision else 0
         if not (unit.experts and workload.on_cpu):  # those add their gradients in place
-            memory += count * (8 + workload.element) * unit.trainable
+            memory += count * (2 * workload.master_element + workload.element) * unit.trainable
         return work_seconds(setting, memory=memory, operations=count * unit.tensors)
     reductions = 1 if setting.choice.keep_gathered else count
     gathers = gathers_per_step(setting, unit, has_backward=has_backward)
@@ -157,7 +186,8 @@ def copy_seconds(setting: Setting, unit: UnitSize, *, has_backward: bool) -> flo
     )
     if workload.offloaded:
         seconds += (
-            gathers * unit.stored_bytes + 4 * reductions * unit.trainable_shard
+            gathers * unit.stored_bytes
+            + workload.master_element * reductions * unit.trainable_shard
         ) / _HOST_LINK
     return seconds
 
@@ -170,6 +200,10 @@ def optimizer_seconds(part: Part, unit: UnitSize) -> float:
     # Newton-Schulz is five steps of three matmuls. Ranks that split a matrix each do all of it.
     copies = layout.expert_tensor if unit.experts else layout.tensor
     flops = 25 * sum(size * side for size, side in unit.muon) * copies / part.sharding(unit).shards
-    memory = 4 * (4 * unit.trainable_shard + 2 * unit.optimizer_states)
+    memory = 4 * workload.master_element * unit.trainable_shard + 2 * unit.optimizer_bytes
     seconds = work_seconds(part, flops, 0, memory, workload.overheads.parameter * unit.tensors)
+    # The state's two directions overlap each other and the update.
+    seconds = max(seconds, workload.offloaded_state * unit.optimizer_bytes / _HOST_LINK)
+    if part.sharding(unit).reuses:
+        seconds += work_seconds(part, memory=_SPLIT_AND_JOIN * unit.masters)
     return seconds + memory / _HOST_MEMORY if workload.offloaded else seconds

@@ -54,7 +54,7 @@ class Encoder:
         self.workload, self.plan, self.layout = workload, plan, layout
         self._model, self._vision = workload.config.model, workload.config.model.vision
         parameters, images = workload.profile.encoder(layout.tensor), workload.profile.images
-        self._unit = UnitSize.of(parameters.parameters, layout)
+        self._unit = UnitSize.of(parameters.parameters, layout, workload.config.optimizer)
         self._backward_layers = parameters.backward_layers
         self.is_trained = self._unit.trainable > 0
         self.load = images.busiest(layout.size("data")) if images else ImageLoad()

@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from meshmoe.models.config import MoEConfig
+from meshmoe.models.config.fp8 import FP8_BLOCK
 from meshmoe.models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
 from meshmoe.trainer.planner.cost.profile import ExpertsTrace, elements_per_expert, without_adapters
 from meshmoe.trainer.planner.cost.setting import Block, Layer, Setting
@@ -68,6 +69,14 @@ class ExpertLoad:
         self.token_bytes, top_k = self.trace.token_bytes, self.trace.top_k
         self.routing_bytes = 8 * top_k  # a token's expert ids and weights, which are sent in fp32
 
+        self.sent_token_bytes = self.token_bytes  # on the way to the experts
+        if workload.fp8:
+            size, blockwise = (
+                self.token_bytes // workload.element,
+                setting.model.fp8.recipe == "blockwise",
+            )
+            self.sent_token_bytes = size + 4 * (-(-size // FP8_BLOCK) if blockwise else 1)
+
         parameters = workload.profile.parameters(1).blocks[layer.kind]
         routed = without_adapters([one for one in parameters if "expert" in one.axes])
         width = routed[0].size_of("width")
@@ -107,6 +116,11 @@ class ExpertLoad:
             self.dequantised = math.prod(routed[0].local_shape(layout)) * workload.element
         if is_packed and workload.on_cpu:  # a block at a time
             self.dequantised *= self._cpu_block(0) / self.token_bytes / (self.rows / self.chunks)
+        self._cast_bytes = 0.0  # a GEMM's operands in FP8, or the fp32 temporaries of its emulation
+        if workload.fp8:
+            rows = self.rows / self.chunks * self.token_bytes / workload.element
+            elements = rows + math.prod(routed[0].local_shape(layout))
+            self._cast_bytes = elements * (8 if workload.on_cpu else 1)
 
     def _scaled(self, traced: int, trace: ExpertsTrace) -> float:
         """Scale bytes from the trace, which are proportional to the rows and to the width."""
@@ -120,6 +134,8 @@ class ExpertLoad:
         if self.dispatches and saved:
             indices = _INDEX_BYTES * (3 + self.trace.top_k)
             saved += self._received_bytes + self.received * (indices + self.routing_bytes)
+        elif self._setting.workload.fp8 and saved:  # the tokens, rounded as if they had been sent
+            saved += self._received_bytes
         return saved
 
     def deferred(self, trace: ExpertsTrace) -> float:
@@ -142,12 +158,12 @@ class ExpertLoad:
             size += self._received_bytes / self.chunks
         if self._setting.workload.on_cpu:
             size += self._cpu_block(2)
-        return size + self.adapter_rows
+        return size + self.adapter_rows + self._cast_bytes
 
     def backward_buffers(self, gradients: float) -> tuple[float, float]:
         """Return the bytes of rows, and of the weights' `gradients`, when their sum is largest."""
         rows = self.rows / self.chunks
-        grad_rows = rows * self.token_bytes + 2 * self.adapter_rows
+        grad_rows = rows * self.token_bytes + 2 * self.adapter_rows + self._cast_bytes
         if self.dispatches:
             grad_rows += self._received_bytes
         unpermuted, intermediate = self._received_bytes / self.chunks, rows * self._width_bytes

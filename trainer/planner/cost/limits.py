@@ -6,6 +6,7 @@ from meshmoe.trainer.planner.search.choice import Recompute
 
 _PREFIXES = (
     "model.moe.capacity_factor",
+    "model.fp8.apply_modules",
     "train.compile",
     "kernels.",
     "ep_plan.apply_modules",

@@ -139,6 +139,7 @@ class Machine:
     speeds: Speeds
     source: str  # where the speeds come from, in words
     peak_flops: float | None
+    fp8_gain: float = 1  # the rate of FP8 matmuls over that of the others. 1: they are emulated.
 
     @property
     def world_size(self) -> int:

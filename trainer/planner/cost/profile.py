@@ -28,7 +28,7 @@ class Parameter:
     trainable: bool
     optimizer_states: int
     uses_muon: bool
-    element_bytes: float = 4  # as it is stored. Below 1 it is packed, and FSDP gathers it so.
+    element_bytes: float = 4  # with an fp32 master. Below 1 it is packed, and FSDP gathers it so.
 
     def local_shape(self, layout: Layout) -> list[int]:
         """Return the shape that its module computes with, before FSDP shards the rows."""
@@ -36,6 +36,14 @@ class Parameter:
         for dim, axis in self.splits:
             shape[dim] //= layout.size(axis)
         return shape
+
+    @property
+    def is_matmul_weight(self) -> bool:
+        """Whether it is a matrix of a linear layer or of experts, and not a router's or a bias."""
+        return (
+            len(self.axes) - ("expert" in self.axes) - ("part" in self.axes) == 2
+            and "choice" not in self.axes
+        )
 
     def size_of(self, axis: str) -> int:
         return self.shape[self.axes.index(axis)]

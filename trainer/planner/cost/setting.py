@@ -18,6 +18,7 @@ from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.config.teacher import frozen_config, teacher_layer_counts, teacher_layout
+from meshmoe.trainer.config.train import OptimizerConfig
 from meshmoe.trainer.planner.cost.machine import OVERHEADS, Machine
 from meshmoe.trainer.planner.cost.profile import (
     BlockTrace,
@@ -41,7 +42,7 @@ class UnitSize(NamedTuple):
     shard: int  # on one rank, with FSDP's padding
     trainable: int
     trainable_shard: int
-    optimizer_states: int
+    optimizer_bytes: float  # of the shard's optimizer state
     tensors: int
     replicated: dict[str, int]  # of the trainable shard, what each axis all-reduces
     muon: list[tuple[int, int]]  # for each matrix that Muon updates: its elements and shorter side
@@ -56,10 +57,16 @@ class UnitSize(NamedTuple):
 
     @staticmethod
     def of(
-        parameters: list[Parameter], layout: Layout, *, experts: bool = False, root: bool = False
+        parameters: list[Parameter],
+        layout: Layout,
+        optimizer: OptimizerConfig,
+        *,
+        experts: bool = False,
+        root: bool = False,
     ) -> "UnitSize":
         ranks = layout.expert_fsdp if experts else layout.fsdp
-        unsharded = shard = trainable = trainable_shard = states = 0
+        unsharded = shard = trainable = trainable_shard = 0
+        states, master = 0.0, _BYTES[optimizer.master_dtype]
         replicated, muon, by_element = Counter[str](), [], Counter[float]()
         for parameter in parameters:
             rows, *others = parameter.local_shape(layout)
@@ -67,11 +74,13 @@ class UnitSize(NamedTuple):
             local = -(-rows // ranks) * columns
             unsharded += rows * columns
             shard += local
-            by_element[parameter.element_bytes] += local
+            by_element[master if parameter.trainable else parameter.element_bytes] += local
             if parameter.trainable:
                 trainable += rows * columns
                 trainable_shard += local
-                states += local * parameter.optimizer_states
+                optimizer.require_whole_blocks("a matrix", parameter.shape, (rows, *others)[-1])
+                element = optimizer.state_element_bytes(parameter.shape)
+                states += local * parameter.optimizer_states * element
                 replicated[parameter.replicated_over] += local
                 if parameter.uses_muon:
                     muon.append((rows * columns, min(parameter.shape[-2:])))
@@ -98,6 +107,7 @@ class Sharding(NamedTuple):
     replicas: int
     resident: bool  # they are outside FSDP, as no other rank has a copy
     reshards: bool  # they are freed between the forward and the backward pass
+    reuses: bool = False  # their bf16 copy lasts, and is half of the master
 
 
 class Layer(NamedTuple):
@@ -152,7 +162,11 @@ class Workload:
         self.element = _BYTES[machine.precision]
         self.gather_element = _BYTES.get(plan.param_dtype, self.element)
         self.reduce_element = _BYTES[plan.reduce_dtype]
+        self.master_element = _BYTES[config.optimizer.master_dtype]  # and of a gradient's shard
         self.low_precision = self.element == 2
+        self.reuses = config.optimizer.reuse_fp32_param and machine.precision == "bf16"
+        self.fp8 = config.model.fc_type == "fp8"
+        self.offloaded_state = 0 if self.on_cpu else config.optimizer.cpu_offload
         self.units = functools.cache(self._units)
         self.stages = functools.cache(self._stages)
         self.distinct_ranks = functools.cache(self._distinct_ranks)
@@ -169,15 +183,17 @@ class Workload:
             return 0
         units, kinds = self.units(Layout()), self.profile.parameters(1).layer_kinds
         every = [units.roots[True, True], *(unit for kind in kinds for unit in units.blocks[kind])]
-        trained = sum(one.trainable_shard + one.optimizer_states for one in every)
-        return round(sum(one.stored_bytes for one in every)) + 4 * trained
+        gradients = self.master_element * sum(one.trainable_shard for one in every)
+        states = (1 - self.offloaded_state) * sum(one.optimizer_bytes for one in every)
+        return round(sum(one.stored_bytes for one in every) + gradients + states)
 
     def _units(self, layout: Layout) -> Units:
         model = self.profile.parameters(layout.tensor)
+        size_of = functools.partial(UnitSize.of, layout=layout, optimizer=self.config.optimizer)
         blocks = [
             (
-                UnitSize.of([one for one in block if not one.in_expert_unit], layout),
-                UnitSize.of([one for one in block if one.in_expert_unit], layout, experts=True),
+                size_of([one for one in block if not one.in_expert_unit]),
+                size_of([one for one in block if one.in_expert_unit], experts=True),
             )
             for block in model.blocks
         ]
@@ -187,10 +203,10 @@ class Workload:
             (False, True): model.last,
             (False, False): [],
         }
-        roots = {place: UnitSize.of(part, layout, root=True) for place, part in ends.items()}
+        roots = {place: size_of(part, root=True) for place, part in ends.items()}
         # With MTP, the last stage has an embedding as well as the head, which comes after it.
         embedding, head = (
-            UnitSize.of([one for one in part if one.axes == _VOCABULARY_MATRIX][-1:], layout)
+            size_of([one for one in part if one.axes == _VOCABULARY_MATRIX][-1:])
             for part in (model.first, model.last)
         )
         return Units(blocks, roots, embedding, head)
@@ -277,7 +293,15 @@ class Setting:
         if reshards == "auto":
             reshards = not self.choice.keep_gathered and (shards > 1 or plan.cpu_offload)
         resident = self.workload.default_fsdp_plan and copies == 1
-        return Sharding(shards, copies // shards, resident, reshards)
+        lasts = resident or (self.choice.keep_gathered and not plan.cpu_offload)
+        return Sharding(
+            shards, copies // shards, resident, reshards, lasts and self.workload.reuses
+        )
+
+    @property
+    def reuses_master(self) -> bool:
+        """Whether `optimizer.reuse_fp32_param` is set and saves anything in this layout."""
+        return self.dense.reuses or (self.experts.reuses and bool(self.model.moe_layers))
 
     @functools.cached_property
     def frozen(self) -> "Setting | None":

@@ -113,24 +113,23 @@ def _dispatcher_flows(
     shared_run_last = setting.model.moe.num_shared_experts and layout.expert_tensor > 1
     combines = dispatches if load.trace.output_is_saved or shared_run_last else forwards
 
-    def gather_then_scatter(axis: str, tokens: float) -> Iterator[Flow]:
-        calls = dispatches + backwards, combines + backwards
-        yield from _gather_and_scatter(axis, *calls, tokens * load.token_bytes)
+    def gather_then_scatter(axis: str, tokens: float, sent_bytes: int) -> Iterator[Flow]:
+        yield Flow(axis, "all_gather", dispatches + backwards, tokens * sent_bytes)
+        yield Flow(axis, "reduce_scatter", combines + backwards, tokens * load.token_bytes)
         yield from _gather_and_scatter(axis, dispatches, backwards, tokens * load.routing_bytes)
 
-    yield from gather_then_scatter("expert_tensor", load.tokens)
+    yield from gather_then_scatter("expert_tensor", load.tokens, load.token_bytes)
     if setting.choice.dispatcher == "allgather":
-        yield from gather_then_scatter("expert", load.received)
+        yield from gather_then_scatter("expert", load.received, load.sent_token_bytes)
         yield Flow("expert", "all_gather", forwards, 8 * layout.expert * (layout.expert + 1))
         return
     chunks, tokens = load.chunks, load.received / load.chunks
     overlap: Overlap = "experts" if chunks > 1 else "nothing"
     # Even where recompute needs no combine, all chunks but the last have started theirs.
-    calls = chunks * (dispatches + combines + 2 * backwards) + (chunks - 1) * (
-        dispatches - combines
-    )
+    calls = chunks * (combines + backwards) + (chunks - 1) * (dispatches - combines)
     yield Flow("expert", "all_to_all", calls, tokens * load.token_bytes, overlap)
     calls = chunks * (dispatches + backwards)
+    yield Flow("expert", "all_to_all", calls, tokens * load.sent_token_bytes, overlap)
     yield Flow("expert", "all_to_all", calls, tokens * load.routing_bytes, overlap)
     yield Flow("expert", "all_to_all", forwards, 16 * chunks * layout.expert)
 

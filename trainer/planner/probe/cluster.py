@@ -213,7 +213,10 @@ def machine_for(
     assert memory is not None
     reserved = _reserved_bytes(cluster, devices.device_type, memory, nodes * per_node)
     peak = config.train.peak_flops or sheet
-    return Machine(*devices[:3], nodes, per_node, memory, reserved, speeds, source, peak)
+    machine = Machine(*devices[:3], nodes, per_node, memory, reserved, speeds, source, peak)
+    if config.cluster.fp8_flops and config.cluster.flops and machine.precision == "bf16":
+        return replace(machine, fp8_gain=config.cluster.fp8_flops / config.cluster.flops)
+    return machine
 
 
 def _reserved_bytes(

@@ -211,9 +211,9 @@ def _settings_that_matter(config: RunConfig) -> RunConfig:
     moe = replace(config.model.moe, capacity_factor=None)
     if isinstance(moe.lbl_process_group, int):
         moe = replace(moe, lbl_process_group="global_group")
-    optimizer = config.optimizer
+    optimizer = config.optimizer  # formulas add FP8, and the dtypes of the state and the master
     return RunConfig(
-        model=replace(config.model.without_source(), moe=moe),
+        model=replace(config.model.without_source().without_fp8(), moe=moe),
         train=TrainConfig(seq_length=config.train.seq_length, freeze=config.train.freeze),
         parallel=ParallelConfig(sequence_parallel=config.parallel.sequence_parallel),
         ep_plan=EpPlanConfig(config.ep_plan.apply_modules, config.ep_plan.apply_efsdp_modules),

@@ -19,6 +19,7 @@ from torch import Tensor
 from meshmoe.models.attention.mixer import Documents
 from meshmoe.models.config import KernelsConfig, MoEConfig
 from meshmoe.models.config.vision import CHANNELS
+from meshmoe.models.kernels.fp8.matmul import Fp8Matmul
 from meshmoe.models.kernels.rehearsal import evenly, imitating
 from meshmoe.models.moe import top_k
 from meshmoe.models.moe.dispatcher import Dispatcher
@@ -145,11 +146,14 @@ def rehearse(
             planned.append(_planned(teacher, Meshes(teacher.layout, meshes.device, None), tracer))
         with imitating(job.device_type), compat.fake_tensors(), tracer.watching():
             stepper = build_stepper(job, *(allocate() for allocate in planned))
+            for rule in stepper.optimizer.rules:  # a fused update allocates nothing
+                rule.kernel = lambda update, chunk: None
             size = job.config.model.vision.patch_size
             blank: list[Any] = [_BlankImage(one.row, one.start, one.grid, size) for one in images]
             loaded = stepper.load_images(blank, torch.clone)
             _run_step(job, stepper, fake_batch(job, documents), loaded, tracer)
-    return Rehearsal(tracer.peak, +tracer.sent)
+    on_host = 0 if job.device_type == "cpu" else round(stepper.optimizer.offloaded_bytes)
+    return Rehearsal(tracer.peak - on_host, +tracer.sent)
 
 
 def _planned(job: Job, meshes: Meshes, tracer: Tracer) -> Callable[[], ShardedModel]:
@@ -162,6 +166,8 @@ def _planned(job: Job, meshes: Meshes, tracer: Tracer) -> Callable[[], ShardedMo
         for module in (one for stage in model.stages for one in stage.module.modules()):
             if isinstance(module, Experts):
                 module.dispatcher = with_balanced_counts(module.dispatcher, ranks_per_token)
+                if isinstance(module.matmul, Fp8Matmul):
+                    module.dispatcher.send_in_fp8(module.matmul.cast)
         return model
 
     return allocate_balanced

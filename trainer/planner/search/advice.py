@@ -1,4 +1,4 @@
-"""Explains why no layout fits, and says what to change: some pins, or the number of nodes."""
+"""Explains why no layout fits, and says what to change: pins, nodes or the optimizer's state."""
 
 import shlex
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ from meshmoe.trainer.planner.report import (
 )
 from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
 from meshmoe.trainer.planner.search.choice import PINS, Recompute
+from meshmoe.trainer.planner.search.savings import ways_to_fit
 from meshmoe.trainer.planner.search.vision_space import CHOSEN
 
 # The keys that pin a setting unless they have this value.
@@ -42,7 +43,8 @@ def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
         f"{human_bytes(smallest.memory.peak)} a rank, "
         f"most of all for {PART_NAMES.get(largest, largest)}:",
     ]
-    return "\n".join([*lines, *memory_lines(smallest), *_remedies(search, smallest, submitted)])
+    lines += *memory_lines(smallest), *_remedies(search, smallest, submitted)
+    return "\n".join([*lines, *ways_to_fit(search)])
 
 
 def _remedies(search: Search, smallest: Estimate, submitted: bool) -> Iterator[str]:

@@ -73,12 +73,16 @@ class Estimate(NamedTuple):
     def applied(self, config: RunConfig) -> RunConfig:
         """Return `config` with these layouts, and nothing left to search."""
         config = self.choice.applied(config, self.setting.workload.machine.world_size)
+        if config.optimizer.reuse_fp32_param and not self.setting.reuses_master:
+            config = replace(config, optimizer=replace(config.optimizer, reuse_fp32_param=False))
         return replace(config, vision_plan=self.encoder.plan) if self.encoder else config
 
     def overrides(self) -> list[str]:
         """Return what to add to the planned command to get these layouts."""
         workload = self.setting.workload
         typed = self.choice.overrides(workload.config, workload.machine.world_size)
+        if workload.config.optimizer.reuse_fp32_param and not self.setting.reuses_master:
+            typed.append("optimizer.reuse_fp32_param=false")  # a run refuses it without an effect
         if self.encoder and workload.profile.images:
             typed += vision_space.overrides(self.encoder.plan)
         return typed

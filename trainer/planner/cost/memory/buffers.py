@@ -75,17 +75,24 @@ class UnitBytes:
         self.all_reduce_buffer = 0.0  # between replicas
         self.gradient_shard = 0.0  # which FSDP allocates again in each step
 
-        fp32 = 0 if workload.offloaded else 4
-        weights = 0 if workload.offloaded else unit.stored_bytes
+        on_device = 0 if workload.offloaded else 1
+        weights = on_device * unit.stored_bytes
+        trained = on_device * workload.master_element * unit.trainable_shard
         if workload.config.objective.kind == "dpo":  # the reference's copy of what is trained
-            weights += fp32 * unit.trainable_shard
-        self.state = Bytes(weights=weights, optimizer=fp32 * unit.optimizer_states)
+            weights += trained
+        states = on_device * (1 - workload.offloaded_state) * unit.optimizer_bytes
+        self.state = Bytes(weights=weights, optimizer=states)
         if not self.in_fsdp:
-            working_copy = 2 * unit.masters if workload.low_precision else 0
-            self.state = self.state.plus(Bytes(working_copy, fp32 * unit.trainable_shard))
+            working_copy = 2 * unit.masters if workload.low_precision and not sharding.reuses else 0
+            if workload.master_element == 2 and workload.machine.precision != "bf16":
+                working_copy += workload.element * unit.trainable_shard
+            self.state = self.state.plus(Bytes(working_copy, trained))
             return
-        self.gradient_shard = fp32 * unit.trainable_shard
+        self.gradient_shard = trained
         self.unsharded = unit.gathered_bytes(workload.gather_element) * sharding.shards
+        if sharding.reuses:  # it is gathered before the first pass, and stays so past the last
+            self.state = self.state.plus(Bytes(weights=-2 * unit.masters, gathered=self.unsharded))
+            self.unsharded = 0
         if sharding.shards > 1:
             self.gather_buffer = self.unsharded
         if unit.root or not sharding.reshards:
@@ -94,8 +101,8 @@ class UnitBytes:
         self.reduce_input = self.reduce_output * sharding.shards
         if sharding.replicas > 1:
             self.all_reduce_buffer = self.reduce_output
-        if workload.reduce_element == 2:  # the result is then cast to fp32
-            self.reduce_output *= 3
+        if workload.reduce_element != workload.master_element:  # the result is then cast
+            self.reduce_output += workload.master_element * unit.trainable_shard
         if sharding.shards == 1 and sharding.replicas > 1:  # FSDP divides by 1, into a copy
             self.reduce_output += self.reduce_input
 

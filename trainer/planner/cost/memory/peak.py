@@ -1,10 +1,11 @@
 """Finds a layout's peak memory: the largest total over the pipeline ranks and their moments."""
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
-from meshmoe.trainer.config.train import MUON_ELEMENTS
+from meshmoe.trainer.config.train import MUON_ELEMENTS, OFFLOAD_BUFFERS, OFFLOAD_BYTES
 from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.planner.cost.memory.buffers import Bytes, Margin
 from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
@@ -68,6 +69,15 @@ def _teacher_bytes(setting: Setting) -> Bytes:
     return peak_memory(teacher).parts._replace(logits=0, margin=0).plus(kept)
 
 
+def _staging_buffers(setting: Setting) -> Bytes:
+    """Size the device buffers through which `optimizer.cpu_offload` streams the state."""
+    if not setting.workload.config.optimizer.cpu_offload:
+        return Bytes()
+    units = *setting.units.roots.values(), *itertools.chain(*setting.units.blocks)
+    largest = max(unit.optimizer_bytes for unit in units)
+    return Bytes(optimizer=OFFLOAD_BUFFERS * min(largest, OFFLOAD_BYTES))
+
+
 def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     """Return the peak, or to save time the first moment that exceeds `limit`."""
     plan, count, margin = setting.choice.stages, setting.micro_batches, Margin(setting)
@@ -95,6 +105,7 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
             break
     peak = _teacher_bytes(setting)
     at_rest = at_rest.plus(Bytes(weights=peak.weights))
+    peak = peak.plus(_staging_buffers(setting))
     for term, times in largest:
         peak = peak.plus(term.parts, times)
     peak = peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch))

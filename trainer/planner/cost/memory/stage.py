@@ -47,7 +47,8 @@ class StageBytes:
         state = Bytes()
         # Outside FSDP, an embedding that is only looked up has no 16-bit working copy.
         self._fp32_embedding = stage.first and not (self._tied or root.in_fsdp)
-        if self._fp32_embedding and setting.workload.low_precision:
+        self._fp32_embedding &= setting.workload.master_element == 4
+        if self._fp32_embedding and setting.workload.low_precision and not setting.dense.reuses:
             state = Bytes(weights=-2 * setting.units.embedding.masters)
         if stage.last and setting.model.last_stage_embeds and not stage.first:
             # The first stage updates the embedding.
