@@ -58,7 +58,8 @@ def held_bytes(job: Job, device: torch.device) -> int:
     weights = (
         local(one) for stage in run.stepper.model.stages for one in stage.module.parameters()
     )
-    state = (one for entries in run.stepper.optimizer.state.values() for one in entries.values())
+    stored = (one for entries in run.stepper.optimizer.state.values() for one in entries.values())
+    state = (tensor for one in stored for tensor in one.tensors)
     return sum(tensor.nbytes for tensor in (*weights, *state))
 
 

@@ -42,6 +42,8 @@ EXTRAS = [
     "model.moe.num_shared_experts=1 model.moe.shared_expert_gate=true",
     "router=sigmoid_bias model.moe.router.jitter=0.1",
     "optimizer=muon",
+    "optimizer.master_dtype=bf16",
+    "optimizer.cpu_offload=0.5",
     "parallel.keep_weights_gathered=false",
     "fsdp_plan.ignored_modules=[*.router]",
     "model.mtp.num_layers=2 model.mtp.loss_weight=0.5",
@@ -129,6 +131,10 @@ def random_layout(rng: random.Random) -> list[str]:
             extras.append(WIDER_DELTA_NET)
     if "optimizer=muon" not in extras and rng.random() < 0.3:
         extras.append(f"{_LORA} lora.base_dtype={rng.choice(['auto', 'nf4'])}")
+    elif rng.random() < 0.2:
+        extras.append(f"model.fc_type=fp8 model.fp8.recipe={rng.choice(['rowwise', 'blockwise'])}")
+    if rng.random() < 0.3:  # with tensor parallelism, these sizes would cut int8's blocks
+        extras.append(f"optimizer.state_dtype={'int8' if tensor == 1 else 'bf16'}")
     if not any("mtp" in extra for extra in extras) and rng.random() < 0.2:
         extras.append(_DPO)
     settings = [

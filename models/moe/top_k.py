@@ -46,16 +46,20 @@ def replay_gap(scores: Tensor, forced: Tensor, moe: MoEConfig) -> Tensor:
     `verify` forces the reference's choices on a layout, and requires this to be within `TIE`.
     """
     gap = scores.new_zeros(())
-    rivals = scores.scatter(-1, forced, -torch.inf)
+    leads = scores.scatter(-1, forced, -torch.inf) - scores.gather(-1, forced).amin(
+        -1, keepdim=True
+    )
     if moe.router.num_groups > 1:
         group_scores = _group_scores(scores, moe)
         used = forced // (moe.num_experts // moe.router.num_groups)
         cutoff = group_scores.topk(moe.router.top_groups + 1).values[..., -2:]
         last_in, first_out = cutoff.split(1, -1)
         gap = gap.maximum((last_in - group_scores.gather(-1, used)).max())
-        # A group tied at the cutoff may have been left out, and then its experts were no rivals.
-        rivals = _mask_groups((group_scores > first_out + TIE).scatter_(-1, used, True), rivals)
-    return gap.maximum((rivals.amax(-1) - scores.gather(-1, forced).amin(-1)).max())
+        # A group near the cutoff may have been left out, and then its experts were no rivals. So
+        # they lead by no more than their group does.
+        group_leads = (group_scores - first_out).scatter_(-1, used, torch.inf)
+        leads = leads.unflatten(-1, (moe.router.num_groups, -1)).minimum(group_leads[..., None])
+    return gap.maximum(leads.max())
 
 
 def within_capacity(choices: Tensor, scores: Tensor, token_mask: Tensor, moe: MoEConfig) -> Tensor:

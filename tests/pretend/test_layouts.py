@@ -116,6 +116,21 @@ CASES = {
     "torch-nf4": ("bf16", f"{NO_TRIAL} {EP}=2 ep_plan=mc2", f"{NF4} {FAMILIES['gpt_oss']}"),
     "torch-distill": ("bf16", f"{NO_TRIAL} {EP}=2", TEACHER),
     "tuned-nf4": ("fp32", f"{TUNED} {ETP}=2 {EP}=2", f"{NF4} model.num_layers=1"),
+    "torch-fp8-offload": (
+        "bf16",
+        f"{NO_TRIAL} kernels.fp8=torch {TP}=2 {EP}=2 ep_plan=mc2 optimizer.cpu_offload=0.7",
+        "model.fc_type=fp8 model.num_layers=1 optimizer=muon optimizer.state_dtype=bf16",
+    ),
+    "tuned-fp8-int8": (
+        "bf16",
+        f"{TUNED} kernels.fp8=torch kernels.optimizer=triton {EP}=4 recompute_plan=full",
+        "model.fc_type=fp8 model.fp8.recipe=blockwise model.num_layers=1 model.hidden_size=128 "
+        "optimizer.state_dtype=int8 optimizer.master_dtype=bf16",
+    ),
+    "torch-reuse-offload": (
+        "bf16",
+        f"{NO_TRIAL} parallel=zero1 {EP}=4 optimizer.reuse_fp32_param=true optimizer.cpu_offload=1",
+    ),
     "tuned-mamba": ("fp32", f"{TUNED} {EP}=2", FAMILIES["nemotron_h"]),
 }
 

@@ -53,8 +53,8 @@ def main(argv: Sequence[str]) -> int:
     export.add_argument(
         "--dtype",
         choices=[*DTYPE_NAMES, *DTYPE_NAMES.values(), "fp8"],
-        metavar="{bf16,fp16,fp32}",
-        help="default: the run's precision",
+        metavar="{bf16,fp16,fp32,fp8}",
+        help="default: the run's precision. fp8 has a scale for each 128 x 128 block",
     )
     export.add_argument(
         "--max-shard-size", type=size, default="2GB", metavar="SIZE", help="default: 2GB"
@@ -139,6 +139,8 @@ def _export(args: argparse.Namespace) -> None:
     out = Path(args.out).expanduser()
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     untrained = {"trained_only": args.trained_only, "source_path": args.source}
+    if args.adapter and args.dtype == "fp8":
+        raise UserError("--adapter cannot take --dtype fp8, which is for a merged model.")
     if args.adapter and (args.trained_only or args.transformers_only):
         raise UserError("--adapter takes neither --trained-only nor --transformers-only.")
     if args.source and args.trained_only and not checkpoint.has_adapters:

@@ -15,6 +15,7 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.models.config.fp8 import FP8_BLOCK
 from meshmoe.models.fp8 import fp8_candidates
 from meshmoe.models.kernels.fp8.cast import E4M3
+from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.export_tensors import OutputTensors
 
 # One value a head decides how a recurrence forgets. Qwen's checkpoints keep these in bf16 too.
@@ -34,8 +35,13 @@ def in_fp8(tensors: OutputTensors, model: ModelConfig) -> tuple[OutputTensors, d
             if len(tensor.shape) > 1 and name.endswith(".weight"):
                 unconverted.add(name.removesuffix(".weight"))
             continue
+        if len(tensor.shape) > 2:
+            raise UserError(
+                f"--dtype fp8 needs a tensor for each expert, and this family stacks them, in "
+                f"{name}. transformers would drop their scales. Use --dtype bf16."
+            )
         converted[name] = codes = replace(tensor, dtype=E4M3)
-        grid = *tensor.shape[:-2], *(-(-size // FP8_BLOCK) for size in tensor.shape[-2:])
+        grid = tuple(-(-size // FP8_BLOCK) for size in tensor.shape)
         converted[f"{name}_scale_inv"] = replace(
             tensor, shape=grid, dtype=torch.float32, scales_of=codes
         )

@@ -110,7 +110,7 @@ def write_shard(path: Path, tensors: OutputTensors, source: WeightSource) -> Non
     file = ChecksummedFile(path, safetensors_header(shapes, {}, dtypes))
     for name, tensor in tensors.items():
         in_fp8 = tensor.dtype == E4M3 or tensor.scales_of is not None
-        for exact in (_fp8_chunks if in_fp8 else _chunks)(name, tensor, source):
+        for exact in [_in_fp8(name, tensor, source)] if in_fp8 else _chunks(name, tensor, source):
             rows = exact.to(tensor.dtype).contiguous()
             if tensor.dtype == torch.float16 and (rows.isinf() & exact.isfinite()).any():
                 raise UserError(f"{name} has values too large for fp16. Use --dtype bf16.")
@@ -150,19 +150,14 @@ def _chunks(name: str, tensor: OutputTensor, source: WeightSource) -> Iterator[T
             yield from (_assemble(parts, rows, source) for rows in row_chunks(shape))
 
 
-def _fp8_chunks(name: str, tensor: OutputTensor, source: WeightSource) -> Iterator[Tensor]:
-    """Yield the codes of an FP8 tensor, or their scales, one matrix at a time."""
-    codes = tensor.scales_of or tensor
-    (rows, columns), pending = codes.shape[-2:], list[Tensor]()
-    for chunk in _chunks(name, codes, source):
-        pending.append(chunk.bfloat16().reshape(-1, columns))
-        if sum(map(len, pending)) % rows == 0:
-            for matrix in torch.cat(pending).split(rows):
-                quantized = _CAST.quantize(
-                    matrix, _blocks_along(columns, -1), _blocks_along(rows, -2)
-                )
-                yield quantized.scales if tensor.scales_of else quantized.codes[:rows, :columns]
-            pending.clear()
+def _in_fp8(name: str, tensor: OutputTensor, source: WeightSource) -> Tensor:
+    """Return the codes of an FP8 matrix, or their scales."""
+    matrix = torch.cat(
+        [rows.bfloat16() for rows in _chunks(name, tensor.scales_of or tensor, source)]
+    )
+    rows, columns = matrix.shape
+    quantized = _CAST.quantize(matrix, _blocks_along(columns, -1), _blocks_along(rows, -2))
+    return quantized.scales if tensor.scales_of else quantized.codes[:rows, :columns]
 
 
 def _blocks_along(size: int, dim: int) -> Dimension:

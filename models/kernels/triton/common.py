@@ -47,7 +47,7 @@ def row_tile(columns: int, elements: int) -> tuple[int, int]:
 @triton.jit
 def inside(index: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """Return index < SIZE, in a form that compiles to nothing if BLOCK divides SIZE."""
-    return (index < SIZE) | (SIZE % BLOCK == 0)
+    return (index < SIZE) | (SIZE // BLOCK * BLOCK == SIZE)
 
 
 @triton.jit(do_not_specialize=["num_partials"])

@@ -120,7 +120,8 @@ def test_each_rank_writes_its_shards_and_torch_can_read_them(uninterrupted):
 def expert_tensors(live):
     for shard in live.stepper.model.shards:
         if "expert" in shard.spec.axes:
-            local = shard.weight, *live.stepper.optimizer.state[shard.name].values()
+            states = live.stepper.optimizer.state[shard.name].values()
+            local = shard.weight, *(one.values for one in states)
             numbers = shard.offsets[0] + torch.arange(len(shard.weight))
             for kind, tensor in enumerate(local):
                 yield tensor, (100 * kind + numbers).view(-1, *[1] * (tensor.ndim - 1))

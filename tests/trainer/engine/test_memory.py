@@ -24,7 +24,14 @@ def allocated_state_bytes(job):
     }
 
 
-@pytest.mark.parametrize("settings", ["parallel=ep2_fsdp", "parallel=hsdp optimizer=muon"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel=ep2_fsdp",
+        "parallel=hsdp optimizer=muon",
+        "precision=bf16 optimizer.state_dtype=int8 optimizer.master_dtype=bf16",
+    ],
+)
 def test_the_counted_state_is_what_a_rank_allocates(ranks, settings):
     job = small_job("parallel.world_size=4 fsdp_plan.ignored_modules=[embed]", settings)
     assert memory.model_state_bytes(job) == ranks(4, allocated_state_bytes, job)[0]

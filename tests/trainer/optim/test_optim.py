@@ -8,6 +8,8 @@ from meshmoe.trainer.optim.gradients import LossScale, squared_norm
 from meshmoe.trainer.optim.schedule import lr_factor
 from tests.helpers import CPU, compose, small_job
 
+ROUNDED = "optimizer.state_dtype=int8 optimizer.master_dtype=bf16"
+
 
 @pytest.mark.parametrize(
     ("overrides", "expected"),
@@ -52,11 +54,20 @@ def state_after(job, steps):
             for shard in stepper.model.shards:
                 shard.grad.fill_(torch.nan)
         assert stepper.update(tally, 0.01).wait().skipped == (step is None)
-    state = (tensor for states in stepper.optimizer.state.values() for tensor in states.values())
+    state = (one.decode() for states in stepper.optimizer.state.values() for one in states.values())
     return [t.tolist() for t in (*(shard.weight for shard in stepper.model.shards), *state)]
 
 
-@pytest.mark.parametrize("kind", ["adamw", "sgd optimizer.momentum=0.9", "muon"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "adamw",
+        "sgd optimizer.momentum=0.9",
+        "muon",
+        f"muon {ROUNDED}",
+        f"adamw {ROUNDED} kernels.optimizer=torch",
+    ],
+)
 def test_a_skipped_step_leaves_no_trace(ranks, kind):
     job = small_job(f"optimizer={kind}")
     assert ranks(1, state_after, job, [None, 1, None, 2]) == ranks(1, state_after, job, [1, 2])

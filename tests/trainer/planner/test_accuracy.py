@@ -30,6 +30,10 @@ LAYOUTS = [
     "ranks=2 micro=4 expert=2 lora=all lora.base_dtype=nf4 precision=bf16 model.hidden_size=512 "
     "model.moe.ffn_hidden_size=256",
     f"ranks=2 micro=2 tensor=2 lora=all recompute=full objective=dpo {PAIRS}",
+    "ranks=2 micro=1 expert=2 precision=bf16 model.fc_type=fp8 optimizer.state_dtype=int8 "
+    "optimizer.master_dtype=bf16 model.moe.ffn_hidden_size=256",
+    "ranks=2 micro=1 keep=true precision=bf16 optimizer.reuse_fp32_param=true "
+    "optimizer.state_dtype=bf16 model.moe.ffn_hidden_size=256",
 ]
 
 

@@ -9,7 +9,6 @@ rounds away from zero and not to even, since a remainder has room for only one o
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from meshmoe.trainer.parallel.placement import ParameterShard, local
 
@@ -68,13 +67,12 @@ class ShardWithoutUpperHalf:
         """Free the master's memory, once it is gathered. Its views are valid again on `restore`."""
         self._master.untyped_storage().resize_(0)
 
-    def restore(self, gathered: Tensor) -> None:
+    def restore(self, gathered: Tensor, rank: int) -> None:
         """Rebuild the master from this rank's rows of the gathered weight."""
-        master, parameter = self._master, self.shard.parameter
-        assert isinstance(parameter, DTensor)
+        master, placement = self._master, self.shard.placement
         storage = master.untyped_storage()
         storage.resize_(self._bytes)
         if self._bytes > master.nbytes:  # FSDP's padding
             master.new_empty(0).set_(storage).zero_()
-        first = parameter.device_mesh.get_local_rank(-1) * self.shard.placement.fsdp_rows
+        first = placement.layout.coordinate(placement.sharded_over, rank) * placement.fsdp_rows
         join_halves(master, gathered.detach()[first : first + len(master)], self._low)

@@ -61,7 +61,7 @@ class Units:
     def __init__(self, model: nn.Module, job: Job, meshes: Meshes, selection: Selection) -> None:
         self._job, self._plan = job, job.config.fsdp_plan
         self._keep_gathered = job.config.parallel.keep_weights_gathered is True
-        self._model, self._holds_masters = model, False
+        self._model, self._rank, self._holds_masters = model, meshes.rank, False
         self.by_name: dict[str, Any] = {}
         self.resident = [
             name for name, _ in model.named_parameters() if is_resident(name, job, selection)
@@ -237,7 +237,7 @@ class Units:
         self._holds_masters = False
         for name, unit in self.by_name.items():
             for one in split.pop(name):
-                one.restore(self._model.get_parameter(one.shard.name))
+                one.restore(self._model.get_parameter(one.shard.name), self._rank)
             unit.reshard()
 
     def unshard_all(self) -> None:
