@@ -37,6 +37,8 @@ FEW = (
 )
 # Relative, of a loss and of a gradient norm. In 16 bits a few tokens choose another expert.
 BOUNDS = {"fp32": (2e-6, 1e-4), "bf16": (2e-3, 3e-2), "fp16": (2e-3, 3e-2)}
+# In FP8, a value that bf16 has moved also rounds to another code now and then, by 6%.
+BOUNDS["fp8"] = 8e-3, 6e-2
 
 
 def learn(job, device=None, arch="sm90"):
@@ -65,7 +67,7 @@ def assert_close(actual, expected, precision):
 def check(gpus, size, precision, layout, model="", arch="sm90"):
     settings = f"device=cuda precision={precision} parallel.world_size={size}"
     results = gpus(size, learn, small_job(FEW, model, settings, layout), None, arch)
-    assert_close(results[0], on_the_cpu(FEW, model), precision)
+    assert_close(results[0], on_the_cpu(FEW, model), "fp8" if "fp8" in model else precision)
 
 
 def schedule(name):

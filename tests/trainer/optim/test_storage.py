@@ -114,30 +114,27 @@ def test_verify_passes(ranks, settings):
     assert report.passed, "\n".join(report.lines())
 
 
-def masters_and_peak(job):
-    """Return whether the passes left the masters unchanged, and the peak bytes of a parameter."""
+def masters_and_bytes(job):
+    """Return whether the passes left the masters unchanged, and a parameter's bytes among them."""
     with Tracer().watching() as tracer:
         run = build(job, CPU)
-        model, tracer.peak = run.stepper.model, 0
+        model, held = run.stepper.model, []
+        before = [shard.weight.clone() for shard in model.shards]
+        model.stages[0].module.register_forward_pre_hook(lambda *_: held.append(tracer.held))
         run.stepper.backward(run.batches(1))
-    before = [shard.weight.clone() for shard in model.shards]
     assert any((one != one.bfloat16()).any() for one in before)
-    run.stepper.model.free_sharded_gradients()
-    run.stepper.backward(run.batches(1))
-    same = all(
-        torch.equal(shard.weight, old) for shard, old in zip(model.shards, before, strict=True)
-    )
-    return same, tracer.peak / sum(shard.weight.numel() for shard in model.shards)
+    same = all(map(torch.equal, (shard.weight for shard in model.shards), before))
+    return same, held[-1] / sum(shard.weight.numel() for shard in model.shards)
 
 
 @pytest.mark.parametrize(("size", "layout"), [(1, "fsdp"), (2, "ddp"), (3, "zero1")])
 def test_reuse_keeps_the_master_exact_and_saves_two_bytes(ranks, size, layout):
-    common = f"parallel={layout} parallel.world_size={size} model.num_layers=6", WIDE
+    common = f"parallel={layout} parallel.world_size={size}", WIDE
     common += ("train.global_batch_size=12 train.micro_batch_size=1 model.tie_embeddings=true",)
-    _, without = ranks(size, masters_and_peak, small_job(*common, "precision=bf16"))[0]
-    results = ranks(size, masters_and_peak, small_job(*common, REUSE))
+    _, without = ranks(size, masters_and_bytes, small_job(*common, "precision=bf16"))[0]
+    results = ranks(size, masters_and_bytes, small_job(*common, REUSE))
     assert all(same for same, _ in results)
-    assert without - results[0][1] == pytest.approx(2, abs=0.15)
+    assert without - results[0][1] == pytest.approx(2, abs=0.05)
 
 
 @pytest.mark.slow
