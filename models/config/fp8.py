@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from annotated_types import MinLen
 
 FP8_BLOCK = 128
+FP8_KEYS = "model.fc_type", "model.fp8.recipe", "model.fp8.apply_modules"
 
 
 @dataclass(frozen=True)

@@ -120,4 +120,5 @@ def test_a_near_tie_between_groups_is_a_small_gap():
     assert top_k.replay_gap(scores, torch.tensor([0, 1]), moe) < top_k.TIE
     assert top_k.replay_gap(scores, torch.tensor([0, 2]), moe) == pytest.approx(0.1)
     scores[3] = 0.8
-    assert top_k.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(0.8 - 0.1)
+    # The second group leads by 0.3, and a rounding error of that size would explain the choice.
+    assert top_k.replay_gap(scores, torch.tensor([0, 1]), moe) == pytest.approx(1.3 - 1, abs=1e-5)

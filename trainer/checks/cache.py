@@ -25,6 +25,7 @@ _SOURCES = (
     "models/**/*.py",
     "trainer/checks/**/*.py",
     "trainer/compat.py",
+    "trainer/optim/**/*.py",
     "trainer/parallel/context/*.py",
     "trainer/parallel/expert/*.py",
 )

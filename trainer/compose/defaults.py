@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from meshmoe.launch.launcher import rank_from_environment
+from meshmoe.models.config.fp8 import FP8_KEYS
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.config.patterns import is_within
@@ -44,6 +45,7 @@ _VOCAB_SIZE = "model.vocab_size"
 _TOO_LONG = "data.too_long"
 _DURATION_KEYS = "train.steps", "train.tokens", "train.epochs"
 _RETENTION_KEYS = "checkpoint.keep", "checkpoint.keep_every"
+_STORAGE_KEYS = "optimizer.state_dtype", "optimizer.master_dtype"
 # The keys whose defaults come from this file or from a loaded model. Deriving them again could give
 # other values than the run began with, so a resume reads them from the checkpoint.
 _DERIVED_KEYS = (
@@ -93,6 +95,10 @@ def parse_with_defaults(
         restored[_TOO_LONG] = "drop"  # what runs did before this key existed
     if any(key in explicit for key in _DURATION_KEYS):
         restored.pop("train.steps", None)
+    if "model.fc_type" in explicit and config.model.fc_type != "fp8":
+        restored = {key: value for key, value in restored.items() if key not in FP8_KEYS}
+    if config.optimizer.reuse_fp32_param:
+        restored.pop("optimizer.master_dtype", None)
     try:
         config = parse_with(restored)
     except UserError:  # the checkpoint contradicts the command, and the resume will say where
@@ -123,10 +129,10 @@ def _presets_left_out(values: dict[str, Any], explicit: Collection[str]) -> dict
 
 
 def _resume_defaults(saved: RunState) -> dict[str, Any]:
-    """Return what a resumed run may not change, with its length and its checkpoint retention."""
+    """Return what a resumed run may not change, with its length, rounding and retention."""
     fixed = [key for key, rule in resume_rules().items() if rule == "fixed"]
     others = "train.steps", "data.skip_steps", "objective.teacher"
-    return _saved_values(saved, [*fixed, *_RETENTION_KEYS, *others])
+    return _saved_values(saved, [*fixed, *_RETENTION_KEYS, *_STORAGE_KEYS, *FP8_KEYS, *others])
 
 
 def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
@@ -134,6 +140,8 @@ def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
     model_keys = [key for key in resume_rules() if key.startswith("model.")]
     order_keys = ["seed", "data.shuffle", "data.eval_fraction"]
     defaults = _saved_values(parent, [*model_keys, *order_keys, *_DERIVED_KEYS])
+    if config.optimizer.has_state:
+        defaults |= _saved_values(parent, list(_STORAGE_KEYS))
     if not config.lora:
         defaults = {key: value for key, value in defaults.items() if not key.startswith("lora.")}
     # SGD's learning rate is on a different scale from that of the other optimizers.

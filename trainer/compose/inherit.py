@@ -107,7 +107,7 @@ def _checkpoint_settings(key: str, path: str) -> dict[str, Any]:
             f"{key}: {path} is a Hugging Face model. Use model=pretrained {_PATH}={path}"
         )
     checkpoint = history.newest_good(history.candidates(key, path), lambda _: None).checkpoint
-    model = parse(ModelConfig, checkpoint.state.config["model"], "model.")
+    model = parse(ModelConfig, checkpoint.state.config["model"], "model.").without_fp8()
     settings = dict(flatten(to_plain(model), "model"))
     if not model.moe_layers:  # pin the dense width, or upcycling's expert keys would change it
         settings["model.ffn_hidden_size"] = model.dense_width

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshmoe.launch.rank import Rank
+from meshmoe.models.config.fp8 import FP8_KEYS
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.config.job import Job
@@ -46,6 +47,8 @@ def inherited_settings(path: str, explicit: Collection[str]) -> dict[str, Any]:
         return {"model.path": path}
     checkpoint = history.newest_good(history.candidates("PATH", path), lambda _: None).checkpoint
     saved, keys = checkpoint.state, ["precision"]
+    if "model.fc_type" not in explicit:
+        keys += FP8_KEYS
     if not any(key.startswith(_CHOOSES_DATA) for key in explicit):
         keys += [key for key in key_types() if key.startswith(("data.", "objective."))]
         keys += [*_SIZES, "eval.sets"]

@@ -15,7 +15,7 @@ from meshmoe.trainer.planner.probe.tracer import Tracer
 from meshmoe.trainer.run.state import restore, slices_to_save
 from meshmoe.trainer.verify.compare import compare
 from meshmoe.trainer.verify.low_precision import compare_in_low_precision
-from tests.helpers import CPU, small_job
+from tests.helpers import CPU, SMALL, compose, small_job
 from tests.trainer.checkpoint import helpers as saved
 from tests.trainer.checkpoint.test_command import checkpoint
 from tests.trainer.parallel.helpers import EP, ETP, PP, TP
@@ -204,3 +204,18 @@ def test_a_checkpoint_moves_between_layouts_and_dtypes_and_splits_and_merges(ran
 def test_refusals(settings, message):
     with pytest.raises(UserError, match=message):
         small_job(settings)
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_the_rounding_and_a_fine_tune_does_not():
+    saved.run("run", INT8, MASTER, "model.fc_type=fp8 model.fp8.recipe=blockwise train.steps=1")
+
+    def rounding(*overrides):
+        config = compose(*SMALL, *overrides)
+        model, optimizer = config.model, config.optimizer
+        return optimizer.state_dtype, optimizer.master_dtype, model.fc_type, model.fp8.recipe
+
+    for start in ("run_dir=run", "checkpoint.resume_from=run"):
+        assert rounding(start) == ("int8", "bf16", "fp8", "blockwise")
+        assert rounding(start, BF16, "model.fc_type=torch") == ("bf16", "bf16", "torch", "rowwise")
+    assert rounding("checkpoint.init_from=run") == ("fp32", "fp32", "torch", "rowwise")
