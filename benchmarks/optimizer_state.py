@@ -8,6 +8,7 @@ model's parameters. The settings take their steps in turn, so that a slow spell 
 
 import statistics
 import sys
+import time
 from functools import partial
 
 import torch
@@ -28,6 +29,7 @@ from meshmoe.trainer.planner.probe.tracer import Tracer
 from meshmoe.trainer.run.preflight import prepare_job
 
 _STEPS = 30
+_SETTLE_SECONDS = 0.5  # gloo's threads let go of a collective's buffers a little after it ends
 _SETTINGS = STORAGE | {"offload": ["optimizer.cpu_offload=1"]}
 
 
@@ -36,6 +38,7 @@ def bytes_per_parameter(job: Job, device: torch.device) -> tuple[float, float]:
     with Tracer().watching() as tracer:
         run = build(job, device)
         tally = run.stepper.backward(run.batches(1))
+        time.sleep(_SETTLE_SECONDS)
         held = tracer.peak = tracer.held
         run.stepper.update(tally, run.lr(1)).wait()
     sizes = torch.tensor([held, tracer.peak - held], device=device)

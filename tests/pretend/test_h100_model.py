@@ -27,6 +27,13 @@ def test_the_counts_do_not_rise():
     assert costs.DISPATCH in done.stdout and figures["host_syncs"] > 0
 
 
+def test_fp8_is_charged_its_casts_and_half_its_gemms():
+    done = shell(*MODEL, "model.fc_type=fp8")
+    assert done.returncode == 0 and "_cast_kernel" in done.stdout, done.stderr
+    figures = json.loads(Path("model.json").read_text())
+    assert figures["tflops"] >= 357 and 7.6e9 < figures["bytes"] <= 12.5e9
+
+
 def test_a_compiled_norm_is_charged_as_one_fused_launch():
     launched, rows = [], torch.ones(512, 256, device="cuda", requires_grad=True)
     norm = inductor.charged(add_rms_norm, lambda _, launch: launched.append(launch))

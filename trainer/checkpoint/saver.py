@@ -123,11 +123,14 @@ class Saver:
             self._write(folder, self.slices, state, prune)
             self._report_saved(folder, time.perf_counter() - started)
             return
-        staged = {}
+        staged, device_module = {}, torch.get_device_module(self.device)
+        device_module.synchronize(
+            self.device
+        )  # offloaded state may still be on its way to the host
         for name, one in self.slices.items():
             buffer = self._buffers[name].copy_(one.values(), non_blocking=True)
             staged[name] = one._replace(tensor=buffer, decode=None)
-        torch.get_device_module(self.device).synchronize(self.device)
+        device_module.synchronize(self.device)
         self._pending = _PendingSave(folder, time.perf_counter() - started)
         self._task = _BackgroundTask(partial(self._write, folder, staged, state, prune))
 

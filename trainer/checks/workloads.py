@@ -14,7 +14,12 @@ from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
-from meshmoe.trainer.checks.cases.fp8 import Fp8ExpertsCase, Fp8MatmulCase, Fp8MlpCase
+from meshmoe.trainer.checks.cases.fp8 import (
+    Fp8ExpertsCase,
+    Fp8GroupedCase,
+    Fp8MatmulCase,
+    Fp8MlpCase,
+)
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.optimizer import RoundedUpdateCase
@@ -91,7 +96,8 @@ def _experts(job: Job) -> Workload:
             )
         fp8 = Fp8ExpertsCase(**vars(even), blockwise=model.fp8.recipe == "blockwise", fp8=kernel)
         # The bf16 case checks the wgrads, and serves `model.fp8.apply_modules` and older GPUs.
-        return [(ExpertsStepCase(**vars(replace(even, load="uneven"))), 0), (fp8, 1)]
+        step = ExpertsStepCase(**vars(replace(even, load="uneven")))
+        return [(step, 0), (replace(fp8, load="uneven"), 0), (fp8, 1)]
     if lora := job.config.lora:
         # ReLU's case has inputs that are exact in fp32, which adapters would undo.
         even = replace(even, activation="relu2") if even.activation == "relu" else even
@@ -106,7 +112,11 @@ def _fp8(job: Job) -> Workload:
     heads = max(1, model.num_attention_heads // job.layout.tensor) * model.head_size
     hidden, width = (-(-size // FP8_BLOCK) * FP8_BLOCK for size in (model.hidden_size, heads))
     projection = Fp8MatmulCase(tokens, model.hidden_size, heads, blockwise)
-    return [(projection, 1), (Fp8MlpCase(tokens, hidden, width, blockwise), 0)]
+    workload: Workload = [(projection, 1), (Fp8MlpCase(tokens, hidden, width, blockwise), 0)]
+    if model.moe_layers:
+        uneven = replace(_experts(job)[-1][0], load="uneven")  # type: ignore[type-var]
+        workload.append((Fp8GroupedCase(**vars(uneven)), 0))
+    return workload
 
 
 def _optimizer(job: Job) -> Workload:

@@ -90,7 +90,10 @@ class RunConfig:
                 "all optimizer state on the host. Drop one."
             )
         if not self.optimizer.rounds and self.kernels.optimizer not in ("auto", "torch"):
-            raise NoEffect("kernels.optimizer", "while the optimizer's state and master are fp32")
+            raise NoEffect(
+                "kernels.optimizer",
+                "while the optimizer's state and master are fp32. Set it to auto",
+            )
         if self.kernels.router == "triton" and not self.model.moe.has_fused_routing:
             raise ValueError(
                 "kernels.router=triton covers neither model.moe.capacity_factor nor a custom "
@@ -148,7 +151,7 @@ class RunConfig:
     def _check_fp8(self) -> None:
         if self.model.fc_type != "fp8":
             if self.kernels.fp8 not in ("auto", "emulated"):
-                raise NoEffect("kernels.fp8", "without model.fc_type=fp8")
+                raise NoEffect("kernels.fp8", "without model.fc_type=fp8. Set it to auto")
             return
         plan = self.fsdp_plan
         if self.lora:

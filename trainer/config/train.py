@@ -27,6 +27,7 @@ DEFAULT_STEPS = 150
 MUON_ELEMENTS = 1 << 26  # Muon orthogonalises this many at once, which bounds its temporaries
 STATE_BLOCK = 16  # elements of an 8-bit optimizer state that share a scale
 UPDATE_ELEMENTS = 1 << 22  # `kernels.optimizer=torch` updates this many at once
+MAX_BF16_TERMS = 128  # in a bf16 sum. From 256 equal terms on, the next is rounded away.
 OFFLOAD_BUFFERS, OFFLOAD_BYTES = 3, 1 << 26  # the device buffers of `optimizer.cpu_offload`
 
 
@@ -146,6 +147,15 @@ class OptimizerConfig:
                 f"optimizer.state_dtype=int8 keeps blocks of {STATE_BLOCK} columns, and this "
                 f"layout leaves a rank {columns} of the {shape[-1]} of {what}. Use less tensor or "
                 "expert tensor parallelism, or optimizer.state_dtype=bf16."
+            )
+
+    def require_few_micro_batches(self, count: int) -> None:
+        """Refuse so many micro-batches in a step that a bf16 gradient would lose the last ones."""
+        if self.master_dtype == "bf16" and count > MAX_BF16_TERMS:
+            raise UserError(
+                f"optimizer.master_dtype=bf16 sums gradients in bf16, which takes {MAX_BF16_TERMS} "
+                f"micro-batches at most, and a rank has {count:,}. Raise train.micro_batch_size, "
+                "or use optimizer.master_dtype=fp32."
             )
 
     def __post_init__(self) -> None:

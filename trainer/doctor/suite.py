@@ -14,7 +14,12 @@ from meshmoe.trainer.checks.cases.adapted_experts import AdaptedExpertsCase
 from meshmoe.trainer.checks.cases.attention import AttentionCase, ImageAttentionCase, RingTileCase
 from meshmoe.trainer.checks.cases.dense import LossCase, MatmulCase
 from meshmoe.trainer.checks.cases.experts import ExpertsCase, ExpertsStepCase
-from meshmoe.trainer.checks.cases.fp8 import Fp8ExpertsCase, Fp8MatmulCase, Fp8MlpCase
+from meshmoe.trainer.checks.cases.fp8 import (
+    Fp8ExpertsCase,
+    Fp8GroupedCase,
+    Fp8MatmulCase,
+    Fp8MlpCase,
+)
 from meshmoe.trainer.checks.cases.linear_attention import LinearAttentionCase
 from meshmoe.trainer.checks.cases.norms import NormCase, RopeCase
 from meshmoe.trainer.checks.cases.optimizer import MuonCase, RoundedUpdateCase, UpdateCase
@@ -136,6 +141,7 @@ def _fp8_cases(sizes: Sizes, fp8: str) -> Iterator[tuple[str, str | None, dict[s
         dense[f"{recipe}, fused casts"] = Fp8MlpCase(tokens, whole[0], whole[1], blockwise)
         shape = tokens, hidden, width, sizes.experts, sizes.top_k
         routed[recipe] = Fp8ExpertsCase(*shape, load="uneven", blockwise=blockwise, fp8=fp8)
+        dense[f"{recipe}, grouped"] = Fp8GroupedCase(**vars(routed[recipe]))
     yield "fp8", FP8, dense
     yield "fp8_experts", BACKEND, routed
 

@@ -3,6 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Iterator
+from dataclasses import replace
 
 import psutil
 import torch
@@ -33,8 +34,9 @@ _LARGE_ENCODER = 0.25  # of a rank's model state
 
 
 def require_host_memory(job: Job, local_ranks: int) -> None:
-    """Refuse a CPU job whose model state alone cannot fit, as Linux would kill it in silence."""
+    """Refuse a job whose model state cannot fit on the host, as Linux would kill it in silence."""
     if job.device_type != "cpu":
+        _require_room_to_offload(job, local_ranks)
         return
     state, memory = model_state_bytes(job), host_memory()
     needed = sum(state.values()) * local_ranks
@@ -46,6 +48,18 @@ def require_host_memory(job: Job, local_ranks: int) -> None:
             *_advice([*_ways_to_shrink_state(job), "a smaller model"]),
         ]
         raise UserError("\n".join(lines))
+
+
+def _require_room_to_offload(job: Job, local_ranks: int) -> None:
+    if not (fraction := job.config.optimizer.cpu_offload):
+        return
+    config = replace(job.config, optimizer=replace(job.config.optimizer, cpu_offload=0))
+    state = model_state_bytes(replace(job, config=config)).get("optimizer state", 0)
+    if (needed := fraction * state * local_ranks) > (memory := host_memory()):
+        raise UserError(
+            f"optimizer.cpu_offload={fraction:g} needs {_size(needed)} of pinned memory on this "
+            f"machine, and there is {_size(memory)}. Lower it, or optimizer.state_dtype."
+        )
 
 
 @contextlib.contextmanager

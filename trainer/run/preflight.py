@@ -142,6 +142,7 @@ def _check_teacher_layout(job: Job) -> None:
 
 def _check_optimizer_storage(job: Job) -> None:
     optimizer = job.config.optimizer
+    optimizer.require_few_micro_batches(job.micro_batches)
     if optimizer.state_dtype == "int8" or optimizer.reuse_fp32_param:
         from meshmoe.trainer.checks import storage
 

@@ -1,6 +1,7 @@
 """The count of a rank's model state, and the advice when memory runs out."""
 
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from meshmoe.trainer.engine import memory
 from meshmoe.trainer.engine.build import build
+from meshmoe.trainer.engine.out_of_memory import require_host_memory
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.optim.optimizer import Optimizer
 from tests.helpers import CPU, small_job, small_run
@@ -72,3 +74,10 @@ def test_a_gpus_error_in_the_optimizer_gets_no_advice_on_activations():
         small_run("")
     assert re.search(r"(?s)in the optimizer step.*to shard over.*2\.00 GiB", str(caught.value))
     assert "recompute" not in str(caught.value)
+
+
+def test_offloading_more_state_than_the_host_has_is_refused():
+    job = replace(small_job("optimizer.cpu_offload=0.5"), device_type="cuda")
+    require_host_memory(job, 1)
+    with pytest.raises(UserError, match=r"cpu_offload=0\.5 needs .* of pinned memory"):
+        require_host_memory(job, 10**9)

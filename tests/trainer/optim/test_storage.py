@@ -16,9 +16,11 @@ from meshmoe.trainer.run.state import restore, slices_to_save
 from meshmoe.trainer.verify.compare import compare
 from meshmoe.trainer.verify.low_precision import compare_in_low_precision
 from tests.helpers import CPU, SMALL, compose, small_job
+from tests.images import image_corpus
 from tests.trainer.checkpoint import helpers as saved
 from tests.trainer.checkpoint.test_command import checkpoint
 from tests.trainer.parallel.helpers import EP, ETP, PP, TP
+from tests.trainer.parallel.test_vision import ENCODER, V_TP
 
 INT8, BF16 = "optimizer.state_dtype=int8", "optimizer.state_dtype=bf16"
 MASTER, REUSE = "optimizer.master_dtype=bf16", "precision=bf16 optimizer.reuse_fp32_param=true"
@@ -114,6 +116,17 @@ def test_verify_passes(ranks, settings):
     assert report.passed, "\n".join(report.lines())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings", [f"{V_TP}=2 {BF16} {MASTER} model.fc_type=fp8", f"{REUSE} {INT8}"]
+)
+def test_verify_passes_with_a_vision_encoder(ranks, tmp_path, settings):
+    data = f"data=tokens data.path={image_corpus(tmp_path / 'images')} train.global_batch_size=4"
+    job = small_job(ENCODER, data, "parallel.world_size=2 train.steps=2", settings)
+    report = ranks(2, compare_in_low_precision, job, CPU)[0]
+    assert report.passed, "\n".join(report.lines())
+
+
 def masters_and_bytes(job):
     """Return whether the passes left the masters unchanged, and a parameter's bytes among them."""
     with Tracer().watching() as tracer:
@@ -198,6 +211,7 @@ def test_a_checkpoint_moves_between_layouts_and_dtypes_and_splits_and_merges(ran
         (f"{REUSE} {MASTER}", "keeps no fp32 master"),
         (f"optimizer=sgd {INT8}", "has no state"),
         ("optimizer.cpu_offload=0.5 fsdp_plan.cpu_offload=true", "nothing to move"),
+        (f"{MASTER} train.global_batch_size=129 train.micro_batch_size=1", "128 micro-batches at"),
         ("kernels.optimizer=c", "no effect while"),
     ],
 )

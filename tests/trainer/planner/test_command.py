@@ -16,6 +16,7 @@ from meshmoe.trainer.cli import train
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.planner.cost.machine import Calibration
 from meshmoe.trainer.planner.probe import cluster, measure
+from meshmoe.trainer.run.preflight import prepare_job
 from tests.helpers import shell, words
 from tests.trainer.planner.helpers import DEEPSEEK, LITTLE, QWEN, plan, search, values
 
@@ -79,12 +80,46 @@ def test_the_fine_tuning_recipes_fit_one_gpu(model, method, monkeypatch):
     assert values(entry)["parallel.world_size"] == "1"
 
 
-@pytest.mark.parametrize("recipe", ["olmoe_pretrain", "qwen3_30b_sft"])
+@pytest.mark.parametrize(
+    "recipe", ["olmoe_pretrain", "qwen3_30b_sft", "qwen3_30b_sft_4gpu", "qwen3_30b_sft_selective"]
+)
 def test_a_recipe_leaves_a_tenth_of_an_h100_free(recipe, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     best = search(f"experiment={recipe}").ranked()[0]
     assert best.setting.workload.machine.memory == int(79.11 * 2**30)
     assert best.memory.peak <= 0.9 * 79.11 * 2**30
+
+
+@pytest.mark.slow
+def test_where_nothing_fits_it_names_the_settings_with_which_it_would():
+    with pytest.raises(UserError, match="with a smaller optimizer state") as refusal:
+        plan(QWEN, "cluster.devices_per_node=4")
+    exact, rounded = re.findall(r"Add (optimizer.*)", str(refusal.value))
+    assert exact.startswith("optimizer.cpu_offload=1 p")
+    assert rounded.startswith("optimizer.state_dtype=bf16 optimizer.master_dtype=bf16 p")
+    assert "rounds the weights" in str(refusal.value)
+    for overrides in (exact, rounded):
+        assert plan(QWEN, "cluster.devices_per_node=4", *shlex.split(overrides))
+
+
+@pytest.mark.slow
+def test_it_names_a_setting_that_would_spare_recompute_and_leaves_it_off(capsys):
+    entries = plan(QWEN, "cluster.nodes=1")
+    assert values(entries[0])["recompute_plan"] == "full"
+    assert not any("optimizer" in word for entry in entries for word in entry["overrides"])
+    (advice,) = re.findall(r"Add (optimizer.*)", capsys.readouterr().out)
+    (spared,) = plan(QWEN, "cluster.nodes=1", *shlex.split(advice))
+    assert spared["time_parts"]["recompute"] < entries[0]["time_parts"]["recompute"] / 2
+
+
+def test_the_search_keeps_to_layouts_that_take_the_optimizers_settings():
+    settings = "parallel.world_size=2 precision=bf16 optimizer.reuse_fp32_param=true"
+    estimates = search(LITTLE, settings, "optimizer.state_dtype=int8").ranked()
+    assert {one.choice.expert_tensor for one in estimates} == {1}  # 2 would cut a block
+    by_reuse = {one.setting.reuses_master: one for one in estimates}
+    assert "optimizer.reuse_fp32_param=false" in by_reuse[False].overrides()
+    for estimate in by_reuse.values():
+        assert prepare_job(estimate.applied(estimate.setting.workload.config))
 
 
 @pytest.mark.slow

@@ -136,3 +136,14 @@ class Fp8ExpertsCase(ExpertsCase):
             active = rounded(glu.forward(hidden)) * rounded(x["weights"][token, slot, None])
             out = out.index_add(0, token, rounded(linear(rounded(active), w_out, down)))
         return {"out": out}
+
+
+@dataclass(frozen=True)
+class Fp8GroupedCase(Fp8ExpertsCase):
+    """The same for a value of `kernels.fp8`, whose grouped GEMMs the `fused` backend calls."""
+
+    def obstacle(self, kernel: str, x: Tensors) -> str | None:
+        return None if kernel == "emulated" else lacks_fp8(x["tokens"].device)
+
+    def bind(self, kernel: str, device: torch.device) -> Callable[[Tensors], Tensors]:
+        return Fp8ExpertsCase.bind(replace(self, fp8=kernel), "fused", device)

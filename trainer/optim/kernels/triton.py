@@ -49,18 +49,17 @@ def _encode(
     blocks: tl.tensor,
     count: int,
     x: tl.tensor,
-    indices: tl.tensor,
+    indices: tuple,
     seed: tl.tensor,
 ) -> None:
-    columns = tl.arange(0, _BLOCK)[None, :]
-    at, noise = blocks * _BLOCK + columns, _mix(indices ^ _mix(seed))
+    """Store x rounded. `indices` are the global ones of each element, and of each block's first."""
+    at, noise = blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :], _mix(indices[0] ^ _mix(seed))
     if scales is not None:
         SIGNED: tl.constexpr = values.dtype.element_ty == tl.int8
         TOP: tl.constexpr = 127.0 if SIGNED else 255.0
         magnitude = tl.abs(x)
         largest = tl.maximum(tl.max(magnitude, 1, keep_dims=True), _MIN_SCALE)
-        of_first = tl.sum(tl.where(columns == 0, noise & 0xFFFF, 0), 1, keep_dims=True)
-        scale = _round_to_bf16(largest, of_first)
+        scale = _round_to_bf16(largest, _mix(indices[1] ^ _mix(seed)) & 0xFFFF)
         tl.store(scales + blocks, scale, mask=blocks * _BLOCK < count)
         level = magnitude * ((127.0**2 if SIGNED else 255.0**4) / scale.to(tl.float32))
         code = tl.floor(tl.sqrt(level) if SIGNED else tl.sqrt(tl.sqrt(level)))
@@ -133,10 +132,12 @@ def _update_kernel(
             weight -= (first * tl.load(on_device + 3) / denominator + weight * weight_decay) * lr
 
     local, columns = start + blocks * _BLOCK, tl.arange(0, _BLOCK)[None, :]
-    if ALIGNED_RUNS:  # one 64-bit division serves a block
-        indices = (base + local // run * stride + local % run).to(tl.uint32) + columns.to(tl.uint32)
+    of_block = (base + local // run * stride + local % run).to(tl.uint32)
+    if ALIGNED_RUNS:  # which spares each element a 64-bit division
+        of_each = of_block + columns.to(tl.uint32)
     else:
-        indices = (base + (local + columns) // run * stride + (local + columns) % run).to(tl.uint32)
+        of_each = (base + (local + columns) // run * stride + (local + columns) % run).to(tl.uint32)
+    indices = of_each, of_block
     seed = tl.load(on_device + 2).to(tl.uint32) * 0x9E3779B9
     _encode(weights, None, blocks, count, weight, indices, seed + weight_key.to(tl.uint32))
     if firsts is not None:

@@ -169,7 +169,7 @@ class ShardedEncoder:
         if (local := self.local) is None or not images.schedule.images:
             yield None
             return
-        with local.resident.in_use():
+        with local.resident.in_use(), local.units.reusing_masters(local.shards):
             local.units.begin_micro_batch(last=False, deferring=True)
             local.module(None, self._dtype)  # FSDP initialises itself in its root's first forward
             local.units.unshard_all()

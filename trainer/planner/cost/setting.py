@@ -177,14 +177,23 @@ class Workload:
             self.frozen = Workload(frozen, machine, profile.frozen)
 
     @property
+    def _unsharded_units(self) -> list[UnitSize]:
+        units, kinds = self.units(Layout()), self.profile.parameters(1).layer_kinds
+        return [units.roots[True, True], *(unit for kind in kinds for unit in units.blocks[kind])]
+
+    @property
+    def optimizer_bytes(self) -> float:
+        """The optimizer state of the entire model."""
+        return sum(one.optimizer_bytes for one in self._unsharded_units)
+
+    @property
     def state_bytes(self) -> int:
         """The weights, gradients and optimizer state on all devices together."""
         if self.offloaded:
             return 0
-        units, kinds = self.units(Layout()), self.profile.parameters(1).layer_kinds
-        every = [units.roots[True, True], *(unit for kind in kinds for unit in units.blocks[kind])]
+        every = self._unsharded_units
         gradients = self.master_element * sum(one.trainable_shard for one in every)
-        states = (1 - self.offloaded_state) * sum(one.optimizer_bytes for one in every)
+        states = (1 - self.offloaded_state) * self.optimizer_bytes
         return round(sum(one.stored_bytes for one in every) + gradients + states)
 
     def _units(self, layout: Layout) -> Units:

@@ -77,6 +77,9 @@ def _that_help(
         new, old = vars(changed.optimizer), vars(config.optimizer)
         typed = " ".join(f"optimizer.{k}={str(v).lower()}" for k, v in new.items() if v != old[k])
         figures = f"{human_bytes(best.memory.peak)}, at {human(best.tokens_per_second)} tokens/s"
+        if "cpu_offload" in saving.keys:
+            state = search.workload.optimizer_bytes / search.machine.nodes
+            figures += f", and {human_bytes(state)} or more of a node's host memory"
         text = f"{typed} {saving.trade}. Then {describe_layouts(best)} needs {figures}."
         yield [*labelled("", text), f"{'':9}Add {typed} {shlex.join(best.overrides())}"]
         if saving in _ROUNDED:

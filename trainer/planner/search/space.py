@@ -205,6 +205,12 @@ class Space:
         return list(dict.fromkeys(map(plan, self._passing(options_left, plan))))
 
     def _micro_batch(self, *chosen: Any) -> list[int]:
+        config, sizes = self.config, self._dividing_micro_batches(*chosen)
+        sequences = config.train.global_batch_size * math.prod(chosen[:4]) // self.world_size
+        check = config.optimizer.require_few_micro_batches
+        return self._passing(sizes, lambda size: check(sequences // size))
+
+    def _dividing_micro_batches(self, *chosen: Any) -> list[int]:
         stages, train = chosen[4], self.config.train
         batch, data = train.global_batch_size, self.world_size // math.prod(chosen[:4])
         resolve = stages.micro_batch_size if stages.ranks > 1 else resolve_micro_batch
