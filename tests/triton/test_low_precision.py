@@ -7,13 +7,18 @@ import torch
 
 pytest.importorskip("triton")
 
+from meshmoe.launch.rank import Rank
 from meshmoe.models.kernels.fp8.cast import PLAIN, Dimension, Fp8Cast
 from meshmoe.models.kernels.triton import fp8_cast
 from meshmoe.trainer.checks.cases.fp8 import Fp8ExpertsCase, Fp8MatmulCase, Fp8MlpCase
 from meshmoe.trainer.checks.cases.optimizer import RoundedUpdateCase
 from meshmoe.trainer.checks.check import KernelCheck
 from meshmoe.trainer.compat import lacks_fp8
+from meshmoe.trainer.parallel.world import init_distributed
+from tests.helpers import small_job
 from tests.models.test_fp8 import hard
+from tests.triton.helpers import ON_CPU
+from tests.triton.test_command import TINY, launched
 
 RECIPES = pytest.mark.parametrize("blockwise", [False, True], ids=["rowwise", "blockwise"])
 
@@ -88,3 +93,13 @@ def test_experts(fp8_device, blockwise, backend, width, settings):
 )
 def test_the_update_rounds_as_torchs_does(device, settings):
     assert_passes(RoundedUpdateCase(*settings), "triton", device)
+
+
+@ON_CPU
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_run_launches_the_fp8_kernels(device):
+    settings = "precision=bf16 model.fc_type=fp8 kernels.fp8=triton ep_plan.backend=triton"
+    with init_distributed(Rank(), "cpu", 60):
+        names = launched(small_job(TINY, settings))
+    assert {"_cast_kernel", "_glu_cast_kernel", "_fp8_matmul_kernel", "_wgrad_kernel"} <= names
+    assert "_matmul_kernel" not in names

@@ -102,11 +102,11 @@ def key_obstacle(
     """Do the same for a kernel of this key. Both of FP8's need Triton, for their casts."""
     if key == OPTIMIZER:
         precisions = ["bf16"]  # which it stores
-    if key != FP8 or kernel == "emulated":
+    if key != FP8 or kernel in ("auto", "emulated"):
         return obstacle(kernel, device_type, precisions)
-    return obstacle("triton", device_type, ["bf16"]) or (
-        None if set(precisions) == {"bf16"} else "needs bf16"
-    )
+    if reason := obstacle("triton", device_type, ["bf16"]):
+        return reason
+    return None if set(precisions) == {"bf16"} else "needs bf16"
 
 
 def _c_obstacle() -> str | None:

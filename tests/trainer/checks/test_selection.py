@@ -200,6 +200,7 @@ def test_on_a_cpu_auto_is_torch_with_no_trial_and_a_resume_may_change_it(monkeyp
     assert set(candidates.settings(small_config()).values()) == {"auto"}
     small_run("run_dir=run")
     recorded = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert recorded["kernels"].pop("fp8") == "emulated"
     assert (recorded["ep_plan"]["backend"], *set(recorded["kernels"].values())) == (
         "fused",
         "torch",

@@ -228,6 +228,7 @@ class Units:
                 owned[owner].append(shard)
         split: dict[str, list[ShardWithoutUpperHalf]] = {}
         for name, unit in self.by_name.items():
+            unit.reshard()  # what is gathered already would not be the master's upper half
             split[name] = [ShardWithoutUpperHalf(shard) for shard in owned[name]]
             unit.unshard()
             for one in split[name]:

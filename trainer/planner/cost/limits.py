@@ -20,6 +20,11 @@ _PREFIXES = (
     "fsdp_plan.num_to_",
     "fsdp_plan.cpu_offload",
 )
+_MODELLED_KERNELS = {
+    "ep_plan.backend": ["fused"],
+    "kernels.fp8": ["torch", "emulated"],
+    "kernels.optimizer": ["torch", "c", "triton"],
+}
 
 
 def unmodelled(config: RunConfig) -> list[str]:
@@ -31,8 +36,8 @@ def unmodelled(config: RunConfig) -> list[str]:
             # One layer is traced for each kind, which misses a plan that picks layers by number.
             followed = not any(char.isdigit() for char in str(value))
         else:
-            traced = "fused" if key == "ep_plan.backend" else "torch"
-            followed = not key.startswith(_PREFIXES) or value in (defaults.get(key), traced)
+            modelled = defaults.get(key), *_MODELLED_KERNELS.get(key, ["torch"])
+            followed = not key.startswith(_PREFIXES) or value in modelled
         if not followed:
             keys.append(key)
     if not Recompute.describes(config.recompute_plan):
