@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.runs import has_logged, python, read_metrics
+from meshmoe.trainer.compat import has_native_bf16
 from meshmoe.trainer.display import table
 
 _STEPS = 1000  # of experiment=shakespeare
@@ -36,7 +37,8 @@ def held_out_loss(text: Path, folder: Path, overrides: list[str]) -> float:
     """Return the final loss of the run in `folder`, and train it first if it has not ended."""
     if not has_logged(folder, _STEPS):
         common = "experiment=shakespeare", "precision=bf16", f"eval.every={_STEPS}"
-        python("train.py", *common, f"data.path={text}", f"run_dir={folder}", *overrides)
+        train = ["train.py"] if has_native_bf16("cpu") else ["-m", "benchmarks.upcast"]
+        python(*train, *common, f"data.path={text}", f"run_dir={folder}", *overrides)
     return read_metrics(folder)[-1]["eval_loss"]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from meshmoe.trainer.checks.candidates import KERNELS
+from meshmoe.trainer.checks.candidates import KERNELS, default_kernel
 from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, words
 from tests.pretend.test_layouts import BOUNDS, TUNED
 
@@ -55,7 +55,8 @@ def test_auto_survives_a_crash_is_tried_once_and_a_run_resumes_here_and_on_a_cpu
     assert "triton is ruled out (crashed): killed by SIGSEGV" in printed
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     chosen = {f"kernels.{name}": kernel for name, kernel in config["kernels"].items()}
-    assert chosen.pop("kernels.linear_attention") == "torch"  # no layer uses it, so it is not shown
+    for unused in "kernels.linear_attention", "kernels.fp8", "kernels.optimizer":  # not shown
+        assert chosen.pop(unused) == default_kernel(unused)
     for key, kernel in (chosen | {"ep_plan.backend": config["ep_plan"]["backend"]}).items():
         assert kernel in KERNELS[key] and f"{key}={kernel} " in printed
 
@@ -83,9 +84,10 @@ def test_the_doctor_checks_every_kernel_and_nccls_collectives():
     report = json.loads(Path("doctor.json").read_text())
     passed = {check["name"] for check in report["checks"] if check["passed"]}
     assert report["precision"] == "bf16" and {"collective/all_to_all", "ring/GQA"} < passed
+    operations = {"ep_plan.backend": "experts", "kernels.optimizer": "rounded_update"}
     for key, kernels in KERNELS.items():
-        operation = key.replace("ep_plan.backend", "experts").removeprefix("kernels.")
-        absent = {"megablocks", "flash3", "fla"}
+        operation = operations.get(key, key.removeprefix("kernels."))
+        absent = {"megablocks", "flash3", "fla", "c"}
         if operation == "attention":  # on a GPU, its `torch` stands for one of the others
             absent.add("torch")
         checked = {name.split("/")[1] for name in passed if name.startswith(f"{operation}/")}

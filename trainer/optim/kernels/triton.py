@@ -49,7 +49,7 @@ def _encode(
     blocks: tl.tensor,
     count: int,
     x: tl.tensor,
-    indices: tuple,
+    indices: tl.tuple,
     seed: tl.tensor,
 ) -> None:
     """Store x rounded. `indices` are the global ones of each element, and of each block's first."""
