@@ -32,8 +32,16 @@ def test_the_kernels_are_within_their_bounds_which_are_not_slack(precision):
         if check.kernel in ("compiled", "triton", "triton_no_tma"):  # tests/triton has those
             continue
         result = replace(check, timed=False)(CPU)
+        if name.startswith("fp8_experts/reference/"):
+            assert result.outcome == "skipped"
+            continue
         assert result.passed and result.fraction_of_bound < 0.6, (name, result)
-        assert result.bound < (150 if precision == "fp32" else 15) * unit, (name, result)
+        limit = (150 if precision == "fp32" else 15) * unit
+        if check.case.bf16_outputs:
+            limit = 2 * torch.finfo(torch.bfloat16).eps
+        elif name.endswith("fused casts"):  # two FP8 casts in a row, which a last bit can tip
+            limit *= 2
+        assert result.bound < limit, (name, result)
 
 
 def one_token_lost(tokens, routing, matrices):

@@ -10,6 +10,7 @@ from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.verify.compare import compare
+from meshmoe.trainer.verify.precision import in_fp32
 from tests.helpers import CPU, compose, small_job
 from tests.trainer.parallel.helpers import (
     EP,
@@ -46,7 +47,7 @@ def layouts_covering_every_pair():
 @pytest.mark.slow
 @pytest.mark.parametrize("overrides", list(layouts_covering_every_pair()))
 def test_every_pair_of_axes_learns_what_one_process_learns(ranks, overrides):
-    job = prepare_job(compose(*overrides, "precision=fp32"))
+    job = in_fp32(prepare_job(compose(*overrides, "precision=fp32")))
     report = ranks(job.layout.world_size, compare, job, CPU)[0]
     assert report.passed, "\n".join(report.lines())
 

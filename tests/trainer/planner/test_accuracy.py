@@ -33,7 +33,7 @@ LAYOUTS = [
     "ranks=2 micro=1 expert=2 precision=bf16 model.fc_type=fp8 optimizer.state_dtype=int8 "
     "optimizer.master_dtype=bf16 model.moe.ffn_hidden_size=256",
     "ranks=2 micro=1 keep=true precision=bf16 optimizer.reuse_fp32_param=true "
-    "optimizer.state_dtype=bf16 model.moe.ffn_hidden_size=256",
+    "optimizer.state_dtype=bf16 model.moe.ffn_hidden_size=256 model.num_layers=4",
 ]
 
 

@@ -141,7 +141,7 @@ def test_the_advice_works_as_typed(ranks):
     settings = LITTLE, ranks, f"cluster.memory_bytes={round(smallest)}"
     with pytest.raises(UserError, match="Nothing fits") as refusal:
         plan(*settings)
-    assert plan(*settings, str(refusal.value).partition(". Add ")[2])
+    assert plan(*settings, str(refusal.value).partition(". Add ")[2].splitlines()[0])
 
 
 @pytest.mark.parametrize(

@@ -139,13 +139,12 @@ class ShardedEncoder:
             return
         with self._gathered(images) as local:
             exchanges, outputs = self._forward_waves(images)
-            frees = not self._is_apart and self._job.config.parallel.keep_weights_gathered is False
-            if local and frees:
+            if local and self._reshards:
                 local.units.reshard_all()
             yield Features(exchanges, self._readers, requires_grad=True)
             for _, exchange in exchanges:
                 exchange.return_gradients()
-            if local and frees:
+            if local and self._reshards:
                 local.units.unshard_all()
             for (_, exchange), batches, saved in zip(
                 exchanges, images.batches, outputs, strict=True
@@ -163,13 +162,19 @@ class ShardedEncoder:
                 if shard.parameter.requires_grad:
                     shard.zero_grad()
 
+    @property
+    def _reshards(self) -> bool:
+        """Whether the gathered weights are freed while the decoder runs."""
+        return not self._is_apart and self._job.config.parallel.keep_weights_gathered is False
+
     @contextlib.contextmanager
     def _gathered(self, images: LoadedImages) -> Iterator[EncoderShard | None]:
         """Gather the weights, and at the end reduce any gradients. Yield None if nothing runs."""
         if (local := self.local) is None or not images.schedule.images:
             yield None
             return
-        with local.resident.in_use(), local.units.reusing_masters(local.shards):
+        reused = [] if self._reshards else local.shards  # a second all-gather needs the masters
+        with local.resident.in_use(), local.units.reusing_masters(reused):
             local.units.begin_micro_batch(last=False, deferring=True)
             local.module(None, self._dtype)  # FSDP initialises itself in its root's first forward
             local.units.unshard_all()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.rank import RankFailure
+from meshmoe.trainer.checks.candidates import with_host_optimizer_kernel
 from meshmoe.trainer.checks.requirements import check_patterns, hardware
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
@@ -34,7 +35,7 @@ def job_of(estimate: Estimate) -> Job:
     """Return an estimate's job on the machine that was planned for, which need not be this one."""
     workload, machine = estimate.setting.workload, estimate.setting.workload.machine
     return Job(
-        estimate.applied(workload.config),
+        with_host_optimizer_kernel(estimate.applied(workload.config), machine.device_type),
         estimate.setting.layout,
         machine.device_type,
         machine.precision,

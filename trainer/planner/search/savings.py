@@ -103,10 +103,15 @@ def ways_to_spare_recompute(search: Search, best: Estimate) -> list[str]:
     unpinned = (search.config != config and _best(search, config)) or best
     baseline = min(best, unpinned, key=lambda one: one.time.total).time
 
-    def spares(one: Estimate) -> bool:
-        is_faster = one.time.total * _LEAST_GAIN < baseline.total
-        return is_faster and one.time.recompute < baseline.recompute / 2
+    def is_faster(one: Estimate) -> bool:
+        return one.time.total * _LEAST_GAIN < baseline.total
 
+    def spares(one: Estimate) -> bool:
+        return is_faster(one) and one.time.recompute < baseline.recompute / 2
+
+    smallest = None if config.optimizer.rounds else _with(config, _ROUNDED[-1])
+    if smallest and (fastest := _best(search, smallest)) and not is_faster(fastest):
+        return []  # the others save less, and each search takes seconds
     lines = [line for way in _that_help(search, config, spares) for line in way]
     return (
         [*labelled("memory", "a smaller optimizer state would spare recompute:"), *lines]
