@@ -30,8 +30,7 @@ _FP8 = {
     f"fp8-{recipe}": ["model.fc_type=fp8", f"model.fp8.recipe={recipe}"]
     for recipe in ("rowwise", "blockwise")
 }
-_ROUNDED = {name: overrides for name, overrides in STORAGE.items() if name != "reuse"}
-_SETTINGS = {"adamw": STORAGE | _FP8, "muon": _ROUNDED}
+_SETTINGS = {"adamw": STORAGE | _FP8, "muon": STORAGE}
 
 
 def held_out_loss(text: Path, folder: Path, overrides: list[str]) -> float:

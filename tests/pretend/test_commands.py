@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from meshmoe.trainer.checks.candidates import KERNELS, default_kernel
+from meshmoe.trainer.checks.candidates import KERNELS
 from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, words
 from tests.pretend.test_layouts import BOUNDS, TUNED
 
@@ -55,8 +55,8 @@ def test_auto_survives_a_crash_is_tried_once_and_a_run_resumes_here_and_on_a_cpu
     assert "triton is ruled out (crashed): killed by SIGSEGV" in printed
     config = yaml.safe_load(Path("run/config.yaml").read_text())
     chosen = {f"kernels.{name}": kernel for name, kernel in config["kernels"].items()}
-    for unused in "kernels.linear_attention", "kernels.fp8", "kernels.optimizer":  # not shown
-        assert chosen.pop(unused) == default_kernel(unused)
+    unused = [chosen.pop(f"kernels.{name}") for name in ("linear_attention", "fp8", "optimizer")]
+    assert unused == ["torch", "emulated", "torch"]  # the run uses none, so they are not shown
     for key, kernel in (chosen | {"ep_plan.backend": config["ep_plan"]["backend"]}).items():
         assert kernel in KERNELS[key] and f"{key}={kernel} " in printed
 

@@ -62,8 +62,10 @@ def test_planted_faults_are_each_named_and_the_rest_go_on():
     assert "out is off" in failed["experts/fused/even"]["message"]
     assert "grad_weights is off" in failed["experts/reference/even"]["message"]
     assert failed["collective/broadcast"]["ranks"] == [1]
-    others = {name for name in failed if not ("experts/" in name or name.endswith(", grouped"))}
-    assert others == {crashed, "collective/broadcast"}
+    others = {name for name in failed if not name.startswith("experts/")}
+    through_fused = {f"fp8_experts/fused/{recipe}" for recipe in ("rows", "blocks")}
+    through_fused |= {f"fp8/emulated/{recipe}, grouped" for recipe in ("rows", "blocks")}
+    assert others == {crashed, "collective/broadcast", *through_fused}
     assert {"optimizer/AdamW", "ring/GQA"} <= report["checks"].keys()
     assert [one["ranks"] for one in report["slow"]] == [[1]]
     assert f"SLOW    rank 1 ({socket.gethostname()}): a matmul" in result.stdout
