@@ -15,13 +15,16 @@ _MOST_SIMULATED = 1000  # actions: a search times thousands of layouts
 
 
 class Moment(NamedTuple):
-    """The start of an action. The counts are of micro-batches so far, for each local stage."""
+    """The start of an action. Each field has an entry for each local stage."""
 
-    kind: Kind
-    stage: int
-    forwards: tuple[int, ...]
+    forwards: tuple[int, ...]  # micro-batches so far
     backwards: tuple[int, ...]
     finished: tuple[int, ...]  # those that have had their wgrad too
+    actions: tuple[Kind | None, ...]
+
+    @property
+    def stage(self) -> int:
+        return next(index for index, kind in enumerate(self.actions) if kind)
 
 
 def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
@@ -30,7 +33,8 @@ def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
     done = {kind: [0] * local_stages for kind in "FBW"}
     finished = done["W" if stages.splits_backward else "B"]
     for kind, stage in compute_order(stages, count, rank):
-        yield Moment(kind, stage, tuple(done["F"]), tuple(done["B"]), tuple(finished))
+        actions = tuple(kind if index == stage else None for index in range(local_stages))
+        yield Moment(tuple(done["F"]), tuple(done["B"]), tuple(finished), actions)
         done[kind][stage] += 1
 
 
@@ -49,21 +53,21 @@ def possible_peaks(stages: Stages, count: int, rank: int) -> list[Moment]:
     flight, and the last of all. Moments before the stage has any gradients are counted separately.
     """
     skipped = _steady_micro_batches(stages, count)
-    fullest: dict[tuple[Kind, int, bool], tuple[int, Moment]] = {}
-    last: dict[tuple[Kind, int], Moment] = {}
+    fullest: dict[object, tuple[int, Moment]] = {}
+    last: dict[object, Moment] = {}
     for moment in moments(stages, count - skipped, rank):
         in_flight = sum(moment.forwards) - sum(moment.finished)
-        key = moment.kind, moment.stage, moment.finished[moment.stage] > 0
+        key = moment.actions, moment.finished[moment.stage] > 0
         if key not in fullest or in_flight >= fullest[key][0]:
             fullest[key] = in_flight, moment
-        last[moment.kind, moment.stage] = moment
+        last[moment.actions] = moment
     found = dict.fromkeys([*(moment for _, moment in fullest.values()), *last.values()])
     return [_advanced(one, skipped) if one.finished[one.stage] else one for one in found]
 
 
 def _advanced(moment: Moment, micro_batches: int) -> Moment:
-    counts = (tuple(count + micro_batches for count in counts) for counts in moment[2:])
-    return Moment(moment.kind, moment.stage, *counts)
+    forwards, backwards, finished = (tuple(n + micro_batches for n in one) for one in moment[:3])
+    return Moment(forwards, backwards, finished, moment.actions)
 
 
 @functools.lru_cache(maxsize=4096)

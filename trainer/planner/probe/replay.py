@@ -134,7 +134,7 @@ class Replay(Pipeline):
             counts = _Counts(
                 moment.forwards[index], moment.backwards[index], moment.finished[index]
             )
-            total += trace.level(counts, moment.kind if index == moment.stage else None, count)
+            total += trace.level(counts, moment.actions[index], count)
             if counts.backwards and stage.index and plan.rank_of(stage.index - 1) != self._rank:
                 total += self._message_bytes  # the latest gradient that it has sent
         return total

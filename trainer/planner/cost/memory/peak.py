@@ -9,8 +9,8 @@ from meshmoe.trainer.config.train import MUON_ELEMENTS, OFFLOAD_BUFFERS, OFFLOAD
 from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
 from meshmoe.trainer.planner.cost.memory.buffers import Bytes, Margin
 from meshmoe.trainer.planner.cost.memory.layer import LayerBytes
-from meshmoe.trainer.planner.cost.memory.stage import StageBytes, Term
-from meshmoe.trainer.planner.cost.schedule import Moment, possible_peaks
+from meshmoe.trainer.planner.cost.memory.stage import StageBytes
+from meshmoe.trainer.planner.cost.schedule import possible_peaks
 from meshmoe.trainer.planner.cost.setting import Setting, count_layers
 
 
@@ -29,15 +29,6 @@ class Memory(NamedTuple):
     def balanced(self) -> float:
         """The peak with balanced routing, which needs no margin."""
         return self.peak - self.parts.margin
-
-
-def _terms_at(moment: Moment, stages: list[StageBytes]) -> list[tuple[Term, int]]:
-    terms = []
-    counts = zip(stages, moment.forwards, moment.backwards, moment.finished, strict=True)
-    for index, (stage, forwards, backwards, finished) in enumerate(counts):
-        action = moment.kind if index == moment.stage else None
-        terms += stage.terms(forwards, backwards, finished, action)
-    return terms
 
 
 def _in_optimizer_step(setting: Setting, stages: list[StageBytes]) -> Bytes:
@@ -85,28 +76,28 @@ def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     layers = {layer: LayerBytes(setting, layer, margin) for layer in kinds}
     stage_bytes = functools.cache(lambda stage: StageBytes(setting, stage, layers, margin))
     received = Bytes(pipeline=max_pending_receives(plan, count) * setting.hidden_bytes)
-    received_term = Term(received, received.pipeline), 1
 
-    largest: list[tuple[Term, int]] = []
-    most, at_rest = 0.0, Bytes()
+    largest, most, at_rest = Bytes(), 0.0, Bytes()
     for rank, shapes in setting.ranks.items():
         stages = list(map(stage_bytes, shapes))
         update = _in_optimizer_step(setting, stages)
         at_rest = max(at_rest, update, key=sum)
         if (total := margin.total(update)) > most:
-            largest, most = [(Term(update, total), 1)], total
+            largest, most = update, total
+        fullest = None
         for moment in possible_peaks(plan, count, rank):
             if most > limit:
                 break
-            terms = [*_terms_at(moment, stages), received_term]
-            if (total := sum([term.total * times for term, times in terms])) > most:
-                largest, most = terms, total
+            if (total := sum(map(StageBytes.total, stages, *moment), received.pipeline)) > most:
+                fullest, most = moment, total
+        if fullest is not None:
+            largest = functools.reduce(
+                Bytes.plus, map(StageBytes.level, stages, *fullest), received
+            )
         if most > limit:
             break
-    peak = _teacher_bytes(setting)
-    at_rest = at_rest.plus(Bytes(weights=peak.weights))
-    peak = peak.plus(_staging_buffers(setting))
-    for term, times in largest:
-        peak = peak.plus(term.parts, times)
+    teacher = _teacher_bytes(setting)
+    at_rest = at_rest.plus(Bytes(weights=teacher.weights))
+    peak = teacher.plus(_staging_buffers(setting)).plus(largest)
     peak = peak.plus(Bytes(margin=margin.extra_rows * peak.dispatch))
     return Memory(peak, margin.extra_rows, at_rest)

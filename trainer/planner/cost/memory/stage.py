@@ -4,7 +4,7 @@ An action is a forward pass (F), a backward pass (B) or a deferred wgrad (W) of 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshmoe.trainer.parallel.pipeline.schedules import Kind
 from meshmoe.trainer.planner.cost.memory.buffers import (
@@ -76,46 +76,54 @@ class StageBytes:
         self._reduce_buffer = 0.0
         if not self._keeps_gathered:
             self._reduce_buffer = self._reduce_inputs[-1 if setting.defers_wgrad else 0]
-        self._reduce_term = self._term(Bytes(gradients=self._reduce_buffer))
         self._in_flight, self._deferred = self._term(in_flight), self._term(deferred)
-        self._grad_output = self._term(Bytes(pipeline=output))
-        sent = setting.hidden_bytes if stage.sends_gradients else 0  # the latest one is kept
-        self._sent_gradient = self._term(Bytes(pipeline=sent))
-        self._known: dict[tuple[object, ...], Term] = {}
+        self._output, self._count = output, setting.micro_batches
+        self._states: dict[tuple[Any, ...], Term] = {}
+        self._peaks: dict[tuple[Kind, bool, bool], Bytes] = {}
 
     def _term(self, level: Bytes) -> Term:
         return Term(level, self._margin.total(level))
 
-    def terms(
-        self, forwards: int, backwards: int, finished: int, action: Kind | None
-    ) -> list[tuple[Term, int]]:
-        """Return the memory at the peak of `action`, or at rest, as terms with their multiples.
+    def total(self, forwards: int, backwards: int, finished: int, action: Kind | None) -> float:
+        """Return the sum of `level` with its margin, quickly."""
+        return (
+            self._without_micro_batches(forwards, backwards, finished, action).total
+            + self._in_flight.total * (forwards - backwards)
+            + self._deferred.total * (backwards - finished)
+        )
+
+    def level(self, forwards: int, backwards: int, finished: int, action: Kind | None) -> Bytes:
+        """Return the memory at the peak of `action`, or at rest.
 
         The counts are of the stage's micro-batches so far. `finished` ones have had their wgrad.
         """
-        count, keeps = self._setting.micro_batches, self._keeps_gathered
+        level = self._without_micro_batches(forwards, backwards, finished, action).parts
+        level = level.plus(self._in_flight.parts, forwards - backwards)
+        return level.plus(self._deferred.parts, backwards - finished)
+
+    def _without_micro_batches(
+        self, forwards: int, backwards: int, finished: int, action: Kind | None
+    ) -> Term:
+        count, keeps = self._count, self._keeps_gathered
         gathered = forwards > backwards or (keeps and forwards > 0 and backwards < count)
-        state = gathered, finished > 0, backwards > finished, finished == count
-        if state not in self._known:
-            self._known[state] = self._term(self.at_rest(*state))
-        terms = [
-            (self._known[state], 1),
-            (self._in_flight, forwards - backwards),
-            (self._deferred, backwards - finished),
-            (self._sent_gradient, min(backwards, 1)),
-        ]
-        if action is None:
-            return terms
-        if action == "B":
-            terms.append((self._grad_output, 1))
-        if finished:
-            terms.append((self._reduce_term, 1))
-        is_first = not gathered if action == "F" else not finished
         is_last = action == "B" and keeps and backwards == count - 1
-        key = action, is_first, is_last
-        if key not in self._known:
-            self._known[key] = self._term(max(self._moments(*key), key=self._margin.total))
-        return [*terms, (self._known[key], 1)]
+        state = gathered, finished > 0, backwards > finished, finished == count, action, is_last
+        if (known := self._states.get(state)) is not None:
+            return known
+        # The latest gradient that was sent is kept.
+        sent = self._setting.hidden_bytes if backwards and self._stage.sends_gradients else 0
+        buffers = Bytes(
+            gradients=self._reduce_buffer if finished and action else 0,
+            pipeline=sent + (self._output if action == "B" else 0),
+        )
+        level = self.at_rest(*state[:4]).plus(buffers)
+        if action is not None:
+            key = action, not gathered if action == "F" else not finished, is_last
+            if key not in self._peaks:
+                self._peaks[key] = max(self._moments(*key), key=self._margin.total)
+            level = level.plus(self._peaks[key])
+        self._states[state] = self._term(level)
+        return self._states[state]
 
     def at_rest(self, gathered: bool, has_gradients: bool, defers: bool, done: bool) -> Bytes:
         """Return the memory between actions, without the micro-batches that are in flight."""
