@@ -7,7 +7,7 @@ and tracing.
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from meshmoe.trainer.errors import UserError
 
@@ -95,7 +95,56 @@ def finish_fsdp_backward(root: Any) -> None:
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
+class FsdpPasses:
+    """Lets a forward and a backward pass take turns in the same FSDP units.
+
+    FSDP keeps one record of the pass that is running, and this keeps the other pass's.
+    """
+
+    def __init__(self, units: Iterable[Any]) -> None:
+        self._units = [(unit, unit._get_fsdp_state()) for unit in units]
+        self._fields: list[tuple[Any, str]] = []
+        for _, state in self._units:
+            self._fields += (state, "_training_state"), (state, "_states_to_forward_prefetch")
+            if state._fsdp_param_group is not None:
+                self._fields.append((state._fsdp_param_group, "_training_state"))
+            if state._is_root:
+                self._fields.append((state._state_ctx, "iter_forward_root"))
+        self._other = [getattr(*field) for field in self._fields]
+
+    def switch(self) -> None:
+        """Turn to the other pass, and gather the units that it is in, if they have been freed."""
+        values, self._other = self._other, [getattr(*field) for field in self._fields]
+        for (owner, name), value in zip(self._fields, values, strict=True):
+            setattr(owner, name, value)
+        for unit, state in self._units:
+            group = state._fsdp_param_group
+            in_use = group is not None and group._training_state.name in ("FORWARD", "PRE_BACKWARD")
+            if in_use and not group.is_unsharded:
+                unit.unshard()
+
+
 # Autograd and fused operators.
+
+
+def thread_settings(device: torch.device) -> Callable[[], contextlib.ExitStack]:
+    """Return a context that gives another thread this one's device, stream and dispatch modes."""
+    modes, module = _get_current_dispatch_mode_stack(), torch.get_device_module(device)
+    stream, threads = module.current_stream(), torch.get_num_threads()
+
+    def adopt() -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
+        if device.type != "cpu":
+            module.set_device(device)
+            stack.enter_context(module.stream(stream))
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+            stack.callback(torch._C._pop_torch_dispatch_stack, getattr(mode, "_mode_key", None))
+        return stack
+
+    return adopt
 
 
 def in_backward() -> bool:

@@ -45,7 +45,7 @@ def workloads(job: Job) -> dict[str, Workload]:
     if config.model.recurrent_shapes:
         found["kernels.linear_attention"] = _linear_attention(job)
     found["kernels.loss"] = _loss(job)
-    if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2"):
+    if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2", "hierarchical"):
         found["kernels.permute"] = _permute(job)
     if not config.train.compile:  # which fuses these by itself
         norm = NormCase(_local_tokens(job), config.model.hidden_size)

@@ -80,7 +80,7 @@ class Job:
     @property
     def stages(self) -> Stages:
         """The pipeline's stages. Without pipeline parallelism there is one."""
-        return self.config.parallel.stages(self.config.model.num_layers)
+        return self.config.stages()
 
     @property
     def precisions(self) -> set[str]:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from meshmoe.models.config import ModelConfig, divisors
+from meshmoe.trainer.config.plans import EpPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 
 ShardSize = int | Literal["auto", "node"]
@@ -69,6 +70,7 @@ class Layout:
     pipeline: int = 1
     kv_replicas: int = 1  # tensor ranks that hold the same KV head, if they outnumber the KV heads
     ranks_per_node: int | None = field(default=None, compare=False)
+    dispatch_node: int | None = None  # the ranks of a node, if the dispatcher is hierarchical
 
     @property
     def stage(self) -> int:
@@ -107,6 +109,7 @@ class Layout:
             for index, (axis, size) in enumerate(view.items()):
                 axes[axis] = AxisLayout(size, stride=math.prod(sizes[index + 1 :]))
         expert_ranks = self.expert * self.expert_tensor
+        within = self.expert_ranks_within(self.dispatch_node or self.world_size)
         return axes | {
             # All ranks of a pipeline stage, and all ranks that split one sequence.
             "stage": AxisLayout(self.stage, 1),
@@ -114,12 +117,21 @@ class Layout:
             # replicate x fsdp, and expert_replicate x expert_fsdp.
             "dense_copies": AxisLayout(self.stage // self.tensor, self.tensor),
             "expert_copies": AxisLayout(self.stage // expert_ranks, expert_ranks),
+            # The expert axis, split into ranks on different nodes and ranks on the same.
+            "expert_across": AxisLayout(self.expert // within, within * self.expert_tensor),
+            "expert_within": AxisLayout(within, self.expert_tensor),
             # The tensor axis, split into ranks with different KV heads and ranks with the same.
             "key_value": AxisLayout(self.tensor // self.kv_replicas, self.kv_replicas),
             "kv_replicas": AxisLayout(self.kv_replicas, 1),
             # A group of one rank, for what is neither sharded nor reduced.
             "alone": AxisLayout(1, 1),
         }
+
+    def expert_ranks_within(self, node: int) -> int:
+        """Count the consecutive ranks of the expert axis that always share a node of this size."""
+        if node % self.expert_tensor:
+            return 1
+        return math.gcd(self.expert, node // self.expert_tensor)
 
     def size(self, axis: str) -> int:
         return self.lines[axis].size
@@ -245,6 +257,19 @@ def with_replicated_heads(layout: Layout, model: ModelConfig) -> Layout:
     """Set how many tensor ranks hold each KV head, where there are fewer of those than ranks."""
     kv_replicas = layout.tensor // math.gcd(layout.tensor, model.key_value_heads)
     return replace(layout, kv_replicas=kv_replicas)
+
+
+def with_dispatch_nodes(layout: Layout, plan: EpPlanConfig) -> Layout:
+    """Set the size of a node for the hierarchical dispatcher, if the plan has it."""
+    if plan.dispatcher != "hierarchical":
+        return layout
+    if plan.ranks_per_node == "auto":
+        return replace(layout, dispatch_node=layout.ranks_per_node)
+    world = layout.world_size
+    if plan.ranks_per_node < world:
+        what = f"the world size, {world}"
+        require_divides("ep_plan.ranks_per_node", plan.ranks_per_node, what, world)
+    return replace(layout, dispatch_node=min(plan.ranks_per_node, world))
 
 
 def require_recurrent_heads(model: ModelConfig, tensor: int, ulysses: int) -> None:

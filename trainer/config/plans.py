@@ -9,7 +9,14 @@ from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
 
-from meshmoe.models.config.fields import Auto, Count, NonNegativeInt, Precision, refuse_unused
+from meshmoe.models.config.fields import (
+    Auto,
+    Count,
+    NonNegativeInt,
+    Precision,
+    Ranks,
+    refuse_unused,
+)
 
 ALL_EXPERTS = "layers.{*}.moe.experts"
 # Only this pairing of column- and row-parallel projections needs no communication between them
@@ -63,10 +70,17 @@ class EpPlanConfig:
     Other experts are sharded like dense weights."""
     apply_efsdp_modules: list[str] = field(default_factory=lambda: [ALL_EXPERTS])
     """Of those, the ones that are also sharded over the expert_fsdp axis, instead of replicated."""
-    dispatcher: Literal["alltoall", "allgather", "mc2", "megablocks"] = "alltoall"
+    dispatcher: Literal["alltoall", "allgather", "mc2", "hierarchical", "megablocks"] = "alltoall"
     """How tokens are dispatched and combined. See [dispatchers](moe.md#dispatchers)."""
     num_chunks: Annotated[int, Ge(2), Le(1024)] = 2
     """Chunks into which `mc2` splits a micro-batch's tokens."""
+    ranks_per_node: Ranks | Auto = "auto"
+    """Ranks that `hierarchical` takes for a node. auto: the launcher's."""
+    overlap_microbatches: bool = False
+    """Run each micro-batch's dispatch and combine under another's computation. See
+    [overlap](moe.md#overlapping-micro-batches)."""
+    redundant_experts: Annotated[int, Ge(0), Le(1024)] = 0
+    """Spare slots on each rank, for [replicas of hot experts](moe.md#redundant-experts)."""
     backend: Literal["auto", "fused", "reference", "megablocks", "triton", "triton_no_tma"] = "auto"
     """The [backend](moe.md#backends) that runs the experts' GEMMs. auto: [by
     trial](gpu.md#kernel-selection)."""
@@ -74,10 +88,22 @@ class EpPlanConfig:
     def __post_init__(self) -> None:
         if self.dispatcher != "mc2":
             refuse_unused(self, "ep_plan", ["num_chunks"], "without ep_plan=mc2")
+        if self.dispatcher != "hierarchical":
+            refuse_unused(self, "ep_plan", ["ranks_per_node"], "without ep_plan=hierarchical")
+        if self.overlap_microbatches and self.dispatcher == "megablocks":
+            raise ValueError(
+                "ep_plan.overlap_microbatches cannot interrupt MegaBlocks' own all_to_alls. Use "
+                "ep_plan=alltoall, with ep_plan.backend=megablocks for its GEMMs."
+            )
+        if self.redundant_experts and self.backend == "megablocks":
+            raise ValueError(
+                "ep_plan.redundant_experts changes a rank's number of experts, which MegaBlocks "
+                "fixes. Use ep_plan=alltoall with another ep_plan.backend."
+            )
         if self.dispatcher == "megablocks" and self.backend != "megablocks":
             raise ValueError(
                 f"ep_plan.dispatcher=megablocks runs its own backend, not {self.backend}. Use "
-                "ep_plan=megablocks, or one of the dispatchers alltoall, allgather and mc2."
+                "ep_plan=megablocks, or another dispatcher, such as alltoall."
             )
 
 

@@ -31,6 +31,7 @@ from meshmoe.trainer.config.plans import (
     RecomputePlanConfig,
     TpPlanConfig,
 )
+from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.config.train import EvalConfig, OptimizerConfig, ScheduleConfig, TrainConfig
 from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 
@@ -81,7 +82,7 @@ class RunConfig:
             reason = "as the model has no vision encoder"
             refuse_unused(self.optimizer, "optimizer", ["vision_lr"], reason)
         if "schedule" not in self.parallel.search:  # the planner may split the layers unevenly
-            self.parallel.stages(self.model.num_layers)  # raises if the layers do not divide
+            self.stages()  # raises if the layers do not divide
         self._check_compile()
         self._check_fp8()
         if self.optimizer.cpu_offload and self.fsdp_plan.cpu_offload:
@@ -112,6 +113,12 @@ class RunConfig:
     def fine_tunes(self) -> bool:
         """Whether the run starts from trained weights."""
         return bool(self.model.path or self.checkpoint.init_from)
+
+    def stages(self) -> Stages:
+        """Return the pipeline's stages. Without pipeline parallelism there is one."""
+        stages = self.parallel.stages(self.model.num_layers)
+        overlaps = self.ep_plan.overlap_microbatches and self.parallel.expert_parallel_size > 1
+        return stages.overlapping() if overlaps else stages
 
     def _check_fine_tuning(self) -> None:
         if self.lora and self.train.freeze:
@@ -144,7 +151,7 @@ class RunConfig:
         if self.ep_plan.dispatcher == "megablocks" and self.model.moe.capacity_factor is not None:
             raise ValueError(
                 "ep_plan=megablocks is dropless, and cannot honour model.moe.capacity_factor. Set "
-                "that to null, or use one of ep_plan=alltoall, allgather and mc2."
+                "that to null, or use another dispatcher, such as ep_plan=alltoall."
             )
         require_divides(KEYS["expert"], ep_size, f"model.moe.num_experts={experts}", experts)
 

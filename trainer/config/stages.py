@@ -7,7 +7,7 @@ backward passes is in `meshmoe.trainer.parallel.pipeline`.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from meshmoe.models.config import Span, divisors
@@ -29,6 +29,21 @@ class Stages:
     schedule: ScheduleName
     ranks: int
     layer_counts: tuple[int, ...]  # by stage
+    overlaps: bool = False  # a forward and a backward pass run as a pair, where both are due
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether the schedule has forward and backward passes that are due at the same time."""
+        return self.schedule not in ("gpipe", "zbv")
+
+    def overlapping(self) -> "Stages":
+        """Return these stages as `ep_plan.overlap_microbatches` runs them."""
+        if not self.can_overlap:
+            raise UserError(
+                f"ep_plan.overlap_microbatches has no passes to pair in {self.schedule}. Set "
+                "parallel.pipeline_schedule to 1f1b, interleaved_1f1b, zero_bubble or dualpipev."
+            )
+        return replace(self, overlaps=True)
 
     @property
     def spans(self) -> list[Span]:
@@ -57,7 +72,9 @@ class Stages:
     @property
     def min_micro_batches(self) -> int:
         """The fewest micro-batches in a step that the schedule can run."""
-        return 2 * self.ranks if self.schedule == "dualpipev" else self.ranks
+        if self.schedule == "dualpipev":
+            return 2 * self.ranks
+        return max(self.ranks, 2) if self.overlaps else self.ranks
 
     def takes(self, micro_batches: int) -> bool:
         """Return whether the schedule can run a step of this many micro-batches."""
@@ -93,10 +110,13 @@ class Stages:
         remedy = f"train.global_batch_size to {batches}"
         if sizes:
             remedy = f"train.micro_batch_size to one of {listed(sizes)}, or {remedy}"
+        need = f"ep_plan.overlap_microbatches needs {minimum} or more full ones"
+        if self.ranks > 1:
+            need = f"{self.schedule} on {self.ranks} pipeline ranks needs {minimum} or more full "
+            need += "ones, in equal rounds"
         return UserError(
             f"train.global_batch_size={global_batch}, in micro-batches of {size}, gives a data "
-            f"rank {global_batch / data / size:g} of them. {self.schedule} on {self.ranks} "
-            f"pipeline ranks needs {minimum} or more full ones, in equal rounds.\nSet {remedy}."
+            f"rank {global_batch / data / size:g} of them. {need}.\nSet {remedy}."
         )
 
 

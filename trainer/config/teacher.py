@@ -78,6 +78,7 @@ def teacher_config(config: RunConfig, teacher: ModelConfig) -> RunConfig:
         fsdp_plan=FsdpPlanConfig(cpu_offload=config.fsdp_plan.cpu_offload),
         ep_plan=replace(
             plan,
+            overlap_microbatches=False,
             apply_modules=EpPlanConfig().apply_modules,
             apply_efsdp_modules=EpPlanConfig().apply_efsdp_modules,
         ),

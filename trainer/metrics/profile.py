@@ -4,7 +4,8 @@ The model and the trainer mark the ranges in `RANGES` with `record_function`.
 """
 
 import json
-from collections import Counter
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch.profiler import ProfilerActivity, record_function
 from meshmoe.models.layers.linear import is_column_parallel
 from meshmoe.trainer.config.operations import ProfileConfig
 from meshmoe.trainer.display import table
+from meshmoe.trainer.parallel.expert.overlap import OTHER_PASS
 
 STEP = "step"
 RANGES = (
@@ -46,6 +48,8 @@ def time_by_range(events: Iterable[Any], on_device: bool) -> dict[str, float]:
         label = labels.get(id(event.cpu_parent))
         if event.name.startswith(_BACKWARD):
             label = created_in.get((event.fwd_thread, event.sequence_nr), "other")
+        elif event.name == OTHER_PASS:
+            label = None
         elif event.name == STEP:
             label = "other"
         elif label is not None and event.name in RANGES:
@@ -65,17 +69,18 @@ def time_by_range(events: Iterable[Any], on_device: bool) -> dict[str, float]:
 def _add_module_ranges(stages: Iterable[nn.Module]) -> list[Any]:
     """Wrap every module's forward in a profiler range, and return the hooks' handles."""
     handles: list[Any] = []
-    open_ranges: list[Any] = []
+    open_ranges: dict[int, list[Any]] = defaultdict(list)  # by thread
 
     def leave(*_: object) -> None:
-        open_ranges.pop().__exit__(None, None, None)
+        open_ranges[threading.get_ident()].pop().__exit__(None, None, None)
 
     for name, module in (pair for stage in stages for pair in stage.named_modules()):
         if is_column_parallel(module):  # a hook would split the fused GEMM that it is part of
             continue
 
         def enter(*_: object, name: str = name or "model") -> None:
-            open_ranges.append(record_function(f"module {name}").__enter__())
+            opened = record_function(f"module {name}").__enter__()
+            open_ranges[threading.get_ident()].append(opened)
 
         handles.append(module.register_forward_pre_hook(enter, prepend=True))
         handles.append(module.register_forward_hook(leave, always_call=True))

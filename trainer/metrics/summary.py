@@ -105,7 +105,11 @@ def _describe_experts(job: Job) -> str:
     if not model.moe_layers:
         return "none: every layer is dense"
     shared = f" and {moe.num_shared_experts} shared" if moe.num_shared_experts else ""
-    dispatcher = f"{plan.dispatcher}, " if job.layout.expert > 1 else ""
+    dispatcher = ""
+    if job.layout.expert > 1:
+        overlapped = "overlapped, " if plan.overlap_microbatches else ""
+        spare = f"{plan.redundant_experts} redundant a rank, " if plan.redundant_experts else ""
+        dispatcher = f"{plan.dispatcher}, {overlapped}{spare}"
     return (
         f"top-{moe.top_k} of {moe.num_experts}{shared}, {model.expert_width} wide, in "
         f"{len(model.moe_layers)} layers; {moe.router.score} router; {dispatcher}{plan.backend}"
@@ -148,6 +152,20 @@ def _changed_moe_keys(moe: MoEConfig) -> list[str]:
     return [key for key, value in vars(moe).items() if key not in sizes and value != default[key]]
 
 
+def _unused_dispatch_keys(job: Job) -> Iterator[str]:
+    plan, layout = job.config.ep_plan, job.layout
+    if layout.expert == 1:
+        if plan.dispatcher not in ("alltoall", "megablocks"):
+            yield f"ep_plan={plan.dispatcher} moves no tokens: the expert axis has one rank"
+        for key in ("overlap_microbatches", "redundant_experts"):
+            if getattr(plan, key):
+                yield f"ep_plan.{key} does nothing: the expert axis has one rank"
+    elif plan.dispatcher == "hierarchical" and layout.size("expert_within") in (1, layout.expert):
+        where = "one rank on each node" if layout.size("expert_within") == 1 else "one node"
+        where += " (ep_plan.ranks_per_node)"
+        yield f"ep_plan=hierarchical is alltoall here: an expert group has {where}"
+
+
 def notes(job: Job) -> Iterator[str]:
     """Yield notes on settings that do nothing here, or that a reader of the log should know of."""
     config, moe = job.config, job.config.model.moe
@@ -155,8 +173,7 @@ def notes(job: Job) -> Iterator[str]:
         yield "FORCED BALANCE: tokens go to the experts round-robin. This is for benchmarks only"
     for setting in moe.layout_dependent_settings():
         yield f"with {setting}, the layout and the micro-batch size change what is learnt"
-    if config.ep_plan.dispatcher in ("allgather", "mc2") and job.layout.expert == 1:
-        yield f"ep_plan={config.ep_plan.dispatcher} moves no tokens: the expert axis has one rank"
+    yield from _unused_dispatch_keys(job)
     yield from _unused_axis_keys(config)
     if config.cluster != ClusterConfig() and not job.reasons:
         yield "the keys of cluster do nothing here: they are for `meshmoe plan` and parallel=auto"

@@ -27,6 +27,7 @@ from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.plans import RecomputePlanConfig
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.parallel.compile import compile_regions
+from meshmoe.trainer.parallel.expert.overlap import pause_after_backward
 from meshmoe.trainer.parallel.fp8 import apply_fp8
 from meshmoe.trainer.parallel.fsdp.units import DTYPES, Units, share_buffers
 from meshmoe.trainer.parallel.materialise import (
@@ -96,6 +97,7 @@ def planned_model(job: Job, meshes: Meshes) -> Callable[[MakePipeline], ShardedM
             meshes=meshes,
             selection=selection,
             pipeline=pipeline,
+            overlaps=job.stages.overlaps,
             tied=tied,
             vision=vision,
             dtype=DTYPES[job.precision],
@@ -135,13 +137,17 @@ def _plan_stage(
 
     def allocate() -> Stage:
         shards = materialise(model, job, meshes, placements)
-        return Stage(index, model, units, resident_weights(model, job, units), shards, deferred)
+        resident = resident_weights(model, job, units)
+        return Stage(index, model, units, resident, shards, deferred, meshes.device)
 
     return allocate
 
 
 def _bind(model: Decoder, job: Job, meshes: Meshes, selection: Selection) -> None:
     bind_modules(model, job, meshes, selection)
+    if job.stages.overlaps:
+        for name in selection.parallel_experts:
+            pause_after_backward(model.get_submodule(name.rpartition(".")[0]))
     if (head := model.standard_head()) is not None:
         # Under GPipe, it would otherwise hold a weight gradient for every micro-batch.
         head.grads_in_forward = job.stages.schedule != "gpipe"

@@ -36,6 +36,7 @@ class ShardedModel:
     meshes: Meshes
     selection: Selection
     pipeline: Pipeline | None
+    overlaps: bool  # a backward pass runs in turns with the next micro-batch's forward pass
     tied: TiedEmbedding | None
     vision: ShardedEncoder | None
     dtype: torch.dtype  # of the computation
@@ -101,14 +102,25 @@ class ShardedModel:
             if self.pipeline is not None:
                 self.pipeline.forward_and_backward(work)
             elif self.stages:
-                (stage,) = self.stages
-                for index in range(work.micro_batches):
-                    stage.units.begin_micro_batch(last=index == work.micro_batches - 1)
-                    stage.training_forward(work, index, None).backward()
-                    work.after_backward(stage.module.span, index)
+                self._accumulate(work)
         all_reduce_remaining(self._stage_shards(), self.meshes, self.reduce_dtype)
         if self.tied is not None:
             self.tied.sum_gradients()
+
+    def _accumulate(self, work: StepWork) -> None:
+        """Run the micro-batches without a pipeline."""
+        (stage,), ahead = self.stages, []
+        for index in range(work.micro_batches):
+            last = index == work.micro_batches - 1
+            stage.units.begin_micro_batch(last=last)
+            loss = ahead.pop() if ahead else stage.training_forward(work, index, None)
+            if self.overlaps and not last:
+                forward = functools.partial(stage.training_forward, work, index + 1, None)
+                ahead.append(stage.overlap(forward, loss.backward, stage))
+            else:
+                loss.backward()
+            del loss  # and with it the graph's nodes
+            work.after_backward(stage.module.span, index)
 
     def _stage_shards(self) -> list[ParameterShard]:
         return [shard for stage in self.stages for shard in stage.shards]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from meshmoe.trainer.parallel.expert.overlap import backward_thread_seconds
+
 
 class Stopwatch:
     """Sums spans of work.
@@ -21,9 +23,9 @@ class Stopwatch:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         if self._device.type == "cpu":
-            thread, process = time.thread_time(), time.process_time()
+            thread, process = time.thread_time() + backward_thread_seconds(), time.process_time()
             yield
-            seconds = time.thread_time() - thread
+            seconds = time.thread_time() + backward_thread_seconds() - thread
             # With several threads, the calling one sleeps while a pool runs the experts.
             if (threads := torch.get_num_threads()) > 1:
                 seconds = max(seconds, (time.process_time() - process) / threads)

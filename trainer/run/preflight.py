@@ -21,6 +21,7 @@ from meshmoe.trainer.config.layout import (
     fewest_ranks,
     require_divides,
     resolve_micro_batch,
+    with_dispatch_nodes,
     with_replicated_heads,
 )
 from meshmoe.trainer.config.run import RunConfig
@@ -79,7 +80,7 @@ def prepare_job(
     config = with_host_optimizer_kernel(config, device_type)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
         config = with_default_kernels(config)
-    layout = with_replicated_heads(layout, config.model)
+    layout = with_dispatch_nodes(with_replicated_heads(layout, config.model), config.ep_plan)
     job = Job(
         config,
         layout,
@@ -199,8 +200,9 @@ def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
 
 def _micro_batch_size(config: RunConfig, layout: Layout) -> int:
     sizes = config.train.global_batch_size, config.train.micro_batch_size, layout.size("data")
-    if layout.pipeline > 1:  # the schedule has a say in the number of micro-batches
-        return config.parallel.stages(config.model.num_layers).micro_batch_size(*sizes)
+    stages = config.stages()
+    if stages.min_micro_batches > 1:  # the schedule has a say in the number of micro-batches
+        return stages.micro_batch_size(*sizes)
     return resolve_micro_batch(*sizes)
 
 

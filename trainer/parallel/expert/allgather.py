@@ -16,6 +16,7 @@ from meshmoe.models.moe.dispatcher import Dispatcher
 from meshmoe.models.recomputation import once
 from meshmoe.trainer import compat
 from meshmoe.trainer.parallel.expert.async_collective import AsyncCollective, Wait, in_fp8, waiting
+from meshmoe.trainer.parallel.expert.overlap import handing_over, to_host
 from meshmoe.trainer.parallel.expert.routing import ExpertSlots, pack, pairs_by_rank
 from meshmoe.trainer.parallel.mesh import Axis
 
@@ -25,6 +26,7 @@ class _Dispatched(NamedTuple):
     packed_routing: AsyncCollective
     num_pairs: int  # that this rank computes
     num_tokens: int  # local ones, before padding
+    experts_per_rank: int
 
 
 class _Computed(NamedTuple):
@@ -37,8 +39,8 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
 
     is_asynchronous = True
 
-    def __init__(self, axis: Axis) -> None:
-        self.axis = axis
+    def __init__(self, axis: Axis, overlaps: bool = False) -> None:
+        self.axis, self.overlaps = axis, overlaps
         self._slots = ExpertSlots(axis.rank, axis.size)
 
     def dispatch(self, tokens: Tensor, routing: Routing, num_local_experts: int) -> _Dispatched:
@@ -54,12 +56,13 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
                 AsyncCollective(packed, self._all_gather, self._reduce_scatter),
                 num_pairs,
                 len(tokens),
+                num_local_experts,
             )
 
     def compute(self, dispatched: _Dispatched, matrices: Matrices, backend: Backend) -> _Computed:
         with record_function("dispatch"):
             tokens, packed = dispatched.tokens.wait(), dispatched.packed_routing.wait()
-        routing = self._slots.unpack(packed, len(matrices.w_out), dispatched.num_pairs)
+        routing = self._slots.unpack(packed, dispatched.experts_per_rank, dispatched.num_pairs)
         out = backend(tokens, routing, matrices)
         with record_function("combine"):
             returning = AsyncCollective(
@@ -76,7 +79,8 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
         """Return the most tokens that any rank has, and the pairs that this rank will compute."""
         pairs = pairs_by_rank(expert_ids, experts_per_rank, self.axis.size).sum(0)
         local_counts = torch.cat([pairs, pairs.new_full((1,), len(expert_ids))])
-        table = self._all_gather(local_counts[None])()
+        table = local_counts.new_empty(self.axis.size, len(local_counts))
+        compat.all_gather(table, local_counts[None], group=self.axis.group)
         *pairs_for, tokens = self._read(table.T, expert_ids)
         return max(tokens), sum(pairs_for[self.axis.rank])
 
@@ -86,12 +90,14 @@ class AllGather(Dispatcher[_Dispatched, _Computed]):
         They are the pairs for each rank, and then the tokens, each by source rank. A trace on fake
         tensors overrides this, and takes the sizes from `expert_ids`.
         """
-        return table.tolist()
+        return to_host(table)
 
     def _all_gather(self, rows: Tensor) -> Wait:
         out = rows.new_empty(len(rows) * self.axis.size, rows.shape[1])
-        return waiting(out, compat.all_gather(out, rows, group=self.axis.group, async_op=True))
+        wait = waiting(out, compat.all_gather(out, rows, group=self.axis.group, async_op=True))
+        return handing_over(wait) if self.overlaps else wait
 
     def _reduce_scatter(self, rows: Tensor) -> Wait:
         out = rows.new_empty(len(rows) // self.axis.size, rows.shape[1])
-        return waiting(out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True))
+        wait = waiting(out, compat.reduce_scatter(out, rows, group=self.axis.group, async_op=True))
+        return handing_over(wait, ends_layer=True) if self.overlaps else wait

@@ -15,8 +15,10 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.parallel.expert.allgather import AllGather
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
 from meshmoe.trainer.parallel.expert.expert_tensor import ExpertTensorParallel
+from meshmoe.trainer.parallel.expert.hierarchical import Hierarchical
 from meshmoe.trainer.parallel.expert.megablocks import MegaBlocksDispatcher, megablocks_backend
-from meshmoe.trainer.parallel.mesh import Axis, Meshes
+from meshmoe.trainer.parallel.expert.replicas import RedundantExperts
+from meshmoe.trainer.parallel.mesh import Meshes
 
 
 def experts_runner(
@@ -24,7 +26,7 @@ def experts_runner(
 ) -> tuple[Dispatcher, Backend]:
     """Return the dispatcher and the backend of one module of experts."""
     crosses_ranks = expert_parallel and meshes["expert"].size > 1
-    dispatcher = build_dispatcher(config, meshes["expert"] if crosses_ranks else None)
+    dispatcher = build_dispatcher(config, meshes if crosses_ranks else None)
     if expert_parallel and meshes["expert_tensor"].size > 1:
         dispatcher = ExpertTensorParallel(meshes["expert_tensor"], dispatcher)
     plan = config.ep_plan
@@ -36,17 +38,26 @@ def experts_runner(
     return dispatcher, BACKENDS[plan.backend]
 
 
-def build_dispatcher(config: RunConfig, axis: Axis | None) -> Dispatcher:
-    """Build the dispatcher that `ep_plan` names. With no `axis`, all experts are local."""
+def build_dispatcher(config: RunConfig, meshes: Meshes | None) -> Dispatcher:
+    """Build the dispatcher that `ep_plan` names. With no `meshes`, all experts are local."""
     plan = config.ep_plan
     if plan.dispatcher == "megablocks":
-        return MegaBlocksDispatcher(config.model, axis)
-    if axis is None:
+        return MegaBlocksDispatcher(config.model, None if meshes is None else meshes["expert"])
+    if meshes is None:
         return LocalDispatcher()
+    axis, across, within = (meshes[name] for name in ("expert", "expert_across", "expert_within"))
+    kernel, overlaps = config.kernels.permute, plan.overlap_microbatches
+    dispatcher: Dispatcher
     if plan.dispatcher == "allgather":
-        return AllGather(axis)
-    chunks = plan.num_chunks if plan.dispatcher == "mc2" else 1
-    return AllToAll(axis, chunks, config.kernels.permute)
+        dispatcher = AllGather(axis, overlaps)
+    elif plan.dispatcher == "hierarchical" and across.size > 1 and within.size > 1:
+        dispatcher = Hierarchical(axis, across, within, kernel, overlaps)
+    else:
+        chunks = plan.num_chunks if plan.dispatcher == "mc2" else 1
+        dispatcher = AllToAll(axis, chunks, kernel, overlaps)
+    if plan.redundant_experts:
+        return RedundantExperts(axis, dispatcher, plan.redundant_experts)
+    return dispatcher
 
 
 def count_pool(job: Job, meshes: Meshes) -> CountPool | None:

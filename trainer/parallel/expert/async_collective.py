@@ -13,6 +13,7 @@ from torch import Tensor
 
 from meshmoe.models.kernels.fp8 import precast
 from meshmoe.models.kernels.fp8.cast import E4M3, PLAIN, Fp8, Fp8Cast
+from meshmoe.models.recomputation import recompute_trigger
 
 Wait = Callable[[], Tensor]  # waits for a collective, and returns its result
 Collective = Callable[[Tensor], Wait]  # starts one on a contiguous tensor
@@ -62,11 +63,12 @@ class _Pending:
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, pending: _Pending, collective: Collective) -> Tensor:
-        ctx.pending = pending
+        ctx.pending, ctx.recompute = pending, recompute_trigger()
         return pending.start(collective, tensor)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        ctx.recompute()  # it is due anyway, and now overlaps the collective
         return ctx.pending.wait(), None, None
 
 

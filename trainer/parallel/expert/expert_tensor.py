@@ -25,6 +25,10 @@ class ExpertTensorParallel(Dispatcher[Any, Any]):
     axis: Axis
     inner: Dispatcher
 
+    @property
+    def is_asynchronous(self) -> bool:  # type: ignore[override]
+        return self.inner.is_asynchronous
+
     def send_in_fp8(self, cast: Fp8Cast) -> None:
         self.inner.send_in_fp8(cast)
 

@@ -26,16 +26,17 @@ class ExpertSlots:
 
     def __init__(self, rank: int, ranks: int) -> None:
         self._rank, self._ranks = rank, ranks
-        self._table: Tensor | None = None  # -1 for other ranks' experts, and in a last entry
+        # By the slots of a rank. Other ranks' experts have -1, and so does a last entry.
+        self._tables: dict[int, Tensor] = {}
 
-    def unpack(self, packed: Tensor, experts_per_rank: int, num_pairs: int) -> Routing:
+    def unpack(self, packed: Tensor, experts_per_rank: int, num_pairs: int | None) -> Routing:
         """Turn what `pack` made into a routing over local slots. A dropped choice stays -1."""
-        if self._table is None:
+        if experts_per_rank not in self._tables:
             experts = torch.arange(self._ranks * experts_per_rank + 1, device=packed.device)
             is_local = experts // experts_per_rank == self._rank
-            self._table = torch.where(is_local, experts % experts_per_rank, -1)
+            self._tables[experts_per_rank] = torch.where(is_local, experts % experts_per_rank, -1)
         ids, weights = packed.chunk(2, dim=1)
-        return Routing(self._table[ids.long()], weights, num_pairs)
+        return Routing(self._tables[experts_per_rank][ids.long()], weights, num_pairs)
 
 
 class PermutationPlan(Protocol):

@@ -5,8 +5,10 @@ An action is a forward pass (F), a backward pass (B), the deferred wgrads of one
 stage sends or receives in a step. Here a buffer lives only while its micro-batch needs it.
 """
 
+import contextlib
+import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -36,7 +38,7 @@ class StageRunner:
     """Takes one stage through a step. Every schedule runs its micro-batches in order."""
 
     def __init__(self, stage: Stage, dtype: torch.dtype) -> None:
-        self._stage, self._dtype = stage, dtype
+        self.stage, self._dtype = stage, dtype
 
     def begin(self, work: StepWork) -> None:
         """Start a step."""
@@ -45,21 +47,21 @@ class StageRunner:
 
     def forward(self, x: Tensor | None) -> Tensor:
         """Run the next forward pass on the previous stage's output `x`, or else on the tokens."""
-        out = self._stage.training_forward(self._work, self._forwards, x)
+        out = self.stage.training_forward(self._work, self._forwards, x)
         self._forwards += 1
         note_progress()
-        return out.float() if self._stage.module.span.last else out.to(self._dtype).contiguous()
+        return out.float() if self.stage.module.span.last else out.to(self._dtype).contiguous()
 
     def _is_last(self) -> bool:
         return self._backwards == self._work.micro_batches - 1
 
     def _prepare_backward(self) -> None:
-        deferring = self._stage.deferred is not None
-        self._stage.units.begin_micro_batch(last=self._is_last(), deferring=deferring)
+        deferring = self.stage.deferred is not None
+        self.stage.units.begin_micro_batch(last=self._is_last(), deferring=deferring)
 
     def after_backward(self) -> Callable[[], None]:
         """Return the W action of the backward pass that has just ended."""
-        stage, last = self._stage, self._is_last()
+        stage, last = self.stage, self._is_last()
         wgrads = None if stage.deferred is None else stage.deferred.take()
         self._work.after_backward(stage.module.span, self._backwards)
         self._backwards += 1
@@ -115,13 +117,14 @@ class Pipeline:
         queues = {stage.index: _Queues(StageRunner(stage, self._dtype)) for stage in self._stages}
         for queue in queues.values():
             queue.runner.begin(work)
-        for kind, stage, receive in self._program:
+        for kind, stage, receive, backward_stage in self._program:
             if receive:
                 queues[stage].received(kind).append(self._receive(kind, stage))
             elif kind == "F":
-                self._forward(queues, stage)
+                self._forward(queues, stage, backward_stage)
             elif kind == "B":
-                self._backward(queues, stage)
+                with self._backward(queues, stage) as backward:
+                    backward()
             else:
                 queues[stage].wgrads.popleft()()
         for queue in queues.values():
@@ -146,21 +149,32 @@ class Pipeline:
     def _is_last(self, stage: int) -> bool:
         return stage == len(self._plan.layer_counts) - 1
 
-    def _forward(self, queues: dict[int, _Queues], stage: int) -> None:
+    def _forward(self, queues: dict[int, _Queues], stage: int, backward_stage: int | None) -> None:
+        """Run a forward pass, overlapped with a backward pass of `backward_stage`, if any."""
         queue = queues[stage]
         x = queue.inputs.popleft().wait().detach().requires_grad_() if stage else None
-        out = queue.runner.forward(x)
-        sent = None if self._is_last(stage) else self._send(queues, "F", stage + 1, out.detach())
+        forward = functools.partial(queue.runner.forward, x)
+        with contextlib.ExitStack() as stack:
+            if backward_stage is None:
+                out = forward()
+            else:
+                backward = stack.enter_context(self._backward(queues, backward_stage))
+                other = queues[backward_stage].runner.stage
+                out = queue.runner.stage.overlap(forward, backward, other)
+            last = self._is_last(stage)
+            sent = None if last else self._send(queues, "F", stage + 1, out.detach())
         queue.in_flight.append((x, out, sent))
 
-    def _backward(self, queues: dict[int, _Queues], stage: int) -> None:
+    @contextlib.contextmanager
+    def _backward(self, queues: dict[int, _Queues], stage: int) -> Iterator[Callable[[], None]]:
+        """Wait for a gradient, yield the backward pass, and then send the gradient of its input."""
         queue = queues[stage]
         x, out, sent = queue.in_flight.popleft()
         grad = None if self._is_last(stage) else queue.grad_outputs.popleft().wait()
         if sent is not None:
             sent.wait()  # complete, since its gradient has come back
-        if out.requires_grad:  # a first stage may be frozen
-            torch.autograd.backward(out, grad)
+        # A first stage may be frozen.
+        yield lambda: torch.autograd.backward(out, grad) if out.requires_grad else None
         if x is not None:
             if queue.sent_grad is not None:
                 queue.sent_grad.wait()  # it has had a full backward pass to complete

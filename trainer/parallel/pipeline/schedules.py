@@ -13,6 +13,9 @@ gradients of the weights (wgrad). Nothing waits for a W, so it can fill the pipe
     zbv                 zero bubble, with two stages a rank in a V (the same authors' ZB-V)
     dualpipev           the V-shaped form of DualPipe (DeepSeek-AI, 2024)
 
+With `ep_plan.overlap_microbatches`, the steady state runs an F and a B as a pair, which starts when
+both inputs have come, and sends both results at its end.
+
 A stage always takes its micro-batches in order, so an action needs no micro-batch number.
 
 `compute_order` gives one rank's actions, in the same order as `torch.distributed.pipelining`.
@@ -21,6 +24,7 @@ too, so this module does not import torch.
 """
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -38,6 +42,7 @@ B0: Action = "B", 0
 B1: Action = "B", 1
 W0: Action = "W", 0
 W1: Action = "W", 1
+Turn = tuple[Action, ...]  # one action, or an F and a B that overlap
 
 
 class Instruction(NamedTuple):
@@ -46,18 +51,34 @@ class Instruction(NamedTuple):
     kind: Kind
     stage: int
     receive: bool = False  # do not compute, but post the receive for that action's input
+    backward_stage: int | None = None  # this F is paired with a B of that stage
+
+    @property
+    def actions(self) -> list[tuple[Kind, int]]:
+        """The kind and the stage of what it runs, in the order in which it sends the results."""
+        if self.backward_stage is None:
+            return [(self.kind, self.stage)]
+        return [("F", self.stage), ("B", self.backward_stage)]
 
 
 def compute_order(stages: Stages, micro_batches: int, rank: int) -> Iterator[Action]:
-    """Yield the actions of one pipeline rank in one step."""
+    """Yield the actions of one pipeline rank in one step.
+
+    Of a pair, the B comes first, as it frees activations as fast as the F saves them.
+    """
+    return (action for turn in _turns(stages, micro_batches, rank) for action in turn[::-1])
+
+
+def _turns(stages: Stages, micro_batches: int, rank: int) -> Iterator[Turn]:
     if stages.schedule == "gpipe":
-        return iter([F0] * micro_batches + [B0] * micro_batches)
-    if stages.schedule == "1f1b":
-        return _one_f_one_b(stages.ranks, micro_batches, rank)
+        return zip([F0] * micro_batches + [B0] * micro_batches)
+    if stages.schedule == "1f1b" and not stages.overlaps:
+        return zip(_one_f_one_b(stages.ranks, micro_batches, rank))
     if stages.schedule == "zbv":
-        return _zbv(stages.ranks, micro_batches, rank)
+        return zip(_zbv(stages.ranks, micro_batches, rank))
     if stages.schedule == "dualpipev":
-        return _dualpipev(stages.ranks, micro_batches, rank)
+        actions = _dualpipev(stages.ranks, micro_batches, rank)
+        return _dualpipe_pairs(actions) if stages.overlaps else zip(actions)
     return _interleaved(stages, micro_batches, rank)
 
 
@@ -66,28 +87,31 @@ def _one_f_one_b(ranks: int, micro_batches: int, rank: int) -> Iterator[Action]:
     return iter([F0] * warmup + [B0, F0] * (micro_batches - warmup) + [B0] * warmup)
 
 
-def _interleaved(stages: Stages, micro_batches: int, rank: int) -> Iterator[Action]:
+def _interleaved(stages: Stages, micro_batches: int, rank: int) -> Iterator[Turn]:
     """Yield interleaved 1F1B, or zero bubble if the schedule defers wgrad.
 
     A rank runs a round of micro-batches on one virtual stage, and then moves to the next. The
-    forwards go up through the stages and the backwards go down, `warmup` steps behind.
+    forwards go up through the stages and the backwards go down, `warmup` steps behind. Pairs need
+    a longer warm-up, since no B of a pair can follow from its F, on this rank or on a later one.
     """
     ranks, defers_wgrad = stages.ranks, stages.splits_backward
     virtual_stages = len(stages.layer_counts) // ranks
     round_size = micro_batches // max(1, micro_batches // ranks)
     forwards = virtual_stages * micro_batches
-    warmup_per_later_rank = 1 if defers_wgrad else 2
+    warmup_per_later_rank = 1 if defers_wgrad and not stages.overlaps else 2
     warmup = (virtual_stages - 1) * round_size + warmup_per_later_rank * (ranks - 1 - rank)
-    warmup = min(warmup, forwards)
+    warmup = min(warmup + 1 if stages.overlaps else warmup, forwards)
     wgrad_delay = warmup + rank
     last = virtual_stages - 1
     for step in range(forwards + wgrad_delay):
+        passes: list[Action] = []
         if step < forwards:
-            yield "F", step // round_size % virtual_stages
+            passes.append(("F", step // round_size % virtual_stages))
         if 0 <= step - warmup < forwards:
-            yield "B", last - (step - warmup) // round_size % virtual_stages
+            passes.append(("B", last - (step - warmup) // round_size % virtual_stages))
+        yield from [tuple(passes)] if stages.overlaps and passes else zip(passes)
         if defers_wgrad and step >= wgrad_delay:
-            yield "W", last - (step - wgrad_delay) // round_size % virtual_stages
+            yield (("W", last - (step - wgrad_delay) // round_size % virtual_stages),)
 
 
 def _zbv(ranks: int, micro_batches: int, rank: int) -> Iterator[Action]:
@@ -135,6 +159,15 @@ def _dualpipev(ranks: int, micro_batches: int, rank: int) -> Iterator[Action]:
     yield from deferred
 
 
+def _dualpipe_pairs(actions: Iterator[Action]) -> Iterator[Turn]:
+    """Pair each F with a B of the rank's other stage that follows it."""
+    left = deque(actions)
+    while left:
+        action = left.popleft()
+        is_pair = left and (action, left[0]) in ((F0, B1), (F1, B0))
+        yield (action, left.popleft()) if is_pair else (action,)
+
+
 def next_stage(stages: Stages, kind: Kind, stage: int) -> int | None:
     """Return the stage that consumes this action's result, or None if no other stage does."""
     if kind == "W":
@@ -143,42 +176,54 @@ def next_stage(stages: Stages, kind: Kind, stage: int) -> int | None:
     return target if 0 <= target < len(stages.layer_counts) else None
 
 
-@functools.lru_cache(maxsize=256)
-def in_dependency_order(stages: Stages, micro_batches: int) -> list[tuple[int, int, int, int]]:
-    """Sort all ranks' actions topologically, so that one pass over them can simulate the step.
+class Step(NamedTuple):
+    """A rank's instruction in a global order. Positions in that order are counted from 1."""
 
-    Each entry is `(rank, stage, kind, source)`. `kind` indexes `KINDS`. `source` is the position in
-    this list, counted from 1, of the other stage's action that provides the input, or 0 if none.
-    """
-    num_stages = len(stages.layer_counts)
+    rank: int
+    instruction: Instruction
+    sources: tuple[int, ...]  # the positions of the other stages' steps that provide its inputs
+
+
+@functools.lru_cache(maxsize=256)
+def in_dependency_order(stages: Stages, micro_batches: int) -> list[Step]:
+    """Sort all ranks' actions topologically, so that one pass over them can simulate the step."""
     queues = []
     for rank in range(stages.ranks):
-        local_stages = list(stages.held_by(rank))
-        actions = compute_order(stages, micro_batches, rank)
-        queues.append(deque((local_stages[index], KINDS.index(kind)) for kind, index in actions))
+        local = list(stages.held_by(rank))
+        instructions = functools.cache(functools.partial(_instruction, local))
+        queues.append(deque(map(instructions, _turns(stages, micro_batches, rank))))
 
-    # positions[stage][kind][m] is where that action on micro-batch m stands in the order.
-    positions: list[list[list[int]]] = [[[] for _ in KINDS] for _ in range(num_stages)]
-    # The same lists, for the stage that provides each action's input.
-    producers: dict[tuple[int, int], list[int]] = {}
-    for stage in range(num_stages):
-        for kind, name in enumerate(KINDS):
-            if (consumer := next_stage(stages, name, stage)) is not None:
-                producers[consumer, kind] = positions[stage][kind]
+    # For each action that takes an input, the positions of the steps that have produced one.
+    ready: dict[tuple[Kind, int], deque[int]] = {}
+    outputs: dict[tuple[Kind, int], deque[int]] = {}
+    for stage, kind in itertools.product(range(len(stages.layer_counts)), KINDS):
+        if (consumer := next_stage(stages, kind, stage)) is not None:
+            outputs[kind, stage] = ready[kind, consumer] = deque()
 
-    order: list[tuple[int, int, int, int]] = []
+    @functools.cache
+    def ends(instruction: Instruction) -> list[list[deque[int]]]:
+        actions = instruction.actions
+        return [[side[one] for one in actions if one in side] for side in (ready, outputs)]
+
+    order: list[Step] = []
     while any(queues):
+        before = len(order)
         for rank, queue in enumerate(queues):
             while queue:
-                stage, kind = queue[0]
-                micro_batch = len(positions[stage][kind])
-                produced = producers.get(queue[0])
-                if produced is not None and len(produced) <= micro_batch:
+                inputs, results = ends(queue[0])
+                if not all(inputs):
                     break  # this rank has to wait for another
-                queue.popleft()
-                order.append((rank, stage, kind, produced[micro_batch] if produced else 0))
-                positions[stage][kind].append(len(order))
+                order.append(Step(rank, queue.popleft(), tuple(map(deque.popleft, inputs))))
+                for positions in results:
+                    positions.append(len(order))
+        assert len(order) > before, f"{stages} deadlocks with {micro_batches} micro-batches"
     return order
+
+
+def _instruction(local_stages: list[int], turn: Turn) -> Instruction:
+    (kind, index), *paired = turn
+    backward_stage = local_stages[paired[0][1]] if paired else None
+    return Instruction(kind, local_stages[index], backward_stage=backward_stage)
 
 
 def program(stages: Stages, micro_batches: int, rank: int) -> list[Instruction]:
@@ -193,18 +238,21 @@ def program(stages: Stages, micro_batches: int, rank: int) -> list[Instruction]:
     end_times = [0]  # by position in the dependency order
     clocks = [0] * stages.ranks
     timeline = []
-    for owner, stage, kind, source in in_dependency_order(stages, micro_batches):
-        clocks[owner] = max(clocks[owner], end_times[source]) + durations[KINDS[kind]]
+    for owner, instruction, sources in in_dependency_order(stages, micro_batches):
+        start = max([clocks[owner], *(end_times[source] for source in sources)])
+        clocks[owner] = start + sum(durations[kind] for kind, _ in instruction.actions)
         end_times.append(clocks[owner])
-        timeline.append((clocks[owner], owner, Instruction(KINDS[kind], stage)))
+        timeline.append((clocks[owner], owner, instruction))
 
     instructions = []
-    for _, owner, action in sorted(timeline):
-        target = next_stage(stages, action.kind, action.stage)
+    for _, owner, instruction in sorted(timeline):
         if owner == rank:
-            instructions.append(action)
-        elif target is not None and stages.rank_of(target) == rank:
-            instructions.append(Instruction(action.kind, target, receive=True))
+            instructions.append(instruction)
+            continue
+        for kind, stage in instruction.actions:
+            target = next_stage(stages, kind, stage)
+            if target is not None and stages.rank_of(target) == rank:
+                instructions.append(Instruction(kind, target, receive=True))
     return instructions
 
 
@@ -216,7 +264,7 @@ def max_pending_receives(stages: Stages, micro_batches: int) -> int:
     if stages.schedule in ("zbv", "dualpipev"):
         return min(ranks, 3)
     if len(stages.layer_counts) == ranks:
-        return 2 if stages.schedule == "interleaved_1f1b" else 1
+        return 2 if stages.schedule == "interleaved_1f1b" or stages.overlaps else 1
     # Rank 0 receives the inputs of its next virtual stage while it is still in the current round.
     round_size = micro_batches // (micro_batches // ranks)
     if stages.splits_backward:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from meshmoe.models.config import Span
 from meshmoe.models.context import PassContext
 from meshmoe.models.decoder import Decoder
 from meshmoe.models.kernels.wgrad import DeferredWgrads
+from meshmoe.trainer import compat
+from meshmoe.trainer.parallel.expert.overlap import run_overlapped
 from meshmoe.trainer.parallel.fsdp.resident import ResidentWeights
 from meshmoe.trainer.parallel.fsdp.units import Units
 from meshmoe.trainer.parallel.placement import ParameterShard
@@ -45,6 +48,7 @@ class Stage:
     resident: ResidentWeights
     shards: list[ParameterShard]
     deferred: DeferredWgrads | None  # under a schedule that runs the wgrads later
+    device: torch.device
 
     def training_forward(self, work: StepWork, index: int, x: Tensor | None) -> Tensor:
         """Run micro-batch `index` on the previous stage's output `x`, or else on its tokens.
@@ -58,3 +62,10 @@ class Stage:
             return out
         work.record(out.detach(), context)
         return out * work.loss_weight
+
+    def overlap(
+        self, forward: Callable[[], Tensor], backward: Callable[[], object], other: "Stage"
+    ) -> Tensor:
+        """Run a forward pass of this stage in turns with a backward pass of the `other`."""
+        shared = self.units.by_name.values() if other is self else ()
+        return run_overlapped(forward, backward, self.device, compat.FsdpPasses(shared).switch)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.parallel.pipeline.schedules import Kind, compute_order, in_dependency_order
 
+_FIELDS = {"F": 0, "B": 1, "W": 2}  # of `Seconds`
 _MOST_SIMULATED = 1000  # actions: a search times thousands of layouts
 
 
@@ -121,9 +122,15 @@ def simulated_bubble(stages: Stages, count: int, by_stage: Sequence[Seconds]) ->
     if not stages.splits_backward:
         by_stage = [Seconds(one.forward, one.dgrad + one.wgrad, 0) for one in by_stage]
     ends, free, busy = [0.0], [0.0] * stages.ranks, [0.0] * stages.ranks
-    for rank, stage, kind, source in in_dependency_order(stages, count):
-        free[rank] = max(free[rank], ends[source]) + by_stage[stage][kind]
-        ends.append(free[rank])
+    for rank, (kind, stage, _, backward_stage), sources in in_dependency_order(stages, count):
+        time = free[rank]
+        for source in sources:
+            time = max(time, ends[source])
+        time += by_stage[stage][_FIELDS[kind]]
+        if backward_stage is not None:
+            time += by_stage[backward_stage].dgrad
+        free[rank] = time
+        ends.append(time)
     for stage, seconds in enumerate(by_stage):
         busy[stages.rank_of(stage)] += count * sum(seconds)
     return max(free) - max(busy)

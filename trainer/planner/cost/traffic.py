@@ -88,7 +88,7 @@ def _muon_flows(setting: Setting, unit: UnitSize) -> Iterator[Flow]:
 def _traced_flows(setting: Setting, block: Block, *, recomputes: bool) -> Iterator[Flow]:
     layout = setting.layout
     # An expert-parallel dispatcher runs the shared experts first, so recompute repeats all of them.
-    shared_run_first = layout.expert > 1 and layout.expert_tensor == 1
+    shared_run_first = layout.expert > 1
     for message in block.trace.messages:
         calls = message.calls
         overlap: Overlap = "nothing"
@@ -110,7 +110,7 @@ def _dispatcher_flows(
     """Recompute sends no counts, and stops at the last tensor that the block saves."""
     layout, forwards = setting.layout, setting.micro_batches
     dispatches = forwards + recomputes  # the gradient of a dispatch is a combine, and vice versa
-    shared_run_last = setting.model.moe.num_shared_experts and layout.expert_tensor > 1
+    shared_run_last = setting.model.moe.num_shared_experts and layout.expert == 1
     combines = dispatches if load.trace.output_is_saved or shared_run_last else forwards
 
     def gather_then_scatter(axis: str, tokens: float, sent_bytes: int) -> Iterator[Flow]:

@@ -1,0 +1,2 @@
+# A token crosses the network once for each node that needs it, and fans out inside the node.
+dispatcher: hierarchical
