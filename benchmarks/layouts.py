@@ -1,26 +1,24 @@
 """Runs `verify` on random layouts of up to 8 ranks, with random plans, schedules and models.
 
-python -m benchmarks.layouts [--count 200] [--seed 0] [OVERRIDE ...] | grep ^==
+python -m benchmarks.layouts [--count 1000] [--seed 0] [--record FILE] [OVERRIDE ...]
+
+One layout in ten has a vision encoder.
 """
 
-import argparse
-import itertools
 import math
 import random
-import shlex
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import get_args
 
+from benchmarks.drawn import verify_drawn
 from benchmarks.runs import ROOT
 from meshmoe.models.config import divisors
-from meshmoe.trainer.cli.main import main as meshmoe
+from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.config.stages import ScheduleName, Stages
-
-# From a layout to the cases that it covers: the name to count, and the text to print.
-Describe = Callable[[list[str]], dict[str, str]]
+from meshmoe.trainer.run.commands import train
 
 MAX_RANKS = 8
 # Sizes that 2, 3, 4, 6 and 8 divide, so that a drawn layout is valid without being tried.
@@ -74,7 +72,21 @@ WIDER_DELTA_NET = "model.delta_net.key_dim=16 model.delta_net.value_dim=16"
 _LORA = "lora=all lora.rank=3 optimizer.lr=0.01"
 _PAIRS = ROOT / "tests/trainer/data/prepare/format_3"
 _DPO = f"objective=dpo data=tokens data.path={_PAIRS} train.seq_length=96 data.eval_fraction=0"
+_MLA = (
+    "model.latent.kv_rank=8 model.latent.q_rank=8 model.latent.rope_dim=2 model.latent.value_dim=6 "
+    "model.qk_norm=none"
+)
 _RECURRENT = "qwen3_5", "nemotron_h"
+_TEACHER_LAYERS = 4
+_FEATURES = {
+    "overlap": "ep_plan.overlap_microbatches",
+    "replicas": "ep_plan.redundant_experts",
+    "MLA": "model.latent.kv_rank",
+    "MTP": "model.mtp.num_layers",
+    "LoRA": "lora",
+    "FP8": "model.fc_type",
+    "images": "model.vision.num_layers",
+}
 
 
 def factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
@@ -87,10 +99,10 @@ def factors(rng: random.Random, total: int, *names: str) -> dict[str, int]:
     return sizes
 
 
-def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
-    """Return a random pipeline's number of layers, number of micro-batches, and overrides."""
+def _pipeline(rng: random.Random, ranks: int) -> tuple[Stages, int, str]:
+    """Return a random pipeline, its number of micro-batches, and its overrides."""
     if ranks == 1:
-        return 2, rng.choice([1, 2, 3]), ""
+        return Stages("1f1b", 1, (2,)), rng.choice([1, 2, 3]), ""
     schedule = rng.choice(get_args(ScheduleName))
     each = {"interleaved_1f1b": [2, 3], "zero_bubble": [1, 2], "zbv": [2], "dualpipev": [2]}
     virtual = rng.choice(each.get(schedule, [1]))
@@ -101,17 +113,34 @@ def _pipeline(rng: random.Random, ranks: int) -> tuple[int, int, str]:
         setting = f"layers_per_stage={counts}".replace(" ", "")
     plan = Stages(schedule, ranks, tuple(counts))
     micro_batches = rng.choice([n for n in range(2 * ranks + 2) if plan.takes(n)])
-    return sum(counts), micro_batches, f"parallel.pipeline_schedule={schedule} parallel.{setting}"
+    return plan, micro_batches, f"parallel.pipeline_schedule={schedule} parallel.{setting}"
 
 
-def random_layout(rng: random.Random) -> list[str]:
-    """Return the overrides of one valid layout."""
+def _dispatch(rng: random.Random, sizes: dict[str, int], *, can_overlap: bool) -> str:
+    """Return the overrides of a random `ep_plan`."""
+    expert, settings = sizes["expert"], []
+    if (nodes := divisors(expert)[1:-1]) and rng.random() < 0.6:
+        per_node = rng.choice(nodes) * sizes["expert_tensor"]
+        settings.append(f"ep_plan=hierarchical ep_plan.ranks_per_node={per_node}")
+    else:
+        settings.append(f"ep_plan={rng.choice(['alltoall', 'allgather', 'mc2'])}")
+    if expert > 1 and can_overlap and rng.random() < 0.6:
+        settings.append("ep_plan.overlap_microbatches=true")
+    if expert > 1 and rng.random() < 0.5:
+        settings.append(f"ep_plan.redundant_experts={rng.choice([1, 2])}")
+    return " ".join(settings)
+
+
+def random_layout(rng: random.Random, teacher: Path | None = None) -> list[str]:
+    """Return the overrides of one valid layout. Some distil from the `teacher`, if there is one."""
     world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MAX_RANKS] * 5])
     sizes = factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
     stage = world // sizes["pipeline"]
     sizes |= factors(rng, stage // sizes["tensor"], "replicate", "fsdp")
     sizes |= factors(rng, stage, "replicate", "expert_fsdp", "expert", "expert_tensor")
-    layers, micro_batches, staging = _pipeline(rng, sizes["pipeline"])
+    if rng.random() < 0.2:  # or few layouts would have an expert axis that spans nodes
+        sizes |= {"expert_fsdp": 1, "expert": stage, "expert_tensor": 1}
+    stages, micro_batches, staging = _pipeline(rng, sizes["pipeline"])
     micro, tensor = rng.choice([1, 2]), sizes["tensor"]
     groups = [n for n in divisors(24) if math.gcd(n, tensor) in (n, tensor)]
     extras = [extra for extra in EXTRAS if rng.random() < 0.25]
@@ -129,6 +158,8 @@ def random_layout(rng: random.Random) -> list[str]:
         extras.append(FAMILIES[family])
         if family == "qwen3_5":
             extras.append(WIDER_DELTA_NET)
+    elif rng.random() < 0.5:
+        extras.append(_MLA)
     if "optimizer=muon" not in extras and rng.random() < 0.3:
         extras.append(f"{_LORA} lora.base_dtype={rng.choice(['auto', 'nf4'])}")
     elif rng.random() < 0.2:
@@ -137,63 +168,64 @@ def random_layout(rng: random.Random) -> list[str]:
         extras.append(f"optimizer.state_dtype={'int8' if tensor == 1 else 'bf16'}")
     if not any("mtp" in extra for extra in extras) and rng.random() < 0.2:
         extras.append(_DPO)
+    elif teacher and len(stages.layer_counts) <= _TEACHER_LAYERS and rng.random() < 0.15:
+        extras = [extra for extra in extras if "vocab_size" not in extra]
+        extras.append(f"objective=distill objective.teacher={teacher} model.vocab_size=301")
+    layers, kv_heads = sum(stages.layer_counts), "null" if _MLA in extras else rng.choice(groups)
     settings = [
         *(f"{KEYS[axis]}={size}" for axis, size in sizes.items() if axis in KEYS),
-        f"{MODEL} model.num_layers={layers} model.num_query_groups={rng.choice(groups)}",
+        f"{MODEL} model.num_layers={layers} model.num_query_groups={kv_heads}",
         f"train.micro_batch_size={micro}",
         f"train.global_batch_size={micro * micro_batches * sizes['data']}",
-        f"ep_plan={rng.choice(['alltoall', 'allgather', 'mc2'])} {rng.choice(RECOMPUTE)}",
+        _dispatch(rng, sizes, can_overlap=stages.can_overlap and micro_batches > 1),
+        rng.choice(RECOMPUTE),
         staging,
         *extras,
     ]
     return " ".join(settings).split()
 
 
-def random_layouts(seed: int) -> Iterator[list[str]]:
+def random_layouts(seed: int, teacher: Path | None = None) -> Iterator[list[str]]:
     """Yield distinct layouts without end."""
     rng, seen = random.Random(seed), set()
     while True:
-        overrides = random_layout(rng)
+        overrides = random_layout(rng, teacher)
         if tuple(overrides) not in seen:
             seen.add(tuple(overrides))
             yield overrides
 
 
-def parse_arguments(description: str | None, count: int) -> argparse.Namespace:
-    """Parse the command line of a script that draws `count` layouts by default."""
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--count", type=int, default=count)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("overrides", nargs="*", help="added to every layout")
-    return parser.parse_args()
+def write_teacher(folder: Path) -> Path:
+    """Train a model of another family and width for one step, and return its run's folder."""
+    shape = "model.hidden_size=48 model.moe.num_experts=12 model.init_std=0.2 model.vocab_size=301"
+    settings = f"{MODEL} {FAMILIES['gpt_oss']} {shape} model.num_layers={_TEACHER_LAYERS}"
+    settings += " train.steps=1 train.global_batch_size=2 eval.every=0"
+    run = folder / "teacher"
+    values = dict(one.split("=") for one in settings.split()) | {"run_dir": run}
+    train(App("train", [f"{key}={value}" for key, value in values.items()]).config())
+    return run
 
 
-def verify_drawn(
-    layouts: Iterator[list[str]], args: argparse.Namespace, describe: Describe, summary: str
-) -> int:
-    """Run `verify` on the first layouts, print each verdict, and return the exit status."""
-    failed, seen = 0, Counter[str]()
-    for number, layout in enumerate(itertools.islice(layouts, args.count), 1):
-        overrides = [*layout, *args.overrides]
-        status, cases = meshmoe(["verify", *overrides]), describe(layout)
-        seen.update(cases.keys())
-        verdict = "FAILED" if status else "passed"
-        print(f"== {number} {verdict}: {', '.join(cases.values())}\n", flush=True)
-        if status:
-            failed += 1
-            print(f"== meshmoe verify {shlex.join(overrides)}", flush=True)
-    print(f"== {args.count - failed} of {args.count} passed. {summary}: {dict(seen)}")
-    return 1 if failed else 0
-
-
-def _axes(layout: list[str]) -> dict[str, str]:
+def _cases(layout: list[str]) -> list[str]:
+    """Name what a layout covers."""
     values = dict(override.split("=") for override in layout)
-    return {axis: f"{axis} {values[key]}" for axis, key in KEYS.items() if values[key] != "1"}
+    cases = [axis for axis, key in KEYS.items() if values[key] != "1"]
+    cases += [name for name, keys in FAMILIES.items() if keys.split()[-1] in layout]
+    cases += [values[key] for key in ("objective", "parallel.pipeline_schedule") if key in values]
+    cases += [name for name, key in _FEATURES.items() if key in values]
+    return [*cases, values["ep_plan"]] if "expert" in cases else cases
 
 
 def main() -> int:
-    args = parse_arguments(__doc__, 200)
-    return verify_drawn(random_layouts(args.seed), args, _axes, "Layouts with each axis")
+    from benchmarks.vision_layouts import random_pairs, write_corpora  # which draws on this module
+
+    def draw(seed: int, folder: Path) -> Iterator[list[str]]:
+        write_corpora(folder)
+        with_images = random_pairs(seed + 1, folder)
+        for number, layout in enumerate(random_layouts(seed, write_teacher(folder)), 1):
+            yield layout if number % 10 else next(with_images)
+
+    return verify_drawn(__doc__, 1000, draw, _cases)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,19 @@
 """Runs `verify` on random pairs of layouts: one for the decoder, and one for a vision encoder.
 
-python -m benchmarks.vision_layouts [--count 50] [--seed 0] [OVERRIDE ...] | grep ^==
+python -m benchmarks.vision_layouts [--count 50] [--seed 0] [--record FILE] [OVERRIDE ...]
 """
 
 import itertools
 import math
 import random
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.layouts import factors, parse_arguments, random_layouts, verify_drawn
+from benchmarks.drawn import verify_drawn
+from benchmarks.layouts import factors, random_layouts
 from benchmarks.rows import make_job
 from meshmoe.trainer.config.layout import KEYS
 from meshmoe.trainer.data.corpus import open_corpus
@@ -94,15 +94,11 @@ def _cases(overrides: list[str]) -> set[str]:
 
 
 def main() -> int:
-    args = parse_arguments(__doc__, 50)
+    def draw(seed: int, folder: Path) -> Iterator[list[str]]:
+        write_corpora(folder)
+        return random_pairs(seed, folder)
 
-    def describe(pair: list[str]) -> dict[str, str]:
-        return {case: case for case in sorted(_cases([*pair, *args.overrides]))}
-
-    with tempfile.TemporaryDirectory() as folder:
-        write_corpora(Path(folder))
-        pairs = random_pairs(args.seed, Path(folder))
-        return verify_drawn(pairs, args, describe, "Pairs with each case")
+    return verify_drawn(__doc__, 50, draw, lambda pair: sorted(_cases(pair)))
 
 
 if __name__ == "__main__":

@@ -289,6 +289,11 @@ def efficient_attention_backward(
 DispatchMode = TorchDispatchMode
 
 
+def profiling_all_threads() -> Any:
+    """Return the profiler's `experimental_config` that records every thread, not just its own."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
 def unbox_process_group(argument: Any) -> dist.ProcessGroup:
     """Return the process group behind the script object that a c10d operator receives."""
     return dist.ProcessGroup.unbox(argument)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, record_function
 
 from meshmoe.models.layers.linear import is_column_parallel
+from meshmoe.trainer import compat
 from meshmoe.trainer.config.operations import ProfileConfig
 from meshmoe.trainer.display import table
 from meshmoe.trainer.parallel.expert.overlap import OTHER_PASS
@@ -91,8 +92,15 @@ class Profiler:
     """Traces the steps that `config` names, and writes this rank's Chrome trace to `trace`."""
 
     def __init__(
-        self, config: ProfileConfig, stages: Sequence[nn.Module], device: torch.device, trace: Path
+        self,
+        config: ProfileConfig,
+        stages: Sequence[nn.Module],
+        device: torch.device,
+        trace: Path,
+        overlaps: bool,
     ) -> None:
+        """If the run `overlaps` micro-batches, its backward passes have another thread."""
+        self._overlaps = overlaps
         self._config, self._stages, self._trace = config, stages, trace
         self._on_device = device.type != "cpu"
         self._activities = [ProfilerActivity.CPU] if config.with_cpu else []
@@ -114,6 +122,7 @@ class Profiler:
                 with_stack=config.with_stack,
                 profile_memory=config.with_memory,
                 record_shapes=config.record_shapes,
+                experimental_config=compat.profiling_all_threads() if self._overlaps else None,
             )
             self._running.start()
         elif step + 1 not in config.steps and self._running is not None:

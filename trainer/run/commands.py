@@ -7,6 +7,7 @@ import gc
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from meshmoe.launch.launcher import under_torchrun
 from meshmoe.launch.rank import Rank
@@ -17,6 +18,11 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.attempt import check_and_train
 from meshmoe.trainer.run.preflight import min_world_size, prepare_job
 from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
+
+if TYPE_CHECKING:
+    import torch
+
+    from meshmoe.trainer.verify.report import Report
 
 logger = logging.getLogger(__name__)
 
@@ -50,53 +56,58 @@ def verify(config: RunConfig) -> bool:
 
 
 def _verify_rank(job: Job, rank: Rank) -> bool:
-    """Compare in fp32 and, if that passes, in the run's low precision. Runs on every rank."""
+    from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
+    from meshmoe.trainer.parallel.world import init_distributed
+
+    trials = try_kernels(job, rank)
+    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
+        report = verify_on_rank(choose_kernels(job, trials), device, rank.local_size)
+        # Only rank 0 fails: if another did, the launcher could kill it before it has printed.
+        return report.passed or rank.index != 0
+
+
+def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Report":
+    """Compare in fp32 and, if that passes, in the run's low precision. This is a collective."""
     import torch
 
-    from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
     from meshmoe.trainer.metrics.summary import rank_tables
-    from meshmoe.trainer.parallel.world import broadcast_object, init_distributed
+    from meshmoe.trainer.parallel.world import broadcast_object
     from meshmoe.trainer.verify.compare import compare
     from meshmoe.trainer.verify.low_precision import compare_in_low_precision
     from meshmoe.trainer.verify.shrink import free_memory, shrink_to_fit
 
+    is_first = torch.distributed.get_rank() == 0
+
     def log(*lines: str) -> None:
-        if rank.index == 0:
+        if is_first:
             logger.info("\n".join(lines))
 
-    trials = try_kernels(job, rank)
-    with init_distributed(rank, job.device_type, job.config.parallel.timeout_seconds) as device:
-        job = choose_kernels(job, trials)
-        # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
-        ranks_sharing_memory = rank.local_size if device.type == "cpu" else 1
-        shrunk = None
-        if rank.index == 0:
-            shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory)
-        job, changes = broadcast_object(shrunk)  # type: ignore[misc]
+    # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
+    ranks_sharing_memory = local_ranks if device.type == "cpu" else 1
+    shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory) if is_first else None
+    job, changes = broadcast_object(shrunk)  # type: ignore[misc]
 
-        log(_heading(job, device.type))
-        vision_plan = job.config.vision_plan if job.config.model.vision else None
-        log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout, vision_plan))
-        if changes:
-            log("This run does not fit in one process, so both sides are shrunk:")
-            log(*(f"  {change}" for change in changes))
-        report = compare(in_fp32(job), device)
+    log(_heading(job, device.type))
+    vision_plan = job.config.vision_plan if job.config.model.vision else None
+    log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout, vision_plan))
+    if changes:
+        log("This run does not fit in one process, so both sides are shrunk:")
+        log(*(f"  {change}" for change in changes))
+    report = compare(in_fp32(job), device)
+    log("", *report.table())
+
+    precision = low_precision_name(job)
+    if report.passed and precision != "fp32":
+        log(
+            f"\nIn {precision}, with the run's kernels. The bounds follow the reference's rounding:"
+        )
+        if job.config.train.compile:
+            torch.compiler.reset()  # or the fp32 graphs count towards the recompile limit
+        gc.collect()
+        report = compare_in_low_precision(job, device)
         log("", *report.table())
-
-        precision = low_precision_name(job)
-        if report.passed and precision != "fp32":
-            log(
-                f"\nIn {precision}, with the run's kernels. "
-                "The bounds follow the reference's rounding:"
-            )
-            if job.config.train.compile:
-                torch.compiler.reset()  # or the fp32 graphs count towards the recompile limit
-            gc.collect()
-            report = compare_in_low_precision(job, device)
-            log("", *report.table())
-        log(report.verdict())
-        # Only rank 0 fails: if another did, the launcher could kill it before it has printed.
-        return report.passed or rank.index != 0
+    log(report.verdict())
+    return report
 
 
 def _heading(job: Job, device_type: str) -> str:

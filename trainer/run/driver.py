@@ -256,7 +256,7 @@ def _train(
     saver = Saver(config, folder, token, to_save, save_group, device, say, model_files)
     encoder = model.vision and model.vision.local
     modules = [*([encoder.module] if encoder else []), *model.modules()]
-    profiler = Profiler(job.config.profile, modules, device, trace)
+    profiler = Profiler(job.config.profile, modules, device, trace, job.stages.overlaps)
 
     answer = Answerer(run, model_files) if job.config.eval.prompts else None
     if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)) and log is not None:
