@@ -133,7 +133,7 @@ def _dispatch(rng: random.Random, sizes: dict[str, int], *, can_overlap: bool) -
 
 def random_layout(rng: random.Random, teacher: Path | None = None) -> list[str]:
     """Return the overrides of one valid layout. Some distil from the `teacher`, if there is one."""
-    world = rng.choice([2, 3, 4, 4, 4, 6, 6, *[MAX_RANKS] * 5])
+    world = rng.choice([2, 2, 2, 3, 4, 4, 4, 4, 4, 6, MAX_RANKS, MAX_RANKS])
     sizes = factors(rng, world, "pipeline", "data", "ring", "ulysses", "tensor")
     stage = world // sizes["pipeline"]
     sizes |= factors(rng, stage // sizes["tensor"], "replicate", "fsdp")

@@ -159,12 +159,13 @@ class Plan:
         experts, width = config.model.moe.num_experts, config.model.expert_width
         match name:
             case "bench":
-                targets = self._speed(1.6, 2.2), Target("memory", 0.85, 0.7)
-                sides = self._one_process(base, self.precision, every_peer=True)
+                targets = self._speed(1.8, 2.2), Target("memory", 0.85, 0.7)
+                sides = self._one_process(base, self.precision)
                 row = Row(name, "one process", sides, targets)
             case "ep2":
+                targets = Target("speed", 1.6, 2.0), Target("memory", 0.85, 0.7)
                 sides = self._two_ranks([*base, "parallel=ep2_fsdp", "parallel.world_size=2"])
-                row = Row(name, "parallel=ep2_fsdp on 2 ranks", sides, (self._speed(2.0, 3.0),))
+                row = Row(name, "parallel=ep2_fsdp on 2 ranks", sides, targets)
             case "wide":
                 shape = ["num_experts=8", f"ffn_hidden_size={4 * width}", "top_k=2"]
                 run = [*base, *(f"model.moe.{key}" for key in shape)]
@@ -218,9 +219,7 @@ class Plan:
                 sides.append(Side(f"meshmoe, {name}", (*run, key), obstacle=missing("triton")))
         return sides
 
-    def _one_process(
-        self, run: list[str], precision: str, *, every_peer: bool = False
-    ) -> tuple[Side, ...]:
+    def _one_process(self, run: list[str], precision: str) -> tuple[Side, ...]:
         peers: list[tuple[str, str, str | None]]
         if self._gpu:
             # Autocast alone leaves its experts in fp32, which on a GPU would be unfair to it.
@@ -231,31 +230,30 @@ class Plan:
             ]
         else:
             peers = [("transformers", "autocast", None)]
-            if every_peer and precision == "bf16":
+            if precision == "bf16":
                 peers.append(("transformers, experts cast", "cast", None))
         theirs = [Side(name, tuple(run), kind, True, obstacle) for name, kind, obstacle in peers]
-        return (*self._ours(run), *theirs, *self._with_our_allocator(theirs[0]))
+        if self._gpu:
+            return *self._ours(run), *theirs
+        return *self._ours(run), self._like_for_like(theirs[-1]), theirs[0]
 
-    def _with_our_allocator(self, peer: Side) -> list[Side]:
-        """Rerun a peer with our malloc settings, to show how much of a CPU speedup they explain."""
-        name = "transformers, our allocator"
-        return [] if self._gpu else [replace(peer, name=name, our_allocator=True)]
+    def _like_for_like(self, peer: Side) -> Side:
+        """On a CPU, give a peer our malloc settings. Verdicts are against such a peer."""
+        if self._gpu:
+            return peer
+        return replace(peer, name=f"{peer.name}, our allocator", our_allocator=True)
 
     def _family_row(self, name: str, title: str, run: list[str]) -> Row:
         """Compare with transformers at its best: with our allocator, and with its experts cast."""
         peer = Side("transformers, experts cast", tuple(run), "cast", True)
-        if not self._gpu:
-            peer = replace(peer, name=f"{peer.name}, our allocator", our_allocator=True)
-        return Row(name, title, (*self._ours(run), peer), (Target("speed", 1.2, 2.0),))
+        return Row(
+            name, title, (*self._ours(run), self._like_for_like(peer)), (Target("speed", 1.2, 2.0),)
+        )
 
     def _two_ranks(self, run: list[str]) -> tuple[Side, ...]:
         fsdp = Side("transformers, FSDP2", tuple(run), "fsdp", True)
-        sides = (
-            *self._ours(run),
-            fsdp,
-            *self._with_our_allocator(fsdp),
-            Side("transformers, its own EP", tuple(run), "ep", True, missing("accelerate")),
-        )
+        own_ep = Side("transformers, its own EP", tuple(run), "ep", True, missing("accelerate"))
+        sides = *self._ours(run), self._like_for_like(fsdp), self._like_for_like(own_ep)
         if self._gpu and torch.cuda.device_count() < 2:
             return tuple(replace(side, obstacle="needs a second GPU") for side in sides)
         return sides

@@ -63,7 +63,7 @@ def operator_launches(
 ) -> list[Launch]:
     """Return the launches of one torch operator.
 
-    A collective spans `ranks` GPUs. A dispatcher's is exposed, and any other counts as overlapped.
+    A collective spans `ranks` GPUs. A dispatcher's may be exposed, and any other counts as hidden.
     """
     name = op.overloadpacket.__name__
     if op.is_view or torch.Tag.inplace_view in op.tags or _NO_KERNEL.match(name):

@@ -47,6 +47,7 @@ def modelled_job(overrides: Sequence[str]) -> Job:
         "a vision encoder": bool(config.model.vision),
         "train.compile": config.train.compile,
         "tensor, context or pipeline parallelism": layout.size("data") < layout.world_size,
+        "several nodes": layout.size("expert_across") > 1,
         "a model with dense layers": len(config.model.moe_layers) < config.model.num_layers,
         "optimizer.cpu_offload": config.optimizer.cpu_offload > 0,
         "a precision other than bf16": job.precision != "bf16",

@@ -7,6 +7,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.h100_model import costs, inductor
+from benchmarks.h100_model.timeline import Timeline
 from benchmarks.h100_model.triton_costs import TritonCosts
 from meshmoe.models.kernels.compiled import compiled
 from meshmoe.models.moe.layer import Experts
@@ -24,11 +26,12 @@ from meshmoe.trainer.engine.build import build_stepper
 from meshmoe.trainer.parallel.apply import planned_model
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline
-from meshmoe.trainer.planner.probe.rehearse import sampled_ranks_per_token, with_balanced_counts
+from meshmoe.trainer.planner.probe.balanced import balanced_reads, sampled_visits
 from tests.pretend import launches, syncs, tensors
 
 HOST_SYNC = "host sync"
-_DISPATCHERS = "trainer/parallel/expert"  # the folder whose collectives are exposed
+OVERLAPPED = "less what runs under computation"
+_DISPATCHERS = "trainer/parallel/expert"  # the folder whose collectives may be exposed
 
 
 class Cost(NamedTuple):
@@ -62,16 +65,22 @@ def _recording(job: Job) -> Iterator[Table]:
     config = job.config
     chunks = config.ep_plan.num_chunks if config.ep_plan.dispatcher == "mc2" else 1
     pairs = job.micro_batch_size * config.train.seq_length * config.model.moe.top_k
-    triton_costs = TritonCosts(pairs // chunks)
+    triton_costs, timeline = TritonCosts(pairs // chunks), Timeline()
 
-    def add(name: str, launch: costs.Launch) -> None:
+    def add(name: str, launch: costs.Launch, *, blocking: bool = False) -> None:
+        if launch.kind == costs.DISPATCH:
+            timeline.collective(launch.seconds, blocking=blocking)
+        elif launch.kind != costs.HIDDEN:
+            timeline.kernel(launch.seconds)
         table[launch.kind, name] += Cost(1, launch.seconds, launch.bytes, launch.flops)
 
     def on_operator(op: Any, args: Any, kwargs: Any, result: Any) -> None:
         folder, _, where = syncs.meshmoe_stack()[0].rpartition("/")
         call = op, args, kwargs, result, job.layout.world_size
         for launch in costs.operator_launches(*call, in_dispatcher=folder == _DISPATCHERS):
-            add(f"{op.overloadpacket.__name__} in {where}", launch)
+            named = dict(zip((one.name for one in op._schema.arguments), args, strict=False))
+            blocking = not (named | kwargs).get("async_op", True)
+            add(f"{op.overloadpacket.__name__} in {where}", launch, blocking=blocking)
 
     def on_triton(kernel: Any, grid: Any, arguments: Any) -> None:
         add(f"triton {kernel.__name__}", triton_costs.launch(kernel, arguments))
@@ -84,8 +93,10 @@ def _recording(job: Job) -> Iterator[Table]:
         module.observers.append(observer)
     try:
         compiled.cache_clear()
-        with mock.patch("torch.compile", lambda function, **_: inductor.charged(function, add)):
+        charged = mock.patch("torch.compile", lambda function, **_: inductor.charged(function, add))
+        with charged, timeline.watching_waits():
             yield table
+        table[costs.DISPATCH, OVERLAPPED] -= Cost(seconds=timeline.hidden)
     finally:
         for module, observer in watched:
             module.observers.remove(observer)
@@ -93,15 +104,14 @@ def _recording(job: Job) -> Iterator[Table]:
 
 def _read_even_counts(dispatcher: Any, job: Job) -> None:
     """The real dispatcher still reads its counts, and then gets those of balanced routing."""
-    reached = sampled_ranks_per_token(job.config.model.moe, job.layout.expert)
-    even: Any = with_balanced_counts(dispatcher, reached)
-    read = dispatcher._read
 
-    def read_even(*args: Any) -> Any:
+    def read_even(read: Any, even: Any, *args: Any) -> Any:
         read(*args)
-        return even._read(*args)
+        return even(*args)
 
-    dispatcher._read = read_even
+    moe = job.config.model.moe
+    for one, even in balanced_reads(dispatcher, sampled_visits(moe, job.layout)):
+        vars(one)["_read"] = partial(read_even, one._read, even)
 
 
 def _steps(job: Job, layers: int) -> tuple[Table, Table]:
@@ -112,8 +122,7 @@ def _steps(job: Job, layers: int) -> tuple[Table, Table]:
         model = planned_model(job, Meshes(job.layout, gpu, None, job.balance_ranks))(Pipeline)
         experts = [one for one in model.stages[0].module.modules() if isinstance(one, Experts)]
         for dispatcher in {id(one.dispatcher): one.dispatcher for one in experts}.values():
-            if hasattr(dispatcher, "_read"):
-                _read_even_counts(dispatcher, job)
+            _read_even_counts(dispatcher, job)
         stepper = build_stepper(job, model)
         shape = job.micro_batch_size, job.config.train.seq_length
         tokens = torch.zeros(shape, dtype=torch.int64, device=gpu)

@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshmoe.models.attention.kernels import choose_kernel, pad_heads, repeat_kv, unpad_heads
 from meshmoe.models.attention.mixer import Documents
+from meshmoe.models.kernels.cpu import attention as cpu_attention
 
 # Queries [B, heads, S, D], keys [B, KV heads, S, D], values [B, KV heads, S, Dv],
 # the window, the documents, `kernels.attention` and the sinks [heads] -> [B, heads, S, Dv]
@@ -78,6 +79,8 @@ def _after_sink(k: Tensor, v: Tensor, sink_column: int) -> tuple[Tensor, Tensor]
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernel: str) -> Tensor:
     """Call SDPA with only `kernel` enabled, so that it cannot silently fall back to math."""
     causal, grouped = mask is None, q.shape[1] > k.shape[1]
+    if causal and cpu_attention.suits(q, k, v):
+        return cpu_attention.blocked_attention(q, k, v)
     if kernel == "torch":
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
     with sdpa_kernel(_BACKENDS[kernel]):

@@ -23,7 +23,7 @@ def fp32():
 
 @pytest.mark.parametrize(
     ("name", "experts", "target"),
-    [("bench", (32, 256, 4), 1.6), ("wide", (8, 1024, 2), 1.2), ("many", (128, 256, 4), 1.4)],
+    [("bench", (32, 256, 4), 1.8), ("wide", (8, 1024, 2), 1.2), ("many", (128, 256, 4), 1.4)],
 )
 def test_both_sides_have_the_rows_shape(bf16, name, experts, target):
     row = bf16.row(name)
@@ -38,9 +38,14 @@ def test_both_sides_have_the_rows_shape(bf16, name, experts, target):
 
 
 def test_in_fp32_every_speed_is_held_to_the_fp32_row_which_is_measured_once(bf16, fp32):
-    assert fp32.row("ep2").targets == (Target("speed", 1.2, 1.5),)
-    assert bf16.row("ep2").targets == (Target("speed", 2.0, 3.0),)
+    assert fp32.row("many").targets == (Target("speed", 1.2, 1.5),)
+    assert bf16.row("many").targets == (Target("speed", 1.4, 2.0),)
     assert (fp32.row("fp32").same_as, bf16.row("fp32").same_as) == ("bench", None)
+
+
+@pytest.mark.parametrize("name", ["bench", "ep2", "wide", "fp32", "many", "hybrid"])
+def test_the_verdict_is_against_a_peer_with_our_allocator(bf16, name):
+    assert next(side for side in bf16.row(name).sides if side.baseline).our_allocator
 
 
 def test_accumulation_is_derived_from_the_users_batch(fp32):

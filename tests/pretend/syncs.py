@@ -10,7 +10,7 @@ from tests.pretend.machine import ROOT, machine
 
 # Patterns of "file:function" for meshmoe's innermost frame. Only the first is inside a step.
 ALLOWED = {
-    "trainer/parallel/expert/*._read": "NCCL takes an all_to_all's split sizes from the host",
+    "trainer/parallel/expert/overlap.py:to_host": "NCCL takes split sizes from the host",
     "trainer/engine/step.py:PendingOutcome.wait": "outcomes are read when the loop pauses to log",
     "trainer/metrics/tally.py:StepSums.read": "metrics are read in the same pause",
     "trainer/metrics/parts.py:PendingParts.read": "and so are the times of a model's parts",

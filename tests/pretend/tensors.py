@@ -110,6 +110,8 @@ def run(op, args, kwargs):
         gpu = None
         if name == "_to_copy" and target.type == "cpu" and not kwargs.get("non_blocking"):
             host_waits("a copy to the host")
+        if name == "_to_copy" and target.type == "cpu" and plain_args[0].is_meta:
+            return torch.zeros_like(plain_args[0], device=target)  # as `tolist` reads it
 
     with nccl.from_a_gpu:
         result = kernels.EMULATED.get(op, op)(*plain_args, **plain_kwargs)

@@ -106,6 +106,7 @@ class RunState:
     format: int = PLAIN_FORMAT
     unseen_fraction: float = 1.0  # the tail of the data on which no step has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
+    expert_load: list[list[int]] | None = None  # this step's tokens, by MoE layer and expert
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ Searched = Literal[
     "expert",
     "expert_tensor",
     "dispatcher",
+    "overlap",
+    "redundant_experts",
     "sharding",
     "recompute",
     "vision_kind",

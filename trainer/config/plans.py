@@ -13,6 +13,7 @@ from meshmoe.models.config.fields import (
     Auto,
     Count,
     NonNegativeInt,
+    PathText,
     Precision,
     Ranks,
     refuse_unused,
@@ -79,11 +80,19 @@ class EpPlanConfig:
     overlap_microbatches: bool = False
     """Run each micro-batch's dispatch and combine under another's computation. See
     [overlap](moe.md#overlapping-micro-batches)."""
-    redundant_experts: Annotated[int, Ge(0), Le(1024)] = 0
-    """Spare slots on each rank, for [replicas of hot experts](moe.md#redundant-experts)."""
+    redundant_experts: Annotated[int, Ge(0), Le(1024)] | Auto = "auto"
+    """Spare slots on each rank, for [replicas of hot experts](moe.md#redundant-experts). auto: 2
+    on CPU ranks with enough work, and else 0."""
+    load_from: PathText | None = None
+    """A run or a checkpoint whose [expert load](planning.md#real-routing) the planner assumes."""
     backend: Literal["auto", "fused", "reference", "megablocks", "triton", "triton_no_tma"] = "auto"
     """The [backend](moe.md#backends) that runs the experts' GEMMs. auto: [by
     trial](gpu.md#kernel-selection)."""
+
+    @property
+    def spare_slots(self) -> int:
+        """`redundant_experts`, of which there are none until a run has resolved `auto`."""
+        return 0 if self.redundant_experts == "auto" else self.redundant_experts
 
     def __post_init__(self) -> None:
         if self.dispatcher != "mc2":
@@ -95,7 +104,7 @@ class EpPlanConfig:
                 "ep_plan.overlap_microbatches cannot interrupt MegaBlocks' own all_to_alls. Use "
                 "ep_plan=alltoall, with ep_plan.backend=megablocks for its GEMMs."
             )
-        if self.redundant_experts and self.backend == "megablocks":
+        if self.spare_slots and self.backend == "megablocks":
             raise ValueError(
                 "ep_plan.redundant_experts changes a rank's number of experts, which MegaBlocks "
                 "fixes. Use ep_plan=alltoall with another ep_plan.backend."

@@ -79,6 +79,7 @@ def teacher_config(config: RunConfig, teacher: ModelConfig) -> RunConfig:
         ep_plan=replace(
             plan,
             overlap_microbatches=False,
+            load_from=None,
             apply_modules=EpPlanConfig().apply_modules,
             apply_efsdp_modules=EpPlanConfig().apply_efsdp_modules,
         ),

@@ -108,7 +108,7 @@ def _describe_experts(job: Job) -> str:
     dispatcher = ""
     if job.layout.expert > 1:
         overlapped = "overlapped, " if plan.overlap_microbatches else ""
-        spare = f"{plan.redundant_experts} redundant a rank, " if plan.redundant_experts else ""
+        spare = f"{plan.spare_slots} redundant a rank, " if plan.spare_slots else ""
         dispatcher = f"{plan.dispatcher}, {overlapped}{spare}"
     return (
         f"top-{moe.top_k} of {moe.num_experts}{shared}, {model.expert_width} wide, in "
@@ -154,11 +154,17 @@ def _changed_moe_keys(moe: MoEConfig) -> list[str]:
 
 def _unused_dispatch_keys(job: Job) -> Iterator[str]:
     plan, layout = job.config.ep_plan, job.layout
+    if plan.load_from and not job.reasons:
+        yield "ep_plan.load_from does nothing here: it is for `meshmoe plan` and parallel=auto"
     if layout.expert == 1:
         if plan.dispatcher not in ("alltoall", "megablocks"):
             yield f"ep_plan={plan.dispatcher} moves no tokens: the expert axis has one rank"
-        for key in ("overlap_microbatches", "redundant_experts"):
-            if getattr(plan, key):
+        keys = {
+            "overlap_microbatches": plan.overlap_microbatches,
+            "redundant_experts": plan.spare_slots,
+        }
+        for key, value in keys.items():
+            if value:
                 yield f"ep_plan.{key} does nothing: the expert axis has one rank"
     elif plan.dispatcher == "hierarchical" and layout.size("expert_within") in (1, layout.expert):
         where = "one rank on each node" if layout.size("expert_within") == 1 else "one node"

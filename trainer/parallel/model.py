@@ -109,7 +109,7 @@ class ShardedModel:
 
     def _accumulate(self, work: StepWork) -> None:
         """Run the micro-batches without a pipeline."""
-        (stage,), ahead = self.stages, []
+        (stage,), ahead = self.stages, list[Tensor]()
         for index in range(work.micro_batches):
             last = index == work.micro_batches - 1
             stage.units.begin_micro_batch(last=last)

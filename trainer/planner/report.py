@@ -1,13 +1,14 @@
 """Puts layouts, machines and estimates into words."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import listed
 from meshmoe.trainer.metrics.mfu import run_flops_per_token
 from meshmoe.trainer.planner.cost.encoder import encoder_flops
-from meshmoe.trainer.planner.cost.experts import imbalance
+from meshmoe.trainer.planner.cost.experts import imbalance, rank_imbalance
 from meshmoe.trainer.planner.cost.limits import unmodelled
 from meshmoe.trainer.planner.cost.machine import Machine
 from meshmoe.trainer.planner.cost.setting import Setting
@@ -21,6 +22,7 @@ PART_NAMES = {
     "dispatch": "dispatch buffers",
     "pipeline": "pipeline buffers",
 }
+_AXIS_NAMES = {"expert_across": "expert", "expert_within": "expert"}
 # Each unit of time, in seconds, and the least number of it that is shown.
 _TIME_UNITS = ("days", 86400, 2), ("h", 3600, 1.5), ("min", 60, 1.5), ("s", 1, 1)
 
@@ -53,7 +55,10 @@ def describe_layout(setting: Setting) -> str:
         schedule += f" x {len(counts) // choice.pipeline}"
     if len(set(counts)) > 1:
         schedule += f", last stage of {counts[-1]}"
-    details = {"pipeline": f" ({schedule})", "expert": f" ({choice.dispatcher})"}
+    dispatch = f"{choice.dispatcher}, overlapped" if setting.overlaps else choice.dispatcher
+    if setting.spare_slots:
+        dispatch += f", {setting.spare_slots} redundant"
+    details = {"pipeline": f" ({schedule})", "expert": f" ({dispatch})"}
     axes = ["pipeline", "tensor", "ulysses", "ring", "fsdp", "replicate"]
     if setting.model.moe_layers:
         axes += ["expert", "expert_tensor", "expert_fsdp", "expert_replicate"]
@@ -93,7 +98,7 @@ def parts(estimate: Estimate) -> dict[str, dict[str, float]]:
     decoder = {
         "ranks": setting.layout.world_size,
         "seconds": time.total - time.encoder,
-        "imbalance": imbalance(setting, setting.layout.expert),
+        "imbalance": rank_imbalance(setting).per_layer,
         "memory_bytes": round(decoder_peak),
     }
     encoder = {
@@ -172,18 +177,25 @@ def memory_lines(estimate: Estimate) -> Iterator[str]:
 
 def time_lines(estimate: Estimate) -> Iterator[str]:
     time, setting = estimate.time, estimate.setting
-    terms = {"compute": time.compute, "recompute": time.recompute}
+    terms = defaultdict(float, compute=time.compute, recompute=time.recompute)
     for axis, seconds in time.traffic.items():
         line = setting.layout.lines[axis]
         local = ranks_on_a_node(line, setting.workload.machine) == line.size
         where = "within a node" if local else "across nodes"
-        terms[f"traffic on the {axis} axis, {where}"] = seconds
+        terms[f"traffic on the {_AXIS_NAMES.get(axis, axis)} axis, {where}"] += seconds
     terms |= {"pipeline bubble": time.bubble, "optimizer": time.optimizer}
     waits = setting.workload.config.vision_plan.own_ranks
     terms["waiting for the vision encoder" if waits else "vision encoder"] = time.encoder
     yield from (f"{duration(seconds):>16}  {name}" for name, seconds in terms.items() if seconds)
     if time.hidden:
         yield f"{'-' + duration(time.hidden):>16}  of the traffic, which overlaps computation"
+    if setting.workload.real_load is not None and setting.layout.expert > 1:
+        busiest = rank_imbalance(setting)
+        text = f"a layer's busiest expert rank has {busiest.per_layer:.2f} times the mean load"
+        text += f", and at worst {busiest.worst_layer:.2f}"
+        if setting.spare_slots:
+            text += f". Without replicas it has {imbalance(setting, setting.layout.expert):.2f}"
+        yield from labelled("routing", text)
 
 
 def notes(search: Search, *, measured: bool = False) -> Iterator[str]:

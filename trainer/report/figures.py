@@ -10,6 +10,7 @@ import plotly.graph_objects as go
 from plotly.colors import qualitative
 
 from meshmoe.trainer.metrics.load import COLOURS, relative_load
+from meshmoe.trainer.parallel.expert.replica_plan import plan_replicas, rank_loads
 from meshmoe.trainer.report.runs import Run
 
 TITLES = {
@@ -86,11 +87,28 @@ def curves(runs: Sequence[Run], key: str) -> go.Figure | None:
 
 def load_map(run: Run) -> go.Figure | None:
     """Plot a run's latest expert load by layer and expert, or return None if it has none."""
-    row = run.curves.load_row or {}
     try:
-        load = relative_load(row["expert_load"])
+        return _heatmap(run, relative_load((run.curves.load_row or {})["expert_load"]), "expert")
     except (KeyError, ValueError, TypeError):
         return None
+
+
+def rank_load_map(run: Run) -> go.Figure | None:
+    """Plot that load by rank of the expert axis, after any replicas. It needs such an axis."""
+    ranks = run.layout.expert if run.layout else 1
+    slots = run.settings.get("ep_plan.redundant_experts", 0)  # a run has resolved `auto`
+    try:
+        counts = (run.curves.load_row or {})["expert_load"]
+        if ranks == 1 or any(len(layer) % ranks for layer in counts):
+            return None
+        loads = [rank_loads(layer, ranks, plan_replicas(layer, ranks, slots)) for layer in counts]
+        return _heatmap(run, relative_load(loads), "expert rank")
+    except (KeyError, ValueError, TypeError):
+        return None
+
+
+def _heatmap(run: Run, load: np.ndarray, column: str) -> go.Figure:
+    row = run.curves.load_row or {}
     named = (re.fullmatch(r"expert_imbalance/layer_(\d+)", key) for key in row)
     layers = sorted(int(match[1]) for match in named if match)
     top = max(COLOURS)
@@ -101,9 +119,9 @@ def load_map(run: Run) -> go.Figure | None:
         zmax=top,
         colorscale=[(ratio / top, f"rgb{rgb}") for ratio, rgb in COLOURS.items()],
         colorbar={"thickness": 10, "ticksuffix": "x", "outlinewidth": 0},
-        hovertemplate="layer %{y}, expert %{x}: %{z:.2f} times the mean<extra></extra>",
+        hovertemplate="layer %{y}, " + column + " %{x}: %{z:.2f} times the mean<extra></extra>",
     )
     figure = go.Figure(heatmap, layout=_LAYOUT)
-    figure.update_xaxes(title_text="expert", showgrid=False)
+    figure.update_xaxes(title_text=column, showgrid=False)
     figure.update_yaxes(title_text="layer", type="category", autorange="reversed", showgrid=False)
     return figure

@@ -44,6 +44,7 @@ def render(runs: Sequence[Run]) -> str:
     """Return the HTML page, with Plotly embedded so that it needs no network."""
     plots = {key: figures.curves(runs, key) for key in figures.TITLES}
     plots |= {f"load-{index}": figures.load_map(run) for index, run in enumerate(runs)}
+    plots |= {f"ranks-{index}": figures.rank_load_map(run) for index, run in enumerate(runs)}
     text = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return template.from_string(text).render(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from meshmoe.launch.cpu import usable_cores
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
 from meshmoe.models.config.fields import DeviceType, Precision, divisors
@@ -31,6 +32,7 @@ from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 from meshmoe.trainer.run.images import check_vision, with_image_settings
 
+_LEAST_WORK_FOR_REPLICAS = 1 << 28  # multiply-adds of one expert matrix, in a layer on a rank
 _MAX_LOCAL_RANKS = 512
 _STREAMED_MICRO_BATCHES = 4
 
@@ -103,6 +105,7 @@ def prepare_job(
     _check_initial_weights(config)
     if allocation is None:
         job = _resolve_saved_patches(_resolve_keep_weights_gathered(job))
+        job = _resolve_redundant_experts(job)
     _check_optimizer_storage(job)
     return job
 
@@ -139,6 +142,28 @@ def _check_teacher_layout(job: Job) -> None:
         teacher_source(job.teacher)
     except UserError as error:
         raise UserError(f"objective.teacher: {error}") from None
+
+
+def _resolve_redundant_experts(job: Job) -> Job:
+    """Turn replicas on where they have been measured to pay.
+
+    That is on CPU ranks that have a core each, and enough work to hide two more collectives.
+    """
+    model, plan, layout = job.config.model, job.config.ep_plan, job.layout
+    if plan.redundant_experts != "auto":
+        return job
+    tokens = job.micro_batch_size * job.config.train.seq_length // layout.size("sequence")
+    hidden = model.moe.latent_size or model.hidden_size
+    pays = (
+        job.device_type == "cpu"
+        and layout.expert > 1
+        and plan.backend != "megablocks"
+        and tokens * model.moe.top_k * hidden * model.expert_width >= _LEAST_WORK_FOR_REPLICAS
+        # Every rank must come to the same answer, so a launcher's are taken to have their cores.
+        and (rank_from_environment() is not None or job.world_size <= usable_cores())
+    )
+    plan = replace(plan, redundant_experts=2 if pays else 0)
+    return replace(job, config=replace(job.config, ep_plan=plan))
 
 
 def _check_optimizer_storage(job: Job) -> None:

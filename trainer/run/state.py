@@ -98,6 +98,7 @@ def capture_state(
         format=FORMAT if config.lora or config.objective.kind == "dpo" else PLAIN_FORMAT,
         unseen_fraction=min(run.start.unseen_fraction, config.data.eval_fraction),
         diverged=result.diverged or not math.isfinite(eval_loss or 0),
+        expert_load=result.outcome.totals.load.counts.tolist() or None,
     )
 
 

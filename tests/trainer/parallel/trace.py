@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from meshmoe.trainer import compat
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
+from meshmoe.trainer.parallel.fsdp.gloo import PairwiseReduceScatter
 from tests.helpers import CPU
 
 
@@ -45,6 +46,20 @@ def _gathers(events, names):
         yield
 
 
+@contextlib.contextmanager
+def _pairwise_reductions(events):
+    """Record the sends and receives of FSDP's reduce-scatter on gloo as the collective."""
+    exchange = PairwiseReduceScatter.__call__
+
+    def recording(comm, output_tensor, input_tensor, **options):
+        before = len(events)
+        exchange(comm, output_tensor, input_tensor, **options)
+        events[before:] = [("reduce_scatter_base", input_tensor.dtype, input_tensor.nbytes)]
+
+    with mock.patch.object(PairwiseReduceScatter, "__call__", recording):
+        yield
+
+
 def trace_step(job):
     """Train one step, and return its events as tuples that start with their kind."""
     run, events = build(job, CPU), []
@@ -63,7 +78,7 @@ def trace_step(job):
     for module in names:
         module.register_forward_pre_hook(record_run)
         module.register_forward_hook(record_output)
-    with _gathers(events, names), Collectives(events):
+    with _gathers(events, names), _pairwise_reductions(events), Collectives(events):
         next(train(run))
     return events
 

@@ -55,8 +55,8 @@ def build_dispatcher(config: RunConfig, meshes: Meshes | None) -> Dispatcher:
     else:
         chunks = plan.num_chunks if plan.dispatcher == "mc2" else 1
         dispatcher = AllToAll(axis, chunks, kernel, overlaps)
-    if plan.redundant_experts:
-        return RedundantExperts(axis, dispatcher, plan.redundant_experts)
+    if plan.spare_slots:
+        return RedundantExperts(axis, dispatcher, plan.spare_slots)
     return dispatcher
 
 

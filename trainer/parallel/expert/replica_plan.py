@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # Relative to the mean load. Below the first, replicas would cost more than they save.
-_WORTH_BALANCING, _BALANCED = 1.05, 1.01
+WORTH_BALANCING, _BALANCED = 1.05, 1.01
 
 
 class Replica(NamedTuple):
@@ -37,7 +37,7 @@ def plan_replicas(loads: Sequence[int], ranks: int, slots: int) -> list[Replica]
     """
     per_rank, totals = len(loads) // ranks, rank_loads(loads, ranks)
     mean = -(-sum(totals) // ranks)
-    if max(totals) <= _WORTH_BALANCING * mean:
+    if max(totals) <= WORTH_BALANCING * mean:
         return []
     kept, free, replicas = list(loads), [slots] * ranks, []
     busy = [(-total, rank) for rank, total in enumerate(totals) if total > mean]

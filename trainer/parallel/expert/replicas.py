@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from meshmoe.models.kernels.adapted_experts import ExpertAdapters
 from meshmoe.models.kernels.fp8.cast import Fp8Cast
 from meshmoe.models.kernels.wgrad import GradientSum
 from meshmoe.models.moe.backends import Backend, Matrices, Routing
@@ -90,7 +91,7 @@ def _with_stacked(matrices: Matrices, tensors: Sequence[Tensor]) -> Matrices:
     w_in, w_out, *others = tensors
     b_in, adapters = None if matrices.b_in is None else others.pop(0), matrices.adapters
     if adapters is not None:
-        adapters = adapters._make([*others, adapters.scale])
+        adapters = ExpertAdapters(others[0], others[1], others[2], others[3], adapters.scale)
     return matrices._replace(w_in=w_in, w_out=w_out, b_in=b_in, adapters=adapters)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -26,6 +27,7 @@ from meshmoe.trainer import compat
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.patterns import is_within
 from meshmoe.trainer.config.plans import FsdpPlanConfig
+from meshmoe.trainer.parallel.fsdp.gloo import PairwiseReduceScatter
 from meshmoe.trainer.parallel.fsdp.halves import ShardWithoutUpperHalf
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.placement import ParameterShard
@@ -133,6 +135,8 @@ class Units:
         module.set_force_sum_reduction_for_comms(True)
         if mesh.size() > 1:
             module.set_gradient_divide_factor(1.0)
+        if mesh.shape[-1] > 1 and dist.get_backend(mesh.get_group(mesh.ndim - 1)) == "gloo":
+            module.set_custom_reduce_scatter(PairwiseReduceScatter())
 
     def _hook(self, module: nn.Module, gathered: list[str], freed: list[str]) -> None:
         """Gather the units inside `module` together before it runs, and reshard them after."""

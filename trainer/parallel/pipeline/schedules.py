@@ -66,10 +66,11 @@ def compute_order(stages: Stages, micro_batches: int, rank: int) -> Iterator[Act
 
     Of a pair, the B comes first, as it frees activations as fast as the F saves them.
     """
-    return (action for turn in _turns(stages, micro_batches, rank) for action in turn[::-1])
+    return (action for turn in turns(stages, micro_batches, rank) for action in turn[::-1])
 
 
-def _turns(stages: Stages, micro_batches: int, rank: int) -> Iterator[Turn]:
+def turns(stages: Stages, micro_batches: int, rank: int) -> Iterator[Turn]:
+    """Yield the same actions, with those that overlap together."""
     if stages.schedule == "gpipe":
         return zip([F0] * micro_batches + [B0] * micro_batches)
     if stages.schedule == "1f1b" and not stages.overlaps:
@@ -191,7 +192,7 @@ def in_dependency_order(stages: Stages, micro_batches: int) -> list[Step]:
     for rank in range(stages.ranks):
         local = list(stages.held_by(rank))
         instructions = functools.cache(functools.partial(_instruction, local))
-        queues.append(deque(map(instructions, _turns(stages, micro_batches, rank))))
+        queues.append(deque(map(instructions, turns(stages, micro_batches, rank))))
 
     # For each action that takes an input, the positions of the steps that have produced one.
     ready: dict[tuple[Kind, int], deque[int]] = {}

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from meshmoe.trainer.planner.cost.experts import ExpertLoad, imbalance
+from meshmoe.trainer.planner.cost.experts import ExpertLoad, rank_imbalance
 from meshmoe.trainer.planner.cost.setting import Block, Layer, Part, Setting, StageShape, UnitSize
 
 _END_OPERATIONS = 40  # of the embedding, and of the head
@@ -82,7 +82,7 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
     if trace.experts is not None:
         load = ExpertLoad(setting, layer, block)
         chunks = load.chunks
-        routed = load.rows * imbalance(setting, layout.expert) * load.flops_per_row
+        routed = load.rows * rank_imbalance(setting).per_layer * load.flops_per_row
         routed_wgrad = routed if load.trainable else 0
         # Recompute skips the down-projection, unless the block saves something computed from it.
         routed_again = routed if load.trace.output_is_saved else routed * (1 - 1 / load.matrices)
@@ -91,6 +91,16 @@ def layer_passes(setting: Setting, layer: Layer) -> Passes:
         operations += overheads.experts_call + chunks * overheads.expert * load.experts
         if layout.expert > 1:
             operations += chunks * overheads.dispatch_chunk
+        if load.relayed:
+            memory += overheads.expert_rows * load.relayed * load.token_bytes
+            operations += overheads.dispatch_chunk
+        if setting.spare_slots:  # counting and planning, and with replicas a second call
+            operations += overheads.dispatch_chunk / 4
+        if load.replica_bytes:
+            memory += 4 * (load.replica_bytes + load.received * load.token_bytes)
+            operations += overheads.experts_call + overheads.dispatch_chunk
+        if setting.overlaps:  # handovers between the two threads
+            operations += overheads.dispatch_chunk / 2
     per_weight = overheads.weights * workload.element
     weights = per_weight * (dense.unsharded + experts.unsharded * chunks)
     weights += _DEQUANTISING * (dense.packed * layout.fsdp + experts.packed * layout.expert_fsdp)

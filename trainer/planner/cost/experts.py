@@ -12,7 +12,9 @@ import numpy as np
 from meshmoe.models.config import MoEConfig
 from meshmoe.models.config.fp8 import FP8_BLOCK
 from meshmoe.models.kernels.sizes import CPU_BLOCK_BYTES, CPU_ROW_MULTIPLE
+from meshmoe.trainer.parallel.expert.replica_plan import WORTH_BALANCING
 from meshmoe.trainer.planner.cost.profile import ExpertsTrace, elements_per_expert, without_adapters
+from meshmoe.trainer.planner.cost.routing import Imbalance
 from meshmoe.trainer.planner.cost.setting import Block, Layer, Setting
 
 _INDEX_BYTES = 8
@@ -54,9 +56,21 @@ def imbalance(setting: Setting, groups: int) -> float:
     moe = setting.model.moe
     if moe.router.force_balance or groups == 1:
         return 1
+    if (real := setting.workload.real_load) is not None:
+        return real.imbalance(groups, 0).per_layer
     deviation = setting.workload.overheads.load_deviation * math.sqrt(groups / moe.num_experts)
     # The expected maximum of n normal variables is about sqrt(2 ln n) deviations above the mean.
     return min(1 + deviation * math.sqrt(2 * math.log(groups)), moe.num_experts / moe.top_k)
+
+
+def rank_imbalance(setting: Setting) -> Imbalance:
+    """Return the load of the busiest expert rank over the mean, with any replicas at work."""
+    ranks, real = setting.layout.expert, setting.workload.real_load
+    if real is not None and not setting.model.moe.router.force_balance:
+        return real.imbalance(ranks, setting.spare_slots)
+    likely = imbalance(setting, ranks)
+    likely = min(likely, WORTH_BALANCING) if setting.spare_slots else likely
+    return Imbalance(likely, likely, likely)
 
 
 class ExpertLoad:
@@ -102,6 +116,15 @@ class ExpertLoad:
             self.received = self.rows
         else:
             self.received = self.tokens * ranks_per_token(setting.model.moe, layout.expert)
+        self.relayed = 0.0  # the rows that the hierarchical dispatcher passes on inside the node
+        if layout.dispatch_node and 1 < (nodes := layout.size("expert_across")) < layout.expert:
+            self.relayed = self.tokens * ranks_per_token(setting.model.moe, nodes)
+        self.replica_bytes = 0.0  # with every spare slot in use
+        if setting.spare_slots and imbalance(setting, layout.expert) > WORTH_BALANCING:
+            unit = setting.units.blocks[layer.kind][1]
+            stacked: float = (unit.unsharded - unit.packed * layout.expert_fsdp) * workload.element
+            stacked += unit.packed_bytes * layout.expert_fsdp
+            self.replica_bytes = setting.spare_slots * stacked / self.experts
         if workload.on_cpu and workload.low_precision:  # each expert's rows are padded
             self.rows += self.experts * self.chunks * CPU_ROW_MULTIPLE / 2
         self._received_bytes = self.received * self.token_bytes
@@ -134,6 +157,7 @@ class ExpertLoad:
         if self.dispatches and saved:
             indices = _INDEX_BYTES * (3 + self.trace.top_k)
             saved += self._received_bytes + self.received * (indices + self.routing_bytes)
+            saved += self.replica_bytes
         elif self._setting.workload.fp8 and saved:  # the tokens, rounded as if they had been sent
             saved += self._received_bytes
         return saved
@@ -151,6 +175,12 @@ class ExpertLoad:
             return intermediates  # the shared experts keep the same tokens and gradients
         return intermediates + 2 * self._received_bytes
 
+    @property
+    def _passing_through(self) -> float:
+        """The bytes of relayed rows, and of replicas in transit and their separate sums."""
+        replicas = 2 * self.replica_bytes + self._received_bytes if self.replica_bytes else 0
+        return self.relayed * self.token_bytes + replicas
+
     def forward_buffers(self) -> float:
         """Return the most that the forward pass needs besides what it saves."""
         size = self.rows / self.chunks * self.token_bytes + self._received_bytes
@@ -158,14 +188,14 @@ class ExpertLoad:
             size += self._received_bytes / self.chunks
         if self._setting.workload.on_cpu:
             size += self._cpu_block(2)
-        return size + self.adapter_rows + self._cast_bytes
+        return size + self.adapter_rows + self._cast_bytes + self._passing_through
 
     def backward_buffers(self, gradients: float) -> tuple[float, float]:
         """Return the bytes of rows, and of the weights' `gradients`, when their sum is largest."""
         rows = self.rows / self.chunks
         grad_rows = rows * self.token_bytes + 2 * self.adapter_rows + self._cast_bytes
         if self.dispatches:
-            grad_rows += self._received_bytes
+            grad_rows += self._received_bytes + self._passing_through
         unpermuted, intermediate = self._received_bytes / self.chunks, rows * self._width_bytes
         earlier_chunks = gradients if self.chunks > 1 else 0
         if self._setting.workload.on_cpu:

@@ -9,7 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import Kind, compute_order, in_dependency_order
+from meshmoe.trainer.parallel.pipeline.schedules import (
+    Kind,
+    compute_order,
+    in_dependency_order,
+    turns,
+)
 
 _FIELDS = {"F": 0, "B": 1, "W": 2}  # of `Seconds`
 _MOST_SIMULATED = 1000  # actions: a search times thousands of layouts
@@ -87,6 +92,14 @@ def consecutive_wgrads(stages: Stages, count: int, rank: int) -> list[int]:
     return times
 
 
+@functools.lru_cache(maxsize=4096)
+def paired_micro_batches(stages: Stages, count: int, rank: int) -> float:
+    """Count the micro-batches whose passes overlap with another's, as a mean over local stages."""
+    skipped = _steady_micro_batches(stages, count)
+    pairs = sum(len(turn) == 2 for turn in turns(stages, count - skipped, rank))
+    return skipped + pairs * stages.ranks / len(stages.layer_counts)
+
+
 class Seconds(NamedTuple):
     """The time of one micro-batch."""
 
@@ -103,7 +116,7 @@ def bubble_of_even_stages(stages: Stages, count: int, rank: Seconds) -> float:
     elif stages.schedule == "zbv":
         filled = min(1, (count - stages.ranks) / (stages.ranks - 1))
         wait = max(dgrad, dgrad + max(forward, dgrad) - 2 * wgrad * filled)
-    elif stages.schedule == "dualpipev":  # its paired passes run one after the other
+    elif stages.schedule == "dualpipev":  # the passes of a pair take as long as one after the other
         mismatch = dgrad - forward * stages.ranks / (stages.ranks - 1)
         wait = forward + dgrad - wgrad + max(0, mismatch)
     else:

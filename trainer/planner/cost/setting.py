@@ -27,6 +27,7 @@ from meshmoe.trainer.planner.cost.profile import (
     Parameter,
     Variant,
 )
+from meshmoe.trainer.planner.cost.routing import read_load
 from meshmoe.trainer.planner.search.choice import Choice, Recompute
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -167,6 +168,9 @@ class Workload:
         self.reuses = config.optimizer.reuse_fp32_param and machine.precision == "bf16"
         self.fp8 = config.model.fc_type == "fp8"
         self.offloaded_state = 0 if self.on_cpu else config.optimizer.cpu_offload
+        self.real_load = None
+        if config.ep_plan.load_from:
+            self.real_load = read_load(config.ep_plan.load_from, config.model.moe.num_experts)
         self.units = functools.cache(self._units)
         self.stages = functools.cache(self._stages)
         self.distinct_ranks = functools.cache(self._distinct_ranks)
@@ -289,6 +293,9 @@ class Setting:
         self.gathered_hidden_bytes = self.hidden_bytes = self.tokens * self.token_bytes
         if self.sequence_parallel:
             self.hidden_bytes //= layout.tensor
+        self.overlaps = choice.overlap and layout.expert > 1
+        self.stages = choice.stages.overlapping() if self.overlaps else choice.stages
+        self.spare_slots = choice.redundant_experts if layout.expert > 1 else 0
         self.defers_wgrad = choice.stages.splits_backward and workload.profile.trains
         self.units = workload.units(layout)
         self.ranks = workload.distinct_ranks(choice.stages, choice.recompute)
@@ -317,7 +324,10 @@ class Setting:
         """The same layout for the objective's frozen model, if it has one."""
         if (workload := self.workload.frozen) is None:
             return None
-        choice, layout = self.choice._replace(recompute=Recompute("none")), self.layout
+        choice, layout = (
+            self.choice._replace(overlap=False, recompute=Recompute("none")),
+            self.layout,
+        )
         if self.workload.profile.teacher is not None:
             teacher = workload.config.model
             counts = teacher_layer_counts(teacher, len(choice.stages.layer_counts))

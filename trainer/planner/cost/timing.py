@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshmoe.trainer.config.layout import AxisLayout
 from meshmoe.trainer.planner.cost import compute, schedule
 from meshmoe.trainer.planner.cost.compute import Passes
+from meshmoe.trainer.planner.cost.experts import rank_imbalance, ranks_per_token
 from meshmoe.trainer.planner.cost.machine import Machine, latency_steps
 from meshmoe.trainer.planner.cost.setting import Layer, Part, Setting, StageShape, count_layers
 from meshmoe.trainer.planner.cost.traffic import Flow, Overlap, flows_by_rank
@@ -65,6 +66,16 @@ def flow_seconds(part: Part, flow: Flow) -> float:
     return transfer + flow.calls * (latency + part.workload.overheads.straggler_seconds)
 
 
+def _routed_flow_seconds(setting: Setting, flow: Flow) -> float:
+    """Time a flow. With a real load, a dispatch lasts until its busiest rank has all its rows."""
+    is_dispatch = flow.collective == "all_to_all" and flow.axis in ("expert", "expert_within")
+    if is_dispatch and setting.workload.real_load is not None:
+        ranks = setting.layout.expert
+        every_token = ranks / ranks_per_token(setting.model.moe, ranks)
+        flow = flow._replace(size=flow.size * min(rank_imbalance(setting).per_layer, every_token))
+    return flow_seconds(setting, flow)
+
+
 class _Work(NamedTuple):
     """The seconds of a layer, or of a stage's ends: for a micro-batch, and once a step."""
 
@@ -93,12 +104,12 @@ def _sum_of(terms: Iterable[tuple[Sequence[float], int]]) -> Passes:
 
 
 def _overlapped(
-    setting: Setting, traffic: dict[Overlap, float], passes: Passes, depth: int
+    setting: Setting, rank: int, traffic: dict[Overlap, float], passes: Passes
 ) -> float:
-    """Return the seconds of traffic that computation hides."""
+    """Return the seconds of traffic that computation hides, on one pipeline rank."""
     if setting.workload.on_cpu:  # it moves data with the cores that compute
         return 0
-    count = setting.micro_batches
+    count, depth = setting.micro_batches, sum(stage.depth for stage in setting.ranks[rank])
     all_but_one = 1 - 1 / (depth + 1)  # nothing hides the first gather and the last reduction
     # The computation that each kind of traffic can overlap, and the fraction that does.
     covers: dict[Overlap, tuple[float, float]] = {
@@ -106,15 +117,24 @@ def _overlapped(
         "one pass": (passes.total, all_but_one),
         "attention": (count * passes.attention, 1 - 1 / (2 * setting.layout.ring)),
         "experts": (count * passes.experts, 1 - 1 / setting.workload.config.ep_plan.num_chunks),
+        "recompute": (count * passes.recompute, 1),
     }
-    return sum(min(cover, traffic[key]) * fraction for key, (cover, fraction) in covers.items())
+    hidden = sum(min(cover, traffic[key]) * fraction for key, (cover, fraction) in covers.items())
+    if not traffic["pair"]:
+        return hidden
+    # Each of a layer's four collectives has one part of the other micro-batch to run under: its
+    # experts or the rest, forward or backward. A pair's first collective has none.
+    rest, each = passes.total - passes.experts, traffic["pair"] / count / 4
+    parts = passes.experts / 3, 2 * passes.experts / 3, rest / 3, 2 * rest / 3
+    in_a_pair = sum(min(part, each) for part in parts) * (1 - len(setting.ranks[rank]) / depth / 4)
+    return hidden + in_a_pair * schedule.paired_micro_batches(setting.stages, count, rank)
 
 
 def _bubble(
     setting: Setting, slowest: Passes, exposed: float, layer_work: Callable[[Layer], _Work]
 ) -> float:
     """`exposed` is a micro-batch's traffic on the slowest rank. Others' is in proportion."""
-    plan, count = setting.choice.stages, setting.micro_batches
+    plan, count = setting.stages, setting.micro_batches
     if plan.ranks == 1:
         return 0
 
@@ -138,7 +158,7 @@ def step_time(setting: Setting) -> Time:
     """Time each distinct pipeline rank, and add the pipeline bubble to the slowest."""
     count = setting.micro_batches
     layer_work = functools.cache(functools.partial(_layer_work, setting))
-    seconds_of = functools.cache(functools.partial(flow_seconds, setting))
+    seconds_of = functools.cache(functools.partial(_routed_flow_seconds, setting))
     ranks: list[tuple[Time, Passes, float]] = []
     for rank, groups in flows_by_rank(setting).items():
         stages = setting.ranks[rank]
@@ -158,7 +178,7 @@ def step_time(setting: Setting) -> Time:
                 by_overlap[flow.overlap] += seconds
                 if flow.calls >= count:
                     in_micro_batches += seconds
-        hidden = _overlapped(setting, by_overlap, passes, sum(stage.depth for stage in stages))
+        hidden = _overlapped(setting, rank, by_overlap, passes)
         computing = count * (passes.forward + passes.dgrad + passes.wgrad) + copies
         time = Time(computing, count * passes.recompute, dict(by_axis), hidden, optimizer)
         ranks.append((time, passes, max(0, in_micro_batches - hidden) / count))

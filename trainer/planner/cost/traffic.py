@@ -24,7 +24,7 @@ from meshmoe.trainer.planner.cost.setting import (
 )
 
 # The computation that a GPU can do meanwhile.
-Overlap = Literal["nothing", "layers", "one pass", "attention", "experts"]
+Overlap = Literal["nothing", "layers", "one pass", "attention", "experts", "recompute", "pair"]
 
 
 class Flow(NamedTuple):
@@ -113,25 +113,46 @@ def _dispatcher_flows(
     shared_run_last = setting.model.moe.num_shared_experts and layout.expert == 1
     combines = dispatches if load.trace.output_is_saved or shared_run_last else forwards
 
-    def gather_then_scatter(axis: str, tokens: float, sent_bytes: int) -> Iterator[Flow]:
-        yield Flow(axis, "all_gather", dispatches + backwards, tokens * sent_bytes)
-        yield Flow(axis, "reduce_scatter", combines + backwards, tokens * load.token_bytes)
-        yield from _gather_and_scatter(axis, dispatches, backwards, tokens * load.routing_bytes)
+    chunks = load.chunks
 
-    yield from gather_then_scatter("expert_tensor", load.tokens, load.token_bytes)
-    if setting.choice.dispatcher == "allgather":
-        yield from gather_then_scatter("expert", load.received, load.sent_token_bytes)
-        yield Flow("expert", "all_gather", forwards, 8 * layout.expert * (layout.expert + 1))
+    def hop(
+        axis: str, there: Collective, back: Collective, rows: float, overlap: Overlap
+    ) -> Iterator[Flow]:
+        """List the flows of rows that go to the experts and back, on one axis."""
+        # The combine's gradient is the first to leave, and the recompute runs meanwhile.
+        first: Overlap = "recompute" if recomputes and axis != "expert_within" else overlap
+        yield Flow(axis, there, chunks * backwards, rows * load.sent_token_bytes, first)
+        yield Flow(axis, there, chunks * dispatches, rows * load.sent_token_bytes, overlap)
+        # Even where recompute needs no combine, all chunks but the last have started theirs.
+        calls = chunks * (combines + backwards) + (chunks - 1) * (dispatches - combines)
+        yield Flow(axis, back, calls, rows * load.token_bytes, overlap)
+        yield Flow(axis, there, chunks * dispatches, rows * load.routing_bytes, overlap)
+        yield Flow(axis, back, chunks * backwards, rows * load.routing_bytes, overlap)
+
+    if layout.expert_tensor > 1:
+        for size, gathers, scatters in (
+            (load.token_bytes, dispatches + backwards, combines + backwards),
+            (load.routing_bytes, dispatches, backwards),
+        ):
+            yield from _gather_and_scatter("expert_tensor", gathers, scatters, load.tokens * size)
+    if layout.expert == 1:
         return
-    chunks, tokens = load.chunks, load.received / load.chunks
-    overlap: Overlap = "experts" if chunks > 1 else "nothing"
-    # Even where recompute needs no combine, all chunks but the last have started theirs.
-    calls = chunks * (combines + backwards) + (chunks - 1) * (dispatches - combines)
-    yield Flow("expert", "all_to_all", calls, tokens * load.token_bytes, overlap)
-    calls = chunks * (dispatches + backwards)
-    yield Flow("expert", "all_to_all", calls, tokens * load.sent_token_bytes, overlap)
-    yield Flow("expert", "all_to_all", calls, tokens * load.routing_bytes, overlap)
-    yield Flow("expert", "all_to_all", forwards, 16 * chunks * layout.expert)
+    if setting.spare_slots:
+        yield Flow("expert", "all_gather", forwards, 8 * layout.expert**2 * load.experts)
+        calls = 2 * (dispatches + backwards if load.trainable else dispatches)  # of two matrices
+        yield Flow("expert", "all_to_all", calls, load.replica_bytes / 2, "experts")
+    overlap: Overlap = "pair" if setting.overlaps else "experts" if chunks > 1 else "nothing"
+    if setting.choice.dispatcher == "allgather":
+        yield from hop("expert", "all_gather", "reduce_scatter", load.received, overlap)
+        yield Flow("expert", "all_gather", forwards, 8 * layout.expert * (layout.expert + 1))
+    elif load.relayed:
+        yield from hop("expert_across", "all_to_all", "all_to_all", load.relayed, overlap)
+        yield from hop("expert_within", "all_to_all", "all_to_all", load.received, "nothing")
+        columns = layout.size("expert_within") + 2
+        yield Flow("expert", "all_to_all", forwards, 8 * columns * layout.expert)
+    else:
+        yield from hop("expert", "all_to_all", "all_to_all", load.received / chunks, overlap)
+        yield Flow("expert", "all_to_all", forwards, 16 * chunks * layout.expert)
 
 
 def _layer_flows(setting: Setting, layer: Layer) -> list[Flow]:
@@ -197,7 +218,7 @@ def flows_by_rank(setting: Setting) -> dict[int, list[tuple[list[Flow], int]]]:
     layer_flows = functools.cache(functools.partial(_layer_flows, setting))
     by_rank = {}
     for rank, stages in setting.ranks.items():
-        skipped = consecutive_wgrads(setting.choice.stages, setting.micro_batches, rank)
+        skipped = consecutive_wgrads(setting.stages, setting.micro_batches, rank)
         groups = [(_stage_flows(setting, *pair), 1) for pair in zip(stages, skipped, strict=True)]
         groups += [(layer_flows(layer), count) for layer, count in count_layers(stages).items()]
         by_rank[rank] = groups

@@ -14,15 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from meshmoe.models.attention.mixer import Documents
-from meshmoe.models.config import KernelsConfig, MoEConfig
+from meshmoe.models.config import KernelsConfig
 from meshmoe.models.config.vision import CHANNELS
-from meshmoe.models.kernels.fp8.matmul import Fp8Matmul
-from meshmoe.models.kernels.rehearsal import evenly, imitating
-from meshmoe.models.moe import top_k
-from meshmoe.models.moe.dispatcher import Dispatcher
+from meshmoe.models.kernels.rehearsal import imitating
 from meshmoe.models.moe.layer import Experts
 from meshmoe.models.vision.images import Grid
 from meshmoe.trainer import compat
@@ -32,16 +28,12 @@ from meshmoe.trainer.data.loader import Batch
 from meshmoe.trainer.engine.build import build_stepper
 from meshmoe.trainer.engine.step import StepImages, Stepper
 from meshmoe.trainer.parallel.apply import planned_model
-from meshmoe.trainer.parallel.expert.allgather import AllGather
-from meshmoe.trainer.parallel.expert.alltoall import AllToAll
-from meshmoe.trainer.parallel.expert.expert_tensor import ExpertTensorParallel
-from meshmoe.trainer.parallel.expert.routing import pairs_by_rank
-from meshmoe.trainer.parallel.mesh import Axis, Meshes
+from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.model import ShardedModel
+from meshmoe.trainer.planner.probe.balanced import balanced_reads, sampled_visits
 from meshmoe.trainer.planner.probe.replay import Replay
 from meshmoe.trainer.planner.probe.tracer import Tracer
 
-_SAMPLED_TOKENS = 1 << 15
 _MICRO_BATCHES = 3  # the first, the last, and one that stands for all the others
 
 
@@ -61,48 +53,6 @@ def fake_documents(job: Job, document_length: int | None) -> Documents | None:
 def fake_batch(job: Job, documents: Documents | None) -> Batch:
     tokens = torch.zeros(job.micro_batch_size, job.config.train.seq_length, dtype=torch.int64)
     return Batch(tokens, tokens, tokens.bool(), tokens[:, 0], documents)
-
-
-class _BalancedAllToAll(AllToAll):
-    def __init__(self, axis: Axis, chunks: int, ranks_per_token: float) -> None:
-        super().__init__(axis, chunks)
-        self._ranks_per_token = ranks_per_token
-
-    def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[list[int]]]:
-        ranks, counts = self.axis.size, []
-        for ids in expert_ids.tensor_split(self.chunks):
-            rows = evenly(round(len(ids) * self._ranks_per_token), ranks)
-            pairs = evenly(ids.numel(), ranks)
-            counts.append([rows, pairs, rows, pairs])  # sent, and received
-        return counts
-
-
-class _BalancedAllGather(AllGather):
-    def _read(self, table: Tensor, expert_ids: Tensor) -> list[list[int]]:
-        ranks = self.axis.size
-        return [evenly(expert_ids.numel(), ranks)] * ranks + [[len(expert_ids)] * ranks]
-
-
-def sampled_ranks_per_token(moe: MoEConfig, ranks: int) -> float:
-    """Return how many expert ranks a token visits on average, if the router favours no expert."""
-    if moe.router.force_balance:
-        ids = top_k.round_robin(torch.arange(moe.num_experts), moe)
-    else:
-        random = torch.Generator().manual_seed(0)
-        scores = torch.rand(_SAMPLED_TOKENS, moe.num_experts, generator=random)
-        ids = top_k.top_experts(scores, moe)
-    return float(pairs_by_rank(ids, moe.num_experts // ranks, ranks).count_nonzero() / len(ids))
-
-
-def with_balanced_counts(dispatcher: Dispatcher, ranks_per_token: float) -> Dispatcher:
-    """Return the same dispatcher, which assumes balanced counts where it would read real ones."""
-    if isinstance(dispatcher, ExpertTensorParallel):
-        return replace(dispatcher, inner=with_balanced_counts(dispatcher.inner, ranks_per_token))
-    if isinstance(dispatcher, AllToAll):
-        return _BalancedAllToAll(dispatcher.axis, dispatcher.chunks, ranks_per_token)
-    if isinstance(dispatcher, AllGather):
-        return _BalancedAllGather(dispatcher.axis)
-    return dispatcher
 
 
 def _traceable(job: Job) -> Job:
@@ -159,15 +109,14 @@ def rehearse(
 def _planned(job: Job, meshes: Meshes, tracer: Tracer) -> Callable[[], ShardedModel]:
     """Apply the plans. Return a function that allocates the model, with balanced dispatchers."""
     allocate, moe = planned_model(job, meshes), job.config.model.moe
-    ranks_per_token = sampled_ranks_per_token(moe, job.layout.expert) if moe.num_experts else 0
+    visits = sampled_visits(moe, job.layout)
 
     def allocate_balanced() -> ShardedModel:
         model = allocate(partial(Replay, tracer))
         for module in (one for stage in model.stages for one in stage.module.modules()):
             if isinstance(module, Experts):
-                module.dispatcher = with_balanced_counts(module.dispatcher, ranks_per_token)
-                if isinstance(module.matmul, Fp8Matmul):
-                    module.dispatcher.send_in_fp8(module.matmul.cast)
+                for dispatcher, read in balanced_reads(module.dispatcher, visits):
+                    vars(dispatcher)["_read"] = read
         return model
 
     return allocate_balanced

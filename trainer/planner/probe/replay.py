@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from meshmoe.trainer.config.job import Job
+from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.parallel.mesh import Meshes
 from meshmoe.trainer.parallel.pipeline.runtime import Pipeline, StageRunner, hidden_dtype
 from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives
@@ -46,13 +47,18 @@ class _Action(NamedTuple):
 class _StageTrace:
     """One stage's traced actions, extrapolated to any point of a longer step."""
 
-    def __init__(self, actions: list[_Action], *, defers_wgrad: bool, keeps_gathered: bool) -> None:
+    def __init__(
+        self, actions: list[_Action], plan: Stages, layers: int, *, keeps_gathered: bool
+    ) -> None:
         self._actions, self._keeps_gathered = actions, keeps_gathered
         self._traced_micro_batches = actions[-1].counts.forwards
         # What one micro-batch holds from F to B, and from B to W. These actions change only that.
         self._in_flight = actions[1].after - actions[1].before
         self._deferred = 0
-        if defers_wgrad:
+        # The other pass of an overlapped pair is in the middle of one layer.
+        in_a_layer = actions[1].peak - actions[1].after + self._in_flight // max(1, layers)
+        self._other_pass = in_a_layer if plan.overlaps else 0
+        if plan.splits_backward:
             self._deferred = actions[7].after - actions[7].before + self._in_flight
 
     def _micro_batch_bytes(self, counts: _Counts) -> int:
@@ -81,6 +87,7 @@ class _StageTrace:
                 last = self._traced_micro_batches - 1
                 candidates = [one for one in candidates if one.counts[index] < last]
             base = max(one.peak - self._micro_batch_bytes(one.counts) for one in candidates)
+            base += self._other_pass if kind != "W" else 0
         return base + self._micro_batch_bytes(counts)
 
     def untraced_bytes_sent(self, collective: str, micro_batches: int, consecutive: int) -> int:
@@ -173,4 +180,5 @@ class Replay(Pipeline):
             levels = before - start, tracer.peak - start, tracer.held - start
             actions.append(_Action(kind, counts, *levels, tracer.sent - sent))
         keeps_gathered = self._job.config.parallel.keep_weights_gathered is True
-        return _StageTrace(actions, defers_wgrad=defers_wgrad, keeps_gathered=keeps_gathered)
+        layers = len(stage.module.layers)
+        return _StageTrace(actions, self._job.stages, layers, keeps_gathered=keeps_gathered)

@@ -13,7 +13,6 @@ from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.checks.candidates import with_host_optimizer_kernel
 from meshmoe.trainer.checks.requirements import check_patterns, hardware
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.layout import with_dispatch_nodes
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import to_plain, to_yaml
 from meshmoe.trainer.data.images import ImageRef
@@ -35,10 +34,9 @@ logger = logging.getLogger(__name__)
 def job_of(estimate: Estimate) -> Job:
     """Return an estimate's job on the machine that was planned for, which need not be this one."""
     workload, machine = estimate.setting.workload, estimate.setting.workload.machine
-    config = estimate.applied(workload.config)
     return Job(
-        with_host_optimizer_kernel(config, machine.device_type),
-        with_dispatch_nodes(estimate.setting.layout, config.ep_plan),
+        with_host_optimizer_kernel(estimate.applied(workload.config), machine.device_type),
+        estimate.setting.layout,
         machine.device_type,
         machine.precision,
         steps=1,

@@ -31,6 +31,7 @@ _OPEN_AT = {
     "train.micro_batch_size": None,
     **{f"vision_plan.{key}": getattr(VisionPlanConfig(), key) for key in CHOSEN},
 }
+_FOR_SPEED = "dispatcher", "overlap", "redundant_experts"  # pins that rarely decide what fits
 
 
 def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
@@ -87,9 +88,7 @@ def _without_pins(search: Search) -> list[str]:
     except UserError:
         return []
     given = to_plain(config)
-    pins = [
-        key for name, key in PINS.items() if name not in (*config.parallel.search, "dispatcher")
-    ]
+    pins = [key for name, key in PINS.items() if name not in (*config.parallel.search, *_FOR_SPEED)]
     pins += (key for key, value in by_key(given, _OPEN_AT).items() if value != _OPEN_AT[key])
 
     def changed(one: Estimate) -> list[str]:

@@ -105,7 +105,7 @@ class Search:
         return len(self._tried)
 
     def setting(self, choice: Choice) -> Setting:
-        return Setting(self.workload, choice, self.space.layout(choice.sizes))
+        return Setting(self.workload, choice, self.space.layout(choice.sizes, choice.dispatcher))
 
     def estimate(self, choice: Choice) -> Estimate:
         setting = self.setting(choice)
@@ -184,9 +184,8 @@ class Search:
         """Yield the usual recipes, or the nearest layouts that the pins allow."""
         world, node = self.machine.world_size, self.machine.per_node
         plain, interleaved = Stages("1f1b", 1, (1,)), Stages("interleaved_1f1b", 1, (1, 1))
-        fsdp = Choice(
-            pipeline, 1, 1, 1, plain, 1, 1, 1, "alltoall", world, world, False, Recompute("none")
-        )
+        experts = 1, 1, "alltoall", False, 0
+        fsdp = Choice(pipeline, 1, 1, 1, plain, 1, *experts, world, world, False, Recompute("none"))
         recipes = [fsdp._replace(micro_batch=4), fsdp._replace(tensor=node, expert=world)]
         variations = itertools.product((plain, interleaved), (node, world), (False, True))
         for stages, expert, keep in variations:
@@ -208,6 +207,8 @@ class Search:
             templates = [same]
             if name in ("micro_batch", "expert"):  # these often decide whether to keep gathered
                 templates.append(same._replace(keep_gathered=not choice.keep_gathered))
+            if name == "expert":  # whose traffic may only pay if it is hidden
+                templates.append(same._replace(overlap=True))
             for option, like in itertools.product(options, templates):
                 if other := self.space.nearest(like, (*choice[:field], option)):
                     yield other

@@ -1,7 +1,7 @@
 """Defines a candidate layout: a value for all that the planner may choose."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshmoe.trainer.config.layout import KEYS, Sizes
 from meshmoe.trainer.config.parallel import Searched
@@ -18,6 +18,8 @@ PINS: dict[Searched, str] = {
     "expert": KEYS["expert"],
     "expert_tensor": KEYS["expert_tensor"],
     "dispatcher": "ep_plan.dispatcher",
+    "overlap": "ep_plan.overlap_microbatches",
+    "redundant_experts": "ep_plan.redundant_experts",
     "recompute": "recompute_plan",
     "vision_kind": "vision_plan.kind",
     "vision_tensor": "vision_plan.tensor_parallel_size",
@@ -69,6 +71,8 @@ class Choice(NamedTuple):
     expert: int
     expert_tensor: int
     dispatcher: str
+    overlap: bool
+    redundant_experts: int
     fsdp: int
     expert_fsdp: int
     keep_gathered: bool
@@ -90,6 +94,8 @@ class Choice(NamedTuple):
             sizes.expert,
             sizes.expert_tensor,
             config.ep_plan.dispatcher,
+            config.ep_plan.overlap_microbatches,
+            config.ep_plan.spare_slots,
             sizes.fsdp,
             sizes.expert_fsdp,
             parallel.keep_weights_gathered is True,
@@ -112,6 +118,13 @@ class Choice(NamedTuple):
                 keys["parallel.layers_per_stage"] = list(counts)
         return keys
 
+    def _ep_plan_keys(self) -> dict[str, Any]:
+        return {
+            "dispatcher": self.dispatcher,
+            "overlap_microbatches": self.overlap,
+            "redundant_experts": self.redundant_experts,
+        }
+
     def applied(self, config: RunConfig, world_size: int) -> RunConfig:
         """Return `config` with this layout, and nothing left to search."""
         keys = {k.partition(".")[2]: v for k, v in self._parallel_keys(world_size).items()}
@@ -120,14 +133,14 @@ class Choice(NamedTuple):
             config,
             parallel=replace(config.parallel, **keys, search=[]),  # type: ignore[arg-type]
             train=replace(config.train, micro_batch_size=self.micro_batch),
-            ep_plan=replace(config.ep_plan, dispatcher=self.dispatcher),  # type: ignore[arg-type]
+            ep_plan=replace(config.ep_plan, **self._ep_plan_keys()),
             recompute_plan=self.recompute.plan() if searches else config.recompute_plan,
         )
 
     def overrides(self, config: RunConfig, world_size: int) -> list[str]:
         """Return what to add to the command line of `config` to get the `applied` one."""
         keys = self._parallel_keys(world_size) | {"train.micro_batch_size": self.micro_batch}
-        keys["ep_plan.dispatcher"] = self.dispatcher
+        keys |= {f"ep_plan.{key}": value for key, value in self._ep_plan_keys().items()}
         typed = [f"{key}={str(value).lower().replace(' ', '')}" for key, value in keys.items()]
         known = self.recompute.plan() == config.recompute_plan
         if known or "recompute" in config.parallel.search:

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 from meshmoe.models.config import divisors
@@ -20,6 +21,7 @@ from meshmoe.trainer.config.layout import (
     require_recurrent_heads,
     resolve_layout,
     resolve_micro_batch,
+    with_dispatch_nodes,
     with_replicated_heads,
 )
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
@@ -44,7 +46,10 @@ def asks_for_a_pipeline(parallel: ParallelConfig) -> bool:
 class Space:
     """The tree of layouts. A field's method takes the fields before it, and lists its options."""
 
-    def __init__(self, config: RunConfig, world_size: int, per_node: int) -> None:
+    def __init__(
+        self, config: RunConfig, world_size: int, per_node: int, *, on_cpu: bool = False
+    ) -> None:
+        self._on_cpu = on_cpu
         self.config, self.world_size, self.per_node = config, world_size, per_node
         self._search, self._given = set(config.parallel.search), config.parallel.sizes
         self._refusal: UserError | None = None  # what ended the first and simplest branch
@@ -56,6 +61,8 @@ class Space:
             self._expert,
             self._expert_tensor,
             self._dispatcher,
+            self._overlap,
+            self._redundant_experts,
             self._fsdp,
             self._expert_fsdp,
             self._keep_gathered,
@@ -68,7 +75,9 @@ class Space:
     def of(config: RunConfig, machine: Machine) -> "Space":
         """Return the decoder's layouts, on the ranks that a vision encoder leaves it."""
         ranks = machine.world_size - config.vision_plan.own_ranks
-        return Space(config, ranks, min(machine.per_node, ranks))
+        return Space(
+            config, ranks, min(machine.per_node, ranks), on_cpu=machine.device_type == "cpu"
+        )
 
     def options(self, chosen: tuple[Any, ...]) -> Sequence[Any]:
         """Return the valid values of the field that follows those already chosen."""
@@ -144,7 +153,10 @@ class Space:
             self._refusal = self._refusal or first
         return passed
 
-    def _layout(self, sizes: Sizes) -> Layout:
+    def _layout(self, sizes: Sizes, dispatcher: str | None = None) -> Layout:
+        if dispatcher is not None:
+            plan = replace(self.config.ep_plan, dispatcher=dispatcher)  # type: ignore[arg-type]
+            return with_dispatch_nodes(self.layout(sizes), plan)
         layout = resolve_layout(self.world_size, self.per_node, sizes)
         return with_replicated_heads(layout, self.config.model)
 
@@ -213,7 +225,9 @@ class Space:
     def _dividing_micro_batches(self, *chosen: Any) -> list[int]:
         stages, train = chosen[4], self.config.train
         batch, data = train.global_batch_size, self.world_size // math.prod(chosen[:4])
-        resolve = stages.micro_batch_size if stages.ranks > 1 else resolve_micro_batch
+        if self.config.ep_plan.overlap_microbatches and stages.can_overlap:
+            stages = stages.overlapping()
+        resolve = stages.micro_batch_size if stages.min_micro_batches > 1 else resolve_micro_batch
         wish = train.micro_batch_size
         if "micro_batch" in self._search and wish is None and batch % data == 0:
             sequences = batch // data
@@ -240,9 +254,29 @@ class Space:
 
     def _dispatcher(self, *chosen: Any) -> list[str]:
         given = self.config.ep_plan.dispatcher
-        if "dispatcher" in self._search and given == "alltoall" and chosen[6] > 1:
-            return ["alltoall", "mc2", "allgather"]
-        return [given]
+        if "dispatcher" not in self._search or given != "alltoall" or chosen[6] == 1:
+            return [given]
+        layout = self.layout(self._sizes(*chosen[:4], expert=chosen[6], expert_tensor=chosen[7]))
+        has_two_levels = 1 < layout.expert_ranks_within(self.per_node) < layout.expert
+        return ["alltoall", "mc2", "allgather", *(["hierarchical"] if has_two_levels else [])]
+
+    def _overlap(self, *chosen: Any) -> list[bool]:
+        stages, micro_batch, expert, _, dispatcher = chosen[4:]
+        if self.config.ep_plan.overlap_microbatches:
+            return self._passing([True], lambda _: expert == 1 or stages.overlapping())
+        if "overlap" not in self._search or expert == 1 or dispatcher in ("mc2", "megablocks"):
+            return [False]
+        sequences = self.config.train.global_batch_size * math.prod(chosen[:4]) // self.world_size
+        return [False, True] if stages.can_overlap and sequences > micro_batch else [False]
+
+    def _redundant_experts(self, *chosen: Any) -> list[int]:
+        plan = self.config.ep_plan
+        is_open = "redundant_experts" in self._search and plan.redundant_experts == "auto"
+        if not is_open or chosen[6] == 1 or plan.backend == "megablocks":
+            return [plan.spare_slots]
+        if plan.load_from:
+            return [0, 1, 2, 4]
+        return [0, 2] if self._on_cpu else [0]  # only a CPU's assumed load has been measured
 
     def _shard_sizes(self, axis: str, chosen: tuple[Any, ...]) -> list[int]:
         sizes = self._sizes(*chosen[:4], expert=chosen[6], expert_tensor=chosen[7])
@@ -299,4 +333,6 @@ def _distance(wish: Any, option: Any) -> float:
         return 1 + _distance(wish.kind, option.kind)
     if isinstance(wish, str | bool):
         return 1
+    if not (wish and option):
+        return wish + option
     return math.log(option / wish) + 0.01 if option > wish else math.log(wish / option)

@@ -3,7 +3,7 @@
 import operator
 from typing import NamedTuple
 
-from meshmoe.trainer.planner.cost.experts import imbalance
+from meshmoe.trainer.planner.cost.experts import rank_imbalance
 from meshmoe.trainer.planner.cost.setting import Part, Setting, UnitSize
 
 _LEAST_MARGIN = 0.2
@@ -35,7 +35,10 @@ class Margin:
     """Allows for imbalanced routing, so that the peak is the moment that may need the most."""
 
     def __init__(self, setting: Setting) -> None:
-        extra = imbalance(setting, setting.layout.expert) - 1
+        busiest = rank_imbalance(setting)
+        # Under recompute one layer's rows are alive at a time, and a stage has only some layers.
+        holds_all = setting.choice.recompute.kind != "full" and setting.layout.pipeline == 1
+        extra = (busiest.fullest_rank if holds_all else busiest.worst_layer) - 1
         # The fraction by which the rows that reach a rank may exceed the mean.
         self.extra_rows = max(extra, _LEAST_MARGIN) if extra else 0
 

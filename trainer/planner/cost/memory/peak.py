@@ -71,7 +71,7 @@ def _staging_buffers(setting: Setting) -> Bytes:
 
 def peak_memory(setting: Setting, limit: float = math.inf) -> Memory:
     """Return the peak, or to save time the first moment that exceeds `limit`."""
-    plan, count, margin = setting.choice.stages, setting.micro_batches, Margin(setting)
+    plan, count, margin = setting.stages, setting.micro_batches, Margin(setting)
     kinds = count_layers(stage for stages in setting.ranks.values() for stage in stages)
     layers = {layer: LayerBytes(setting, layer, margin) for layer in kinds}
     stage_bytes = functools.cache(lambda stage: StageBytes(setting, stage, layers, margin))

@@ -3,6 +3,7 @@
 An action is a forward pass (F), a backward pass (B) or a deferred wgrad (W) of one micro-batch.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -122,8 +123,16 @@ class StageBytes:
             if key not in self._peaks:
                 self._peaks[key] = max(self._moments(*key), key=self._margin.total)
             level = level.plus(self._peaks[key])
+        if self._setting.overlaps and action in ("F", "B"):
+            level = level.plus(self._other_pass)
         self._states[state] = self._term(level)
         return self._states[state]
+
+    @functools.cached_property
+    def _other_pass(self) -> Bytes:
+        """What the other pass of an overlapped pair adds: it is in the middle of one layer."""
+        peaks = (layer.forward(0).plus(layer.saved) for layer, _ in self._runs)
+        return max(peaks, key=self._margin.total, default=Bytes())
 
     def at_rest(self, gathered: bool, has_gradients: bool, defers: bool, done: bool) -> Bytes:
         """Return the memory between actions, without the micro-batches that are in flight."""
