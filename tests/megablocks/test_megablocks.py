@@ -13,8 +13,8 @@ from tests.helpers import CPU, SMALL, TRAIN, column, read_metrics, shell, small_
 from tests.trainer.parallel.expert.helpers import (
     EXPERTS,
     dispatch_inputs,
+    expert_meshes,
     forward_and_backward,
-    world_axis,
 )
 
 # The interpreter runs one Python program for each token.
@@ -25,7 +25,8 @@ LAYER = f"model.hidden_size=8 model.moe.num_experts={EXPERTS} model.moe.ffn_hidd
 def against_reference(config, reach):
     import grouped_gemm
 
-    axis = world_axis()
+    meshes = expert_meshes()
+    axis = meshes["expert"]
     ids, tensors, upstream = dispatch_inputs([6] * axis.size, reach)
     if config.ep_plan.dispatcher == "megablocks":
         ids = ids.clamp(min=0)  # it is dropless
@@ -35,7 +36,7 @@ def against_reference(config, reach):
     def own(tensor):
         return tensor.chunk(axis.size)[axis.rank]
 
-    dispatch = build_dispatcher(config, axis if axis.size > 1 else None)
+    dispatch = build_dispatcher(config, meshes if axis.size > 1 else None)
     backend = megablocks_backend(config.model, EXPERTS // axis.size)
     mine = {name: own(tensor) for name, tensor in tensors.items()}
     grouped_gemm.calls.clear()

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from meshmoe.models.attention.sdpa import causal_attention
 from meshmoe.models.flops import attention_core_flops, flops_per_token
 from meshmoe.models.kernels.activations import ACTIVATIONS, GLU, activate
 from meshmoe.models.kernels.loss import summed_cross_entropy
@@ -132,3 +133,15 @@ def test_flops_agree_with_a_counter(settings):
     hidden_half = config.num_layers * attention_core_flops(config, length)
     expected = (flops_per_token(config, length) + hidden_half) * tokens.numel()
     assert counter.get_total_flops() == expected
+
+
+@pytest.mark.parametrize("length", [192, 301])
+def test_blocked_attention_matches_torchs_in_fp64(length):
+    inputs = [torch.randn(2, length, heads, 8).transpose(1, 2) for heads in (4, 2, 2)]
+    grad, results = torch.randn_like(inputs[0]), []
+    for dtype in (torch.float32, torch.float64):
+        leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        out = causal_attention(*leaves)
+        assert ("Blocked" in out.grad_fn.name()) == (dtype == torch.float32)
+        results.append([out, *torch.autograd.grad(out, leaves, grad.to(dtype))])
+    torch.testing.assert_close(*results, check_dtype=False, atol=1e-5, rtol=1e-5)

@@ -29,6 +29,8 @@ from tests.trainer.parallel.test_vision import APART, ENCODER, V_TP, V_ULYSSES
 TUNED = "ep_plan.backend=triton " + " ".join(
     f"kernels.{name}=triton" for name in ("norm", "rope", "router", "permute", "loss")
 )
+OVERLAP, REPLICAS = "ep_plan.overlap_microbatches=true", "ep_plan.redundant_experts=2"
+TWO_NODES = "ep_plan=hierarchical ep_plan.ranks_per_node=2"
 ZERO_CENTERED = "model.norm=zero_centered_rms"
 TEACHER = f"objective=distill objective.teacher={RELEASED}/model"
 FEW = (
@@ -77,12 +79,12 @@ def schedule(name):
 CASES = {
     "torch-hsdp-allgather-offload": (
         "bf16",
-        f"{NO_TRIAL} parallel=hsdp {EP}=2 ep_plan=allgather recompute_plan=offload",
+        f"{NO_TRIAL} parallel=hsdp {EP}=2 ep_plan=allgather recompute_plan=offload {OVERLAP}",
         "optimizer=muon",
     ),
     "torch-tensor-ring-alltoall-selective": (
         "bf16",
-        f"{NO_TRIAL} {TP}=2 {RING}=2 {EP}=4 recompute_plan=selective",
+        f"{NO_TRIAL} {TP}=2 {RING}=2 {EP}=4 recompute_plan=selective {TWO_NODES} {REPLICAS}",
         RICH_LAYER,
     ),
     "torch-pipeline-ulysses-mc2-full": (
@@ -102,7 +104,7 @@ CASES = {
     ),
     "tuned-pipeline-alltoall-selective": (
         "bf16",
-        f"{TUNED} {schedule('zero_bubble')} {EP}=2 recompute_plan=selective",
+        f"{TUNED} {schedule('zero_bubble')} {EP}=2 recompute_plan=selective {OVERLAP}",
         "model.qk_norm=all_heads",
     ),
     "torch-ulysses-delta_net-mtp": (
@@ -112,9 +114,17 @@ CASES = {
     ),
     "torch-tensor-gpt_oss": ("bf16", f"{NO_TRIAL} {TP}=2 {EP}=2", FAMILIES["gpt_oss"]),
     "torch-ring-phimoe": ("bf16", f"{NO_TRIAL} {RING}=2", f"{FAMILIES['phimoe']} {LONGROPE}=8"),
-    "tuned-ring-gpt_oss": ("fp32", f"{TUNED} {RING}=2 {EP}=4", FAMILIES["gpt_oss"]),
+    "tuned-ring-gpt_oss": (
+        "fp32",
+        f"{TUNED} {RING}=2 {EP}=4 {TWO_NODES} {REPLICAS}",
+        FAMILIES["gpt_oss"],
+    ),
     "tuned-tensor-gemma4": ("fp32", f"{TUNED} {TP}=2", f"{FAMILIES['gemma4']} {ZERO_CENTERED}"),
-    "torch-lora-dpo": ("bf16", f"{NO_TRIAL} {TP}=2 {EP}=2 recompute_plan=full", f"{LORA} {DPO}"),
+    "torch-lora-dpo": (
+        "bf16",
+        f"{NO_TRIAL} {TP}=2 {EP}=2 recompute_plan=full {OVERLAP} {REPLICAS}",
+        f"{LORA} {DPO}",
+    ),
     "torch-nf4": ("bf16", f"{NO_TRIAL} {EP}=2 ep_plan=mc2", f"{NF4} {FAMILIES['gpt_oss']}"),
     "torch-distill": ("bf16", f"{NO_TRIAL} {EP}=2", TEACHER),
     "tuned-nf4": ("fp32", f"{TUNED} {ETP}=2 {EP}=2", f"{NF4} model.num_layers=1"),
@@ -125,7 +135,8 @@ CASES = {
     ),
     "tuned-fp8-int8": (
         "bf16",
-        f"{TUNED} kernels.fp8=torch kernels.optimizer=triton {EP}=4 recompute_plan=full",
+        f"{TUNED} kernels.fp8=torch kernels.optimizer=triton {EP}=4 recompute_plan=full "
+        f"{TWO_NODES} {REPLICAS}",
         "model.fc_type=fp8 model.fp8.recipe=blockwise model.num_layers=1 model.hidden_size=128 "
         "optimizer.state_dtype=int8 optimizer.master_dtype=bf16",
     ),

@@ -81,7 +81,15 @@ REFUSALS = {
     "model.moe.dense_every=3": "makes none",
     "model.moe.num_experts=0 parallel=ep2_fsdp": "nothing to spread",
     "model.ffn_hidden_size=8 model.expansion_ratio=2": "both give the width",
-    "ep_plan.dispatcher=pigeon": "alltoall or allgather or mc2 or megablocks",
+    "ep_plan.dispatcher=pigeon": "alltoall or allgather or mc2 or hierarchical or megablocks",
+    "ep_plan.ranks_per_node=2": "no effect without ep_plan=hierarchical",
+    "parallel=ep4_fsdp ep_plan=hierarchical ep_plan.ranks_per_node=3": "=3 does not divide",
+    "ep_plan=megablocks ep_plan.overlap_microbatches=true": "cannot interrupt MegaBlocks",
+    "ep_plan=megablocks ep_plan.redundant_experts=1": "which MegaBlocks fixes",
+    "parallel=ep2_fsdp ep_plan.overlap_microbatches=true train.micro_batch_size=12": "2 or more",
+    "parallel=pp2_ep2_fsdp ep_plan.overlap_microbatches=true parallel.pipeline_schedule=gpipe": (
+        "no passes to pair in gpipe"
+    ),
     "ep_plan.dispatcher=megablocks": "runs its own backend",
     "ep_plan=megablocks model.moe.capacity_factor=1": "dropless",
     "parallel=zero1 fsdp_plan.reshard_after_forward=true": "Drop one",

@@ -259,6 +259,9 @@ CHANGES_OPERATIONS = {
     "ep_plan.apply_efsdp_modules": (FSDP, "[]"),
     "ep_plan.dispatcher": (EP, "allgather"),
     "ep_plan.num_chunks": (f"{EP} ep_plan=mc2", "3"),
+    "ep_plan.ranks_per_node": ("parallel=ep4_fsdp ep_plan=hierarchical", "2"),
+    "ep_plan.overlap_microbatches": (EP, "true"),
+    "ep_plan.redundant_experts": (EP, "1"),
     "ep_plan.backend": "reference",
     "recompute_plan.apply_modules": "[layers.0]",
     "recompute_plan.kind": ("recompute_plan=full", "selective"),
@@ -319,6 +322,7 @@ CASES = {
     },
     observers.plan: {
         "parallel.search": (CLUSTER, "[recompute]"),
+        "ep_plan.load_from": (f"{CLUSTER} parallel.expert_parallel_size=4", "SAVED/moe"),
         "cluster.nodes": (CLUSTER, "4"),
         "cluster.devices_per_node": (CLUSTER, "4"),
         "cluster.memory_bytes": (CLUSTER, "1000"),

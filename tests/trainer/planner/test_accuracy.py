@@ -17,6 +17,7 @@ MODEL = (
     "model.hidden_size=64 model.moe.num_experts=8 model.moe.ffn_hidden_size=64 "
     "train.seq_length=64 train.global_batch_size=8"
 )
+OVERLAP = "ep_plan.overlap_microbatches=true"
 LAYOUTS = [
     "ranks=2 micro=1 keep=true fsdp=1 expert=2 ep_plan=mc2 model.moe.num_shared_experts=1",
     "ranks=4 micro=4 tensor=2 ring=2 expert_tensor=2 recompute=full model.tie_embeddings=true",
@@ -27,6 +28,8 @@ LAYOUTS = [
     "ranks=2 micro=2 pipeline=2 model.mtp.num_layers=2 model.attention_sinks=true "
     "model.moe.expert_bias=true model.single_sublayer=true model.token_mixers=[attention,none]",
     "ranks=2 micro=4 expert=2 model.moe.latent_size=32 model.moe.parallel_dense=true",
+    f"ranks=4 micro=1 keep=true expert=4 ep_plan=hierarchical ep_plan.ranks_per_node=2 {OVERLAP}",
+    f"ranks=4 micro=1 keep=true expert=2 pipeline=2 model.num_layers=4 {OVERLAP}",
     "ranks=2 micro=4 expert=2 lora=all lora.base_dtype=nf4 precision=bf16 model.hidden_size=512 "
     "model.moe.ffn_hidden_size=256",
     f"ranks=2 micro=2 tensor=2 lora=all recompute=full objective=dpo {PAIRS}",

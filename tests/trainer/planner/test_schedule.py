@@ -6,7 +6,7 @@ import pytest
 from torch.distributed import pipelining
 
 from meshmoe.trainer.config.stages import Stages
-from meshmoe.trainer.parallel.pipeline.schedules import compute_order
+from meshmoe.trainer.parallel.pipeline.schedules import compute_order, turns
 from meshmoe.trainer.planner.cost.schedule import (
     Seconds,
     bubble_of_even_stages,
@@ -30,7 +30,7 @@ TORCHS = {
 LETTERS = {"FORWARD": "F", "BACKWARD_INPUT": "B", "BACKWARD_WEIGHT": "W"}
 
 
-def torchs_orders(plan, count):
+def torchs_schedule(plan, count):
     stages = [
         SimpleNamespace(
             stage_index=n,
@@ -41,7 +41,11 @@ def torchs_orders(plan, count):
         )
         for n in plan.held_by(0)
     ]
-    orders = TORCHS[plan.schedule](stages, count, loss_fn=print).pipeline_order
+    return TORCHS[plan.schedule](stages, count, loss_fn=print).pipeline_order
+
+
+def torchs_orders(plan, count):
+    orders = torchs_schedule(plan, count)
     for rank in range(plan.ranks):
         local, order = list(plan.held_by(rank)), []
         for action in filter(None, orders[rank]):
@@ -96,3 +100,18 @@ def test_a_slow_stage_waits_only_for_the_quick_one(slow):
     by_stage = [Seconds(1, 1, 1)] * 2
     by_stage[slow] = Seconds(5, 5, 5)
     assert simulated_bubble(Stages("gpipe", 2, (1, 1)), 6, by_stage) == 3
+
+
+def test_dualpipev_pairs_the_passes_that_torch_does():
+    plan = Stages("dualpipev", 4, (1,) * 8, overlaps=True)
+    for rank, actions in torchs_schedule(plan, 16).items():
+        theirs = sum(bool(action and action.sub_actions) for action in actions)
+        assert theirs <= sum(len(turn) == 2 for turn in turns(plan, 16, rank)) <= theirs + 1
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved_1f1b", "zero_bubble"])
+def test_pairs_add_no_bubble(schedule):
+    plan = Stages(schedule, 4, (1,) * 4 * STAGES_PER_RANK.get(schedule, [1])[-1])
+    by_stage = [Seconds(1, 1.2, 0.8)] * len(plan.layer_counts)
+    paired = simulated_bubble(plan.overlapping(), 32, by_stage)
+    assert paired == pytest.approx(simulated_bubble(plan, 32, by_stage))

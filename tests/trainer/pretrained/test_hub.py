@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -214,6 +215,7 @@ def test_without_the_hub_the_cache_serves(server, monkeypatch, outage, optional_
     else:
         server.shutdown()
         server.server_close()
+        monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=id))
     for revision in (None, commit):
         as_a_new_process()
         assert hub.resolve_commit("key", NAME, revision) == commit

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from meshmoe.trainer.cli.main import main
-from meshmoe.trainer.report.figures import downsample
+from meshmoe.trainer.report.figures import downsample, rank_load_map
+from meshmoe.trainer.report.page import render
 from meshmoe.trainer.report.runs import find_runs, read_runs
 from tests.trainer.metrics.test_jsonl import ROWS, write
 
@@ -45,3 +46,13 @@ def test_a_run_that_diverged_ranks_last_and_other_paths_are_skipped():
     folders, empty = find_runs(["diverged", "healthy", "notes.txt", "queued"])
     assert [run.name for run in read_runs(folders)] == ["healthy", "diverged"]
     assert empty == ["notes.txt", "queued"]
+
+
+@pytest.mark.parametrize(("slots", "expected"), [(0, [1.5, 0.5]), (1, [1, 1])])
+def test_the_load_is_drawn_by_rank(slots, expected):
+    write('{"step": 1, "loss": 1, "expert_load": [[50, 25, 15, 10]]}\n')
+    parallel = "parallel: {world_size: 4, expert_parallel_size: 2}"
+    Path("run/config.yaml").write_text(f"{parallel}\nep_plan: {{redundant_experts: {slots}}}")
+    (run,) = read_runs([Path("run")])
+    assert rank_load_map(run).data[0].z.tolist() == [expected]
+    assert 'id="ranks-0"' in render([run])

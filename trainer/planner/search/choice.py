@@ -119,6 +119,8 @@ class Choice(NamedTuple):
         return keys
 
     def _ep_plan_keys(self) -> dict[str, Any]:
+        if self.expert == 1:  # the others do nothing
+            return {"dispatcher": self.dispatcher}
         return {
             "dispatcher": self.dispatcher,
             "overlap_microbatches": self.overlap,

@@ -4,13 +4,17 @@ import torch
 import torch.distributed as dist
 
 from meshmoe.models.moe.backends import Matrices, Routing
-from meshmoe.trainer.parallel.mesh import Axis
+from meshmoe.trainer.config.layout import Layout
+from meshmoe.trainer.parallel.mesh import Meshes
 
 EXPERTS = 6
 
 
-def world_axis():
-    return Axis(dist.get_rank(), dist.get_world_size(), dist.group.WORLD)
+def expert_meshes(ranks_per_node=None):
+    """Return meshes in which the expert axis is the world."""
+    world = dist.get_world_size()
+    layout = Layout(world, fsdp=world, expert=world, dispatch_node=ranks_per_node)
+    return Meshes(layout, torch.device("cpu"), None)
 
 
 def dispatch_inputs(tokens_by_rank, used_experts):

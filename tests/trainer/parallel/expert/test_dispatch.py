@@ -2,20 +2,21 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.dispatch import RECIPE, measure
 from meshmoe.models.kernels import rehearsal
-from meshmoe.models.moe.backends import fused, reference
-from meshmoe.trainer.parallel.expert import async_collective
+from meshmoe.models.moe.backends import Matrices, Routing, fused, reference
+from meshmoe.trainer.parallel.expert import async_collective, hop
 from meshmoe.trainer.parallel.expert.apply import build_dispatcher
 from tests.helpers import CPU, assert_within_bounds, small_job
 from tests.trainer.parallel.expert.helpers import (
     EXPERTS,
     dispatch_inputs,
+    expert_meshes,
     forward_and_backward,
-    world_axis,
 )
 from tests.trainer.parallel.trace import only, trace_step
 
@@ -23,7 +24,8 @@ PLANS = ["ep_plan=alltoall", "ep_plan=allgather", "ep_plan=mc2 ep_plan.num_chunk
 
 
 def against_one_process(config, tokens_by_rank, used_experts):
-    axis = world_axis()
+    meshes = expert_meshes(2)
+    axis = meshes["expert"]
 
     def local(name, tensor):
         return tensor.split(EXPERTS // axis.size if "w_" in name else tokens_by_rank)[axis.rank]
@@ -32,7 +34,7 @@ def against_one_process(config, tokens_by_rank, used_experts):
     expected = forward_and_backward(
         lambda *args: reference(*args) + args[0].sin(), ids, tensors, grad_out
     )
-    dispatch = build_dispatcher(config, axis)
+    dispatch = build_dispatcher(config, meshes)
     local_tensors = {name: local(name, tensor) for name, tensor in tensors.items()}
     actual = forward_and_backward(
         lambda *args: dispatch(*args, fused, torch.sin),
@@ -44,7 +46,7 @@ def against_one_process(config, tokens_by_rank, used_experts):
     return True
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", [*PLANS, *(f"{one} ep_plan.redundant_experts=1" for one in PLANS)])
 @pytest.mark.parametrize(
     ("tokens_by_rank", "used_experts"),
     [([9, 9, 9], 6), ([20, 1, 7], 6), ([0, 5, 2], 6), ([4, 0, 9], 2), ([0, 0, 0], 6)],
@@ -53,11 +55,44 @@ def test_uneven_and_empty_splits(ranks, plan, tokens_by_rank, used_experts):
     assert all(ranks(3, against_one_process, small_job(plan).config, tokens_by_rank, used_experts))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens_by_rank", [[9] * 6, [20, 0, 7, 0, 0, 3], [0] * 6])
+@pytest.mark.parametrize(("used_experts", "slots"), [(6, 0), (2, 0), (3, 1)])
+def test_three_nodes_of_two_ranks(ranks, tokens_by_rank, used_experts, slots):
+    config = small_job(f"ep_plan=hierarchical ep_plan.redundant_experts={slots}").config
+    assert all(ranks(6, against_one_process, config, tokens_by_rank, used_experts))
+
+
+def rows_to_the_other_node(config):
+    """Return the rows that leave this node, and the tokens that have an expert on the other."""
+    meshes, rows, all_to_all = expert_meshes(2), [], hop.all_to_all
+    node, ids = meshes.rank // 2, torch.rand(64, 8).argsort()[:, :3]
+
+    def recording(axis, sent, received, tensor):
+        if tensor.shape[1] == 5:
+            rows.extend(n for n, peer in zip(sent, axis.members, strict=True) if peer // 2 != node)
+        return all_to_all(axis, sent, received, tensor)
+
+    matrices = Matrices(torch.ones(2, 2, 4, 5), torch.ones(2, 5, 4), "silu")
+    inputs = torch.ones(64, 5), Routing(ids, torch.ones(64, 3), None), matrices, fused, None
+    with mock.patch.object(hop, "all_to_all", recording):
+        build_dispatcher(config, meshes)(*inputs)
+    return sum(rows), int((ids // 4 != node).any(1).sum())
+
+
+def test_a_token_crosses_the_network_once_each_way(ranks):
+    flat, two_level = (
+        np.sum(ranks(4, rows_to_the_other_node, small_job(f"ep_plan={name}").config), 0)
+        for name in ("alltoall", "hierarchical")
+    )
+    assert two_level[0] == 2 * two_level[1] and flat[0] > 2.5 * flat[1]
+
+
 def count_host_syncs(config):
     """Return the calls that would make the host wait for a GPU."""
     ids, tensors, grad_out = dispatch_inputs([12], EXPERTS)
     tensors |= {name: tensors[name][:3] for name in ("w_in", "w_out")}
-    dispatch = build_dispatcher(config, world_axis())
+    dispatch = build_dispatcher(config, expert_meshes())
     copies, tolist = [], torch.Tensor.tolist
     recording = mock.patch.object(
         torch.Tensor, "tolist", lambda t: copies.append("tolist") or tolist(t)
@@ -112,7 +147,7 @@ def pending_collectives(config):
 
     ids, tensors, grad_out = dispatch_inputs([12], EXPERTS)
     tensors |= {name: tensors[name][:3] for name in ("w_in", "w_out")}
-    dispatch = build_dispatcher(config, world_axis())
+    dispatch = build_dispatcher(config, expert_meshes())
     work = recording("experts", fused), recording("shared", torch.sin)
     with mock.patch.multiple(
         async_collective._Pending,

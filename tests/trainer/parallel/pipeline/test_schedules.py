@@ -12,35 +12,38 @@ from meshmoe.trainer.parallel.mesh import link_colour
 from meshmoe.trainer.parallel.pipeline.schedules import max_pending_receives, next_stage, program
 
 SCHEDULES = get_args(ScheduleName)
+OVERLAPPED = [f"{name}, overlapped" for name in SCHEDULES if name not in ("gpipe", "zbv")]
 TRANSFER = 0.2  # the duration of a send, as a fraction of a forward pass
 VIRTUAL_STAGES = {"gpipe": [1], "1f1b": [1], "zbv": [2], "dualpipev": [2]}
 
 
 def plans(schedule):
+    schedule, _, overlaps = schedule.partition(", ")
     for ranks in (2, 3, 4, 8):
         for virtual in VIRTUAL_STAGES.get(schedule, [1, 2, 3]):
-            plan = Stages(schedule, ranks, (1,) * ranks * virtual)
+            plan = Stages(schedule, ranks, (1,) * ranks * virtual, bool(overlaps))
             counts = ranks, 2 * ranks - 1, 2 * ranks, 2 * ranks + 2, 5 * ranks
             yield from ((plan, count) for count in counts if plan.takes(count))
 
 
-def source_of(plan, instruction):
+def source_of(plan, action):
     """Return the rank from which this action takes its input, if any."""
-    stage = next_stage(plan, {"F": "B", "B": "F", "W": "W"}[instruction.kind], instruction.stage)
+    stage = next_stage(plan, {"F": "B", "B": "F", "W": "W"}[action[0]], action[1])
     return None if stage is None else plan.rank_of(stage)
 
 
 def transfers(plan, count, rank):
     """Yield (peer, is a send, the action that consumes the tensor), in the rank's order."""
     for instruction in program(plan, count, rank):
-        target = next_stage(plan, instruction.kind, instruction.stage)
-        if instruction.receive:
-            yield source_of(plan, instruction), False, (instruction.kind, instruction.stage)
-        elif target is not None and plan.rank_of(target) != rank:
-            yield plan.rank_of(target), True, (instruction.kind, target)
+        for kind, stage in instruction.actions:
+            target = next_stage(plan, kind, stage)
+            if instruction.receive:
+                yield source_of(plan, instruction), False, (kind, stage)
+            elif target is not None and plan.rank_of(target) != rank:
+                yield plan.rank_of(target), True, (kind, target)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES, *OVERLAPPED])
 def test_no_deadlock_even_if_every_transfer_blocks_both_ranks(schedule):
     """The worst that NCCL can do, as while it connects, or under a device-wide synchronisation."""
     for plan, count in plans(schedule):
@@ -56,7 +59,7 @@ def test_no_deadlock_even_if_every_transfer_blocks_both_ranks(schedule):
             assert sum(map(len, left)) < before, (plan, count)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES, *OVERLAPPED])
 def test_pending_receives_are_bounded_and_posted_in_time(schedule):
     for plan, count in plans(schedule):
         most = 0
@@ -66,8 +69,9 @@ def test_pending_receives_are_bounded_and_posted_in_time(schedule):
                 if instruction.receive:
                     waiting.append(instruction[:2])
                     continue
-                if source_of(plan, instruction) not in (None, rank):
-                    waiting.remove(instruction[:2])
+                for action in instruction.actions:
+                    if source_of(plan, action) not in (None, rank):
+                        waiting.remove(action)
                 most = max(most, len(waiting))
             assert not waiting
         assert most <= max_pending_receives(plan, count) <= most + plan.ranks + 1, (plan, count)
@@ -83,7 +87,7 @@ def makespan(plan, count, stream_of):
     for rank in range(plan.ranks):
         latest, streams, seen = [], {}, Counter()
         for instruction in program(plan, count, rank):
-            name = (*instruction, seen[instruction])
+            name = (*instruction[:3], seen[instruction])
             seen[instruction] += 1
             target, transfer = next_stage(plan, instruction.kind, instruction.stage), None
             if instruction.receive:
