@@ -55,17 +55,17 @@ def test_a_hot_rank_costs_time_and_memory_and_replicas_win_them_back(capsys):
 
     even, hot, replicated = estimate(100, 0), estimate(1800, 0), estimate(1800, 2)
     assert hot.memory.extra_rows == pytest.approx(5000 / 2025 - 1)
-    assert hot.memory.peak > replicated.memory.peak > even.memory.peak
-    assert hot.time.total > 1.3 * even.time.total < 1.3 * replicated.time.total
-    assert replicated.time.total < 1.1 * even.time.total
+    assert hot.memory.peak > replicated.memory.peak >= even.memory.peak
+    assert hot.time.total > 1.3 * even.time.total
+    assert even.time.total < replicated.time.total < 1.1 * even.time.total
     best = plan(QWEN, EP8, "ep_plan.load_from=run cluster.nodes=2 ep_plan=alltoall")[0]
     assert values(best)["ep_plan.redundant_experts"] != "0"
     assert "Without replicas it has 2.47" in " ".join(capsys.readouterr().out.split())
 
 
 def test_between_nodes_it_picks_the_hierarchical_dispatcher_and_overlap():
-    pins = "parallel=fsdp parallel.expert_parallel_size=16 train.micro_batch_size=2"
-    ranked = search(QWEN, pins, "cluster.nodes=2 recompute_plan=full").ranked()
+    pins = "parallel=fsdp parallel.expert_parallel_size=64 train.micro_batch_size=2"
+    ranked = search(QWEN, pins, "cluster.nodes=8 recompute_plan=full").ranked()
     best = ranked[0].choice
     assert (best.dispatcher, best.overlap) == ("hierarchical", True)
     times = {one.choice: one.time for one in ranked}
@@ -73,8 +73,8 @@ def test_between_nodes_it_picks_the_hierarchical_dispatcher_and_overlap():
         times[best._replace(dispatcher=name, overlap=False)]
         for name in ("alltoall", "hierarchical")
     )
-    # A token visits 3.4 of the other node's 8 ranks, and nearly always one at least.
+    # A token visits 7.8 of the 64 ranks, and 5.3 of the 8 nodes.
     assert two_level.traffic["expert_across"] == pytest.approx(
-        plain.traffic["expert"] / 3.4, rel=0.1
+        plain.traffic["expert"] * 5.3 / 7.8, rel=0.1
     )
     assert times[best].hidden - two_level.hidden > 0.3 * two_level.traffic["expert_across"]

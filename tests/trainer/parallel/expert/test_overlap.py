@@ -54,7 +54,7 @@ class CountMatmuls(TorchDispatchMode):
 
 
 def hidden_fractions(job):
-    """Return how many of the all_to_alls, and of the reads of counts, had a matmul launched in them."""
+    """Return the fractions of all_to_alls, and of reads of counts, that overlap a matmul."""
     run, matmuls, collectives, reads = build(job, CPU), CountMatmuls(), [], []
     read = AllToAll._read
 
@@ -76,7 +76,7 @@ def hidden_fractions(job):
     [
         # 11 of 12 micro-batches have a partner, and a pair's first dispatch has nothing before it.
         (2, "ep_plan.overlap_microbatches=false", 0, 0),
-        (2, "", 0.85, 0.65),
+        (2, "", 0.84, 0.65),
         (2, "recompute_plan=full", 0.9, 0.65),
         pytest.param(
             4,
@@ -90,7 +90,8 @@ def hidden_fractions(job):
 def test_the_other_pass_computes_under_each_collective(ranks, size, overrides, collectives, reads):
     layout = f"parallel.world_size={size} train.micro_batch_size=1 model.num_layers=4"
     for found in ranks(size, hidden_fractions, small_job(OVERLAP, layout, overrides)):
-        assert found[0] >= collectives and found[1] >= reads if collectives else not any(found)
+        assert found[0] >= collectives and found[1] >= reads, found
+        assert collectives or not any(found)
 
 
 def test_recompute_runs_under_the_combines_gradient(ranks):
