@@ -37,8 +37,7 @@ CPU = torch.device("cpu")
 _BASE = "device=cpu precision=fp32 model=bench train.seq_length=256 eval.every=0"
 _OVERLAP = (
     f"{_BASE} parallel=ep2_fsdp router=balanced model.hidden_size=256 model.vocab_size=256 "
-    "model.num_layers=8 model.moe.num_experts=2 model.moe.top_k=2 train.global_batch_size=32 "
-    "train.micro_batch_size=1"
+    "model.moe.num_experts=2 model.moe.top_k=2 train.global_batch_size=64 train.micro_batch_size=2"
 )
 _REPLICAS = (
     f"{_BASE} parallel=ep2_fsdp model.moe.num_experts=8 model.moe.top_k=2 "

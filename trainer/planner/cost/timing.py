@@ -107,8 +107,11 @@ def _overlapped(
     setting: Setting, rank: int, traffic: dict[Overlap, float], passes: Passes
 ) -> float:
     """Return the seconds of traffic that computation hides, on one pipeline rank."""
-    if setting.workload.on_cpu:  # it moves data with the cores that compute
-        return 0
+    if setting.workload.on_cpu:  # within a node, it moves data with the cores that compute
+        line = setting.layout.lines["expert"]
+        if ranks_on_a_node(line, setting.workload.machine) == line.size:
+            return 0
+        traffic = defaultdict(float, {"pair": traffic["pair"]})
     count, depth = setting.micro_batches, sum(stage.depth for stage in setting.ranks[rank])
     all_but_one = 1 - 1 / (depth + 1)  # nothing hides the first gather and the last reduction
     # The computation that each kind of traffic can overlap, and the fraction that does.
