@@ -202,7 +202,7 @@ def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> 
     Named chat templates move from their subfolder into `tokenizer_config.json`, as a list.
     """
     if name == BYTES:
-        return _byte_files()
+        return dict(_byte_files())  # a copy, as callers add to it
     folder = hub.local_folder(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
     paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
