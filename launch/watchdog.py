@@ -74,9 +74,18 @@ def _frame(thread: threading.Thread) -> FrameType | None:
 
 
 def _autograd_frames() -> list[FrameType]:
-    """Return the frames of threads that Python did not start. On a GPU, backward runs in one."""
-    known = {one.ident for one in threading.enumerate() if not one.name.startswith("Dummy-")}
-    return [frame for ident, frame in sys._current_frames().items() if ident not in known]
+    """Return the frames of other threads that run a backward pass.
+
+    On a GPU, autograd has threads that Python did not start. An overlapped pass has one of ours.
+    """
+    names = {one.ident: one.name for one in threading.enumerate()}
+    frames = []
+    for ident, frame in sys._current_frames().items():
+        name = names.get(ident, "Dummy-")
+        is_idle = frame.f_code.co_name == "_worker" or frame.f_globals is vars(threading)
+        if name.startswith("Dummy-") or (name.startswith("backward") and not is_idle):
+            frames.append(frame)
+    return frames
 
 
 def _working_frames() -> list[FrameType]:

@@ -100,7 +100,7 @@ def build(
     _require_attention_kernel(job, device)
     corpus = corpus or open_corpus(config)
     timeout = timeout or config.parallel.timeout_seconds + SECONDS_TO_REPORT
-    meshes = Meshes(job.layout, device, timeout, job.balance_ranks)
+    meshes = Meshes(job.layout, device, timeout, job.balance_ranks, overlaps=job.stages.overlaps)
     model = _loaded_model(job, meshes, (first or initial_weights(config)).source)
     teacher = None
     if job.teacher is not None:

@@ -118,6 +118,8 @@ def _ways_to_shrink_activations(job: Job) -> list[str]:
         lines.append("recompute_plan=full, or for less cost and less gain, selective")
     elif plan.method == "block":
         lines.append(f"a larger recompute_plan.num_layers (now {plan.num_layers})")
+    if job.stages.overlaps:
+        lines.append("ep_plan.overlap_microbatches=false, which holds fewer activations at once")
     lines.append("context parallelism: parallel.ulysses_parallel_size or ring_attention_size")
     lines.append(f"a shorter train.seq_length (now {job.config.train.seq_length})")
     return lines

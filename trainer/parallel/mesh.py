@@ -31,6 +31,8 @@ _WEIGHT_AXES = (
     "dense_copies",
     "expert_copies",
 )
+# With overlapped micro-batches these are apart too, or they would delay the other pass's attention.
+_DISPATCH_AXES = "expert", "expert_across", "expert_within"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Meshes:
         timeout_seconds: float | None,
         balance_ranks: int = 1,
         *,
+        overlaps: bool = False,
         first_rank: int = 0,
         alone: dist.ProcessGroup | None = None,
     ) -> None:
@@ -72,14 +75,16 @@ class Meshes:
         self.is_member = 0 <= self.global_rank - first_rank < layout.world_size
         self.rank = self.global_rank - first_rank if self.is_member else 0
         assert dist.group.WORLD is not None
-        # A group is identified by its ranks and by whether it carries weights.
-        world_size, single = dist.get_world_size(), (AxisLayout(1, 1), False)
-        groups = {(AxisLayout(world_size, 1), False): dist.group.WORLD}
+        # A group is identified by its ranks and by what it carries.
+        carries = dict.fromkeys(_WEIGHT_AXES, "weights")
+        carries |= dict.fromkeys(_DISPATCH_AXES if overlaps else (), "rows")
+        world_size, single = dist.get_world_size(), (AxisLayout(1, 1), "")
+        groups = {(AxisLayout(world_size, 1), ""): dist.group.WORLD}
         if world_size > 1:
             groups[single] = alone or _new_group_along(single[0], range(world_size))
         self._axes: dict[str, Axis] = {}
         for name, line in (layout.lines | {"balance": AxisLayout(balance_ranks, 1)}).items():
-            key = (line, name in _WEIGHT_AXES) if line.size > 1 else single
+            key = (line, carries.get(name, "")) if line.size > 1 else single
             if key not in groups:
                 group = _new_group_along(line, range(first_rank, first_rank + layout.world_size))
                 groups[key] = group if self.is_member else groups[single]

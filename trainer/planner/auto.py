@@ -1,6 +1,7 @@
 """Implements `parallel=auto`: chooses what `parallel.search` leaves open, before a run starts."""
 
 import contextlib
+import os
 from dataclasses import replace
 
 from meshmoe.launch.launcher import rank_from_environment
@@ -33,7 +34,9 @@ def choose_layout(
     With an `allocation` (a SLURM job's nodes and ranks on each), the result is only for checking
     the run: the job plans again when it starts.
     """
-    started = allocation[:2] if allocation else None
+    started, saved = allocation[:2] if allocation else None, _checkpoint_config(config)
+    if saved and config.ep_plan.load_from:
+        config = _without_lost_load(config, saved)
     machine = machine_for(config, started, measures=False)
     images = sample_images(config, corpus)
     profile = Profiler(config, machine, typical_document_length(config, corpus), teacher, images)
@@ -46,7 +49,6 @@ def choose_layout(
                 f"A run on {machine.nodes} nodes needs a launcher, such as "
                 "hydra/launcher=slurm. For ranks on this machine, set only parallel.world_size."
             )
-    saved = _checkpoint_config(config)
     kept, lines = _checkpoint_layout(search, saved) if saved else (None, [])
     if saved and kept:
         # A choice holds only the kinds of recompute that the cost model knows.
@@ -66,6 +68,15 @@ def _checkpoint_config(config: RunConfig) -> RunConfig | None:
         for state in filter(None, map(history.newest_state, places)):
             return parse(RunConfig, state.config)
     return None
+
+
+def _without_lost_load(config: RunConfig, saved: RunConfig) -> RunConfig:
+    """Let a run resume with the replicas that it had, if what it was planned from has gone."""
+    plan = config.ep_plan
+    if os.path.exists(os.path.expanduser(plan.load_from or "")):  # noqa: PTH110, PTH111
+        return config
+    slots = saved.ep_plan.spare_slots if plan.redundant_experts == "auto" else plan.spare_slots
+    return replace(config, ep_plan=replace(plan, load_from=None, redundant_experts=slots))
 
 
 def _checkpoint_layout(search: Search, saved: RunConfig) -> tuple[Estimate | None, list[str]]:

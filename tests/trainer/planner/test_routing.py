@@ -35,6 +35,7 @@ def test_a_run_and_its_checkpoint_have_the_same_load():
     ("counts", "path", "message"),
     [
         ([[1, 2]], "absent", "absent is not a folder"),
+        ([[1, 2]], "~nobody_here/run", "is not a folder"),
         ([[1, 2]], "run", "load of 2 experts, and model.moe.num_experts=4"),
         ([[0, 0, 0, 0]], "run", "has no expert load"),
         ([[1, -1, "x", 0]], "run", "has no expert load"),
@@ -45,6 +46,21 @@ def test_a_load_that_cannot_be_used_is_refused(counts, path, message):
     logged(counts)
     with pytest.raises(UserError, match=f"ep_plan.load_from.*{message}"):
         read_load(path, 4)
+
+
+def test_the_owner_of_one_hot_expert_sends_a_copy_to_every_rank():
+    logged([[10_000] + [1] * 15])
+    assert read_load("run", 16).imbalance(8, 1).most_lent == 7
+
+
+@pytest.mark.slow
+def test_auto_resumes_after_the_load_has_gone():
+    logged([[9] * 6 + [1] * 6])
+    settings = "parallel=ep2_fsdp parallel.search=[redundant_experts] ep_plan.load_from=run"
+    settings += " cluster=h100 cluster.devices_per_node=2 run_dir=tuned"
+    small_run(settings, "train.steps=1")
+    shutil.rmtree("run")
+    assert small_run(settings, "train.steps=2")[-1]["step"] == 2
 
 
 def test_a_hot_rank_costs_time_and_memory_and_replicas_win_them_back(capsys):

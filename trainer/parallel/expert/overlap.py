@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 import torch
@@ -106,7 +106,7 @@ def run_overlapped(
             second.await_turn()
             backward()
 
-    running = _backward_thread().submit(second.run, run_backward)
+    running = _backward_thread().submit(copy_context().run, second.run, run_backward)
     try:
         out = first.run(forward)
     except _Abandoned:

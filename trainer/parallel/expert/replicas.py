@@ -31,6 +31,8 @@ from meshmoe.trainer.parallel.expert.replica_plan import (
 )
 from meshmoe.trainer.parallel.mesh import Axis
 
+_FEWEST_PAIRS = 512  # on a rank, for which a pass without gradients gets replicas
+
 
 class _Plan(NamedTuple):
     """This rank's part in one micro-batch's replicas."""
@@ -138,6 +140,8 @@ class RedundantExperts(Dispatcher[tuple[Any, _Plan | None], Any]):
         compat.all_gather(table.flatten(), local[1:], group=self.axis.group)
         counts = self._read(table, expert_ids)
         loads = [sum(by_rank) for by_rank in zip(*counts, strict=True)]
+        if not torch.is_grad_enabled() and sum(loads) < _FEWEST_PAIRS * ranks:
+            return None  # as in decoding, where an expert would be sent to save a row or two
         if not (replicas := plan_replicas(loads, ranks, self.slots)):
             return None
         dropped = -1, len(ids) - sum(counts[rank])

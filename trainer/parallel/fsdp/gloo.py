@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshmoe.trainer.parallel.pipeline.p2p import P2PHandle
+
 
 class PairwiseReduceScatter:
     """Sends each rank its chunk directly (pairwise exchange; Thakur et al., 2005).
@@ -26,8 +28,6 @@ class PairwiseReduceScatter:
         received = chunks[rank]  # FSDP does not read its input again
         for distance in range(1, ranks):
             target, source = (rank + distance) % ranks, (rank - distance) % ranks
-            receiving = dist.irecv(received, group=group, group_src=source)
+            receiving = P2PHandle(received, dist.irecv(received, group=group, group_src=source))
             dist.send(chunks[target], group=group, group_dst=target)
-            assert receiving is not None
-            receiving.wait()
-            output_tensor += received
+            output_tensor += receiving.wait()

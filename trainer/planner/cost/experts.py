@@ -119,12 +119,15 @@ class ExpertLoad:
         self.relayed = 0.0  # the rows that the hierarchical dispatcher passes on inside the node
         if layout.dispatch_node and 1 < (nodes := layout.size("expert_across")) < layout.expert:
             self.relayed = self.tokens * ranks_per_token(setting.model.moe, nodes)
-        self.replica_bytes = 0.0  # with every spare slot in use
+        # With every spare slot in use, and for the owner that sends the most copies.
+        self.replica_bytes = self.lent_bytes = 0.0
         if setting.spare_slots and imbalance(setting, layout.expert) > WORTH_BALANCING:
             unit = setting.units.blocks[layer.kind][1]
             stacked: float = (unit.unsharded - unit.packed * layout.expert_fsdp) * workload.element
             stacked += unit.packed_bytes * layout.expert_fsdp
             self.replica_bytes = setting.spare_slots * stacked / self.experts
+            copies = max(setting.spare_slots, rank_imbalance(setting).most_lent)
+            self.lent_bytes = copies * stacked / self.experts
         if workload.on_cpu and workload.low_precision:  # each expert's rows are padded
             self.rows += self.experts * self.chunks * CPU_ROW_MULTIPLE / 2
         self._received_bytes = self.received * self.token_bytes
@@ -178,8 +181,8 @@ class ExpertLoad:
     @property
     def _passing_through(self) -> float:
         """The bytes of relayed rows, and of replicas in transit and their separate sums."""
-        replicas = 2 * self.replica_bytes + self._received_bytes if self.replica_bytes else 0
-        return self.relayed * self.token_bytes + replicas
+        sums = self._received_bytes if self.replica_bytes else 0
+        return self.relayed * self.token_bytes + self.replica_bytes + self.lent_bytes + sums
 
     def forward_buffers(self) -> float:
         """Return the most that the forward pass needs besides what it saves."""

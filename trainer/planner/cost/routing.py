@@ -1,6 +1,7 @@
 """Reads the experts' load from a run or a checkpoint, and spreads it over the expert ranks."""
 
 import functools
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Imbalance(NamedTuple):
     per_layer: float  # the mean of each layer's busiest, for which the other ranks wait
     worst_layer: float
     fullest_rank: float  # of the rank with the most rows in all layers, and its worst layer again
+    most_lent: int = 0  # the replicas that one owner sends in a layer
 
 
 class RealLoad:
@@ -32,18 +34,22 @@ class RealLoad:
         self.imbalance = functools.cache(self._imbalance)
 
     def _imbalance(self, ranks: int, slots: int) -> Imbalance:
-        by_rank = np.array(
-            [rank_loads(row, ranks, plan_replicas(row, ranks, slots)) for row in self._counts]
-        )
+        by_rank, most_lent = np.empty((len(self._counts), ranks)), 0
+        for layer, row in enumerate(self._counts):
+            replicas = plan_replicas(row, ranks, slots)
+            by_rank[layer] = rank_loads(row, ranks, replicas)
+            lent = Counter(one.expert * ranks // len(row) for one in replicas)
+            most_lent = max([most_lent, *lent.values()])
         relative = by_rank / by_rank.mean(1, keepdims=True)
         # A layer's buffers take about as much again as what it saves.
         held = (relative.sum(0) + relative.max(0)) / (len(relative) + 1)
-        return Imbalance(float(relative.max(1).mean()), float(relative.max()), float(held.max()))
+        ratios = relative.max(1).mean(), relative.max(), held.max()
+        return Imbalance(float(ratios[0]), float(ratios[1]), float(ratios[2]), most_lent)
 
 
 def read_load(path: str, num_experts: int) -> RealLoad:
     """Read the latest load that a run has logged, or that of a checkpoint's last step."""
-    given = Path(path).expanduser()
+    given = Path(path)
     folder = history.existing_folder(KEY, given.parent if given.name == METRICS else given)
     logged = (read_curves(folder).load_row or {}).get("expert_load")
     if logged is None and (state := history.newest_state(folder)) is not None:

@@ -119,8 +119,13 @@ def _dispatcher_flows(
         axis: str, there: Collective, back: Collective, rows: float, overlap: Overlap
     ) -> Iterator[Flow]:
         """List the flows of rows that go to the experts and back, on one axis."""
-        # The combine's gradient is the first to leave, and the recompute runs meanwhile.
-        first: Overlap = "recompute" if recomputes and axis != "expert_within" else overlap
+        # The combine's gradient is the first to leave, and the recompute runs meanwhile,
+        # unless something after the combine has needed that already.
+        first: Overlap = (
+            "recompute"
+            if recomputes and combines == forwards and axis != "expert_within"
+            else overlap
+        )
         yield Flow(axis, there, chunks * backwards, rows * load.sent_token_bytes, first)
         yield Flow(axis, there, chunks * dispatches, rows * load.sent_token_bytes, overlap)
         # Even where recompute needs no combine, all chunks but the last have started theirs.
@@ -140,7 +145,7 @@ def _dispatcher_flows(
     if setting.spare_slots:
         yield Flow("expert", "all_gather", forwards, 8 * layout.expert**2 * load.experts)
         calls = 2 * (dispatches + backwards if load.trainable else dispatches)  # of two matrices
-        yield Flow("expert", "all_to_all", calls, load.replica_bytes / 2, "experts")
+        yield Flow("expert", "all_to_all", calls, load.lent_bytes / 2, "experts")
     overlap: Overlap = "pair" if setting.overlaps else "experts" if chunks > 1 else "nothing"
     if setting.choice.dispatcher == "allgather":
         yield from hop("expert", "all_gather", "reduce_scatter", load.received, overlap)

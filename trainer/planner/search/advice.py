@@ -31,7 +31,6 @@ _OPEN_AT = {
     "train.micro_batch_size": None,
     **{f"vision_plan.{key}": getattr(VisionPlanConfig(), key) for key in CHOSEN},
 }
-_FOR_SPEED = "dispatcher", "overlap", "redundant_experts"  # pins that rarely decide what fits
 
 
 def nothing_fits(search: Search, smallest: Estimate, *, submitted: bool) -> str:
@@ -78,6 +77,7 @@ def _without_pins(search: Search) -> list[str]:
         parallel=replace(config.parallel, search=opened, **{n: getattr(plain, n) for n in sizes}),
         train=replace(config.train, micro_batch_size=None),
         recompute_plan=RecomputePlanConfig(),
+        ep_plan=replace(config.ep_plan, overlap_microbatches=False, redundant_experts="auto"),
     )
     if search.profile.images is not None:
         defaults = {key: _OPEN_AT[f"vision_plan.{key}"] for key in CHOSEN}
@@ -88,7 +88,10 @@ def _without_pins(search: Search) -> list[str]:
     except UserError:
         return []
     given = to_plain(config)
-    pins = [key for name, key in PINS.items() if name not in (*config.parallel.search, *_FOR_SPEED)]
+    harmless = [*config.parallel.search, "dispatcher"]
+    harmless += [] if config.ep_plan.overlap_microbatches else ["overlap"]
+    harmless += [] if config.ep_plan.spare_slots else ["redundant_experts"]
+    pins = [key for name, key in PINS.items() if name not in harmless]
     pins += (key for key, value in by_key(given, _OPEN_AT).items() if value != _OPEN_AT[key])
 
     def changed(one: Estimate) -> list[str]:

@@ -225,7 +225,8 @@ class Space:
     def _dividing_micro_batches(self, *chosen: Any) -> list[int]:
         stages, train = chosen[4], self.config.train
         batch, data = train.global_batch_size, self.world_size // math.prod(chosen[:4])
-        if self.config.ep_plan.overlap_microbatches and stages.can_overlap:
+        has_expert_axis = self._given.expert > 1 or "expert" in self._search
+        if self.config.ep_plan.overlap_microbatches and stages.can_overlap and has_expert_axis:
             stages = stages.overlapping()
         resolve = stages.micro_batch_size if stages.min_micro_batches > 1 else resolve_micro_batch
         wish = train.micro_batch_size

@@ -1,6 +1,7 @@
 """Overlapped micro-batches: what runs under each collective, and that nothing learnt changes."""
 
 import threading
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshmoe.launch import watchdog
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.parallel.expert import hop, overlap
 from meshmoe.trainer.parallel.expert.alltoall import AllToAll
@@ -115,6 +117,27 @@ def test_an_error_in_either_pass_ends_both(failing):
         overlap.run_overlapped(lambda: work("forward"), lambda: work("backward"), CPU, lambda: None)
     assert overlap._backward_thread().submit(threading.get_ident).result(5)
     assert turns == (["forward", "backward"] * 2)[: 3 if failing == "forward" else 4]
+
+
+def test_the_watchdog_sees_the_pass_whose_turn_it_is():
+    seen = []
+
+    def work():
+        seen.append(watchdog._working_frames()[-1].f_code.co_name != "wait")
+        seen.append("its autograd thread" in watchdog._stacks())
+        overlap.handing_over(lambda: None)()
+
+    overlap.run_overlapped(lambda: (time.sleep(0.2), work()), work, CPU, lambda: None)
+    assert seen == [True, False, True, True]
+
+
+def shares_a_group_with_attention(job):
+    meshes = build(job, CPU).stepper.model.meshes
+    return meshes["expert"].group is meshes["tensor"].group
+
+
+def test_a_dispatch_does_not_queue_up_with_the_attention_of_the_other_pass(ranks):
+    assert ranks(2, shares_a_group_with_attention, small_job(OVERLAP, f"{TP}=2")) == [False] * 2
 
 
 def test_the_default_micro_batch_gives_it_pairs():

@@ -82,6 +82,18 @@ def test_memory_is_bounded_when_every_token_picks_one_expert(ranks):
     assert max(ranks(4, peak_bytes, replicated, True)) < 1.5 * balanced
 
 
+@torch.no_grad()
+def plans_replicas(config, tokens):
+    routing = Routing(torch.zeros(tokens, 1, dtype=torch.int64), torch.ones(tokens, 1), tokens)
+    dispatcher = build_dispatcher(config, expert_meshes())
+    return dispatcher._plan(routing.expert_ids, 2) is not None
+
+
+def test_decoding_sends_no_expert(ranks):
+    config = small_job("ep_plan.redundant_experts=1").config
+    assert [ranks(2, plans_replicas, config, tokens)[0] for tokens in (8, 512)] == [False, True]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
