@@ -46,8 +46,7 @@ class _Pass:
         self.pause_wanted = False
 
     def await_turn(self) -> None:
-        with record_function(OTHER_PASS):
-            self._turn.acquire()
+        self._turn.acquire()
         if self.other.failed:
             raise _Abandoned
         self._before_resuming()
@@ -55,8 +54,9 @@ class _Pass:
     def hand_over(self) -> None:
         if not self.other.done:
             self.handovers += 1
-            self.other._turn.release()
-            self.await_turn()
+            with record_function(OTHER_PASS):  # it is an operator, so it must run in our turn
+                self.other._turn.release()
+                self.await_turn()
 
     def run(self, work: Callable[[], T]) -> T:
         token = _current.set(self)

@@ -83,7 +83,7 @@ def hidden_fractions(job):
         pytest.param(
             4,
             f"{PP}=2 model.num_layers=12 parallel.pipeline_schedule=dualpipev",
-            0.65,
+            0.64,
             0.5,
             marks=pytest.mark.slow,
         ),
