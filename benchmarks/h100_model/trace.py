@@ -77,7 +77,9 @@ def _recording(job: Job) -> Iterator[Table]:
     def on_operator(op: Any, args: Any, kwargs: Any, result: Any) -> None:
         folder, _, where = syncs.meshmoe_stack()[0].rpartition("/")
         call = op, args, kwargs, result, job.layout.world_size
-        for launch in costs.operator_launches(*call, in_dispatcher=folder == _DISPATCHERS):
+        # A handover between overlapped passes may gather FSDP's weights.
+        in_dispatcher = folder == _DISPATCHERS and not where.startswith("overlap.py")
+        for launch in costs.operator_launches(*call, in_dispatcher=in_dispatcher):
             named = dict(zip((one.name for one in op._schema.arguments), args, strict=False))
             blocking = not (named | kwargs).get("async_op", True)
             add(f"{op.overloadpacket.__name__} in {where}", launch, blocking=blocking)

@@ -5,11 +5,12 @@ The orders of actions are the trainer's. A long steady state only repeats itself
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from meshmoe.trainer.config.stages import Stages
 from meshmoe.trainer.parallel.pipeline.schedules import (
+    Action,
     Kind,
     compute_order,
     in_dependency_order,
@@ -35,12 +36,20 @@ class Moment(NamedTuple):
 
 def moments(stages: Stages, count: int, rank: int) -> Iterator[Moment]:
     """Yield the start of each of a rank's actions, in a step of `count` micro-batches."""
+    order = list(compute_order(stages, count, rank))
+    return _moments_at(stages, order, range(len(order)))
+
+
+def _moments_at(
+    stages: Stages, order: Sequence[Action], positions: Container[int]
+) -> Iterator[Moment]:
     local_stages = len(stages.layer_counts) // stages.ranks
     done = {kind: [0] * local_stages for kind in "FBW"}
     finished = done["W" if stages.splits_backward else "B"]
-    for kind, stage in compute_order(stages, count, rank):
-        actions = tuple(kind if index == stage else None for index in range(local_stages))
-        yield Moment(tuple(done["F"]), tuple(done["B"]), tuple(finished), actions)
+    for position, (kind, stage) in enumerate(order):
+        if position in positions:
+            actions = tuple(kind if index == stage else None for index in range(local_stages))
+            yield Moment(tuple(done["F"]), tuple(done["B"]), tuple(finished), actions)
         done[kind][stage] += 1
 
 
@@ -59,16 +68,25 @@ def possible_peaks(stages: Stages, count: int, rank: int) -> list[Moment]:
     flight, and the last of all. Moments before the stage has any gradients are counted separately.
     """
     skipped = _steady_micro_batches(stages, count)
-    fullest: dict[object, tuple[int, Moment]] = {}
-    last: dict[object, Moment] = {}
-    for moment in moments(stages, count - skipped, rank):
-        in_flight = sum(moment.forwards) - sum(moment.finished)
-        key = moment.actions, moment.finished[moment.stage] > 0
+    order = list(compute_order(stages, count - skipped, rank))
+    finishing, in_flight, has_finished = "W" if stages.splits_backward else "B", 0, set[int]()
+    fullest: dict[object, tuple[int, int]] = {}
+    last: dict[object, int] = {}
+    for position, action in enumerate(order):
+        key = action, action[1] in has_finished
         if key not in fullest or in_flight >= fullest[key][0]:
-            fullest[key] = in_flight, moment
-        last[moment.actions] = moment
-    found = dict.fromkeys([*(moment for _, moment in fullest.values()), *last.values()])
-    return [_advanced(one, skipped) if one.finished[one.stage] else one for one in found]
+            fullest[key] = in_flight, position
+        last[action] = position
+        if action[0] == "F":
+            in_flight += 1
+        elif action[0] == finishing:
+            in_flight -= 1
+            has_finished.add(action[1])
+    positions = {*(position for _, position in fullest.values()), *last.values()}
+    found = _moments_at(stages, order, positions)
+    peaks = [_advanced(one, skipped) if one.finished[one.stage] else one for one in found]
+    # The fullest come first, as a search stops at the first that does not fit.
+    return sorted(peaks, key=lambda one: sum(one.finished) - sum(one.forwards))
 
 
 def _advanced(moment: Moment, micro_batches: int) -> Moment:

@@ -4,11 +4,13 @@ The best-first search starts from the usual recipes, and changes one setting of 
 a time. Each pipeline size is searched separately, as little carries over from one to another.
 """
 
+import contextlib
 import functools
+import gc
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,11 +33,23 @@ MOST_TRIED = 1500
 _LEADERS = 3  # a pipeline size is done when its best so many layouts have all been expanded
 _KEPT = 8  # a neighbour is skipped if it is slower than so many layouts that fit
 # After so many rounds, a pipeline size is dropped if it is this much slower than the best.
-_FIRST_ROUNDS, _TOO_SLOW = 4, 1.3
+_TOO_SLOW = {2: 1.5, 4: 1.3}
+_OVERLAPPED = 40  # the layouts with an expert axis on which overlap is tried
 _REACH = 2  # a neighbour's size is at most so many options away
 _NODE_COUNTS_IN_ORDER, _MOST_NODES = 24, 1 << 14
 
 Score = tuple[float, float]  # the bytes by which a layout does not fit, and its seconds
+
+
+@contextlib.contextmanager
+def _with_rare_garbage_collection() -> Iterator[None]:
+    """A search keeps millions of small tuples, and collections would walk them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Estimate(NamedTuple):
@@ -131,11 +145,13 @@ class Search:
         self.space.any_layout()
         layouts = list(itertools.islice(self.space.layouts(), most_tried + 1))
         self.exhaustive = len(layouts) <= most_tried
-        if self.exhaustive:
-            for choice in layouts:
-                self._try(choice)
-        else:
-            self._explore(most_tried, lambda: False)
+        with _with_rare_garbage_collection():
+            if self.exhaustive:
+                for choice in layouts:
+                    self._try(choice)
+            else:
+                self._explore(most_tried, lambda: False)
+                self._try_overlap()
         if not self._tried and self._refusal:
             raise self._refusal
         return sorted(self._tried.values(), key=lambda one: (one.score, one.memory.peak))
@@ -175,6 +191,9 @@ class Search:
             except UserError:  # a user's layer may have nothing for selective recompute
                 return False
 
+        if choice.recompute.kind == "full" and len(options) > 2:
+            with contextlib.suppress(UserError):  # where selective is too little, none is too
+                options = options[1:] if memory(options[1])[1].peak > usable else options
         chosen = options[-1]
         if fits(options[0]) or fits(options[-1]):
             chosen = next(filter(fits, options))
@@ -200,6 +219,8 @@ class Search:
             expert_fsdp=choice.expert_fsdp if layout.size("expert_replicate") > 1 else world,
         )
         for field, name in list(enumerate(Choice._fields))[1:-1]:
+            if name == "overlap":  # it would double the search, so it is tried last
+                continue
             options = self.space.options(choice[:field])
             if isinstance(choice[field], int):
                 index = options.index(choice[field])
@@ -207,8 +228,6 @@ class Search:
             templates = [same]
             if name in ("micro_batch", "expert"):  # these often decide whether to keep gathered
                 templates.append(same._replace(keep_gathered=not choice.keep_gathered))
-            if name == "expert":  # whose traffic may only pay if it is hidden
-                templates.append(same._replace(overlap=True))
             for option, like in itertools.product(options, templates):
                 if other := self.space.nearest(like, (*choice[:field], option)):
                     yield other
@@ -223,8 +242,9 @@ class Search:
         expanded: set[Choice] = set()
         for round_number in itertools.count():
             excess, seconds = min((min(one.values()) for one in islands), default=(1, 0))
-            if not excess and round_number >= _FIRST_ROUNDS:
-                islands = [one for one in islands if min(one.values())[1] < _TOO_SLOW * seconds]
+            for rounds, ratio in _TOO_SLOW.items():
+                if not excess and round_number >= rounds:
+                    islands = [one for one in islands if min(one.values())[1] < ratio * seconds]
             turns = []
             for scores in islands:
                 leaders = heapq.nsmallest(_LEADERS, scores, key=scores.__getitem__)
@@ -247,6 +267,29 @@ class Search:
                 continue
             if estimate := self._try(other):
                 scores[estimate.choice] = estimate.score
+
+    def _try_overlap(self) -> None:
+        """Overlap the best layouts' micro-batches, and explore around one that then wins."""
+        field = Choice._fields.index("overlap")
+        plain = self.fastest(_OVERLAPPED, lambda one: one.choice.expert > 1)
+        flipped = [one.choice._replace(overlap=True) for one in plain if not one.choice.overlap]
+        for choice in flipped:
+            if True in self.space.options(choice[:field]):
+                self._try(choice)
+        if (best := self.fastest(_KEPT)) and best[0].choice in flipped:
+            self._expand(best[0].choice, {one.choice: one.score for one in best})
+
+    def fastest(
+        self, count: int, admits: Callable[[Estimate], bool] = lambda _: True
+    ) -> list[Estimate]:
+        """Return the fastest layouts so far that fit."""
+        fit = (one for one in self._tried.values() if not one.excess and admits(one))
+        return heapq.nsmallest(count, fit, key=lambda one: one.time.total)
+
+    def tried_again(self, others: Iterable[Estimate]) -> Iterator[Estimate]:
+        """Estimate another search's layouts under this config, and yield those that fit."""
+        estimates = (self._try(one.choice) for one in others)
+        return (one for one in estimates if one is not None and not one.excess)
 
     def anything_fits(self) -> bool:
         def found() -> bool:

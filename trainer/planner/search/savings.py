@@ -4,7 +4,7 @@ The planner never turns one on: most of them change what is learnt, if only slig
 """
 
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from meshmoe.trainer.planner.report import describe_layouts, labelled
 from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
 
 _TRIED = MOST_TRIED // 5  # layouts, for each setting
+_RETRIED = 60
 _LEAST_GAIN = 1.03  # in speed, for which a setting is worth naming
 _BITS = {"fp32": 32, "bf16": 16, "int8": 8}
 
@@ -50,6 +51,13 @@ def _best(search: Search, config: RunConfig) -> Estimate | None:
     except UserError:
         return None
     return None if best.excess else best
+
+
+def _candidates(search: Search, config: RunConfig) -> Iterable[Estimate]:
+    """Return layouts that fit under this config. After a long search, only its best are tried."""
+    if search.tried > _TRIED and search.profile.images is None:
+        return Search(config, search.machine, search.profile).tried_again(search.fastest(_RETRIED))
+    return filter(None, [_best(search, config)])
 
 
 def _with(config: RunConfig, saving: Saving) -> RunConfig | None:
@@ -110,7 +118,7 @@ def ways_to_spare_recompute(search: Search, best: Estimate) -> list[str]:
         return is_faster(one) and one.time.recompute < baseline.recompute / 2
 
     smallest = None if config.optimizer.rounds else _with(config, _ROUNDED[-1])
-    if smallest and (fastest := _best(search, smallest)) and not is_faster(fastest):
+    if smallest and not any(map(is_faster, _candidates(search, smallest))):
         return []  # the others save less, and each search takes seconds
     lines = [line for way in _that_help(search, config, spares) for line in way]
     return (
