@@ -21,17 +21,23 @@ def test_the_counts_do_not_rise():
     done = shell(*MODEL)
     assert done.returncode == 0 and "modelled:" in done.stdout, done.stderr
     figures = json.loads(Path("model.json").read_text())
-    assert figures["tflops"] >= 304 and figures["bytes"] <= 7.6e9
+    assert figures["tflops"] >= 316 and figures["bytes"] <= 7.6e9
     assert figures["launches"] <= 116 and figures["host_syncs"] <= 768
     # If the model failed to recognise these, it would count them as free and look faster.
     assert costs.DISPATCH in done.stdout and figures["host_syncs"] > 0
+
+
+def test_overlap_hides_all_but_a_steps_first_and_last_collectives():
+    done = shell(*MODEL, "ep_plan.overlap_microbatches=true")
+    assert done.returncode == 0, done.stderr
+    assert 372 <= json.loads(Path("model.json").read_text())["tflops"] < 385
 
 
 def test_fp8_is_charged_its_casts_and_half_its_gemms():
     done = shell(*MODEL, "model.fc_type=fp8")
     assert done.returncode == 0 and "_cast_kernel" in done.stdout, done.stderr
     figures = json.loads(Path("model.json").read_text())
-    assert figures["tflops"] >= 357 and 7.6e9 < figures["bytes"] <= 12.5e9
+    assert figures["tflops"] >= 366 and 7.6e9 < figures["bytes"] <= 12.5e9
 
 
 def test_a_compiled_norm_is_charged_as_one_fused_launch():

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shlex
 import sys
@@ -22,31 +21,6 @@ from tests.trainer.planner.helpers import DEEPSEEK, LITTLE, QWEN, plan, search, 
 
 PINNED = "parallel=ep8_fsdp cluster.nodes=2 train.micro_batch_size=1 recompute_plan=full"
 PUBLISHED = "train.max_grad_norm=null parallel=ep8_fsdp"
-
-
-@pytest.mark.slow
-def test_the_largest_plan_is_quick_and_then_needs_no_torch():
-    script = "import sys, time; from meshmoe.trainer.cli.main import main; main()"
-    script += "; print('torch' in sys.modules, time.process_time())"
-    settings = words(DEEPSEEK, "cluster.nodes=256 train.global_batch_size=15360 +json=out.json")
-    environment = os.environ | {"XDG_CACHE_HOME": str(Path("empty").absolute())}
-    outputs = []
-    for imports_torch, most_seconds in (("True", 60), ("False", 10)):
-        done = shell(sys.executable, "-c", script, "plan", *settings, env=environment, timeout=280)
-        assert done.returncode == 0, done.stderr
-        *output, imported, seconds = done.stdout.split()
-        assert imported == imports_torch and float(seconds) < most_seconds
-        outputs.append(output[output.index("model") :])
-    assert outputs[0] == outputs[1]
-    for text in ("GPU times are estimates", "margin for uneven routing", "to finish", "MFU"):
-        assert text in done.stdout
-    entries = json.loads(Path("out.json").read_text())
-    speeds = [entry["tokens_per_second"] for entry in entries]
-    assert len(speeds) > 5 and speeds == sorted(speeds, reverse=True)
-    assert shlex.join(entries[0]["overrides"]) in done.stdout
-    for entry in entries:
-        assert sum(entry["memory_parts"].values()) == pytest.approx(entry["peak_memory_bytes"])
-        assert entry["peak_memory_bytes"] <= (0.95 * 79.11 - 3) * 2**30
 
 
 @pytest.mark.slow

@@ -55,9 +55,9 @@ class _StageTrace:
         # What one micro-batch holds from F to B, and from B to W. These actions change only that.
         self._in_flight = actions[1].after - actions[1].before
         self._deferred = 0
-        # The other pass of an overlapped pair is in the middle of one layer.
+        # The other pass of an overlapped pair is, on average, halfway through a layer.
         in_a_layer = actions[1].peak - actions[1].after + self._in_flight // max(1, layers)
-        self._other_pass = in_a_layer if plan.overlaps else 0
+        self._other_pass = in_a_layer // 2 if plan.overlaps else 0
         if plan.splits_backward:
             self._deferred = actions[7].after - actions[7].before + self._in_flight
 

@@ -124,7 +124,7 @@ def test_the_watchdog_sees_the_pass_whose_turn_it_is():
 
     def work():
         seen.append(watchdog._working_frames()[-1].f_code.co_name != "wait")
-        seen.append("its autograd thread" in watchdog._stacks())
+        seen.append("in run_backward" in watchdog._stacks())
         overlap.handing_over(lambda: None)()
 
     overlap.run_overlapped(lambda: (time.sleep(0.2), work()), work, CPU, lambda: None)

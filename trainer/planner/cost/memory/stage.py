@@ -130,9 +130,9 @@ class StageBytes:
 
     @functools.cached_property
     def _other_pass(self) -> Bytes:
-        """What the other pass of an overlapped pair adds: it is in the middle of one layer."""
+        """What the other pass of an overlapped pair adds: on average, it is halfway through a layer."""
         peaks = (layer.forward(0).plus(layer.saved) for layer, _ in self._runs)
-        return max(peaks, key=self._margin.total, default=Bytes())
+        return Bytes().plus(max(peaks, key=self._margin.total, default=Bytes()), 0.5)
 
     def at_rest(self, gathered: bool, has_gradients: bool, defers: bool, done: bool) -> Bytes:
         """Return the memory between actions, without the micro-batches that are in flight."""
