@@ -130,7 +130,7 @@ class StageBytes:
 
     @functools.cached_property
     def _other_pass(self) -> Bytes:
-        """What the other pass of an overlapped pair adds: on average, it is halfway through a layer."""
+        """What the other pass of a pair adds: on average, it is halfway through a layer."""
         peaks = (layer.forward(0).plus(layer.saved) for layer, _ in self._runs)
         return Bytes().plus(max(peaks, key=self._margin.total, default=Bytes()), 0.5)
 
