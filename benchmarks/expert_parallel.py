@@ -98,8 +98,8 @@ def _timing_waits(seconds: list[float]) -> Iterator[None]:
         seconds[-1] += time.perf_counter() - start
         return result
 
-    def all_to_all(*args: Any, async_op: bool = False, **options: Any) -> Any:
-        work = timed(partial(launch, *args, async_op=async_op, **options))
+    def all_to_all(*args: Any, **options: Any) -> Any:
+        work = timed(partial(launch, *args, **options))
         return work and SimpleNamespace(wait=partial(timed, work.wait))
 
     launch = dist.all_to_all_single

@@ -5,9 +5,11 @@ collective have ended. The compute stream stops where it is told to wait for one
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
+
+from torch import Tensor
 
 from meshmoe.trainer.parallel.expert import allgather, hop
 from meshmoe.trainer.parallel.expert.async_collective import Wait, waiting
@@ -37,9 +39,13 @@ class Timeline:
         self._compute = max(self._compute, end)
 
     def _waiting(self, *args: Any) -> Wait:
-        wait: Callable[[], Any] = waiting(*args)
-        end = self._link  # of the collective that has just been launched
-        return lambda: (self._wait_until(end), wait())[1]
+        wait, end = waiting(*args), self._link  # of the collective that has just been launched
+
+        def wait_in_time() -> Tensor:
+            self._wait_until(end)
+            return wait()
+
+        return wait_in_time
 
     @contextlib.contextmanager
     def watching_waits(self) -> Iterator[None]:

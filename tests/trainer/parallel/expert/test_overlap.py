@@ -120,11 +120,11 @@ def test_an_error_in_either_pass_ends_both(failing):
 
 
 def test_the_watchdog_sees_the_pass_whose_turn_it_is():
-    seen = []
+    seen, frame = [], "in run_backward"
 
     def work():
         seen.append(watchdog._working_frames()[-1].f_code.co_name != "wait")
-        seen.append("in run_backward" in watchdog._stacks())
+        seen.append(frame in watchdog._stacks())
         overlap.handing_over(lambda: None)()
 
     overlap.run_overlapped(lambda: (time.sleep(0.2), work()), work, CPU, lambda: None)
