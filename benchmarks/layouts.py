@@ -1,6 +1,6 @@
 """Runs `verify` on random layouts of up to 8 ranks, with random plans, schedules and models.
 
-python -m benchmarks.layouts [--count 1000] [--seed 0] [--record FILE] [OVERRIDE ...]
+python -m benchmarks.layouts [--count 1000] [--seed 0] [--record FILE] [--start N] [OVERRIDE ...]
 
 One layout in ten has a vision encoder.
 """
