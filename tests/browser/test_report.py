@@ -91,7 +91,8 @@ def test_a_sweep_is_drawn_best_first_with_its_names_as_text(opened):
     load = page.eval_on_selector("#load-0", "plot => plot._fullData[0].z.map(row => [...row])")
     counts = read_metrics(names[0])[-1]["expert_load"]
     assert load[1] == pytest.approx([12 * count / sum(counts[1]) for count in counts[1]])
-    assert page.locator(".load image").count() == 3
+    assert page.locator("[id^=load-] image").count() == 3
+    assert page.locator("[id^=ranks-] image").count() == 1  # only one run has an expert axis
 
     page.locator("#all").uncheck()
     page.locator("input.run").nth(2).check()
