@@ -43,6 +43,7 @@ class Recomputation:
     def running(self) -> Iterator[None]:
         """Mark one forward pass of the region."""
         self._replay = iter(self._values) if self._recorded else None
+        # Each pass makes one, as checkpointing requires that both save the same tensors.
         self._recorded, self._trigger = True, _Trigger()
         token = _active.set(self)
         try:

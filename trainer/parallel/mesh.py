@@ -31,7 +31,8 @@ _WEIGHT_AXES = (
     "dense_copies",
     "expert_copies",
 )
-# With overlapped micro-batches these are apart too, or they would delay the other pass's attention.
+# With overlapped micro-batches, the dispatcher's axes also get separate groups. Otherwise one
+# pass's tensor or Ulysses collectives would queue behind the other's all_to_all.
 _DISPATCH_AXES = "expert", "expert_across", "expert_within"
 
 

@@ -70,8 +70,8 @@ class Hierarchical(Dispatcher[_Dispatched, AsyncCollective]):
             tokens, packed = (one.wait() for one in dispatched.in_flight)
             routing = self._node_slots.unpack(packed, per_rank * ranks, None)
             plan = plan_permutation(routing.expert_ids, per_rank, ranks, self.kernel)
-            # The other micro-batch has one computation to offer, and that hides the slower hop.
             permutation = plan.row_map(sum(splits.to_ranks))
+            # Not overlapped: the other micro-batch's compute goes to the slower, inter-node hop.
             hop = Hop(self.within, permutation, splits.to_ranks, splits.from_ranks, self.fp8, False)
             tokens, packed = (one.wait() for one in hop.dispatch(tokens, pack(routing)))
             routing = self._rank_slots.unpack(packed, per_rank, splits.num_pairs)

@@ -16,7 +16,7 @@ from meshmoe.trainer.planner.report import describe_layouts, labelled
 from meshmoe.trainer.planner.search.best_first import MOST_TRIED, Estimate, Search
 
 _TRIED = MOST_TRIED // 5  # layouts, for each setting
-_RETRIED = 60
+_RETRIED = 60  # a long search's fastest layouts, which are estimated again with a smaller state
 _LEAST_GAIN = 1.03  # in speed, for which a setting is worth naming
 _BITS = {"fp32": 32, "bf16": 16, "int8": 8}
 

@@ -334,6 +334,6 @@ def _distance(wish: Any, option: Any) -> float:
         return 1 + _distance(wish.kind, option.kind)
     if isinstance(wish, str | bool):
         return 1
-    if not (wish and option):
+    if not (wish and option):  # 0 spare slots have no logarithm
         return wish + option
     return math.log(option / wish) + 0.01 if option > wish else math.log(wish / option)
