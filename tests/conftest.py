@@ -11,6 +11,7 @@ from tests.ranks import Ranks
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(NCCL_SOCKET_IFNAME="lo")
 for name in [name for name in os.environ if name.startswith("SLURM_")]:
     del os.environ[name]  # or, run inside a job, the tests would be its tasks
 torch.set_num_threads(1)  # the models are tiny, and threads that wait for a busy core spin

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import threading
 import time
 import traceback
@@ -9,6 +10,7 @@ from functools import partial
 from multiprocessing.connection import wait
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -18,8 +20,11 @@ from meshmoe.trainer.engine.ranks import preload_for_ranks
 from meshmoe.trainer.parallel.world import init_distributed
 
 
-def _serve(pipes, device_type, rank):
+def _serve(pipes, device_type, real_gpus, rank):
     """On a rank, run each function that the test sends, until it sends None."""
+    if real_gpus and torch.cuda.device_count() < rank.world_size:
+        # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank.index}", NCCL_NET="Socket")
     pipe = pipes[rank.index]
     gc.freeze()
     with init_distributed(rank, device_type, 120):
@@ -48,16 +53,18 @@ def _drop_groups():
 class Pool:
     """A fixed number of ranks, whose parent is a thread of the test process."""
 
-    def __init__(self, size, device_type):
-        preload_for_ranks(2)
-        self.device_type = device_type
+    def __init__(self, size, device_type, real_gpus):
+        if not real_gpus:
+            preload_for_ranks(2)
+        self.device_type, self.real_gpus = device_type, real_gpus
         self.pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(size)), strict=True)
         self.thread = threading.Thread(target=self._launch, args=(theirs,), daemon=True)
         self.thread.start()
 
     def _launch(self, pipes):
         try:
-            LocalRanks(len(pipes)).run(partial(_serve, pipes, self.device_type))
+            serve = partial(_serve, pipes, self.device_type, self.real_gpus)
+            LocalRanks(len(pipes), fork=not self.real_gpus).run(serve)
         except RankFailure as failure:
             print(failure)
 
@@ -82,12 +89,12 @@ class Pool:
 class Ranks:
     """`ranks(4, function, *args)` runs the function on 4 ranks, and returns each one's result."""
 
-    def __init__(self, device_type="cpu"):
-        self.pools, self.device_type = {}, device_type
+    def __init__(self, device_type="cpu", *, real_gpus=False):
+        self.pools, self.device_type, self.real_gpus = {}, device_type, real_gpus
 
     def __call__(self, size, function, *args, timeout=120):
         # A pool that failed is not put back.
-        pool = self.pools.pop(size, None) or Pool(size, self.device_type)
+        pool = self.pools.pop(size, None) or Pool(size, self.device_type, self.real_gpus)
         results = pool.run(partial(function, *args), timeout)
         self.pools[size] = pool
         return results

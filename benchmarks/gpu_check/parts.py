@@ -30,6 +30,7 @@ def gpu_test_files() -> list[str]:
         str(path.relative_to(ROOT))
         for path in sorted((ROOT / "tests").rglob("test_*.py"))
         if path.relative_to(ROOT / "tests").parts[0] not in _SEPARATE_LANES
+        and path.name != "test_nccl.py"
         and _HAS_A_GPU_TEST.search(path.read_text(encoding="utf-8"))
     ]
 

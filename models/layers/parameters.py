@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from meshmoe.models.kernels.counter_rng import key_for, normal, uniform
 from meshmoe.models.layers.module import Module, ParameterSpec
 
-_CHUNK = 1 << 18  # elements drawn at a time, so the 64-bit temporaries stay small
+# The elements drawn at a time: few enough for a CPU's cache, or enough to keep a GPU busy.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 22
 PLAIN = "plain"  # an axis of a user's parameter, which only FSDP shards
 
 
@@ -64,7 +65,7 @@ def initialise_shard(
     row_starts = columns.new_zeros(1)
     for index in indices:
         row_starts = (row_starts[:, None] + index).flatten()
-    rows = max(1, _CHUNK // len(columns))
+    rows = max(1, (_CPU_CHUNK if local.is_cpu else _GPU_CHUNK) // len(columns))
     blocks = local.view(-1, len(columns)).split(rows)
     for block, starts in zip(blocks, row_starts.split(rows), strict=True):
         counters = starts[:, None] + columns

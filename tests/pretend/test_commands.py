@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from meshmoe.trainer.checks.candidates import KERNELS
+from tests.gpu_layouts import BOUNDS, TUNED
 from tests.helpers import NO_TRIAL, SMALL, TRAIN, column, read_metrics, shell, words
-from tests.pretend.test_layouts import BOUNDS, TUNED
 
 MESHMOE = [sys.executable, "-m", "meshmoe"]
 SHORT = "train.steps=2 train.log_every=1 schedule.warmup_steps=1 eval.every=0 train.seq_length=32"
