@@ -199,6 +199,7 @@ def write_teacher(folder: Path) -> Path:
     """Train a model of another family and width for one step, and return its run's folder."""
     shape = "model.hidden_size=48 model.moe.num_experts=12 model.init_std=0.2 model.vocab_size=301"
     settings = f"{MODEL} {FAMILIES['gpt_oss']} {shape} model.num_layers={_TEACHER_LAYERS}"
+    settings += " model.num_query_groups=1"  # which every tensor size can replicate
     settings += " train.steps=1 train.global_batch_size=2 eval.every=0"
     run = folder / "teacher"
     values = dict(one.split("=") for one in settings.split()) | {"run_dir": run}

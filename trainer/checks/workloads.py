@@ -48,7 +48,7 @@ def workloads(job: Job) -> dict[str, Workload]:
     if job.layout.expert > 1 and config.ep_plan.dispatcher in ("alltoall", "mc2", "hierarchical"):
         found["kernels.permute"] = _permute(job)
     if not config.train.compile:  # which fuses these by itself
-        norm = NormCase(_local_tokens(job), config.model.hidden_size)
+        norm = NormCase(job.local_tokens, config.model.hidden_size)
         found["kernels.norm"] = [(norm, 1), (replace(norm, residual=True), 1)]
         found["kernels.rope"] = _rope(job)
         if config.model.moe_layers and config.model.moe.has_fused_routing:
@@ -60,12 +60,6 @@ def workloads(job: Job) -> dict[str, Workload]:
     return found
 
 
-def _local_tokens(job: Job) -> int:
-    """Return how many of a micro-batch's tokens this rank routes in the MoE layer."""
-    tokens = job.micro_batch_size * job.config.train.seq_length
-    return max(1, tokens // job.layout.size("sequence"))
-
-
 def _chunks(job: Job) -> int:
     """Return the number of chunks into which the dispatcher splits its tokens."""
     plan = job.config.ep_plan
@@ -75,7 +69,7 @@ def _chunks(job: Job) -> int:
 def _experts(job: Job) -> Workload:
     model, plan, layout, chunks = job.config.model, job.config.ep_plan, job.layout, _chunks(job)
     even = ExpertsCase(
-        tokens=max(1, _local_tokens(job) * layout.expert * layout.expert_tensor // chunks),
+        tokens=max(1, job.local_tokens * layout.expert * layout.expert_tensor // chunks),
         hidden=model.moe.latent_size or model.hidden_size,
         width=model.expert_width // layout.expert_tensor,
         local_experts=model.moe.num_experts // layout.expert,
@@ -108,7 +102,7 @@ def _experts(job: Job) -> Workload:
 
 def _fp8(job: Job) -> Workload:
     model = job.config.model
-    tokens, blockwise = _local_tokens(job) * job.layout.tensor, model.fp8.recipe == "blockwise"
+    tokens, blockwise = job.local_tokens * job.layout.tensor, model.fp8.recipe == "blockwise"
     heads = max(1, model.num_attention_heads // job.layout.tensor) * model.head_size
     hidden, width = (-(-size // FP8_BLOCK) * FP8_BLOCK for size in (model.hidden_size, heads))
     projection = Fp8MatmulCase(tokens, model.hidden_size, heads, blockwise)
@@ -136,7 +130,7 @@ def _permute(job: Job) -> Workload:
     model, ranks = job.config.model, job.layout.expert
     hidden = model.moe.latent_size or model.hidden_size
     sizes = hidden, model.moe.num_experts // ranks, ranks, model.moe.top_k
-    even = PermuteCase(max(1, _local_tokens(job) // _chunks(job)), *sizes)
+    even = PermuteCase(max(1, job.local_tokens // _chunks(job)), *sizes)
     return [(even, 1), (replace(even, uneven=True), 0)]
 
 
@@ -146,14 +140,14 @@ def _router(job: Job) -> Workload:
     router = replace(given, bias=given.has_bias, bias_update_rate=0.0, force_balance=False)
     router = replace(router, logit_bias=False, expert_scale=False)  # they lie outside the kernel
     sizes = model.hidden_size, model.moe.num_experts, model.moe.top_k
-    return [(RouterCase(batch, max(1, _local_tokens(job) // batch), *sizes, router), 1)]
+    return [(RouterCase(batch, max(1, job.local_tokens // batch), *sizes, router), 1)]
 
 
 def _loss(job: Job) -> Workload:
     """Return one chunk of tokens, as the loss repeats the same launches for every chunk."""
     model, shards = job.config.model, job.layout.tensor
     assert model.vocab_size is not None
-    tokens = min(_local_tokens(job) * shards, loss_chunk(on_cpu=False))
+    tokens = min(job.local_tokens * shards, loss_chunk(on_cpu=False))
     local_vocabulary = math.ceil(model.vocab_size / shards)
     return [(LossCase(tokens, model.hidden_size, local_vocabulary, sharded=shards > 1), 1)]
 

@@ -60,6 +60,12 @@ class Job:
         return local_batch // self.micro_batch_size
 
     @property
+    def local_tokens(self) -> int:
+        """How many of a micro-batch's tokens a rank routes in the MoE layer."""
+        tokens = self.micro_batch_size * self.config.train.seq_length
+        return max(1, tokens // self.layout.size("sequence"))
+
+    @property
     def param_dtype(self) -> Precision:
         """The precision in which FSDP all-gathers weights."""
         requested = self.config.fsdp_plan.param_dtype

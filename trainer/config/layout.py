@@ -133,6 +133,11 @@ class Layout:
             return 1
         return math.gcd(self.expert, node // self.expert_tensor)
 
+    @property
+    def has_two_hops(self) -> bool:
+        """Whether a hierarchical dispatch first crosses nodes, and then fans out inside them."""
+        return 1 < self.expert_ranks_within(self.dispatch_node or self.world_size) < self.expert
+
     def size(self, axis: str) -> int:
         return self.lines[axis].size
 

@@ -166,7 +166,7 @@ def _unused_dispatch_keys(job: Job) -> Iterator[str]:
         for key, value in keys.items():
             if value:
                 yield f"ep_plan.{key} does nothing: the expert axis has one rank"
-    elif plan.dispatcher == "hierarchical" and layout.size("expert_within") in (1, layout.expert):
+    elif plan.dispatcher == "hierarchical" and not layout.has_two_hops:
         where = "one rank on each node" if layout.size("expert_within") == 1 else "one node"
         where += " (ep_plan.ranks_per_node)"
         yield f"ep_plan=hierarchical is alltoall here: an expert group has {where}"

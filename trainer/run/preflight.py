@@ -152,13 +152,13 @@ def _resolve_redundant_experts(job: Job) -> Job:
     model, plan, layout = job.config.model, job.config.ep_plan, job.layout
     if plan.redundant_experts != "auto":
         return job
-    tokens = job.micro_batch_size * job.config.train.seq_length // layout.size("sequence")
     hidden = model.moe.latent_size or model.hidden_size
+    work = job.local_tokens * model.moe.top_k * hidden * model.expert_width
     pays = (
         job.device_type == "cpu"
         and layout.expert > 1
         and plan.backend != "megablocks"
-        and tokens * model.moe.top_k * hidden * model.expert_width >= _LEAST_WORK_FOR_REPLICAS
+        and work >= _LEAST_WORK_FOR_REPLICAS
         # Every rank must come to the same answer, so a launcher's are taken to have their cores.
         and (rank_from_environment() is not None or job.world_size <= usable_cores())
     )

@@ -117,7 +117,8 @@ class ExpertLoad:
         else:
             self.received = self.tokens * ranks_per_token(setting.model.moe, layout.expert)
         self.relayed = 0.0  # the rows that the hierarchical dispatcher passes on inside the node
-        if layout.dispatch_node and 1 < (nodes := layout.size("expert_across")) < layout.expert:
+        if layout.has_two_hops:
+            nodes = layout.size("expert_across")
             self.relayed = self.tokens * ranks_per_token(setting.model.moe, nodes)
         # With every spare slot in use, and for the owner that sends the most copies.
         self.replica_bytes = self.lent_bytes = 0.0

@@ -119,7 +119,8 @@ class Search:
         return len(self._tried)
 
     def setting(self, choice: Choice) -> Setting:
-        return Setting(self.workload, choice, self.space.layout(choice.sizes, choice.dispatcher))
+        layout = self.space.dispatch_layout(choice.sizes, choice.dispatcher)
+        return Setting(self.workload, choice, layout)
 
     def estimate(self, choice: Choice) -> Estimate:
         setting = self.setting(choice)

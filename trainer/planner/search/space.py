@@ -69,6 +69,7 @@ class Space:
             self._recompute,
         ]
         self.layout = functools.cache(self._layout)
+        self.dispatch_layout = functools.cache(self._dispatch_layout)
         self._stages_on = functools.cache(self._plan_stages)
 
     @staticmethod
@@ -153,10 +154,11 @@ class Space:
             self._refusal = self._refusal or first
         return passed
 
-    def _layout(self, sizes: Sizes, dispatcher: str | None = None) -> Layout:
-        if dispatcher is not None:
-            plan = replace(self.config.ep_plan, dispatcher=dispatcher)  # type: ignore[arg-type]
-            return with_dispatch_nodes(self.layout(sizes), plan)
+    def _dispatch_layout(self, sizes: Sizes, dispatcher: Any) -> Layout:
+        plan = replace(self.config.ep_plan, dispatcher=dispatcher)
+        return with_dispatch_nodes(self.layout(sizes), plan)
+
+    def _layout(self, sizes: Sizes) -> Layout:
         layout = resolve_layout(self.world_size, self.per_node, sizes)
         return with_replicated_heads(layout, self.config.model)
 
@@ -258,8 +260,8 @@ class Space:
         if "dispatcher" not in self._search or given != "alltoall" or chosen[6] == 1:
             return [given]
         layout = self.layout(self._sizes(*chosen[:4], expert=chosen[6], expert_tensor=chosen[7]))
-        has_two_levels = 1 < layout.expert_ranks_within(self.per_node) < layout.expert
-        return ["alltoall", "mc2", "allgather", *(["hierarchical"] if has_two_levels else [])]
+        has_two_hops = replace(layout, dispatch_node=self.per_node).has_two_hops
+        return ["alltoall", "mc2", "allgather", *(["hierarchical"] if has_two_hops else [])]
 
     def _overlap(self, *chosen: Any) -> list[bool]:
         stages, micro_batch, expert, _, dispatcher = chosen[4:]
