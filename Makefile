@@ -9,7 +9,7 @@ WHEELS ?= wheels
 BIN := $(VENV)/bin
 PIP_INSTALL := -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test test-slow test-launch test-megablocks test-triton test-pretend test-slurm test-browser test-docs bench gpu-check gpu-wheels lint docs bytecode
+.PHONY: train test test-slow test-launch test-megablocks test-triton test-pretend test-slurm test-s3 test-browser test-docs bench gpu-check gpu-wheels lint docs bytecode
 
 train: $(VENV)/.installed
 	$(BIN)/python train.py parallel=ep8_fsdp $(ARGS)
@@ -43,6 +43,11 @@ test-pretend: $(VENV)/.installed-test bytecode
 # Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/.installed-test bytecode
 	$(BIN)/python -m pytest tests/slurm/test_jobs.py tests/slurm/test_requeue.py $(ARGS)
+
+# Starts a real S3 server on loopback: SeaweedFS, from conda-forge unless `weed` is on the path.
+test-s3: $(VENV)/.installed-test $(if $(shell command -v weed),,$(VENV)/seaweedfs) bytecode
+	PATH="$$PATH:$(abspath $(VENV))/seaweedfs/bin" $(BIN)/python -m pytest $(wildcard tests/s3/test_*.py) \
+		--numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
 # The report, in the chromium that is on the path.
 test-browser: $(VENV)/.installed-test
@@ -89,6 +94,9 @@ $(VENV)/.installed: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 $(VENV)/.installed-%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	$(BIN)/python $(PIP_INSTALL) --editable '.[$*]'
 	@touch $@ $(VENV)/.installed $(if $(filter dev,$*),$(VENV)/.installed-test)
+
+$(VENV)/seaweedfs: | $(BIN)/python
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge seaweedfs
 
 # Only the Triton tests see flash-linear-attention: on pretended GPUs, `auto` would try it.
 $(VENV)/fla: | $(BIN)/python

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from meshmoe.trainer.errors import UserError, require_local
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import require_local, require_no_credentials
 
 _SIZE_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}
 
@@ -38,8 +39,17 @@ def at_least(least: float, most: float = math.inf) -> Callable[[str], float]:
 
 def path_string(text: str) -> str:
     """Accept a path as it was typed, and refuse a URL."""
+    return _checked(require_local, text)
+
+
+def path_or_url(text: str) -> str:
+    """Accept a path or a URL as it was typed, and refuse a URL with credentials."""
+    return _checked(require_no_credentials, text)
+
+
+def _checked(check: Callable[[str, str], str], text: str) -> str:
     try:
-        return require_local("", text)
+        return check("", text)
     except UserError as error:
         raise argparse.ArgumentTypeError(str(error).strip(": .")) from None
 

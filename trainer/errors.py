@@ -1,7 +1,6 @@
 """The exceptions for mistakes that a user can fix, and helpers for writing their messages."""
 
 import difflib
-import re
 from collections.abc import Iterable
 
 
@@ -39,13 +38,3 @@ def nearest(word: str, names: Iterable[str], count: int = 3, cutoff: float = 0.6
 def listed(values: Iterable[object]) -> str:
     """Join values with commas."""
     return ", ".join(map(str, values))
-
-
-def require_local(key: str, path: str) -> str:
-    """Return `path`, or refuse a URL, which the file system would read as a folder named `s3:`."""
-    if re.match(r"[A-Za-z][\w+.-]+(::[\w+.-]+)*://", path):
-        raise UserError(
-            f"{key}: {path} is a URL, and meshmoe takes only paths here. Mount that storage, or "
-            "copy to or from a local folder."
-        )
-    return path

@@ -38,10 +38,15 @@ DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 class IsPath:
-    """Marks a string as a local path: parsing expands a leading `~` and refuses a URL."""
+    """Marks a string as a path: parsing expands a leading `~`."""
+
+
+class OrUrl:
+    """Marks a path that may also be a URL. Parsing refuses one for any other path."""
 
 
 PathText = Annotated[str, MinLen(1), IsPath]
+PathOrUrl = Annotated[str, MinLen(1), IsPath, OrUrl]
 
 ON_RESUME = "on_resume"  # the rule's key in a field's metadata
 OnResume = Literal["free", "reported", "fixed"]

@@ -27,10 +27,12 @@ from meshmoe.models.config.fields import (
     IsPath,
     NoEffect,
     OnResume,
+    OrUrl,
 )
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
-from meshmoe.trainer.errors import NoEffectError, UserError, listed, nearest, require_local
+from meshmoe.trainer.errors import NoEffectError, UserError, listed, nearest
+from meshmoe.trainer.stores import require_local, require_no_credentials
 
 T = TypeVar("T")
 
@@ -225,7 +227,7 @@ def _describe(bare: Any, annotations: tuple[Any, ...]) -> str:
     if origin is dict:
         return f"names, each with {describe(args[1])}"
     if IsPath in annotations:
-        return "a path"
+        return "a path or a URL" if OrUrl in annotations else "a path"
     signs = {Ge: "≥", Gt: ">", Le: "≤", Lt: "<"}
     bounds = [
         f"{signs[type(bound)]} {dataclasses.astuple(bound)[0]}"
@@ -260,12 +262,13 @@ def _validate(key: str, hint: Any, value: Any) -> Any:
 
 
 def _expand_paths(key: str, hint: Any, value: Any) -> Any:
-    """Expand `~` in each path, and refuse a URL."""
+    """Expand `~` in each path. Refuse a URL with credentials, or for a key that takes none."""
     if isinstance(value, dict) and get_origin(hint) is dict:
         inner = get_args(hint)[1]
         return {name: _expand_paths(f"{key}.{name}", inner, one) for name, one in value.items()}
     is_path = any(IsPath in annotations for _, annotations in union_members(hint))
     if is_path and isinstance(value, str):
-        require_local(key, value)
+        takes_url = any(OrUrl in annotations for _, annotations in union_members(hint))
+        (require_no_credentials if takes_url else require_local)(key, value)
         return os.path.expanduser(value)  # noqa: PTH111 (Path's raises on an unknown user)
     return value

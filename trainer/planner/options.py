@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from meshmoe.trainer.errors import UserError, nearest, require_local
+from meshmoe.trainer.errors import UserError, nearest
+from meshmoe.trainer.stores import require_local
 
 HELP = """options:
   +json=FILE       write the layouts that fit as a list, best first

@@ -1,0 +1,149 @@
+"""Paths in object stores, through fsspec. A URL becomes a `UPath`, which works much like a `Path`.
+
+Each store's package finds its own credentials and does its own retries. A URL may hold no
+credentials, because URLs are written to configs, logs and checkpoints.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from meshmoe.launch.watchdog import waiting_for_disk
+from meshmoe.trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+Location: TypeAlias = "Path | UPath"
+
+_URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://(.*)", re.DOTALL)
+_CREDENTIALS = re.compile(r"[^/:]*:.*@|.*\?.*=", re.DOTALL)  # a secret key may hold a slash
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
+# botocore backs off for up to 20 s, so 30 attempts outlast an outage of about 4 minutes.
+_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 30, 2
+_ERRNOS: dict[type, int] = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    PermissionError: errno.EACCES,
+}
+_MAX_MESSAGE_LENGTH = 200
+
+
+def is_url(path: object) -> bool:
+    """Return whether a path, or the text of one, is a URL."""
+    return _URL.match(str(path)) is not None
+
+
+def require_no_credentials(key: str, url: str) -> str:
+    """Return `url`, or refuse one with a password or a query, without showing either."""
+    if (match := _URL.match(url)) and _CREDENTIALS.match(match[2]):
+        raise UserError(
+            f"{key}: this {match[1]}:// URL holds a password or a query, which would be written to "
+            "logs and checkpoints. Give credentials in the store's environment variables or files."
+        )
+    return url
+
+
+def require_local(key: str, path: str) -> str:
+    """Return `path`, or refuse a URL, which the file system would read as a folder named `s3:`."""
+    if is_url(require_no_credentials(key, path)):
+        raise UserError(f"{key}: {path} is a URL, and this takes only a local path.")
+    return path
+
+
+def locate(path: "str | Location", key: str = "") -> Location:
+    """Return a `UPath` for a URL, and else a `Path`. It makes no request.
+
+    A URL that cannot be opened here is refused in the name of the setting `key`.
+    """
+    if not isinstance(path, str):
+        return path
+    return _open_url(path, key, _S3_ATTEMPTS) if is_url(path) else Path(path)
+
+
+def _open_url(url: str, key: str, s3_attempts: int) -> Location:
+    import fsspec
+    from upath import UPath
+
+    protocol, _, rest = require_no_credentials(key or "A path", url).partition("://")
+    protocol, about = protocol.lower(), f"{key}: {url}" if key else url
+    if protocol == "file":
+        return Path(rest)
+    if not rest.strip("/"):
+        raise UserError(f"{about} names no bucket.")
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol)
+        remedy = f"Install meshmoe with its [{extra}] extra" if extra else str(error).rstrip(".")
+        raise UserError(f"{about} needs a package that is not installed. {remedy}.") from None
+    except ValueError:
+        raise UserError(f"{about}: fsspec knows no store called '{protocol}'.") from None
+    # Other processes write there too, so a cached listing would go stale.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if _EXTRAS.get(protocol) == "s3":
+        retries = {"mode": "standard", "total_max_attempts": s3_attempts}
+        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"retries": retries} | given
+    return UPath(f"{protocol}://{rest.rstrip('/')}", **options)
+
+
+@contextlib.contextmanager
+def requesting(path: Location) -> Iterator[None]:
+    """Wrap requests to a store: its client's errors become an `OSError` with a `strerror`.
+
+    The hang watchdog is told that this rank is waiting for storage.
+    """
+    try:
+        with waiting_for_disk:
+            yield
+    except UserError:
+        raise
+    except Exception as error:  # each store's client has exceptions of its own
+        if isinstance(path, Path) or (isinstance(error, OSError) and error.filename):
+            raise
+        code = _ERRNOS.get(type(error), errno.EIO)
+        text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        if code == errno.ENOENT:  # the clients' message is only the path
+            text = os.strerror(code)
+        text = " ".join(text.split())[:_MAX_MESSAGE_LENGTH].rstrip(".")
+        raise OSError(code, text, str(path)) from error
+
+
+def require_readable(key: str, path: "str | Location") -> None:
+    """Refuse a URL whose store cannot be reached or read. The path itself need not exist."""
+    if isinstance(quick := _without_patience(key, path), Path):
+        return
+    try:
+        with requesting(quick):
+            try:
+                quick.fs.ls(quick.path, detail=False)
+            except FileNotFoundError:
+                if quick.protocol in _EXTRAS and not quick.fs.exists(quick.drive):
+                    raise UserError(f"{key}: the bucket of {path} does not exist.") from None
+    except OSError as error:
+        raise UserError(f"{key}: {path} cannot be read: {error.strerror}.") from None
+
+
+def require_writable(key: str, folder: "str | Location") -> None:
+    """Refuse a URL under which a file cannot be written and deleted."""
+    if isinstance(quick := _without_patience(key, folder), Path):
+        return
+    require_readable(key, folder)
+    probe = quick / f".probe-{secrets.token_hex(4)}"
+    try:
+        with requesting(probe):
+            probe.fs.pipe_file(probe.path, b"")
+            probe.fs.rm_file(probe.path)
+    except OSError as error:
+        raise UserError(f"{key}: {folder} cannot be written: {error.strerror}.") from None
+
+
+def _without_patience(key: str, path: "str | Location") -> Location:
+    """Return the location with few retries, so that a wrong address is refused quickly."""
+    return _open_url(str(path), key, _S3_ATTEMPTS_OF_A_CHECK) if is_url(path) else Path(str(path))
