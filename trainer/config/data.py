@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Ge
 
 from meshmoe.models.config.fields import (
     Count,
@@ -10,7 +12,7 @@ from meshmoe.models.config.fields import (
     NoEffect,
     NonNegative,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     fixed,
     free,
     refuse_unused,
@@ -22,7 +24,7 @@ from meshmoe.models.config.fields import (
 class SourceConfig:
     """One source of a mixture, and its relative weight."""
 
-    path: PathText | None = None
+    path: PathOrUrl | None = None
     weight: NonNegative = 1.0
 
 
@@ -32,12 +34,12 @@ class DataConfig:
 
     kind: Literal["stdlib", "text", "tokens", "mixture"] = free("stdlib")
     """Set by the preset."""
-    path: PathText | None = free(None)
+    path: PathOrUrl | None = free(None)
     """A file or folder for `text`; for `tokens`, a prepared folder, or `.npy` or `.bin` files."""
     sources: dict[str, SourceConfig] = reported({})
     """For `mixture`. A path is text or tokens, and a weight is the source's relative number of
     samples."""
-    tokenizer: PathText | None = free("bytes")
+    tokenizer: PathOrUrl | None = free("bytes")
     """`bytes`, or a Hugging Face name or folder. A pretrained model brings its tokenizer. null, for
     `tokens` and `mixture`: the one that prepared the data, or else the largest id sets the
     vocabulary."""
@@ -55,6 +57,8 @@ class DataConfig:
     drop over 1%."""
     skip_steps: list[tuple[Count, Count]] = reported([])
     """For each [a, b], step a skips the batches that steps a to b would have read."""
+    cache_bytes: Annotated[int, Ge(1 << 24)] = free(1 << 29)
+    """The most memory in which each rank caches [data from a URL](data.md#object-stores)."""
 
     def __post_init__(self) -> None:
         if self.kind != "mixture" and self.sources:

@@ -12,7 +12,7 @@ from meshmoe.models.config.fields import (
     Fraction,
     NonNegative,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     Positive,
     Ratio,
     Size,
@@ -205,7 +205,7 @@ class EvalConfig:
     """Steps between evaluations; the last step evaluates too. 0: never."""
     batches: Count | None = 4
     """Global batches from each set, spread evenly over it. null: the entire set."""
-    sets: dict[str, PathText] = field(default_factory=dict)
+    sets: dict[str, PathOrUrl] = field(default_factory=dict)
     """More sets, as name: path (text or tokens). Logged as `eval_loss/NAME`."""
     at_start: bool | Auto = "auto"
     """Evaluate before the first step too, and log that as step 0. auto: in a fine-tune."""

@@ -1,11 +1,13 @@
-"""One-dimensional arrays on disk that detect damage as they are read.
+"""One-dimensional arrays in files that detect damage as they are read.
 
 Each read is verified against a CRC-32 for each block if the file has checksums, and otherwise
 against the size and modification time that the file had when it was opened. Reads use `pread`
 rather than `mmap`, because touching a mapped file that has been truncated kills the process with
-SIGBUS, before it can save a checkpoint.
+SIGBUS, before it can save a checkpoint. A file in a store is read through its cache, which holds it
+to the version that was opened.
 """
 
+import errno
 import functools
 import os
 import weakref
@@ -17,6 +19,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from meshmoe.launch.watchdog import waiting_for_disk
+from meshmoe.trainer.data.remote import DataPath, RemotePath
 from meshmoe.trainer.errors import UserError
 
 BLOCK_BYTES = 8192  # covered by one checksum
@@ -33,6 +36,10 @@ Stamp = tuple[int, int]  # a file's size and modification time
 
 class DamagedData(UserError):
     """A data file has changed or is corrupt. The training loop saves before it stops on this."""
+
+
+class UnreachableData(DamagedData):
+    """A store's client has given up. The loop saves on this too, but the data is intact."""
 
 
 class Array(Protocol):
@@ -73,7 +80,7 @@ def count_blocks(size: int) -> int:
 class DiskArray:
     """A 1-D array in a file. Each read is verified against `checksums` or `stamp`, if given."""
 
-    path: Path
+    path: DataPath
     dtype: str
     length: int
     offset: int = 0  # in bytes
@@ -81,10 +88,15 @@ class DiskArray:
     stamp: Stamp | None = None
     remedy: str = "Restore it"  # ends the error message
 
+    def __post_init__(self) -> None:
+        if isinstance(self.path, RemotePath):
+            self.path.register()
+
     @classmethod
-    def stamped(cls, path: Path, dtype: str, length: int, offset: int = 0) -> "DiskArray":
+    def stamped(cls, path: DataPath, dtype: str, length: int, offset: int = 0) -> "DiskArray":
         """Open an array that has no checksums. Reads fail once its file is modified."""
-        return cls(path, dtype, length, offset, stamp=_stamp(path.stat()))
+        stamp = None if isinstance(path, RemotePath) else _stamp(path.stat())
+        return cls(path, dtype, length, offset, stamp=stamp)
 
     def __len__(self) -> int:
         return self.length
@@ -101,6 +113,17 @@ class DiskArray:
         page, index_in_page = divmod(index, _PAGE_ELEMENTS)
         return _read_page(self, page)[index_in_page]
 
+    def prefetch(self, start: int, stop: int) -> None:
+        """Start to fetch a slice and its checksums, if the file is remote."""
+        if not isinstance(self.path, RemotePath) or (stop := min(stop, self.length)) <= start:
+            return
+        itemsize = np.dtype(self.dtype).itemsize
+        begin, end = self.offset + start * itemsize, self.offset + stop * itemsize
+        self.path.prefetch(begin, end)
+        if isinstance(self.checksums, DiskArray):  # they are read by the page
+            first, last = begin // BLOCK_BYTES, count_blocks(end)
+            self.checksums.prefetch(first - first % _PAGE_ELEMENTS, last + -last % _PAGE_ELEMENTS)
+
     def _read(self, start: int, stop: int) -> np.ndarray:
         if stop <= start:
             return np.empty(0, self.dtype)
@@ -116,7 +139,21 @@ class DiskArray:
             self._verify(memoryview(data), read_begin, self.checksums)
         return np.frombuffer(data, self.dtype, stop - start, begin - read_begin)
 
+    def _read_remote(self, path: RemotePath, begin: int, end: int) -> bytes:
+        try:
+            return path.read_range(begin, end)
+        except OSError as error:
+            if error.errno in (errno.ESTALE, errno.ENOENT):
+                message = f"{path} was replaced or deleted while in use. {self.remedy}."
+                raise DamagedData(message) from None
+            raise UnreachableData(
+                f"The store did not serve {path}: {error.strerror}. Run the same command once it "
+                "does."
+            ) from None
+
     def _read_bytes(self, begin: int, end: int) -> bytes:
+        if isinstance(self.path, RemotePath):
+            return self._read_remote(self.path, begin, end)
         try:
             with waiting_for_disk:
                 file = _open_file(self)
@@ -157,6 +194,7 @@ class _OpenFile:
 
 @functools.lru_cache(_MAX_OPEN_FILES)
 def _open_file(array: DiskArray) -> _OpenFile:
+    assert isinstance(array.path, Path)
     return _OpenFile(array.path)
 
 

@@ -5,22 +5,26 @@ turning evaluation on never changes what is trained on. Data that cannot serve t
 it is too short or its ids do not fit, is refused here, before any rank starts.
 """
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.block_cache import BlockCache
 from meshmoe.trainer.data.images import common_settings
 from meshmoe.trainer.data.mixture import Mixture
 from meshmoe.trainer.data.pixels import ImageSettings
+from meshmoe.trainer.data.remote import DataPath
 from meshmoe.trainer.data.samples import Packs, Samples, Windows
 from meshmoe.trainer.data.sources import SINGLE_SOURCE, OpenedSources, open_sources
 from meshmoe.trainer.data.tokenizer import BYTE_VOCABULARY, BYTES, open_tokenizer
 from meshmoe.trainer.data.tokens import MAX_SCANNED_TOKENS, Tokens, require_known_ids
 from meshmoe.trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_DROPPED_FRACTION = 0.01  # of a source's conversations, unless `data.too_long` is set
 
@@ -36,7 +40,7 @@ class Corpus:
     evaluation: dict[str, Samples]  # each source's held-out tail under its name, and `eval.sets`
     tokenizer: str | None  # a value for data.tokenizer
     tokenizer_fingerprint: str | None
-    skipped_files: list[Path]  # in a training folder, but named as an evaluation split
+    skipped_files: list[DataPath]  # in a training folder, but named as an evaluation split
     images: ImageSettings | None = None  # None: no source and no evaluation set has an image
 
     @property
@@ -61,6 +65,11 @@ class Corpus:
         """Whether any sample that training draws has an image."""
         sources = self.train.sources.items()
         return any(self.train.weights[name] and len(one.image_grids()) for name, one in sources)
+
+    @property
+    def cache(self) -> BlockCache | None:
+        """The cache that the remote training sources share, or None if all are local."""
+        return next(filter(None, (one.tokens.cache for one in self.train.sources.values())), None)
 
     def all_samples(self) -> Iterator[Samples]:
         """Yield each training source, and then each evaluation set."""
@@ -236,7 +245,7 @@ def resolve_vocabulary(wanted: int | None, corpus: Corpus, revision: str | None 
                 "Prepare it with the model's tokenizer, or set that to null."
             )
         # A larger source is only checked batch by batch, as it is read.
-        if not prepared and len(tokens) <= MAX_SCANNED_TOKENS:
+        if not prepared and tokens.is_scanned:
             require_known_ids(tokens.source, *tokens.id_range(), size)
     return size
 
@@ -251,10 +260,15 @@ def _infer_vocabulary(corpus: Corpus, revision: str | None) -> int:
 
 
 def _largest_id(tokens: Tokens) -> int:
-    if len(tokens) > _MAX_SEARCHED_TOKENS:
+    if len(tokens) > (MAX_SCANNED_TOKENS if tokens.cache else _MAX_SEARCHED_TOKENS):
         raise UserError(
             f"{tokens.source} has {len(tokens):,} tokens, too many to search for the largest id. "
             "Set data.tokenizer or model.vocab_size."
+        )
+    if tokens.cache and not tokens.is_scanned:
+        logger.info(
+            f"note     {tokens.source} is downloaded first, to find its largest id. To start at "
+            "once, set data.tokenizer or model.vocab_size."
         )
     _, largest = tokens.id_range()
     if largest >= _MAX_INFERRED_VOCABULARY:

@@ -15,8 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshmoe.trainer.data import background
 from meshmoe.trainer.data.arrays import DamagedData, DiskArray
 from meshmoe.trainer.data.pixels import BadImage, Grid, ImageSettings, open_image, to_patches
+from meshmoe.trainer.data.remote import RemotePath
 from meshmoe.trainer.errors import UserError
 
 # An entry of the index, which docs/data-format.md specifies.
@@ -45,6 +47,7 @@ class ImageStore:
 
     def __init__(self, settings: ImageSettings, shards: Sequence[ImageShard]) -> None:
         self.settings, self._shards = settings, shards
+        self.is_remote = any(isinstance(shard.files.path, RemotePath) for shard in shards)
         counts = (len(shard.records) // IMAGE_RECORD.itemsize for shard in shards)
         self._first_images = [0, *itertools.accumulate(counts)]
 
@@ -54,7 +57,8 @@ class ImageStore:
     @functools.cached_property
     def _index(self) -> dict[str, np.ndarray]:
         """Each field of the records as a contiguous array, with `start` counted over all shards."""
-        records = [shard.records[:].view(IMAGE_RECORD) for shard in self._shards]
+        each = background.map_concurrently if self.is_remote else map
+        records = list(each(lambda shard: shard.records[:].view(IMAGE_RECORD), self._shards))
         names = IMAGE_RECORD.names or ()
         index = {name: np.concatenate([part[name] for part in records]) for name in names}
         first_tokens = [shard.first_token for shard in self._shards]
@@ -104,6 +108,11 @@ class ImageStore:
                 f"{files.remedy}."
             )
         return data
+
+    def prefetch(self, number: int) -> None:
+        """Start to fetch an image's file, if it is remote."""
+        offset, size = (int(self._index[name][number]) for name in ("offset", "size"))
+        self._files_of(number).prefetch(offset, offset + size)
 
     def patches(self, number: int, grid: Grid) -> np.ndarray:
         """Read and decode an image."""

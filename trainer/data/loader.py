@@ -19,6 +19,7 @@ from meshmoe.models.kernels.loss import IGNORED_LABEL
 from meshmoe.models.vision.images import mrope_positions
 from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.mixture import Mixture
+from meshmoe.trainer.data.read_ahead import ReadAhead
 from meshmoe.trainer.data.samples import Rows, Samples
 
 T = TypeVar("T")
@@ -55,6 +56,10 @@ class Loader:
         rows = samples.draw(positions, seed, self.vocabulary)
         return self._micro_batches(rows, positions, samples.draw_images(positions, seed))
 
+    def prefetch(self, samples: Mixture, first: int, seed: int | None) -> None:
+        """Start to fetch what `training` reads from remote sources."""
+        samples.prefetch(first + self._local_rows(), seed)
+
     def evaluation_batches(
         self, samples: Samples, batches: int | None
     ) -> Iterator[tuple[list[Batch], list[ImageRef]]]:
@@ -66,9 +71,15 @@ class Loader:
         count = len(samples)
         if batches:
             count = min(count, batches * self.global_batch_size)
-        for first in range(0, count, self.global_batch_size):
-            positions = first + self._local_rows()
-            indices = np.minimum(positions, count - 1) * len(samples) // count
+
+        def indices_at(first: int) -> np.ndarray:
+            return np.minimum(first + self._local_rows(), count - 1) * len(samples) // count
+
+        firsts = range(0, count, self.global_batch_size)
+        ahead = ReadAhead(samples.tokens.cache, firsts, lambda n: samples.prefetch(indices_at(n)))
+        for first in firsts:
+            ahead.advance(first)
+            positions, indices = first + self._local_rows(), indices_at(first)
             rows = samples.read(indices, self.vocabulary)
             is_padding = positions >= count
             rows.token_mask[is_padding] = rows.loss_mask[is_padding] = False

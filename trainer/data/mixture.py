@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from meshmoe.trainer.data.images import ImageRef
-from meshmoe.trainer.data.samples import Rows, Samples
+from meshmoe.trainer.data.samples import Rows, Samples, sample_order
 
 Ranges = Sequence[tuple[int, int]]  # of steps, each with its first and its last
 
@@ -56,6 +56,11 @@ class Mixture:
         drawn, order = self._by_source(positions)
         by_source = [samples.draw(local, seed, vocabulary) for samples, local in drawn]
         return Rows(*(np.concatenate(arrays)[order] for arrays in zip(*by_source, strict=True)))
+
+    def prefetch(self, positions: np.ndarray, seed: int | None) -> None:
+        """Start to fetch what `draw` reads from remote sources."""
+        for samples, local in self._by_source(positions)[0]:
+            samples.prefetch(sample_order(local, len(samples), seed))
 
     def draw_images(self, positions: np.ndarray, seed: int | None) -> list[ImageRef]:
         """Return the images in the rows of `draw`, by row and position, without reading them."""

@@ -7,7 +7,6 @@ tools. Every later release must open what this one writes, so a new field needs 
 import itertools
 import json
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -17,7 +16,8 @@ from pydantic import StringConstraints, TypeAdapter, ValidationError
 from meshmoe.trainer.data.arrays import CHECKSUM_TYPE, DiskArray, count_blocks
 from meshmoe.trainer.data.images import IMAGE_RECORD, ImageShard, ImageStore
 from meshmoe.trainer.data.pixels import ImageSettings
-from meshmoe.trainer.data.tokenizer import BYTES
+from meshmoe.trainer.data.remote import DataPath, RemotePath
+from meshmoe.trainer.data.tokenizer import BYTES, note_remote_corpus
 from meshmoe.trainer.data.tokens import Part, PreparedInfo, Tokens
 from meshmoe.trainer.errors import UserError
 
@@ -86,14 +86,14 @@ class Manifest:
         return json.dumps(content, indent=1) + "\n"
 
 
-def is_prepared(folder: Path) -> bool:
+def is_prepared(folder: DataPath) -> bool:
     """Return whether the folder holds a prepared corpus, finished or not."""
     if (folder / UNFINISHED).is_file() or (folder / f"00000{OFFSETS}").is_file():
         return True
     return (folder / MANIFEST).is_file() and any(folder.glob(f"*{IDS}"))
 
 
-def read_manifest(key: str, folder: Path) -> Manifest:
+def read_manifest(key: str, folder: DataPath) -> Manifest:
     """Read and validate a corpus's manifest. `key` names the path's setting in errors."""
     path = folder / MANIFEST
     try:
@@ -135,7 +135,7 @@ def file_sizes(shard: Shard, kind: Kind, dtype: str, version: int) -> dict[str, 
     return sizes
 
 
-def find_fault(folder: Path, shard: Shard, sizes: dict[str, int]) -> str | None:
+def find_fault(folder: DataPath, shard: Shard, sizes: dict[str, int]) -> str | None:
     """Describe the first file of a shard that is missing or has the wrong size, if any."""
     for suffix, written in sizes.items():
         name = shard.name + suffix
@@ -148,7 +148,7 @@ def find_fault(folder: Path, shard: Shard, sizes: dict[str, int]) -> str | None:
 
 
 def _open_shard(
-    folder: Path, shard: Shard, dtype: str, sizes: dict[str, int]
+    folder: DataPath, shard: Shard, dtype: str, sizes: dict[str, int]
 ) -> dict[str, DiskArray]:
     """Return the arrays of a shard's files, by suffix."""
     shapes = {IDS: (ID_TYPES[dtype], shard.tokens), OFFSETS: (OFFSET_TYPE, shard.documents)}
@@ -171,7 +171,7 @@ def _open_shard(
     return arrays
 
 
-def open_prepared(key: str, folder: Path) -> Tokens:
+def open_prepared(key: str, folder: DataPath) -> Tokens:
     """Open a prepared corpus. File sizes are checked now, and contents as they are read."""
     manifest, parts, image_shards = read_manifest(key, folder), [], []
     first_tokens = itertools.accumulate((shard.tokens for shard in manifest.shards), initial=0)
@@ -183,6 +183,8 @@ def open_prepared(key: str, folder: Path) -> Tokens:
         parts.append(Part(arrays[IDS], arrays[OFFSETS], arrays.get(LABELS)))
         if shard.images:
             image_shards.append(ImageShard(first_token, arrays[IMAGE_INDEX], arrays[IMAGES]))
+    if isinstance(folder, RemotePath):
+        note_remote_corpus(folder)
     record = manifest.tokenizer
     stops = manifest.stop_tokens if record.end_token is None else [record.end_token]
     info = PreparedInfo(

@@ -8,6 +8,7 @@ Megatron's shuffle index it is never stored, so a run starts at any step of any 
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,8 +56,19 @@ class Samples(ABC):
     def _fill(self, index: int, row: Rows) -> None:
         """Write sample `index` into a row of padding, whose arrays are `[S + 1]`."""
 
+    @abstractmethod
+    def _prefetch(self, index: int) -> None:
+        """Start to fetch all that `_fill` reads for a sample."""
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Start to fetch the samples with these indices, if they are remote."""
+        if self.tokens.cache:
+            for index in indices.tolist():
+                self._prefetch(index)
+
     def read(self, indices: np.ndarray, vocabulary: int) -> Rows:
         """Read the samples with these indices, and check their ids against the vocabulary size."""
+        self.prefetch(indices)
         rows = Rows.padding(len(indices), self.seq_length)
         for index, *row in zip(indices.tolist(), *rows, strict=True):
             self._fill(index, Rows(*row))
@@ -97,6 +109,10 @@ class Windows(Samples):
 
     def __len__(self) -> int:
         return max(0, len(self.span) - 1) // self.seq_length
+
+    def _prefetch(self, index: int) -> None:
+        start = self.span.start + index * self.seq_length
+        self.tokens.prefetch(start, start + self.seq_length + 1, starts=self.mask_documents)
 
     def _fill(self, index: int, row: Rows) -> None:
         start = self.span.start + index * self.seq_length
@@ -168,10 +184,18 @@ class Packs(Samples):
         fits = stops - starts <= self.seq_length
         return store.grids(store.within(starts[fits], stops[fits])[0])
 
+    def _members(self, index: int) -> Iterator[tuple[int, int]]:
+        """Yield where each conversation of a pack starts and stops."""
+        starts, stops = self._spans(self._by_length[self.packing.members(index)])
+        return zip(starts.tolist(), stops.tolist(), strict=True)
+
+    def _prefetch(self, index: int) -> None:
+        for start, stop in self._members(index):
+            self.tokens.prefetch(start, stop, mask=True, starts=self.tokens.has_pairs)
+
     def _fill(self, index: int, row: Rows) -> None:
         filled = 0
-        starts, stops = self._spans(self._by_length[self.packing.members(index)])
-        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+        for start, stop in self._members(index):
             target = slice(filled, filled + stop - start)
             row.ids[target] = self.tokens.ids(start, stop)
             row.loss_mask[target] = self.tokens.loss_mask(start, stop)

@@ -5,14 +5,16 @@ with that one. Paths are held by their config key, such as `eval.sets.val`, whic
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from meshmoe.trainer.config.data import DataConfig
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.data.block_cache import BlockCache
+from meshmoe.trainer.data.remote import DataPath, RemotePath, data_path
 from meshmoe.trainer.data.splits import training_files
 from meshmoe.trainer.data.text import Text
-from meshmoe.trainer.data.text_files import stdlib_files, text_files
+from meshmoe.trainer.data.text_files import reading, stdlib_files, text_files
 from meshmoe.trainer.data.token_files import holds_tokens, open_token_files, token_files
 from meshmoe.trainer.data.tokenizer import BYTES, chat_templates, open_tokenizer, tokenizer_files
 from meshmoe.trainer.data.tokens import PreparedInfo, Tokens
@@ -30,7 +32,7 @@ class OpenedSources:
     tokenizer: str | None  # a value for data.tokenizer
     tokenizer_fingerprint: str | None
     end_token: int | None  # ends a document, in files that store no boundaries
-    skipped_files: list[Path]  # in a training folder, but named as an evaluation split
+    skipped_files: list[DataPath]  # in a training folder, but named as an evaluation split
 
 
 def open_sources(config: RunConfig) -> OpenedSources:
@@ -45,11 +47,14 @@ def open_sources(config: RunConfig) -> OpenedSources:
     eval_keys = {name: f"eval.sets.{name}" for name in config.eval.sets}
     paths |= {eval_keys[name]: path for name, path in config.eval.sets.items()}
 
-    opened, files = {}, {}
-    for key, path in paths.items():
-        if path and (data.kind == "tokens" if key == "data.path" else holds_tokens(Path(path))):
-            opened[key] = open_token_files(key, Path(path), for_training=key in train_keys.values())
-            files[key] = token_files(Path(path))
+    located = _locate(data, paths)
+    opened: dict[str, Tokens] = {}
+    files: dict[str, Sequence[DataPath]] = {}
+    for key, place in located.items():
+        with reading(key):
+            if data.kind == "tokens" if key == "data.path" else holds_tokens(place):
+                opened[key] = open_token_files(key, place, for_training=key in train_keys.values())
+                files[key] = token_files(place)
     # Only such files can use the tokenizer's end token: it is never added to text.
     has_flat_files = any(not tokens.has_documents for tokens in opened.values())
     tokenizer, fingerprint = _choose_tokenizer(
@@ -59,13 +64,14 @@ def open_sources(config: RunConfig) -> OpenedSources:
     if tokenizer is None and not opened:
         tokenizer = BYTES
 
-    skipped_files: list[Path] = []
+    skipped_files: list[DataPath] = []
     for key, path in paths.items():
         if key in opened:
             continue
-        files[key] = stdlib_files() if path is None else text_files(key, Path(path))
-        if path is not None and key in train_keys.values() and Path(path).is_dir():
-            files[key], skipped = training_files(key, files[key], Path(path))
+        with reading(key):
+            files[key] = text_files(key, located[key]) if key in located else stdlib_files()
+        if key in located and key in train_keys.values() and located[key].is_dir():
+            files[key], skipped = training_files(key, files[key], located[key])
             skipped_files += skipped
         opened[key] = _open_text(key, path, files[key], tokenizer, revision)
 
@@ -85,8 +91,23 @@ def open_sources(config: RunConfig) -> OpenedSources:
     return OpenedSources(sources, sets, tokenizer, fingerprint, end_token, skipped_files)
 
 
+def _locate(data: DataConfig, paths: dict[str, str | None]) -> dict[str, DataPath]:
+    """Return the paths that are set. Those that are URLs share one cache."""
+    cache = BlockCache(data.cache_bytes)
+    located = {key: data_path(key, path, cache) for key, path in paths.items() if path}
+    has_urls = any(isinstance(path, RemotePath) for path in located.values())
+    if not has_urls and data.cache_bytes != DataConfig.cache_bytes:
+        message = "data.cache_bytes would do nothing: none of the data is a URL."
+        raise NoEffectError(message, "data.cache_bytes")
+    return located
+
+
 def _open_text(
-    key: str, path: str | None, files: list[Path], tokenizer: str | None, revision: str | None
+    key: str,
+    path: str | None,
+    files: Sequence[DataPath],
+    tokenizer: str | None,
+    revision: str | None,
 ) -> Tokens:
     source = "data=stdlib" if path is None else f"{key}: {path}"
     if tokenizer is None:
@@ -139,7 +160,9 @@ def _mismatch(tokens: Tokens, info: PreparedInfo, other: str, wanted: str) -> Us
     )
 
 
-def _require_held_out(key: str, files: dict[str, list[Path]], train_keys: Iterable[str]) -> None:
+def _require_held_out(
+    key: str, files: dict[str, Sequence[DataPath]], train_keys: Iterable[str]
+) -> None:
     """Refuse an evaluation set that overlaps a training source.
 
     A set that is exactly a source is allowed, as a deliberate measure of the training loss.

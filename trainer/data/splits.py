@@ -7,9 +7,11 @@ the names around it decide, and a case that stays ambiguous is refused.
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any, TypeVar
 
 from meshmoe.trainer.errors import UserError, listed
+
+P = TypeVar("P", bound=Any)  # a `Path`, or a path in a store
 
 _HELD_OUT = re.compile(
     r"(val|valid|validation|test|testing|eval|evaluation|dev|heldout)(set|data)?s?"
@@ -36,7 +38,7 @@ def _without(split: re.Pattern[str], words: list[str]) -> tuple[str, ...] | None
     return others if len(others) < len(words) else None
 
 
-def held_out_files(key: str, files: Sequence[Path], root: Path) -> list[Path]:
+def held_out_files(key: str, files: Sequence[P], root: P) -> list[P]:
     """Return those of `files`, which lie under `root`, that are named as an evaluation split.
 
     That is certain for `test-00001.txt`, for `wiki.test.txt` beside `wiki.train.txt` or `wiki.txt`,
@@ -51,7 +53,7 @@ def held_out_files(key: str, files: Sequence[Path], root: Path) -> list[Path]:
     base_names = {_without(_TRAINING, name) for name in words.values()} - {None}
     base_names |= {tuple(name) for name in words.values() if name}
 
-    def is_held_out(file: Path) -> bool:
+    def is_held_out(file: P) -> bool:
         suffix = file.suffix.lower()
         # `wiki.test` and `corpus.dev` have the split as their suffix.
         if _HELD_OUT.fullmatch(suffix[1:]):
@@ -81,7 +83,7 @@ def held_out_files(key: str, files: Sequence[Path], root: Path) -> list[Path]:
     return list(filter(is_held_out, data))
 
 
-def training_files(key: str, files: Sequence[Path], root: Path) -> tuple[list[Path], list[Path]]:
+def training_files(key: str, files: Sequence[P], root: P) -> tuple[list[P], list[P]]:
     """Divide the files of a folder or a glob into those to train on and those to skip."""
     skipped = dict.fromkeys(held_out_files(key, files, root))
     if skipped and len(skipped) == len(files):
@@ -92,7 +94,7 @@ def training_files(key: str, files: Sequence[Path], root: Path) -> tuple[list[Pa
     return [file for file in files if file not in skipped], list(skipped)
 
 
-def glob_root(pattern: Path) -> Path | None:
+def glob_root(pattern: P) -> P | None:
     """Return the folder below which a folder or a glob selects files.
 
     Return None if the user chose explicitly: a single file, or a glob that names the split.
@@ -101,4 +103,7 @@ def glob_root(pattern: Path) -> Path | None:
     if wildcard is None:
         return pattern if pattern.is_dir() else None
     is_named = _without(_HELD_OUT, _words("/".join(pattern.parts[wildcard:]))) is not None
-    return None if is_named else Path(*pattern.parts[:wildcard])
+    root = pattern
+    for _ in pattern.parts[wildcard:]:
+        root = root.parent
+    return None if is_named else root

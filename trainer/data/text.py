@@ -2,7 +2,7 @@
 
 A small text is tokenised into memory. The ids of a large one go to a cache on disk, named by a hash
 of the text and the tokenizer. One process fills the cache under a lock, and every rank and every
-later run reads from it.
+later run reads from it. A remote text's entry is named by its files' versions instead.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer import hub
 from meshmoe.trainer.cache import cache_folder
 from meshmoe.trainer.data.arrays import BlockChecksums, DiskArray
+from meshmoe.trainer.data.remote import DataPath, RemotePath
 from meshmoe.trainer.data.text_files import read_text
 from meshmoe.trainer.data.tokenizer import Tokenizer
 from meshmoe.trainer.data.tokens import Part
@@ -31,6 +32,7 @@ from meshmoe.trainer.errors import UserError
 _MAX_IN_MEMORY_BYTES = 1 << 20  # of text
 # A tokenizer needs over 100 bytes of memory for each byte of text, so it gets a little at a time.
 _SEGMENT_BYTES, _BATCH_BYTES = 1 << 18, 1 << 20
+_FILES_AHEAD, _PREFETCHED_BYTES = 64, 1 << 18  # of a remote folder, and of each such file
 _CACHE_SECONDS = 30 * 86400  # for which an unused entry is kept
 # Where a segment may end, best first. Pre-tokenizers split at the first three anyway, so those
 # change no id.
@@ -46,7 +48,12 @@ class Text:
     """Text files, each of which is one document. With no tokenizer, the ids are the bytes."""
 
     def __init__(
-        self, key: str, files: Sequence[Path], tokenizer: Tokenizer | None, *, final_newline: bool
+        self,
+        key: str,
+        files: Sequence[DataPath],
+        tokenizer: Tokenizer | None,
+        *,
+        final_newline: bool,
     ) -> None:
         self._key, self._files, self._tokenizer = key, files, tokenizer
         self._final_newline = final_newline
@@ -57,6 +64,8 @@ class Text:
 
     def open(self) -> Part:
         """Return the text's ids, tokenising it unless they are cached."""
+        if versions := self._remote_versions():
+            return self._from_cache(hashlib.sha256(repr((versions, self._final_newline)).encode()))
         digest, checksums, size = hashlib.sha256(), BlockChecksums(), 0
         for file_index, chunk in self._chunks():
             digest.update(b"%d:" % file_index + chunk)
@@ -68,19 +77,35 @@ class Text:
             ids = np.concatenate([np.empty(0, self._dtype), *self._ids(starts)])
             return _part(ids, starts)
         first = self._files[0].absolute()
-        if self._tokenizer is None and len(self._files) == 1 and _is_verbatim(first, size):
+        is_one_local_file = len(self._files) == 1 and isinstance(first, Path)
+        if self._tokenizer is None and is_one_local_file and _is_verbatim(first, size):
             return Part(DiskArray(first, self._dtype, size, checksums=checksums.array()))
-        if self._tokenizer is not None:
-            digest.update(self._tokenizer.files[hub.TOKENIZER])
-            digest.update(repr(sorted(self._tokenizer.special_tokens_map.items())).encode())
-        return self._from_cache(_cache_folder() / f"{digest.hexdigest()[:32]}.tokens")
+        return self._from_cache(digest)
 
-    def _read(self, file: Path) -> Iterator[bytes]:
+    def _remote_versions(self) -> list[tuple[str, int, str | None]]:
+        """Return what identifies a large remote text without reading it, or else nothing."""
+        entries = [(str(file), file.stat()) for file in self._files if isinstance(file, RemotePath)]
+        is_large = sum(entry.st_size for _, entry in entries) > _MAX_IN_MEMORY_BYTES
+        if not (is_large and all(entry.version for _, entry in entries)):
+            return []
+        return [(url, entry.st_size, entry.version) for url, entry in entries]
+
+    def _numbered_files(self) -> Iterator[tuple[int, DataPath]]:
+        """Yield each file with its index, while the next remote ones are fetched."""
+        for index, file in enumerate(self._files):
+            for later in self._files[
+                index + _FILES_AHEAD if index else 0 : index + _FILES_AHEAD + 1
+            ]:
+                if isinstance(later, RemotePath):
+                    later.prefetch(0, _PREFETCHED_BYTES)
+            yield index, file
+
+    def _read(self, file: DataPath) -> Iterator[bytes]:
         return read_text(self._key, file, final_newline=self._final_newline)
 
     def _chunks(self) -> Iterator[tuple[int, bytes]]:
         """Yield the text in chunks, each with the index of its file."""
-        for file_index, file in enumerate(self._files):
+        for file_index, file in self._numbered_files():
             yield from ((file_index, chunk) for chunk in self._read(file))
 
     def _encoded(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -96,7 +121,7 @@ class Text:
     def _batches(self) -> Iterator[list[tuple[int, str]]]:
         """Yield batches of segments, which the tokenizer encodes in parallel."""
         batch, size = [], 0
-        for file_index, file in enumerate(self._files):
+        for file_index, file in self._numbered_files():
             for segment in _segments(self._read(file)):
                 try:
                     batch.append((file_index, segment.decode()))
@@ -120,7 +145,12 @@ class Text:
             note_progress()
             yield ids
 
-    def _from_cache(self, path: Path) -> Part:
+    def _from_cache(self, digest: "hashlib._Hash") -> Part:
+        """Return the ids from the cache, which is filled if need be. `digest` is the text's."""
+        if self._tokenizer is not None:
+            digest.update(self._tokenizer.files[hub.TOKENIZER])
+            digest.update(repr(sorted(self._tokenizer.special_tokens_map.items())).encode())
+        path = _cache_folder() / f"{digest.hexdigest()[:32]}.tokens"
         index = path.with_suffix(".npz")  # written last, so it marks a complete entry
         try:
             with contextlib.ExitStack() as stack:
@@ -163,7 +193,7 @@ def _part(ids: np.ndarray | DiskArray, starts: Sequence[int]) -> Part:
     return Part(ids, np.array(starts, np.int64) if len(starts) > 1 else None)
 
 
-def _is_verbatim(path: Path, size: int) -> bool:
+def _is_verbatim(path: DataPath, size: int) -> bool:
     """Return whether the file's bytes already are the text, so that it needs no cached copy."""
     with path.open("rb") as file:
         return path.stat().st_size == size and all(

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from meshmoe.trainer.data.prepared import is_prepared
+from meshmoe.trainer.data.remote import DataPath, require_exists
+from meshmoe.trainer.data.splits import P
 from meshmoe.trainer.errors import UserError
 
 _HEAD_BYTES = 8192  # inspected to tell text from binary data
@@ -31,13 +33,12 @@ def stdlib_files() -> list[Path]:
     return files
 
 
-def text_files(key: str, path: Path) -> list[Path]:
+def text_files(key: str, path: DataPath) -> list[DataPath]:
     """Return the file at `path`, or a folder's files in the order of their paths."""
-    if not path.exists():
-        raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
+    require_exists(key, path)
     if path.is_dir() and is_prepared(path):
         raise UserError(f"{key}: {path} is a prepared corpus. Use data=tokens.")
-    with _reading(key):
+    with reading(key):
         files = list(visible_files(path, set()))
     for file in files:
         if file.suffix.lower() in _ROW_SUFFIXES:
@@ -47,7 +48,7 @@ def text_files(key: str, path: Path) -> list[Path]:
     return files
 
 
-def visible_files(path: Path, visited: set[Path]) -> Iterator[Path]:
+def visible_files(path: P, visited: set[P]) -> Iterator[P]:
     """Yield the files under `path` that are not hidden, in order.
 
     Unlike `rglob`, this follows symlinks. It enters no folder twice, so a cycle of links ends.
@@ -72,14 +73,14 @@ def text_encoding(head: bytes) -> str | None:
     return None if is_binary else encoding
 
 
-def read_text(key: str, path: Path, *, final_newline: bool = False) -> Iterator[bytes]:
+def read_text(key: str, path: DataPath, *, final_newline: bool = False) -> Iterator[bytes]:
     """Yield a file in chunks of UTF-8, with no byte-order mark and with LF line endings.
 
     `final_newline` adds one if it is missing, so that the last line does not run into the next
     file. Invalid bytes in a file with no mark pass through, as the byte tokenizer takes any byte.
     """
     last_character = "\n"
-    with _reading(key):
+    with reading(key):
         encoding = _require_text(key, path)
         errors = "surrogateescape" if encoding == "utf-8" else "strict"
         try:
@@ -95,7 +96,7 @@ def read_text(key: str, path: Path, *, final_newline: bool = False) -> Iterator[
         yield b"\n"
 
 
-def _require_text(key: str, path: Path) -> str:
+def _require_text(key: str, path: DataPath) -> str:
     """Return a text file's encoding, and refuse any other file."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -114,7 +115,8 @@ def _require_text(key: str, path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _reading(key: str) -> Iterator[None]:
+def reading(key: str) -> Iterator[None]:
+    """Turn a failure to read a file into an error in the name of the setting `key`."""
     try:
         yield
     except OSError as error:

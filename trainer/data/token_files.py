@@ -5,16 +5,21 @@ It reads a prepared corpus, a `.npy` file, Megatron's indexed dataset (`.bin` wi
 so that is inferred from its first bytes.
 """
 
+import functools
 import glob
+import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from meshmoe.trainer.data import background
 from meshmoe.trainer.data.arrays import DiskArray
 from meshmoe.trainer.data.prepared import MANIFEST, is_prepared, open_prepared
+from meshmoe.trainer.data.remote import DataPath, RemotePath, require_exists
 from meshmoe.trainer.data.splits import glob_root, held_out_files
 from meshmoe.trainer.data.tokens import Part, Tokens
 from meshmoe.trainer.errors import UserError, listed
@@ -34,33 +39,42 @@ _INDEX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLMC_HEADER_BYTES = 1024
 _INSPECTED_BYTES = 1 << 16
+# By version. The third differs from the second only in how it encodes the names of fields.
+_NPY_HEADERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+    (3, 0): np.lib.format.read_array_header_2_0,
+}
 
 
-def holds_tokens(path: Path) -> bool:
+def holds_tokens(path: DataPath) -> bool:
     """Return whether a path, prefix or glob names token files rather than text."""
     if path.is_dir():
         return is_prepared(path) or bool(_matches(path))
     return path.suffix.lower() in _SUFFIXES or (not path.exists() and bool(_matches(path)))
 
 
-def _matches(path: Path) -> list[Path]:
+def _matches(path: DataPath) -> list[DataPath]:
     """Return the token files of a folder, a Megatron prefix or a glob, in order."""
+    found: Iterable[DataPath]
     if path.is_dir():
         found = [file for file in path.iterdir() if not file.name.startswith(".")]
-    elif (pair := Path(f"{path}.bin")).exists():
+    elif (pair := path.parent / f"{path.name}.bin").exists():
         found = [pair]
+    elif isinstance(path, RemotePath):
+        found = path.expand()
     else:
         found = list(map(Path, glob.glob(str(path))))  # noqa: PTH207 (Path.glob is relative)
     kept = (file for file in found if file.suffix.lower() in _SUFFIXES)
     return sorted({file.with_suffix(".bin") if file.suffix == ".idx" else file for file in kept})
 
 
-def token_files(path: Path) -> list[Path]:
+def token_files(path: DataPath) -> list[DataPath]:
     """Return the files that a path, prefix or glob names."""
     return [path] if path.is_file() else _matches(path)
 
 
-def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
+def open_token_files(key: str, path: DataPath, *, for_training: bool) -> Tokens:
     """Open token files as one source. For training, evaluation splits among them are refused."""
     try:
         if path.is_dir() and is_prepared(path):
@@ -68,10 +82,9 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
         if path.name == MANIFEST and is_prepared(path.parent):
             return open_prepared(key, path.parent)
         files = token_files(path)
-        if not files and path.exists():
-            raise UserError(f"{key}: cannot read {path}: it holds no token files. {_REMEDY}")
         if not files:
-            raise UserError(f"{key}: {path.absolute()} does not exist. Check the path.")
+            require_exists(key, path)
+            raise UserError(f"{key}: cannot read {path}: it holds no token files. {_REMEDY}")
         root = glob_root(path) if for_training else None
         splits = [file.name for file in held_out_files(key, files, root)] if root else []
         if splits:
@@ -79,7 +92,8 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
                 f"{key}: {path} includes {listed(splits[:3])}, which is not for training. Give the "
                 "training file, or a glob such as '*train*.bin', and the other as eval.sets.val."
             )
-        tokens = Tokens(f"{key}: {path}", [_open_file(key, file) for file in files])
+        each = background.map_concurrently if isinstance(path, RemotePath) else map
+        tokens = Tokens(f"{key}: {path}", list(each(functools.partial(_open_file, key), files)))
     except OSError as error:
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
     if not len(tokens):
@@ -87,7 +101,7 @@ def open_token_files(key: str, path: Path, *, for_training: bool) -> Tokens:
     return tokens
 
 
-def _open_file(key: str, path: Path) -> Part:
+def _open_file(key: str, path: DataPath) -> Part:
     if path.suffix.lower() not in (".bin", ".idx"):
         return _open_npy(key, path)
     if (index := path.with_suffix(".idx")).exists():
@@ -95,19 +109,23 @@ def _open_file(key: str, path: Path) -> Part:
     return _open_flat(key, path.absolute())
 
 
-def _open_npy(key: str, path: Path) -> Part:
+def _open_npy(key: str, path: DataPath) -> Part:
     if not path.stat().st_size:
         raise UserError(f"{key}: {path} is empty. {_REMEDY}")
     try:
-        ids = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError):
+        with path.open("rb") as file:
+            shape, _, dtype = _NPY_HEADERS[np.lib.format.read_magic(file)](file)
+            offset = file.tell()
+        if path.stat().st_size < offset + math.prod(shape) * dtype.itemsize:
+            raise EOFError
+    except (ValueError, EOFError, KeyError):
         raise UserError(f"{key}: {path} is not a complete .npy file. {_REMEDY}") from None
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise UserError(f"{key}: {path} holds {ids.dtype} of shape {ids.shape}. {_REMEDY}")
-    return Part(DiskArray.stamped(path.absolute(), ids.dtype.str, len(ids), ids.offset))
+    if len(shape) != 1 or dtype.kind not in "iu":
+        raise UserError(f"{key}: {path} holds {dtype} of shape {shape}. {_REMEDY}")
+    return Part(DiskArray.stamped(path.absolute(), dtype.str, shape[0], offset))
 
 
-def _open_flat(key: str, path: Path) -> Part:
+def _open_flat(key: str, path: DataPath) -> Part:
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(_INSPECTED_BYTES)
@@ -178,7 +196,7 @@ class _DocumentStarts:
         return self.pointers[sequences] // self.itemsize
 
 
-def _open_megatron(key: str, index: Path, data: Path) -> Part:
+def _open_megatron(key: str, index: DataPath, data: DataPath) -> Part:
     """Open Megatron's indexed dataset. The index holds lengths, pointers and then documents."""
     with index.open("rb") as file:
         head = file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size)
@@ -199,6 +217,6 @@ def _open_megatron(key: str, index: Path, data: Path) -> Part:
     return Part(DiskArray.stamped(data, dtype, count), starts)
 
 
-def _require_size(key: str, path: Path, size: int, stated_by: str) -> None:
+def _require_size(key: str, path: DataPath, size: int, stated_by: str) -> None:
     if (found := path.stat().st_size) != size:
         raise UserError(f"{key}: {path} has {found:,} bytes, and {stated_by} says {size:,}.")

@@ -15,6 +15,7 @@ from shlex import quote
 from typing import Any
 
 from meshmoe.trainer import hub
+from meshmoe.trainer.data.remote import RemotePath
 from meshmoe.trainer.errors import UserError
 
 BYTES, BYTE_VOCABULARY = "bytes", 256
@@ -22,6 +23,8 @@ BYTE_END = 255  # UTF-8 never has this byte, so it can end a document
 
 _KEY = "data.tokenizer"
 _COMMON_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"
+
+_remote_corpora: dict[str, RemotePath] = {}  # by URL, as each was last opened
 
 
 class Tokenizer:
@@ -196,6 +199,11 @@ def _conversion_advice(files: Mapping[str, bytes], source: str) -> str:
     )
 
 
+def note_remote_corpus(folder: RemotePath) -> None:
+    """Read a corpus's tokenizer through its listing and cache, as a start asks for it often."""
+    _remote_corpora[str(folder)] = folder
+
+
 def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> dict[str, bytes]:
     """Return the contents of a tokenizer's files by name, from a folder, the hub or `bytes`.
 
@@ -203,7 +211,7 @@ def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> 
     """
     if name == BYTES:
         return dict(_byte_files())  # a copy, as callers add to it
-    folder = hub.local_folder(key, name, revision)
+    folder: Any = _remote_corpora.get(name) or hub.local_folder(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
     paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
     if named := hub.read_files(key, folder, paths):

@@ -14,15 +14,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshmoe.trainer.data.arrays import Array
+from meshmoe.trainer.data import background
+from meshmoe.trainer.data.arrays import Array, DiskArray
+from meshmoe.trainer.data.block_cache import BlockCache
 from meshmoe.trainer.data.images import ImageStore
+from meshmoe.trainer.data.remote import RemotePath
 from meshmoe.trainer.errors import UserError
 
 # A larger source is not scanned at start-up, unless the vocabulary size depends on it.
 MAX_SCANNED_TOKENS = 1 << 28
+_MAX_SCANNED_REMOTE_TOKENS = 1 << 20
 
 _PROBES, _PROBE_TOKENS = 64, 4096  # the evenly spaced slices that a fingerprint hashes
-_CHUNK_TOKENS = 1 << 20
+_CHUNK_TOKENS, _CHUNKS_AHEAD = 1 << 20, 4
+_INTERPOLATIONS, _MARGIN_DOCUMENTS = 4, 128
 _SAMPLED_CONVERSATIONS = 64
 
 
@@ -65,6 +70,15 @@ class Tokens:
         self.has_documents = all(part.starts is not None for part in self.parts)
         self.has_pairs = prepared is not None and prepared.has_pairs
         self.is_chat = any(part.loss_mask is not None for part in self.parts)
+        self.cache: BlockCache | None = None  # None: the tokens are local
+        first = self.parts[0].ids if self.parts else None
+        if isinstance(first, DiskArray) and isinstance(first.path, RemotePath):
+            self.cache = first.path.cache
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether the source is small enough that every start reads all of it."""
+        return len(self) <= (_MAX_SCANNED_REMOTE_TOKENS if self.cache else MAX_SCANNED_TOKENS)
 
     def __len__(self) -> int:
         return self._part_offsets[-1]
@@ -85,13 +99,21 @@ class Tokens:
 
     def starts(self, start: int, stop: int) -> np.ndarray:
         """Return the offsets in `[start, stop)` at which a document or a file begins."""
-        found = []
+        spans = list(self._overlapping(start, stop))
+        if self.cache and len(spans) > 1:
+            return np.concatenate(background.map_concurrently(_starts_in, spans))
+        return np.concatenate(list(map(_starts_in, spans)))
+
+    def prefetch(self, start: int, stop: int, *, mask: bool = False, starts: bool = False) -> None:
+        """Start to fetch remote ids in `[start, stop)`, and what `loss_mask` and `starts` read."""
+        if self.cache is None:
+            return
         for part, offset, local in self._overlapping(start, stop):
-            starts: Any = np.zeros(1, np.int64) if part.starts is None else part.starts
-            low = bisect.bisect_left(starts, local.start)
-            high = bisect.bisect_left(starts, local.stop)
-            found.append(starts[low:high].astype(np.int64) + offset)
-        return np.concatenate(found)
+            for array in (part.ids, part.loss_mask if mask else None):
+                if isinstance(array, DiskArray):
+                    array.prefetch(local.start, local.stop)
+            if starts and part.starts is not None:  # a search, whose reads depend on others
+                background.submit(_starts_in, (part, offset, local))
 
     def id_range(self) -> tuple[int, int]:
         """Return the lowest id and the highest. This reads every token."""
@@ -105,8 +127,10 @@ class Tokens:
         It covers every image. Checkpoints store it, so its definition must never change.
         """
         digest = hashlib.sha256()
-        for probe in range(_PROBES):
-            start = probe * len(self) // _PROBES
+        starts = [probe * len(self) // _PROBES for probe in range(_PROBES)]
+        for start in starts:
+            self.prefetch(start, start + _PROBE_TOKENS)
+        for start in starts:
             digest.update(self.ids(start, start + _PROBE_TOKENS).astype("<i8").tobytes())
         if self.images is not None:
             digest.update(self.images.digest)
@@ -120,7 +144,7 @@ class Tokens:
         """
         if self.prepared is not None:
             return self.prepared.checksum
-        if len(self) > MAX_SCANNED_TOKENS and not self.is_text:
+        if not (self.is_scanned or self.is_text):
             return None
         crc = 0
         for ids in self._chunks():
@@ -149,9 +173,44 @@ class Tokens:
             yield self.parts[index], offset, slice(max(0, start - offset), stop - offset)
 
     def _chunks(self) -> Iterator[np.ndarray]:
-        for part in self.parts:
+        prefetched = 0
+        for part, offset in zip(self.parts, self._part_offsets, strict=False):
             for start in range(0, len(part.ids), _CHUNK_TOKENS):
+                while prefetched < offset + start + _CHUNKS_AHEAD * _CHUNK_TOKENS:
+                    self.prefetch(prefetched, prefetched + _CHUNK_TOKENS)
+                    prefetched += _CHUNK_TOKENS
                 yield part.ids[start : start + _CHUNK_TOKENS]
+
+
+def _starts_in(span: tuple[Part, int, slice]) -> np.ndarray:
+    """Return the global offsets of the documents that begin in a slice of a part."""
+    part, offset, local = span
+    starts = np.zeros(1, np.int64) if part.starts is None else part.starts
+    low, high = (_search(starts, token, len(part.ids)) for token in (local.start, local.stop))
+    return starts[low:high].astype(np.int64) + offset
+
+
+def _search(starts: Any, token: int, length: int) -> int:
+    """Return how many documents start before `token`, in a part of `length` tokens.
+
+    Interpolation first narrows the range, as bisection would read a dozen blocks of a large index,
+    each of which may take a request.
+    """
+    if token == 0:
+        return 0
+    low, high, low_token, high_token = 0, len(starts), 0, length
+    for _ in range(_INTERPOLATIONS):
+        if high - low <= 2 * _MARGIN_DOCUMENTS:
+            break
+        guess = low + (high - low) * (token - low_token) // max(1, high_token - low_token)
+        for probe in (min(guess, high) - _MARGIN_DOCUMENTS, guess + _MARGIN_DOCUMENTS):
+            if not low <= probe < high:
+                continue
+            if (found := int(starts[probe])) < token:
+                low, low_token = probe + 1, found
+            else:
+                high, high_token = probe, found
+    return bisect.bisect_left(starts, token, low, high)
 
 
 def require_known_ids(source: str, lowest: int, highest: int, vocab_size: int) -> None:

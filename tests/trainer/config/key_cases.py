@@ -285,6 +285,7 @@ CASES = {
     observers.steps_before_failing: {
         "train.max_skipped_steps": ("optimizer=sgd optimizer.lr=1e38 train.steps=6", "1"),
     },
+    observers.requests_in_a_second_epoch: {"data.cache_bytes": "17000000"},
     observers.files: {
         "run_dir": "elsewhere",
         "checkpoint.every": "1",
@@ -378,6 +379,7 @@ REFUSED_ALONE = {
     "data.path": "some.txt",
     "data.sources": "{a:{path:some.txt}}",
     "data.tokenizer": "null",
+    "data.cache_bytes": "17000000",
     "ep_plan.num_chunks": "3",
     "kernels.attention": "cudnn",
     "model.upcycle": "true",

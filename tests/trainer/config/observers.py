@@ -14,12 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+import fsspec
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from meshmoe.trainer.cli.main import main
 from meshmoe.trainer.config.schema import to_plain
+from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train
 from meshmoe.trainer.errors import UserError
@@ -70,6 +73,19 @@ def steps_before_failing(overrides):
     with contextlib.suppress(UserError):
         _run(f"run_dir={folder} {overrides}")
     return len(read_metrics(folder))
+
+
+def requests_in_a_second_epoch(overrides):
+    """How many requests a store gets when 20 MB of tokens are read from it again."""
+    store = fsspec.filesystem("memory")
+    store.pipe_file("/ids.bin", np.arange(10**7).astype("<u2").tobytes())
+    config = small_config("data=tokens data.path=memory://ids.bin", overrides)
+    (samples,) = open_corpus(config).train.sources.values()
+    samples.tokens.ids(0, 10**7)
+    with mock.patch.object(type(store), "cat_file", wraps=store.cat_file) as cat_file:
+        samples.tokens.ids(0, 10**7)
+    store.rm_file("/ids.bin")
+    return cat_file.call_count
 
 
 def files(overrides):
