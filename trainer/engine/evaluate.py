@@ -32,6 +32,7 @@ def evaluate(
     tokens_per_expert = sums.new_zeros(len(layers), config.moe.num_experts)
     for row, (name, samples) in zip(sums, sets.items(), strict=True):
         for micro_batches, images in loader.evaluation_batches(samples, batches):
+            stepper.prefetch_images(images)
             loaded = stepper.load_images(images, loader.to_device)
             for layer, counts in _add_batch(stepper, micro_batches, loaded, row):
                 if weights.get(name):

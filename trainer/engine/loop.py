@@ -16,6 +16,7 @@ from meshmoe.trainer.data.arrays import DamagedData
 from meshmoe.trainer.data.corpus import Corpus
 from meshmoe.trainer.data.loader import Batch, Loader, prefetch
 from meshmoe.trainer.data.mixture import Mixture, Position
+from meshmoe.trainer.data.read_ahead import ReadAhead
 from meshmoe.trainer.engine.ahead import Lookahead
 from meshmoe.trainer.engine.step import Outcome, PendingOutcome, StepImages, Stepper
 from meshmoe.trainer.engine.vote import StopVote
@@ -55,6 +56,14 @@ class Run:
     def inputs(self, step: int) -> tuple[list[Batch], StepImages]:
         return self.batches(step), self.images(step)
 
+    def prefetch(self, step: int) -> None:
+        """Start to fetch what `inputs` reads from remote sources."""
+        mixture, first, seed = self._place(step)
+        self.loader.prefetch(mixture, first, seed)
+        if self.job.config.model.vision:
+            positions = first + np.arange(self.loader.global_batch_size)
+            self.stepper.prefetch_images(mixture.draw_images(positions, seed))
+
     def _place(self, step: int) -> tuple[Mixture, int, int | None]:
         """Return the training samples, the position of a step's first, and the shuffle's seed."""
         config = self.job.config
@@ -67,6 +76,7 @@ class Run:
         for samples in self.corpus.evaluation.values() if self.job.evaluates_at(step) else []:
             on_host = replace(self.loader, device=torch.device("cpu"))
             for _, images in on_host.evaluation_batches(samples, self.job.config.eval.batches):
+                self.stepper.prefetch_images(images)
                 self.stepper.load_images(images, on_host.to_device)
                 note_progress()
 
@@ -128,7 +138,9 @@ def _results(run: Run, vote: StopVote | None) -> Iterator[StepResult]:
     started = time.perf_counter()
     lookahead = Lookahead.of(stepper.model.vision, run.job)
     depth = 2 if lookahead else 1
-    ahead = prefetch(run.inputs, steps, run.loader.device, run.check_evaluation, depth)
+    samples = len(steps) * run.loader.global_batch_size // run.loader.ranks
+    read = ReadAhead(run.corpus.cache, steps, run.prefetch, samples).before(run.inputs)
+    ahead = prefetch(read, steps, run.loader.device, run.check_evaluation, depth)
     with contextlib.closing(ahead):
         for step in steps:
             with record_function(STEP):

@@ -79,6 +79,17 @@ class Stepper:
     seed: int
     frozen: FrozenModel | None = None  # the objective's reference or teacher
 
+    def prefetch_images(self, images: Sequence[ImageRef]) -> None:
+        """Start to fetch the remote images that `load_images` decodes on this rank."""
+        if not any(image.store.is_remote for image in images):
+            return
+        models = [self.model]
+        if self.frozen is not None and not isinstance(self.frozen, InitialModel):
+            models.append(self.frozen.model)
+        for model in models:
+            for index in model.vision.local_images(images) if model.vision else []:
+                images[index].store.prefetch(images[index].number)
+
     def load_images(
         self, images: Sequence[ImageRef], move: Callable[[Tensor], Tensor]
     ) -> StepImages:

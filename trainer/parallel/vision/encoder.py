@@ -86,12 +86,19 @@ class ShardedEncoder:
         self._dtype, self._plan = DTYPES[job.precision], job.config.vision_plan
         self._is_apart = self._plan.kind == "dist_train"
 
+    def _schedule(self, images: Sequence[StoredImage]) -> tuple[Schedule, list[list[list[int]]]]:
+        """Return a global batch's schedule, and the images in each pass of this rank, by wave."""
+        streamed = self._is_apart and self.is_trained and bool(images)
+        planned, rank = schedule(images, self._job, streamed=streamed), self.meshes["data"].rank
+        return planned, [wave.passes[rank] if self.local else [] for wave in planned.waves]
+
+    def local_images(self, images: Sequence[StoredImage]) -> list[int]:
+        """Return the indices of those of a global batch's images that `load` decodes."""
+        return [index for wave in self._schedule(images)[1] for one in wave for index in one]
+
     def load(self, images: Sequence[StoredImage], move: Callable[[Tensor], Tensor]) -> LoadedImages:
         """Schedule a global batch's images, and decode this rank's. It does not communicate."""
-        streamed = self._is_apart and self.is_trained and bool(images)
-        planned = schedule(images, self._job, streamed=streamed)
-        rank, ulysses = self.meshes["data"].rank, self.meshes["ulysses"]
-        passes = [wave.passes[rank] if self.local else [] for wave in planned.waves]
+        (planned, passes), ulysses = self._schedule(images), self.meshes["ulysses"]
         own = [index for wave in passes for members in wave for index in members]
         with ThreadPoolExecutor(self._plan.num_workers, "decode") as pool:
             decoded = dict(zip(own, pool.map(lambda n: images[n].patches(), own), strict=True))
