@@ -21,6 +21,8 @@ class Request(NamedTuple):
 class Proxy(ThreadingHTTPServer):
     """`delay` is added to every request. `fault(method, path)` may return one of the faults."""
 
+    request_queue_size = 256  # a rank opens 64 connections at once
+
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.endpoint = urlsplit(upstream), f"http://127.0.0.1:{self.server_port}"
