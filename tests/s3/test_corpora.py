@@ -10,7 +10,7 @@ import pytest
 
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer import stores
-from meshmoe.trainer.data import text
+from meshmoe.trainer.data import ranges, text
 from meshmoe.trainer.data.arrays import BLOCK_BYTES, DamagedData
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.loop import Run
@@ -20,6 +20,7 @@ from tests.images import image_corpus
 from tests.s3 import server
 from tests.s3.proxy import FAIL, THROTTLE, VANISH
 from tests.trainer.data.prepare.helpers import prepare, write_rows
+from tests.trainer.data.test_block_cache import wait_until
 from tests.trainer.data.test_token_files import IDS, write_megatron
 
 FIXTURES = ROOT / "tests/trainer/data/prepare"
@@ -136,6 +137,18 @@ def test_opening_costs_no_request_for_each_shard_and_a_sample_few_bytes(large, p
     proxy.requests.clear()
     samples.draw(np.arange(100), 0, 256)
     assert len(proxy.requests) <= 100 and ranged_bytes(proxy) < 100 * 1.2 * BLOCK_BYTES
+
+
+def test_the_fetcher_reads_what_the_rank_would(large, monkeypatch):
+    settings = "data=tokens data.mask_documents=true data.path="
+    samples = source(f"{settings}s3://bucket/large data.cache_bytes={1 << 24}")
+    cache, positions = samples.tokens.cache, np.arange(20)
+    cache.prepare_for(1000)
+    wait_until(lambda: cache.fetcher.is_up)
+    monkeypatch.setattr(ranges, "_read_if_match", None)  # in this process
+    rows = samples.draw(positions, 0, 256)
+    cache.fetcher.stop()
+    assert np.array_equal(rows, source(f"{settings}{large}").draw(positions, 0, 256))
 
 
 def test_large_token_files_are_not_scanned(url, s3, proxy):

@@ -5,7 +5,7 @@ every layout and every resume sees the same data. Read the modules in the order 
 
 - `sources` opens each path as `tokens.Tokens`, through `text`, `token_files` or `prepared`.
 - `remote` stands in for a path that is a URL. It reads `ranges` through a `block_cache`, which
-  `read_ahead` fills on `background` threads.
+  `read_ahead` fills on `background` threads and a `fetcher` process.
 - `corpus` splits each source into training and evaluation `samples`.
 - `images` indexes a prepared corpus's images, and `pixels` turns one into patches.
 - `mixture` interleaves the sources by weight.

@@ -8,6 +8,7 @@ which is never evicted, and the requests soon end.
 The cache belongs to one process and one opening of the data, so nothing in it outlives a run.
 """
 
+import functools
 import itertools
 import threading
 from collections import OrderedDict, defaultdict
@@ -17,12 +18,14 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from meshmoe.trainer.data import background
+from meshmoe.trainer.data.fetcher import Fetcher
 
 BLOCK_BYTES = 8192  # as for checksums, so that verifying a block fetches no other
 CHUNK_BYTES = 1 << 20
 
 _MAX_RESIDENT_FRACTION = 0.75
 _MIN_SAMPLES_A_CHUNK = 4  # with fewer, a resident file costs many bytes and saves few requests
+_MIN_REQUESTS_FOR_A_FETCHER = 256  # which take as much CPU time as starting it
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +34,7 @@ class RemoteFile:
 
     url: str
     size: int
-    fetch: Callable[[int, int], bytes]  # requests a range of bytes
+    fetch: Callable[[int, int], bytes]  # requests a range of bytes, in any process
 
 
 _Key = tuple[RemoteFile, int]  # with the number of a block
@@ -45,6 +48,7 @@ class BlockCache:
         self.capacity = capacity
         self.evictable_capacity = capacity  # what resident files leave
         self.prefetched_bytes = 0  # a running total, of evictable blocks, whether or not they hit
+        self.fetcher = Fetcher()
         self._files: set[RemoteFile] = set()
         self._resident: dict[RemoteFile, _Blocks] = {}
         self._evictable: OrderedDict[_Key, bytes] = OrderedDict()  # least recently used first
@@ -54,6 +58,16 @@ class BlockCache:
     def add(self, file: RemoteFile) -> None:
         """Record a file that the run may read, for `choose_resident`."""
         self._files.add(file)
+
+    def prepare_for(self, samples: int) -> None:
+        """Choose the resident files, and start the fetcher if many requests are still to come."""
+        self.choose_resident(samples)
+        requests = sum(-(-file.size // CHUNK_BYTES) for file in self._resident)
+        if len(self._resident) < len(self._files):
+            requests += samples
+        if requests >= _MIN_REQUESTS_FOR_A_FETCHER:
+            by_store = {file.url.partition(":")[0]: file for file in self._files if file.size}
+            self.fetcher.start([functools.partial(file.fetch, 0, 1) for file in by_store.values()])
 
     def choose_resident(self, samples: int) -> None:
         """Make the files resident that fit, and that pay if so many samples are yet to be read.
@@ -123,7 +137,8 @@ class BlockCache:
     def _fetch(self, file: RemoteFile, span: range, flight: Future[_Blocks]) -> _Blocks:
         blocks: _Blocks = {}
         try:
-            data = file.fetch(span.start * BLOCK_BYTES, min(file.size, span.stop * BLOCK_BYTES))
+            begin, end = span.start * BLOCK_BYTES, min(file.size, span.stop * BLOCK_BYTES)
+            data = self.fetcher.run(functools.partial(file.fetch, begin, end))
             for block, start in zip(span, range(0, len(data), BLOCK_BYTES), strict=True):
                 blocks[block] = data[start : start + BLOCK_BYTES]
             flight.set_result(blocks)

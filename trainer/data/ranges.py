@@ -1,6 +1,7 @@
 """Requests to a store for a file's metadata, and for a range of one version of its bytes."""
 
 import errno
+import functools
 import os
 from typing import Any, NamedTuple
 
@@ -23,8 +24,11 @@ class Client:
     """Makes requests about the paths under one URL's store. Its errors are `OSError`s."""
 
     def __init__(self, url: str) -> None:
-        self._location = locate(url)
+        self._url, self._location = url, locate(url)
         self._by_process: dict[int, Any] = {}  # fsspec's event loop does not survive a fork
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared_client, (self._url,)
 
     @property
     def _fs(self) -> Any:
@@ -70,6 +74,12 @@ class Client:
         data, now = fs.cat_file(url, start=begin, end=end, **options), _entry(fs.info(url))
         is_replaced = entry.version and now.version and now.version != entry.version
         return None if is_replaced or now.st_size != entry.st_size else data
+
+
+@functools.cache
+def _shared_client(url: str) -> Client:
+    """Return the one client that serves all of a source's requests in the fetcher's process."""
+    return Client(url)
 
 
 def _read_if_match(fs: Any, url: str, entry: Entry, begin: int, end: int) -> bytes | None:

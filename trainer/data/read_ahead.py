@@ -17,7 +17,7 @@ T = TypeVar("T")
 _MAX_BATCHES_AHEAD = 32
 # The window opens gradually, so that the first batches do not wait behind the requests of others.
 _NEW_BATCHES = 2
-_BATCHES_BEFORE_RESIDENCY = 4
+_BATCHES_BEFORE_PREPARING = 4  # the cache, whose larger requests would delay the first steps
 # Of the evictable blocks. The rest is for the batch in use, indices and evaluation.
 _MAX_CACHE_FRACTION = 0.5
 
@@ -26,7 +26,7 @@ class ReadAhead:
     """A window over `batches`. `prefetch(batch)` starts the requests of one, and does not wait.
 
     With no cache, the data is local and this does nothing. `samples` is about how many this rank
-    reads in all, if that should make files resident.
+    reads in all, if the cache should prepare for that.
     """
 
     def __init__(
@@ -46,7 +46,10 @@ class ReadAhead:
 
         def advance_and_read(batch: int) -> T:
             self.advance(batch)
-            return read(batch)
+            result = read(batch)
+            if self._cache is not None and batch == self._batches[-1]:
+                self._cache.fetcher.stop()
+            return result
 
         return advance_and_read
 
@@ -58,8 +61,8 @@ class ReadAhead:
         for _ in range(min(index - self._index, len(window))):
             window.popleft()
         self._index = index
-        if index == _BATCHES_BEFORE_RESIDENCY and self._samples:
-            cache.choose_resident(self._samples)
+        if index == _BATCHES_BEFORE_PREPARING and self._samples:
+            cache.prepare_for(self._samples)
         room = _MAX_CACHE_FRACTION * cache.evictable_capacity
         for later in self._batches[index + len(window) : index + _MAX_BATCHES_AHEAD][:_NEW_BATCHES]:
             if window and sum(window) + window[-1] > room:

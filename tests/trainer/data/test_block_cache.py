@@ -2,13 +2,19 @@
 
 import bisect
 import multiprocessing
+import os
+import signal
 import threading
+import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from meshmoe.trainer.data import background
 from meshmoe.trainer.data.block_cache import BLOCK_BYTES, CHUNK_BYTES, BlockCache, RemoteFile
+from meshmoe.trainer.data.fetcher import Fetcher
 from meshmoe.trainer.data.read_ahead import ReadAhead
 from meshmoe.trainer.data.tokens import _search
 
@@ -108,6 +114,34 @@ def test_the_window_opens_gradually_and_fits_the_cache(blocks, lead, warnings, c
         leads.append(prefetched[-1] - step)
     assert prefetched == list(range(7, 107)) and leads[0] <= 1 and max(leads) == lead
     assert caplog.text.count("Raise data.cache_bytes") == warnings
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_the_fetcher_outlives_a_stop_signal_and_the_rank_takes_over_if_it_dies():
+    fetcher, pid = Fetcher(), partial(os.readlink, b"/proc/self")
+    assert int(fetcher.run(pid)) == os.getpid()
+    fetcher.start([pid])
+    wait_until(lambda: fetcher.is_up)
+    child = int(fetcher.run(pid))
+    os.kill(child, signal.SIGTERM)
+    with pytest.raises(FileNotFoundError, match="absent"):
+        fetcher.run(Path("absent").read_bytes)
+    assert int(fetcher.run(pid)) == child != os.getpid()
+    os.kill(child, signal.SIGKILL)
+    assert int(fetcher.run(pid)) == os.getpid()
+
+
+def test_a_fetcher_that_cannot_read_ends_unused():
+    fetcher = Fetcher()
+    fetcher.start([Path("absent").read_bytes])
+    wait_until(lambda: fetcher._process.returncode == 0)
+    assert not fetcher.is_up
 
 
 @pytest.mark.parametrize("skew", [0, 1, 8])
