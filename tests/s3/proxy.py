@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-THROTTLE, FAIL, VANISH = "throttle", "fail", "vanish"
-_ERRORS = {THROTTLE: (503, "SlowDown"), FAIL: (500, "InternalError")}
+THROTTLE, FAIL, VANISH, REFUSE = "throttle", "fail", "vanish", "refuse"
+_ERRORS = {THROTTLE: (503, "SlowDown"), FAIL: (500, "InternalError"), REFUSE: (403, "AccessDenied")}
 
 
 class Request(NamedTuple):

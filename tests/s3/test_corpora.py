@@ -18,7 +18,7 @@ from meshmoe.trainer.errors import UserError
 from tests.helpers import ROOT, column, small_config, small_job, small_run
 from tests.images import image_corpus
 from tests.s3 import server
-from tests.s3.proxy import FAIL, THROTTLE, VANISH
+from tests.s3.proxy import REFUSE, THROTTLE, VANISH
 from tests.trainer.data.prepare.helpers import prepare, write_rows
 from tests.trainer.data.test_block_cache import wait_until
 from tests.trainer.data.test_token_files import IDS, write_megatron
@@ -246,14 +246,13 @@ def test_an_outage_is_waited_out_as_disk_io(large, proxy):
     assert not faults and all(waiting)
 
 
-def test_a_lasting_outage_saves_the_run_and_is_not_called_damage(large, proxy, monkeypatch):
-    monkeypatch.setattr(stores, "_S3_ATTEMPTS", 1)
+def test_a_failed_request_saves_the_run_and_is_not_called_damage(large, proxy, monkeypatch):
     prefetch, settings = Run.prefetch, "data=tokens data.path=s3://bucket/large run_dir=run"
 
     def failing_from_step_3(run, step):
         if step == 3:
             run.inputs(2)
-            proxy.fault = lambda *_: FAIL
+            proxy.fault = lambda *_: REFUSE
         prefetch(run, step)
 
     with monkeypatch.context() as patch, pytest.raises(UserError) as raised:

@@ -84,7 +84,7 @@ def _shared_client(url: str) -> Client:
 
 def _read_if_match(fs: Any, url: str, entry: Entry, begin: int, end: int) -> bytes | None:
     """Read from S3 on condition of the ETag, which saves a second request to check it."""
-    from s3fs.utils import FileExpired
+    from s3fs.utils import FileExpired  # type: ignore[import-untyped, unused-ignore]
 
     with fs.open(url, "rb", cache_type="none", size=entry.st_size) as file:
         file.details = {"name": url, "size": entry.st_size, "ETag": f'"{entry.version}"'}
@@ -107,6 +107,9 @@ def _file_system(location: Any) -> Any:
     import fsspec
 
     options = dict(location.storage_options)
-    if "config_kwargs" in options:  # botocore would keep 10 requests in flight
-        options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS} | options["config_kwargs"]
+    if location.protocol in ("s3", "s3a"):  # botocore would keep 10 requests in flight
+        given = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get(
+            "config_kwargs"
+        )
+        options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS} | (given or {})
     return fsspec.filesystem(location.protocol, **options)
