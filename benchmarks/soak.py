@@ -1,11 +1,12 @@
 """Kills a run at random moments, and checks that it ends bit for bit as an uninterrupted run.
 
-python -m benchmarks.soak [--kills N] [--seed N] [overrides]
+python -m benchmarks.soak [--kills N] [--seed N] [--s3] [overrides]
 """
 
 import argparse
 import contextlib
 import json
+import os
 import random
 import subprocess
 import sys
@@ -19,6 +20,8 @@ import psutil
 from benchmarks.runs import ROOT, Rows, read_metrics
 from meshmoe.trainer.checkpoint.history import CHECKPOINTS, saved_steps
 from meshmoe.trainer.checkpoint.writing import UNFINISHED
+from meshmoe.trainer.metrics.folder import METRICS
+from meshmoe.trainer.stores import MARKER, Location, children, locate
 
 RECIPE = (
     "parallel=ep2_fsdp router=sigmoid_bias model.moe.router.jitter=0.01 train.log_every=1 "
@@ -40,11 +43,13 @@ def rank_processes(parent: int) -> list[psutil.Process]:
     return sorted((rank for one in servers for rank in one.children()), key=lambda rank: rank.pid)
 
 
-def _saving(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).glob(f"{UNFINISHED}*"))
+def _saving(folder: Location) -> bool:
+    if isinstance(folder, Path):
+        return any((folder / CHECKPOINTS).glob(f"{UNFINISHED}*"))
+    return any(key.endswith(MARKER) for key in folder.fs.find((folder / CHECKPOINTS).path))
 
 
-def _kill_once(command: list[str], folder: Path, log: Path, rng: random.Random) -> str:
+def _kill_once(command: list[str], folder: Location, log: Path, rng: random.Random) -> str:
     """Start the run, kill one of its processes at a random moment, and say which and when."""
     (moment,) = rng.choices(list(_MOMENTS), list(_MOMENTS.values()))
     with log.open("w") as out:
@@ -78,10 +83,18 @@ def _kill_once(command: list[str], folder: Path, log: Path, rng: random.Random) 
     return f"{whom}, in start-up" if moment == "start-up" else f"{whom}, in a step"
 
 
-def _final_checksums(folder: Path) -> dict[str, object]:
+def _final_checksums(folder: Location) -> list[object]:
     manifest = next(iter(saved_steps(folder).values())) / "manifest.json"
     files = json.loads(manifest.read_text())["files"]
-    return {name: record for name, record in files.items() if name.endswith(".safetensors")}
+    return [files[name] for name in sorted(files) if name.endswith(".safetensors")]
+
+
+def _in_a_bucket(stack: contextlib.ExitStack) -> Location:
+    """Start an S3 server on loopback, point every client at it, and return a folder there."""
+    from tests.s3 import server
+
+    os.environ.update(server.environment(stack.enter_context(server.s3_server())))
+    return locate("s3://bucket/killed")
 
 
 def main() -> int:
@@ -89,11 +102,13 @@ def main() -> int:
     parser.add_argument("overrides", nargs="*", help="as for train.py")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0, help="for the moments and the victims")
+    parser.add_argument("--s3", action="store_true", help="in a bucket. It needs SeaweedFS's weed")
     args = parser.parse_intermixed_args()
     rng, steps = random.Random(args.seed), 40 + _STEPS_PER_KILL * args.kills
     train = [sys.executable, str(ROOT / "train.py"), *RECIPE.split(), f"train.steps={steps}"]
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = killed, uninterrupted = Path(scratch, "killed"), Path(scratch, "unbroken")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        killed = _in_a_bucket(stack) if args.s3 else Path(scratch, "killed")
+        folders = killed, (uninterrupted := Path(scratch, "unbroken"))
         commands = [[*train, *args.overrides, f"run_dir={folder}"] for folder in folders]
         kills: Counter[str] = Counter()
         for number in range(1, args.kills + 1):
@@ -104,14 +119,14 @@ def main() -> int:
             )
         for command in commands:
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        rows = read_metrics(killed)
+        rows = list(map(json.loads, (killed / METRICS).read_bytes().splitlines()))
         checks = {
             f"each of {steps} steps once": [r["step"] for r in rows] == list(range(1, steps + 1)),
             "the same metrics": deterministic_metrics(rows)
             == deterministic_metrics(read_metrics(uninterrupted)),
             "the same weights and optimizer": _final_checksums(killed)
             == _final_checksums(uninterrupted),
-            "nothing left over": len(list((killed / CHECKPOINTS).iterdir())) == 2,
+            "nothing left over": len(children(killed / CHECKPOINTS)) == 2,
         }
     print(*(f"{count:>3} x {what}" for what, count in sorted(kills.items())), sep="\n")
     print(*(f"{'ok' if held else 'FAILED':<7}{what}" for what, held in checks.items()), sep="\n")

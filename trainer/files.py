@@ -8,30 +8,38 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.lease import LOCK, InUse, Lease
+from meshmoe.trainer.stores import Location, os_errors
 
-LOCK = ".lock"
+if TYPE_CHECKING:
+    from upath import UPath
 
 _LOCK_WAIT_SECONDS = 5.0  # the ranks of a command that was just killed need a moment to exit
 _LOCKS_UNSUPPORTED = errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP
 
 
 @contextlib.contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Location) -> Iterator[None]:
     """Turn an `OSError` into a `UserError` that names the file, or else `folder`."""
     try:
-        yield
+        with os_errors(folder):
+            yield
     except OSError as error:
         where = error.filename or f"in {folder}"
         raise UserError(f"Cannot write {where}: {error.strerror}.") from None
 
 
 @waiting_for_disk
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Location, content: bytes) -> None:
     """Write a file atomically: a crash leaves either the old content or the new."""
+    if not isinstance(path, Path):  # a store replaces an object atomically
+        with os_errors(path):
+            path.fs.pipe_file(path.path, content)
+        return
     temporary = path.with_name(f".{path.name}.new")
     with temporary.open("wb") as file:
         file.write(content)
@@ -54,14 +62,30 @@ def lock_folder(folder: Path, key: str = "run_dir", user: str = "a run") -> Iter
             held = _acquire(file)
         except TimeoutError:
             holder = (folder / LOCK).read_text(errors="replace").strip() or "unknown"
-            raise UserError(
-                f"{key}: {folder} is in use by {user} that is still going ({holder}). "
-                f"Stop that, or choose another {key}."
-            ) from None
+            raise _in_use(folder, key, user, holder) from None
         with contextlib.suppress(OSError):  # the content only serves the message above
             file.truncate(0)
             file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield held
+
+
+@contextlib.contextmanager
+def lease_folder(folder: "UPath", key: str = "run_dir", user: str = "a run") -> Iterator[Lease]:
+    """Do what `lock_folder` does, in an object store. The lease expires if its process dies."""
+    with contextlib.ExitStack() as stack:
+        try:
+            with writing_to(folder), waiting_for_disk:
+                lease = stack.enter_context(Lease(folder))
+        except InUse as holder:
+            raise _in_use(folder, key, user, str(holder)) from None
+        yield lease
+
+
+def _in_use(folder: Location, key: str, user: str, holder: str) -> UserError:
+    return UserError(
+        f"{key}: {folder} is in use by {user} that is still going ({holder}). "
+        f"Stop that, or choose another {key}."
+    )
 
 
 def _acquire(file: BinaryIO) -> bool:

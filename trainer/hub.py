@@ -1,4 +1,4 @@
-"""Resolves a Hugging Face model name, or a local folder, to files on this machine.
+"""Resolves a Hugging Face model name to files on this machine. A folder or a URL stays as it is.
 
 Downloads go through `huggingface_hub.snapshot_download`. It locks each file in the cache, so that
 ranks which share a cache download it once, and it uses the cache when the hub is unreachable. This
@@ -18,6 +18,15 @@ from typing import Any
 
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import (
+    MARKER,
+    Location,
+    absolute,
+    children,
+    is_folder,
+    is_url,
+    os_errors,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +53,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 # By name and revision. A process resolves a branch once, so it cannot see two commits of it.
-_snapshots: dict[tuple[str, str | None], Path] = {}
+_snapshots: dict[tuple[str, str | None], Location] = {}
 
 
 def is_commit(revision: str | None) -> bool:
@@ -58,16 +67,18 @@ def resolve_commit(key: str, name: str, revision: str | None) -> str | None:
     If the hub is unreachable, it is the commit that the cache last saw.
     """
     folder = local_folder(key, name, revision, refresh=not is_commit(revision))
-    return None if Path(name).is_dir() else folder.name
+    return None if is_folder(name) else folder.name
 
 
 def local_folder(
     key: str, name: str, revision: str | None = None, *, refresh: bool = False
-) -> Path:
+) -> Location:
     """Return a folder with the model's config and tokenizer. The weights are not downloaded.
 
     A cached tokenizer is used without asking the hub, unless `refresh` is set.
     """
+    if is_url(name):
+        return _folder_in_store(key, name)
     if (path := Path(name)).is_dir():
         return path.absolute()
     if path.exists():
@@ -82,9 +93,18 @@ def local_folder(
     return _snapshots[name, revision]
 
 
-def weight_files(key: str, name: str, revision: str | None = None) -> list[Path]:
+def _folder_in_store(key: str, url: str) -> Location:
+    folder = absolute(url, key)
+    if not (names := [file.name for file in children(folder)]):
+        raise UserError(f"{key}: {url} is not a folder.")
+    if MARKER in names:
+        raise UserError(f"{key}: {url} is unfinished. It is being written, or its writer died.")
+    return folder
+
+
+def weight_files(key: str, name: str, revision: str | None = None) -> list[Location]:
     """Return the model's safetensors files, after downloading any that the cache lacks."""
-    folder, on_hub = local_folder(key, name, revision), not Path(name).is_dir()
+    folder, on_hub = local_folder(key, name, revision), not is_folder(name)
     names = [WEIGHTS]
     if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
         listing = read_json(key, folder / INDEX).get("weight_map")
@@ -113,7 +133,7 @@ def weight_files(key: str, name: str, revision: str | None = None) -> list[Path]
     return [folder / one for one in names]
 
 
-def read_json(key: str, path: Path) -> dict[str, Any]:
+def read_json(key: str, path: Location) -> dict[str, Any]:
     """Return the JSON object in one of a model's files."""
     try:
         content = json.loads(_read_small_file(key, path))
@@ -126,7 +146,7 @@ def read_json(key: str, path: Path) -> dict[str, Any]:
     return content
 
 
-def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]:
+def read_files(key: str, folder: Location, names: Sequence[str]) -> dict[str, bytes]:
     """Return the contents of those of the named files that exist in `folder`."""
     try:
         return {n: _read_small_file(key, folder / n) for n in names if (folder / n).exists()}
@@ -134,12 +154,13 @@ def read_files(key: str, folder: Path, names: Sequence[str]) -> dict[str, bytes]
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None
 
 
-def _read_small_file(key: str, path: Path) -> bytes:
-    if (size := path.stat().st_size) > _SMALL_FILE_LIMIT:
-        raise UserError(
-            f"{key}: {path} has {size:,} bytes, and the limit is {_SMALL_FILE_LIMIT:,}."
-        )
-    return path.read_bytes()
+def _read_small_file(key: str, path: Location) -> bytes:
+    with os_errors(path):
+        if (size := path.stat().st_size) > _SMALL_FILE_LIMIT:
+            raise UserError(
+                f"{key}: {path} has {size:,} bytes, and the limit is {_SMALL_FILE_LIMIT:,}."
+            )
+        return path.read_bytes()
 
 
 def _download(
@@ -149,7 +170,7 @@ def _download(
     *,
     progress: bool = False,
     cache_only: bool = False,
-) -> Path:
+) -> Location:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
@@ -160,7 +181,7 @@ def _download(
     return Path(folder)
 
 
-def _cached_tokenizer(name: str, revision: str | None) -> Path | None:
+def _cached_tokenizer(name: str, revision: str | None) -> Location | None:
     """Return the cached snapshot, if it has the tokenizer and is not known to lack a file."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
@@ -172,7 +193,7 @@ def _cached_tokenizer(name: str, revision: str | None) -> Path | None:
     return folder if all((folder / one).exists() for one in (TOKENIZER, TOKENIZER_CONFIG)) else None
 
 
-def _download_small_files(name: str, revision: str | None) -> Path:
+def _download_small_files(name: str, revision: str | None) -> Location:
     from huggingface_hub import errors
 
     try:

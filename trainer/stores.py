@@ -6,12 +6,14 @@ credentials, because URLs are written to configs, logs and checkpoints.
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.errors import UserError
@@ -19,13 +21,20 @@ from meshmoe.trainer.errors import UserError
 if TYPE_CHECKING:
     from upath import UPath
 
-Location: TypeAlias = "Path | UPath"
+    Location: TypeAlias = Path | UPath
+else:  # most commands never import upath
+    Location = Any
+
+T = TypeVar("T")
+
+MARKER = ".unfinished"  # in a folder whose upload has not ended
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://(.*)", re.DOTALL)
 _CREDENTIALS = re.compile(r"[^/:]*:.*@|.*\?.*=", re.DOTALL)  # a secret key may hold a slash
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
 # botocore backs off for up to 20 s, so 30 attempts outlast an outage of about 4 minutes.
-_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 30, 2
+_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 30, 4
+_PARALLEL_REQUESTS = 8
 _ERRNOS: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
@@ -56,7 +65,7 @@ def require_local(key: str, path: str) -> str:
     return path
 
 
-def locate(path: "str | Location", key: str = "") -> Location:
+def locate(path: str | Location, key: str = "") -> Location:
     """Return a `UPath` for a URL, and else a `Path`. It makes no request.
 
     A URL that cannot be opened here is refused in the name of the setting `key`.
@@ -93,15 +102,55 @@ def _open_url(url: str, key: str, s3_attempts: int) -> Location:
     return UPath(f"{protocol}://{rest.rstrip('/')}", **options)
 
 
+def absolute(path: str | Location, key: str = "") -> Location:
+    """Return a user's path in full, with `~` expanded. Refuse a URL whose store does not answer."""
+    if is_url(path):
+        _require_readable_once(key, str(path))
+        return locate(path, key)
+    # Path's own method raises on an unknown user.
+    return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111
+
+
+def is_folder(path: str) -> bool:
+    """Return whether text that may also be a hub name is a URL or an existing folder."""
+    return is_url(path) or Path(path).is_dir()
+
+
+def common_folder(paths: Iterable[Location]) -> str:
+    """Return the deepest folder that holds all the paths, or "" if they are in several stores."""
+    return "/".join(os.path.commonprefix([str(path).split("/") for path in paths]))  # noqa: RUF071
+
+
+def children(folder: Location) -> list[Location]:
+    """Return what lies directly in a folder, which need not exist."""
+    with contextlib.suppress(FileNotFoundError):
+        if isinstance(folder, Path):
+            return list(folder.iterdir())
+        with os_errors(folder):
+            keys = folder.fs.ls(folder.path, detail=False)
+        inside = (key.rstrip("/") for key in keys if key.rstrip("/") != folder.path)
+        return [folder / key.rpartition("/")[2] for key in inside]
+    return []
+
+
+def in_parallel(request: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Map a function that waits for storage over the items, several at a time."""
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(request, items))
+
+
 @contextlib.contextmanager
 def requesting(path: Location) -> Iterator[None]:
-    """Wrap requests to a store: its client's errors become an `OSError` with a `strerror`.
+    """Do what `os_errors` does, and tell the hang watchdog that this rank waits for storage."""
+    with waiting_for_disk, os_errors(path):
+        yield
 
-    The hang watchdog is told that this rank is waiting for storage.
-    """
+
+@contextlib.contextmanager
+def os_errors(path: Location) -> Iterator[None]:
+    """Turn the errors of a store's client into an `OSError` with a `strerror` and a `filename`."""
     try:
-        with waiting_for_disk:
-            yield
+        yield
     except UserError:
         raise
     except Exception as error:  # each store's client has exceptions of its own
@@ -115,26 +164,30 @@ def requesting(path: Location) -> Iterator[None]:
         raise OSError(code, text, str(path)) from error
 
 
-def require_readable(key: str, path: "str | Location") -> None:
+def require_readable(key: str, path: str | Location) -> None:
     """Refuse a URL whose store cannot be reached or read. The path itself need not exist."""
     if isinstance(quick := _without_patience(key, path), Path):
         return
+    prefix = f"{key}: " if key else ""
     try:
         with requesting(quick):
             try:
                 quick.fs.ls(quick.path, detail=False)
             except FileNotFoundError:
                 if quick.protocol in _EXTRAS and not quick.fs.exists(quick.drive):
-                    raise UserError(f"{key}: the bucket of {path} does not exist.") from None
+                    raise UserError(f"{prefix}the bucket of {path} does not exist.") from None
     except OSError as error:
-        raise UserError(f"{key}: {path} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{prefix}{path} cannot be read: {error.strerror}.") from None
 
 
-def require_writable(key: str, folder: "str | Location") -> None:
+_require_readable_once = functools.cache(require_readable)
+
+
+def require_writable(key: str, folder: str | Location) -> None:
     """Refuse a URL under which a file cannot be written and deleted."""
     if isinstance(quick := _without_patience(key, folder), Path):
         return
-    require_readable(key, folder)
+    _require_readable_once(key, str(folder))
     probe = quick / f".probe-{secrets.token_hex(4)}"
     try:
         with requesting(probe):
@@ -144,6 +197,6 @@ def require_writable(key: str, folder: "str | Location") -> None:
         raise UserError(f"{key}: {folder} cannot be written: {error.strerror}.") from None
 
 
-def _without_patience(key: str, path: "str | Location") -> Location:
+def _without_patience(key: str, path: str | Location) -> Location:
     """Return the location with few retries, so that a wrong address is refused quickly."""
     return _open_url(str(path), key, _S3_ATTEMPTS_OF_A_CHECK) if is_url(path) else Path(str(path))

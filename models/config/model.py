@@ -22,7 +22,7 @@ from meshmoe.models.config.fields import (
     Layers,
     MixerName,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     Positive,
     Size,
     Width,
@@ -62,7 +62,7 @@ class MtpConfig:
 class ModelConfig:
     """The decoder. See [pretrained models](pretrained.md) and [custom models](own-models.md)."""
 
-    path: PathText | None = None
+    path: PathOrUrl | None = None
     """A Hugging Face name or folder. Its config sets every key that you leave unset."""
     revision: Annotated[str, MinLen(1)] | None = None
     """A branch, tag or commit of that name. null: `main`. The run records the commit."""

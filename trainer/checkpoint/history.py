@@ -1,18 +1,22 @@
 """Manages a run's series of checkpoints: lists them, finds the newest good one, prunes old ones."""
 
 import contextlib
+import itertools
 import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshmoe.trainer.checkpoint import uploads
 from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
 from meshmoe.trainer.checkpoint.writing import UNFINISHED, staging_path
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import replace_file
+from meshmoe.trainer.stores import Location, absolute, children, in_parallel, requesting
 
 logger = logging.getLogger(__name__)
 
@@ -20,32 +24,56 @@ CHECKPOINTS = "checkpoints"
 _PINNED = ".pinned"  # the suffix of a file beside a checkpoint that another run needs
 
 
-def folder_for(run: Path, step: int) -> Path:
+def folder_for(run: Location, step: int) -> Location:
     """Return the folder of a run's checkpoint at `step`."""
     return run / CHECKPOINTS / f"step-{step:06d}"
 
 
-def saved_steps(run: Path) -> dict[int, Path]:
+def saved_steps(run: Location) -> dict[int, Location]:
     """Return the folders of a run's checkpoints by step, newest first."""
-    parent = run / CHECKPOINTS
     try:  # a glob would treat a folder that cannot be listed as empty
-        paths = list(parent.iterdir()) if parent.exists() else []
+        found = _step_folders(run)
+        unfinished = _unfinished_uploads(found.values())
+    except NotADirectoryError:
+        return {}
     except OSError as error:
-        raise UserError(f"{parent} cannot be listed: {error.strerror}.") from None
+        raise UserError(f"{run / CHECKPOINTS} cannot be listed: {error.strerror}.") from None
+    return {step: path for step, path in found.items() if path not in unfinished}
+
+
+def _step_folders(run: Location) -> dict[int, Location]:
+    with requesting(run):
+        paths = children(run / CHECKPOINTS)
     found = {int(m[1]): path for path in paths if (m := re.fullmatch(r"step-(\d+)", path.name))}
-    return dict(sorted(found.items(), reverse=True))
+    return {step: found[step] for step in sorted(found, reverse=True)}
 
 
-def is_checkpoint(path: Path) -> bool:
+def _unfinished_uploads(folders: Collection[Location]) -> list[Location]:
+    """Return those that a store's marker hides. A local copy of a bucket may have them too."""
+
+    def is_hidden(folder: Location) -> bool:
+        if not isinstance(folder, Path):
+            return uploads.is_unfinished(folder)
+        with contextlib.suppress(OSError):  # opening the checkpoint will report it
+            return uploads.is_unfinished(folder)
+        return False
+
+    return list(itertools.compress(folders, in_parallel(is_hidden, folders)))
+
+
+def is_checkpoint(path: Location) -> bool:
     """Return whether `path` is a checkpoint's folder, even a damaged one."""
     return (path / MANIFEST).exists() or (path / STATE).exists()
 
 
-def existing_folder(key: str, text: str | Path) -> Path:
+def existing_folder(key: str, text: str | Location) -> Location:
     """Return the absolute path of a readable folder that the user gave as `key`, or refuse it."""
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111 (Path's raises on an unknown user)
+    path = absolute(text, key)
     try:
-        os.scandir(path).close()
+        if isinstance(path, Path):
+            os.scandir(path).close()
+        elif not children(path):
+            raise FileNotFoundError
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{key}: {path} is not a folder.") from None
     except OSError as error:
@@ -53,9 +81,11 @@ def existing_folder(key: str, text: str | Path) -> Path:
     return path
 
 
-def candidates(key: str, text: str | Path) -> list[Path]:
+def candidates(key: str, text: str | Location) -> list[Location]:
     """Return the checkpoints that a user's path stands for: itself, or a run's, newest first."""
     path = existing_folder(key, text)
+    if _unfinished_uploads([path]):
+        raise UserError(f"{key}: {path} is unfinished. It is being written, or its writer died.")
     if is_checkpoint(path):
         return [path]
     if found := saved_steps(path.parent if path.name == CHECKPOINTS else path):
@@ -68,7 +98,7 @@ class NewestGood:
     """The newest intact checkpoint, and what is wrong with each newer one."""
 
     checkpoint: Checkpoint
-    damaged: dict[Path, str]
+    damaged: dict[Location, str]
 
     def warnings(self) -> list[str]:
         """Return a warning for each damaged checkpoint that was skipped."""
@@ -76,9 +106,9 @@ class NewestGood:
         return [f"{problem} {instead}" for problem in self.damaged.values()]
 
 
-def newest_good(paths: list[Path], verify: Callable[[Checkpoint], None]) -> NewestGood:
+def newest_good(paths: list[Location], verify: Callable[[Checkpoint], None]) -> NewestGood:
     """Return the first of `paths` that opens and passes `verify`, which may raise `Damaged`."""
-    damaged: dict[Path, str] = {}
+    damaged: dict[Location, str] = {}
     for path in paths:
         try:
             checkpoint = Checkpoint.open(path)
@@ -91,7 +121,7 @@ def newest_good(paths: list[Path], verify: Callable[[Checkpoint], None]) -> Newe
     raise Damaged("\n".join(damaged.values()))
 
 
-def newest_state(path: str | Path | None) -> RunState | None:
+def newest_state(path: str | Location | None) -> RunState | None:
     """Return the state of a checkpoint, or of a run's newest, or None if it cannot be read.
 
     This is for composing a config. Any problem is reported later, when the run starts.
@@ -102,7 +132,7 @@ def newest_state(path: str | Path | None) -> RunState | None:
     return None
 
 
-def newest_verified(path: str | Path) -> Checkpoint:
+def newest_verified(path: str | Location) -> Checkpoint:
     """Return the newest checkpoint at a command's PATH whose checksums hold, and warn of others."""
     found = newest_good(candidates("PATH", path), Checkpoint.require_checksums)
     for warning in found.warnings():
@@ -110,22 +140,28 @@ def newest_verified(path: str | Path) -> Checkpoint:
     return found.checkpoint
 
 
-def quarantine(damaged: Path) -> Path:
+def quarantine(damaged: Location) -> Location:
     """Rename a damaged checkpoint so that it is neither loaded nor pruned. Return its new path."""
     target, number = damaged.with_name(f"{damaged.name}.damaged"), 1
     while target.exists():
         number += 1
         target = damaged.with_name(f"{damaged.name}.damaged-{number}")
-    return damaged.rename(target)
+    if isinstance(damaged, Path):
+        return damaged.rename(str(target))
+    uploads.move_folder(damaged, target)  # type: ignore[arg-type]
+    return target
 
 
-def clear_unfinished(run: Path) -> None:
-    """Delete the staging folders of interrupted saves. The caller must hold the run's lock."""
-    for path in (run / CHECKPOINTS).glob(f"{UNFINISHED}*"):
+def clear_unfinished(run: Location) -> None:
+    """Delete what interrupted saves have left. The caller must hold the run's lock."""
+    if not isinstance(run, Path):
+        uploads.abort_uploads(run / CHECKPOINTS)
+    staging = [path for path in children(run / CHECKPOINTS) if path.name.startswith(UNFINISHED)]
+    for path in (*staging, *_unfinished_uploads(_step_folders(run).values())):
         _delete(path)
 
 
-def permanent_steps(run: Path) -> set[int]:
+def permanent_steps(run: Location) -> set[int]:
     """Return the steps that the run's earlier settings promised never to delete.
 
     A checkpoint is permanent if the settings in it, or in any later checkpoint, would keep it.
@@ -146,16 +182,16 @@ def permanent_steps(run: Path) -> set[int]:
     return permanent
 
 
-def protect(checkpoint: Path) -> None:
+def protect(checkpoint: Location) -> None:
     """Keep a run from pruning this checkpoint, which is another run's base or teacher."""
     folder = checkpoint.resolve()
     if folder.parent.name == CHECKPOINTS:
         with contextlib.suppress(OSError):  # a read-only folder, or someone else's
-            folder.with_suffix(_PINNED).touch()
+            replace_file(folder.with_suffix(_PINNED), b"")
 
 
 def prune(
-    run: Path, keep: int | None, keep_every: int | None, permanent: Container[int] = ()
+    run: Location, keep: int | None, keep_every: int | None, permanent: Container[int] = ()
 ) -> None:
     """Delete all but the newest `keep` checkpoints, multiples of `keep_every`, and `permanent`.
 
@@ -168,12 +204,15 @@ def prune(
             continue
         if path.with_suffix(_PINNED).exists():
             continue
-        # Rename it first, so that a crash cannot leave half a checkpoint under its real name.
-        _delete(path.rename(staging_path(path.parent)))
+        if isinstance(path, Path):  # so that a crash cannot leave half of it under its real name
+            path = path.rename(staging_path(path.parent))
+        _delete(path)
 
 
-def _delete(path: Path) -> None:
-    if path.is_symlink():
+def _delete(path: Location) -> None:
+    if not isinstance(path, Path):
+        uploads.delete_folder(path)
+    elif path.is_symlink():
         path.unlink()
     else:
         shutil.rmtree(path, ignore_errors=True)

@@ -7,8 +7,8 @@ format, says nothing against the checkpoint, and must stop the run instead of ro
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,10 @@ from meshmoe.trainer.checkpoint.format import (
     TensorRecord,
 )
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, in_parallel, os_errors, requesting
 
 _BLOCK_BYTES = 1 << 22
+_REQUEST_BYTES = 1 << 25
 _MAX_PROBLEMS_SHOWN = 5
 _KNOWN_FORMATS = range(1, FORMAT + 1)
 
@@ -45,13 +47,13 @@ class Damaged(UserError):
 class Checkpoint:
     """The metadata of a checkpoint on disk. `storage.py` reads its tensors."""
 
-    folder: Path
+    folder: Location
     manifest: Manifest
     state: RunState
     tensors: dict[str, TensorRecord]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Location) -> "Checkpoint":
         """Read and checksum the JSON files, and check only the sizes of the other files."""
         manifest = _read_manifest(folder)
         raise_if_damaged(folder, _check_files(folder, manifest, [STATE, TENSORS], checksums=True))
@@ -83,7 +85,18 @@ class Checkpoint:
     def read_assets(self) -> dict[str, bytes]:
         """Return the files carried for an export: the tokenizer and a pretrained model's record."""
         names = (name for name in self.payload_files if not name.endswith(".safetensors"))
-        return {name: (self.folder / name).read_bytes() for name in names}
+        with requesting(self.folder):
+            return {name: (self.folder / name).read_bytes() for name in names}
+
+    def files_to_check(self, rank: int, world_size: int) -> list[str]:
+        """Return the payload files that a rank checksums: in the same layout, those it wrote."""
+
+        def writer(index: int, name: str) -> int:
+            match = re.match(r"rank-(\d+)", name)
+            return int(match[1]) if match else index
+
+        files = enumerate(self.payload_files)
+        return [name for index, name in files if writer(index, name) % world_size == rank]
 
     def find_damage(self, names: Iterable[str]) -> list[str]:
         """Checksum these files, and describe each that fails."""
@@ -94,14 +107,14 @@ class Checkpoint:
         raise_if_damaged(self.folder, self.find_damage(self.payload_files))
 
 
-def read_teacher(checkpoint: Path | None) -> Pinned | None:
+def read_teacher(checkpoint: Location | None) -> Pinned | None:
     """Return the teacher that a checkpoint was distilled from, if any."""
     if checkpoint is None or not (checkpoint / TEACHER).exists():
         return None
     return read_json(checkpoint, TEACHER, Pinned)
 
 
-def raise_if_damaged(folder: Path, problems: list[str]) -> None:
+def raise_if_damaged(folder: Location, problems: list[str]) -> None:
     """Raise `Damaged` with the first few of the `problems`, if there are any."""
     if not problems:
         return
@@ -112,10 +125,12 @@ def raise_if_damaged(folder: Path, problems: list[str]) -> None:
 
 
 @waiting_for_disk
-def read_json(folder: Path, name: str, schema: Any) -> Any:
+def read_json(folder: Location, name: str, schema: Any) -> Any:
     """Parse one of a checkpoint's JSON files as the type `schema`, or raise `Damaged`."""
     try:
-        return TypeAdapter(schema).validate_python(json.loads((folder / name).read_bytes()))
+        with os_errors(folder / name):
+            content = (folder / name).read_bytes()
+        return TypeAdapter(schema).validate_python(json.loads(content))
     except OSError as error:
         problem = _missing_or_raise(folder / name, error)
     except ValidationError as error:
@@ -126,7 +141,7 @@ def read_json(folder: Path, name: str, schema: Any) -> Any:
     raise Damaged(f"{folder} is damaged: {problem}.")
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def _read_manifest(folder: Location) -> Manifest:
     version = read_json(folder, MANIFEST, dict[str, Any]).get("format")
     if isinstance(version, int) and version > FORMAT and not _is_flipped_bit(folder, version):
         raise UserError(
@@ -138,7 +153,7 @@ def _read_manifest(folder: Path) -> Manifest:
     return read_json(folder, MANIFEST, Manifest)
 
 
-def _is_flipped_bit(folder: Path, version: int) -> bool:
+def _is_flipped_bit(folder: Location, version: int) -> bool:
     """Tell corruption from a newer format: the manifest has no checksum, but state.json agrees."""
     try:
         repeated = read_json(folder, STATE, dict[str, Any]).get("format")
@@ -148,21 +163,22 @@ def _is_flipped_bit(folder: Path, version: int) -> bool:
 
 
 def _check_files(
-    folder: Path, manifest: Manifest, names: Iterable[str], *, checksums: bool
+    folder: Location, manifest: Manifest, names: Iterable[str], *, checksums: bool
 ) -> list[str]:
     def check(name: str) -> str | None:
         if name not in manifest.files:
             return f"{MANIFEST} does not list {name}"
         return _check_file(folder / name, manifest.files[name], checksum=checksums)
 
-    with ThreadPoolExecutor(8) as pool:
-        return [problem for problem in pool.map(check, names) if problem]
+    return [problem for problem in in_parallel(check, names) if problem]
 
 
 @waiting_for_disk
-def _check_file(path: Path, record: FileRecord, *, checksum: bool) -> str | None:
+def _check_file(path: Location, record: FileRecord, *, checksum: bool) -> str | None:
     try:
-        if (size := path.stat().st_size) != record.bytes:
+        with os_errors(path):
+            size = path.stat().st_size
+        if size != record.bytes:
             return f"{path.name} has {size:,} bytes, and {record.bytes:,} were written"
         if not checksum:
             return None
@@ -172,17 +188,18 @@ def _check_file(path: Path, record: FileRecord, *, checksum: bool) -> str | None
 
 
 @waiting_for_disk
-def sha256(path: Path) -> str:
+def sha256(path: Location) -> str:
     """Return a file's checksum, in hex."""
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    options: Any = {} if isinstance(path, Path) else {"block_size": _REQUEST_BYTES}
+    with os_errors(path), path.open("rb", **options) as file:
         while block := file.read(_BLOCK_BYTES):
             digest.update(block)
             note_progress()
     return digest.hexdigest()
 
 
-def _missing_or_raise(path: Path, error: OSError) -> str:
+def _missing_or_raise(path: Location, error: OSError) -> str:
     """Describe a missing file as damage. Other I/O errors may be transient, as on NFS, so raise."""
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return f"{path.name} is missing"

@@ -13,19 +13,23 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from meshmoe.launch.watchdog import waiting_for_disk
-from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint import history, uploads
 from meshmoe.trainer.checkpoint.format import RunState
-from meshmoe.trainer.checkpoint.storage import TensorSlice, save_distributed
+from meshmoe.trainer.checkpoint.storage import TensorSlice, Upload, save_distributed
 from meshmoe.trainer.checkpoint.writing import publish, staging_path
 from meshmoe.trainer.config.operations import CheckpointConfig
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 
 class _BackgroundTask(threading.Thread):
@@ -44,8 +48,16 @@ class _BackgroundTask(threading.Thread):
             self.error = error
 
 
+class Mirrored(Protocol):
+    """A run's other files in an object store. Both methods raise if another run has taken over."""
+
+    def require_lease(self) -> None: ...
+
+    def upload(self) -> None: ...
+
+
 class _PendingSave(NamedTuple):
-    folder: Path
+    folder: Location
     pause_seconds: float
 
 
@@ -58,10 +70,10 @@ class Saver:
     """
 
     config: CheckpointConfig
-    run_dir: Path
+    run_dir: Location
     token: str
-    """Names the staging folders. It is the same on all ranks and new for each attempt, so that a
-    straggler from a dead attempt cannot write into ours."""
+    """Names the staging folders, or a store's files. It is the same on all ranks and new for each
+    attempt, so that a straggler from a dead attempt cannot write into ours."""
     slices: Mapping[str, TensorSlice]
     """What this rank writes, as views of the live tensors."""
     group: dist.ProcessGroup
@@ -71,6 +83,8 @@ class Saver:
     """Adds a line to the run's log."""
     assets: Mapping[str, bytes]
     """Files that every checkpoint carries, such as the tokenizer's."""
+    mirror: Mirrored | None = None
+    """On rank 0 of a run in an object store, the run's other files."""
 
     def __post_init__(self) -> None:
         self._buffers: dict[str, Tensor] | None = None
@@ -150,24 +164,24 @@ class Saver:
         if pending is not None:
             self._report_saved(*pending)
 
-    def _report_saved(self, folder: Path, pause_seconds: float) -> None:
-        name = folder.relative_to(self.run_dir)
+    def _report_saved(self, folder: Location, pause_seconds: float) -> None:
+        name = f"{folder.parent.name}/{folder.name}"
         self.report(f"saved    {name}, with a pause of {pause_seconds:.2f} s")
 
     def _write(
-        self, target: Path, slices: Mapping[str, TensorSlice], state: RunState, prune: bool
+        self, target: Location, slices: Mapping[str, TensorSlice], state: RunState, prune: bool
     ) -> None:
-        staging = staging_path(target.parent, f"{self.token}-{state.step}")
         try:
-            save_distributed(staging, slices, state, self.group, self.assets)
-            if self._is_rank_0:
-                publish(staging, target)
+            if isinstance(target, Path):
+                self._write_and_rename(target, slices, state)
+            else:
+                self._upload(target, slices, state)
         except (OSError, UserError) as error:
-            # Every rank cleans up, because the first to exit may end the others.
-            shutil.rmtree(staging, ignore_errors=True)
             cause = getattr(error, "strerror", None) or error
-            newest = next(iter(history.saved_steps(self.run_dir)), None)
-            left = f"Step {newest} is kept" if newest else "There is no earlier checkpoint"
+            left = "Earlier checkpoints are kept"  # a store that has failed cannot say which
+            if isinstance(target, Path):
+                newest = next(iter(history.saved_steps(self.run_dir)), None)
+                left = f"Step {newest} is kept" if newest else "There is no earlier checkpoint"
             raise UserError(
                 f"Cannot save {target}: {cause}. {left}. Fix that, and run again with "
                 f"run_dir={self.run_dir}"
@@ -179,6 +193,38 @@ class Saver:
                     history.prune(self.run_dir, keep, keep_every, self._permanent)
             except OSError as error:
                 self.report(f"warning: cannot delete {error.filename}: {error.strerror}")
+
+    def _write_and_rename(
+        self, target: Path, slices: Mapping[str, TensorSlice], state: RunState
+    ) -> None:
+        staging = staging_path(target.parent, f"{self.token}-{state.step}")
+        try:
+            save_distributed(staging, slices, state, self.group, self.assets)
+            if self._is_rank_0:
+                publish(staging, target)
+        except (OSError, UserError):
+            # Every rank cleans up, because the first to exit may end the others.
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+
+    def _upload(self, target: "UPath", slices: Mapping[str, TensorSlice], state: RunState) -> None:
+        """Save to an object store. What a failure leaves is cleared when the run starts again."""
+
+        def begin() -> None:
+            assert self.mirror is not None
+            with waiting_for_disk:
+                self.mirror.require_lease()
+                uploads.mark_unfinished(target)
+
+        def before_manifest() -> None:
+            assert self.mirror is not None
+            with waiting_for_disk:
+                self.mirror.upload()  # a resume will not log these steps again
+
+        upload = Upload(self.token, begin, before_manifest)
+        save_distributed(target, slices, state, self.group, self.assets, upload)
+        if self._is_rank_0:
+            uploads.mark_finished(target)
 
     def __enter__(self) -> Self:
         return self

@@ -8,7 +8,6 @@ import itertools
 import json
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +40,7 @@ from meshmoe.trainer.checkpoint.writing import (
 )
 from meshmoe.trainer.config.schema import parse
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, children
 
 _PLACES = "places"  # the key in a file's metadata that holds each tensor's `Place`
 _TENSOR_PARALLEL_AXES = "heads", "width", "vocabulary"
@@ -60,7 +60,7 @@ class SplitLayout:
         return [f"zero{zero}-ep{ep}-tp{tp}.safetensors" for zero, ep, tp in ranks]
 
 
-def split(checkpoint: Checkpoint, out: Path, layout: SplitLayout) -> None:
+def split(checkpoint: Checkpoint, out: Location, layout: SplitLayout) -> None:
     """Write the checkpoint's weights and optimizer state to `out`, as a file for each rank."""
     records = checkpoint.tensors
     model = parse(ModelConfig, checkpoint.state.config["model"], "model.")
@@ -138,12 +138,15 @@ def _header(records: dict[str, TensorRecord], shardings: dict[str, Sharding], ra
     return safetensors_header(shapes, {_PLACES: json.dumps(places)})
 
 
-def merge(source: Path, out: Path) -> RunState:
+def merge(source: Location, out: Location) -> RunState:
     """Join the shard files in `source` into a checkpoint at `out`, and return its state.
 
     If there is no manifest, as when another tool has rewritten the shards, nothing is checksummed.
     """
-    paths, assets = sorted(source.glob("*.safetensors")), {}
+    paths, assets = (
+        sorted((one for one in children(source) if one.suffix == ".safetensors"), key=str),
+        {},
+    )
     if (source / MANIFEST).exists():
         checkpoint = Checkpoint.open(source)
         if checkpoint.manifest.kind != "shards":
@@ -178,7 +181,7 @@ def merge(source: Path, out: Path) -> RunState:
     return state
 
 
-def _read_places(path: Path, file: Any) -> dict[str, Any]:
+def _read_places(path: Location, file: Any) -> dict[str, Any]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         places = dict(json.loads(file.metadata()[_PLACES]))
         if places.keys() == set(file.keys()):

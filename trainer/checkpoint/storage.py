@@ -16,13 +16,14 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -33,11 +34,16 @@ from torch.futures import Future
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
+from meshmoe.trainer.checkpoint.ranges import open_tensors
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, raise_if_damaged
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header, write_metadata
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, in_parallel
 
 _FP32 = TensorProperties(dtype=torch.float32)
+# A file's parts are uploaded one after another, so a rank sends several files at once.
+_MAX_FILES_PER_RANK, _MIN_BYTES_PER_FILE = 8, 1 << 28
+_BYTES_IN_FLIGHT = 1 << 27
 
 
 class TensorSlice(NamedTuple):
@@ -59,22 +65,31 @@ class TensorSlice(NamedTuple):
         return dcp.ChunkStorageMetadata(torch.Size(self.offsets), self.tensor.shape)
 
 
+class Upload(NamedTuple):
+    """How a save goes to an object store. Rank 0 calls the functions, which may refuse it."""
+
+    token: str  # is in each file's name, so that a dead attempt's rank cannot replace the file
+    begin: Callable[[], None]  # before any rank writes
+    before_manifest: Callable[[], None]
+
+
 def save_distributed(
-    folder: Path,
+    folder: Location,
     slices: Mapping[str, TensorSlice],
     state: RunState,
     group: dist.ProcessGroup,
     assets: Mapping[str, bytes],
+    upload: Upload | None = None,
 ) -> None:
     """Write a checkpoint from every rank's slices. A collective: rank 0's `state` is saved."""
-    writer = _Writer(folder, group.rank(), slices, state, assets)
+    writer = _Writer(folder, group.rank(), slices, state, assets, upload)
     planner = _SavePlanner(slices, lambda name: slices[name].values())
     with _unwrapped_errors():
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
 
 
 def save_unsharded(
-    folder: Path,
+    folder: Location,
     tensors: Mapping[str, TensorRecord],
     fetch: Callable[[str], Tensor],
     state: RunState,
@@ -116,12 +131,14 @@ def fp32_bytes(tensor: Tensor) -> memoryview:
 
 
 @contextlib.contextmanager
-def open_safetensors(path: Path) -> Iterator[Any]:
+def open_safetensors(path: Location) -> Iterator[Any]:
     """Open a safetensors file, and raise `Damaged` for any error in reading it."""
     try:
-        with safe_open(path, "pt") as file:
+        with open_tensors(path) as file:
             yield file
     except (SafetensorError, OSError) as error:
+        if isinstance(error, OSError) and not isinstance(path, Path):
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
         raise Damaged(f"{path} cannot be read as safetensors: {error}.") from None
 
 
@@ -188,36 +205,53 @@ class _Writer(_NoPlanChanges, dcp.StorageWriter):
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         rank: int,
         slices: Mapping[str, TensorSlice],
         state: RunState,
         assets: Mapping[str, bytes],
+        upload: Upload | None = None,
     ) -> None:
         self._folder, self._slices, self._state, self._assets = folder, slices, state, assets
-        self._file_name = f"rank-{rank:05d}.safetensors"
+        self._stem, self._upload = f"rank-{rank:05d}", upload
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(self._folder, Path):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        elif self._upload is not None and is_coordinator:
+            self._upload.begin()
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        slices = {item.index.fqn: self._slices[item.index.fqn] for item in plan.items}
+        if self._upload is None or not plan.items:
+            return _completed(self._write_file(self._stem, plan.items, planner))
+        sizes = [4 * self._slices[item.index.fqn].tensor.numel() for item in plan.items]
+        count = max(1, min(_MAX_FILES_PER_RANK, sum(sizes) // _MIN_BYTES_PER_FILE))
+        files: dict[str, list[dcp.WriteItem]] = {}
+        for item, before in zip(plan.items, itertools.accumulate(sizes, initial=0), strict=False):
+            stem = f"{self._stem}.{self._upload.token}-{before * count // sum(sizes)}"
+            files.setdefault(stem, []).append(item)
+        results = in_parallel(lambda stem: self._write_file(stem, files[stem], planner), files)
+        return _completed([*itertools.chain(*results)])
+
+    def _write_file(self, stem: str, items: list[dcp.WriteItem], planner: Any) -> list[WriteResult]:
+        if not items:
+            return []
+        file_name = f"{stem}.safetensors"
+        slices = {item.index.fqn: self._slices[item.index.fqn] for item in items}
         # With this metadata, torch's HuggingFaceStorageReader can read the folder too.
         sharding_info = {name: {"saved_offsets": one.offsets} for name, one in slices.items()}
         shapes = {name: one.tensor.shape for name, one in slices.items()}
         header = safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(sharding_info)})
-        file = ChecksummedFile(self._folder / self._file_name, header)
-        for item in plan.items:
+        file = ChecksummedFile(self._folder / file_name, header)
+        for item in items:
             file.append(fp32_bytes(planner.resolve_data(item)))
         record = file.finish()
 
         results = []
-        for item, one in zip(plan.items, slices.values(), strict=True):
-            chunk = Chunk(self._file_name, one.offsets, tuple(one.tensor.shape))
+        for item, one in zip(items, slices.values(), strict=True):
+            chunk = Chunk(file_name, one.offsets, tuple(one.tensor.shape))
             results.append(WriteResult(item.index, one.tensor.nbytes, (chunk, one.axes, record)))
-        if not results:
-            file.path.unlink()
-        return _completed(results)
+        return results
 
     def finish(self, metadata: Any, results: list[list[WriteResult]]) -> None:
         files: dict[str, FileRecord] = {}
@@ -227,7 +261,9 @@ class _Writer(_NoPlanChanges, dcp.StorageWriter):
             chunk, axes[result.index.fqn], record = result.storage_data
             files[chunk.file] = record
             chunks.setdefault(result.index.fqn, []).append(chunk)
-        if unseen := [name for name in files if not (self._folder / name).exists()]:
+        if self._upload is not None:
+            self._upload.before_manifest()
+        elif unseen := [name for name in files if not (self._folder / name).exists()]:
             raise UserError(f"rank 0 cannot see {unseen[0]}, so run_dir is not shared by all nodes")
         tensors = {}
         for name in sorted(chunks):
@@ -265,13 +301,29 @@ class _Reader(_NoPlanChanges, dcp.StorageReader):
             self.elements_read[name] += math.prod(item.lengths)
         for file_name, items in by_file.items():
             with waiting_for_disk, open_safetensors(self._folder / file_name) as file:
-                for item in items:
-                    spans = zip(item.storage_offsets, item.lengths, strict=True)
-                    index = tuple(slice(start, start + size) for start, size in spans)
-                    values = file.get_slice(item.storage_index.fqn)[index]
-                    planner.resolve_tensor(item).copy_(values)
+                for batch in self._read_together(items):
+                    read = partial(_read_item, file)
+                    values = in_parallel(read, batch) if len(batch) > 1 else map(read, batch)
+                    for item, tensor in zip(batch, values, strict=True):
+                        planner.resolve_tensor(item).copy_(tensor)
                     note_progress()
         return _completed(None)
+
+    def _read_together(self, items: list[dcp.ReadItem]) -> Iterator[list[dcp.ReadItem]]:
+        """Group small reads from an object store, to hide its latency in bounded memory."""
+        batch, size = [], 0
+        for item in items:
+            batch.append(item)
+            size += 4 * math.prod(item.lengths)
+            if size > _BYTES_IN_FLIGHT or isinstance(self._folder, Path):
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+
+def _read_item(file: Any, item: dcp.ReadItem) -> Tensor:
+    spans = zip(item.storage_offsets, item.lengths, strict=True)
+    return file.get_slice(item.storage_index.fqn)[tuple(slice(at, at + n) for at, n in spans)]
 
 
 def _empty_global(record: TensorRecord, device: str) -> TensorSlice:

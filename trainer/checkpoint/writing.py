@@ -2,6 +2,7 @@
 
 A folder is written under a hidden staging name, flushed to disk, and then renamed. So a crash at
 any moment leaves either the complete folder or only a hidden one, which is deleted later.
+`uploads.py` does the same in an object store.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ import shutil
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import (
@@ -29,10 +31,13 @@ from meshmoe.trainer.checkpoint.format import (
     TensorRecord,
     to_json,
 )
+from meshmoe.trainer.checkpoint.uploads import uploaded_folder
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, os_errors, requesting
 
 UNFINISHED = ".unfinished-"  # the prefix of staging folders
 _BLOCK_BYTES = 1 << 22
+_UPLOAD_PART_BYTES = 1 << 26  # S3 takes 10,000 parts, so a file may have 670 GB
 _SAFETENSORS_DTYPES = {
     "float32": ("F32", 4),
     "bfloat16": ("BF16", 2),
@@ -44,18 +49,25 @@ _SAFETENSORS_DTYPES = {
 class ChecksummedFile:
     """A new file that is hashed as it is written.
 
-    It is open only during each `append`, so thousands can be filled side by side.
+    A local one is open only during each `append`, so thousands can be filled side by side. One in
+    an object store is uploaded a part at a time, and appears when it is finished.
     """
 
     @waiting_for_disk
-    def __init__(self, path: Path, start: bytes) -> None:
+    def __init__(self, path: Location, start: bytes) -> None:
         self.path, self._size, self._digest = path, 0, hashlib.sha256()
-        path.touch(exist_ok=False)
+        self._upload: Any = None
+        if isinstance(path, Path):
+            path.touch(exist_ok=False)
+        else:
+            with os_errors(path):
+                self._upload = path.fs.open(path.path, "wb", block_size=_UPLOAD_PART_BYTES)
         self.append(memoryview(start))
 
     @waiting_for_disk
     def append(self, data: memoryview) -> None:
-        with self.path.open("ab") as file:
+        opened = contextlib.nullcontext(self._upload) if self._upload else self.path.open("ab")
+        with os_errors(self.path), opened as file:
             for start in range(0, len(data), _BLOCK_BYTES):
                 block = data[start : start + _BLOCK_BYTES]
                 file.write(block)
@@ -65,8 +77,17 @@ class ChecksummedFile:
 
     def finish(self) -> FileRecord:
         """Flush the file to disk, and return its entry for the manifest."""
-        _fsync(self.path)
+        if isinstance(self.path, Path):
+            _fsync(self.path)
+        else:
+            with requesting(self.path):
+                self._upload.close()
         return FileRecord(self._size, self._digest.hexdigest())
+
+    def __del__(self) -> None:
+        # When it is collected, fsspec would close an abandoned upload, and so publish half a file.
+        if getattr(self, "_upload", None):
+            self._upload.closed = True
 
 
 def safetensors_header(
@@ -90,7 +111,7 @@ def safetensors_header(
 
 
 def write_metadata(
-    folder: Path,
+    folder: Location,
     kind: Kind,
     tensor_files: Mapping[str, FileRecord],
     state: RunState,
@@ -104,7 +125,8 @@ def write_metadata(
     }
     manifest = Manifest(state.format, kind, records | dict(tensor_files))
     ChecksummedFile(folder / MANIFEST, to_json(manifest)).finish()
-    _fsync(folder)
+    if isinstance(folder, Path):
+        _fsync(folder)
 
 
 def staging_path(parent: Path, token: str | None = None) -> Path:
@@ -121,9 +143,14 @@ def publish(staging: Path, target: Path) -> None:
             _fsync(folder)
 
 
+def atomic_folder(target: Location) -> contextlib.AbstractContextManager[Location]:
+    """Yield a folder for one process to fill, which becomes `target` only on success."""
+    return _staged_folder(target) if isinstance(target, Path) else uploaded_folder(target)
+
+
 @contextlib.contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield a staging folder for one process to fill, and publish it as `target` on success.
+def _staged_folder(target: Path) -> Iterator[Path]:
+    """Yield a staging folder, and publish it as `target` on success.
 
     The staging folder is locked while it is in use, so an unlocked one was left by a command that
     was killed, and is deleted first. Locks may not reach across hosts, so another host's folder

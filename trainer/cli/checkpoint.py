@@ -5,10 +5,9 @@ Each action imports torch only after it has checked its PATH, so that mistakes a
 
 import argparse
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from meshmoe.models.config.fields import DTYPE_NAMES
-from meshmoe.trainer.arguments import Parser, at_least, path_string, size
+from meshmoe.trainer.arguments import Parser, at_least, path_or_url, size
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import (
     BASE,
@@ -22,6 +21,7 @@ from meshmoe.trainer.checkpoint.format import (
 from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged, read_json
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.stores import absolute, require_writable
 
 _CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 
@@ -36,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     ) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=does, description=does)
         action.set_defaults(action=run)
-        action.add_argument("path", type=path_string, metavar="PATH", help=path)
+        action.add_argument("path", type=path_or_url, metavar="PATH", help=path)
         return action
 
     does = "show the step, the layout, the sizes and whether the checksums hold"
@@ -49,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     merge = add_action("merge", _merge, does, "a folder that split wrote")
 
     for action in (export, split, merge):
-        action.add_argument("out", type=path_string, metavar="OUT", help="a new folder")
+        action.add_argument("out", type=path_or_url, metavar="OUT", help="a new folder")
     export.add_argument(
         "--dtype",
         choices=[*DTYPE_NAMES, *DTYPE_NAMES.values(), "fp8"],
@@ -69,7 +69,7 @@ def main(argv: Sequence[str]) -> int:
     )
     export.add_argument(
         "--source",
-        type=path_string,
+        type=path_or_url,
         metavar="MODEL",
         help="where the pretrained model is now, for LoRA's base and tensors that were not trained",
     )
@@ -84,6 +84,8 @@ def main(argv: Sequence[str]) -> int:
         )
 
     args = parser.parse_args(list(argv))
+    if "out" in args:
+        require_writable("OUT", args.out)
     args.action(args)
     return 0
 
@@ -136,7 +138,7 @@ def _export(args: argparse.Namespace) -> None:
     from meshmoe.trainer.pretrained.export import export
     from meshmoe.trainer.pretrained.peft_export import export_adapter
 
-    out = Path(args.out).expanduser()
+    out = absolute(args.out, "OUT")
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     untrained = {"trained_only": args.trained_only, "source_path": args.source}
     if args.adapter and args.dtype == "fp8":
@@ -165,7 +167,7 @@ def _split(args: argparse.Namespace) -> None:
     from meshmoe.trainer.checkpoint.split import SplitLayout, split
 
     layout = SplitLayout(args.tp, args.ep, args.zero)
-    split(checkpoint, Path(args.out), layout)
+    split(checkpoint, absolute(args.out, "OUT"), layout)
     count = len(layout.file_names())
     files = "file" if count == 1 else "files"
     print(f"Split step {checkpoint.state.step} into {count} shard {files} in {args.out}")
@@ -175,5 +177,5 @@ def _merge(args: argparse.Namespace) -> None:
     source = history.existing_folder("PATH", args.path)
     from meshmoe.trainer.checkpoint.split import merge
 
-    state = merge(source, Path(args.out))
+    state = merge(source, absolute(args.out, "OUT"))
     print(f"Merged step {state.step}. To resume from it: checkpoint.resume_from={args.out}")

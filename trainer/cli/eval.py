@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from meshmoe.trainer.arguments import Parser, at_least, local_path, path_string
+from meshmoe.trainer.arguments import Parser, at_least, local_path, path_or_url, path_string
 from meshmoe.trainer.cli.show import show_config
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.display import printable, table
@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     )
     add = parser.add_argument
     path = "a checkpoint, a run's folder for its newest, or a Hugging Face name or folder"
-    add("path", type=path_string, metavar="PATH", help=path)
+    add("path", type=path_or_url, metavar="PATH", help=path)
     add("--tasks", metavar="A,B", help="lm-eval's tasks. It needs the extra `eval`")
     add("--limit", type=at_least(1), metavar="N", help="score only each task's first N examples")
     add("--num-fewshot", type=at_least(0), metavar="N", help="default: each task's own")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from meshmoe.models.config.fields import DTYPE_NAMES
-from meshmoe.trainer.arguments import Parser, at_least, path_string
+from meshmoe.trainer.arguments import Parser, at_least, path_or_url, path_string
 from meshmoe.trainer.display import human_bytes, printable
 from meshmoe.trainer.errors import UserError
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add(
         "path",
-        type=path_string,
+        type=path_or_url,
         metavar="PATH",
         help="a checkpoint, a run's folder for its newest, or a Hugging Face name or folder",
     )
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     add("--seed", type=at_least(0), default=0, metavar="N")
     add("--device", choices=["auto", "cpu"], default="auto", help="auto: a GPU, if there is one")
     add("--precision", choices=DTYPE_NAMES, help="default: the run's, or a hub model's own")
-    add("--source", type=path_string, metavar="MODEL", help="where a LoRA run's base is now")
+    add("--source", type=path_or_url, metavar="MODEL", help="where a LoRA run's base is now")
     trust = "import this custom class, given as module.Class, if the checkpoint needs it"
     add("--trust", action="append", default=[], metavar="CLASS", help=trust)
     args = parser.parse_args(list(argv))

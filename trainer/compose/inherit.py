@@ -6,7 +6,6 @@ The loaded settings replace the defaults, and the keys that the user has set win
 
 import logging
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 from meshmoe.models.config import ModelConfig, RopeScaling
@@ -19,6 +18,7 @@ from meshmoe.trainer.config.schema import by_key, flatten, parse, set_keys, to_p
 from meshmoe.trainer.data.tokenizer import BYTES
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.settings import pretrained_settings
+from meshmoe.trainer.stores import absolute, is_folder
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ def inherit_model(
         for key in (_PATH, _REVISION, _INIT_FROM, _RESUME_FROM, "run_dir")
     )
     run_dir = job_dir or run_dir
-    if revision is not None and (path is None or Path(path).is_dir()):
+    for key, place in (("run_dir", run_dir), (_RESUME_FROM, resume_from)):
+        absolute(place or ".", key)  # refuse a store once, before each default asks it in vain
+    if revision is not None and (path is None or is_folder(path)):
         raise UserError(f"{_REVISION} has no effect unless {_PATH} is a hub name. Set it to null.")
     try:
         if path is None:
@@ -67,7 +69,7 @@ def inherit_model(
             logger.warning("%s\nThe shape is that of the model's preset.", error)
             return
         # A run that has saved a checkpoint no longer needs the model that it started from.
-        if run_dir is None or not history.saved_steps(Path(run_dir).absolute()):
+        if run_dir is None or not history.saved_steps(absolute(run_dir, "run_dir")):
             raise
         loaded = _checkpoint_settings("run_dir", run_dir)
 
@@ -102,7 +104,8 @@ def inherit_adapters(values: dict[str, Any], explicit: Collection[str]) -> None:
 
 def _checkpoint_settings(key: str, path: str) -> dict[str, Any]:
     """Return the model's and the tokenizer's dotted keys in the checkpoint that `key` names."""
-    if Path(path, hub.CONFIG).exists() and not history.is_checkpoint(Path(path)):
+    folder = absolute(path, key)
+    if (folder / hub.CONFIG).exists() and not history.is_checkpoint(folder):
         raise UserError(
             f"{key}: {path} is a Hugging Face model. Use model=pretrained {_PATH}={path}"
         )

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString
@@ -21,6 +20,7 @@ from meshmoe.trainer.config.schema import validate_key
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import SWEPT
+from meshmoe.trainer.stores import Location, absolute
 from meshmoe.trainer.sweep.jobs import Proposal
 
 # These log a failed trial, which the sweep's table reports more clearly.
@@ -47,7 +47,7 @@ class Multirun:
         if self.folder is not None and app.args.multirun:
             # A sweep that is narrowed to one value of a key must still find that job's folder.
             with contextlib.suppress(OSError, ValueError):
-                swept_before = Path(self.folder, SWEPT).read_text().split()
+                swept_before = (absolute(self.folder, "run_dir") / SWEPT).read_text().split()
                 self._name_keys |= overrides.keys() & swept_before
 
         if self.is_search and not self.swept_keys and not sweeper.get("custom_search_space"):
@@ -58,7 +58,9 @@ class Multirun:
                 "hydra.launcher.array_parallelism caps how many run at once under SLURM."
             )
 
-    def run(self, folder: Path, run_batch: Callable[[list[Proposal]], list[float | None]]) -> None:
+    def run(
+        self, folder: Location, run_batch: Callable[[list[Proposal]], list[float | None]]
+    ) -> None:
         """Run Hydra's sweeper, and call `run_batch` with each batch of jobs that it proposes."""
 
         def task(configs: list[DictConfig]) -> list[float | None]:

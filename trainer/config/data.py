@@ -10,6 +10,7 @@ from meshmoe.models.config.fields import (
     NoEffect,
     NonNegative,
     NonNegativeInt,
+    PathOrUrl,
     PathText,
     fixed,
     free,
@@ -37,7 +38,7 @@ class DataConfig:
     sources: dict[str, SourceConfig] = reported({})
     """For `mixture`. A path is text or tokens, and a weight is the source's relative number of
     samples."""
-    tokenizer: PathText | None = free("bytes")
+    tokenizer: PathOrUrl | None = free("bytes")
     """`bytes`, or a Hugging Face name or folder. A pretrained model brings its tokenizer. null, for
     `tokens` and `mixture`: the one that prepared the data, or else the largest id sets the
     vocabulary."""

@@ -7,7 +7,7 @@ from annotated_types import Ge, Gt, Le
 
 from meshmoe.models.config.fields import (
     Auto,
-    PathText,
+    PathOrUrl,
     Positive,
     fixed,
     free,
@@ -30,9 +30,9 @@ class LoraConfig:
     """An adapter's output is multiplied by `alpha / rank`."""
     base_dtype: Literal["bf16", "nf4"] | Auto = fixed("auto")
     """How the frozen matrices are stored. auto: in the run's precision. nf4: in 4 bits (QLoRA)."""
-    path: PathText | None = reported(None)
+    path: PathOrUrl | None = reported(None)
     """The folder of a PEFT adapter to start from. It brings its rank and alpha."""
-    base_path: PathText | None = free(None)
+    base_path: PathOrUrl | None = free(None)
     """Where the base model of the run's checkpoint is now, if it has moved."""
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class ObjectiveConfig:
     """Set by the preset."""
     beta: Positive = fixed(0.1)
     """dpo: scales the rewards. A larger one keeps the model closer to its reference."""
-    teacher: PathText | None = free(None)
+    teacher: PathOrUrl | None = free(None)
     """distill: a Hugging Face name or folder, or a checkpoint. A resumed run recognises it by its
     checksums."""
     temperature: Positive = fixed(1.0)

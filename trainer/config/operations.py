@@ -9,7 +9,7 @@ from meshmoe.models.config.fields import (
     Auto,
     Count,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     fixed,
     free,
     refuse_unused,
@@ -29,10 +29,10 @@ class CheckpointConfig:
     """Multiples of this step are milestones: saved, and never deleted."""
     background: bool | Auto = free("auto")
     """Save asynchronously, from a copy in host memory. auto: where there is room for the copy."""
-    resume_from: PathText | None = fixed(None)
+    resume_from: PathOrUrl | None = fixed(None)
     """A checkpoint or a run from whose full state this run continues, until it has a checkpoint
     itself."""
-    init_from: PathText | None = fixed(None)
+    init_from: PathOrUrl | None = fixed(None)
     """The same, for only the weights and the routers' bias. The run starts at step 1."""
 
     def due_at(self, step: int) -> bool:

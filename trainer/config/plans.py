@@ -13,7 +13,7 @@ from meshmoe.models.config.fields import (
     Auto,
     Count,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     Precision,
     Ranks,
     refuse_unused,
@@ -83,7 +83,7 @@ class EpPlanConfig:
     redundant_experts: Annotated[int, Ge(0), Le(1024)] | Auto = "auto"
     """Spare slots on each rank, for [replicas of hot experts](moe.md#redundant-experts). auto: 2
     on CPU ranks with enough work, and else 0."""
-    load_from: PathText | None = None
+    load_from: PathOrUrl | None = None
     """A run or a checkpoint whose [expert load](planning.md#real-routing) the planner assumes."""
     backend: Literal["auto", "fused", "reference", "megablocks", "triton", "triton_no_tma"] = "auto"
     """The [backend](moe.md#backends) that runs the experts' GEMMs. auto: [by

@@ -8,7 +8,7 @@ from meshmoe.models.config.fields import (
     DeviceType,
     NoEffect,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     Precision,
     fixed,
     free,
@@ -40,7 +40,7 @@ from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 class RunConfig:
     """The settings that belong to no section."""
 
-    run_dir: PathText | None = free(None)
+    run_dir: PathOrUrl | None = free(None)
     """The run's folder. If it already holds a run, that run resumes. null: a new one under
     `runs/`."""
     seed: NonNegativeInt = fixed(0)

@@ -205,7 +205,7 @@ def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> 
         return dict(_byte_files())  # a copy, as callers add to it
     folder = hub.local_folder(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
-    paths = sorted(str(path.relative_to(folder)) for path in folder.glob(hub.NAMED_TEMPLATES))
+    paths = sorted(f"{path.parent.name}/{path.name}" for path in folder.glob(hub.NAMED_TEMPLATES))
     if named := hub.read_files(key, folder, paths):
         templates = chat_templates(files) | {
             Path(n).stem: _decode_template(data) for n, data in named.items()

@@ -7,6 +7,7 @@ it cannot parse, and keeps the rest.
 import codecs
 import contextlib
 import errno
+import io
 import json
 import math
 import operator
@@ -14,7 +15,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, BinaryIO, NotRequired
 
 import numpy as np
 import pydantic
@@ -24,6 +25,7 @@ from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.folder import METRICS, UNDONE
+from meshmoe.trainer.stores import Location, os_errors
 
 PART_KEYS = "vision_seconds", "vision_imbalance", "decoder_seconds", "decoder_imbalance"
 CURVE_KEYS = (
@@ -145,12 +147,12 @@ _parse_row = pydantic.TypeAdapter(_Row).validator.validate_json
 _columns = operator.itemgetter("step", *CURVE_KEYS)
 
 
-def read_curves(folder: Path) -> Curves:
+def read_curves(folder: Location) -> Curves:
     """Read a run's `metrics.jsonl`. A missing file gives empty curves."""
     chunks = [np.empty((0, 1 + len(CURVE_KEYS)))]
     load_line, unread, answer_lines = None, 0, []
     try:
-        with (folder / METRICS).open("rb") as file:
+        with os_errors(folder), _buffered(folder / METRICS) as file:
             while lines := file.readlines(_CHUNK_BYTES):
                 table, readable, answered, failures = _parse_chunk(lines)
                 chunks.append(table)
@@ -169,6 +171,11 @@ def read_curves(folder: Path) -> Curves:
     load_row = json.loads(load_line) if load_line else None
     answer_rows = [json.loads(line) for line in answer_lines]
     return Curves(steps, dict(zip(CURVE_KEYS, values, strict=True)), load_row, unread, answer_rows)
+
+
+def _buffered(path: Location) -> BinaryIO:
+    """Open a file for reading lines. fsspec's own `readlines` takes no size."""
+    return io.BufferedReader(path.open("rb"), _CHUNK_BYTES)  # type: ignore[type-var]
 
 
 def _parse_chunk(lines: list[bytes]) -> tuple[np.ndarray, list[bytes], list[bytes], int]:

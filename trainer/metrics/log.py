@@ -16,6 +16,7 @@ from meshmoe.trainer.metrics.load import CollapseWatch
 from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, LoggerProcess, RunInfo
 from meshmoe.trainer.metrics.loggers.rollback import RollbackWatch
 from meshmoe.trainer.metrics.mfu import peak_flops, run_flops_per_token
+from meshmoe.trainer.metrics.mirror import Mirror
 from meshmoe.trainer.metrics.parts import PartSums, PartTotals
 from meshmoe.trainer.metrics.tally import StepTotals
 
@@ -24,12 +25,14 @@ class RunLog:
     """Writes `config.yaml`, `metrics.jsonl` and `train.log`, and feeds wandb or TensorBoard."""
 
     def __init__(
-        self, job: Job, folder: Path, step: int, tokens: int, wandb_id: str | None
+        self, job: Job, folder: Path | Mirror, step: int, tokens: int, wandb_id: str | None
     ) -> None:
         """Open the log of a run that continues after `step` and `tokens`, which are 0 at first.
 
         `wandb_id` is the id in the checkpoint from which it resumes, if any.
         """
+        self.mirror = folder if isinstance(folder, Mirror) else None
+        folder = folder.local if isinstance(folder, Mirror) else folder
         self._job, self._folder = job, folder
         config = to_plain(job.resolved_config())
         with writing_to(folder):
@@ -120,6 +123,8 @@ class RunLog:
 
     def check_folder(self) -> str | None:
         """Return a message if the run's folder, or its metrics, are no longer where they were."""
+        if self.mirror is not None and self.mirror.lease.lost:
+            return f"{self.mirror.lease.lost}."
         if not self._rows.is_gone():
             return None
         return f"{self._folder / METRICS} was deleted or moved while the run was going."

@@ -4,6 +4,7 @@ The model and the trainer mark the ranges in `RANGES` with `record_function`.
 """
 
 import json
+import tempfile
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,7 +19,9 @@ from meshmoe.models.layers.linear import is_column_parallel
 from meshmoe.trainer import compat
 from meshmoe.trainer.config.operations import ProfileConfig
 from meshmoe.trainer.display import table
+from meshmoe.trainer.files import replace_file, writing_to
 from meshmoe.trainer.parallel.expert.overlap import OTHER_PASS
+from meshmoe.trainer.stores import Location
 
 STEP = "step"
 RANGES = (
@@ -96,7 +99,7 @@ class Profiler:
         config: ProfileConfig,
         stages: Sequence[nn.Module],
         device: torch.device,
-        trace: Path,
+        trace: Location,
         overlaps: bool,
     ) -> None:
         """If the run `overlaps` micro-batches, its backward passes have another thread."""
@@ -136,15 +139,23 @@ class Profiler:
         for hook in self._hooks:
             hook.remove()
 
-    def _report(self, profile: torch.profiler.profile) -> str:
-        self.close()
-        self._trace.parent.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(self._trace))
+    def _export(self, profile: torch.profiler.profile, path: Path) -> None:
+        profile.export_chrome_trace(str(path))
         if self._config.level == 0:  # torch cannot record ranges without operators
-            trace = json.loads(self._trace.read_bytes())
+            trace = json.loads(path.read_bytes())
             hidden = ("cpu_op", "fwdbwd")
             trace["traceEvents"] = [e for e in trace["traceEvents"] if e.get("cat") not in hidden]
-            self._trace.write_text(json.dumps(trace), encoding="utf-8")
+            path.write_text(json.dumps(trace), encoding="utf-8")
+
+    def _report(self, profile: torch.profiler.profile) -> str:
+        self.close()
+        if isinstance(self._trace, Path):
+            self._trace.parent.mkdir(parents=True, exist_ok=True)
+            self._export(profile, self._trace)
+        else:
+            with tempfile.TemporaryDirectory() as folder, writing_to(self._trace):
+                self._export(profile, local := Path(folder, self._trace.name))
+                replace_file(self._trace, local.read_bytes())
         lines = [f"profile  a trace for each rank is in {self._trace.parent}"]
         if self._config.with_cpu:
             clock = "kernel time" if self._on_device else "time"

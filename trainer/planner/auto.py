@@ -1,7 +1,6 @@
 """Implements `parallel=auto`: chooses what `parallel.search` leaves open, before a run starts."""
 
 import contextlib
-import os
 from dataclasses import replace
 
 from meshmoe.launch.launcher import rank_from_environment
@@ -21,6 +20,7 @@ from meshmoe.trainer.planner.search.ranking import fitting
 from meshmoe.trainer.planner.search.savings import ways_to_spare_recompute
 from meshmoe.trainer.planner.search.vision import make_search
 from meshmoe.trainer.planner.search.vision_space import any_layout
+from meshmoe.trainer.stores import absolute
 
 
 def choose_layout(
@@ -73,7 +73,7 @@ def _checkpoint_config(config: RunConfig) -> RunConfig | None:
 def _without_lost_load(config: RunConfig, saved: RunConfig) -> RunConfig:
     """Let a run resume with the replicas that it had, if what it was planned from has gone."""
     plan = config.ep_plan
-    if os.path.exists(os.path.expanduser(plan.load_from or "")):  # noqa: PTH110, PTH111
+    if plan.load_from and absolute(plan.load_from, "ep_plan.load_from").exists():
         return config
     slots = saved.ep_plan.spare_slots if plan.redundant_experts == "auto" else plan.spare_slots
     return replace(config, ep_plan=replace(plan, load_from=None, redundant_experts=slots))

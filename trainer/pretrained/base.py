@@ -6,7 +6,6 @@ from a pinned model, perhaps upcycled, and from a seed for whatever that model l
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ from meshmoe.trainer.pretrained.pinned import Hasher
 from meshmoe.trainer.pretrained.saved import lora_config, model_config
 from meshmoe.trainer.pretrained.source import CheckpointSource, Shape, WeightSource
 from meshmoe.trainer.pretrained.upcycle import UpcycledSource, dense_config
+from meshmoe.trainer.stores import locate
 
 
 def saved_base(checkpoint: Checkpoint, moved_to: str | None) -> BaseRecord:
@@ -63,8 +63,8 @@ class BaseSource:
         if (origin := record.source) is None:
             return None
         source: WeightSource
-        if history.is_checkpoint(Path(origin.path)):
-            source = CheckpointSource(Checkpoint.open(Path(origin.path)))
+        if history.is_checkpoint(locate(origin.path)):
+            source = CheckpointSource(Checkpoint.open(locate(origin.path)))
         else:
             stored = dense_config(model) if record.upcycled else model
             stored = replace(stored, path=origin.path, revision=origin.revision)

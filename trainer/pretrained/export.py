@@ -7,7 +7,6 @@ then does it write, through `export_tensors.py`.
 import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +44,7 @@ from meshmoe.trainer.pretrained.saved import (
 )
 from meshmoe.trainer.pretrained.source import WeightSource
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
+from meshmoe.trainer.stores import Location
 
 _MTP_KEY = re.compile("mtp|nextn")
 
@@ -61,7 +61,7 @@ class ExportSummary(NamedTuple):
 
 def export(
     checkpoint: Checkpoint,
-    out: Path,
+    out: Location,
     dtype: str | None,
     shard_bytes: int,
     *,
@@ -305,15 +305,13 @@ def _aux_loss_keys(
 
 
 def _write_folder(
-    out: Path,
+    out: Location,
     files: Mapping[str, bytes],
     shards: Mapping[str, OutputTensors],
     source: WeightSource,
 ) -> None:
     console = Console(stderr=True)
     with atomic_folder(out) as folder:
-        for name, content in files.items():
-            ChecksummedFile(folder / name, content).finish()
         for name in track(
             list(shards),
             "exporting",
@@ -322,3 +320,6 @@ def _write_folder(
             disable=not console.is_terminal,
         ):
             write_shard(folder / name, shards[name], source)
+        # In an object store, other tools take a folder for a model once it has its config.
+        for name in sorted(files, key=lambda name: name == hub.CONFIG):
+            ChecksummedFile(folder / name, files[name]).finish()

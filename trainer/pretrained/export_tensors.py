@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_head
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.source import Shape, WeightSource
 from meshmoe.trainer.pretrained.tensor_files import TensorFiles
+from meshmoe.trainer.stores import Location
 
 _CHUNK_ELEMENTS = 1 << 22
 _CAST = Fp8Cast(blockwise=True)
@@ -101,7 +101,7 @@ def plan_shards(tensors: OutputTensors, max_bytes: int) -> dict[str, OutputTenso
     }
 
 
-def write_shard(path: Path, tensors: OutputTensors, source: WeightSource) -> None:
+def write_shard(path: Location, tensors: OutputTensors, source: WeightSource) -> None:
     """Write one safetensors file."""
     # The largest dtypes go first, so that every tensor is aligned to its element size.
     tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))

@@ -8,7 +8,6 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,12 +37,13 @@ from meshmoe.trainer.pretrained.saved import (
     model_config,
     saved_tokenizer_files,
 )
+from meshmoe.trainer.stores import Location
 
 _CACHED_TENSORS = 16  # enough for one layer's
 
 
 def export_adapter(
-    checkpoint: Checkpoint, out: Path, dtype: str | None, moved_to: str | None = None
+    checkpoint: Checkpoint, out: Location, dtype: str | None, moved_to: str | None = None
 ) -> ExportSummary:
     """Write the checkpoint's adapters to the new folder `out`, by default in fp32.
 

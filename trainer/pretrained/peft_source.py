@@ -8,7 +8,6 @@ import contextlib
 import functools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +30,7 @@ from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.parallel.blueprint import Blueprint
 from meshmoe.trainer.pretrained.source import Shape, WeightSource
 from meshmoe.trainer.pretrained.tensor_files import TensorFiles
+from meshmoe.trainer.stores import Location
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -74,7 +74,7 @@ class PeftAdapter:
         self._match(_family(model), model)
 
     @staticmethod
-    def _read_config(path: Path) -> dict[str, Any]:
+    def _read_config(path: Location) -> dict[str, Any]:
         config = hub.read_json(_KEY, path)
         rank, alpha = config.get("r"), config.get("lora_alpha")
         is_sized = isinstance(rank, int) and isinstance(alpha, int | float) and min(rank, alpha) > 0

@@ -1,8 +1,6 @@
 """Pins a model that a run reads and does not save, by checksums: LoRA's base, or a teacher."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -11,22 +9,22 @@ from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import TENSORS, Pinned
 from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged, sha256
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, absolute, in_parallel, is_folder, locate
 
-Hasher = Callable[[Mapping[str, Path]], dict[str, str]]  # from files to checksums, by name
+Hasher = Callable[[Mapping[str, Location]], dict[str, str]]  # from files to checksums, by name
 
 _KEY = "it"  # what messages from below call the model
 
 
-def hash_here(files: Mapping[str, Path]) -> dict[str, str]:
+def hash_here(files: Mapping[str, Location]) -> dict[str, str]:
     """Checksum the files in this process."""
     try:
-        with ThreadPoolExecutor(8) as pool:
-            return dict(zip(files, pool.map(sha256, files.values()), strict=True))
+        return dict(zip(files, in_parallel(sha256, files.values()), strict=True))
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def hash_on_all_ranks(files: Mapping[str, Path]) -> dict[str, str]:
+def hash_on_all_ranks(files: Mapping[str, Location]) -> dict[str, str]:
     """Checksum the files, each on one rank. This is a collective."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     by_rank: list[dict[str, str]] = [{}] * ranks
@@ -36,13 +34,13 @@ def hash_on_all_ranks(files: Mapping[str, Path]) -> dict[str, str]:
 
 def unpinned(path: str, revision: str | None) -> Pinned:
     """Return the reference to a model, still without its checksums."""
-    if Path(path).is_dir():
-        return Pinned(str(Path(path).absolute()), None, {})
+    if is_folder(path):
+        return Pinned(str(absolute(path)), None, {})
     return Pinned(path, revision, {})
 
 
 def _checksums(model: Pinned, hasher: Hasher) -> dict[str, str]:
-    folder = Path(model.path)
+    folder = locate(model.path)
     if not history.is_checkpoint(folder):
         files = hub.weight_files(_KEY, model.path, model.revision)
         files.append(hub.local_folder(_KEY, model.path, model.revision) / hub.CONFIG)
@@ -56,8 +54,8 @@ def _checksums(model: Pinned, hasher: Hasher) -> dict[str, str]:
 
 def pin(model: Pinned, hasher: Hasher, what: str, remedy: str) -> Pinned:
     """Return the reference with its checksums. If it has some already, they must still hold."""
-    if not model.files and history.is_checkpoint(Path(model.path)):
-        history.protect(Path(model.path))
+    if not model.files and history.is_checkpoint(locate(model.path)):
+        history.protect(locate(model.path))
     try:
         found = _checksums(model, hasher)
     except UserError as error:

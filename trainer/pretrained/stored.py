@@ -20,6 +20,7 @@ from meshmoe.trainer.pretrained.base import checkpoint_source
 from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
 from meshmoe.trainer.pretrained.settings import KEY, pretrained_config
 from meshmoe.trainer.pretrained.source import WeightSource, load_unsharded
+from meshmoe.trainer.stores import Location, absolute, is_url
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,12 @@ class StoredModel:
         return model
 
 
-def open_model(path: str | Path, base: str | None = None) -> StoredModel:
+def open_model(path: str | Location, base: str | None = None) -> StoredModel:
     """Open a checkpoint, a run's newest checkpoint, or a Hugging Face name or folder.
 
     `base` is where the base model of a LoRA checkpoint is now, if it has moved.
     """
-    folder = Path(path).expanduser()
+    folder = absolute(path, "PATH") if is_url(path) else Path(str(path)).expanduser()
     is_ours = history.is_checkpoint(folder) or history.saved_steps(folder)
     if not is_ours and folder.is_dir() and not (folder / hub.CONFIG).exists():
         is_adapter = (folder / "adapter_config.json").exists()
@@ -71,7 +72,7 @@ def open_model(path: str | Path, base: str | None = None) -> StoredModel:
     return _open_checkpoint(folder, base) if is_ours else _open_pretrained(folder, str(path))
 
 
-def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
+def _open_checkpoint(folder: Location, base: str | None) -> StoredModel:
     checkpoint = history.newest_verified(folder)
     config, run = saved.model_config(checkpoint), checkpoint.state.config
     return StoredModel(
@@ -85,7 +86,7 @@ def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
     )
 
 
-def _open_pretrained(folder: Path, name: str) -> StoredModel:
+def _open_pretrained(folder: Location, name: str) -> StoredModel:
     name = str(folder) if folder.is_dir() else name
     config = pretrained_config(name)
     local = hub.local_folder(KEY, name, config.revision)

@@ -19,6 +19,7 @@ from meshmoe.trainer.pretrained.huggingface import HuggingFaceSource
 from meshmoe.trainer.pretrained.pinned import Hasher
 from meshmoe.trainer.pretrained.settings import pretrained_config
 from meshmoe.trainer.pretrained.source import WeightSource
+from meshmoe.trainer.stores import absolute, locate
 
 _KEY = "objective.teacher"
 _REMEDY = f"Restore it, give its path as {_KEY}, or choose another run_dir."
@@ -28,13 +29,13 @@ def _locate(config: RunConfig) -> Pinned:
     """Return the teacher's exact step or commit. A resumed run keeps the one it began with."""
     assert config.objective.teacher is not None
     given = pinned.unpinned(config.objective.teacher, None)
-    steps = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
+    steps = history.saved_steps(absolute(config.run_dir, "run_dir")) if config.run_dir else {}
     earlier = read_teacher(next(iter(steps.values()), None))
     if earlier is not None and Path(earlier.path).is_relative_to(given.path):
-        if Path(earlier.path).is_absolute() and not Path(earlier.path).exists():
+        if (place := locate(earlier.path)).is_absolute() and not place.exists():
             raise UserError(f"The teacher, {earlier.path}, is gone. {_REMEDY}")
         return earlier
-    folder = Path(given.path)
+    folder = locate(given.path)
     if history.is_checkpoint(folder) or history.saved_steps(folder):
         return replace(given, path=str(history.candidates(_KEY, folder)[0]))
     return replace(given, revision=hub.resolve_commit(_KEY, given.path, None))
@@ -43,8 +44,8 @@ def _locate(config: RunConfig) -> Pinned:
 def _describe(teacher: Pinned) -> tuple[ModelConfig, dict[str, bytes]]:
     """Return the teacher's config, as it is stored, and the files of its tokenizer."""
     try:
-        if history.is_checkpoint(Path(teacher.path)):
-            checkpoint = Checkpoint.open(Path(teacher.path))
+        if history.is_checkpoint(locate(teacher.path)):
+            checkpoint = Checkpoint.open(locate(teacher.path))
             return saved.model_config(checkpoint), saved.saved_tokenizer_files(checkpoint)
         files = tokenizer_files(teacher.path, _KEY, teacher.revision)
         return pretrained_config(teacher.path, teacher.revision), files
@@ -102,8 +103,8 @@ def teacher_source(teacher: TeacherModel, hasher: Hasher | None = None) -> Weigh
     if teacher.path is None:
         return None
     source: WeightSource
-    if history.is_checkpoint(Path(teacher.path)):
-        checkpoint = Checkpoint.open(Path(teacher.path))
+    if history.is_checkpoint(locate(teacher.path)):
+        checkpoint = Checkpoint.open(locate(teacher.path))
         source = checkpoint_source(checkpoint, hasher, option="--source, to export it first")
     else:
         stored = pretrained_config(teacher.path, teacher.revision)

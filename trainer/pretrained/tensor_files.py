@@ -11,14 +11,15 @@ MXFP4 (Rouhani et al., 2023) is stored as in gpt-oss. In place of `NAME` [E, in,
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from meshmoe.trainer.checkpoint.ranges import open_tensors
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, is_url
 
 # The safetensors dtypes that are read as they are, each with the dtype that an export gives it.
 FLOAT_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float32"}
@@ -32,7 +33,7 @@ _FP4_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by the three bits af
 class StoredTensor(NamedTuple):
     """A tensor's entry in the header of a safetensors file."""
 
-    file: Path
+    file: Location
     shape: tuple[int, ...]
     dtype: str
 
@@ -43,10 +44,11 @@ class TensorFiles:
     `config` is the model's config.json. `tensors` lists what an unquantised model would store.
     """
 
-    def __init__(self, paths: Sequence[Path], config: Mapping[str, Any]) -> None:
+    def __init__(self, paths: Sequence[Location], config: Mapping[str, Any]) -> None:
         scheme = config.get("quantization_config") or {}
         self._fp8_block = scheme.get("weight_block_size")  # the rows and columns that share a scale
-        self._mapped: tuple[Path, Any] | None = None
+        self._mapped: tuple[Location, Any] | None = None
+        self._remote: dict[Location, Any] = {}  # these hold only a header, so they stay open
         found: dict[str, StoredTensor] = {}
         for path in paths:
             with self._open(path) as file:
@@ -57,7 +59,7 @@ class TensorFiles:
                     found[name] = StoredTensor(path, tuple(header.get_shape()), header.get_dtype())
         quantized = [name for name, stored in found.items() if stored.dtype in _FP8_DTYPES]
         self._scales = {name: found.pop(name + _SCALE, None) for name in quantized}
-        self._exponent_files: dict[str, Path] = {}
+        self._exponent_files: dict[str, Location] = {}
         self.tensors = found
         if scheme.get("quant_method") == "mxfp4":
             for name in [one.removesuffix(_BLOCKS) for one in found if one.endswith(_BLOCKS)]:
@@ -123,19 +125,23 @@ class TensorFiles:
         """Unmap the open file, which releases the pages that were read. Reading reopens it."""
         self._mapped = None
 
-    def _read_stored(self, path: Path, name: str, index: Sequence[slice]) -> Tensor:
+    def _read_stored(self, path: Location, name: str, index: Sequence[slice]) -> Tensor:
         with self._open(path) as file:
             return file.get_slice(name)[tuple(index) or ...]
 
     @contextlib.contextmanager
-    def _open(self, path: Path) -> Iterator[Any]:
+    def _open(self, path: Location) -> Iterator[Any]:
         try:
             if self._mapped is None or self._mapped[0] != path:
-                self._mapped = path, safe_open(path, "pt")
+                self._mapped = path, self._remote.get(path) or open_tensors(path)
+                if is_url(path):
+                    self._remote[path] = self._mapped[1]
             yield self._mapped[1]
         except FileNotFoundError:
             raise UserError(f"{path} is missing, and the model's index lists it.") from None
         except (SafetensorError, OSError) as error:
+            if isinstance(error, OSError) and is_url(path):
+                raise UserError(f"{path} cannot be read: {error.strerror}.") from None
             raise UserError(
                 f"{path} is truncated, or is not a safetensors file ({error}). Fetch it again. "
                 "In a git clone, run `git lfs pull`."

@@ -8,7 +8,6 @@ hold them. It records where they are, with a fingerprint, and an export reads th
 import hashlib
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from meshmoe.models.families.registry import family_of
 from meshmoe.trainer import hub
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.pretrained.tensor_files import TensorFiles
+from meshmoe.trainer.stores import Location, absolute, is_folder
 
 RECORD = "untrained"  # the key in source.json
 _KEY = "the pretrained model"
@@ -42,7 +42,7 @@ def is_encoder_tensor(name: str, config: Mapping[str, Any]) -> bool:
 
 def describe(path: str, files: TensorFiles, names: list[str]) -> dict[str, Any]:
     """Return the record of these untrained tensors for source.json."""
-    location = str(Path(path).absolute()) if Path(path).is_dir() else path
+    location = str(absolute(path)) if is_folder(path) else path
     return {"path": location, "tensors": names, "fingerprint": _fingerprint(files, names)}
 
 
@@ -55,7 +55,7 @@ def _fingerprint(files: TensorFiles, names: list[str]) -> str:
     return digest.hexdigest()
 
 
-def open_untrained(source: Mapping[str, Any], moved_to: str | None) -> tuple[TensorFiles, Path]:
+def open_untrained(source: Mapping[str, Any], moved_to: str | None) -> tuple[TensorFiles, Location]:
     """Open the files that hold a checkpoint's untrained tensors, and return them and their folder.
 
     `source` is its source.json. `moved_to` is the model's name or folder, if that has changed.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from meshmoe.trainer.checkpoint.history import existing_folder
+from meshmoe.trainer.checkpoint.history import CHECKPOINTS, existing_folder
 from meshmoe.trainer.config.layout import Layout
 from meshmoe.trainer.config.parallel import ParallelConfig
 from meshmoe.trainer.config.schema import flatten, parse
@@ -18,6 +18,7 @@ from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.metrics.folder import CONFIG, METRICS
 from meshmoe.trainer.metrics.jsonl import Curves, read_curves
+from meshmoe.trainer.stores import Location, absolute, children, common_folder, is_url
 
 _MAX_DEPTH = 3  # a folder of sweeps, a sweep, a job
 
@@ -50,39 +51,42 @@ class Run:
         return warnings
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+def _runs_in(folder: Location, depth: int) -> Iterator[Location]:
     if (folder / METRICS).is_file():
         yield folder
     if depth == 0:
         return
     with contextlib.suppress(OSError):
-        for inner in sorted(folder.iterdir()):
-            if inner.is_dir() and not inner.name.startswith("."):
+        for inner in sorted(children(folder), key=str):
+            is_skipped = inner.name.startswith(".") or (is_url(inner) and inner.name == CHECKPOINTS)
+            if not is_skipped and inner.is_dir():
                 yield from _runs_in(inner, depth - 1)
 
 
-def find_runs(paths: Sequence[str]) -> tuple[list[Path], list[str]]:
+def find_runs(paths: Sequence[str]) -> tuple[list[Location], list[str]]:
     """Return the run folders in or under `paths`, and the paths that hold no run.
 
     Those are no error unless all are: `runs/*` may match a job that is still queued.
     """
-    found: dict[Path, Path] = {}
+    found: dict[Location, Location] = {}
     empty = []
     for text in paths:
-        given, runs = Path(text), []
+        given, runs = absolute(text, "RUN_DIR"), []
         if given.name == METRICS or not given.is_file():
             folder = existing_folder("RUN_DIR", given.parent if given.name == METRICS else given)
-            runs = list(_runs_in(Path(os.path.normpath(folder)), _MAX_DEPTH))
+            if isinstance(folder, Path):
+                folder = Path(os.path.normpath(folder))
+            runs = list(_runs_in(folder, _MAX_DEPTH))
         if not runs:
             empty.append(text)
         for run in runs:  # one that is reached by two paths keeps the first
             found.setdefault(run.resolve(), run)
     if not found:
         raise UserError(f"RUN_DIR: there is no {METRICS} in or under {listed(empty)}.")
-    return sorted(found.values()), empty
+    return sorted(found.values(), key=lambda run: str(run).split("/")), empty
 
 
-def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None, VisionPlanConfig | None]:
+def _read_config(folder: Location) -> tuple[dict[str, Any], Layout | None, VisionPlanConfig | None]:
     """Return a run's settings by dotted key, and its layouts, as far as they can be read."""
     config, layout, vision_plan = {}, None, None
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
@@ -101,11 +105,15 @@ def _read_config(folder: Path) -> tuple[dict[str, Any], Layout | None, VisionPla
     return settings, layout, vision_plan
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Location]) -> list[Run]:
     """Read the runs, best first. Each is named by the part of its path that differs."""
-    shared = os.path.commonpath([folder.parent for folder in folders])
+    shared = common_folder(folder.parent for folder in folders)
     runs = [
-        Run(_readable(folder.relative_to(shared)), read_curves(folder), *_read_config(folder))
+        Run(
+            _readable(str(folder).removeprefix(shared).lstrip("/")),
+            read_curves(folder),
+            *_read_config(folder),
+        )
         for folder in folders
     ]
     return sorted(runs, key=_ranking)
@@ -118,5 +126,5 @@ def _ranking(run: Run) -> tuple[bool, list[float]]:
     return diverged, [np.inf if loss is None else loss for loss in losses]
 
 
-def _readable(path: Path) -> str:
+def _readable(path: str) -> str:
     return os.fsencode(path).decode(errors="replace")

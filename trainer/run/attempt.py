@@ -19,9 +19,11 @@ from meshmoe.trainer.engine.ranks import (
     starts_processes,
     with_main_classes,
 )
-from meshmoe.trainer.files import LOCK, lock_folder
+from meshmoe.trainer.files import lease_folder, lock_folder
+from meshmoe.trainer.lease import LOCK
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.preflight import local_world_size, min_world_size, prepare_job
+from meshmoe.trainer.stores import absolute
 
 # Modules that import torch are imported late here, so that help and most refusals are instant.
 if TYPE_CHECKING:
@@ -57,8 +59,9 @@ def check_folder(job: Job, corpus: Corpus) -> "Start":
     run_dir = job.config.run_dir
     require_run_dir(run_dir)
     with contextlib.ExitStack() as stack:
-        if run_dir is not None and Path(run_dir, LOCK).exists():
-            stack.enter_context(lock_folder(Path(run_dir).absolute()))
+        if run_dir is not None and ((folder := absolute(run_dir)) / LOCK).exists():
+            lock = lock_folder(folder) if isinstance(folder, Path) else lease_folder(folder)
+            stack.enter_context(lock)
         return find_start(job, corpus, lambda checkpoint: None)
 
 

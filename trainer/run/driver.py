@@ -38,11 +38,12 @@ from meshmoe.trainer.engine.memory import free_host_memory
 from meshmoe.trainer.engine.out_of_memory import explaining_out_of_memory
 from meshmoe.trainer.engine.vote import FAULT, StopVote
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.files import lock_folder, writing_to
+from meshmoe.trainer.files import lease_folder, lock_folder, writing_to
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.metrics.fine_tuning import describe_fine_tuning
 from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.log import RunLog
+from meshmoe.trainer.metrics.mirror import Mirror
 from meshmoe.trainer.metrics.profile import Profiler
 from meshmoe.trainer.metrics.summary import describe_run, notes, part_ranks
 from meshmoe.trainer.parallel.world import (
@@ -59,6 +60,7 @@ from meshmoe.trainer.run.answers import Answerer
 from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
 from meshmoe.trainer.run.sample_text import sample_text
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
+from meshmoe.trainer.stores import Location, locate
 
 logger = logging.getLogger(__name__)
 
@@ -90,9 +92,9 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
         with make_watchdog(rank, max(timeout, _MIN_STARTUP_TIMEOUT)):
             vote = StopVote(request, new_gloo_group(WATCHED_TIMEOUT))
             save_group = new_gloo_group(WATCHED_TIMEOUT)
-            has_lock = False
+            has_lock, mirror = False, None
             if rank.index == 0:
-                job, has_lock = _claim_folder(job, stack)
+                job, has_lock, mirror = _claim_folder(job, stack)
             job = broadcast_object(job)  # nodes may have resolved an `auto` differently
 
             sources = open_sources(job.config)
@@ -111,7 +113,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
             log = None
             if rank.index == 0:
                 warnings = _tidy_folder(_folder(run), start, has_lock)
-                log = stack.enter_context(_open_log(run, start))
+                log = stack.enter_context(_open_log(run, start, mirror))
                 _log_summary(run, start, weights.notes, warnings)
         with make_watchdog(rank, timeout):
             result = _train(run, rank, vote, save_group, log, weights.files)
@@ -138,16 +140,22 @@ def start_run(
     return run, weights
 
 
-def _folder(run: Run) -> Path:
+def _folder(run: Run) -> Location:
     assert run.job.config.run_dir is not None
-    return Path(run.job.config.run_dir)
+    return locate(run.job.config.run_dir)
 
 
-def _claim_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool]:
-    """Create and lock the run's folder. Return the job in it, and whether locks work there."""
+def _claim_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool, Mirror | None]:
+    """Create and lock the run's folder. Return the job in it, and whether locks work there.
+
+    A folder in an object store also gets a local mirror.
+    """
     require_run_dir(job.config.run_dir)
     folder = run_folder.create(job.config.run_dir)
-    return job.in_folder(str(folder)), stack.enter_context(lock_folder(folder))
+    if isinstance(folder, Path):
+        return job.in_folder(str(folder)), stack.enter_context(lock_folder(folder)), None
+    mirror = Mirror(folder, stack.enter_context(lease_folder(folder)))
+    return job.in_folder(str(folder)), True, stack.enter_context(mirror)
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
@@ -193,7 +201,7 @@ def _stop_tokens(corpus: Corpus, start: Start) -> frozenset[int]:
     return frozenset(earlier).union(*taught)
 
 
-def _tidy_folder(folder: Path, start: Start, has_lock: bool) -> list[str]:
+def _tidy_folder(folder: Location, start: Start, has_lock: bool) -> list[str]:
     """Delete unfinished checkpoints, move damaged ones aside, and return what to warn of."""
     with writing_to(folder):
         history.clear_unfinished(folder)
@@ -203,12 +211,12 @@ def _tidy_folder(folder: Path, start: Start, has_lock: bool) -> list[str]:
     return warnings
 
 
-def _open_log(run: Run, start: Start) -> RunLog:
+def _open_log(run: Run, start: Start, mirror: Mirror | None) -> RunLog:
     state = start.state
     tokens = state.tokens if state else 0
     # A run that resumes from another run's checkpoint is a new run in wandb.
     wandb_id = state.wandb_id if state and start.origin == "run_dir" else None
-    return RunLog(run.job, _folder(run), run.start.step, tokens, wandb_id)
+    return RunLog(run.job, mirror or Path(str(_folder(run))), run.start.step, tokens, wandb_id)
 
 
 def _log_summary(run: Run, start: Start, weight_notes: list[str], warnings: list[str]) -> None:
@@ -253,7 +261,8 @@ def _train(
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
     token, to_save = broadcast_object(secrets.token_hex(6)), slices_to_save(run)
     config = job.config.checkpoint
-    saver = Saver(config, folder, token, to_save, save_group, device, say, model_files)
+    mirror = log.mirror if log else None
+    saver = Saver(config, folder, token, to_save, save_group, device, say, model_files, mirror)
     encoder = model.vision and model.vision.local
     modules = [*([encoder.module] if encoder else []), *model.modules()]
     profiler = Profiler(job.config.profile, modules, device, trace, job.stages.overlaps)

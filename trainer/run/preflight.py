@@ -6,7 +6,6 @@ precision, the layout and the micro-batch size.
 """
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from meshmoe.launch.cpu import usable_cores
@@ -31,6 +30,7 @@ from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 from meshmoe.trainer.run.images import check_vision, with_image_settings
+from meshmoe.trainer.stores import absolute
 
 _LEAST_WORK_FOR_REPLICAS = 1 << 28  # multiply-adds of one expert matrix, in a layer on a rank
 _MAX_LOCAL_RANKS = 512
@@ -275,7 +275,7 @@ def _check_initial_weights(config: RunConfig) -> None:
 
     if model.upcycle:
         granularity(model)  # refuses an expert width that does not divide the dense one
-    resumes = config.run_dir and history.saved_steps(Path(config.run_dir).absolute())
+    resumes = config.run_dir and history.saved_steps(absolute(config.run_dir, "run_dir"))
     if resumes or checkpoint.init_from or checkpoint.resume_from:
         return
     if model.path is None and model.upcycle:

@@ -12,7 +12,6 @@ import contextlib
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch.distributed as dist
@@ -35,6 +34,7 @@ from meshmoe.trainer.pretrained.initial import is_dense
 from meshmoe.trainer.pretrained.saved import model_config
 from meshmoe.trainer.pretrained.source import saved_shapes
 from meshmoe.trainer.pretrained.upcycle import dense_config
+from meshmoe.trainer.stores import Location, absolute
 
 Origin = Literal["run_dir", "checkpoint.resume_from", "checkpoint.init_from"]
 Verify = Callable[[Checkpoint], None]
@@ -48,7 +48,7 @@ class Start:
     origin: Origin = "run_dir"
     """The config key that led to the checkpoint."""
     checkpoint: Checkpoint | None = None
-    damaged: list[Path] = field(default_factory=list)
+    damaged: list[Location] = field(default_factory=list)
     """Newer checkpoints in `run_dir` that were skipped."""
     warnings: list[str] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Start:
 
 def require_run_dir(run_dir: str | None) -> None:
     """Refuse a `run_dir` that cannot be a run's folder."""
-    folder = Path(run_dir).absolute() if run_dir else None
+    folder = absolute(run_dir, "run_dir") if run_dir else None
     if folder is not None and history.is_checkpoint(folder):
         raise UserError(f"run_dir: {folder} is a checkpoint. Give it as checkpoint.resume_from.")
     require_usable(run_dir, has_checkpoints=bool(folder and history.saved_steps(folder)))
@@ -91,7 +91,7 @@ def _verify_on_all_ranks(checkpoint: Checkpoint) -> None:
     if not checkpoint.folder.is_dir():  # this is not damage, so it must not cause a rollback
         raise UserError(f"Rank {rank} cannot see {checkpoint.folder}. All nodes must share it.")
     by_rank: list[Any] = [None] * world_size
-    local_files = checkpoint.payload_files[rank::world_size]
+    local_files = checkpoint.files_to_check(rank, world_size)
     dist.all_gather_object(by_rank, checkpoint.find_damage(local_files))
     raise_if_damaged(checkpoint.folder, [problem for problems in by_rank for problem in problems])
 
@@ -142,7 +142,7 @@ def find_start(job: Job, corpus: Corpus, verify: Verify) -> Start:
 def _choose_checkpoint(job: Job, verify: Verify) -> Start:
     config = job.config
     start = Start(Position(skips=config.data.skip_steps))
-    saved = history.saved_steps(Path(config.run_dir).absolute()) if config.run_dir else {}
+    saved = history.saved_steps(absolute(config.run_dir, "run_dir")) if config.run_dir else {}
     if paths := list(saved.values()):
         try:
             found = history.newest_good(paths, verify)

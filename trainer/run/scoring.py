@@ -4,7 +4,6 @@ import importlib.util
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshmoe.launch.rank import Rank
@@ -18,6 +17,7 @@ from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.run.preflight import local_world_size, min_world_size, prepare_job
+from meshmoe.trainer.stores import absolute
 
 Scores = dict[str, Any]
 
@@ -42,7 +42,7 @@ def inherited_settings(path: str, explicit: Collection[str]) -> dict[str, Any]:
     for key in ("model.path", "checkpoint.init_from", "checkpoint.resume_from", "run_dir"):
         if key in explicit:
             raise UserError(f"{key} has no effect in `meshmoe eval`, which scores PATH.")
-    folder = Path(path).expanduser()
+    folder = absolute(path, "PATH")
     if not (history.is_checkpoint(folder) or history.saved_steps(folder)):
         return {"model.path": path}
     checkpoint = history.newest_good(history.candidates("PATH", path), lambda _: None).checkpoint

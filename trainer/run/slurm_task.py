@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, NoReturn
 
 from meshmoe.launch import stop
@@ -20,6 +19,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.folder import REQUEUED
 from meshmoe.trainer.run.exit_status import exit_status
+from meshmoe.trainer.stores import locate
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _requeue(run_dir: str | None, step: int) -> str | None:
     """Requeue this job if it has made progress. Return None, or the reason why it was not."""
     if run_dir is None:
         return "without a run_dir the job would start again from step 1"
-    record, job_id = Path(run_dir, REQUEUED), os.environ["SLURM_JOB_ID"]
+    record, job_id = locate(run_dir) / REQUEUED, os.environ["SLURM_JOB_ID"]
     with contextlib.suppress(OSError, ValueError):
         last_job_id, last_step = record.read_text().split()
         if last_job_id == job_id and step <= int(last_step):

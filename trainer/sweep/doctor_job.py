@@ -47,7 +47,7 @@ def submit_doctor(
         slurm = replace(slurm, timeout_min=_DEFAULT_TIME_LIMIT_MINUTES)
     request = build_request(config, slurm, "doctor")
 
-    folder = run_folder.create(None, "_doctor")
+    folder = run_folder.create_new("_doctor")
     results = folder / "doctor.json"
     if json_path is not None and not slurm.wait:  # this process will not be there to copy the file
         results = json_path.absolute()

@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from meshmoe.trainer.checkpoint import history
@@ -16,6 +15,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.jsonl import read_curves
+from meshmoe.trainer.stores import Location, absolute, locate
 
 if TYPE_CHECKING:  # it imports torch
     from meshmoe.trainer.run.resume import Start
@@ -49,12 +49,14 @@ def folder_name(name: str) -> str:
     return safe.encode()[: _MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
 
 
-def with_job_folder(config: RunConfig, swept: Mapping[str, str], sweep_folder: Path) -> RunConfig:
+def with_job_folder(
+    config: RunConfig, swept: Mapping[str, str], sweep_folder: Location
+) -> RunConfig:
     """Return the config with the job's `run_dir`, and its name and group in wandb.
 
     If nothing is swept, the only job runs in the sweep's folder itself.
     """
-    parent = Path(config.run_dir).absolute() if config.run_dir else sweep_folder
+    parent = absolute(config.run_dir, "run_dir") if config.run_dir else sweep_folder
     name = job_name({key: value for key, value in swept.items() if key != "run_dir"})
     tracker = config.logger
     if tracker.kind == "wandb" and swept:
@@ -81,9 +83,9 @@ class Trial:
     unused_keys: dict[str, str] = field(default_factory=dict)  # with why each has no effect
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         assert self.job is not None and self.job.config.run_dir is not None
-        return Path(self.job.config.run_dir)
+        return locate(self.job.config.run_dir)
 
     def fail(self, error: str) -> None:
         """Mark the job as failed, and report it at once."""

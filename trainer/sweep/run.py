@@ -21,6 +21,7 @@ from meshmoe.trainer.errors import NoEffectError, UserError, listed
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder, supervise
 from meshmoe.trainer.run.preflight import prepare_job
+from meshmoe.trainer.stores import Location, absolute, locate
 from meshmoe.trainer.sweep.jobs import Proposal, Trial, job_name, with_job_folder
 from meshmoe.trainer.sweep.slurm import SlurmRunner
 from meshmoe.trainer.sweep.summary import summary_lines
@@ -38,7 +39,9 @@ class Sweeper(Protocol):
     swept_keys: list[str]
     is_search: bool  # whether jobs are proposed from earlier results, and not from a grid
 
-    def run(self, folder: Path, run_batch: Callable[[list[Proposal]], list[float | None]]) -> None:
+    def run(
+        self, folder: Location, run_batch: Callable[[list[Proposal]], list[float | None]]
+    ) -> None:
         """Call `run_batch` with each batch. It returns each job's loss, or None if it has none."""
 
 
@@ -50,8 +53,9 @@ def run_sweep(sweeper: Sweeper) -> None:
             "A sweep or a submission starts each job's ranks itself, and a launcher started these. "
             "Run the command without srun or torchrun."
         )
-    requested = Path(sweeper.folder or "runs").absolute()
-    created = [path for path in (requested, *requested.parents) if not path.exists()]
+    requested, created = absolute(sweeper.folder or "runs", "run_dir"), list[Location]()
+    if isinstance(requested, Path):
+        created += [path for path in (requested, *requested.parents) if not path.exists()]
     suffix = "_sweep" if sweeper.swept_keys or sweeper.is_search else ""
     folder = run_folder.create(sweeper.folder, suffix)
     if sweeper.folder is None:
@@ -78,7 +82,7 @@ def run_sweep(sweeper: Sweeper) -> None:
 class _Sweep:
     """The state of a sweep across its batches."""
 
-    def __init__(self, folder: Path, *, is_search: bool) -> None:
+    def __init__(self, folder: Location, *, is_search: bool) -> None:
         self._folder = folder
         self._is_search = is_search
         self._slurm: SlurmRunner | None = None  # created for the first job that needs it
@@ -157,7 +161,7 @@ class _Sweep:
     def _validate_once(self, trial: Trial, proposal: Proposal) -> bool:
         config, slurm = proposal.resolve(None, trial.unused_keys)
         config = with_job_folder(config, proposal.swept, self._folder)
-        if proposal.swept and history.saved_steps(Path(str(config.run_dir))):
+        if proposal.swept and history.saved_steps(locate(str(config.run_dir))):
             # The job has a checkpoint, from which some of its defaults come.
             config, _ = proposal.resolve(config.run_dir, trial.unused_keys)
             config = with_job_folder(config, proposal.swept, self._folder)

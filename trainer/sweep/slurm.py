@@ -25,7 +25,8 @@ from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.run.slurm_task import run_submitted
-from meshmoe.trainer.sweep.jobs import Trial
+from meshmoe.trainer.stores import Location
+from meshmoe.trainer.sweep.jobs import Trial, folder_name
 from meshmoe.trainer.sweep.monitor import describe_ending, log_submission, wait_for_jobs
 from meshmoe.trainer.sweep.resources import Request, build_request
 
@@ -35,16 +36,18 @@ logger = logging.getLogger(__name__)
 class SlurmRunner:
     """Validates jobs on the login node, submits them, and waits for them."""
 
-    def __init__(self, sweep_folder: Path) -> None:
-        if set("%\\\n") & set(str(sweep_folder)):
-            raise UserError(
-                f"run_dir: SLURM cannot log to {sweep_folder}, which has a % or a \\ in it."
-            )
+    def __init__(self, sweep_folder: Location) -> None:
+        # SLURM's logs and the snapshot of the code need a file system that the nodes share.
+        shared = Path("runs", folder_name(str(sweep_folder))).absolute()
+        if isinstance(sweep_folder, Path):
+            shared = sweep_folder
+        if set("%\\\n") & set(str(shared)):
+            raise UserError(f"run_dir: SLURM cannot log to {shared}, which has a % or a \\ in it.")
         self._sweep_folder = sweep_folder
-        self._slurm_folder = sweep_folder / "slurm"
+        self._slurm_folder = shared / "slurm"
         self._snapshot = Snapshot(self._slurm_folder)
-        self._requests: dict[Path, Request] = {}  # by the job's folder
-        self._submitted: dict[Path, Submitted] = {}  # likewise
+        self._requests: dict[Location, Request] = {}  # by the job's folder
+        self._submitted: dict[Location, Submitted] = {}  # likewise
         self._settings: list[SlurmConfig] = []  # a sweep over recipes may vary them between jobs
 
     @property
@@ -160,7 +163,7 @@ class SlurmRunner:
         return self._queue.get(job.job_id, queue.PURGED)
 
 
-def _last_submitted(folder: Path) -> Submitted | None:
+def _last_submitted(folder: Location) -> Submitted | None:
     try:
         return Submitted(**json.loads((folder / run_folder.SUBMITTED).read_bytes()))
     except (OSError, ValueError, TypeError):

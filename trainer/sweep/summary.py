@@ -1,18 +1,17 @@
 """The summary that ends a sweep: a table of the jobs by loss, and what to run next."""
 
 import math
-import os
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from meshmoe.trainer.display import table
+from meshmoe.trainer.stores import Location, common_folder
 from meshmoe.trainer.sweep.jobs import Trial
 
 _MAX_ERROR_LENGTH = 100
 
 
-def summary_lines(trials: Sequence[Trial], folder: Path, *, detached: bool) -> list[str]:
+def summary_lines(trials: Sequence[Trial], folder: Location, *, detached: bool) -> list[str]:
     """Return the summary, which is empty if no job has started.
 
     `detached` says that the command has submitted its jobs without waiting for them.
@@ -27,7 +26,7 @@ def summary_lines(trials: Sequence[Trial], folder: Path, *, detached: bool) -> l
     job_folders = [trial.folder for trial in trials if trial.job]
     if any(folder not in (job_folder, job_folder.parent) for job_folder in job_folders):
         # run_dir itself is swept, so the advice below, which names one run_dir, does not apply.
-        return [*lines, "", f"folder   {os.path.commonpath(job_folders)}"]
+        return [*lines, "", f"folder   {common_folder(job_folders)}"]
     lines += ["", f"folder   {folder}"]
     quoted = shlex.quote(str(folder))
     if "queued" in states:

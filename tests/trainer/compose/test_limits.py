@@ -66,7 +66,15 @@ def test_it_is_refused_within_5_seconds_and_4_gb(command):
         "plan +json=URL",
     ],
 )
-def test_a_url_is_refused(command, capsys):
+def test_a_url_with_credentials_is_refused_unseen(command, capsys):
+    assert main(words(command.replace("URL", "s3://key:hush@bucket/a.html"))) == 1
+    printed = capsys.readouterr()
+    assert "holds a password" in printed.err and "hush" not in printed.out + printed.err
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("command", ["doctor --json URL", "plan +json=URL", "train -cd URL"])
+def test_a_url_is_refused_where_only_a_path_will_do(command, capsys):
     assert main(words(command.replace("URL", "s3://bucket/a.html"))) == 1
     assert "s3://bucket/a.html is a URL" in capsys.readouterr().err
     assert not list(Path().iterdir())

@@ -2,7 +2,6 @@
 
 import functools
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import METRICS
 from meshmoe.trainer.metrics.jsonl import read_curves
 from meshmoe.trainer.parallel.expert.replica_plan import plan_replicas, rank_loads
+from meshmoe.trainer.stores import locate
 
 KEY = "ep_plan.load_from"
 
@@ -49,7 +49,7 @@ class RealLoad:
 
 def read_load(path: str, num_experts: int) -> RealLoad:
     """Read the latest load that a run has logged, or that of a checkpoint's last step."""
-    given = Path(path)
+    given = locate(path, KEY)
     folder = history.existing_folder(KEY, given.parent if given.name == METRICS else given)
     logged = (read_curves(folder).load_row or {}).get("expert_load")
     if logged is None and (state := history.newest_state(folder)) is not None:

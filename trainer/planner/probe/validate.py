@@ -129,10 +129,10 @@ def measured(
     `prepare_job` is a run's preflight check, which lies in a layer above the planner.
     """
     prepare_job(job_of(estimates[0]).config)  # what would refuse them all must make no folder
-    parent, results = run_folder.create(None, "_plan"), []
+    parent, results = run_folder.create_new("_plan"), []
     logger.info("folder   %s", parent)
     for number, estimate in enumerate(estimates, 1):
-        folder = run_folder.create(str(parent / str(number)))
+        run_folder.create(str(folder := parent / str(number)))
         job = prepare_job(replace(job_of(estimate).config, run_dir=str(folder)))
         result = _measure_and_record(job, folder)
         if isinstance(result, str):

@@ -1,0 +1,109 @@
+"""Makes a folder in an object store whole or absent, although the store cannot rename it.
+
+The folder is written under its real name, after a marker that says that it is unfinished. The
+marker is deleted last. A checkpoint also counts as finished once it has its manifest, so a marker
+that a stalled writer sends late cannot hide one.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from meshmoe.trainer.checkpoint.format import MANIFEST
+from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.files import lease_folder, replace_file, writing_to
+from meshmoe.trainer.lease import LOCK
+from meshmoe.trainer.stores import (
+    MARKER,
+    Location,
+    children,
+    in_parallel,
+    requesting,
+    require_writable,
+)
+
+if TYPE_CHECKING:
+    from upath import UPath
+
+
+def is_unfinished(folder: Location) -> bool:
+    """Return whether a folder is still being written or deleted, or was when its writer died."""
+    with requesting(folder):
+        return not (folder / MANIFEST).exists() and (folder / MARKER).exists()
+
+
+def mark_unfinished(folder: "UPath") -> None:
+    replace_file(folder / MARKER, b"")
+
+
+def mark_finished(folder: "UPath") -> None:
+    _delete_file(folder / MARKER)
+
+
+def delete_folder(folder: "UPath") -> None:
+    """Delete a folder's files, so that a crash leaves it either whole or marked unfinished."""
+    mark_unfinished(folder)
+    _delete_file(folder / MANIFEST)
+    in_parallel(_delete_file, [one for one in children(folder) if one.name not in (MARKER, LOCK)])
+    mark_finished(folder)
+
+
+def move_folder(folder: "UPath", target: "UPath") -> None:
+    """Copy a folder's files within their store, and then delete it."""
+    with requesting(folder):
+        in_parallel(
+            lambda file: folder.fs.cp_file(file.path, (target / file.name).path), children(folder)
+        )
+    delete_folder(folder)
+
+
+def abort_uploads(folder: "UPath") -> None:
+    """Abort the multipart uploads under a folder, which S3 would keep and charge for.
+
+    Other stores discard theirs after a week. s3fs's own method would clear the whole bucket.
+    """
+    if not hasattr(folder.fs, "call_s3"):
+        return
+    store, (bucket, _, key) = folder.fs, folder.path.partition("/")
+    scope = {"Bucket": bucket, "Prefix": f"{key}/" if key else ""}
+    # A policy may allow writes and not these calls. A lifecycle rule must then do it.
+    with contextlib.suppress(PermissionError), requesting(folder):
+        while True:
+            page = store.call_s3("list_multipart_uploads", **scope)
+            for upload in page.get("Uploads", []):
+                with contextlib.suppress(FileNotFoundError):
+                    place = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+                    store.call_s3("abort_multipart_upload", **place)
+            if not page.get("IsTruncated"):
+                return
+
+
+@contextlib.contextmanager
+def uploaded_folder(target: "UPath") -> Iterator["UPath"]:
+    """Yield a new folder for one process to fill. What a killed command left there is cleared."""
+    require_writable("OUT", target)
+    with lease_folder(target, "OUT", "a command") as lease, writing_to(target):
+        if is_unfinished(target):
+            _discard(target)
+        if any(one.name != LOCK for one in children(target)):
+            raise UserError(f"{target} already exists. Choose another, or delete it.")
+        mark_unfinished(target)
+        try:
+            yield target
+        except BaseException as error:
+            if not isinstance(error, OSError):  # or the store is down, and the next try clears it
+                lease.require_held()
+                _discard(target)
+            raise
+        lease.require_held()
+        mark_finished(target)
+
+
+def _discard(folder: "UPath") -> None:
+    abort_uploads(folder)
+    delete_folder(folder)
+
+
+def _delete_file(path: "UPath") -> None:
+    with contextlib.suppress(FileNotFoundError), requesting(path):
+        path.fs.rm_file(path.path)
