@@ -25,8 +25,10 @@ TOGETHER = [
     ("docs/prepare.md", "docs/data-format.md"),
 ]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-# These install, or start the cluster or the pretended GPUs, and other parts of CI do that.
-RUN_ELSEWHERE = re.compile(r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend")
+# These install, or need a cluster, a bucket or pretended GPUs, which other parts of CI have.
+RUN_ELSEWHERE = re.compile(
+    r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend|kubectl |.*s3://"
+)
 MESHMOE_ALONE = re.compile(r"(meshmoe|python train\.py) ([^|<>&;]*)")
 
 

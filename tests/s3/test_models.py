@@ -60,7 +60,7 @@ def test_an_export_is_the_same_and_is_trained_scored_and_sampled_from(url, s3, c
             f"model.path={model} lora=all objective=distill", f"objective.teacher={model}"
         )
         capsys.readouterr()
-        assert main(["generate", model, "--prompt", "def", "--max-tokens", "4"]) == 0
+        assert main(["generate", model, "--prompt", "def", "--max-new-tokens", "4"]) == 0
         return column(tuned, "loss"), capsys.readouterr().out
 
     assert outputs(f"{url}/model") == outputs("model")

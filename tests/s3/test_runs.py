@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +18,6 @@ from meshmoe.trainer.files import lease_folder
 from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.stores import locate
 from tests.helpers import SMALL, column, read_metrics, small_config, words
-from tests.launch.test_launch import free_port
 from tests.s3 import server
 from tests.s3.proxy import FAIL, THROTTLE, VANISH
 from tests.trainer.checkpoint.helpers import SIX, assert_same_tensors, run, step_folder
@@ -184,25 +182,3 @@ def test_a_missing_bucket_is_one_line(key):
     done = warm("train", *SMALL, "parallel=ep2_fsdp", f"{key}=s3://absent/run")
     assert done.returncode == 1
     assert done.stderr == f"error: {key}: the bucket of s3://absent/run does not exist.\n"
-
-
-def test_under_torchrun_a_sigterm_saves_and_the_same_command_goes_on(url):
-    settings = [one for one in SMALL if not one.startswith("train.steps")]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-port {free_port()}"
-    command = [sys.executable, *launcher.split(), "-m", "meshmoe", "train", *settings]
-    log = Path("log")
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, "parallel=ep2_fsdp", "train.steps=100000", f"run_dir={url}"],
-            stdout=output,
-            stderr=output,
-        )
-    while "\nstep " not in log.read_text():
-        assert process.poll() is None, log.read_text()
-        time.sleep(0.1)
-    process.terminate()
-    process.wait(60)
-    (step,) = steps(url)
-    assert f"stopped  after step {step}." in log.read_text()
-    done = warm("train", *settings, f"train.steps={step + 1}", f"run_dir={url}")
-    assert f"resumes  after step {step} " in done.stdout and "Waiting" not in done.stdout

@@ -5,11 +5,12 @@ torch is imported only on the ranks, so that a bad config is refused without wai
 
 import gc
 import logging
+import signal
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from meshmoe.launch.launcher import under_torchrun
+from meshmoe.launch.launcher import rank_from_environment, under_torchrun
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
@@ -22,6 +23,7 @@ from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 if TYPE_CHECKING:
     import torch
 
+    from meshmoe.trainer.run.driver import RunResult
     from meshmoe.trainer.verify.report import Report
 
 logger = logging.getLogger(__name__)
@@ -36,8 +38,17 @@ def train(config: RunConfig) -> float | None:
     if ending.stop_signal:
         # A failing status keeps a script from running its next command on an unfinished run.
         # torchrun is the exception, as it would restart ranks that fail.
-        raise SystemExit(0 if under_torchrun() else 128 + ending.stop_signal)
+        is_quiet = under_torchrun() and not _lost_another_node(ending)
+        raise SystemExit(0 if is_quiet else 128 + ending.stop_signal)
     return ending.loss
+
+
+def _lost_another_node(ending: "RunResult") -> bool:
+    """Return whether a SIGTERM to another node stopped the run. This one must then restart too."""
+    rank = rank_from_environment()
+    has_nodes = rank is not None and rank.local_size < rank.world_size
+    is_bystander = ending.stop_signal == signal.SIGTERM and not ending.signalled
+    return has_nodes and is_bystander and ending.unfinished_at is not None
 
 
 def verify(config: RunConfig) -> bool:

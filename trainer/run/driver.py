@@ -74,6 +74,7 @@ class RunResult(NamedTuple):
     loss: float | None  # the last step's evaluation loss, or else its training loss
     stop_signal: int = 0
     unfinished_at: int | None = None  # the step that was saved, if the run has more to take
+    signalled: bool = False  # this rank got the signal itself, and did not just hear of it
 
 
 def train_rank(job: Job, rank: Rank) -> RunResult:
@@ -117,7 +118,8 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
                 _log_summary(run, start, weights.notes, warnings)
         with make_watchdog(rank, timeout):
             result = _train(run, rank, vote, save_group, log, weights.files)
-    return result._replace(stop_signal=result.stop_signal or request.number)
+    stop_signal = result.stop_signal or request.number
+    return result._replace(stop_signal=stop_signal, signalled=bool(request.number))
 
 
 def start_run(
