@@ -88,7 +88,8 @@ def test_an_output_is_whole_or_absent(url, s3):
         ChecksummedFile(folder / "whole", b"1").finish()
         ChecksummedFile(folder / "half", b"1")
         raise KeyboardInterrupt
-    assert s3.find(url) == []
+    assert s3.du(url) == 0
+    assert not s3.exists(f"{url}/.unfinished")
 
     s3.pipe({f"{url}/.unfinished": b"", f"{url}/config.json": b"{}"})  # as a kill leaves it
     with pytest.raises(UserError, match="is unfinished"):

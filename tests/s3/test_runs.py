@@ -66,7 +66,7 @@ def test_a_run_is_that_of_a_disk_and_holds_no_credentials(url, s3, capsys):
     assert not list(Path("cache/meshmoe/runs").iterdir())
 
 
-def test_each_rank_reads_and_writes_only_its_bytes_in_any_layout(url, s3, proxy):
+def test_each_rank_reads_and_writes_only_its_bytes_in_any_layout(url, s3, proxy, capsys):
     model = "model.hidden_size=64 schedule=constant"
     three, six = (arguments(url, model, f"train.steps={count}") for count in (3, 6))
     assert (done := warm("train", *three, "parallel=ep2_fsdp")).returncode == 0, done.stderr
@@ -75,8 +75,8 @@ def test_each_rank_reads_and_writes_only_its_bytes_in_any_layout(url, s3, proxy)
 
     proxy.requests.clear()
     shutil.rmtree("cache", ignore_errors=True)
-    done = warm("train", *six, "parallel=ep4_fsdp")
-    assert done.returncode == 0 and f"resumes  after step 3 of {url}" in done.stdout, done.stderr
+    assert (done := warm("train", *six, "parallel=ep4_fsdp")).returncode == 0, done.stderr
+    assert f"resumes  after step 3 of {url}" in capsys.readouterr().out
     read = sum(one.received for one in proxy.requests if ".safetensors" in one.path)
     assert read < 2.2 * size  # once for the checksums, and once for the tensors
     expected = run("local", model)
@@ -130,7 +130,7 @@ def test_damage_is_named_and_moved_aside(url, s3, capsys, file):
 
 
 def test_old_checkpoints_are_pruned_but_not_another_runs_base(url, s3):
-    run_in(url, "train.steps=3 schedule=constant")
+    run_in(url, "train.steps=3 schedule=constant checkpoint.keep=1")
     lora = f"lora=all checkpoint.init_from={url} train.steps=1"
     train(small_config(lora, f"run_dir={url}-lora"))
     run_in(url, "schedule=constant checkpoint.every=1 checkpoint.keep=1")
@@ -168,10 +168,10 @@ def test_a_store_that_throttles_fails_and_vanishes_costs_no_checkpoint(url, s3, 
     assert_ends_as_a_local_run(s3, url)
 
 
-def test_a_sweep_in_a_bucket_is_continued_and_reported(url, s3):
+def test_a_sweep_in_a_bucket_is_continued_and_reported(url, s3, capsys):
     sweep = "train", "-m", *SMALL, "optimizer.lr=0.01,0.02", f"run_dir={url}"
-    assert (first := warm(*sweep)).returncode == 0 and f"meshmoe report {url}" in first.stdout
-    assert warm(*sweep).stdout.count("has run already") == 2
+    assert warm(*sweep).returncode == 0 and f"meshmoe report {url}" in capsys.readouterr().out
+    assert warm(*sweep).returncode == 0 and capsys.readouterr().out.count("has run already") == 2
     done = warm("report", url, "--out", f"{url}/report.html")
     assert "Wrote 2 runs" in done.stdout, done.stderr
     assert b"optimizer.lr=0.02" in s3.cat_file(f"{url}/report.html")

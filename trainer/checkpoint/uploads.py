@@ -18,6 +18,7 @@ from meshmoe.trainer.stores import (
     Location,
     children,
     in_parallel,
+    is_url,
     requesting,
     require_writable,
 )
@@ -29,7 +30,11 @@ if TYPE_CHECKING:
 def is_unfinished(folder: Location) -> bool:
     """Return whether a folder is still being written or deleted, or was when its writer died."""
     with requesting(folder):
-        return not (folder / MANIFEST).exists() and (folder / MARKER).exists()
+        if (folder / MANIFEST).exists():
+            return False
+        names = [one.name for one in children(folder)]
+    # Some stores go on listing a folder after its last file has been deleted.
+    return MARKER in names or (not names and is_url(folder))
 
 
 def mark_unfinished(folder: "UPath") -> None:
