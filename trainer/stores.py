@@ -32,8 +32,8 @@ MARKER = ".unfinished"  # in a folder whose upload has not ended
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://(.*)", re.DOTALL)
 _CREDENTIALS = re.compile(r"[^/:]*:.*@|.*\?.*=", re.DOTALL)  # a secret key may hold a slash
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
-# botocore backs off for up to 20 s, so 30 attempts outlast an outage of about 4 minutes.
-_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 30, 4
+# s3fs backs off for up to 15 s, so 16 attempts outlast an outage of over 2 minutes.
+_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 16, 3
 _PARALLEL_REQUESTS = 8
 _ERRNOS: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
@@ -72,10 +72,10 @@ def locate(path: str | Location, key: str = "") -> Location:
     """
     if not isinstance(path, str):
         return path
-    return _open_url(path, key, _S3_ATTEMPTS) if is_url(path) else Path(path)
+    return _open_url(path, key, patient=True) if is_url(path) else Path(path)
 
 
-def _open_url(url: str, key: str, s3_attempts: int) -> Location:
+def _open_url(url: str, key: str, *, patient: bool) -> Location:
     import fsspec
     from upath import UPath
 
@@ -95,11 +95,34 @@ def _open_url(url: str, key: str, s3_attempts: int) -> Location:
         raise UserError(f"{about}: fsspec knows no store called '{protocol}'.") from None
     # Other processes write there too, so a cached listing would go stale.
     options: dict[str, Any] = {"use_listings_cache": False}
-    if _EXTRAS.get(protocol) == "s3":
-        retries = {"mode": "standard", "total_max_attempts": s3_attempts}
+    if is_s3 := _EXTRAS.get(protocol) == "s3":
+        _outlast_s3_outages()
+    if is_s3 and not patient:
         given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"retries": retries} | given
-    return UPath(f"{protocol}://{rest.rstrip('/')}", **options)
+        options["config_kwargs"] = given | {"retries": {"total_max_attempts": 2}}
+    path = UPath(f"{protocol}://{rest.rstrip('/')}", **options)
+    if is_s3 and not patient:
+        path.fs.retries = _S3_ATTEMPTS_OF_A_CHECK
+    return path
+
+
+@functools.cache
+def _outlast_s3_outages() -> None:
+    """Have s3fs retry for longer, and also after a refused connection or a server's error.
+
+    botocore's own retries would not do: they draw on a quota, which parallel requests use up.
+    """
+    import s3fs
+    from botocore import exceptions
+
+    def is_transient(error: Exception) -> bool:
+        if isinstance(error, exceptions.ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status in (408, 429, 500, 502, 503, 504)
+        return isinstance(error, exceptions.ConnectionError)
+
+    s3fs.S3FileSystem.retries = _S3_ATTEMPTS
+    s3fs.core.set_custom_error_handler(is_transient)
 
 
 def absolute(path: str | Location, key: str = "") -> Location:
@@ -199,4 +222,4 @@ def require_writable(key: str, folder: str | Location) -> None:
 
 def _without_patience(key: str, path: str | Location) -> Location:
     """Return the location with few retries, so that a wrong address is refused quickly."""
-    return _open_url(str(path), key, _S3_ATTEMPTS_OF_A_CHECK) if is_url(path) else Path(str(path))
+    return _open_url(str(path), key, patient=False) if is_url(path) else Path(str(path))

@@ -1,0 +1,62 @@
+"""Checks that a store which throttles, fails or vanishes during a save costs no checkpoint.
+
+python -m benchmarks.outage [--seconds 60]
+
+It needs SeaweedFS's `weed` on the path. A run of each kind goes on at the same time.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from benchmarks.runs import ROOT
+from tests.s3 import server
+from tests.s3.proxy import FAIL, THROTTLE, VANISH, Proxy
+
+_STEPS = 8
+_RUN = "train.log_every=1", "checkpoint.every=2", "checkpoint.keep=null", "eval.every=0"
+
+
+def survives(endpoint: str, seconds: float, fault: str) -> bool:
+    """Train while every request meets the fault, from the second save's first upload on."""
+    began: list[float] = []
+
+    def during_the_outage(method: str, path: str) -> str | None:
+        if not began and "step-000004/rank" in path:
+            began.append(time.monotonic())
+        return fault if began and time.monotonic() < began[0] + seconds else None
+
+    with Proxy(endpoint) as proxy:
+        proxy.fault = during_the_outage
+        command = [sys.executable, "train.py", *_RUN, f"train.steps={_STEPS}"]
+        done = subprocess.run(
+            [*command, f"run_dir=s3://bucket/{fault}"],
+            cwd=ROOT,
+            env=os.environ | server.environment(proxy.endpoint),
+            stdout=subprocess.DEVNULL,
+        )
+    store = server.client(endpoint)
+    saved = len(store.glob(f"bucket/{fault}/checkpoints/*/manifest.json"))
+    rows = store.cat_file(f"bucket/{fault}/metrics.jsonl").splitlines() if saved else []
+    logged = [json.loads(row)["step"] for row in rows] == list(range(1, _STEPS + 1))
+    passed = bool(began) and done.returncode == 0 and saved == _STEPS // 2 and logged
+    print(f"{'ok' if passed else 'FAILED':<7}{fault}: {saved} of {_STEPS // 2} checkpoints")
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60, help="of the outage (default: 60)")
+    seconds = parser.parse_args().seconds
+    with server.s3_server() as endpoint, ThreadPoolExecutor() as pool:
+        results = list(pool.map(partial(survives, endpoint, seconds), (THROTTLE, FAIL, VANISH)))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
