@@ -42,7 +42,7 @@ test-pretend: $(VENV)/.installed-test bytecode
 
 # Starts a real two-node cluster on this machine: Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: $(VENV)/.installed-test bytecode
-	$(BIN)/python -m pytest tests/slurm/test_jobs.py tests/slurm/test_requeue.py $(ARGS)
+	$(BIN)/python -m pytest tests/slurm/test_jobs.py tests/slurm/test_prepare.py tests/slurm/test_requeue.py $(ARGS)
 
 # Starts a real S3 server on loopback: SeaweedFS, from conda-forge unless `weed` is on the path.
 test-s3: $(VENV)/.installed-test $(if $(shell command -v weed),,$(VENV)/seaweedfs) bytecode

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from meshmoe.launch.rank import LaunchError
@@ -34,14 +34,10 @@ def log_submission(verb: str, name: str, job: Submitted, allocation: Allocation)
     logger.info(f"{'':<9} log {job.log}")
 
 
-def wait_for_jobs(jobs: Sequence[tuple[Trial, Submitted]]) -> None:
-    """Poll the queue until every job has ended. Log changes of state, and record the results."""
-    if jobs:
-        logger.info("Waiting. Ctrl-C stops waiting, and the jobs keep running.")
-    started = time.monotonic()
-    warned = False
-    last_shown: dict[Submitted, str] = {}
-    while queued := [(trial, job) for trial, job in jobs if trial.state == "queued"]:
+def poll_queue() -> Iterator[dict[str, queue.Status]]:
+    """Yield the user's jobs after each pause, and outlast a controller that gives no answer."""
+    started, warned = time.monotonic(), False
+    while True:
         # Poll less often as time passes, to spare the controller.
         time.sleep(min(_MAX_POLL_SECONDS, _MIN_POLL_SECONDS + (time.monotonic() - started) / 30))
         try:
@@ -52,6 +48,17 @@ def wait_for_jobs(jobs: Sequence[tuple[Trial, Submitted]]) -> None:
             warned = True
             continue
         warned = False
+        yield statuses
+
+
+def wait_for_jobs(jobs: Sequence[tuple[Trial, Submitted]]) -> None:
+    """Poll the queue until every job has ended. Log changes of state, and record the results."""
+    if jobs:
+        logger.info("Waiting. Ctrl-C stops waiting, and the jobs keep running.")
+    last_shown: dict[Submitted, str] = {}
+    polls = poll_queue()
+    while queued := [(trial, job) for trial, job in jobs if trial.state == "queued"]:
+        statuses = next(polls)
         for trial, job in queued:
             status = statuses.get(job.job_id, queue.PURGED)
             text = _status_text(status)

@@ -150,7 +150,7 @@ class Encoder:
                     number += error.object.count("\n", 0, error.start)
                 problem = "is not UTF-8 text. Save the file as UTF-8"
             counts[BAD] += 1
-            errors.append(f"{batch.path}, {batch.unit} {number} {problem}.")
+            errors.append(f"{batch.path}, {batch.locate(number)} {problem}.")
             if not self.options.skip_bad:
                 break
         return documents, errors
@@ -223,13 +223,13 @@ def _require_safe_guess(batch: Batch, number: int, row: Any) -> None:
         return
     if batch.fields.chat and has_false_label(row):
         raise UserError(
-            f"{batch.path} holds preference rows: the 'label' of {batch.unit} {number} marks "
+            f"{batch.path} holds preference rows: the 'label' of {batch.locate(number)} marks "
             "its answer as bad, and DPO needs pairs. Take such rows out. If it means something "
             f"else, add --field {names}."
         )
     if unread := unread_prose(row, batch.fields):
         raise UserError(
-            f"{batch.path}, {batch.unit} {number} has prose in '{unread}', and only {names} "
+            f"{batch.path}, {batch.locate(number)} has prose in '{unread}', and only {names} "
             f"would be read. To read just that, add --field {names}. For a prompt and its "
             "answer, add --field NAME,NAME."
         )
@@ -304,7 +304,8 @@ _worker_encoder: Encoder
 
 def _start_worker(*arguments: Any) -> None:
     global _worker_encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGUSR2):  # SLURM's warning of the time limit
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _worker_encoder = Encoder(*arguments)
 

@@ -9,11 +9,11 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshmoe.trainer.data.prepare.options import BadRow
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.stores import Location
 
 # In the order of preference. A pair is a prompt and its completion.
 _CHATS = ("messages",), ("conversations",), ("conversation",)
@@ -147,7 +147,7 @@ def field_values(row: Any, fields: Fields) -> list[Any]:
         raise BadRow(f"has no '{error.args[0]}', only {listed(row) or 'an empty object'}") from None
 
 
-def choose_fields(path: Path, sample: Sequence[Any], field: str | None) -> Fields:
+def choose_fields(path: Location, sample: Sequence[Any], field: str | None) -> Fields:
     """Choose the fields from `--field`, or guess them from `sample`, a file's first rows."""
     rows = [row for row in sample if isinstance(row, dict)]
     if not rows:

@@ -3,11 +3,11 @@
 import functools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from meshmoe.trainer.data.prepare.fields import IMAGE_FIELDS, Fields, is_prose
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
 
 NO_IMAGE_FIELD = "none"  # a value of `--image-field`
 IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|p[bgp]m|avif|jp2|heic)\Z", re.I)
@@ -16,7 +16,7 @@ _IMAGE_START = re.compile(r"data:image/|\udcff\udcd8\udcff|\udc89PNG|RIFF.{2,4}W
 
 
 def with_image_fields(
-    path: Path, sample: Sequence[Any], fields: Fields, image_field: str | None
+    path: Location, sample: Sequence[Any], fields: Fields, image_field: str | None
 ) -> Fields:
     """Add the fields that may list a conversation's images: `--image-field`, or the usual ones.
 

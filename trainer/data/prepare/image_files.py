@@ -2,11 +2,13 @@
 
 A worker decodes each image in full, so that a broken one is found now and not in mid-run. It passes
 a file on by its path, and the writer copies it, so batches in flight hold no photos in memory.
+An image beside a remote file of rows is downloaded once, by the worker.
 """
 
 import base64
 import io
 import os
+import posixpath
 import re
 import unicodedata
 import urllib.parse
@@ -14,9 +16,10 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from meshmoe.trainer.data.pixels import (
+    MAX_FILE_BYTES,
     BadImage,
     Grid,
     ImageSettings,
@@ -25,11 +28,17 @@ from meshmoe.trainer.data.pixels import (
     read_image_file,
 )
 from meshmoe.trainer.data.prepare.image_rows import ImageSource
+from meshmoe.trainer.data.prepare.inputs import reading
 from meshmoe.trainer.data.prepare.options import BadRow
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, requesting
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 _UNCOMPRESSED = re.compile(rb"BM|P[1-6]|II[*+]|MM\0[*+]")  # BMP, PPM and often TIFF
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*", re.DOTALL)  # a password, or a signed query
 # How JPEG, PNG, GIF and WebP files start in base64.
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s]{32,}")
 _UNICODE_FORMS: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
@@ -60,7 +69,7 @@ class CheckedImage:
 class ImageChecker:
     """Checks the images of one batch. One that several rows name is decoded and stored once."""
 
-    def __init__(self, folder: Path, read_settings: Callable[[], ImageSettings]) -> None:
+    def __init__(self, folder: Location, read_settings: Callable[[], ImageSettings]) -> None:
         """Paths are relative to `folder`. The settings are read only once there is an image."""
         self._folder, self._read_settings = folder, read_settings
         self._checked: dict[str | bytes, CheckedImage] = {}
@@ -77,14 +86,16 @@ class ImageChecker:
         if value not in self._checked:
             try:
                 content = self._locate(value)
-                if isinstance(content, Path):
+                if not isinstance(content, bytes):
                     name = _shown(str(content))
+                if not isinstance(content, bytes | Path):
+                    content = _download(content)
                 self._checked[value] = _check(content, settings)
             except BadImage as error:
                 raise BadRow(f"has an image, {name}, that {error}") from None
         return self._checked[value]
 
-    def _locate(self, value: str | bytes) -> Path | bytes:
+    def _locate(self, value: str | bytes) -> "Location | bytes":
         if isinstance(value, bytes):
             return value
         if value.startswith("data:") or _BARE_BASE64.fullmatch(value):
@@ -92,18 +103,48 @@ class ImageChecker:
                 return base64.b64decode(value.rpartition(",")[2] + "==")  # padding is optional
             except ValueError:
                 raise BadImage("is not valid base64") from None
-        if value.startswith("file://"):
+        is_local = isinstance(self._folder, Path)
+        if is_local and value.startswith("file://"):
             value = urllib.parse.unquote(value.removeprefix("file://"))
+        elif not is_local and value.startswith(f"{self._folder}/"):
+            value = value.removeprefix(f"{self._folder}/")
         elif _URL.match(value.lstrip()):
             raise BadRow(
-                f"has an image at a URL, {_shown(value)}, and prepare fetches nothing. Download "
-                "it, and give its path"
+                f"has an image at a URL, {_shown(_CREDENTIALS.sub('', value))}, and prepare "
+                "fetches nothing. Download it, and give its path"
             )
         # A path as it is typed, or as Windows, macOS or a spreadsheet has changed it.
         plain = value.strip().replace("\\", "/")
+        if not isinstance(self._folder, Path):
+            return _in_same_store(self._folder, plain)
         texts = value, *(unicodedata.normalize(form, plain) for form in _UNICODE_FORMS)
         paths = [self._folder / os.fsdecode(text.encode()) for text in texts]
         return next(filter(_exists, paths), paths[0])
+
+
+def _in_same_store(folder: "UPath", relative: str) -> "UPath":
+    """Return the image that a remote file names. It cannot name a local file or another bucket."""
+    path = posixpath.normpath(posixpath.join(folder.path.removeprefix(folder.anchor), relative))
+    if relative.startswith("/") or path.partition("/")[0] == "..":
+        raise BadImage(f"is {_shown(relative)}, outside {folder.anchor}. Give a relative path")
+    for part in posixpath.normpath(relative).split("/"):
+        folder = folder.parent if part == ".." else folder / part
+    return folder
+
+
+def _download(path: "UPath") -> bytes:
+    """Return a remote image's bytes. An outage is no bad row, which `--skip-bad` would drop."""
+    with reading(path):
+        try:
+            with requesting(path):
+                info = path.fs.info(path.path)
+                if info["type"] != "file":
+                    raise FileNotFoundError
+                if (info["size"] or 0) <= MAX_FILE_BYTES:
+                    return path.fs.cat_file(path.path)
+        except FileNotFoundError:
+            raise BadImage("does not exist") from None
+    raise BadImage(f"has {info['size']:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
 def _check(content: Path | bytes, settings: ImageSettings) -> CheckedImage:

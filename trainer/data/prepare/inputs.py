@@ -5,15 +5,22 @@ import glob
 import io
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from meshmoe.trainer.data.prepare.image_fields import IMAGE_SUFFIX
 from meshmoe.trainer.data.prepare.options import Format
-from meshmoe.trainer.data.prepared import is_prepared
+from meshmoe.trainer.data.prepare.remote import RemoteFile, list_url, wildcard_root
+from meshmoe.trainer.data.prepare.slices import Slice
+from meshmoe.trainer.data.prepared import OFFSETS, UNFINISHED, is_prepared
 from meshmoe.trainer.data.splits import glob_root, training_files
 from meshmoe.trainer.data.text_files import text_encoding, visible_files
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, locate
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
@@ -24,47 +31,106 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv",
 }
 _CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18": "zstd", rb"BZh\d1AY": "bz2"}
+_COMPRESSION_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
 _ARCHIVES = {b"PK\x03\x04": "a zip or Excel file", b"\xfd7zXZ": "an xz file", b"%PDF-": "a PDF"}
 # The metadata files of a downloaded dataset.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_\w+", re.IGNORECASE)
 _HEAD_BYTES = 4096
 
 
+class Stream(Protocol):
+    """Rows that `datasets` reads, in shards that can be read independently."""
+
+    @property
+    def num_shards(self) -> int: ...
+    def rows(self, portion: Slice) -> Iterator[dict[str, Any]]: ...
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file to read, or a stream of rows that stands for one."""
+
+    path: Location
+    size: int
+    version: int | str  # a modification time, an ETag or a commit
+    stream: Stream | None = None
+
+
 class InputFiles(NamedTuple):
     """The files that the inputs name: those to read, and those that are skipped."""
 
-    files: list[Path]
-    not_data: list[Path]  # such as a README beside files of rows
-    held_out: list[Path]  # named as an evaluation split, and not listed explicitly
+    files: list[InputFile]
+    not_data: list[Location]  # such as a README beside files of rows
+    held_out: list[Location]  # named as an evaluation split, and not listed explicitly
 
 
-def find_files(patterns: Sequence[str], out: Path | None) -> InputFiles:
+def find_files(patterns: Sequence[str], out: "Location | None") -> InputFiles:
     """Expand files, folders and globs, in the order given and by path within each."""
-    files: dict[Path, Path] = {}
+    files: dict[Location, InputFile] = {}
     not_data, held_out = [], []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
-        found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not found:
-            raise UserError(f"{path.absolute()} does not exist, and matches no file.")
-        matched = [file for match in found for file in _files_of(match, out)]
+        path = locate(pattern, "INPUT")
+        stamps: dict[Any, tuple[int, str]] = {}
+        matched: list[Any]
+        if isinstance(path, Path):
+            matched, root = _match_local(path.expanduser(), out)
+        else:
+            stamps, root = _match_url(path)
+            matched = list(stamps)
         data = [file for file in matched if not _NOT_DATA.fullmatch(file.name)]
         has_rows = any(named_format(file) not in (None, "text") for file in data)
         if has_rows:
             not_data += [file for file in matched if _NOT_DATA.fullmatch(file.name)]
-            matched = [
-                file for file in data if not IMAGE_SUFFIX.search(file.name)
-            ]  # rows name them
-        root = path if path.is_dir() else glob_root(path)
-        if root and not path.is_file():
+            # The rows name the images.
+            matched = [file for file in data if not IMAGE_SUFFIX.search(file.name)]
+        if root is not None:
             matched, splits = training_files("INPUT", matched, root)
             held_out += splits
         for file in matched:
-            files.setdefault(file.resolve(), file)
+            stamp = stamps.get(file) or _local_stamp(file)
+            files.setdefault(_resolved(file), InputFile(file, *stamp))
     if not files:
         raise UserError(f"{patterns[0]} holds no files to read.")
-    held_out = [file for file in held_out if file.resolve() not in files]
-    return InputFiles(list(files.values()), not_data, held_out)
+    held_out = [file for file in held_out if _resolved(file) not in files]
+    return InputFiles(list(files.values()), [*not_data], [*held_out])
+
+
+def _resolved(path: Location) -> Location:
+    return path.resolve() if isinstance(path, Path) else path
+
+
+def _local_stamp(path: Path) -> tuple[int, int]:
+    with reading(path):
+        status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _match_local(path: Path, out: "Location | None") -> tuple[list[Path], Any]:
+    """Return the files that a path names, and the folder below which it selects them, if any."""
+    found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not found:
+        raise UserError(f"{path.absolute()} does not exist, and matches no file.")
+    local_out = out if isinstance(out, Path) else None
+    matched = [file for match in found for file in _files_of(match, local_out)]
+    if path.is_file():
+        return matched, None
+    return matched, path if path.is_dir() else glob_root(path)
+
+
+def _match_url(url: "UPath") -> tuple[dict["UPath", tuple[int, str]], Any]:
+    """Do the same for a URL, with each file's size and version."""
+    stamps = {}
+    with reading(url), contextlib.suppress(FileNotFoundError):
+        stamps = list_url(url)
+    if not stamps:
+        raise UserError(f"{url} does not exist, and matches no file.")
+    first, root = next(iter(stamps)), wildcard_root(url)
+    if first.path == url.path:
+        return stamps, None
+    corpora = {file.parent for file in stamps if file.name == UNFINISHED or file.suffix == OFFSETS}
+    stamps = {file: stamp for file, stamp in stamps.items() if file.parent not in corpora}
+    names_split = root != url and glob_root(Path(url.path)) is None
+    return stamps, None if names_split else first.with_segments(root.path)
 
 
 def _files_of(path: Path, out: Path | None) -> list[Path]:
@@ -85,7 +151,7 @@ def _files_of(path: Path, out: Path | None) -> list[Path]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Turn the errors of reading `path` into `UserError`s."""
     try:
         yield
@@ -98,13 +164,25 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or path}: {cause}.") from None
 
 
-def named_format(path: Path) -> Format | None:
+def is_named_compressed(path: Location) -> bool:
+    """Return whether a file's suffix names a compression."""
+    return bool(_COMPRESSION_SUFFIX.search(path.name.lower()))
+
+
+def named_format(path: Location) -> Format | None:
     """Return the format that a file's suffix names, ignoring a compression suffix."""
-    name = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", path.name.lower())
+    name = _COMPRESSION_SUFFIX.sub("", path.name.lower())
     return _FORMATS.get(Path(name).suffix)
 
 
-def detect_format(path: Path, raw: IO[bytes]) -> Format:
+def open_binary(path: Location, portion: Slice) -> IO[bytes]:
+    """Open a local or a remote file, of which mostly `portion` will be read."""
+    if isinstance(path, Path):
+        return path.open("rb")
+    return cast(IO[bytes], RemoteFile(path, portion))
+
+
+def detect_format(path: Location, raw: IO[bytes]) -> Format:
     """Return a file's format, by its name or else by its first bytes."""
     raw.seek(0)
     named = named_format(path)
@@ -128,17 +206,21 @@ class _Borrowed(io.RawIOBase):
         return self._raw.readinto(buffer)
 
 
-def open_text(path: Path, raw: IO[bytes]) -> IO[str]:
+def detect_codec(raw: IO[bytes]) -> str | None:
+    """Return the compression that a file's first bytes show, if any, and rewind the file."""
+    raw.seek(0)
+    head = raw.read(8)
+    raw.seek(0)
+    return next((name for magic, name in _CODECS.items() if re.match(magic, head, re.S)), None)
+
+
+def open_text(path: Location, raw: IO[bytes]) -> io.TextIOWrapper:
     """Open `raw` from its start as text, decompressed and with LF line endings.
 
     Bytes that are not valid UTF-8 become lone surrogates, so that only their row fails.
     """
-    raw.seek(0)
-    head = raw.read(8)
-    raw.seek(0)
     stream: Any = _Borrowed(raw)
-    codec = next((name for magic, name in _CODECS.items() if re.match(magic, head, re.S)), None)
-    if codec:
+    if codec := detect_codec(raw):
         import pyarrow
 
         stream = _Borrowed(pyarrow.CompressedInputStream(pyarrow.PythonFile(stream, "r"), codec))

@@ -9,19 +9,19 @@ writes, respells numbers, and silently turns a lone `\ud83d` into another charac
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 from meshmoe.trainer.data.prepare.options import Options, too_large
 from meshmoe.trainer.data.prepare.readers import BLOCK_CHARACTERS, Row
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
 
 _DECODER = json.JSONDecoder(strict=False, parse_int=str)  # `int` refuses very long numbers
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")  # concatenated files have a byte-order mark each
 _LONGEST_LITERAL = 16  # an error this near the window's end may be a literal or an escape cut off
 
 
-def json_rows(path: Path, text: IO[str], options: Options) -> Iterator[Row]:
+def json_rows(path: Location, text: IO[str], options: Options) -> Iterator[Row]:
     """Yield the JSON text of each element of an array, or of each value in a sequence of them."""
     window, in_array = _Window(path, text, options), False
     while (character := window.skip_separators()) or in_array:
@@ -36,7 +36,7 @@ def json_rows(path: Path, text: IO[str], options: Options) -> Iterator[Row]:
 class _Window:
     """The part of a file that has been read but not yet consumed."""
 
-    def __init__(self, path: Path, text: IO[str], options: Options) -> None:
+    def __init__(self, path: Location, text: IO[str], options: Options) -> None:
         self._path, self._text, self._options = path, text, options
         self._buffer, self._start = "", 0
         self.line = 1  # of the next character

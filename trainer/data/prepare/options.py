@@ -30,6 +30,7 @@ class Options:
     merge_size: int | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
+    part_size: int | None = None  # in bytes of input
 
 
 class BadRow(Exception):

@@ -1,13 +1,14 @@
 """Streams the rows of plain text, JSON Lines and Parquet files, each with its number."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from meshmoe.trainer.data.prepare.fields import IMAGE_FIELDS
 from meshmoe.trainer.data.prepare.options import BadRow, Options, too_large
+from meshmoe.trainer.data.prepare.slices import WHOLE_FILE, Slice
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
 
 # A row's 1-based line or row number, and its value. A bad row has a `BadRow` as its value, so that
 # reading can continue after it.
@@ -100,14 +101,15 @@ def is_json_lines(head: str) -> bool:
 
 
 def parquet_rows(
-    path: Path,
+    path: Location,
     raw: IO[bytes],
     columns: Sequence[str] | None,
+    portion: Slice = WHOLE_FILE,
     *,
     all_strings: bool = False,
     image_columns: Sequence[str] = IMAGE_FIELDS,
 ) -> Iterator[Row]:
-    """Yield each row as a dict.
+    """Yield each row of a slice of the file as a dict.
 
     If `columns` are given, only those are read, in any letter case. `all_strings` adds every column
     that holds strings, so that they can be checked for prose. Bytes are read as text, unless they
@@ -124,16 +126,27 @@ def parquet_rows(
             if column.name.strip().casefold() in wanted
             or (all_strings and "string" in str(column.type) and "binary" not in str(column.type))
         ]
-        batches = file.iter_batches(_batch_rows(file.metadata), columns=names, use_threads=False)
-        binary = {name.strip().casefold() for name in image_columns}
-        if binary:  # these are the keys of an image inside a message
-            binary |= {"image", "bytes"}
+        metadata, groups = file.metadata, portion.row_groups(file.metadata)
+        if not groups:
+            return
+        batches = file.iter_batches(_batch_rows(metadata), groups, names, use_threads=False)
+        rows_before = sum(metadata.row_group(group).num_rows for group in range(groups.start))
         needed = wanted if columns else ()
         rows = (row for batch in batches for row in _to_dicts(path, batch, needed))
-        for number, row in enumerate(rows, 1):
-            yield number, dict.fromkeys(row) | _as_in_json(row, binary)
+        yield from arrow_rows(rows, image_columns, rows_before + 1)
     except pyarrow.ArrowException as error:
         raise UserError(f"{path} is not a complete Parquet file: {error}") from None
+
+
+def arrow_rows(
+    rows: Iterable[dict[str, Any]], image_columns: Sequence[str], first_number: int = 1
+) -> Iterator[Row]:
+    """Number the rows of Arrow tables, and give them the values that they would have in JSON."""
+    binary = {name.strip().casefold() for name in image_columns}
+    if binary:  # these are the keys of an image inside a message
+        binary |= {"image", "bytes"}
+    for number, row in enumerate(rows, first_number):
+        yield number, dict.fromkeys(row) | _as_in_json(row, binary)
 
 
 def _batch_rows(metadata: Any) -> int:
@@ -145,7 +158,7 @@ def _batch_rows(metadata: Any) -> int:
     return min(_PARQUET_BATCH_ROWS, 1 + _PARQUET_BATCH_BYTES // max(1, row_bytes))
 
 
-def _to_dicts(path: Path, batch: Any, needed: Collection[str]) -> Iterator[dict[str, Any]]:
+def _to_dicts(path: Location, batch: Any, needed: Collection[str]) -> Iterator[dict[str, Any]]:
     """Convert a record batch to dicts. An unneeded column that Python cannot hold becomes None."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):

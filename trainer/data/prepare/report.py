@@ -5,31 +5,37 @@ import re
 import shlex
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from meshmoe.trainer.data import prepared
 from meshmoe.trainer.data.images import IMAGE_RECORD, describe_images
 from meshmoe.trainer.data.packing import Packing
+from meshmoe.trainer.data.prepare.assemble import name_inputs
+from meshmoe.trainer.data.prepare.batches import LineCounts
 from meshmoe.trainer.data.prepare.chat import SPELLS_A_TOKEN, SPLIT
-from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, TIED, Encoder
-from meshmoe.trainer.data.prepare.run import batches_from, name_inputs, require_good_rows
+from meshmoe.trainer.data.prepare.documents import part_batches, require_good_rows
+from meshmoe.trainer.data.prepare.encode import BAD, EMPTY, TIED
+from meshmoe.trainer.data.prepare.inputs import reading
+from meshmoe.trainer.data.prepare.recipe import Recipe
 from meshmoe.trainer.data.prepared import Manifest
 from meshmoe.trainer.data.processor import image_token
 from meshmoe.trainer.data.tokenizer import Tokenizer
 from meshmoe.trainer.display import human_bytes
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location, requesting
 
 _MAX_SHOWN_TOKENS = 1000  # of a text. A conversation is shown in full.
 _COMMON_SEQ_LENGTHS = [1 << power for power in range(7, 14)]
 
 
-def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
+def samples(recipe: Recipe) -> Iterator[str]:
     """Yield each document, decoded from its tokens, with its labels in brackets."""
-    number = 0
-    for _, batch in batches_from(files, encoder.options):
+    number, encoder, line_counts = 0, recipe.encoder, LineCounts()
+    parts = (part_batches(part, encoder.options, line_counts) for part in recipe.parts)
+    for _, batch in itertools.chain.from_iterable(parts):
         encoded = encoder(batch)
         require_good_rows(encoded, encoder.options)
         for start, stop in itertools.pairwise([0, *encoded.lengths.cumsum()]):
@@ -50,7 +56,7 @@ def samples(files: Sequence[Path], encoder: Encoder) -> Iterator[str]:
             )
             yield f"--- {number}{side}, of {batch.path}: {counts}\n{text}\n"
     if not number:
-        raise UserError(f"There is no document in {name_inputs(files)}.")
+        raise UserError(f"There is no document in {name_inputs(recipe.files)}.")
 
 
 def _count_repeats(text: str, token: str) -> str:
@@ -68,7 +74,7 @@ def _bracket_labels(tokenizer: Tokenizer, ids: list[int], loss_mask: list[bool])
     return "".join(parts)
 
 
-def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[str]:
+def summary(manifest: Manifest, out: Location, seq_length: int | None) -> Iterator[str]:
     """Yield the lines that say what was written, what was skipped, and how to train on it."""
     counts, is_chat = Counter(manifest.counts), manifest.kind != "text"
     has_pairs = manifest.kind == "preference"
@@ -101,14 +107,19 @@ def summary(manifest: Manifest, out: Path, seq_length: int | None) -> Iterator[s
     yield f"next     meshmoe train {'objective=dpo ' if has_pairs else ''}{data}"
 
 
-def _describe_images(manifest: Manifest, out: Path) -> Iterator[str]:
+def _read_array(path: Location, dtype: DTypeLike) -> np.ndarray:
+    with reading(path), requesting(path):
+        return np.frombuffer(path.read_bytes(), dtype)
+
+
+def _describe_images(manifest: Manifest, out: Location) -> Iterator[str]:
     """Yield the lines on the number and the sizes of any images, and on their settings."""
     if (settings := manifest.images) is None:
         return
     histogram = Counter[tuple[int, int]]()
     for shard in manifest.shards:
         if shard.images:
-            index = np.fromfile(out / (shard.name + prepared.IMAGE_INDEX), IMAGE_RECORD)
+            index = _read_array(out / (shard.name + prepared.IMAGE_INDEX), IMAGE_RECORD)
             histogram.update(index[["rows", "columns"]].tolist())
     grids, counts = np.array(list(histogram)), np.array(list(histogram.values()))
     yield f"images   {describe_images(grids, settings, counts)}"
@@ -119,11 +130,11 @@ def _describe_images(manifest: Manifest, out: Path) -> Iterator[str]:
     )
 
 
-def _packings(manifest: Manifest, out: Path, seq_length: int | None) -> list[Packing]:
+def _packings(manifest: Manifest, out: Location, seq_length: int | None) -> list[Packing]:
     """Pack at `seq_length`, or at three common lengths up to the first that fits everything."""
     histogram, pairs = Counter[int](), manifest.kind == "preference"
     for shard in manifest.shards:
-        offsets = np.fromfile(out / (shard.name + prepared.OFFSETS), prepared.OFFSET_TYPE)
+        offsets = _read_array(out / (shard.name + prepared.OFFSETS), prepared.OFFSET_TYPE)
         histogram.update(np.diff(offsets[:: 2 if pairs else 1]).tolist())
     too_short = [length for length in _COMMON_SEQ_LENGTHS if length < max(histogram)]
     lengths = [seq_length] if seq_length else _COMMON_SEQ_LENGTHS[: len(too_short) + 1][-3:]

@@ -1,73 +1,158 @@
-"""Runs `meshmoe prepare`: reads the input files, tokenises their rows and writes the corpus."""
+"""Runs `meshmoe prepare`, as one process or as one of several tasks.
+
+Each writes the shards of its own parts. Whichever then finds all parts done writes the manifest.
+"""
 
 import contextlib
 import itertools
 import logging
-import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
-from meshmoe.trainer.data.prepare.batches import Batch, read_batches
-from meshmoe.trainer.data.prepare.encode import (
-    BAD,
-    EMPTY,
-    IMAGES,
-    Encoded,
-    Encoder,
-    encode_in_order,
+from meshmoe.trainer.data.prepare.assemble import assemble
+from meshmoe.trainer.data.prepare.documents import (
+    corpus_kind,
+    part_batches,
+    require_good_rows,
+    write_documents,
 )
+from meshmoe.trainer.data.prepare.folder import Folder
 from meshmoe.trainer.data.prepare.image_fields import NO_IMAGE_FIELD
-from meshmoe.trainer.data.prepare.inputs import reading
 from meshmoe.trainer.data.prepare.options import IMAGE_SIZES, Options
-from meshmoe.trainer.data.prepare.output import Cursor, Recipe, Writer, already_prepared
-from meshmoe.trainer.data.prepared import Kind, Manifest, TokenizerRecord
-from meshmoe.trainer.data.processor import PREPROCESSOR, preprocessor_file
-from meshmoe.trainer.display import human
+from meshmoe.trainer.data.prepare.output import Writer
+from meshmoe.trainer.data.prepare.parts import Part, Task, tasks_of
+from meshmoe.trainer.data.prepare.progress import Progress, is_complete, part_of_file
+from meshmoe.trainer.data.prepare.recipe import Recipe
+from meshmoe.trainer.data.prepared import MANIFEST, UNFINISHED, Manifest
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.files import lock_folder, writing_to
 
 logger = logging.getLogger(__name__)
 
-_MAX_SHOWN_ERRORS = 10
-_SECONDS_BETWEEN_LINES = 30
 
+def prepare(recipe: Recipe, folder: Folder, workers: int, task: Task | None) -> Manifest | None:
+    """Write the corpus or one task's parts of it, resuming an earlier attempt.
 
-def prepare(files: Sequence[Path], encoder: Encoder, out: Path, workers: int) -> Manifest:
-    """Write the corpus to `out`, resuming an earlier attempt, and return its manifest.
-
-    If `out` already holds the finished corpus, nothing is written.
+    Return the manifest, or None if other tasks have yet to finish. An `OSError` is the folder's.
     """
-    options, tokenizer = encoder.options, encoder.tokenizer
-    with reading(files[0]):
-        recipe = Recipe(files, encoder)
-    with writing_to(out), contextlib.ExitStack() as stack:
-        if not already_prepared(out, recipe):
-            out.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lock_folder(out, "--out", "a command"))
-        # Check again, because another command may have finished while this one waited for the lock.
-        if manifest := already_prepared(out, recipe):
-            logger.info("%s is already prepared from these files.", out)
-            if manifest.images:
-                logger.info(
-                    "note     it has copies of the images. If those changed, use a new --out"
-                )
+    progress = Progress(folder, recipe, by_tasks=task is not None)
+    with contextlib.ExitStack() as stack:
+        locked = False
+        if MANIFEST not in folder.sizes():
+            folder.require_writable()
+            locked = task is None and _is_ours(folder) and stack.enter_context(folder.lock())
+        if manifest := already_prepared(progress, locked=locked):
             return manifest
-        writer = Writer(out, recipe, encoder.dtype, options.shard_tokens)
-        stack.callback(writer.close)
-        if writer.finished:
-            logger.info("resumes  after %d complete shards", len(writer.finished))
-        _write_documents(writer, files, encoder, workers)
-        if not writer.counts["documents"]:
-            skipped = f"{writer.counts[EMPTY]:,} rows are empty and {writer.counts[BAD]:,} are bad"
-            raise UserError(f"There is no document in {name_inputs(files)}: {skipped}.")
-        end = encoder.end_token if writer.kind == "text" else None
-        record = TokenizerRecord(options.tokenizer, tokenizer.fingerprint, tokenizer.size, end)
-        if not writer.counts[IMAGES]:
-            _note_unused_image_flags(options)
-            return writer.finish(record, tokenizer.files, None)
-        images = encoder.image_settings
-        processor = {PREPROCESSOR: preprocessor_file(images, encoder.processor_files)}
-        return writer.finish(record, {**tokenizer.files, **processor}, images)
+        parts = recipe.parts if task is None else task.select(recipe.parts)
+        if task is not None:
+            _announce(task, parts, recipe)
+            _require_same_inputs(progress, parts, task.total)
+        _write_parts(progress, parts, workers)
+        return finish(progress, task.total if task else 1)
+
+
+def _is_ours(folder: Folder) -> bool:
+    """Return whether a folder is empty or claimed. Any other is left without a lock file."""
+    names = folder.sizes()
+    return not names or UNFINISHED in names
+
+
+def already_prepared(progress: Progress, *, locked: bool = False) -> Manifest | None:
+    """Return the manifest if the corpus is finished, and refuse a folder that holds another."""
+    if (manifest := progress.inspect(locked=locked)) is None:
+        return None
+    logger.info("%s is already prepared from these files.", progress.folder)
+    if manifest.images:
+        logger.info("note     it has copies of the images. If those changed, use a new --out")
+    if locked or UNFINISHED in progress.folder.sizes():  # its command was killed at the very end
+        progress.clean_up()
+    return manifest
+
+
+def _announce(task: Task, parts: Sequence[Part], recipe: Recipe) -> None:
+    logger.info(
+        f"task     {task.number} of {task.total}: {len(parts)} of {len(recipe.parts)} parts"
+    )
+    note_idle_tasks(recipe, task.total)
+
+
+def note_idle_tasks(recipe: Recipe, total: int) -> None:
+    """Warn if there are more tasks than parts."""
+    if (count := len(recipe.parts)) < total:
+        logger.warning(
+            f"note     only {count} of the {total} tasks will have work. A smaller --part-size "
+            "makes more parts, unless the files are too few and cannot be sliced"
+        )
+
+
+def _require_same_inputs(progress: Progress, parts: Sequence[Part], total: int) -> None:
+    """Refuse to join tasks whose inputs have since changed, except to do such a part again."""
+    if progress.inputs_have_changed():
+        stale = [part for part, _ in progress.unfinished(progress.done_parts())]
+        if stale and not any(part in parts for part in stale) and not progress.finished():
+            raise _stale_error(progress, stale, total)
+
+
+def _write_parts(progress: Progress, parts: Sequence[Part], workers: int) -> None:
+    pairs = list(zip(parts, progress.load(parts), strict=True))
+    if shards := sum(entry.shard is not None for _, record in pairs for entry in record):
+        logger.info("resumes  after %d complete shards", shards)
+    if unfinished := [pair for pair in pairs if not is_complete(*pair)]:
+        indices = {part.index for part, _ in unfinished}
+        progress.rewind(unfinished)
+        progress.folder.clear_abandoned(lambda name: part_of_file(name) in indices)
+        writers = [Writer(progress, *pair) for pair in unfinished]
+        write_documents(writers, progress.recipe.encoder, workers)
+
+
+def finish(progress: Progress, total: int) -> Manifest | None:
+    """Make the corpus if all parts are done, or else say which of `total` tasks are awaited."""
+    parts, manifest = progress.recipe.parts, None
+    done = {part.index for part in progress.done_parts()}
+    awaited = [part for part in parts if part.index not in done]
+    try:
+        if not awaited:
+            records = progress.load(parts)
+            pairs = zip(parts, records, strict=True)
+            if stale := [part for part, record in pairs if not is_complete(part, record)]:
+                raise _stale_error(progress, stale, total)
+            manifest = assemble(progress, records)
+    except (OSError, UserError):
+        # Two tasks may end together, and the faster then deletes what the slower is using.
+        if not progress.finished():
+            raise
+    if (manifest := manifest or progress.finished()) is None:
+        tasks = name_tasks(tasks_of(awaited, parts, total))
+        logger.info(f"waits    for {tasks}. The last task to end writes {MANIFEST}")
+        return None
+    progress.clean_up()
+    if not manifest.images:
+        _note_unused_image_flags(progress.recipe.encoder.options)
+    return manifest
+
+
+def _stale_error(progress: Progress, stale: Sequence[Part], total: int) -> UserError:
+    tasks = name_tasks(tasks_of(stale, progress.recipe.parts, total))
+    return UserError(
+        f"--out: the shards of {tasks} in {progress.folder} are damaged, or were made with "
+        "another --skip-bad or --max-document-size, or from other versions of the inputs, such as "
+        f"{stale[0].inputs[0][0].path}. Give all tasks the same, and run {tasks} again."
+    )
+
+
+def name_tasks(numbers: Iterable[int]) -> str:
+    """Name sorted task numbers as `sbatch --array` takes them, such as "tasks 0,3-7"."""
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    ranges = [[number for _, number in run] for _, run in runs]
+    text = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in ranges)
+    return f"task {text}" if text.isdigit() else f"tasks {text}"
+
+
+def try_first_batch(recipe: Recipe) -> None:
+    """Tokenise the first rows, so that a wrong flag is refused before any task is submitted."""
+    options = recipe.encoder.options
+    for _, batch in itertools.islice(part_batches(recipe.parts[0], options, {}), 1):
+        require_good_rows(encoded := recipe.encoder(batch), options)
+        if len(encoded.lengths):
+            corpus_kind(None, batch, options)
 
 
 def _note_unused_image_flags(options: Options) -> None:
@@ -75,94 +160,3 @@ def _note_unused_image_flags(options: Options) -> None:
         if (value := getattr(options, key)) not in (None, NO_IMAGE_FIELD):
             flag = f"--{key.replace('_', '-')} {value}"
             logger.warning("note     %s does nothing here: no row has an image", flag)
-
-
-def batches_from(
-    files: Sequence[Path], options: Options, start: Cursor = (0, 0)
-) -> Iterator[tuple[Cursor, Batch]]:
-    """Yield the batches after `start`, each with the cursor that follows it.
-
-    A compressed file cannot seek, so the earlier batches of the first file are read and dropped.
-    """
-    first_file, batches_done = start
-    for index in range(first_file, len(files)):
-        for count, batch in enumerate(read_batches(files[index], options), 1):
-            if index > first_file or count > batches_done:
-                yield (index, count), batch
-
-
-def require_good_rows(encoded: Encoded, options: Options) -> None:
-    """Raise the first bad row's error, unless `--skip-bad` is set."""
-    if encoded.errors and not options.skip_bad:
-        raise UserError(f"{encoded.errors[0]}\nFix it, or add --skip-bad to skip such rows.")
-
-
-def name_inputs(files: Sequence[Path]) -> str:
-    """Name the input files in a message, by the first of them."""
-    return f"{files[0]} ..." if len(files) > 1 else str(files[0])
-
-
-def _write_documents(writer: Writer, files: Sequence[Path], encoder: Encoder, workers: int) -> None:
-    options, announced_fields = encoder.options, set()
-    file_offsets = [0, *itertools.accumulate(file.stat().st_size for file in files)]
-    results = encode_in_order(encoder, batches_from(files, options, writer.cursor), workers)
-    with _progress(file_offsets[-1]) as advance, contextlib.closing(results):
-        for cursor, batch, encoded in results:
-            require_good_rows(encoded, options)
-            for error in encoded.errors[: max(0, _MAX_SHOWN_ERRORS - writer.counts[BAD])]:
-                logger.warning("skipped: %s", error)
-            if len(encoded.lengths):
-                writer.kind = _corpus_kind(writer.kind, batch, options)
-            names = batch.fields.names
-            if names and names not in announced_fields:
-                announced_fields.add(names)
-                logger.info("reads    %s, as in %s", " and ".join(names), batch.path)
-            writer.add(encoded, cursor)
-            advance(file_offsets[cursor[0]] + batch.bytes_read, writer.counts["tokens"])
-
-
-def _corpus_kind(so_far: Kind | None, batch: Batch, options: Options) -> Kind:
-    """Return the batch's kind, and refuse it if earlier batches or the flags call for the other."""
-    kind: Kind = "chat" if batch.fields.chat else "text"
-    if batch.fields.is_preference:
-        kind = "preference"
-    content = {"text": "plain text", "chat": "conversations", "preference": "preference rows"}[kind]
-    if so_far not in (None, kind):
-        raise UserError(
-            f"{batch.path} holds {content}, and the files before it do not. Prepare each kind "
-            "separately. data=mixture trains on text and conversations together."
-        )
-    if kind != "text" and options.end_token:
-        raise UserError(f"--end-token would do nothing: {batch.path} holds {content}.")
-    if kind == "text" and options.chat_template:
-        raise UserError(f"--chat-template would do nothing: {batch.path} holds {content}.")
-    return kind
-
-
-@contextlib.contextmanager
-def _progress(total_bytes: int) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function that reports progress: as a bar on a terminal, else as occasional lines."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    has_bar = console.is_interactive
-    columns = (
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        "{task.description}",
-    )
-    next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-    with progress.Progress(*columns, console=console, transient=True, disable=not has_bar) as bar:
-        task = bar.add_task("", total=total_bytes)
-
-        def advance(bytes_read: int, tokens: int) -> None:
-            nonlocal next_line
-            bar.update(task, completed=bytes_read, description=f"{human(tokens)} tokens")
-            if not has_bar and time.monotonic() > next_line:
-                next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-                logger.info("%.0f%% read, %s tokens", 100 * bytes_read / total_bytes, human(tokens))
-
-        yield advance

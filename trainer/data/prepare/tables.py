@@ -10,13 +10,13 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from meshmoe.trainer.data.prepare.fields import is_wanted
 from meshmoe.trainer.data.prepare.options import BadRow, Options, too_large
 from meshmoe.trainer.data.prepare.readers import Row, lines
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
 
 _INSPECTED_LINES = 200
 _MAX_TITLE_ROWS = 20
@@ -39,7 +39,7 @@ class _Header(NamedTuple):
     below: list[list[str]]  # the first rows below it that have as many cells
 
 
-def table_rows(path: Path, text: IO[str], options: Options, *, tabs: bool) -> Iterator[Row]:
+def table_rows(path: Location, text: IO[str], options: Options, *, tabs: bool) -> Iterator[Row]:
     """Yield each row below the header as a dict. `tabs` makes a tab the preferred delimiter."""
     csv.field_size_limit(options.max_document_size)
     numbered_lines = lines(text, options)
@@ -138,7 +138,9 @@ def _header_candidates(
             yield score, _Header(line, names, delimiter, spaced, below)
 
 
-def _find_header(path: Path, head: list[Row], options: Options, delimiters: str) -> _Header | None:
+def _find_header(
+    path: Location, head: list[Row], options: Options, delimiters: str
+) -> _Header | None:
     """Return the header among the first lines, or None if they are all blank."""
     found = [
         candidate

@@ -29,6 +29,17 @@ def documents(folder):
     return [tokens.ids(a, b).tolist() for a, b in itertools.pairwise(edges)]
 
 
+def contents(folder):
+    """Return the bytes of every file under a folder, hidden or not, by name."""
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def task(number, total, *arguments, out="out", tokenizer="bytes"):
+    """Run one task of several."""
+    flags = f"--task={number}", f"--tasks={total}", f"--tokenizer={tokenizer}", f"--out={out}"
+    assert main([*map(str, arguments), *flags]) == 0
+
+
 def as_bytes(texts):
     """Return the documents that the byte tokenizer makes of these texts."""
     return [[*text.encode(), END] for text in texts]

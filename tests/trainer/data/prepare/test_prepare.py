@@ -23,6 +23,7 @@ from tests.helpers import ROOT, column, small_job, small_run
 from tests.launch.test_launch import assert_all_leave
 from tests.trainer.data.prepare.helpers import (
     as_bytes,
+    contents,
     documents,
     make_tokenizer,
     prepare,
@@ -37,10 +38,6 @@ def corpus(name="in.jsonl", count=60):
     texts = random.Random(0).choices(PARAGRAPHS, k=count)
     write_rows(name, ({"text": text} for text in texts))
     return texts
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
 def test_the_tokens_are_transformers_with_an_end_and_a_special_token_stays_text(capsys):
