@@ -27,6 +27,8 @@ TOGETHER = [
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 # These install, or start the cluster or the pretended GPUs, and other parts of CI do that.
 RUN_ELSEWHERE = re.compile(r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend")
+# These need a bucket or the hub's datasets, for which their own tests start servers.
+NEEDS_A_SERVER = re.compile(r"meshmoe prepare .*(--dataset |s3://)")
 MESHMOE_ALONE = re.compile(r"(meshmoe|python train\.py) ([^|<>&;]*)")
 
 
@@ -36,7 +38,8 @@ def blocks(page):
 
 def commands(block):
     lines = (re.sub(r"(^|\s+)#.*", "", line) for line in block.replace("\\\n", " ").splitlines())
-    return [line for line in lines if line and not RUN_ELSEWHERE.match(line)]
+    skipped = RUN_ELSEWHERE, NEEDS_A_SERVER
+    return [line for line in lines if line and not any(one.match(line) for one in skipped)]
 
 
 def shortened(command):
@@ -49,7 +52,8 @@ def shortened(command):
         command = command.replace("--nproc-per-node 8", "--nproc-per-node 2")
         command = command.replace("parallel=ep8_fsdp", "parallel=ep2_fsdp")
     if "hydra/launcher=" in command:
-        device = "" if "doctor" in command else " device=cuda"  # or it would ask a real SLURM
+        # Or training would ask a real SLURM.
+        device = "" if re.search("doctor|meshmoe prepare", command) else " device=cuda"
         return f"{command} hydra.launcher.dry_run=true{device}"
     if command.startswith("meshmoe plan model=") and "cluster=" not in command:
         return f"{command} cluster=h100"

@@ -135,7 +135,7 @@ def test_a_folder_or_a_glob_in_a_bucket_selects_what_a_local_one_does(url, s3):
     prepare("in/a.jsonl", out="in/corpus")
     s3.put("in/", f"{url}/in/", recursive=True)
     assert prepare("in") == as_bytes(["a.jsonl", "b/train.jsonl", "b.jsonl"])
-    for number, pattern in enumerate(("in", "in/*", "in/**/*.jsonl", "in/test*", "in/test.jsonl")):
+    for number, pattern in enumerate(("in", "in/*", "in/**/*.json*", "in/test*", "in/test.jsonl")):
         local = prepare(pattern, out=f"local{number}")
         assert prepare(f"{url}/{pattern}", out=f"remote{number}") == local, pattern
 

@@ -54,8 +54,8 @@ def test_an_array_writes_the_bytes_of_one_process_and_a_failed_task_is_run_again
 @pytest.mark.parametrize("progresses", [True, False])
 def test_at_its_time_limit_a_task_requeues_itself_if_it_has_progressed(progresses, monkeypatch):
     def command():
-        Path("out").mkdir()
-        Path("out", "part00001-00000.tokens" if progresses else "part00002-00000.tokens").touch()
+        Path("out/.parts").mkdir(parents=True)
+        Path("out/.parts", "00001.json" if progresses else "00002.json").touch()
         os.kill(os.getpid(), signal.SIGUSR2)
 
     requeued = []

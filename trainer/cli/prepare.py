@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _MAX_TEMPLATE_BYTES = 1_000_000
 _OVERRIDE = re.compile(r"\+*hydra[./][^=]*=")
 _CORES_OF_A_TASK = 8
+_SIGNAL_DELAY = "hydra.launcher.signal_delay_s=45"  # a task saves nothing before it requeues itself
 
 
 def _parser() -> Parser:
@@ -189,7 +190,8 @@ def _slurm_config(args: argparse.Namespace) -> "SlurmConfig | None":
     if args.overrides:
         from meshmoe.trainer.compose.app import App
 
-        slurm = App("prepare", args.overrides, launches=True).slurm_config()
+        defaults = [_SIGNAL_DELAY] if "hydra/launcher=slurm" in args.overrides else []
+        slurm = App("prepare", [*defaults, *args.overrides], launches=True).slurm_config()
     if slurm is not None and (args.task is not None or not args.tasks):
         raise UserError("hydra/launcher=slurm needs --tasks N, and numbers them: give no --task.")
     if slurm is None and args.tasks and args.task is None:

@@ -32,7 +32,6 @@ from meshmoe.trainer.sweep.resources import build_request
 logger = logging.getLogger(__name__)
 
 _SUBMITTED = f"{WORK}/{run_folder.SUBMITTED}"
-_SIGNAL_DELAY_SECONDS = 60  # a task has nothing to save, and only requeues itself
 
 
 def submit_prepare(
@@ -106,8 +105,6 @@ def _parameters(slurm: SlurmConfig) -> dict[str, Any]:
         raise UserError("hydra/launcher=slurm starts the tasks itself. Drop it, or the launcher.")
     if slurm.nodes != 1:
         raise UserError(f"{PREFIX}nodes has no effect: a task runs on one node. Raise --tasks.")
-    if slurm.signal_delay_s == SlurmConfig().signal_delay_s:
-        slurm = replace(slurm, signal_delay_s=_SIGNAL_DELAY_SECONDS)
     config = RunConfig(device="cpu")
     config = replace(config, parallel=replace(config.parallel, world_size=1))
     return build_request(config, slurm, "prepare").parameters

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 
 from meshmoe.launch.slurm import queue
 from meshmoe.trainer.data.prepare.folder import open_folder
-from meshmoe.trainer.data.prepare.progress import part_of_file
+from meshmoe.trainer.data.prepare.progress import record_sizes
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.run.exit_status import exit_status
@@ -46,13 +46,13 @@ def _raise_time_limit(number: int, frame: object) -> NoReturn:
 
 def _run_or_requeue(submission: Submission) -> int:
     """Run the command. At the time limit, requeue the job if this attempt has written a shard."""
-    earlier_files = None
+    at_start = None
     try:
-        earlier_files = _shard_files(submission)
+        at_start = _progress(submission)
         return submission.command()
     except _TimeLimit:
         obstacle: str | None = "it wrote no shard in that time"
-    if earlier_files is not None and _shard_files(submission) != earlier_files:
+    if at_start is not None and _progress(submission) != at_start:
         obstacle = queue.requeue_current_job()
     if obstacle:
         raise UserError(
@@ -62,7 +62,7 @@ def _run_or_requeue(submission: Submission) -> int:
     return 0
 
 
-def _shard_files(submission: Submission) -> set[str]:
+def _progress(submission: Submission) -> dict[str, int]:
     folder = open_folder(locate(submission.out, "--out"))
     with writing_to(folder.path):  # type: ignore[arg-type]
-        return {name for name in folder.sizes() if part_of_file(name) in submission.parts}
+        return record_sizes(folder, submission.parts)

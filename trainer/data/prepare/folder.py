@@ -148,7 +148,7 @@ class _LocalFolder(Folder):
             for path in (self.path / subfolder).iterdir():
                 if not path.name.startswith("."):
                     with contextlib.suppress(FileNotFoundError):  # another task has removed it
-                        found[path.name] = (path.stat() if path.exists() else path.lstat()).st_size
+                        found[path.name] = path.stat().st_size
         return found
 
     def read(self, names: Sequence[str]) -> list[bytes | None]:

@@ -13,10 +13,11 @@ from meshmoe.trainer.data.prepare.image_fields import IMAGE_SUFFIX
 from meshmoe.trainer.data.prepare.options import Format
 from meshmoe.trainer.data.prepare.remote import RemoteFile, list_url, wildcard_root
 from meshmoe.trainer.data.prepare.slices import Slice
-from meshmoe.trainer.data.prepared import OFFSETS, UNFINISHED, is_prepared
+from meshmoe.trainer.data.prepared import MANIFEST, OFFSETS, UNFINISHED, is_prepared
 from meshmoe.trainer.data.splits import glob_root, training_files
 from meshmoe.trainer.data.text_files import text_encoding, visible_files
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.hub import TOKENIZER
 from meshmoe.trainer.stores import Location, locate
 
 if TYPE_CHECKING:
@@ -127,7 +128,13 @@ def _match_url(url: "UPath") -> tuple[dict["UPath", tuple[int, str]], Any]:
     first, root = next(iter(stamps)), wildcard_root(url)
     if first.path == url.path:
         return stamps, None
-    corpora = {file.parent for file in stamps if file.name == UNFINISHED or file.suffix == OFFSETS}
+    corpora = {
+        file.parent
+        for file in stamps
+        if file.name == UNFINISHED
+        or file.suffix == OFFSETS
+        or (file.name == MANIFEST and file.with_name(TOKENIZER) in stamps)
+    }
     stamps = {file: stamp for file, stamp in stamps.items() if file.parent not in corpora}
     names_split = root != url and glob_root(Path(url.path)) is None
     return stamps, None if names_split else first.with_segments(root.path)

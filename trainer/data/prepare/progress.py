@@ -85,6 +85,12 @@ def pinned_dataset(folder: Folder) -> DatasetRecord | None:
     return None
 
 
+def record_sizes(folder: Folder, parts: range) -> dict[str, int]:
+    """Return the sizes of the records of the parts with these indices. Each shard changes them."""
+    stems = {f"{index:05d}" for index in parts}
+    return {name: size for name, size in folder.sizes(WORK).items() if name.split(".")[0] in stems}
+
+
 class Progress:
     """Reads and writes the claim and the records of one recipe's corpus."""
 
@@ -111,8 +117,10 @@ class Progress:
         A folder that holds anything else is refused. But with the folder `locked`, the claim of a
         single process that failed before its first shard is dropped.
         """
+        # A task that joins others lists nothing, as they may have written many thousand files.
+        sizes = self.folder.sizes() if locked or self._read_claim() is None else {}
         # In this order, another task's progress in between cannot make the files look foreign.
-        sizes, claim, manifest = self.folder.sizes(), self._read_claim(), self.finished()
+        claim, manifest = self._read_claim(), self.finished()
         if manifest is not None:
             self._require_intact(manifest, sizes if MANIFEST in sizes else self.folder.sizes())
         elif claim is None:

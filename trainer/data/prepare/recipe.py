@@ -37,7 +37,8 @@ class Recipe:
         for key in ("image_field", *IMAGE_SIZES, "part_size"):  # earlier versions lack them
             if settings[key] is None:
                 del settings[key]
-        names: list[Path | str] = list(map(_name, files))
+        self._names = {file.path: _name(file) for file in files}
+        names: list[object] = list(self._names.values())
         if dataset is not None:
             names += dataset.config, dataset.split
         self.command = _digest(settings, tokenizer_files, names)
@@ -55,7 +56,7 @@ class Recipe:
 
     def _accumulate(self, part: Part) -> list[str]:
         """Return, for each of a part's inputs, a digest of the command and the inputs up to it."""
-        stamps = ((_name(file), file.version, *portion) for file, portion in part.inputs)
+        stamps = ((self._names[file.path], file.version, *portion) for file, portion in part.inputs)
         initial = _digest(self.command, part.index)
         return list(itertools.accumulate(stamps, _digest, initial=initial))[1:]
 

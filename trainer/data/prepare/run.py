@@ -36,7 +36,7 @@ def prepare(recipe: Recipe, folder: Folder, workers: int, task: Task | None) -> 
     progress = Progress(folder, recipe, by_tasks=task is not None)
     with contextlib.ExitStack() as stack:
         locked = False
-        if MANIFEST not in folder.sizes():
+        if folder.read([MANIFEST]) == [None]:
             folder.require_writable()
             locked = task is None and _is_ours(folder) and stack.enter_context(folder.lock())
         if manifest := already_prepared(progress, locked=locked):
@@ -62,7 +62,7 @@ def already_prepared(progress: Progress, *, locked: bool = False) -> Manifest | 
     logger.info("%s is already prepared from these files.", progress.folder)
     if manifest.images:
         logger.info("note     it has copies of the images. If those changed, use a new --out")
-    if locked or UNFINISHED in progress.folder.sizes():  # its command was killed at the very end
+    if locked or progress.folder.read([UNFINISHED]) != [None]:  # it was killed at the very end
         progress.clean_up()
     return manifest
 

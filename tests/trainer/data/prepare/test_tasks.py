@@ -233,12 +233,10 @@ def test_flags_that_do_not_go_together_are_refused(flags, message):
 
 
 def test_a_dry_run_prints_the_array_and_writes_nothing(capsys):
-    launcher = "hydra/launcher=slurm", "hydra.launcher.dry_run=true", "hydra.launcher.qos=low"
+    launcher = "hydra/launcher=slurm", "hydra.launcher.dry_run=true", "hydra.launcher.timeout_min=5"
     assert main([*files(), *SMALL, "--tokenizer=bytes", "--out=out", "--tasks=3", *launcher]) == 0
     script = capsys.readouterr().out
-    assert all(
-        f"#SBATCH --{flag}" in script for flag in ("array=0-2", "qos=low", "cpus-per-task=1")
-    )
+    assert all(f"#SBATCH --{flag}" in script for flag in ("array=0-2", "time=5", "cpus-per-task=1"))
     assert "gpu" not in script and not Path("out").exists()
 
 
