@@ -145,7 +145,11 @@ def _write(args: argparse.Namespace, folder: "Folder", slurm: "SlurmConfig | Non
         cores = slurm.cpus_per_task
         if cores == "auto":
             cores = args.workers or _CORES_OF_A_TASK
-        changes = {"overrides": [], "show": None, "workers": args.workers or cores}
+        changes: dict[str, object] = {
+            "overrides": [],
+            "show": None,
+            "workers": args.workers or cores,
+        }
 
         def task_command(number: int) -> Callable[[], int]:
             flags = argparse.Namespace(**vars(args) | changes | {"task": number})

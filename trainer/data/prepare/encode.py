@@ -4,6 +4,7 @@
 number of batches in flight, so memory does not grow with the input.
 """
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -19,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from meshmoe.launch.slurm.queue import TIME_LIMIT_SIGNAL
 from meshmoe.trainer.data.pixels import ImageSettings
 from meshmoe.trainer.data.prepare.batches import Batch
 from meshmoe.trainer.data.prepare.conversations import (
@@ -261,7 +263,8 @@ def _encode_in_pool(
 ) -> Iterator[tuple[T, Batch, Encoded]]:
     arguments = dict(encoder.tokenizer.files), encoder.options, encoder.processor_files
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, arguments)
+    with _spawning():  # this starts the resource tracker
+        pool = ProcessPoolExecutor(workers, context, _start_worker, arguments)
     pending: deque[tuple[T, Batch, Future[Encoded]]] = deque()
 
     def drain(keep: int) -> Iterator[tuple[T, Batch, Encoded]]:
@@ -278,7 +281,8 @@ def _encode_in_pool(
             except UserError:  # the batches before an unreadable file are still written
                 yield from drain(0)
                 raise
-            pending.append((tag, batch, _submit(pool, batch)))
+            with _spawning():
+                pending.append((tag, batch, pool.submit(_encode_in_worker, batch)))
             yield from drain(_BATCHES_PER_WORKER * workers)
         yield from drain(0)
     except BrokenProcessPool:
@@ -290,11 +294,12 @@ def _encode_in_pool(
         pool.shutdown(cancel_futures=True)
 
 
-def _submit(pool: ProcessPoolExecutor, batch: Batch) -> Future[Encoded]:
-    # A worker spawned here inherits the signal mask, so Ctrl-C cannot interrupt its imports.
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+@contextlib.contextmanager
+def _spawning() -> Iterator[None]:
+    """Block Ctrl-C and SLURM's time-limit signal, for the processes that inherit the mask."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, TIME_LIMIT_SIGNAL])
     try:
-        return pool.submit(_encode_in_worker, batch)
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
@@ -304,8 +309,7 @@ _worker_encoder: Encoder
 
 def _start_worker(*arguments: Any) -> None:
     global _worker_encoder
-    for number in (signal.SIGINT, signal.SIGUSR2):  # SLURM's warning of the time limit
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _worker_encoder = Encoder(*arguments)
 
