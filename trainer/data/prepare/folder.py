@@ -224,6 +224,9 @@ class _Bucket(Folder):
             yield path.fs, path.path
 
     def require_writable(self) -> None:
+        with self._requesting() as (fs, path):
+            if fs.isfile(path):
+                raise UserError(f"--out: {self.path} is a file. Give a folder.")
         require_writable("--out", self.path)
 
     def lock(self) -> contextlib.AbstractContextManager[bool]:
@@ -235,8 +238,6 @@ class _Bucket(Folder):
                 entries = {entry["name"]: entry for entry in fs.ls(path, detail=True)}
         except FileNotFoundError:
             return {}
-        if entries.get(path, {}).get("type") == "file":
-            raise UserError(f"--out: {self.path} is a file. Give a folder.")
         names = ((name[len(path) :].strip("/"), entry) for name, entry in entries.items())
         return {name: entry["size"] or 0 for name, entry in names if name and name[0] != "."}
 

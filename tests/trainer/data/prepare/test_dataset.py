@@ -28,6 +28,8 @@ from tests.trainer.data.prepare.helpers import (
 )
 from tests.trainer.data.prepare.mock_datasets import NAME, MockDatasets
 
+pytestmark = pytest.mark.slow
+
 DATASET, TOKEN = f"--dataset={NAME}", "hf_never_logged"
 TEXTS = [f"This is row {n} of the data." for n in range(12)]
 ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
