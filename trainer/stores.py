@@ -35,6 +35,7 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "a
 # s3fs backs off for up to 15 s, so 16 attempts outlast an outage of over 2 minutes.
 _S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 16, 3
 _PARALLEL_REQUESTS = 8
+_PAGE_KEYS = "KeyMarker", "UploadIdMarker"
 _ERRNOS: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
@@ -93,8 +94,9 @@ def _open_url(url: str, key: str, *, patient: bool) -> Location:
         raise UserError(f"{about} needs a package that is not installed. {remedy}.") from None
     except ValueError:
         raise UserError(f"{about}: fsspec knows no store called '{protocol}'.") from None
-    # Other processes write there too, so a cached listing would go stale.
-    options: dict[str, Any] = {"use_listings_cache": False}
+    # Other processes write there too, so a cached listing would go stale. The hub's file system
+    # looks every file up in that cache, and cannot do without it.
+    options: dict[str, Any] = {"use_listings_cache": protocol == "hf"}
     if is_s3 := _EXTRAS.get(protocol) == "s3":
         _outlast_s3_outages()
     if is_s3 and not patient:
@@ -156,6 +158,28 @@ def children(folder: Location) -> list[Location]:
     return []
 
 
+def abort_uploads(folder: "UPath", selects: Callable[[str], bool] = lambda _: True) -> None:
+    """Abort the multipart uploads of the selected names in a folder. S3 would charge for them.
+
+    Other stores discard theirs after a week. s3fs's own method would clear the whole bucket.
+    """
+    if _EXTRAS.get(folder.protocol) != "s3":
+        return
+    store, (bucket, _, key) = folder.fs, folder.path.partition("/")
+    prefix, uploads = f"{key}/".lstrip("/"), []
+    page: dict[str, Any] = {"IsTruncated": True}
+    # A policy may allow writes and not these calls. A lifecycle rule must then do it.
+    with contextlib.suppress(PermissionError), requesting(folder):
+        while page.get("IsTruncated"):
+            after = {name: page[f"Next{name}"] for name in _PAGE_KEYS if f"Next{name}" in page}
+            page = store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **after)
+            uploads += page.get("Uploads", [])
+        for upload in uploads:
+            if selects(upload["Key"].removeprefix(prefix)):
+                with contextlib.suppress(FileNotFoundError):
+                    store.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+
 def in_parallel(request: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """Map a function that waits for storage over the items, several at a time."""
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
@@ -191,6 +215,8 @@ def require_readable(key: str, path: str | Location) -> None:
     """Refuse a URL whose store cannot be reached or read. The path itself need not exist."""
     if isinstance(quick := _without_patience(key, path), Path):
         return
+    if quick.protocol.startswith("http"):  # a listing would download the file
+        return
     prefix = f"{key}: " if key else ""
     try:
         with requesting(quick):
@@ -214,6 +240,8 @@ def require_writable(key: str, folder: str | Location) -> None:
     probe = quick / f".probe-{secrets.token_hex(4)}"
     try:
         with requesting(probe):
+            if quick.is_file():
+                raise UserError(f"{key}: {folder} is a file. Give a folder.")
             probe.fs.pipe_file(probe.path, b"")
             probe.fs.rm_file(probe.path)
     except OSError as error:

@@ -16,7 +16,14 @@ from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
 from meshmoe.trainer.checkpoint.writing import UNFINISHED, staging_path
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import replace_file
-from meshmoe.trainer.stores import Location, absolute, children, in_parallel, requesting
+from meshmoe.trainer.stores import (
+    Location,
+    abort_uploads,
+    absolute,
+    children,
+    in_parallel,
+    requesting,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +162,7 @@ def quarantine(damaged: Location) -> Location:
 def clear_unfinished(run: Location) -> None:
     """Delete what interrupted saves have left. The caller must hold the run's lock."""
     if not isinstance(run, Path):
-        uploads.abort_uploads(run / CHECKPOINTS)
+        abort_uploads(run / CHECKPOINTS)
     staging = [path for path in children(run / CHECKPOINTS) if path.name.startswith(UNFINISHED)]
     for path in (*staging, *_unfinished_uploads(_step_folders(run).values())):
         _delete(path)

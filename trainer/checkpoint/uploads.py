@@ -16,6 +16,7 @@ from meshmoe.trainer.lease import LOCK
 from meshmoe.trainer.stores import (
     MARKER,
     Location,
+    abort_uploads,
     children,
     in_parallel,
     is_url,
@@ -60,27 +61,6 @@ def move_folder(folder: "UPath", target: "UPath") -> None:
             lambda file: folder.fs.cp_file(file.path, (target / file.name).path), children(folder)
         )
     delete_folder(folder)
-
-
-def abort_uploads(folder: "UPath") -> None:
-    """Abort the multipart uploads under a folder, which S3 would keep and charge for.
-
-    Other stores discard theirs after a week. s3fs's own method would clear the whole bucket.
-    """
-    if not hasattr(folder.fs, "call_s3"):
-        return
-    store, (bucket, _, key) = folder.fs, folder.path.partition("/")
-    scope = {"Bucket": bucket, "Prefix": f"{key}/" if key else ""}
-    # A policy may allow writes and not these calls. A lifecycle rule must then do it.
-    with contextlib.suppress(PermissionError), requesting(folder):
-        while True:
-            page = store.call_s3("list_multipart_uploads", **scope)
-            for upload in page.get("Uploads", []):
-                with contextlib.suppress(FileNotFoundError):
-                    place = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
-                    store.call_s3("abort_multipart_upload", **place)
-            if not page.get("IsTruncated"):
-                return
 
 
 @contextlib.contextmanager
