@@ -27,7 +27,8 @@ TOGETHER = [
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 # These install, or need a cluster, a bucket or pretended GPUs, which other parts of CI have.
 RUN_ELSEWHERE = re.compile(
-    r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend|kubectl |.*(s3://|--dataset )"
+    r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend"
+    r"|kubectl |.*(s3://|--dataset )"
 )
 MESHMOE_ALONE = re.compile(r"(meshmoe|python train\.py) ([^|<>&;]*)")
 

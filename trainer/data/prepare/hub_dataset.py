@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshmoe.trainer.data.prepare.inputs import InputFile, named_format, reading
-from meshmoe.trainer.data.prepare.remote import with_hub_listings
 from meshmoe.trainer.data.prepare.slices import Slice
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.stores import locate, requesting
@@ -69,7 +68,6 @@ def open_dataset(
         raise UserError(f"--split: {name} has no '{wanted.split}', only {listed(splits)}.")
 
     root: Any = locate(f"hf://datasets/{name}@{commit}", "--dataset")
-    root = with_hub_listings(root)
     files = _with_sizes(root, splits[wanted.split], record)
     if _has_plain_files(builder, files):
         return record, files

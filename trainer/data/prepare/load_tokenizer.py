@@ -9,7 +9,6 @@ from meshmoe.trainer import hub
 from meshmoe.trainer.data.prepare.encode import Encoder
 from meshmoe.trainer.data.prepare.inputs import reading
 from meshmoe.trainer.data.prepare.options import Options
-from meshmoe.trainer.data.prepare.remote import with_hub_listings
 from meshmoe.trainer.data.processor import image_token, with_image_tokens
 from meshmoe.trainer.data.tokenizer import BYTES, Tokenizer, tokenizer_files, with_chat_templates
 from meshmoe.trainer.errors import UserError
@@ -43,7 +42,6 @@ def _local_name(name: str) -> Iterator[str]:
         yield str(source) if is_url(name) else name
         return
     require_readable(_KEY, source)
-    source = with_hub_listings(source)
     with tempfile.TemporaryDirectory() as copy:
         with reading(source), requesting(source):
             templates = [
