@@ -107,6 +107,7 @@ class RunState:
     unseen_fraction: float = 1.0  # the tail of the data on which no step has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
     expert_load: list[list[int]] | None = None  # this step's tokens, by MoE layer and expert
+    ramp_offset: int = 0  # samples trained on, minus those that the config's batch sizes imply
 
 
 @dataclass(frozen=True)

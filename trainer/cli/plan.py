@@ -27,6 +27,7 @@ from meshmoe.trainer.planner.search.savings import ways_to_spare_recompute
 from meshmoe.trainer.planner.search.vision import make_search
 from meshmoe.trainer.planner.search.vision_space import any_layout
 from meshmoe.trainer.run.preflight import prepare_job, teacher_of, with_vocabulary
+from meshmoe.trainer.run.ramp import continued_state, ramp_offset, with_ramp_ahead
 
 _SHOWN = 5
 
@@ -53,12 +54,13 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _plan(config: RunConfig, options: Options) -> None:
-    corpus = _corpus_if_needed(config)
+    corpus, train, state = _corpus_if_needed(config), config.train, continued_state(config)
+    config, steps = with_ramp_ahead(config, state), None  # the steps are of the final batch size
     if corpus is not None:
         config = with_vocabulary(config, corpus)
-        steps: int | None = count_steps(config.train, len(corpus.train))
-    else:
-        steps = None if config.train.epochs else count_steps(config.train, 0)
+    if corpus is not None or not train.epochs:
+        samples, offset = 0 if corpus is None else len(corpus.train), ramp_offset(train, state)
+        steps = train.batch_sizes.full_steps(count_steps(train, samples, offset), offset)
     # Refuse what can be refused before the machine is measured and the model is traced.
     machine = machine_for(config, measures=False)
     images = sample_images(config, corpus)
@@ -115,7 +117,7 @@ def _corpus_if_needed(config: RunConfig) -> Corpus | None:
         return None
 
 
-def _fits_when_traced(smallest: Estimate, steps: int | None, options: Options) -> bool:
+def _fits_when_traced(smallest: Estimate, steps: float | None, options: Options) -> bool:
     """Trace a layout that the estimate rules out. If it fits after all, print and save it."""
     entry = _entry(smallest, steps) | {"rehearsed": validate.rehearsed(smallest)}
     print(*validate.rehearsal_lines(smallest, entry["rehearsed"]), sep="\n")
@@ -139,7 +141,7 @@ def _write(path: Path, content: bytes) -> None:
         path.write_bytes(content)
 
 
-def _entry(estimate: Estimate, steps: int | None, **measured: Any) -> Entry:
+def _entry(estimate: Estimate, steps: float | None, **measured: Any) -> Entry:
     """Describe a layout. Figures that were `measured` replace the predicted ones."""
     setting, memory = estimate.setting, estimate.memory
     config, time_parts = setting.workload.config, estimate.time._asdict()

@@ -9,6 +9,7 @@ key that the user has set keeps its value.
 import contextlib
 import copy
 import logging
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -138,7 +139,7 @@ def _resume_defaults(saved: RunState) -> dict[str, Any]:
 def _branch_defaults(parent: RunState, config: RunConfig) -> dict[str, Any]:
     """Return what a `resume_from` branch inherits: the model, data order and derived keys."""
     model_keys = [key for key in resume_rules() if key.startswith("model.")]
-    order_keys = ["seed", "data.shuffle", "data.eval_fraction"]
+    order_keys = ["seed", "data.shuffle", "data.eval_fraction", "train.batch_size_ramp"]
     defaults = _saved_values(parent, [*model_keys, *order_keys, *_DERIVED_KEYS])
     if config.optimizer.has_state:
         defaults |= _saved_values(parent, list(_STORAGE_KEYS))
@@ -213,8 +214,8 @@ def _new_run_defaults(config: RunConfig, explicit: Collection[str]) -> dict[str,
     defaults[_BATCH_SIZE] = train.global_batch_size
     if fine_tunes:
         with contextlib.suppress(UserError):
-            tenth_of_the_run = -(-count_steps(train, num_samples) // 10)
-            defaults[_WARMUP] = min(_MAX_WARMUP_STEPS, tenth_of_the_run)
+            steps = train.batch_sizes.full_steps(count_steps(train, num_samples))
+            defaults[_WARMUP] = min(_MAX_WARMUP_STEPS, math.ceil(steps / 10))
         tokenizer_size = _tokenizer_size(config, data) if data else 0
         if config.model.vocab_size and tokenizer_size > config.model.vocab_size:
             defaults[_VOCAB_SIZE] = tokenizer_size  # the embeddings grow for the added tokens

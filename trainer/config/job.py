@@ -55,7 +55,7 @@ class Job:
 
     @property
     def micro_batches(self) -> int:
-        """How many micro-batches a rank runs in a step."""
+        """How many micro-batches a rank runs in a step, once any ramp has ended."""
         local_batch = self.config.train.global_batch_size // self.layout.size("data")
         return local_batch // self.micro_batch_size
 
@@ -156,6 +156,11 @@ class Job:
         parallel = replace(self.config.parallel, keep_weights_gathered=True)
         config = replace(self.config, parallel=parallel, fsdp_plan=FsdpPlanConfig(**kept))
         return replace(self, config=config, layout=self.vision_layout)
+
+    def with_batch_size(self, size: int) -> "Job":
+        """Return this job as it would be with one global batch size, and no ramp."""
+        train = replace(self.config.train, global_batch_size=size, batch_size_ramp=[])
+        return replace(self, config=replace(self.config, train=train))
 
     def in_folder(self, run_dir: str) -> "Job":
         """Return this job with its `run_dir` set."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from annotated_types import Ge, Le
@@ -21,6 +22,7 @@ from meshmoe.models.config.fields import (
     refuse_unused,
     reported,
 )
+from meshmoe.trainer.config.batch_sizes import BatchSizes
 from meshmoe.trainer.errors import UserError
 
 DEFAULT_STEPS = 150
@@ -47,9 +49,13 @@ class TrainConfig:
     global_batch_size: Annotated[int, Ge(1), Le(1 << 18)] = fixed(24)
     """Sequences in a step, over all ranks. Where the sequence length has such a longer default,
     8."""
+    batch_size_ramp: list[tuple[Count, Count]] = fixed([])
+    """For each [step, size], the global batch size up to that step. `global_batch_size` follows the
+    last. See [the ramp](training.md#batch-size-ramp)."""
     micro_batch_size: Count | None = free(None)
     """Sequences in one forward pass of one rank. null: the rank's full local batch, or under
-    pipeline parallelism the largest size that gives 4 micro-batches for each pipeline rank."""
+    pipeline parallelism the largest size that gives 4 micro-batches for each pipeline rank. Under
+    a ramp, the largest up to that which every global batch size can take."""
     max_grad_norm: Positive | None = fixed(1.0)
     """Clip the global gradient norm to this. null: off."""
     freeze: list[str] = fixed([])
@@ -71,11 +77,25 @@ class TrainConfig:
                 f"train.{given[0]} and train.{given[1]} both say how long the run is. "
                 f"Keep one: add train.{given[1]}=null or train.{given[0]}=null."
             )
+        for (step, _), (following, _) in pairwise(self.batch_size_ramp):
+            if following <= step:
+                raise ValueError(
+                    f"train.batch_size_ramp has step {following} after step {step}. Each entry is "
+                    "[last step, global batch size], and the steps must rise."
+                )
+
+    @property
+    def batch_sizes(self) -> BatchSizes:
+        """The global batch size of each step."""
+        return BatchSizes(self.global_batch_size, self.batch_size_ramp)
 
 
-def count_steps(train: TrainConfig, samples: int) -> int:
-    """Return the run's length in optimizer steps. An epoch has `samples` sequences."""
-    step_tokens = train.global_batch_size * train.seq_length
+def count_steps(train: TrainConfig, samples: int, ramp_offset: int = 0) -> int:
+    """Return the run's length in optimizer steps. An epoch has `samples` sequences.
+
+    `ramp_offset` is how many more of them a branch has trained on than its batch sizes imply.
+    """
+    step_tokens = train.batch_sizes.at(1) * train.seq_length
     if train.tokens is not None:
         key, tokens = f"train.tokens={train.tokens}", train.tokens
     elif train.epochs is not None:
@@ -85,7 +105,7 @@ def count_steps(train: TrainConfig, samples: int) -> int:
         return train.steps or DEFAULT_STEPS
     if tokens < step_tokens:
         raise UserError(f"{key} is less than one step, which is {step_tokens:,} tokens. Raise it.")
-    return tokens // step_tokens
+    return max(1, train.batch_sizes.steps_within(tokens // train.seq_length - ramp_offset))
 
 
 @dataclass(frozen=True)
@@ -176,7 +196,10 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    """The learning-rate schedule. See [training](training.md#schedules)."""
+    """The learning-rate schedule. See [training](training.md#schedules).
+
+    Under a batch-size ramp, a step here is the tokens of one `train.global_batch_size`.
+    """
 
     kind: Literal["cosine", "wsd", "constant"] = "cosine"
     """Set by the preset."""

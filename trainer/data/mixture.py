@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from meshmoe.trainer.config.batch_sizes import BatchSizes
 from meshmoe.trainer.data.images import ImageRef
 from meshmoe.trainer.data.samples import Rows, Samples
 
@@ -111,28 +112,35 @@ class Position:
     """Where in the data a run starts or resumes. Every later batch follows from it."""
 
     step: int = 0  # the last completed step
-    samples: int = 0  # consumed or skipped by the end of that step
+    samples: int = 0  # consumed or skipped so far
     skips: Ranges = ()  # the part of `data.skip_steps` that is still ahead
     source_offsets: Mapping[str, int] = field(default_factory=dict)  # see `Mixture`
     # The counts of sources that have left the mixture, by fingerprint, in case they come back.
     former: Mapping[str, int] = field(default_factory=dict)
     # The tail of each source that no run in this checkpoint's history has trained on.
     unseen_fraction: float = 1.0
+    # The samples trained on, minus those that the batch sizes imply: a branch may change the ramp.
+    ramp_offset: int = 0
 
-    def first_sample(self, step: int, batch_size: int) -> int:
+    def first_sample(self, step: int, sizes: BatchSizes) -> int:
         """Return the position of the first sample of a later step's global batch."""
-        skipped = sum(last - first + 1 for first, last in self.skips if first <= step)
-        return self.samples + (step - 1 - self.step + skipped) * batch_size
+        skipped = sum(sizes.samples_in(first, last) for first, last in self.skips if first <= step)
+        return self.samples + sizes.samples_in(self.step + 1, step - 1) + skipped
 
+    def samples_after(self, step: int, sizes: BatchSizes) -> int:
+        """Return how many samples have been consumed or skipped by the end of a later step."""
+        return self.first_sample(step, sizes) + sizes.at(step)
 
-def remaining_skips(wanted: Ranges, step: int, earlier: Ranges) -> Ranges:
-    """Return what is left to skip of `wanted` after `step`, in a run that had `earlier` so far."""
-    applied = {first: last for first, last in earlier if first <= step}
-    remaining = []
-    for first, last in wanted:
-        # If the range has been applied already, only its extension since then is left.
-        covered_until = applied.get(first, max(first - 1, step))
-        if last > covered_until:
-            start = max(first, step + 1)
-            remaining.append((start, start + last - covered_until - 1))
-    return remaining
+    def skipping(self, wanted: Ranges, earlier: Ranges, sizes: BatchSizes) -> "Position":
+        """Add what is left of the `wanted` skips, in a run that had `earlier` so far.
+
+        What is left of a range that has begun is skipped at once.
+        """
+        applied, samples = dict(earlier), self.samples
+        for first, last in wanted:
+            # If the range has been applied already, only its extension since then is left.
+            covered_until = applied.get(first, self.step)
+            if first <= self.step and last > covered_until:
+                samples += sizes.samples_in(covered_until + 1, last)
+        ahead = [(first, last) for first, last in wanted if first > self.step]
+        return replace(self, samples=samples, skips=ahead)

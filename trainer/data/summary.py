@@ -16,9 +16,9 @@ _INDENT = " " * 11
 
 def describe_data(job: Job, corpus: Corpus, start: Position) -> Iterator[str]:
     """Yield each source's size, and how many epochs of it the run will have read by its end."""
-    data, batch_size = job.config.data, job.config.train.global_batch_size
+    data, sizes = job.config.data, job.config.train.batch_sizes
     mixture = corpus.train.with_offsets(start.source_offsets)
-    final_counts = mixture.counts(start.first_sample(job.steps, batch_size) + batch_size)
+    final_counts = mixture.counts(start.samples_after(job.steps, sizes))
     if SINGLE_SOURCE in mixture.sources:
         size, *details = _describe(mixture.sources[SINGLE_SOURCE], final_counts[SINGLE_SOURCE])
         yield f"data     {data.path or data.kind}: {size}"

@@ -40,17 +40,22 @@ class Run:
     start: Position
     stop_tokens: frozenset[int] = frozenset()  # the end tokens that the model has been trained on
 
+    def batch_size(self, step: int) -> int:
+        """Return the global batch size of a step."""
+        return self.job.config.train.batch_sizes.at(step)
+
     def batches(self, step: int) -> list[Batch]:
         """Read this rank's micro-batches of a step."""
-        return self.loader.training(*self._place(step))
+        loader = replace(self.loader, global_batch_size=self.batch_size(step))
+        return loader.training(*self._place(step))
 
     def images(self, step: int) -> StepImages:
         """Read and decode the images of a step that this rank encodes."""
         if not self.job.config.model.vision:
             return StepImages()
         mixture, first, seed = self._place(step)
-        images = mixture.draw_images(first + np.arange(self.loader.global_batch_size), seed)
-        return self.stepper.load_images(images, self.loader.to_device)
+        images = mixture.draw_images(first + np.arange(size := self.batch_size(step)), seed)
+        return self.stepper.load_images(images, self.loader.to_device, size)
 
     def inputs(self, step: int) -> tuple[list[Batch], StepImages]:
         return self.batches(step), self.images(step)
@@ -58,7 +63,7 @@ class Run:
     def _place(self, step: int) -> tuple[Mixture, int, int | None]:
         """Return the training samples, the position of a step's first, and the shuffle's seed."""
         config = self.job.config
-        first = self.start.first_sample(step, config.train.global_batch_size)
+        first = self.start.first_sample(step, config.train.batch_sizes)
         seed = config.seed if config.data.shuffle else None
         return self.corpus.train.with_offsets(self.start.source_offsets), first, seed
 
@@ -72,8 +77,9 @@ class Run:
 
     def lr(self, step: int) -> float:
         """Return the learning rate of a step."""
-        config = self.job.config
-        return config.optimizer.lr * lr_factor(config.schedule, step, self.job.steps)
+        config, offset = self.job.config, self.start.ramp_offset
+        now, end = (config.train.batch_sizes.full_steps(n, offset) for n in (step, self.job.steps))
+        return config.optimizer.lr * lr_factor(config.schedule, now, end)
 
 
 @dataclass(frozen=True)

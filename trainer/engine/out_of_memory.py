@@ -161,9 +161,10 @@ def _ways_to_shrink_encoder_state(job: Job) -> list[str]:
 
 def _smaller_micro_batch_size(job: Job) -> int | None:
     """Return the largest proper divisor of the micro-batch size that the pipeline accepts."""
-    local_batch_size = job.micro_batch_size * job.micro_batches
+    data, batches = job.layout.size("data"), job.config.train.batch_sizes.distinct
+    batches = [batch for batch in batches if batch % (data * job.micro_batch_size) == 0]
     for size in reversed(divisors(job.micro_batch_size)[:-1]):
-        if job.stages.takes(local_batch_size // size):
+        if all(job.stages.takes(batch // data // size) for batch in batches):
             return size
     return None
 

@@ -80,12 +80,18 @@ class Stepper:
     frozen: FrozenModel | None = None  # the objective's reference or teacher
 
     def load_images(
-        self, images: Sequence[ImageRef], move: Callable[[Tensor], Tensor]
+        self,
+        images: Sequence[ImageRef],
+        move: Callable[[Tensor], Tensor],
+        batch_size: int | None = None,
     ) -> StepImages:
-        """Decode this rank's part of a global batch's images. It does not communicate."""
+        """Decode this rank's part of a global batch's images. It does not communicate.
+
+        `batch_size` is by default `train.global_batch_size`.
+        """
 
         def load(model: ShardedModel) -> LoadedImages | None:
-            return None if model.vision is None else model.vision.load(images, move)
+            return None if model.vision is None else model.vision.load(images, move, batch_size)
 
         own = load(self.model)
         if isinstance(self.frozen, InitialModel):

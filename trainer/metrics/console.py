@@ -8,7 +8,7 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -37,8 +37,9 @@ class _LogFile(logging.FileHandler):
 class Screen:
     """Rank 0's output. Until `close`, all that the trainer logs is copied to the file `log`."""
 
-    def __init__(self, log: Path, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, log: Path, steps: int, work: Callable[[int], float] = float) -> None:
+        """`work` gives the work up to a step, in any unit, for the estimate of the time left."""
+        self._steps, self._work = steps, work
         self._file = _LogFile(log)
         self._copying = contextlib.ExitStack()
         self._copying.enter_context(_logging.copying_to(self._file))
@@ -72,7 +73,8 @@ class Screen:
                     self._bar.start()
         else:
             first, since = self._first_step
-            seconds = (time.monotonic() - since) / (step - first) * (self._steps - step)
+            begin, now, end = map(self._work, (first, step, self._steps))
+            seconds = (time.monotonic() - since) / (now - begin) * (end - now)
             self._time_left = f"  {timedelta(seconds=round(seconds))} left"
         status = f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s{self._time_left}"
         self._bar.update(self._task, completed=step, description=status)
@@ -95,6 +97,8 @@ class Screen:
 
     def _training_fields(self, row: Mapping[str, Any]) -> list[str]:
         fields = [f"grad_norm {row['grad_norm']:.3g}", f"lr {row['lr']:.2e}"]
+        if "global_batch_size" in row:
+            fields.append(f"batch {row['global_batch_size']}")
         if "mfu" in row:
             fields.append(f"mfu {row['mfu']:.1%}")
         fields.append(f"{row['tokens_per_second']:,.0f} tokens/s{self._time_left}")

@@ -37,7 +37,7 @@ class RunLog:
             replace_file(folder / CONFIG, to_yaml(config).encode())
             rewind_metrics(folder, step)
             self._rows = JsonLines(folder / METRICS)
-            self.screen = Screen(folder / LOG, job.steps)
+            self.screen = Screen(folder / LOG, job.steps, job.config.train.batch_sizes.samples)
         self._collapse = CollapseWatch()
         self._flops_per_token = run_flops_per_token(
             job.config, job.teacher.model if job.teacher else None

@@ -199,8 +199,18 @@ def notes(job: Job) -> Iterator[str]:
         yield "train.compile: the first step compiles, which may take a minute or two"
     schedule = config.schedule
     planned = schedule.warmup_steps + (schedule.decay_steps or 0)
-    if planned > job.steps:
-        yield f"the schedule's warm-up and decay want {planned} steps, and the run has {job.steps}"
+    sizes = config.train.batch_sizes
+    if planned > (steps := sizes.full_steps(job.steps)):
+        length = f"the tokens of {steps:.1f}" if sizes.ramp else job.steps
+        yield f"the schedule's warm-up and decay want {planned} steps, and the run has {length}"
+    if sizes.ramp and sizes.ramp[-1][0] >= job.steps:
+        yield f"the run ends within train.batch_size_ramp, and takes no step of {sizes.final}"
+
+
+def _describe_ramp(job: Job) -> Iterator[str]:
+    if (sizes := job.config.train.batch_sizes).ramp:
+        parts = listed(f"{size} to step {last}" for last, size in sizes.ramp)
+        yield f"ramp     batches of {parts}, then {sizes.final}. The schedule follows tokens"
 
 
 def describe_run(
@@ -228,6 +238,7 @@ def describe_run(
         *data,
         f"steps    {job.steps} of {batch} x {length} tokens; a rank runs {job.micro_batches} x "
         f"{job.micro_batch_size} sequences",
+        *_describe_ramp(job),
         *job.reasons,
         *job.kernel_lines,
         "meshes",

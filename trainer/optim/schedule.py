@@ -1,6 +1,7 @@
 """Learning-rate schedules: constant, cosine, and warmup-stable-decay (WSD; Hu et al., 2024).
 
-The rate is a pure function of the step, so a checkpoint holds no scheduler state.
+The rate is a pure function of the step, so a checkpoint holds no scheduler state. Under a ramp of
+the batch size, a smaller batch counts as a fraction of a step, so the schedule follows tokens.
 """
 
 import math
@@ -16,9 +17,9 @@ _DECAY_SHAPES: dict[str, Callable[[float], float]] = {
 }
 
 
-def lr_factor(config: ScheduleConfig, step: int, steps: int) -> float:
+def lr_factor(config: ScheduleConfig, step: float, steps: float) -> float:
     """Return the fraction of the peak learning rate at `step`, counted from 1, of `steps`."""
-    warmup = config.warmup_steps
+    warmup: float = config.warmup_steps
     if step <= warmup:
         return step / warmup
     if config.kind == "constant":

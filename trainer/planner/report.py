@@ -146,6 +146,8 @@ def heading(search: Search, fitting: int) -> Iterator[str]:
     """Yield the lines that open the output of `meshmoe plan`."""
     train, profile = search.config.train, search.profile
     batch = f"{train.global_batch_size} x {train.seq_length} tokens a step"
+    if train.batch_size_ramp:
+        batch += f" after a ramp from {train.batch_sizes.at(1)}"
     if profile.document_length not in (None, train.seq_length):
         batch += f", in documents of about {profile.document_length:,}"
     yield from labelled("model", f"{human(profile.parameters(1).count)} parameters; {batch}")

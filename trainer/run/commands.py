@@ -14,9 +14,10 @@ from meshmoe.launch.rank import Rank
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.run.attempt import check_and_train
 from meshmoe.trainer.run.preflight import min_world_size, prepare_job
+from meshmoe.trainer.run.ramp import continued_state, with_ramp_ahead
 from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ def verify(config: RunConfig) -> bool:
         )
     preload_for_ranks(min_world_size(config))
     job = prepare_job(config)
+    job = replace(job, config=with_ramp_ahead(job.config, continued_state(config)))
     return run_on_ranks(partial(_verify_rank, job), job)
 
 
@@ -72,7 +74,7 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
 
     from meshmoe.trainer.metrics.summary import rank_tables
     from meshmoe.trainer.parallel.world import broadcast_object
-    from meshmoe.trainer.verify.compare import compare
+    from meshmoe.trainer.verify.compare import compare, with_short_ramp
     from meshmoe.trainer.verify.low_precision import compare_in_low_precision
     from meshmoe.trainer.verify.shrink import free_memory, shrink_to_fit
 
@@ -82,6 +84,7 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
         if is_first:
             logger.info("\n".join(lines))
 
+    job = with_short_ramp(job)
     # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
     ranks_sharing_memory = local_ranks if device.type == "cpu" else 1
     shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory) if is_first else None
@@ -90,6 +93,9 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
     log(_heading(job, device.type))
     vision_plan = job.config.vision_plan if job.config.model.vision else None
     log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout, vision_plan))
+    if ramp := job.config.train.batch_size_ramp:
+        sizes = [*(size for _, size in ramp), job.config.train.global_batch_size]
+        log(f"The ramp is shortened to a step each, of the batch sizes {listed(sizes)}.")
     if changes:
         log("This run does not fit in one process, so both sides are shrunk:")
         log(*(f"  {change}" for change in changes))

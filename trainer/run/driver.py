@@ -314,6 +314,8 @@ def _evaluate_if_due(run: Run, step: int, answer: Answerer | None) -> dict[str, 
 def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any]) -> None:
     outcome = result.outcome
     metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
+    if run.job.config.train.batch_size_ramp:
+        metrics["global_batch_size"] = run.batch_size(result.step)
     if run.job.scales_loss:
         metrics["loss_scale"] = outcome.loss_scale
     if outcome.skipped:

@@ -21,16 +21,17 @@ from meshmoe.trainer.config.layout import (
     Layout,
     fewest_ranks,
     require_divides,
-    resolve_micro_batch,
     with_dispatch_nodes,
     with_replicated_heads,
 )
+from meshmoe.trainer.config.micro_batch import choose_micro_batch
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 from meshmoe.trainer.run.images import check_vision, with_image_settings
+from meshmoe.trainer.run.ramp import continued_state, ramp_offset, with_ramp, with_ramp_ahead
 
 _LEAST_WORK_FOR_REPLICAS = 1 << 28  # multiply-adds of one expert matrix, in a layer on a rank
 _MAX_LOCAL_RANKS = 512
@@ -61,12 +62,15 @@ def prepare_job(
         )
     corpus = corpus or open_corpus(config)
     config = with_vocabulary(config, corpus)
-    steps = count_steps(config.train, len(corpus.train))
+    state = continued_state(config)
+    ahead = with_ramp_ahead(config, state)
+    steps = count_steps(config.train, len(corpus.train), ramp_offset(config.train, state))
 
     reasons: list[str] = []
     teacher = teacher_of(config)
     if config.parallel.search:
-        config, reasons = choose_layout(config, corpus, allocation, teacher)
+        ahead, reasons = choose_layout(ahead, corpus, allocation, teacher)
+        config = with_ramp(ahead, config.train.batch_size_ramp)
     if allocation is None:
         device_type, gpus, precision = hardware(config)
         layout = _layout_here(config, gpus)
@@ -77,7 +81,7 @@ def prepare_job(
         layout = config.vision_plan.decoder_layout(
             nodes * per_node, per_node, config.parallel.sizes
         )
-    micro_batch_size = _micro_batch_size(config, layout)
+    micro_batch_size = _micro_batch_size(config, ahead, layout)
     check_patterns(config)
     config = with_host_optimizer_kernel(config, device_type)
     if device_type == "cpu":  # on a GPU, the ranks choose each `auto` kernel by a trial
@@ -223,12 +227,12 @@ def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
         ) from None
 
 
-def _micro_batch_size(config: RunConfig, layout: Layout) -> int:
-    sizes = config.train.global_batch_size, config.train.micro_batch_size, layout.size("data")
-    stages = config.stages()
-    if stages.min_micro_batches > 1:  # the schedule has a say in the number of micro-batches
-        return stages.micro_batch_size(*sizes)
-    return resolve_micro_batch(*sizes)
+def _micro_batch_size(config: RunConfig, ahead: RunConfig, layout: Layout) -> int:
+    """Fit the entire ramp, so that a resume is bit for bit, or else the part that is `ahead`."""
+    try:
+        return choose_micro_batch(config.train, config.stages(), layout.size("data"))
+    except UserError:
+        return choose_micro_batch(ahead.train, config.stages(), layout.size("data"))
 
 
 def _with_streamed_micro_batches(job: Job) -> Job:
@@ -243,7 +247,9 @@ def _with_streamed_micro_batches(job: Job) -> Job:
 
     if not Blueprint.of(job).trains_vision:
         return job
-    sizes = [n for n in divisors(local_batch) if local_batch // n >= _STREAMED_MICRO_BATCHES]
+    sizes = [
+        n for n in divisors(job.micro_batch_size) if local_batch // n >= _STREAMED_MICRO_BATCHES
+    ]
     return replace(job, micro_batch_size=max(sizes, default=1))
 
 

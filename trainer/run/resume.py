@@ -24,7 +24,7 @@ from meshmoe.trainer.checkpoint.format import DATA_SOURCE, ROUTER_BIAS, TRAINING
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, raise_if_damaged
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus
-from meshmoe.trainer.data.mixture import Position, remaining_skips
+from meshmoe.trainer.data.mixture import Position
 from meshmoe.trainer.data.sources import SINGLE_SOURCE
 from meshmoe.trainer.data.tokens import Tokens
 from meshmoe.trainer.errors import UserError, listed
@@ -35,6 +35,7 @@ from meshmoe.trainer.pretrained.initial import is_dense
 from meshmoe.trainer.pretrained.saved import model_config
 from meshmoe.trainer.pretrained.source import saved_shapes
 from meshmoe.trainer.pretrained.upcycle import dense_config
+from meshmoe.trainer.run.ramp import ramp_offset, require_ramp_fits
 
 Origin = Literal["run_dir", "checkpoint.resume_from", "checkpoint.init_from"]
 Verify = Callable[[Checkpoint], None]
@@ -129,6 +130,7 @@ def find_start(job: Job, corpus: Corpus, verify: Verify) -> Start:
     if resumes:
         _require_same_run(job, diff.in_fixed_keys() + _replaced_data(corpus, state, new_sources))
     _require_skips_in_future(job, state, diff)
+    require_ramp_fits(job, state)
 
     start.changes = _describe_changes(job, diff, start.position, new_sources)
     heading = "these changes since the checkpoint change what is learnt"
@@ -300,8 +302,10 @@ def _data_position(
             offsets[name] = read[tokens.fingerprint] - drawn
 
     dropped = {fingerprint: n for fingerprint, n in read.items() if fingerprint not in in_use}
-    skips = remaining_skips(job.config.data.skip_steps, state.step, diff.saved["data.skip_steps"])
-    position = Position(state.step, samples, skips, offsets, dropped)
+    train, skips = job.config.train, job.config.data.skip_steps
+    position = Position(state.step, samples, (), offsets, dropped)
+    position = position.skipping(skips, diff.saved["data.skip_steps"], train.batch_sizes)
+    position = replace(position, ramp_offset=ramp_offset(train, state))
     if len(new_sources) < len(offsets):  # evaluation must keep clear of what has been trained on
         unseen = min(state.unseen_fraction, diff.saved["data.eval_fraction"])
         position = replace(position, unseen_fraction=unseen)

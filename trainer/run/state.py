@@ -74,8 +74,7 @@ def capture_state(
     """Return everything but the tensors that a checkpoint after this step holds."""
     job, scale = run.job, run.stepper.loss_scale
     config = job.resolved_config()
-    batch = config.train.global_batch_size
-    samples = run.start.first_sample(result.step, batch) + batch
+    samples = run.start.samples_after(result.step, config.train.batch_sizes)
     scaling = LossScaleState(float(scale.value), int(scale.calm_steps)) if scale.dynamic else None
     return RunState(
         step=result.step,
@@ -99,6 +98,7 @@ def capture_state(
         unseen_fraction=min(run.start.unseen_fraction, config.data.eval_fraction),
         diverged=result.diverged or not math.isfinite(eval_loss or 0),
         expert_load=result.outcome.totals.load.counts.tolist() or None,
+        ramp_offset=run.start.ramp_offset,
     )
 
 

@@ -38,6 +38,14 @@ from meshmoe.trainer.verify.tensors import (
 STEPS = 3
 
 
+def with_short_ramp(job: Job) -> Job:
+    """Shorten a ramp, so that the compared steps take its least, its largest and the final size."""
+    sizes = job.config.train.batch_sizes.distinct[:-1]
+    smaller = sorted({*sizes[:1], *sizes[-1:]})[: min(STEPS, job.steps) - 1]
+    train = replace(job.config.train, batch_size_ramp=list(enumerate(smaller, 1)))
+    return replace(job, config=replace(job.config, train=train))
+
+
 def compare(job: Job, device: torch.device) -> Report:
     """Build the job's run and compare it with the reference. Every rank gets the same report."""
     return compare_run(build(job, device))
@@ -67,7 +75,7 @@ def replayed_choices(
     """Return each micro-batch's expert choices in the reference's model, and in its frozen one."""
 
     def of_batch(choices: Choices, batch: Batch) -> Choices:
-        rows = batch.samples.cpu() % run.loader.global_batch_size
+        rows = batch.samples.cpu() - expected.first_sample
         return {layer: ids[rows].to(run.loader.device) for layer, ids in choices.items()}
 
     own = [of_batch(expected.choices, batch) for batch in batches]

@@ -43,6 +43,7 @@ class ReferenceStep:
     counts: dict[int, Tensor]  # layer -> [E], without padding
     metrics: dict[int, dict[str, float]]  # by layer, the means that a user's router reports
     frozen_choices: dict[int, Tensor]  # like `choices`, those of DPO's reference or the teacher
+    first_sample: int  # the position in the run of the global batch's first row
 
 
 def _reference_model(
@@ -137,7 +138,8 @@ class Reference:
             layer: dict(values) for layer, values in metrics.items()
         }
         frozen_ids = {layer: torch.cat(parts) for layer, parts in frozen_choices.items()}
-        return ReferenceStep(losses, squares**0.5, ids, counts, means, frozen_ids)
+        first = int(batches[0].samples[0])
+        return ReferenceStep(losses, squares**0.5, ids, counts, means, frozen_ids, first)
 
     def update(self, lr: float, step: ReferenceStep) -> dict[str, float]:
         """Step the optimizers. Return how far low precision would move each of Muon's updates."""

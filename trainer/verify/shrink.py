@@ -69,6 +69,7 @@ def _settings(job: Job) -> dict[str, int | str]:
         "model.vision.ffn_hidden_size": model.vision.ffn_hidden_size,
         "train.seq_length": train.seq_length,
         "train.global_batch_size": train.global_batch_size,
+        "train.batch_size_ramp": str([list(entry) for entry in train.batch_size_ramp]),
         "train.micro_batch_size": job.micro_batch_size,
     }
 
@@ -191,5 +192,7 @@ def _fewer_tokens(job: Job) -> Job:
     length = train.seq_length
     if batch_size >= train.global_batch_size:
         length = _halved(length, job.config.parallel.sizes.length_multiple)
-    train = replace(train, seq_length=length, global_batch_size=batch_size)
+    least = job.stages.min_micro_batches * micro_batch_size * job.layout.size("data")
+    ramp = [(1, least)] if train.batch_size_ramp and least < batch_size else []
+    train = replace(train, seq_length=length, global_batch_size=batch_size, batch_size_ramp=ramp)
     return replace(job, micro_batch_size=micro_batch_size, config=replace(job.config, train=train))

@@ -13,8 +13,9 @@ from torch.distributed import checkpoint as dcp
 
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.checkpoint.storage import save_distributed
+from meshmoe.trainer.config.batch_sizes import BatchSizes
 from meshmoe.trainer.data.loader import Loader
-from meshmoe.trainer.data.mixture import Position, remaining_skips
+from meshmoe.trainer.data.mixture import Position
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.loop import train as steps_of
 from meshmoe.trainer.errors import UserError
@@ -193,16 +194,18 @@ def test_skip_steps_skips_each_batch_once(numbered):
 
 
 def test_a_new_range_around_the_checkpoint_skips_what_is_left_of_it():
-    skips = remaining_skips([(1, 2), (3, 7), (9, 9)], 4, earlier=[[9, 9]])
-    assert skips == [(5, 7), (9, 9)]
-    assert Position(4, 40, skips).first_sample(5, 10) == 70
+    sizes = BatchSizes(10)
+    position = Position(4, 40).skipping([(1, 2), (3, 7), (9, 9)], [[9, 9]], sizes)
+    assert [position.first_sample(step, sizes) for step in (5, 8, 9)] == [70, 100, 120]
 
 
 @pytest.mark.parametrize("step", [2, 3, 5, 9])
-def test_an_extended_skip_range_matches_a_run_planned_with_it(step):
-    samples = Position(skips=[(3, 4)]).first_sample(step, 1) + 1
-    resumed = Position(step, samples, remaining_skips([(3, 8)], step, earlier=[[3, 4]]))
-    assert resumed.first_sample(12, 1) == Position(skips=[(3, 8)]).first_sample(12, 1) == 17
+@pytest.mark.parametrize(("sizes", "first"), [(BatchSizes(1), 17), (BatchSizes(3, [(5, 1)]), 35)])
+def test_an_extended_skip_range_matches_a_run_planned_with_it(step, sizes, first):
+    samples = Position(skips=[(3, 4)]).samples_after(step, sizes)
+    resumed = Position(step, samples).skipping([(3, 8)], [[3, 4]], sizes)
+    planned = Position(skips=[(3, 8)])
+    assert resumed.first_sample(12, sizes) == planned.first_sample(12, sizes) == first
 
 
 def test_moved_data_is_the_same_and_a_branch_reads_other_data_from_its_start(numbered, capsys):

@@ -105,7 +105,8 @@ class Pipeline:
         self._sequence_shards = job.layout.tensor if selection.tensor.sequence else 1
         self._batch = job.micro_batch_size
         self._length = job.config.train.seq_length // (job.layout.ring * job.layout.ulysses)
-        self._program = program(job.stages, job.micro_batches, self._rank)
+        # By the number of micro-batches, which a batch-size ramp changes.
+        self._program = functools.cache(functools.partial(program, job.stages, rank=self._rank))
         self._links = P2PCommunicator(meshes)
 
     def _hidden_buffer(self, batch: int, length: int, device: torch.device | str) -> Tensor:
@@ -117,7 +118,7 @@ class Pipeline:
         queues = {stage.index: _Queues(StageRunner(stage, self._dtype)) for stage in self._stages}
         for queue in queues.values():
             queue.runner.begin(work)
-        for kind, stage, receive, backward_stage in self._program:
+        for kind, stage, receive, backward_stage in self._program(work.micro_batches):
             if receive:
                 queues[stage].received(kind).append(self._receive(kind, stage))
             elif kind == "F":

@@ -86,10 +86,16 @@ class ShardedEncoder:
         self._dtype, self._plan = DTYPES[job.precision], job.config.vision_plan
         self._is_apart = self._plan.kind == "dist_train"
 
-    def load(self, images: Sequence[StoredImage], move: Callable[[Tensor], Tensor]) -> LoadedImages:
+    def load(
+        self,
+        images: Sequence[StoredImage],
+        move: Callable[[Tensor], Tensor],
+        batch_size: int | None = None,
+    ) -> LoadedImages:
         """Schedule a global batch's images, and decode this rank's. It does not communicate."""
         streamed = self._is_apart and self.is_trained and bool(images)
-        planned = schedule(images, self._job, streamed=streamed)
+        job = self._job if batch_size is None else self._job.with_batch_size(batch_size)
+        planned = schedule(images, job, streamed=streamed)
         rank, ulysses = self.meshes["data"].rank, self.meshes["ulysses"]
         passes = [wave.passes[rank] if self.local else [] for wave in planned.waves]
         own = [index for wave in passes for members in wave for index in members]

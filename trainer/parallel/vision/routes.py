@@ -46,7 +46,6 @@ class Routes:
     def __init__(self, job: Job, rank: int, *, sequence_parallel: bool) -> None:
         layout, length = job.layout, job.config.train.seq_length
         self._job, self._rank, self._length = job, rank, length
-        self._local_batch = job.micro_batches * job.micro_batch_size
         # For each position: the first of a data rank's ranks that holds it, and its index there.
         cpu, tensor_shards = torch.device("cpu"), layout.tensor if sequence_parallel else 1
         by_ring = [zigzag_positions(length, n, layout.ring, cpu) for n in range(layout.ring)]
@@ -70,7 +69,7 @@ class Routes:
         groups = [job.vision_layout.coordinate("data", local)] if local >= 0 else []
         ids, senders, rows = self._tokens(schedule, wave, groups, lambda row: True)
         ids, owned = ids[senders == rank], rows[senders == rank]
-        receivers = (self._replicas.reshape(-1, 1) + self._first_receiver(ids)).ravel()
+        receivers = (self._replicas.reshape(-1, 1) + self._first_receiver(schedule, ids)).ravel()
         by_receiver = np.lexsort((np.tile(ids, self._replicas.size), receivers))
         sent = np.tile(owned, self._replicas.size)[by_receiver]
         places = by_receiver.argsort().reshape(self._replicas.size, len(owned))
@@ -80,15 +79,15 @@ class Routes:
         data = job.layout.coordinate("data", rank)
         everyone = range(len(wave.passes) if self._reads else 0)
         ids, senders, _ = self._tokens(
-            schedule, wave, everyone, lambda row: row // self._local_batch == data
+            schedule, wave, everyone, lambda row: row // schedule.local_batch == data
         )
         first = rank % job.layout.stage // self._tensor_replicas * self._tensor_replicas
-        is_local = self._first_receiver(ids) == first
+        is_local = self._first_receiver(schedule, ids) == first
         ids, senders = ids[is_local], senders[is_local]
         ids = ids[np.lexsort((ids, senders))]
         order = ids.argsort()
         sequences, positions = np.divmod(ids[order], self._length)
-        micro_batches, sequences = np.divmod(sequences % self._local_batch, job.micro_batch_size)
+        micro_batches, sequences = np.divmod(sequences % schedule.local_batch, job.micro_batch_size)
         indices = sequences * self._local_length + self._local_index[positions]
 
         def moved(array: np.ndarray) -> Tensor:
@@ -105,11 +104,11 @@ class Routes:
             [moved(indices[micro_batches == index]) for index in wave.micro_batches],
         )
 
-    def _first_receiver(self, ids: np.ndarray) -> np.ndarray:
+    def _first_receiver(self, schedule: Schedule, ids: np.ndarray) -> np.ndarray:
         """Return the lowest rank within a pipeline stage that holds each token."""
         sequences, positions = np.divmod(ids, self._length)
         ranks = self._job.layout.size("sequence")
-        return sequences // self._local_batch * ranks + self._holders[positions]
+        return sequences // schedule.local_batch * ranks + self._holders[positions]
 
     def _token_count(self, schedule: Schedule, image: int) -> int:
         return token_count(schedule.images[image].grid, self._job.config.model.vision.merge_size)

@@ -65,6 +65,7 @@ class Schedule:
     images: Sequence[Placed]  # their rows count through the global batch
     waves: list[Wave]
     flops: np.ndarray  # of each encoder data rank's forward passes
+    local_batch: int  # the sequences of one of the decoder's data ranks
 
 
 def schedule(images: Sequence[Placed], job: Job, *, streamed: bool) -> Schedule:
@@ -90,7 +91,7 @@ def schedule(images: Sequence[Placed], job: Job, *, streamed: bool) -> Schedule:
         for index, owner in zip(members.tolist(), owners.tolist(), strict=True):
             by_rank[owner].append(index)
         waves.append(Wave(span, [list(_micro_batches(own, sizes, job)) for own in by_rank]))
-    return Schedule(images, waves, loads)
+    return Schedule(images, waves, loads, job.micro_batches * job.micro_batch_size)
 
 
 def _micro_batches(indices: list[int], patches: list[int], job: Job) -> Iterator[list[int]]:

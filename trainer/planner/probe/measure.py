@@ -56,7 +56,7 @@ class Trial:
     def __init__(self, job: Job, device: torch.device, warm_up: int = _WARM_UP) -> None:
         config, tracer, on_cpu = job.config, Tracer(), device.type == "cpu"
         self._tokens = config.train.global_batch_size * config.train.seq_length
-        config = replace(config, train=replace(config.train, log_every=1))
+        config = replace(config, train=replace(config.train, log_every=1, batch_size_ramp=[]))
         job = replace(job, config=config, steps=max(job.steps, _MOST_STEPS))
         corpus = open_corpus(config)
         with tracer.watching() if on_cpu else contextlib.nullcontext():

@@ -20,10 +20,10 @@ from meshmoe.trainer.config.layout import (
     require_length,
     require_recurrent_heads,
     resolve_layout,
-    resolve_micro_batch,
     with_dispatch_nodes,
     with_replicated_heads,
 )
+from meshmoe.trainer.config.micro_batch import choose_micro_batch, micro_batch_sizes
 from meshmoe.trainer.config.parallel import ParallelConfig, Searched
 from meshmoe.trainer.config.plans import FsdpPlanConfig
 from meshmoe.trainer.config.run import RunConfig
@@ -226,20 +226,15 @@ class Space:
 
     def _dividing_micro_batches(self, *chosen: Any) -> list[int]:
         stages, train = chosen[4], self.config.train
-        batch, data = train.global_batch_size, self.world_size // math.prod(chosen[:4])
+        data = self.world_size // math.prod(chosen[:4])
         has_expert_axis = self._given.expert > 1 or "expert" in self._search
         if self.config.ep_plan.overlap_microbatches and stages.can_overlap and has_expert_axis:
             stages = stages.overlapping()
-        resolve = stages.micro_batch_size if stages.min_micro_batches > 1 else resolve_micro_batch
-        wish = train.micro_batch_size
-        if "micro_batch" in self._search and wish is None and batch % data == 0:
-            sequences = batch // data
-            if sizes := [size for size in _divisors(sequences) if stages.takes(sequences // size)]:
-                return sizes
-        return [
-            resolve(batch, one, data)
-            for one in self._passing([wish], lambda w: resolve(batch, w, data))
-        ]
+        is_open = "micro_batch" in self._search and train.micro_batch_size is None
+        if is_open and (sizes := micro_batch_sizes(train.batch_sizes.distinct, stages, data)):
+            return sizes
+        resolve = functools.partial(choose_micro_batch, train, stages)
+        return list(map(resolve, self._passing([data], resolve)))
 
     def _expert(self, *chosen: Any) -> list[int]:
         experts = self.config.model.moe.num_experts or 1
@@ -269,7 +264,8 @@ class Space:
             return self._passing([True], lambda _: expert == 1 or stages.overlapping())
         if "overlap" not in self._search or expert == 1 or dispatcher in ("mc2", "megablocks"):
             return [False]
-        sequences = self.config.train.global_batch_size * math.prod(chosen[:4]) // self.world_size
+        least = self.config.train.batch_sizes.distinct[0]
+        sequences = least * math.prod(chosen[:4]) // self.world_size
         return [False, True] if stages.can_overlap and sequences > micro_batch else [False]
 
     def _redundant_experts(self, *chosen: Any) -> list[int]:

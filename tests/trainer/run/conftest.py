@@ -1,0 +1,3 @@
+from tests.trainer.checkpoint.conftest import uninterrupted
+
+__all__ = ["uninterrupted"]
