@@ -27,10 +27,12 @@ if TYPE_CHECKING:
     from meshmoe.models.moe.layer import MoE
     from meshmoe.models.moe.router import Router
     from meshmoe.trainer.config.run import RunConfig
+    from meshmoe.trainer.engine.callback import Callback, RunContext
     from meshmoe.trainer.errors import UserError
 
 __all__ = [
     "Block",
+    "Callback",
     "Decoder",
     "FeedForward",
     "MoE",
@@ -39,6 +41,7 @@ __all__ = [
     "RMSNorm",
     "Router",
     "RunConfig",
+    "RunContext",
     "Span",
     "TokenMixer",
     "UserError",
@@ -52,6 +55,7 @@ __all__ = [
 
 _DEFINED_IN = {
     "Block": "meshmoe.models.block",
+    "Callback": "meshmoe.trainer.engine.callback",
     "Decoder": "meshmoe.models.decoder",
     "FeedForward": "meshmoe.models.layers.feed_forward",
     "MoE": "meshmoe.models.moe.layer",
@@ -60,6 +64,7 @@ _DEFINED_IN = {
     "RMSNorm": "meshmoe.models.layers.norms",
     "Router": "meshmoe.models.moe.router",
     "RunConfig": "meshmoe.trainer.config.run",
+    "RunContext": "meshmoe.trainer.engine.callback",
     "Span": "meshmoe.models.config",
     "TokenMixer": "meshmoe.models.attention.mixer",
     "UserError": "meshmoe.trainer.errors",

@@ -1,4 +1,4 @@
-"""Imports and builds the custom model or router class that a `_target_` names.
+"""Imports and builds the custom model, router or callback class that a `_target_` names.
 
 A class is named as `module.Class`, and its module is installed or in the working folder. A class
 in `__main__`, such as one from a notebook, has no module that another process could import, so it
@@ -9,11 +9,12 @@ import importlib
 import inspect
 import pickle
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from meshmoe.models.config import ModelConfig, RouterConfig
+from meshmoe.models.config import ModelConfig
 
 T = TypeVar("T")
 
@@ -22,13 +23,28 @@ class TargetError(Exception):
     """A custom class cannot be found, or does not meet its protocol."""
 
 
-def instantiate(key: str, section: ModelConfig | RouterConfig, base: type[T], *args: Any) -> T:
+class Section(Protocol):
+    """A part of the config that may name a class, and keywords for its constructor."""
+
+    @property
+    def _target_(self) -> str | None: ...
+
+    @property
+    def arguments(self) -> dict[str, Any]: ...
+
+
+def instantiate(key: str, section: Section, base: type[T], *args: Any) -> T:
     """Build `base`, or the subclass that the config section at `key` names, from `args`.
 
     A subclass also gets the section's `arguments` as keywords.
     """
+    return locate_for(key, section, base, *args)(*args, **section.arguments)
+
+
+def locate_for(key: str, section: Section, base: type[T], *args: Any) -> type[T]:
+    """Return the class that `instantiate` builds, and check that it takes those arguments."""
     if section._target_ is None:
-        return base(*args)
+        return base
     found = locate(key, section._target_, base)
     signature = inspect.signature(found)
     try:
@@ -36,7 +52,7 @@ def instantiate(key: str, section: ModelConfig | RouterConfig, base: type[T], *a
     except TypeError as error:
         names = ", ".join(signature.parameters)
         raise TargetError(f"{key}: {section._target_}({names}) cannot be built: {error}.") from None
-    return found(*args, **section.arguments)
+    return found
 
 
 def locate(key: str, target: str, base: type[T]) -> type[T]:
@@ -78,13 +94,13 @@ def _describe_missing(module: str, error: ModuleNotFoundError) -> str:
     return message
 
 
-def pickle_main_classes(config: ModelConfig) -> bytes | None:
-    """Serialise the config's custom classes that live in `__main__`, for `restore_main_classes`.
+def pickle_main_classes(config: ModelConfig, others: Iterable[Section] = ()) -> bytes | None:
+    """Serialise the model's and the `others`' classes in `__main__`, for `restore_main_classes`.
 
     Return None if there is nothing to send. Raise a `TargetError` if the ranks could not get them.
     """
     main = sys.modules["__main__"]
-    targets = [config._target_, config.moe.router._target_]
+    targets = [section._target_ for section in (config, config.moe.router, *others)]
     names = [
         one.removeprefix("__main__.") for one in targets if one and one.startswith("__main__.")
     ]

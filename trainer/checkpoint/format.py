@@ -6,7 +6,7 @@ rename a field, and add one only with a default.
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints
@@ -88,6 +88,14 @@ class LossScaleState:
 
 
 @dataclass(frozen=True)
+class AveragedStep:
+    """A checkpoint that went into an average."""
+
+    path: str
+    step: int
+
+
+@dataclass(frozen=True)
 class RunState:
     """state.json: everything that a resume needs besides the tensors."""
 
@@ -108,6 +116,9 @@ class RunState:
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
     expert_load: list[list[int]] | None = None  # this step's tokens, by MoE layer and expert
     ramp_offset: int = 0  # samples trained on, minus those that the config's batch sizes imply
+    callbacks: dict[str, str] = field(default_factory=dict)  # each one's state, as JSON text
+    stop_reason: str | None = None  # why a callback has stopped the run at this step
+    average_of: tuple[AveragedStep, ...] = ()  # if set, it has no training state to resume from
 
 
 @dataclass(frozen=True)

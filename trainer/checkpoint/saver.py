@@ -76,6 +76,7 @@ class Saver:
         self._buffers: dict[str, Tensor] | None = None
         self._task: _BackgroundTask | None = None
         self._pending: _PendingSave | None = None
+        self.last_saved = 0  # on rank 0, the step of the newest checkpoint that it has completed
         self._is_rank_0 = self.group.rank() == 0
         self._permanent = history.permanent_steps(self.run_dir) if self._is_rank_0 else set()
 
@@ -172,6 +173,7 @@ class Saver:
                 f"Cannot save {target}: {cause}. {left}. Fix that, and run again with "
                 f"run_dir={self.run_dir}"
             ) from None
+        self.last_saved = state.step
         if self._is_rank_0 and prune:
             keep, keep_every = self.config.keep, self.config.keep_every
             try:

@@ -1,4 +1,4 @@
-"""`meshmoe checkpoint`: inspects, exports, splits and merges checkpoints.
+"""`meshmoe checkpoint`: inspects, exports, averages, splits and merges checkpoints.
 
 Each action imports torch only after it has checked its PATH, so that mistakes are refused at once.
 """
@@ -6,6 +6,7 @@ Each action imports torch only after it has checked its PATH, so that mistakes a
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from meshmoe.models.config.fields import DTYPE_NAMES
 from meshmoe.trainer.arguments import Parser, at_least, path_string, size
@@ -29,26 +30,28 @@ _CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(prog="meshmoe checkpoint")
-    actions = parser.add_subparsers(required=True, metavar="{inspect,export,split,merge}")
+    actions = parser.add_subparsers(required=True, metavar="{inspect,export,average,split,merge}")
 
     def add_action(
-        name: str, run: Callable[[argparse.Namespace], None], does: str, path: str
+        name: str, run: Callable[[argparse.Namespace], None], does: str, path: str, **options: Any
     ) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=does, description=does)
         action.set_defaults(action=run)
-        action.add_argument("path", type=path_string, metavar="PATH", help=path)
+        action.add_argument("path", type=path_string, metavar="PATH", help=path, **options)
         return action
 
     does = "show the step, the layout, the sizes and whether the checksums hold"
     add_action("inspect", _inspect, does, _CHECKPOINT_OR_RUN)
     does = "write a Hugging Face model, for transformers and for servers"
     export = add_action("export", _export, does, _CHECKPOINT_OR_RUN)
+    does = "write the mean of several checkpoints' weights, as a checkpoint"
+    average = add_action("average", _average, does, _CHECKPOINT_OR_RUN, nargs="+")
     does = "write a safetensors file for each rank of another layout"
     split = add_action("split", _split, does, _CHECKPOINT_OR_RUN)
     does = "join such files into a checkpoint that resumes"
     merge = add_action("merge", _merge, does, "a folder that split wrote")
 
-    for action in (export, split, merge):
+    for action in (export, average, split, merge):
         action.add_argument("out", type=path_string, metavar="OUT", help="a new folder")
     export.add_argument(
         "--dtype",
@@ -77,6 +80,9 @@ def main(argv: Sequence[str]) -> int:
         "--trained-only",
         action="store_true",
         help="leave out those tensors: MTP layers, or an encoder that the run did not load",
+    )
+    average.add_argument(
+        "--source", type=path_string, metavar="MODEL", help="where LoRA's base model is now"
     )
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
         split.add_argument(
@@ -114,6 +120,10 @@ def _describe(checkpoint: Checkpoint) -> list[tuple[str, str]]:
         ("step", f"{state.step} of {steps}: {state.tokens:,} tokens, {samples:,} samples"),
         ("layout", "\n".join(meshes)),
     ]
+    if state.average_of:
+        rows.append(
+            ("average", "\n".join(f"{one.path}: step {one.step}" for one in state.average_of))
+        )
     if sources := state.config["data"].get("sources"):
         counts = (f"{name} {state.data[DATA_SOURCE + name].samples:,}" for name in sources)
         rows.append(("sources", listed(counts)))
@@ -160,6 +170,33 @@ def _export(args: argparse.Namespace) -> None:
         print(note)
 
 
+def _average(args: argparse.Namespace) -> None:
+    # A run's damaged newest is refused: a fallback would average a step that was not asked for.
+    paths = [history.candidates("PATH", path)[:1] for path in args.path]
+    checkpoints = [history.newest_good(path, lambda _: None).checkpoint for path in paths]
+    if len(checkpoints) < 2:
+        raise UserError(
+            "An average takes two or more PATHs and then OUT, and a run's folder stands for its "
+            "newest checkpoint. For all of them, give RUN/checkpoints/step-??????"
+        )
+    if args.source and not any(checkpoint.has_adapters for checkpoint in checkpoints):
+        raise UserError("--source has no effect: none of these checkpoints has LoRA adapters.")
+    from meshmoe.trainer.checkpoint.average import Input, average, require_same_model
+    from meshmoe.trainer.pretrained.base import checkpoint_source
+
+    require_same_model(checkpoints)
+    inputs = []
+    for checkpoint in checkpoints:
+        checkpoint.require_checksums()
+        weights = checkpoint_source(checkpoint, moved_to=args.source)
+        inputs.append(Input(checkpoint, weights.shapes, weights.read))
+    state = average(inputs, Path(args.out).expanduser())
+    steps = listed(one.step for one in state.average_of)
+    print(f"Averaged steps {steps}. To train from it: checkpoint.init_from={args.out}")
+    if any(checkpoint.has_adapters for checkpoint in checkpoints):
+        print("The adapters were merged into their base first, so it holds the full weights.")
+
+
 def _split(args: argparse.Namespace) -> None:
     checkpoint = history.newest_verified(args.path)
     from meshmoe.trainer.checkpoint.split import SplitLayout, split
@@ -176,4 +213,5 @@ def _merge(args: argparse.Namespace) -> None:
     from meshmoe.trainer.checkpoint.split import merge
 
     state = merge(source, Path(args.out))
-    print(f"Merged step {state.step}. To resume from it: checkpoint.resume_from={args.out}")
+    verb, key = ("train", "init_from") if state.average_of else ("resume", "resume_from")
+    print(f"Merged step {state.step}. To {verb} from it: checkpoint.{key}={args.out}")

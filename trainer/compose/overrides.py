@@ -18,6 +18,7 @@ from meshmoe.trainer.compose.user_files import without_suffix
 from meshmoe.trainer.config.schema import (
     entry_type,
     field_types,
+    item_type,
     key_types,
     union_members,
     unknown_key,
@@ -79,6 +80,8 @@ def _annotation(key: str, types: Mapping[str, Any]) -> Any:
 
 def _quote_for_type(value: str, annotation: Any, *, sweep: bool) -> str:
     """Quote the value if its key takes text or a list. A list needs no brackets."""
+    if item_type(annotation) and (sweep or "{" in value):  # Hydra's grammar takes these as they are
+        return value
     if get_origin(annotation) is list:
         if not value.startswith("["):
             items = _quote_items(value, split=True)

@@ -1,7 +1,7 @@
-"""The sections that operate a run: checkpoints, restarts, loggers and the profiler."""
+"""The sections that operate a run: checkpoints, restarts, loggers, callbacks and the profiler."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
@@ -77,6 +77,16 @@ class LoggerConfig:
         if self.kind != "wandb":
             keys = ["project", "entity", "name", "group", "tags"]
             refuse_unused(self, "logger", keys, f"with logger={self.kind}. Use logger=wandb")
+
+
+@dataclass(frozen=True)
+class CallbackConfig:
+    """One entry of `callbacks`."""
+
+    _target_: str
+    """A subclass of `meshmoe.Callback`, as `module.Class`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Arguments for its constructor. Any unknown key beside `_target_` goes here."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from meshmoe.trainer.config.data import DataConfig
 from meshmoe.trainer.config.fine_tuning import LoraConfig, ObjectiveConfig
 from meshmoe.trainer.config.layout import KEYS, require_divides
 from meshmoe.trainer.config.operations import (
+    CallbackConfig,
     CheckpointConfig,
     LaunchConfig,
     LoggerConfig,
@@ -49,6 +50,9 @@ class RunConfig:
     """auto: CUDA where there is a GPU."""
     precision: Precision | Auto = reported("auto")
     """The compute precision. auto: bf16 where the hardware supports it natively, else fp32."""
+    callbacks: list[CallbackConfig] = free([])
+    """[Your classes](callbacks.md) that are told of steps, evaluations and saves. Each is
+    `module.Class`, or a `_target_` with its constructor's arguments beside it."""
     train: TrainConfig = field(default_factory=TrainConfig)
     model: ModelConfig = fixed(ModelConfig())
     parallel: ParallelConfig = free(ParallelConfig())

@@ -90,6 +90,13 @@ def entry_type(hint: Any) -> Any:
     return None
 
 
+def item_type(hint: Any) -> Any:
+    """Return the dataclass `X` of a `list[X]`, as in `callbacks`, or else None."""
+    if get_origin(hint) is list and dataclasses.is_dataclass(get_args(hint)[0]):
+        return get_args(hint)[0]
+    return None
+
+
 def to_plain(config: Any) -> dict[str, Any]:
     """Return a config as nested dicts of what JSON and YAML can hold."""
     return json.loads(json.dumps(dataclasses.asdict(config)))
@@ -150,7 +157,7 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         # Unknown keys beside a `_target_` are arguments for the user's class.
         extra = {name: value for name, value in values.items() if name not in hints}
         values = {name: value for name, value in values.items() if name in hints}
-        arguments = validate_key(f"{prefix}arguments", values.get("arguments", {}))
+        arguments = _validate(f"{prefix}arguments", hints["arguments"], values.get("arguments", {}))
         values["arguments"] = arguments | extra
     if cls is RopeConfig and values.get("scaling", {}) is None:  # as transformers writes it
         values = {**values, "scaling": {}}
@@ -167,6 +174,8 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
             fields[name] = parse(hints[name], value, f"{key}.")
         elif (entry := entry_type(hints[name])) and isinstance(value, Mapping):
             fields[name] = {str(n): parse(entry, one, f"{key}.{n}.") for n, one in value.items()}
+        elif item := item_type(hints[name]):
+            fields[name] = _parse_targets(item, value, key)
         else:
             fields[name] = _validate(key, hints[name], value)
     try:
@@ -175,6 +184,20 @@ def parse(cls: type[T], values: Any, prefix: str = "") -> T:
         raise NoEffectError(str(error), error.key) from None
     except ValueError as error:
         raise UserError(str(error)) from None
+
+
+def _parse_targets(cls: type[T], value: Any, key: str) -> list[T]:
+    """Parse a list of classes, each a name or a mapping. A single one needs no brackets."""
+    parsed = []
+    for index, entry in enumerate(value if isinstance(value, list) else [value]):
+        section = {"_target_": entry} if isinstance(entry, str) else entry
+        if not (isinstance(section, Mapping) and section.get("_target_")):
+            raise UserError(
+                f"{key} cannot hold {json.dumps(entry, default=str)}. Each entry is module.Class, "
+                f"or {{_target_: module.Class, ARGUMENT: VALUE}}. For none, use {key}=[]."
+            )
+        parsed.append(parse(cls, section, f"{key}[{index}]."))
+    return parsed
 
 
 def validate_key(key: str, value: Any) -> Any:
@@ -218,6 +241,8 @@ def _describe(bare: Any, annotations: tuple[Any, ...]) -> str:
     origin, args = get_origin(bare), get_args(bare)
     if origin is Literal:
         return " or ".join(map(str, args))
+    if item_type(bare):
+        return "a list of classes"
     if origin is list:
         return f"a list of {describe(args[0])}"
     if origin is tuple:

@@ -92,6 +92,12 @@ class StepResult:
     seconds: float
     stop_signal: int = 0  # if not 0, the ranks have agreed that this step is the last
     fatal: bool = False  # the run fails after this step
+    stop_reason: str | None = None  # if set, the ranks have agreed on a callback's request to stop
+
+    @property
+    def stops(self) -> bool:
+        """Whether the run stops after this step, although it may have more."""
+        return bool(self.stop_signal or self.stop_reason)
 
     @property
     def diverged(self) -> bool:

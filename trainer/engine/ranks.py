@@ -74,7 +74,7 @@ def local_ranks(world_size: int, device_type: str) -> LocalRanks:
 def with_main_classes(target: Callable[[Rank], T], job: Job) -> Callable[[Rank], T]:
     """Return a target that brings the job's classes from a notebook or a script to a new rank."""
     try:
-        pickled = pickle_main_classes(job.config.model)
+        pickled = pickle_main_classes(job.config.model, job.config.callbacks)
     except TargetError as error:
         raise UserError(str(error)) from None
     if pickled is None:

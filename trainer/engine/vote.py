@@ -6,11 +6,14 @@ all-reduce one number with MAX, asynchronously and on the host.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from meshmoe.launch.stop import StopRequest
+
+T = TypeVar("T")
 
 FAULT = 255  # the vote for a fault. It is above every signal number, so it wins.
 
@@ -49,6 +52,15 @@ class StopVote:
 
     def first_fault(self) -> str | None:
         """Return the fault of the lowest rank that has one, or None. This is a collective."""
-        faults: list[str | None] = [None] * self._group.size()
-        dist.all_gather_object(faults, self._fault, self._group)
-        return next(filter(None, faults), None)
+        return self.first(self._fault)
+
+    def first(self, value: T | None) -> T | None:
+        """Return the value of the lowest rank that has one, or None. This is a collective."""
+        size = self._group.size()
+        source = torch.tensor([self._group.rank() if value else size])
+        dist.all_reduce(source, dist.ReduceOp.MIN, self._group)
+        if int(source) == size:
+            return None
+        values = [value]
+        dist.broadcast_object_list(values, int(source), self._group, torch.device("cpu"))
+        return values[0]

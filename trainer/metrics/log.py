@@ -20,6 +20,17 @@ from meshmoe.trainer.metrics.parts import PartSums, PartTotals
 from meshmoe.trainer.metrics.tally import StepTotals
 
 
+def loss_metrics(totals: StepTotals) -> dict[str, float]:
+    """Return a step's losses and its objective's metrics, under their names in the log."""
+    return {
+        "loss": totals.loss,
+        **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
+        **totals.objective_metrics,
+        "balance_loss": totals.balance_loss,
+        "z_loss": totals.z_loss,
+    }
+
+
 class RunLog:
     """Writes `config.yaml`, `metrics.jsonl` and `train.log`, and feeds wandb or TensorBoard."""
 
@@ -84,11 +95,7 @@ class RunLog:
         row = {
             "step": step,
             "tokens": self.tokens,
-            "loss": totals.loss,
-            **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
-            **totals.objective_metrics,
-            "balance_loss": totals.balance_loss,
-            "z_loss": totals.z_loss,
+            **loss_metrics(totals),
             **more,
             "tokens_per_second": speed,
             **({} if parts is None else parts.metrics()),

@@ -23,7 +23,7 @@ from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
 from meshmoe.models.build import meta_model
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checkpoint.format import TEACHER, to_json
+from meshmoe.trainer.checkpoint.format import TEACHER, RunState, to_json
 from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.checkpoint.saver import Saver
 from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
@@ -56,6 +56,7 @@ from meshmoe.trainer.pretrained.initial import InitialWeights, initial_weights
 from meshmoe.trainer.pretrained.pinned import hash_on_all_ranks
 from meshmoe.trainer.pretrained.teacher import pin_teacher
 from meshmoe.trainer.run.answers import Answerer
+from meshmoe.trainer.run.callbacks import Callbacks
 from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
 from meshmoe.trainer.run.sample_text import sample_text
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
@@ -71,7 +72,7 @@ class RunResult(NamedTuple):
 
     loss: float | None  # the last step's evaluation loss, or else its training loss
     stop_signal: int = 0
-    unfinished_at: int | None = None  # the step that was saved, if the run has more to take
+    unfinished_at: int | None = None  # the step that was saved, if the run is to be continued
 
 
 def train_rank(job: Job, rank: Rank) -> RunResult:
@@ -114,7 +115,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
                 log = stack.enter_context(_open_log(run, start))
                 _log_summary(run, start, weights.notes, warnings)
         with make_watchdog(rank, timeout):
-            result = _train(run, rank, vote, save_group, log, weights.files)
+            result = _train(run, rank, vote, save_group, log, weights.files, start.state)
     return result._replace(stop_signal=result.stop_signal or request.number)
 
 
@@ -246,8 +247,9 @@ def _train(
     save_group: dist.ProcessGroup,
     log: RunLog | None,
     model_files: dict[str, bytes],
+    state: RunState | None,
 ) -> RunResult:
-    """Take the run's steps. `model_files`, such as a tokenizer, go into every checkpoint."""
+    """Take the steps after `state`. `model_files`, such as a tokenizer, go into each checkpoint."""
     job, folder, model = run.job, _folder(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
@@ -259,27 +261,36 @@ def _train(
     profiler = Profiler(job.config.profile, modules, device, trace, job.stages.overlaps)
 
     answer = Answerer(run, model_files) if job.config.eval.prompts else None
-    if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)) and log is not None:
-        log.start(first)
+    callbacks = Callbacks(job, rank, vote, saver, state)
+    if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)):
+        first |= callbacks.on_evaluation(0, first)
+        if log is not None:
+            log.start(first)
 
     started = time.monotonic()
-    with saver, contextlib.closing(profiler):
+    with saver, contextlib.closing(profiler), contextlib.closing(train(run, vote)) as results:
         profiler.after(run.start.step)
-        for result in train(run, vote):
+        for result in results:
             stop.current().agreed = bool(result.stop_signal)
             is_faulty = result.stop_signal == FAULT
             losses = {} if is_faulty else _evaluate_if_due(run, result.step, answer)
+            added = callbacks.on_step(result, _step_metrics(run, result))
+            added |= callbacks.on_evaluation(result.step, losses)
+            result = callbacks.with_stop(result)
             if log is not None:
-                _log_step(log, run, result, losses)
+                _log_step(log, run, result, losses, added)
                 vote.report(log.check_folder())
             if report := profiler.after(result.step):
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
                 saver.allocate_staging_buffers()  # now that a step has taken what it needs
-            if (result.stop_signal or job.saves_at(result.step)) and not result.fatal:
-                _save(saver, run, result, losses.get("eval_loss"), log)
+            if (result.stops or job.saves_at(result.step)) and not result.fatal:
+                _save(saver, run, result, losses.get("eval_loss"), log, callbacks)
             saver.poll()
+            if result.stops and not result.fatal:
+                break
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
+    callbacks.on_end()
 
     if log is not None:
         log.screen.end_progress()
@@ -287,12 +298,14 @@ def _train(
     if fault := vote.first_fault():
         raise UserError(f"{fault}\nStep {result.step} is saved in {folder}, to go on from.")
     final_loss = losses.get("eval_loss", loss)
-    if result.step < job.steps:
-        say(f"\nstopped  after step {result.step}. To go on, run the same command with")
-        say(f"         run_dir={folder}")
-        return RunResult(final_loss, result.stop_signal, unfinished_at=result.step)
-    if result.diverged or not math.isfinite(final_loss):
+    is_interrupted = result.step < job.steps and not result.stop_reason
+    if not is_interrupted and (result.diverged or not math.isfinite(final_loss)):
         raise _diverged(result.step)
+    if result.step < job.steps:
+        cause = f" by {result.stop_reason}" if result.stop_reason else ""
+        say(f"\nstopped  after step {result.step}{cause}. To go on, run the same command with")
+        say(f"         run_dir={folder}")
+        return RunResult(final_loss, result.stop_signal, result.step if is_interrupted else None)
     if not result.stop_signal and (sample := sample_text(run, seconds, model_files)):  # collective
         say(f"\nsample   {sample}\n")
     for line in log.parts.lines(part_ranks(job.layout, job.config.vision_plan)) if log else []:
@@ -311,15 +324,23 @@ def _evaluate_if_due(run: Run, step: int, answer: Answerer | None) -> dict[str, 
     return metrics
 
 
-def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any]) -> None:
+def _step_metrics(run: Run, result: StepResult) -> dict[str, Any]:
     outcome = result.outcome
-    metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
+    metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr}
     if run.job.config.train.batch_size_ramp:
         metrics["global_batch_size"] = run.batch_size(result.step)
     if run.job.scales_loss:
         metrics["loss_scale"] = outcome.loss_scale
     if outcome.skipped:
         metrics["skipped"] = True
+    return metrics
+
+
+def _log_step(
+    log: RunLog, run: Run, result: StepResult, losses: dict[str, Any], added: dict[str, float]
+) -> None:
+    outcome, metrics = result.outcome, _step_metrics(run, result) | losses | added
+    if outcome.skipped:
         if outcome.overflowed:
             cause = f"fp16 gradients overflowed, and the loss scale is now {outcome.loss_scale:g}"
         else:
@@ -327,7 +348,7 @@ def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any])
             cause = f"the loss is {loss:.4g} and the gradient norm {norm:.4g}"
         warning = f"step {result.step} skipped its update on every rank: {cause}"
         logger.warning(warning, extra=ON_STDOUT)
-    keep = outcome.skipped or bool(losses)
+    keep = outcome.skipped or bool(losses or result.stop_reason)
     log.step(result.step, outcome.totals, result.seconds, metrics, keep=keep, parts=outcome.parts)
 
 
@@ -344,14 +365,21 @@ def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:
 
 
 def _save(
-    saver: Saver, run: Run, result: StepResult, eval_loss: float | None, log: RunLog | None
+    saver: Saver,
+    run: Run,
+    result: StepResult,
+    eval_loss: float | None,
+    log: RunLog | None,
+    callbacks: Callbacks,
 ) -> None:
     tokens, wandb_id = 0, ""  # only rank 0 knows them, and only it writes the state
     if log is not None:
         log.flush_to_disk()
         tokens, wandb_id = log.tokens, log.wandb_id
     state = capture_state(run, result, eval_loss, tokens, wandb_id)
-    last = bool(result.stop_signal) or result.step == run.job.steps
+    state = replace(state, callbacks=callbacks.states())
+    last = result.stops or result.step == run.job.steps
     # A run whose loss is not finite may be beyond recovery, so its checkpoints must not push out
     # the earlier ones.
     saver.save(state, last=last, prune=not state.diverged)
+    callbacks.report_save()

@@ -28,6 +28,7 @@ from meshmoe.trainer.config.micro_batch import choose_micro_batch
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import count_steps
 from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
+from meshmoe.trainer.engine.callback import check_callbacks
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 from meshmoe.trainer.run.images import check_vision, with_image_settings
@@ -60,6 +61,7 @@ def prepare_job(
             f"This layout has {ranks:,} ranks, and the limit on one machine is "
             f"{_MAX_LOCAL_RANKS}. Use a launcher, or trace it with `meshmoe plan +rehearse=true`."
         )
+    check_callbacks(config)
     corpus = corpus or open_corpus(config)
     config = with_vocabulary(config, corpus)
     state = continued_state(config)

@@ -108,6 +108,11 @@ def find_start(job: Job, corpus: Corpus, verify: Verify) -> Start:
     resumes = start.origin == "run_dir"
     diff = ConfigDiff(checkpoint.state.config, job.resolved_config())
 
+    if checkpoint.state.average_of and start.state is not None:
+        raise UserError(
+            f"{start.origin}: {checkpoint.folder} is an average, and has no optimizer state to "
+            "resume with. Start a new run from its weights with checkpoint.init_from."
+        )
     # Causes are checked before their effects: another source model also has another shape.
     if start.origin == "checkpoint.resume_from":
         _require_same_pretrained_model(checkpoint, diff)
@@ -132,6 +137,8 @@ def find_start(job: Job, corpus: Corpus, verify: Verify) -> Start:
     _require_skips_in_future(job, state, diff)
     require_ramp_fits(job, state)
 
+    if resumes and diff.saved["callbacks"] and not job.config.callbacks:
+        start.warnings.append("the run had callbacks, and runs without them unless you name them")
     start.changes = _describe_changes(job, diff, start.position, new_sources)
     heading = "these changes since the checkpoint change what is learnt"
     start.warnings += _with_heading(heading, start.changes)

@@ -99,6 +99,7 @@ def capture_state(
         diverged=result.diverged or not math.isfinite(eval_loss or 0),
         expert_load=result.outcome.totals.load.counts.tolist() or None,
         ramp_offset=run.start.ramp_offset,
+        stop_reason=result.stop_reason,
     )
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.jsonl import read_curves
@@ -97,7 +99,7 @@ class Trial:
         """
         assert self.job is not None
         self.warnings = start.warnings
-        if start.state is None or start.origin != "run_dir" or start.state.step < self.job.steps:
+        if start.state is None or start.origin != "run_dir" or not self._has_finished(start.state):
             return
         changes = list(start.changes)
         if not explicit_precision:  # `auto` may resolve differently on the machine that checks
@@ -111,6 +113,16 @@ class Trial:
                 "checkpoint.resume_from to branch."
             )
 
+    def _has_finished(self, saved: RunState) -> bool:
+        """Return whether the run has taken its last step, or the job's callbacks have ended it."""
+        assert self.job is not None
+        if (
+            saved.stop_reason
+            and saved.config["callbacks"] == to_plain(self.job.config)["callbacks"]
+        ):
+            return True
+        return saved.step >= self.job.steps
+
     def read_result(self) -> bool:
         """Read the result from the job's folder. Return False if the run there is unfinished."""
         assert self.job is not None
@@ -121,7 +133,7 @@ class Trial:
             if newest is None:
                 return False
             saved = Checkpoint.open(newest).state
-            if saved.step < self.job.steps:
+            if not self._has_finished(saved):
                 return False
             self.state = "finished"
             self.is_eval_loss = saved.eval_loss is not None

@@ -67,7 +67,7 @@ class SlurmRunner:
         train = replace(config.train, steps=job.steps, tokens=None, epochs=None)
         config_to_submit = replace(request.config, model=job.config.model, train=train)
         self._requests[trial.folder] = request = request._replace(config=config_to_submit)
-        if config.model.has_custom_code:  # preparing the job has imported the user's classes
+        if config.model.has_custom_code or config.callbacks:  # preparing the job has imported them
             self._snapshot.add_user_modules()
 
         earlier = None if self.dry_run else _last_submitted(trial.folder)

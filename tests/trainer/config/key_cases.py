@@ -42,6 +42,7 @@ CLUSTER = "cluster=h100 cluster.nodes=2 cluster.devices_per_node=2 parallel=hsdp
 CHANGES_METRICS = {
     "seed": "1",
     "precision": "bf16",
+    "callbacks": ("eval.every=3", "[examples.early_stopping.EarlyStopping]"),
     "train.steps": "2",
     "train.tokens": (f"{FREE_LENGTH} train.tokens=512", "1100"),
     "train.epochs": (f"{FREE_LENGTH} train.epochs=2e-4", "4e-4"),

@@ -1,0 +1,228 @@
+"""Writes the mean of several checkpoints' weights as a checkpoint (Izmailov et al., 2018).
+
+It works in one process, on one block of a global tensor at a time, so its memory depends on neither
+the size of the model nor the number of checkpoints. The result has no optimizer state.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshmoe.models.build import meta_model
+from meshmoe.models.config import ModelConfig
+from meshmoe.models.layers.parameters import parameter_specs
+from meshmoe.trainer import hub
+from meshmoe.trainer.checkpoint.format import (
+    BASE,
+    FORMAT,
+    MODEL,
+    PLAIN_FORMAT,
+    REFERENCE,
+    AveragedStep,
+    Chunk,
+    FileRecord,
+    RunState,
+    TensorRecord,
+)
+from meshmoe.trainer.checkpoint.reading import Checkpoint
+from meshmoe.trainer.checkpoint.storage import TensorSlice, fp32_bytes, load_slices
+from meshmoe.trainer.checkpoint.writing import (
+    ChecksummedFile,
+    atomic_folder,
+    safetensors_header,
+    write_metadata,
+)
+from meshmoe.trainer.config.fine_tuning import LoraConfig, ObjectiveConfig
+from meshmoe.trainer.config.schema import flatten, parse, to_plain
+from meshmoe.trainer.errors import UserError
+
+Shape = tuple[int, ...]
+
+BLOCK_ELEMENTS = 1 << 22
+FILE_BYTES = 1 << 32  # a tensor that is larger gets a file of its own
+# The keys of `model` that may differ: they decide only how it starts or is trained, or they are
+# several spellings of the shapes, which are compared directly.
+_MAY_DIFFER = (
+    *("path", "revision", "ignore_settings", "upcycle", "init_std", "base_lr", "fc_type", "fp8."),
+    *("make_vocab_size_divisible_by", "mamba.dt_", "mtp.loss_weight", "moe.capacity_factor"),
+    *("moe.balance_loss_weight", "moe.z_loss_weight", "moe.lbl_process_group"),
+    *("moe.router.jitter", "moe.router.bias"),
+    *("ffn_hidden_size", "expansion_ratio", "moe.ffn_hidden_size"),
+)
+
+
+class Input(NamedTuple):
+    """A checkpoint, and the weights that it computes with: any adapters are merged into them."""
+
+    checkpoint: Checkpoint
+    shapes: Mapping[str, Shape]  # by name in the model
+    read: Callable[[str, Tensor, Shape], None]  # fills a tensor with the slice at these offsets
+
+
+def require_same_model(checkpoints: Sequence[Checkpoint]) -> None:
+    """Refuse checkpoints whose models compute different functions, or whose tokenizers differ."""
+    first, *others = checkpoints
+    for other in others:
+        ours, theirs = (dict(flatten(to_plain(_model(one)))) for one in (first, other))
+        lines = [
+            f"model.{key}: {json.dumps(ours.get(key))} and {json.dumps(theirs.get(key))}"
+            for key in ours | theirs
+            if ours.get(key) != theirs.get(key) and not key.startswith(_MAY_DIFFER)
+        ]
+        if not _same_tokenizer(first, other):
+            names = (one.state.tokenizer.get("name") or "none" for one in (first, other))
+            lines.insert(0, f"the tokenizers, whose ids differ: {' and '.join(names)}")
+        _refuse_differences(first, other, lines)
+
+
+def average(inputs: Sequence[Input], out: Path) -> RunState:
+    """Write the mean of the inputs' weights and buffers to `out`, and return its state.
+
+    The config and the tokenizer are those of the input at the highest step.
+    """
+    newest = max(reversed(inputs), key=lambda one: one.checkpoint.state.step)
+    for other in inputs:
+        ours, theirs = newest.shapes, other.shapes
+        names = (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
+        lines = [f"{n}: {ours.get(n, 'absent')} and {theirs.get(n, 'absent')}" for n in names]
+        _refuse_differences(newest.checkpoint, other.checkpoint, lines[:3])
+
+    checkpoints = [one.checkpoint for one in inputs]
+    reference = _shared_reference(checkpoints)
+    records = _weight_records(newest) | reference
+    state = _state(newest.checkpoint, checkpoints, has_reference=bool(reference))
+    assets = {name: one for name, one in newest.checkpoint.read_assets().items() if name != BASE}
+    with atomic_folder(out) as folder:
+        files, index = {}, {}
+        for number, group in enumerate(_by_file(records)):
+            file = f"rank-{number:05d}.safetensors"
+            files[file] = _write_means(folder / file, group, inputs)
+            for name, record in group.items():
+                chunk = Chunk(file, (0,) * len(record.shape), record.shape)
+                index[name] = replace(record, chunks=(chunk,))
+        write_metadata(folder, "checkpoint", files, state, index, assets)
+    return state
+
+
+def _model(checkpoint: Checkpoint) -> ModelConfig:
+    return parse(ModelConfig, checkpoint.state.config["model"], "model.")
+
+
+def _same_tokenizer(*pair: Checkpoint) -> bool:
+    """Compare the fingerprints, or where one is unknown, the tokenizers' files."""
+    one, other = (checkpoint.state.tokenizer.get("fingerprint") for checkpoint in pair)
+    if one and other:
+        return bool(one == other)
+    return len({checkpoint.manifest.files.get(hub.TOKENIZER) for checkpoint in pair}) == 1
+
+
+def _refuse_differences(one: Checkpoint, other: Checkpoint, lines: list[str]) -> None:
+    if lines:
+        heading = f"{one.folder} and {other.folder} cannot be averaged. They differ in"
+        raise UserError("\n  ".join([heading, *lines]) + "\nGive checkpoints of one model.")
+
+
+def _weight_records(source: Input) -> dict[str, TensorRecord]:
+    """Describe the model's tensors. A LoRA checkpoint lists only its buffers among them."""
+    checkpoint = source.checkpoint
+    axes = {name: record.axes for name, record in checkpoint.tensors.items()}
+    if checkpoint.has_adapters:
+        specs = parameter_specs(meta_model(_model(checkpoint)))
+        axes |= {MODEL + name: spec.stored_axes for name, spec in specs.items()}
+    shapes = sorted(source.shapes.items())
+    return {MODEL + name: TensorRecord(shape, axes[MODEL + name]) for name, shape in shapes}
+
+
+def _shared_reference(checkpoints: Sequence[Checkpoint]) -> dict[str, TensorRecord]:
+    """Describe DPO's reference, with which `eval` scores, if all have it as the same tensors."""
+    first, *others = (
+        {
+            name: replace(record, chunks=())
+            for name, record in one.tensors.items()
+            if name.startswith(REFERENCE) and not one.has_adapters
+        }
+        for one in checkpoints
+    )
+    return first if all(other == first for other in others) else {}
+
+
+def _state(newest: Checkpoint, inputs: Sequence[Checkpoint], *, has_reference: bool) -> RunState:
+    """Return the newest input's state, without what was measured on or kept for its own weights."""
+    states = [checkpoint.state for checkpoint in inputs]
+    config = newest.state.config | {"lora": to_plain(LoraConfig())}
+    if config.get("objective", {}).get("kind") == "dpo" and not has_reference:
+        config["objective"] = to_plain(ObjectiveConfig())
+    stop_tokens = {token for one in states for token in one.tokenizer.get("stop_tokens", [])}
+    unseen = (min(one.unseen_fraction, one.config["data"]["eval_fraction"]) for one in states)
+    return replace(
+        newest.state,
+        loss=None,
+        eval_loss=None,
+        optimizer_updates=0,
+        loss_scale=None,
+        tokenizer=newest.state.tokenizer | {"stop_tokens": sorted(stop_tokens)},
+        config=config,
+        format=FORMAT if has_reference else PLAIN_FORMAT,
+        unseen_fraction=min(unseen),
+        diverged=False,
+        expert_load=None,
+        callbacks={},
+        stop_reason=None,
+        average_of=tuple(AveragedStep(str(one.folder), one.state.step) for one in inputs),
+    )
+
+
+def _by_file(records: Mapping[str, TensorRecord]) -> Iterator[dict[str, TensorRecord]]:
+    """Split the tensors into files, which several ranks can then checksum side by side."""
+    group, size = dict[str, TensorRecord](), 0
+    for name, record in records.items():
+        if group and size + record.bytes > FILE_BYTES:
+            yield group
+            group, size = {}, 0
+        group[name], size = record, size + record.bytes
+    yield group
+
+
+def _write_means(
+    path: Path, records: Mapping[str, TensorRecord], inputs: Sequence[Input]
+) -> FileRecord:
+    shapes = {name: record.shape for name, record in records.items()}
+    # With this metadata, torch's HuggingFaceStorageReader can read the folder too.
+    places = {name: {"saved_offsets": [0] * len(shape)} for name, shape in shapes.items()}
+    file = ChecksummedFile(
+        path, safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(places)})
+    )
+    for name, shape in shapes.items():
+        for offsets, sizes in _blocks(shape):
+            file.append(fp32_bytes(_mean(inputs, name, offsets, sizes)))
+    return file.finish()
+
+
+def _blocks(shape: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """Yield the offsets and sizes of contiguous blocks that tile a tensor, in row-major order."""
+    dim = next(n for n in range(len(shape)) if math.prod(shape[n + 1 :]) <= BLOCK_ELEMENTS)
+    inner = shape[dim + 1 :]
+    rows = BLOCK_ELEMENTS // math.prod(inner)
+    for *outer, start in itertools.product(*map(range, shape[:dim]), range(0, shape[dim], rows)):
+        sizes = *[1] * dim, min(rows, shape[dim] - start), *inner
+        yield (*outer, start, *[0] * len(inner)), sizes
+
+
+def _mean(inputs: Sequence[Input], name: str, offsets: Shape, sizes: Shape) -> Tensor:
+    """Return a block's mean. It is summed in fp64, which keeps a frozen weight exact."""
+    total, block = torch.zeros(sizes, dtype=torch.float64), torch.empty(sizes)
+    for checkpoint, _, read in inputs:
+        if name.startswith(MODEL):
+            read(name.removeprefix(MODEL), block, offsets)
+        else:
+            record = checkpoint.tensors[name]
+            load_slices(checkpoint, {name: TensorSlice(block, offsets, record.shape, record.axes)})
+        total += block
+    return total.div_(len(inputs))
