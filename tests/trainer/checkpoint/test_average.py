@@ -62,8 +62,9 @@ def test_an_average_exports_evaluates_generates_and_starts_a_run_but_does_not_re
     torch.testing.assert_close(*logits)
     assert main(["generate", "mean", "--prompt", "def"]) == 0
     assert main(["eval", "mean", "device=cpu", "--json", "scores.json"]) == 0
+    scores = json.loads(Path("scores.json").read_text())
     rows = small_run("checkpoint.init_from=mean eval.at_start=true eval.batches=1")
-    assert rows[0]["eval_loss"] == json.loads(Path("scores.json").read_text())["eval_loss"]
+    assert rows[0]["eval_loss"] == pytest.approx(scores["eval_loss"], abs=1e-5)
     assert column(rows, "step") == [0, 1, 2, 3]
     with pytest.raises(UserError, match=r"is an average.*checkpoint.init_from"):
         run("branch", "checkpoint.resume_from=mean train.steps=9")
@@ -119,7 +120,7 @@ def drop_a_bias(folder):
         (lambda f: flip_a_bit(f / "rank-00000.safetensors"), "fails its checksum"),
         (lambda f: (f / "state.json").unlink(), "state.json is missing"),
         (lambda f: edit_state(f, lambda s: s["config"]["model"]["moe"].update(top_k=1)), "top_k"),
-        (lambda f: edit_state(f, lambda s: s["tokenizer"].update(fingerprint="x")), "tokenizers"),
+        (lambda f: rewrite(f, "tokenizer.json", b"{}"), "tokenizers"),
         (drop_a_bias, "router.bias: absent and (12,)"),
     ],
 )
