@@ -100,7 +100,8 @@ def pickle_main_classes(config: ModelConfig, others: Iterable[Section] = ()) -> 
     Return None if there is nothing to send. Raise a `TargetError` if the ranks could not get them.
     """
     main = sys.modules["__main__"]
-    targets = [section._target_ for section in (config, config.moe.router, *others)]
+    sections: list[Section] = [config, config.moe.router, *others]
+    targets = [section._target_ for section in sections]
     names = [
         one.removeprefix("__main__.") for one in targets if one and one.startswith("__main__.")
     ]

@@ -48,7 +48,7 @@ CHANGES_METRICS = {
     "train.epochs": (f"{FREE_LENGTH} train.epochs=2e-4", "4e-4"),
     "train.seq_length": "8",
     "train.global_batch_size": "12",
-    "train.batch_size_ramp": "[[2,12]]",
+    "train.batch_size_ramp": "[[2,2]]",
     "train.max_grad_norm": "null",
     "train.log_every": ("eval.every=0", "5"),
     "train.peak_flops": "1e12",

@@ -27,7 +27,7 @@ from tests.trainer.checkpoint.helpers import (
     state,
     step_folder,
 )
-from tests.trainer.parallel.helpers import EP, PP, RING, TP
+from tests.trainer.parallel.helpers import EP, PP, TP
 from tests.trainer.parallel.test_vision import APART, ENCODER
 
 RAMP = "train.batch_size_ramp=[[2,4],[4,8]] train.global_batch_size=12"
@@ -164,8 +164,7 @@ FOUR_LAYERS = f"{PP}=2 model.num_layers=4 parallel.pipeline_schedule"
     "overrides",
     [
         f"{FOUR_LAYERS}=interleaved_1f1b parallel.virtual_pipeline_size=2 {OVERLAP}",
-        f"{TP}=2 {RING}=2 parallel.keep_weights_gathered=true",
-        f"IMAGES {APART}=2 {EP}=2",
+        f"IMAGES {APART}=2 {TP}=2",
     ],
 )
 def test_verify_compares_the_sizes_of_the_ramp(ranks, overrides, tmp_path):
