@@ -7,10 +7,10 @@ the size of the model nor the number of checkpoints. The result has no optimizer
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ from meshmoe.trainer.checkpoint.format import (
     TensorRecord,
 )
 from meshmoe.trainer.checkpoint.reading import Checkpoint
-from meshmoe.trainer.checkpoint.storage import TensorSlice, fp32_bytes, load_slices
+from meshmoe.trainer.checkpoint.storage import fp32_bytes
 from meshmoe.trainer.checkpoint.writing import (
     ChecksummedFile,
     atomic_folder,
@@ -58,12 +58,22 @@ _MAY_DIFFER = (
 )
 
 
+class Weights(Protocol):
+    """The weights that a checkpoint computes with: any adapters are merged into them."""
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]:
+        """The global shape of each tensor, by its name in the model."""
+
+    def read(self, name: str, target: Tensor, offsets: Shape) -> None:
+        """Fill `target` with the slice of a tensor that starts at `offsets`."""
+
+
 class Input(NamedTuple):
-    """A checkpoint, and the weights that it computes with: any adapters are merged into them."""
+    """A checkpoint to average."""
 
     checkpoint: Checkpoint
-    shapes: Mapping[str, Shape]  # by name in the model
-    read: Callable[[str, Tensor, Shape], None]  # fills a tensor with the slice at these offsets
+    weights: Mapping[str, Weights]  # by prefix: the model's, and with DPO the reference's
 
 
 def require_same_model(checkpoints: Sequence[Checkpoint]) -> None:
@@ -89,14 +99,16 @@ def average(inputs: Sequence[Input], out: Path) -> RunState:
     """
     newest = max(reversed(inputs), key=lambda one: one.checkpoint.state.step)
     for other in inputs:
-        ours, theirs = newest.shapes, other.shapes
+        ours, theirs = newest.weights[MODEL].shapes, other.weights[MODEL].shapes
         names = (name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
         lines = [f"{n}: {ours.get(n, 'absent')} and {theirs.get(n, 'absent')}" for n in names]
         _refuse_differences(newest.checkpoint, other.checkpoint, lines[:3])
 
     checkpoints = [one.checkpoint for one in inputs]
-    reference = _shared_reference(checkpoints)
-    records = _weight_records(newest) | reference
+    reference = _records(newest, REFERENCE)  # `eval` scores a DPO run against it
+    if reference and any(_records(one, REFERENCE) != reference for one in inputs):
+        reference = {}
+    records = _records(newest, MODEL) | reference
     state = _state(newest.checkpoint, checkpoints, has_reference=bool(reference))
     assets = {name: one for name, one in newest.checkpoint.read_assets().items() if name != BASE}
     with atomic_folder(out) as folder:
@@ -129,28 +141,17 @@ def _refuse_differences(one: Checkpoint, other: Checkpoint, lines: list[str]) ->
         raise UserError("\n  ".join([heading, *lines]) + "\nGive checkpoints of one model.")
 
 
-def _weight_records(source: Input) -> dict[str, TensorRecord]:
-    """Describe the model's tensors. A LoRA checkpoint lists only its buffers among them."""
+def _records(source: Input, prefix: str) -> dict[str, TensorRecord]:
+    """Describe the tensors under a prefix. Of those, a LoRA checkpoint lists only the buffers."""
     checkpoint = source.checkpoint
+    if prefix not in source.weights:
+        return {}
     axes = {name: record.axes for name, record in checkpoint.tensors.items()}
     if checkpoint.has_adapters:
         specs = parameter_specs(meta_model(_model(checkpoint)))
-        axes |= {MODEL + name: spec.stored_axes for name, spec in specs.items()}
-    shapes = sorted(source.shapes.items())
-    return {MODEL + name: TensorRecord(shape, axes[MODEL + name]) for name, shape in shapes}
-
-
-def _shared_reference(checkpoints: Sequence[Checkpoint]) -> dict[str, TensorRecord]:
-    """Describe DPO's reference, with which `eval` scores, if all have it as the same tensors."""
-    first, *others = (
-        {
-            name: replace(record, chunks=())
-            for name, record in one.tensors.items()
-            if name.startswith(REFERENCE) and not one.has_adapters
-        }
-        for one in checkpoints
-    )
-    return first if all(other == first for other in others) else {}
+        axes |= {prefix + name: spec.stored_axes for name, spec in specs.items()}
+    shapes = sorted(source.weights[prefix].shapes.items())
+    return {prefix + name: TensorRecord(shape, axes[prefix + name]) for name, shape in shapes}
 
 
 def _state(newest: Checkpoint, inputs: Sequence[Checkpoint], *, has_reference: bool) -> RunState:
@@ -218,11 +219,8 @@ def _blocks(shape: Shape) -> Iterator[tuple[Shape, Shape]]:
 def _mean(inputs: Sequence[Input], name: str, offsets: Shape, sizes: Shape) -> Tensor:
     """Return a block's mean. It is summed in fp64, which keeps a frozen weight exact."""
     total, block = torch.zeros(sizes, dtype=torch.float64), torch.empty(sizes)
-    for checkpoint, _, read in inputs:
-        if name.startswith(MODEL):
-            read(name.removeprefix(MODEL), block, offsets)
-        else:
-            record = checkpoint.tensors[name]
-            load_slices(checkpoint, {name: TensorSlice(block, offsets, record.shape, record.axes)})
+    group, slash, inner = name.partition("/")
+    for one in inputs:
+        one.weights[group + slash].read(inner, block, offsets)
         total += block
     return total.div_(len(inputs))

@@ -188,8 +188,10 @@ def _average(args: argparse.Namespace) -> None:
     inputs = []
     for checkpoint in checkpoints:
         checkpoint.require_checksums()
-        weights = checkpoint_source(checkpoint, moved_to=args.source)
-        inputs.append(Input(checkpoint, weights.shapes, weights.read))
+        weights = {MODEL: checkpoint_source(checkpoint, moved_to=args.source)}
+        if any(name.startswith(REFERENCE) for name in checkpoint.tensors):
+            weights[REFERENCE] = checkpoint_source(checkpoint, None, args.source, prefix=REFERENCE)
+        inputs.append(Input(checkpoint, weights))
     state = average(inputs, Path(args.out).expanduser())
     steps = listed(one.step for one in state.average_of)
     print(f"Averaged steps {steps}. To train from it: checkpoint.init_from={args.out}")

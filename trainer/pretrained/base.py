@@ -17,7 +17,7 @@ from meshmoe.models.config import ModelConfig
 from meshmoe.models.kernels.nf4 import BLOCK, Nf4Layout
 from meshmoe.models.layers.parameters import initialise_shard, parameter_specs
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checkpoint.format import BASE, BaseRecord
+from meshmoe.trainer.checkpoint.format import BASE, MODEL, BaseRecord
 from meshmoe.trainer.checkpoint.reading import Checkpoint, read_json
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.parallel.blueprint import Blueprint
@@ -85,9 +85,10 @@ class MergedSource:
     W is rounded as the run stored it, so an NF4 base is merged in its dequantised form.
     """
 
-    def __init__(self, checkpoint: Checkpoint, record: BaseRecord) -> None:
+    def __init__(self, checkpoint: Checkpoint, record: BaseRecord, prefix: str = MODEL) -> None:
         config = RunConfig(model=model_config(checkpoint), lora=lora_config(checkpoint))
-        self._base, self._saved = BaseSource(record, config.model), CheckpointSource(checkpoint)
+        self._base = BaseSource(record, config.model)
+        self._saved = CheckpointSource(checkpoint, prefix)
         self._saved_shapes, self._lora = self._saved.shapes, config.lora
         stored = Blueprint(config, checkpoint.state.config["precision"]).unsharded
         self._dtypes = {name: weight.dtype for name, weight in stored.named_parameters()}
@@ -137,9 +138,10 @@ def checkpoint_source(
     hasher: Hasher | None = pinned.hash_here,
     moved_to: str | None = None,
     option: str = "--source",
+    prefix: str = MODEL,
 ) -> WeightSource:
     """Return a checkpoint's full weights, with any adapters merged into their checked base."""
     if not checkpoint.has_adapters:
-        return CheckpointSource(checkpoint)
+        return CheckpointSource(checkpoint, prefix)
     record = saved_base(checkpoint, moved_to)
-    return MergedSource(checkpoint, pin_base(record, hasher, option) if hasher else record)
+    return MergedSource(checkpoint, pin_base(record, hasher, option) if hasher else record, prefix)

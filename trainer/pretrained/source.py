@@ -35,15 +35,17 @@ class CheckpointSource:
     """The weights in one of our checkpoints."""
 
     checkpoint: Checkpoint
+    prefix: str = MODEL  # or that of DPO's reference
 
     @property
     def shapes(self) -> Mapping[str, Shape]:
-        return self.checkpoint.model_shapes
+        records, prefix = self.checkpoint.tensors.items(), self.prefix
+        return {n.removeprefix(prefix): one.shape for n, one in records if n.startswith(prefix)}
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
-        record = self.checkpoint.tensors[MODEL + name]
+        record = self.checkpoint.tensors[self.prefix + name]
         wanted = TensorSlice(target, offsets, record.shape, record.axes)
-        load_slices(self.checkpoint, {MODEL + name: wanted})
+        load_slices(self.checkpoint, {self.prefix + name: wanted})
 
 
 def saved_shapes(model: nn.Module) -> dict[str, Shape]:

@@ -1,6 +1,7 @@
 """`meshmoe checkpoint average`, against means that are computed without our code."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -89,12 +90,14 @@ def test_adapters_are_merged_before_the_mean(steps):
     assert small_run("checkpoint.init_from=mean train.steps=1")
 
 
-def test_an_average_of_dpo_steps_keeps_the_reference_to_be_scored_with():
-    small_run(f"run_dir=run objective=dpo {PAIRS} train.steps=2 checkpoint.every=1")
-    assert averaged(step_folder("run", 1), "run") == 0
-    reference = weights_of(step_folder("run", 2), "reference/")
-    torch.testing.assert_close(weights_of("mean", "reference/"), reference, rtol=0, atol=0)
-    assert reference and state("mean")["config"]["objective"]["kind"] == "dpo"
+@pytest.mark.parametrize("lora", ["none", "all"])
+def test_an_average_of_dpo_steps_is_scored_against_the_runs_reference(lora):
+    rows = small_run(f"run_dir=run objective=dpo lora={lora} {PAIRS} train.steps=2 eval.every=2")
+    assert averaged("run", "run") == 0
+    assert main(["eval", "mean", "device=cpu", "--json", "scores.json"]) == 0
+    loss = json.loads(Path("scores.json").read_text())["eval_loss"]
+    assert loss == pytest.approx(rows[-1]["eval_loss"], abs=1e-5)
+    assert loss != pytest.approx(math.log(2), abs=1e-3)  # the model against itself
 
 
 def test_a_stored_checkpoint_is_its_own_mean():
