@@ -21,6 +21,17 @@ from meshmoe.trainer.metrics.parts import PartSums, PartTotals
 from meshmoe.trainer.metrics.tally import StepTotals
 
 
+def loss_metrics(totals: StepTotals) -> dict[str, float]:
+    """Return a step's losses and its objective's metrics, under their names in the log."""
+    return {
+        "loss": totals.loss,
+        **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
+        **totals.objective_metrics,
+        "balance_loss": totals.balance_loss,
+        "z_loss": totals.z_loss,
+    }
+
+
 class RunLog:
     """Writes `config.yaml`, `metrics.jsonl` and `train.log`, and feeds wandb or TensorBoard."""
 
@@ -40,7 +51,7 @@ class RunLog:
             replace_file(folder / CONFIG, to_yaml(config).encode())
             rewind_metrics(folder, step)
             self._rows = JsonLines(folder / METRICS)
-            self.screen = Screen(folder / LOG, job.steps)
+            self.screen = Screen(folder / LOG, job.steps, job.config.train.batch_sizes.samples)
         self._collapse = CollapseWatch()
         self._flops_per_token = run_flops_per_token(
             job.config, job.teacher.model if job.teacher else None
@@ -87,11 +98,7 @@ class RunLog:
         row = {
             "step": step,
             "tokens": self.tokens,
-            "loss": totals.loss,
-            **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
-            **totals.objective_metrics,
-            "balance_loss": totals.balance_loss,
-            "z_loss": totals.z_loss,
+            **loss_metrics(totals),
             **more,
             "tokens_per_second": speed,
             **({} if parts is None else parts.metrics()),

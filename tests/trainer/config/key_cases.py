@@ -42,11 +42,13 @@ CLUSTER = "cluster=h100 cluster.nodes=2 cluster.devices_per_node=2 parallel=hsdp
 CHANGES_METRICS = {
     "seed": "1",
     "precision": "bf16",
+    "callbacks": ("eval.every=3", "[examples.early_stopping.EarlyStopping]"),
     "train.steps": "2",
     "train.tokens": (f"{FREE_LENGTH} train.tokens=512", "1100"),
     "train.epochs": (f"{FREE_LENGTH} train.epochs=2e-4", "4e-4"),
     "train.seq_length": "8",
     "train.global_batch_size": "12",
+    "train.batch_size_ramp": "[[2,2]]",
     "train.max_grad_norm": "null",
     "train.log_every": ("eval.every=0", "5"),
     "train.peak_flops": "1e12",
