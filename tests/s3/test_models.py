@@ -68,12 +68,14 @@ def test_an_export_is_the_same_and_is_trained_scored_and_sampled_from(url, s3, c
     assert "ok, all match" in capsys.readouterr().out
 
 
-def test_shards_and_adapters_go_through_a_bucket(url, s3):
+def test_shards_averages_and_adapters_go_through_a_bucket(url, s3):
     run_in(url)
     assert main(["checkpoint", "split", url, f"{url}/shards", "--ep", "2"]) == 0
     assert main(["checkpoint", "merge", f"{url}/shards", f"{url}/merged"]) == 0
     assert_same_tensors(download(s3, url) / "merged", step_folder("copy", 6))
-    assert main(["checkpoint", "export", f"{url}/merged", f"{url}/base"]) == 0
+    first = f"{url}/checkpoints/step-000003"
+    assert main(["checkpoint", "average", first, f"{url}/merged", f"{url}/mean"]) == 0
+    assert main(["checkpoint", "export", f"{url}/mean", f"{url}/base"]) == 0
     run_in(f"{url}/tuned", f"model.path={url}/base lora=all")
     assert main(["checkpoint", "export", f"{url}/tuned", f"{url}/adapter", "--adapter"]) == 0
     rows = [

@@ -9,7 +9,6 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -42,6 +41,7 @@ from meshmoe.trainer.checkpoint.writing import (
 from meshmoe.trainer.config.fine_tuning import LoraConfig, ObjectiveConfig
 from meshmoe.trainer.config.schema import flatten, parse, to_plain
 from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.stores import Location
 
 Shape = tuple[int, ...]
 
@@ -92,7 +92,7 @@ def require_same_model(checkpoints: Sequence[Checkpoint]) -> None:
         _refuse_differences(first, other, lines)
 
 
-def average(inputs: Sequence[Input], out: Path) -> RunState:
+def average(inputs: Sequence[Input], out: Location) -> RunState:
     """Write the mean of the inputs' weights and buffers to `out`, and return its state.
 
     The config and the tokenizer are those of the input at the highest step.
@@ -192,7 +192,7 @@ def _by_file(records: Mapping[str, TensorRecord]) -> Iterator[dict[str, TensorRe
 
 
 def _write_means(
-    path: Path, records: Mapping[str, TensorRecord], inputs: Sequence[Input]
+    path: Location, records: Mapping[str, TensorRecord], inputs: Sequence[Input]
 ) -> FileRecord:
     shapes = {name: record.shape for name, record in records.items()}
     # With this metadata, torch's HuggingFaceStorageReader can read the folder too.

@@ -12,12 +12,12 @@ cannot change what is learnt. `run/callbacks.py` makes the calls.
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from meshmoe.models.targets import TargetError, locate_for
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.stores import Location
 
 
 @dataclass
@@ -25,7 +25,7 @@ class RunContext:
     """What a callback knows of its run, and how it stops it."""
 
     config: RunConfig  # resolved, as in the run's config.yaml
-    folder: Path
+    folder: Location
     rank: int
     world_size: int
     step: int  # the step that has just been reported, or the one after which the run starts
@@ -50,7 +50,7 @@ class Callback:
     ) -> Mapping[str, float] | None:
         """Take the metrics of an evaluation, and return any to add to its row."""
 
-    def on_save(self, run: RunContext, step: int, checkpoint: Path) -> None:
+    def on_save(self, run: RunContext, step: int, checkpoint: Location) -> None:
         """Take the step and the folder of a checkpoint that is complete."""
 
     def on_end(self, run: RunContext) -> None:

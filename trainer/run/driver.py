@@ -11,7 +11,6 @@ import math
 import secrets
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +20,6 @@ from meshmoe._logging import ON_STDOUT
 from meshmoe.launch import stop
 from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
-from meshmoe.models.build import meta_model
-from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import TEACHER, RunState, to_json
 from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.checkpoint.saver import Saver
@@ -30,7 +27,6 @@ from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus, split_corpus
 from meshmoe.trainer.data.sources import open_sources
-from meshmoe.trainer.data.summary import data_notes, describe_data
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.loop import AFTER_DIVERGING, Run, StepResult, train
@@ -38,14 +34,10 @@ from meshmoe.trainer.engine.memory import free_host_memory
 from meshmoe.trainer.engine.out_of_memory import explaining_out_of_memory
 from meshmoe.trainer.engine.vote import FAULT, StopVote
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.files import lease_folder, lock_folder, writing_to
-from meshmoe.trainer.metrics import folder as run_folder
-from meshmoe.trainer.metrics.fine_tuning import describe_fine_tuning
 from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.log import RunLog
-from meshmoe.trainer.metrics.mirror import Mirror
 from meshmoe.trainer.metrics.profile import Profiler
-from meshmoe.trainer.metrics.summary import describe_run, notes, part_ranks
+from meshmoe.trainer.metrics.summary import part_ranks
 from meshmoe.trainer.parallel.world import (
     WATCHED_TIMEOUT,
     broadcast_object,
@@ -58,10 +50,10 @@ from meshmoe.trainer.pretrained.pinned import hash_on_all_ranks
 from meshmoe.trainer.pretrained.teacher import pin_teacher
 from meshmoe.trainer.run.answers import Answerer
 from meshmoe.trainer.run.callbacks import Callbacks
-from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
+from meshmoe.trainer.run.opening import claim_folder, folder_of, log_summary, open_log, tidy_folder
+from meshmoe.trainer.run.resume import Start, agree_on_start
 from meshmoe.trainer.run.sample_text import sample_text
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
-from meshmoe.trainer.stores import Location, locate
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +88,7 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
             save_group = new_gloo_group(WATCHED_TIMEOUT)
             has_lock, mirror = False, None
             if rank.index == 0:
-                job, has_lock, mirror = _claim_folder(job, stack)
+                job, has_lock, mirror = claim_folder(job, stack)
             job = broadcast_object(job)  # nodes may have resolved an `auto` differently
 
             sources = open_sources(job.config)
@@ -114,9 +106,9 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
 
             log = None
             if rank.index == 0:
-                warnings = _tidy_folder(_folder(run), start, has_lock)
-                log = stack.enter_context(_open_log(run, start, mirror))
-                _log_summary(run, start, weights.notes, warnings)
+                warnings = tidy_folder(folder_of(run), start, has_lock)
+                log = stack.enter_context(open_log(run, start, mirror))
+                log_summary(run, start, weights.notes, warnings)
         with make_watchdog(rank, timeout):
             result = _train(run, rank, vote, save_group, log, weights.files, start.state)
     stop_signal = result.stop_signal or request.number
@@ -141,24 +133,6 @@ def start_run(
     if checkpoint is not None and weights.restores:
         restore(run, checkpoint, start.state)
     return run, weights
-
-
-def _folder(run: Run) -> Location:
-    assert run.job.config.run_dir is not None
-    return locate(run.job.config.run_dir)
-
-
-def _claim_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool, Mirror | None]:
-    """Create and lock the run's folder. Return the job in it, and whether locks work there.
-
-    A folder in an object store also gets a local mirror.
-    """
-    require_run_dir(job.config.run_dir)
-    folder = run_folder.create(job.config.run_dir)
-    if isinstance(folder, Path):
-        return job.in_folder(str(folder)), stack.enter_context(lock_folder(folder)), None
-    mirror = Mirror(folder, stack.enter_context(lease_folder(folder)))
-    return job.in_folder(str(folder)), True, stack.enter_context(mirror)
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
@@ -204,52 +178,6 @@ def _stop_tokens(corpus: Corpus, start: Start) -> frozenset[int]:
     return frozenset(earlier).union(*taught)
 
 
-def _tidy_folder(folder: Location, start: Start, has_lock: bool) -> list[str]:
-    """Delete unfinished checkpoints, move damaged ones aside, and return what to warn of."""
-    with writing_to(folder):
-        history.clear_unfinished(folder)
-        warnings = [f"moved aside as {history.quarantine(path)}" for path in start.damaged]
-    if not has_lock:
-        warnings.append("this file system has no locks, so a second run here is not refused")
-    return warnings
-
-
-def _open_log(run: Run, start: Start, mirror: Mirror | None) -> RunLog:
-    state = start.state
-    tokens = state.tokens if state else 0
-    # A run that resumes from another run's checkpoint is a new run in wandb.
-    wandb_id = state.wandb_id if state and start.origin == "run_dir" else None
-    return RunLog(run.job, mirror or Path(str(_folder(run))), run.start.step, tokens, wandb_id)
-
-
-def _log_summary(run: Run, start: Start, weight_notes: list[str], warnings: list[str]) -> None:
-    """Log the block with which a run opens: its model, layout and data, and where it starts."""
-    job, model, config = run.job, run.stepper.model, run.job.config
-    remarks = [*weight_notes, *notes(job)]
-    for key in ("resume_from", "init_from"):
-        if start.origin == "run_dir" and getattr(config.checkpoint, key):
-            remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
-    remarks += data_notes(job, run.corpus)
-
-    data = list(describe_data(job, run.corpus, run.start))
-    parameters = meta_model(config.model).count_parameters()
-    data = [*describe_fine_tuning(job, model.meta_model), *data]
-    lines = [describe_run(job, parameters, model.selection.by_key(), data)]
-    lines += [f"note     {remark}" for remark in remarks]
-    lines.append(f"folder   {_folder(run)}")
-    if start.checkpoint is None:
-        if config.model.path:
-            commit = f", at commit {config.model.revision}" if config.model.revision else ""
-            lines.append(f"starts   with the weights of {config.model.path}{commit}")
-    elif start.state is None:
-        lines.append(f"starts   with the weights of {start.checkpoint.folder}")
-    else:
-        lines.append(f"resumes  after step {start.position.step} of {start.checkpoint.folder}")
-    logger.info("\n".join([*lines, ""]))
-    for warning in [*start.warnings, *warnings]:
-        logger.warning(warning, extra=ON_STDOUT)
-
-
 def _train(
     run: Run,
     rank: Rank,
@@ -260,7 +188,7 @@ def _train(
     state: RunState | None,
 ) -> RunResult:
     """Take the steps after `state`. `model_files`, such as a tokenizer, go into each checkpoint."""
-    job, folder, model = run.job, _folder(run), run.stepper.model
+    job, folder, model = run.job, folder_of(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
     token, to_save = broadcast_object(secrets.token_hex(6)), slices_to_save(run)

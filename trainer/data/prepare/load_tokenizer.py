@@ -1,6 +1,5 @@
 """Loads the tokenizer that `--tokenizer` names, as the other flags change it."""
 
-
 from meshmoe.trainer import hub
 from meshmoe.trainer.data.prepare.encode import Encoder
 from meshmoe.trainer.data.prepare.options import Options
