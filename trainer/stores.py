@@ -6,12 +6,14 @@ credentials, because URLs are written to configs, logs and checkpoints.
 
 import contextlib
 import errno
+import functools
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer.errors import UserError
@@ -19,13 +21,21 @@ from meshmoe.trainer.errors import UserError
 if TYPE_CHECKING:
     from upath import UPath
 
-Location: TypeAlias = "Path | UPath"
+    Location: TypeAlias = Path | UPath
+else:  # most commands never import upath
+    Location = Any
+
+T = TypeVar("T")
+
+MARKER = ".unfinished"  # in a folder whose upload has not ended
 
 _URL = re.compile(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://(.*)", re.DOTALL)
 _CREDENTIALS = re.compile(r"[^/:]*:.*@|.*\?.*=", re.DOTALL)  # a secret key may hold a slash
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure"}
-# botocore backs off for up to 20 s, so 30 attempts outlast an outage of about 4 minutes.
-_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 30, 2
+# s3fs backs off for up to 15 s, so 16 attempts outlast an outage of over 2 minutes.
+_S3_ATTEMPTS, _S3_ATTEMPTS_OF_A_CHECK = 16, 3
+_PARALLEL_REQUESTS = 8
+_PAGE_KEYS = "KeyMarker", "UploadIdMarker"
 _ERRNOS: dict[type, int] = {
     FileNotFoundError: errno.ENOENT,
     FileExistsError: errno.EEXIST,
@@ -56,17 +66,17 @@ def require_local(key: str, path: str) -> str:
     return path
 
 
-def locate(path: "str | Location", key: str = "") -> Location:
+def locate(path: str | Location, key: str = "") -> Location:
     """Return a `UPath` for a URL, and else a `Path`. It makes no request.
 
     A URL that cannot be opened here is refused in the name of the setting `key`.
     """
     if not isinstance(path, str):
         return path
-    return _open_url(path, key, _S3_ATTEMPTS) if is_url(path) else Path(path)
+    return _open_url(path, key, patient=True) if is_url(path) else Path(path)
 
 
-def _open_url(url: str, key: str, s3_attempts: int) -> Location:
+def _open_url(url: str, key: str, *, patient: bool) -> Location:
     import fsspec
     from upath import UPath
 
@@ -84,24 +94,110 @@ def _open_url(url: str, key: str, s3_attempts: int) -> Location:
         raise UserError(f"{about} needs a package that is not installed. {remedy}.") from None
     except ValueError:
         raise UserError(f"{about}: fsspec knows no store called '{protocol}'.") from None
-    # Other processes write there too, so a cached listing would go stale.
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if _EXTRAS.get(protocol) == "s3":
-        retries = {"mode": "standard", "total_max_attempts": s3_attempts}
+    # Other processes write there too, so a cached listing would go stale. The hub's file system
+    # looks every file up in that cache, and cannot do without it.
+    options: dict[str, Any] = {"use_listings_cache": protocol == "hf"}
+    if is_s3 := _EXTRAS.get(protocol) == "s3":
+        _outlast_s3_outages()
+    if is_s3 and not patient:
         given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"retries": retries} | given
-    return UPath(f"{protocol}://{rest.rstrip('/')}", **options)
+        options["config_kwargs"] = given | {"retries": {"total_max_attempts": 2}}
+    path = UPath(f"{protocol}://{rest.rstrip('/')}", **options)
+    if is_s3 and not patient:
+        path.fs.retries = _S3_ATTEMPTS_OF_A_CHECK
+    return path
+
+
+@functools.cache
+def _outlast_s3_outages() -> None:
+    """Have s3fs retry for longer, and also after a refused connection or a server's error.
+
+    botocore's own retries would not do: they draw on a quota, which parallel requests use up.
+    """
+    import s3fs
+    from botocore import exceptions
+
+    def is_transient(error: Exception) -> bool:
+        if isinstance(error, exceptions.ClientError):
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return status in (408, 429, 500, 502, 503, 504)
+        return isinstance(error, exceptions.ConnectionError)
+
+    s3fs.S3FileSystem.retries = _S3_ATTEMPTS
+    s3fs.core.set_custom_error_handler(is_transient)
+
+
+def absolute(path: str | Location, key: str = "") -> Location:
+    """Return a user's path in full, with `~` expanded. Refuse a URL whose store does not answer."""
+    if is_url(path):
+        _require_readable_once(key, str(path))
+        return locate(path, key)
+    # Path's own method raises on an unknown user.
+    return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111
+
+
+def is_folder(path: str) -> bool:
+    """Return whether text that may also be a hub name is a URL or an existing folder."""
+    return is_url(path) or Path(path).is_dir()
+
+
+def common_folder(paths: Iterable[Location]) -> str:
+    """Return the deepest folder that holds all the paths, or "" if they are in several stores."""
+    return "/".join(os.path.commonprefix([str(path).split("/") for path in paths]))  # noqa: RUF071
+
+
+def children(folder: Location) -> list[Location]:
+    """Return what lies directly in a folder, which need not exist."""
+    with contextlib.suppress(FileNotFoundError):
+        if isinstance(folder, Path):
+            return list(folder.iterdir())
+        with os_errors(folder):
+            keys = folder.fs.ls(folder.path, detail=False)
+        inside = (key.rstrip("/") for key in keys if key.rstrip("/") != folder.path)
+        return [folder / key.rpartition("/")[2] for key in inside]
+    return []
+
+
+def abort_uploads(folder: "UPath", selects: Callable[[str], bool] = lambda _: True) -> None:
+    """Abort the multipart uploads of the selected names in a folder. S3 would charge for them.
+
+    Other stores discard theirs after a week. s3fs's own method would clear the whole bucket.
+    """
+    if _EXTRAS.get(folder.protocol) != "s3":
+        return
+    store, (bucket, _, key) = folder.fs, folder.path.partition("/")
+    prefix, uploads = f"{key}/".lstrip("/"), []
+    page: dict[str, Any] = {"IsTruncated": True}
+    # A policy may allow writes and not these calls. A lifecycle rule must then do it.
+    with contextlib.suppress(PermissionError), requesting(folder):
+        while page.get("IsTruncated"):
+            after = {name: page[f"Next{name}"] for name in _PAGE_KEYS if f"Next{name}" in page}
+            page = store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix, **after)
+            uploads += page.get("Uploads", [])
+        for upload in uploads:
+            if selects(upload["Key"].removeprefix(prefix)):
+                with contextlib.suppress(FileNotFoundError):
+                    store.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+
+def in_parallel(request: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Map a function that waits for storage over the items, several at a time."""
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(pool.map(request, items))
 
 
 @contextlib.contextmanager
 def requesting(path: Location) -> Iterator[None]:
-    """Wrap requests to a store: its client's errors become an `OSError` with a `strerror`.
+    """Do what `os_errors` does, and tell the hang watchdog that this rank waits for storage."""
+    with waiting_for_disk, os_errors(path):
+        yield
 
-    The hang watchdog is told that this rank is waiting for storage.
-    """
+
+@contextlib.contextmanager
+def os_errors(path: Location) -> Iterator[None]:
+    """Turn the errors of a store's client into an `OSError` with a `strerror` and a `filename`."""
     try:
-        with waiting_for_disk:
-            yield
+        yield
     except UserError:
         raise
     except Exception as error:  # each store's client has exceptions of its own
@@ -115,35 +211,43 @@ def requesting(path: Location) -> Iterator[None]:
         raise OSError(code, text, str(path)) from error
 
 
-def require_readable(key: str, path: "str | Location") -> None:
+def require_readable(key: str, path: str | Location) -> None:
     """Refuse a URL whose store cannot be reached or read. The path itself need not exist."""
     if isinstance(quick := _without_patience(key, path), Path):
         return
+    if quick.protocol.startswith("http"):  # a listing would download the file
+        return
+    prefix = f"{key}: " if key else ""
     try:
         with requesting(quick):
             try:
                 quick.fs.ls(quick.path, detail=False)
             except FileNotFoundError:
                 if quick.protocol in _EXTRAS and not quick.fs.exists(quick.drive):
-                    raise UserError(f"{key}: the bucket of {path} does not exist.") from None
+                    raise UserError(f"{prefix}the bucket of {path} does not exist.") from None
     except OSError as error:
-        raise UserError(f"{key}: {path} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{prefix}{path} cannot be read: {error.strerror}.") from None
 
 
-def require_writable(key: str, folder: "str | Location") -> None:
+_require_readable_once = functools.cache(require_readable)
+
+
+def require_writable(key: str, folder: str | Location) -> None:
     """Refuse a URL under which a file cannot be written and deleted."""
     if isinstance(quick := _without_patience(key, folder), Path):
         return
-    require_readable(key, folder)
+    _require_readable_once(key, str(folder))
     probe = quick / f".probe-{secrets.token_hex(4)}"
     try:
         with requesting(probe):
+            if quick.is_file():
+                raise UserError(f"{key}: {folder} is a file. Give a folder.")
             probe.fs.pipe_file(probe.path, b"")
             probe.fs.rm_file(probe.path)
     except OSError as error:
         raise UserError(f"{key}: {folder} cannot be written: {error.strerror}.") from None
 
 
-def _without_patience(key: str, path: "str | Location") -> Location:
+def _without_patience(key: str, path: str | Location) -> Location:
     """Return the location with few retries, so that a wrong address is refused quickly."""
-    return _open_url(str(path), key, _S3_ATTEMPTS_OF_A_CHECK) if is_url(path) else Path(str(path))
+    return _open_url(str(path), key, patient=False) if is_url(path) else Path(str(path))

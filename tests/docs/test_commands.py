@@ -25,8 +25,11 @@ TOGETHER = [
     ("docs/prepare.md", "docs/data-format.md"),
 ]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-# These install, or start the cluster or the pretended GPUs, and other parts of CI do that.
-RUN_ELSEWHERE = re.compile(r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend")
+# These install, or need a cluster, a bucket or pretended GPUs, which other parts of CI have.
+RUN_ELSEWHERE = re.compile(
+    r"pip install |\. \.venv/|eval .*cluster\.sh|python -m tests\.pretend"
+    r"|kubectl |.*(s3://|--dataset )"
+)
 MESHMOE_ALONE = re.compile(r"(meshmoe|python train\.py) ([^|<>&;]*)")
 
 
@@ -49,7 +52,9 @@ def shortened(command):
         command = command.replace("--nproc-per-node 8", "--nproc-per-node 2")
         command = command.replace("parallel=ep8_fsdp", "parallel=ep2_fsdp")
     if "hydra/launcher=" in command:
-        device = "" if "doctor" in command else " device=cuda"  # or it would ask a real SLURM
+        device = (
+            "" if re.search("doctor|prepare", command) else " device=cuda"
+        )  # or it would ask a real SLURM
         return f"{command} hydra.launcher.dry_run=true{device}"
     if command.startswith("meshmoe plan model=") and "cluster=" not in command:
         return f"{command} cluster=h100"

@@ -6,7 +6,7 @@ rename a field, and add one only with a default.
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import StringConstraints
@@ -88,6 +88,14 @@ class LossScaleState:
 
 
 @dataclass(frozen=True)
+class AveragedStep:
+    """A checkpoint that went into an average."""
+
+    path: str
+    step: int
+
+
+@dataclass(frozen=True)
 class RunState:
     """state.json: everything that a resume needs besides the tensors."""
 
@@ -107,6 +115,10 @@ class RunState:
     unseen_fraction: float = 1.0  # the tail of the data on which no step has trained
     diverged: bool = False  # this step's loss, gradient or evaluation was not finite
     expert_load: list[list[int]] | None = None  # this step's tokens, by MoE layer and expert
+    ramp_offset: int = 0  # samples trained on, minus those that the config's batch sizes imply
+    callbacks: dict[str, str] = field(default_factory=dict)  # each one's state, as JSON text
+    stop_reason: str | None = None  # why a callback has stopped the run at this step
+    average_of: tuple[AveragedStep, ...] = ()  # if set, it has no training state to resume from
 
 
 @dataclass(frozen=True)

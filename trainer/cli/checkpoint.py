@@ -1,14 +1,14 @@
-"""`meshmoe checkpoint`: inspects, exports, splits and merges checkpoints.
+"""`meshmoe checkpoint`: inspects, exports, averages, splits and merges checkpoints.
 
 Each action imports torch only after it has checked its PATH, so that mistakes are refused at once.
 """
 
 import argparse
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import Any
 
 from meshmoe.models.config.fields import DTYPE_NAMES
-from meshmoe.trainer.arguments import Parser, at_least, path_string, size
+from meshmoe.trainer.arguments import Parser, at_least, path_or_url, size
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import (
     BASE,
@@ -22,6 +22,7 @@ from meshmoe.trainer.checkpoint.format import (
 from meshmoe.trainer.checkpoint.reading import Checkpoint, raise_if_damaged, read_json
 from meshmoe.trainer.display import human, human_bytes, table
 from meshmoe.trainer.errors import UserError, listed
+from meshmoe.trainer.stores import absolute, require_writable
 
 _CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 
@@ -29,27 +30,29 @@ _CHECKPOINT_OR_RUN = "a checkpoint, or a run's folder for its newest"
 def main(argv: Sequence[str]) -> int:
     """Run the command, and return its exit status."""
     parser = Parser(prog="meshmoe checkpoint")
-    actions = parser.add_subparsers(required=True, metavar="{inspect,export,split,merge}")
+    actions = parser.add_subparsers(required=True, metavar="{inspect,export,average,split,merge}")
 
     def add_action(
-        name: str, run: Callable[[argparse.Namespace], None], does: str, path: str
+        name: str, run: Callable[[argparse.Namespace], None], does: str, path: str, **options: Any
     ) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=does, description=does)
         action.set_defaults(action=run)
-        action.add_argument("path", type=path_string, metavar="PATH", help=path)
+        action.add_argument("path", type=path_or_url, metavar="PATH", help=path, **options)
         return action
 
     does = "show the step, the layout, the sizes and whether the checksums hold"
     add_action("inspect", _inspect, does, _CHECKPOINT_OR_RUN)
     does = "write a Hugging Face model, for transformers and for servers"
     export = add_action("export", _export, does, _CHECKPOINT_OR_RUN)
+    does = "write the mean of several checkpoints' weights, as a checkpoint"
+    average = add_action("average", _average, does, _CHECKPOINT_OR_RUN, nargs="+")
     does = "write a safetensors file for each rank of another layout"
     split = add_action("split", _split, does, _CHECKPOINT_OR_RUN)
     does = "join such files into a checkpoint that resumes"
     merge = add_action("merge", _merge, does, "a folder that split wrote")
 
-    for action in (export, split, merge):
-        action.add_argument("out", type=path_string, metavar="OUT", help="a new folder")
+    for action in (export, average, split, merge):
+        action.add_argument("out", type=path_or_url, metavar="OUT", help="a new folder")
     export.add_argument(
         "--dtype",
         choices=[*DTYPE_NAMES, *DTYPE_NAMES.values(), "fp8"],
@@ -69,7 +72,7 @@ def main(argv: Sequence[str]) -> int:
     )
     export.add_argument(
         "--source",
-        type=path_string,
+        type=path_or_url,
         metavar="MODEL",
         help="where the pretrained model is now, for LoRA's base and tensors that were not trained",
     )
@@ -78,12 +81,17 @@ def main(argv: Sequence[str]) -> int:
         action="store_true",
         help="leave out those tensors: MTP layers, or an encoder that the run did not load",
     )
+    average.add_argument(
+        "--source", type=path_or_url, metavar="MODEL", help="where LoRA's base model is now"
+    )
     for flag, kind in (("--tp", "tensor"), ("--ep", "expert"), ("--zero", "ZeRO")):
         split.add_argument(
             flag, type=at_least(1, 4096), default=1, metavar="N", help=f"{kind} ranks"
         )
 
     args = parser.parse_args(list(argv))
+    if "out" in args:
+        require_writable("OUT", args.out)
     args.action(args)
     return 0
 
@@ -114,6 +122,10 @@ def _describe(checkpoint: Checkpoint) -> list[tuple[str, str]]:
         ("step", f"{state.step} of {steps}: {state.tokens:,} tokens, {samples:,} samples"),
         ("layout", "\n".join(meshes)),
     ]
+    if state.average_of:
+        rows.append(
+            ("average", "\n".join(f"{one.path}: step {one.step}" for one in state.average_of))
+        )
     if sources := state.config["data"].get("sources"):
         counts = (f"{name} {state.data[DATA_SOURCE + name].samples:,}" for name in sources)
         rows.append(("sources", listed(counts)))
@@ -136,7 +148,7 @@ def _export(args: argparse.Namespace) -> None:
     from meshmoe.trainer.pretrained.export import export
     from meshmoe.trainer.pretrained.peft_export import export_adapter
 
-    out = Path(args.out).expanduser()
+    out = absolute(args.out, "OUT")
     dtype, for_vllm = DTYPE_NAMES.get(args.dtype, args.dtype), not args.transformers_only
     untrained = {"trained_only": args.trained_only, "source_path": args.source}
     if args.adapter and args.dtype == "fp8":
@@ -160,12 +172,41 @@ def _export(args: argparse.Namespace) -> None:
         print(note)
 
 
+def _average(args: argparse.Namespace) -> None:
+    # A run's damaged newest is refused: a fallback would average a step that was not asked for.
+    paths = [history.candidates("PATH", path)[:1] for path in args.path]
+    checkpoints = [history.newest_good(path, lambda _: None).checkpoint for path in paths]
+    if len(checkpoints) < 2:
+        raise UserError(
+            "An average takes two or more PATHs and then OUT, and a run's folder stands for its "
+            "newest checkpoint. For all of them, give RUN/checkpoints/step-??????"
+        )
+    if args.source and not any(checkpoint.has_adapters for checkpoint in checkpoints):
+        raise UserError("--source has no effect: none of these checkpoints has LoRA adapters.")
+    from meshmoe.trainer.checkpoint.average import Input, average, require_same_model
+    from meshmoe.trainer.pretrained.base import checkpoint_source
+
+    require_same_model(checkpoints)
+    inputs = []
+    for checkpoint in checkpoints:
+        checkpoint.require_checksums()
+        weights = {MODEL: checkpoint_source(checkpoint, moved_to=args.source)}
+        if any(name.startswith(REFERENCE) for name in checkpoint.tensors):
+            weights[REFERENCE] = checkpoint_source(checkpoint, None, args.source, prefix=REFERENCE)
+        inputs.append(Input(checkpoint, weights))
+    state = average(inputs, absolute(args.out, "OUT"))
+    steps = listed(one.step for one in state.average_of)
+    print(f"Averaged steps {steps}. To train from it: checkpoint.init_from={args.out}")
+    if any(checkpoint.has_adapters for checkpoint in checkpoints):
+        print("The adapters were merged into their base first, so it holds the full weights.")
+
+
 def _split(args: argparse.Namespace) -> None:
     checkpoint = history.newest_verified(args.path)
     from meshmoe.trainer.checkpoint.split import SplitLayout, split
 
     layout = SplitLayout(args.tp, args.ep, args.zero)
-    split(checkpoint, Path(args.out), layout)
+    split(checkpoint, absolute(args.out, "OUT"), layout)
     count = len(layout.file_names())
     files = "file" if count == 1 else "files"
     print(f"Split step {checkpoint.state.step} into {count} shard {files} in {args.out}")
@@ -175,5 +216,6 @@ def _merge(args: argparse.Namespace) -> None:
     source = history.existing_folder("PATH", args.path)
     from meshmoe.trainer.checkpoint.split import merge
 
-    state = merge(source, Path(args.out))
-    print(f"Merged step {state.step}. To resume from it: checkpoint.resume_from={args.out}")
+    state = merge(source, absolute(args.out, "OUT"))
+    verb, key = ("train", "init_from") if state.average_of else ("resume", "resume_from")
+    print(f"Merged step {state.step}. To {verb} from it: checkpoint.{key}={args.out}")

@@ -1,7 +1,7 @@
-"""The sections that operate a run: checkpoints, restarts, loggers and the profiler."""
+"""The sections that operate a run: checkpoints, restarts, loggers, callbacks and the profiler."""
 
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Ge, Le
 
@@ -9,7 +9,7 @@ from meshmoe.models.config.fields import (
     Auto,
     Count,
     NonNegativeInt,
-    PathText,
+    PathOrUrl,
     fixed,
     free,
     refuse_unused,
@@ -29,10 +29,10 @@ class CheckpointConfig:
     """Multiples of this step are milestones: saved, and never deleted."""
     background: bool | Auto = free("auto")
     """Save asynchronously, from a copy in host memory. auto: where there is room for the copy."""
-    resume_from: PathText | None = fixed(None)
+    resume_from: PathOrUrl | None = fixed(None)
     """A checkpoint or a run from whose full state this run continues, until it has a checkpoint
     itself."""
-    init_from: PathText | None = fixed(None)
+    init_from: PathOrUrl | None = fixed(None)
     """The same, for only the weights and the routers' bias. The run starts at step 1."""
 
     def due_at(self, step: int) -> bool:
@@ -77,6 +77,16 @@ class LoggerConfig:
         if self.kind != "wandb":
             keys = ["project", "entity", "name", "group", "tags"]
             refuse_unused(self, "logger", keys, f"with logger={self.kind}. Use logger=wandb")
+
+
+@dataclass(frozen=True)
+class CallbackConfig:
+    """One entry of `callbacks`."""
+
+    _target_: str
+    """A subclass of `meshmoe.Callback`, as `module.Class`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Arguments for its constructor. Any unknown key beside `_target_` goes here."""
 
 
 @dataclass(frozen=True)

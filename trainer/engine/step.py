@@ -79,7 +79,7 @@ class Stepper:
     seed: int
     frozen: FrozenModel | None = None  # the objective's reference or teacher
 
-    def prefetch_images(self, images: Sequence[ImageRef]) -> None:
+    def prefetch_images(self, images: Sequence[ImageRef], batch_size: int | None = None) -> None:
         """Start to fetch the remote images that `load_images` decodes on this rank."""
         if not any(image.store.is_remote for image in images):
             return
@@ -87,16 +87,22 @@ class Stepper:
         if self.frozen is not None and not isinstance(self.frozen, InitialModel):
             models.append(self.frozen.model)
         for model in models:
-            for index in model.vision.local_images(images) if model.vision else []:
+            for index in model.vision.local_images(images, batch_size) if model.vision else []:
                 images[index].store.prefetch(images[index].number)
 
     def load_images(
-        self, images: Sequence[ImageRef], move: Callable[[Tensor], Tensor]
+        self,
+        images: Sequence[ImageRef],
+        move: Callable[[Tensor], Tensor],
+        batch_size: int | None = None,
     ) -> StepImages:
-        """Decode this rank's part of a global batch's images. It does not communicate."""
+        """Decode this rank's part of a global batch's images. It does not communicate.
+
+        `batch_size` is by default `train.global_batch_size`.
+        """
 
         def load(model: ShardedModel) -> LoadedImages | None:
-            return None if model.vision is None else model.vision.load(images, move)
+            return None if model.vision is None else model.vision.load(images, move, batch_size)
 
         own = load(self.model)
         if isinstance(self.frozen, InitialModel):

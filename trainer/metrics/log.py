@@ -16,20 +16,34 @@ from meshmoe.trainer.metrics.load import CollapseWatch
 from meshmoe.trainer.metrics.loggers.process import NEW_RUN_ID, LoggerProcess, RunInfo
 from meshmoe.trainer.metrics.loggers.rollback import RollbackWatch
 from meshmoe.trainer.metrics.mfu import peak_flops, run_flops_per_token
+from meshmoe.trainer.metrics.mirror import Mirror
 from meshmoe.trainer.metrics.parts import PartSums, PartTotals
 from meshmoe.trainer.metrics.tally import StepTotals
+
+
+def loss_metrics(totals: StepTotals) -> dict[str, float]:
+    """Return a step's losses and its objective's metrics, under their names in the log."""
+    return {
+        "loss": totals.loss,
+        **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
+        **totals.objective_metrics,
+        "balance_loss": totals.balance_loss,
+        "z_loss": totals.z_loss,
+    }
 
 
 class RunLog:
     """Writes `config.yaml`, `metrics.jsonl` and `train.log`, and feeds wandb or TensorBoard."""
 
     def __init__(
-        self, job: Job, folder: Path, step: int, tokens: int, wandb_id: str | None
+        self, job: Job, folder: Path | Mirror, step: int, tokens: int, wandb_id: str | None
     ) -> None:
         """Open the log of a run that continues after `step` and `tokens`, which are 0 at first.
 
         `wandb_id` is the id in the checkpoint from which it resumes, if any.
         """
+        self.mirror = folder if isinstance(folder, Mirror) else None
+        folder = folder.local if isinstance(folder, Mirror) else folder
         self._job, self._folder = job, folder
         config = to_plain(job.resolved_config())
         with writing_to(folder):
@@ -37,7 +51,7 @@ class RunLog:
             replace_file(folder / CONFIG, to_yaml(config).encode())
             rewind_metrics(folder, step)
             self._rows = JsonLines(folder / METRICS)
-            self.screen = Screen(folder / LOG, job.steps)
+            self.screen = Screen(folder / LOG, job.steps, job.config.train.batch_sizes.samples)
         self._collapse = CollapseWatch()
         self._flops_per_token = run_flops_per_token(
             job.config, job.teacher.model if job.teacher else None
@@ -84,11 +98,7 @@ class RunLog:
         row = {
             "step": step,
             "tokens": self.tokens,
-            "loss": totals.loss,
-            **({} if totals.mtp_loss is None else {"mtp_loss": totals.mtp_loss}),
-            **totals.objective_metrics,
-            "balance_loss": totals.balance_loss,
-            "z_loss": totals.z_loss,
+            **loss_metrics(totals),
             **more,
             "tokens_per_second": speed,
             **({} if parts is None else parts.metrics()),
@@ -120,6 +130,8 @@ class RunLog:
 
     def check_folder(self) -> str | None:
         """Return a message if the run's folder, or its metrics, are no longer where they were."""
+        if self.mirror is not None and self.mirror.lease.lost:
+            return f"{self.mirror.lease.lost}."
         if not self._rows.is_gone():
             return None
         return f"{self._folder / METRICS} was deleted or moved while the run was going."

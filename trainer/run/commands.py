@@ -5,23 +5,26 @@ torch is imported only on the ranks, so that a bad config is refused without wai
 
 import gc
 import logging
+import signal
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from meshmoe.launch.launcher import under_torchrun
+from meshmoe.launch.launcher import rank_from_environment, under_torchrun
 from meshmoe.launch.rank import Rank
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.run.attempt import check_and_train
 from meshmoe.trainer.run.preflight import min_world_size, prepare_job
+from meshmoe.trainer.run.ramp import continued_state, with_ramp_ahead
 from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 
 if TYPE_CHECKING:
     import torch
 
+    from meshmoe.trainer.run.driver import RunResult
     from meshmoe.trainer.verify.report import Report
 
 logger = logging.getLogger(__name__)
@@ -36,8 +39,17 @@ def train(config: RunConfig) -> float | None:
     if ending.stop_signal:
         # A failing status keeps a script from running its next command on an unfinished run.
         # torchrun is the exception, as it would restart ranks that fail.
-        raise SystemExit(0 if under_torchrun() else 128 + ending.stop_signal)
+        is_quiet = under_torchrun() and not _lost_another_node(ending)
+        raise SystemExit(0 if is_quiet else 128 + ending.stop_signal)
     return ending.loss
+
+
+def _lost_another_node(ending: "RunResult") -> bool:
+    """Return whether a SIGTERM to another node stopped the run. This one must then restart too."""
+    rank = rank_from_environment()
+    has_nodes = rank is not None and rank.local_size < rank.world_size
+    is_bystander = ending.stop_signal == signal.SIGTERM and not ending.signalled
+    return has_nodes and is_bystander and ending.unfinished_at is not None
 
 
 def verify(config: RunConfig) -> bool:
@@ -52,6 +64,7 @@ def verify(config: RunConfig) -> bool:
         )
     preload_for_ranks(min_world_size(config))
     job = prepare_job(config)
+    job = replace(job, config=with_ramp_ahead(job.config, continued_state(config)))
     return run_on_ranks(partial(_verify_rank, job), job)
 
 
@@ -72,7 +85,7 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
 
     from meshmoe.trainer.metrics.summary import rank_tables
     from meshmoe.trainer.parallel.world import broadcast_object
-    from meshmoe.trainer.verify.compare import compare
+    from meshmoe.trainer.verify.compare import compare, with_short_ramp
     from meshmoe.trainer.verify.low_precision import compare_in_low_precision
     from meshmoe.trainer.verify.shrink import free_memory, shrink_to_fit
 
@@ -82,6 +95,7 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
         if is_first:
             logger.info("\n".join(lines))
 
+    job = with_short_ramp(job)
     # Rank 0 shrinks the model until the single-process reference fits beside the ranks.
     ranks_sharing_memory = local_ranks if device.type == "cpu" else 1
     shrunk = shrink_to_fit(job, free_memory(device), ranks_sharing_memory) if is_first else None
@@ -90,6 +104,9 @@ def verify_on_rank(job: Job, device: "torch.device", local_ranks: int) -> "Repor
     log(_heading(job, device.type))
     vision_plan = job.config.vision_plan if job.config.model.vision else None
     log(*job.reasons, *job.kernel_lines, *rank_tables(job.layout, vision_plan))
+    if ramp := job.config.train.batch_size_ramp:
+        sizes = [*(size for _, size in ramp), job.config.train.global_batch_size]
+        log(f"The ramp is shortened to a step each, of the batch sizes {listed(sizes)}.")
     if changes:
         log("This run does not fit in one process, so both sides are shrunk:")
         log(*(f"  {change}" for change in changes))

@@ -11,7 +11,6 @@ import math
 import secrets
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,16 +20,13 @@ from meshmoe._logging import ON_STDOUT
 from meshmoe.launch import stop
 from meshmoe.launch.cpu import keep_freed_memory
 from meshmoe.launch.rank import Rank
-from meshmoe.models.build import meta_model
-from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.checkpoint.format import TEACHER, to_json
+from meshmoe.trainer.checkpoint.format import TEACHER, RunState, to_json
 from meshmoe.trainer.checkpoint.reading import read_teacher
 from meshmoe.trainer.checkpoint.saver import Saver
 from meshmoe.trainer.checks.selection import choose_kernels, try_kernels
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.data.corpus import Corpus, split_corpus
 from meshmoe.trainer.data.sources import open_sources
-from meshmoe.trainer.data.summary import data_notes, describe_data
 from meshmoe.trainer.engine.build import build
 from meshmoe.trainer.engine.evaluate import evaluate
 from meshmoe.trainer.engine.loop import AFTER_DIVERGING, Run, StepResult, train
@@ -38,13 +34,10 @@ from meshmoe.trainer.engine.memory import free_host_memory
 from meshmoe.trainer.engine.out_of_memory import explaining_out_of_memory
 from meshmoe.trainer.engine.vote import FAULT, StopVote
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.files import lock_folder, writing_to
-from meshmoe.trainer.metrics import folder as run_folder
-from meshmoe.trainer.metrics.fine_tuning import describe_fine_tuning
 from meshmoe.trainer.metrics.jsonl import ANSWERS
 from meshmoe.trainer.metrics.log import RunLog
 from meshmoe.trainer.metrics.profile import Profiler
-from meshmoe.trainer.metrics.summary import describe_run, notes, part_ranks
+from meshmoe.trainer.metrics.summary import part_ranks
 from meshmoe.trainer.parallel.world import (
     WATCHED_TIMEOUT,
     broadcast_object,
@@ -56,7 +49,9 @@ from meshmoe.trainer.pretrained.initial import InitialWeights, initial_weights
 from meshmoe.trainer.pretrained.pinned import hash_on_all_ranks
 from meshmoe.trainer.pretrained.teacher import pin_teacher
 from meshmoe.trainer.run.answers import Answerer
-from meshmoe.trainer.run.resume import Start, agree_on_start, require_run_dir
+from meshmoe.trainer.run.callbacks import Callbacks
+from meshmoe.trainer.run.opening import claim_folder, folder_of, log_summary, open_log, tidy_folder
+from meshmoe.trainer.run.resume import Start, agree_on_start
 from meshmoe.trainer.run.sample_text import sample_text
 from meshmoe.trainer.run.state import capture_state, restore, slices_to_save
 
@@ -71,7 +66,8 @@ class RunResult(NamedTuple):
 
     loss: float | None  # the last step's evaluation loss, or else its training loss
     stop_signal: int = 0
-    unfinished_at: int | None = None  # the step that was saved, if the run has more to take
+    unfinished_at: int | None = None  # the step that was saved, if the run is to be continued
+    signalled: bool = False  # this rank got the signal itself, and did not just hear of it
 
 
 def train_rank(job: Job, rank: Rank) -> RunResult:
@@ -90,9 +86,9 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
         with make_watchdog(rank, max(timeout, _MIN_STARTUP_TIMEOUT)):
             vote = StopVote(request, new_gloo_group(WATCHED_TIMEOUT))
             save_group = new_gloo_group(WATCHED_TIMEOUT)
-            has_lock = False
+            has_lock, mirror = False, None
             if rank.index == 0:
-                job, has_lock = _claim_folder(job, stack)
+                job, has_lock, mirror = claim_folder(job, stack)
             job = broadcast_object(job)  # nodes may have resolved an `auto` differently
 
             sources = open_sources(job.config)
@@ -110,12 +106,13 @@ def train_rank(job: Job, rank: Rank) -> RunResult:
 
             log = None
             if rank.index == 0:
-                warnings = _tidy_folder(_folder(run), start, has_lock)
-                log = stack.enter_context(_open_log(run, start))
-                _log_summary(run, start, weights.notes, warnings)
+                warnings = tidy_folder(folder_of(run), start, has_lock)
+                log = stack.enter_context(open_log(run, start, mirror))
+                log_summary(run, start, weights.notes, warnings)
         with make_watchdog(rank, timeout):
-            result = _train(run, rank, vote, save_group, log, weights.files)
-    return result._replace(stop_signal=result.stop_signal or request.number)
+            result = _train(run, rank, vote, save_group, log, weights.files, start.state)
+    stop_signal = result.stop_signal or request.number
+    return result._replace(stop_signal=stop_signal, signalled=bool(request.number))
 
 
 def start_run(
@@ -136,18 +133,6 @@ def start_run(
     if checkpoint is not None and weights.restores:
         restore(run, checkpoint, start.state)
     return run, weights
-
-
-def _folder(run: Run) -> Path:
-    assert run.job.config.run_dir is not None
-    return Path(run.job.config.run_dir)
-
-
-def _claim_folder(job: Job, stack: contextlib.ExitStack) -> tuple[Job, bool]:
-    """Create and lock the run's folder. Return the job in it, and whether locks work there."""
-    require_run_dir(job.config.run_dir)
-    folder = run_folder.create(job.config.run_dir)
-    return job.in_folder(str(folder)), stack.enter_context(lock_folder(folder))
 
 
 def _require_same_data(corpus: Corpus, rank: Rank) -> None:
@@ -193,52 +178,6 @@ def _stop_tokens(corpus: Corpus, start: Start) -> frozenset[int]:
     return frozenset(earlier).union(*taught)
 
 
-def _tidy_folder(folder: Path, start: Start, has_lock: bool) -> list[str]:
-    """Delete unfinished checkpoints, move damaged ones aside, and return what to warn of."""
-    with writing_to(folder):
-        history.clear_unfinished(folder)
-        warnings = [f"moved aside as {history.quarantine(path)}" for path in start.damaged]
-    if not has_lock:
-        warnings.append("this file system has no locks, so a second run here is not refused")
-    return warnings
-
-
-def _open_log(run: Run, start: Start) -> RunLog:
-    state = start.state
-    tokens = state.tokens if state else 0
-    # A run that resumes from another run's checkpoint is a new run in wandb.
-    wandb_id = state.wandb_id if state and start.origin == "run_dir" else None
-    return RunLog(run.job, _folder(run), run.start.step, tokens, wandb_id)
-
-
-def _log_summary(run: Run, start: Start, weight_notes: list[str], warnings: list[str]) -> None:
-    """Log the block with which a run opens: its model, layout and data, and where it starts."""
-    job, model, config = run.job, run.stepper.model, run.job.config
-    remarks = [*weight_notes, *notes(job)]
-    for key in ("resume_from", "init_from"):
-        if start.origin == "run_dir" and getattr(config.checkpoint, key):
-            remarks.append(f"checkpoint.{key} is passed over: the run has checkpoints of its own")
-    remarks += data_notes(job, run.corpus)
-
-    data = list(describe_data(job, run.corpus, run.start))
-    parameters = meta_model(config.model).count_parameters()
-    data = [*describe_fine_tuning(job, model.meta_model), *data]
-    lines = [describe_run(job, parameters, model.selection.by_key(), data)]
-    lines += [f"note     {remark}" for remark in remarks]
-    lines.append(f"folder   {_folder(run)}")
-    if start.checkpoint is None:
-        if config.model.path:
-            commit = f", at commit {config.model.revision}" if config.model.revision else ""
-            lines.append(f"starts   with the weights of {config.model.path}{commit}")
-    elif start.state is None:
-        lines.append(f"starts   with the weights of {start.checkpoint.folder}")
-    else:
-        lines.append(f"resumes  after step {start.position.step} of {start.checkpoint.folder}")
-    logger.info("\n".join([*lines, ""]))
-    for warning in [*start.warnings, *warnings]:
-        logger.warning(warning, extra=ON_STDOUT)
-
-
 def _train(
     run: Run,
     rank: Rank,
@@ -246,40 +185,51 @@ def _train(
     save_group: dist.ProcessGroup,
     log: RunLog | None,
     model_files: dict[str, bytes],
+    state: RunState | None,
 ) -> RunResult:
-    """Take the run's steps. `model_files`, such as a tokenizer, go into every checkpoint."""
-    job, folder, model = run.job, _folder(run), run.stepper.model
+    """Take the steps after `state`. `model_files`, such as a tokenizer, go into each checkpoint."""
+    job, folder, model = run.job, folder_of(run), run.stepper.model
     say = log.screen.say if log else lambda text: None
     device, trace = model.meshes.device, folder / "profile" / f"rank-{rank.index}.json"
     token, to_save = broadcast_object(secrets.token_hex(6)), slices_to_save(run)
     config = job.config.checkpoint
-    saver = Saver(config, folder, token, to_save, save_group, device, say, model_files)
+    mirror = log.mirror if log else None
+    saver = Saver(config, folder, token, to_save, save_group, device, say, model_files, mirror)
     encoder = model.vision and model.vision.local
     modules = [*([encoder.module] if encoder else []), *model.modules()]
     profiler = Profiler(job.config.profile, modules, device, trace, job.stages.overlaps)
 
     answer = Answerer(run, model_files) if job.config.eval.prompts else None
-    if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)) and log is not None:
-        log.start(first)
+    callbacks = Callbacks(job, rank, vote, saver, state)
+    if run.start.step == 0 and (first := _evaluate_if_due(run, 0, answer)):
+        first |= callbacks.on_evaluation(0, first)
+        if log is not None:
+            log.start(first)
 
     started = time.monotonic()
-    with saver, contextlib.closing(profiler):
+    with saver, contextlib.closing(profiler), contextlib.closing(train(run, vote)) as results:
         profiler.after(run.start.step)
-        for result in train(run, vote):
+        for result in results:
             stop.current().agreed = bool(result.stop_signal)
             is_faulty = result.stop_signal == FAULT
             losses = {} if is_faulty else _evaluate_if_due(run, result.step, answer)
+            added = callbacks.on_step(result, _step_metrics(run, result))
+            added |= callbacks.on_evaluation(result.step, losses)
+            result = callbacks.with_stop(result)
             if log is not None:
-                _log_step(log, run, result, losses)
+                _log_step(log, run, result, losses, added)
                 vote.report(log.check_folder())
             if report := profiler.after(result.step):
                 say(report)
             if result.step == run.start.step + 1 and _saves_in_background(run, saver, rank):
                 saver.allocate_staging_buffers()  # now that a step has taken what it needs
-            if (result.stop_signal or job.saves_at(result.step)) and not result.fatal:
-                _save(saver, run, result, losses.get("eval_loss"), log)
+            if (result.stops or job.saves_at(result.step)) and not result.fatal:
+                _save(saver, run, result, losses.get("eval_loss"), log, callbacks)
             saver.poll()
+            if result.stops and not result.fatal:
+                break
     seconds, loss = time.monotonic() - started, result.outcome.totals.loss
+    callbacks.on_end()
 
     if log is not None:
         log.screen.end_progress()
@@ -287,12 +237,14 @@ def _train(
     if fault := vote.first_fault():
         raise UserError(f"{fault}\nStep {result.step} is saved in {folder}, to go on from.")
     final_loss = losses.get("eval_loss", loss)
-    if result.step < job.steps:
-        say(f"\nstopped  after step {result.step}. To go on, run the same command with")
-        say(f"         run_dir={folder}")
-        return RunResult(final_loss, result.stop_signal, unfinished_at=result.step)
-    if result.diverged or not math.isfinite(final_loss):
+    is_interrupted = result.step < job.steps and not result.stop_reason
+    if not is_interrupted and (result.diverged or not math.isfinite(final_loss)):
         raise _diverged(result.step)
+    if result.step < job.steps:
+        cause = f" by {result.stop_reason}" if result.stop_reason else ""
+        say(f"\nstopped  after step {result.step}{cause}. To go on, run the same command with")
+        say(f"         run_dir={folder}")
+        return RunResult(final_loss, result.stop_signal, result.step if is_interrupted else None)
     if not result.stop_signal and (sample := sample_text(run, seconds, model_files)):  # collective
         say(f"\nsample   {sample}\n")
     for line in log.parts.lines(part_ranks(job.layout, job.config.vision_plan)) if log else []:
@@ -311,13 +263,23 @@ def _evaluate_if_due(run: Run, step: int, answer: Answerer | None) -> dict[str, 
     return metrics
 
 
-def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any]) -> None:
+def _step_metrics(run: Run, result: StepResult) -> dict[str, Any]:
     outcome = result.outcome
-    metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr, **losses}
+    metrics: dict[str, Any] = {"grad_norm": outcome.grad_norm, "lr": result.lr}
+    if run.job.config.train.batch_size_ramp:
+        metrics["global_batch_size"] = run.batch_size(result.step)
     if run.job.scales_loss:
         metrics["loss_scale"] = outcome.loss_scale
     if outcome.skipped:
         metrics["skipped"] = True
+    return metrics
+
+
+def _log_step(
+    log: RunLog, run: Run, result: StepResult, losses: dict[str, Any], added: dict[str, float]
+) -> None:
+    outcome, metrics = result.outcome, _step_metrics(run, result) | losses | added
+    if outcome.skipped:
         if outcome.overflowed:
             cause = f"fp16 gradients overflowed, and the loss scale is now {outcome.loss_scale:g}"
         else:
@@ -325,7 +287,7 @@ def _log_step(log: RunLog, run: Run, result: StepResult, losses: dict[str, Any])
             cause = f"the loss is {loss:.4g} and the gradient norm {norm:.4g}"
         warning = f"step {result.step} skipped its update on every rank: {cause}"
         logger.warning(warning, extra=ON_STDOUT)
-    keep = outcome.skipped or bool(losses)
+    keep = outcome.skipped or bool(losses or result.stop_reason)
     log.step(result.step, outcome.totals, result.seconds, metrics, keep=keep, parts=outcome.parts)
 
 
@@ -342,14 +304,21 @@ def _saves_in_background(run: Run, saver: Saver, rank: Rank) -> bool:
 
 
 def _save(
-    saver: Saver, run: Run, result: StepResult, eval_loss: float | None, log: RunLog | None
+    saver: Saver,
+    run: Run,
+    result: StepResult,
+    eval_loss: float | None,
+    log: RunLog | None,
+    callbacks: Callbacks,
 ) -> None:
     tokens, wandb_id = 0, ""  # only rank 0 knows them, and only it writes the state
     if log is not None:
         log.flush_to_disk()
         tokens, wandb_id = log.tokens, log.wandb_id
     state = capture_state(run, result, eval_loss, tokens, wandb_id)
-    last = bool(result.stop_signal) or result.step == run.job.steps
+    state = replace(state, callbacks=callbacks.states())
+    last = result.stops or result.step == run.job.steps
     # A run whose loss is not finite may be beyond recovery, so its checkpoints must not push out
     # the earlier ones.
     saver.save(state, last=last, prune=not state.diverged)
+    callbacks.report_save()

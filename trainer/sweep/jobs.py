@@ -6,16 +6,18 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
+from meshmoe.trainer.config.schema import to_plain
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.jsonl import read_curves
+from meshmoe.trainer.stores import Location, absolute, locate
 
 if TYPE_CHECKING:  # it imports torch
     from meshmoe.trainer.run.resume import Start
@@ -49,12 +51,14 @@ def folder_name(name: str) -> str:
     return safe.encode()[: _MAX_NAME_BYTES - len(suffix)].decode(errors="ignore") + suffix
 
 
-def with_job_folder(config: RunConfig, swept: Mapping[str, str], sweep_folder: Path) -> RunConfig:
+def with_job_folder(
+    config: RunConfig, swept: Mapping[str, str], sweep_folder: Location
+) -> RunConfig:
     """Return the config with the job's `run_dir`, and its name and group in wandb.
 
     If nothing is swept, the only job runs in the sweep's folder itself.
     """
-    parent = Path(config.run_dir).absolute() if config.run_dir else sweep_folder
+    parent = absolute(config.run_dir, "run_dir") if config.run_dir else sweep_folder
     name = job_name({key: value for key, value in swept.items() if key != "run_dir"})
     tracker = config.logger
     if tracker.kind == "wandb" and swept:
@@ -81,9 +85,9 @@ class Trial:
     unused_keys: dict[str, str] = field(default_factory=dict)  # with why each has no effect
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         assert self.job is not None and self.job.config.run_dir is not None
-        return Path(self.job.config.run_dir)
+        return locate(self.job.config.run_dir)
 
     def fail(self, error: str) -> None:
         """Mark the job as failed, and report it at once."""
@@ -97,7 +101,7 @@ class Trial:
         """
         assert self.job is not None
         self.warnings = start.warnings
-        if start.state is None or start.origin != "run_dir" or start.state.step < self.job.steps:
+        if start.state is None or start.origin != "run_dir" or not self._has_finished(start.state):
             return
         changes = list(start.changes)
         if not explicit_precision:  # `auto` may resolve differently on the machine that checks
@@ -111,6 +115,16 @@ class Trial:
                 "checkpoint.resume_from to branch."
             )
 
+    def _has_finished(self, saved: RunState) -> bool:
+        """Return whether the run has taken its last step, or the job's callbacks have ended it."""
+        assert self.job is not None
+        if (
+            saved.stop_reason
+            and saved.config["callbacks"] == to_plain(self.job.config)["callbacks"]
+        ):
+            return True
+        return saved.step >= self.job.steps
+
     def read_result(self) -> bool:
         """Read the result from the job's folder. Return False if the run there is unfinished."""
         assert self.job is not None
@@ -121,7 +135,7 @@ class Trial:
             if newest is None:
                 return False
             saved = Checkpoint.open(newest).state
-            if saved.step < self.job.steps:
+            if not self._has_finished(saved):
                 return False
             self.state = "finished"
             self.is_eval_loss = saved.eval_loss is not None

@@ -86,19 +86,28 @@ class ShardedEncoder:
         self._dtype, self._plan = DTYPES[job.precision], job.config.vision_plan
         self._is_apart = self._plan.kind == "dist_train"
 
-    def _schedule(self, images: Sequence[StoredImage]) -> tuple[Schedule, list[list[list[int]]]]:
+    def _schedule(
+        self, images: Sequence[StoredImage], batch_size: int | None
+    ) -> tuple[Schedule, list[list[list[int]]]]:
         """Return a global batch's schedule, and the images in each pass of this rank, by wave."""
         streamed = self._is_apart and self.is_trained and bool(images)
-        planned, rank = schedule(images, self._job, streamed=streamed), self.meshes["data"].rank
+        job = self._job if batch_size is None else self._job.with_batch_size(batch_size)
+        planned, rank = schedule(images, job, streamed=streamed), self.meshes["data"].rank
         return planned, [wave.passes[rank] if self.local else [] for wave in planned.waves]
 
-    def local_images(self, images: Sequence[StoredImage]) -> list[int]:
+    def local_images(self, images: Sequence[StoredImage], batch_size: int | None) -> list[int]:
         """Return the indices of those of a global batch's images that `load` decodes."""
-        return [index for wave in self._schedule(images)[1] for one in wave for index in one]
+        _, passes = self._schedule(images, batch_size)
+        return [index for wave in passes for members in wave for index in members]
 
-    def load(self, images: Sequence[StoredImage], move: Callable[[Tensor], Tensor]) -> LoadedImages:
+    def load(
+        self,
+        images: Sequence[StoredImage],
+        move: Callable[[Tensor], Tensor],
+        batch_size: int | None = None,
+    ) -> LoadedImages:
         """Schedule a global batch's images, and decode this rank's. It does not communicate."""
-        (planned, passes), ulysses = self._schedule(images), self.meshes["ulysses"]
+        (planned, passes), ulysses = self._schedule(images, batch_size), self.meshes["ulysses"]
         own = [index for wave in passes for members in wave for index in members]
         with ThreadPoolExecutor(self._plan.num_workers, "decode") as pool:
             decoded = dict(zip(own, pool.map(lambda n: images[n].patches(), own), strict=True))
