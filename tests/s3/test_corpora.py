@@ -2,15 +2,15 @@
 
 import shutil
 import threading
-import time
 from pathlib import Path
 
+import huggingface_hub.constants
 import numpy as np
 import pytest
 
 from meshmoe.launch.watchdog import waiting_for_disk
 from meshmoe.trainer import stores
-from meshmoe.trainer.data import ranges, text
+from meshmoe.trainer.data import background, ranges, text
 from meshmoe.trainer.data.arrays import BLOCK_BYTES, DamagedData
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.loop import Run
@@ -20,6 +20,7 @@ from tests.images import image_corpus
 from tests.s3 import server
 from tests.s3.proxy import REFUSE, THROTTLE, VANISH
 from tests.trainer.data.prepare.helpers import prepare, write_rows
+from tests.trainer.data.prepare.mock_datasets import NAME, MockDatasets
 from tests.trainer.data.test_block_cache import wait_until
 from tests.trainer.data.test_token_files import IDS, write_megatron
 
@@ -109,6 +110,22 @@ def test_a_store_with_a_synchronous_client(kinds):
     assert contents(settings.format(f"local://{kinds}")) == contents(settings.format(kinds))
 
 
+def test_a_dataset_on_the_hub(kinds, monkeypatch):
+    files = {f"c/{file.name}": file.read_bytes() for file in (kinds / "format_2/text").iterdir()}
+    with MockDatasets() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        huggingface_hub.HfFileSystem.clear_instance_cache()
+        urls = f"hf://datasets/{NAME}/c", f"hf://datasets/{NAME}@{hub.publish(files)}/c"
+        found = [contents(f"data=tokens data.path={url}") for url in urls]
+        hub.shutdown()
+    assert found == [contents(f"data=tokens data.path={kinds}/format_2/text")] * 2
+
+
 def test_a_run_moves_between_a_folder_and_a_bucket_with_the_same_losses(url, s3, proxy):
     upload(s3, image_corpus("images"), url)
     common = f"data=tokens {VISION} train.global_batch_size=4 eval.every=3 schedule.kind=constant"
@@ -180,19 +197,23 @@ def test_a_step_finds_all_its_data_fetched_ahead(kind, large, url, s3, proxy, mo
     if kind == "images":
         upload(s3, image_corpus("images", rows=300), url)
         settings = f"data.path={url} {VISION}"
-    inputs, late = Run.inputs, []
+    inputs, submit, submitted, late = Run.inputs, background.submit, [], []
+
+    def recording_submit(*call):
+        submitted.append(future := submit(*call))
+        return future
 
     def offline_inputs(run, step):
-        cache = run.corpus.cache
-        while waiting_for_disk.under_way or cache._in_flight or time.sleep(0.2) or cache._in_flight:
-            time.sleep(0.02)
+        for future in submitted:
+            assert future.cancelled() or future.exception() is None
         before = len(proxy.requests)
         batches = inputs(run, step)
         late.append(len(proxy.requests) - before)
         return batches
 
     monkeypatch.setattr(Run, "inputs", offline_inputs)
-    small_run("data=tokens train.global_batch_size=4", settings)
+    monkeypatch.setattr(background, "submit", recording_submit)
+    small_run("data=tokens train.global_batch_size=4 train.batch_size_ramp=[[1,2]]", settings)
     assert late == [0, 0, 0]
 
 

@@ -84,7 +84,7 @@ def _shared_client(url: str) -> Client:
 
 def _read_if_match(fs: Any, url: str, entry: Entry, begin: int, end: int) -> bytes | None:
     """Read from S3 on condition of the ETag, which saves a second request to check it."""
-    from s3fs.utils import FileExpired  # type: ignore[import-untyped, unused-ignore]
+    from s3fs.utils import FileExpired
 
     with fs.open(url, "rb", cache_type="none", size=entry.st_size) as file:
         file.details = {"name": url, "size": entry.st_size, "ETag": f'"{entry.version}"'}
