@@ -143,8 +143,10 @@ def test_a_run_moves_between_a_folder_and_a_bucket_with_the_same_losses(url, s3,
 
 
 def test_opening_costs_no_request_for_each_shard_and_a_sample_few_bytes(large, proxy):
-    samples = source("data=tokens data.path=s3://bucket/large train.seq_length=128")
-    assert len(samples.tokens.parts) == 18 and len(proxy.requests) <= 6
+    for path in ("s3://bucket/large/corpus.json", "s3://bucket/large"):
+        proxy.requests.clear()
+        samples = source(f"data=tokens data.path={path} train.seq_length=128")
+        assert len(samples.tokens.parts) == 18 and len(proxy.requests) <= 10
     local = source(f"data=tokens data.path={large}").tokens
     assert (samples.tokens.fingerprint, samples.tokens.checksum) == (
         local.fingerprint,

@@ -173,6 +173,9 @@ def _open_shard(
 
 def open_prepared(key: str, folder: DataPath) -> Tokens:
     """Open a prepared corpus. File sizes are checked now, and contents as they are read."""
+    if isinstance(folder, RemotePath):
+        folder.listing()  # or each file of each shard would take a request
+        note_remote_corpus(folder)
     manifest, parts, image_shards = read_manifest(key, folder), [], []
     first_tokens = itertools.accumulate((shard.tokens for shard in manifest.shards), initial=0)
     for shard, first_token in zip(manifest.shards, first_tokens, strict=False):
@@ -183,8 +186,6 @@ def open_prepared(key: str, folder: DataPath) -> Tokens:
         parts.append(Part(arrays[IDS], arrays[OFFSETS], arrays.get(LABELS)))
         if shard.images:
             image_shards.append(ImageShard(first_token, arrays[IMAGE_INDEX], arrays[IMAGES]))
-    if isinstance(folder, RemotePath):
-        note_remote_corpus(folder)
     record = manifest.tokenizer
     stops = manifest.stop_tokens if record.end_token is None else [record.end_token]
     info = PreparedInfo(

@@ -122,12 +122,12 @@ class RemotePath:
         return self._entry
 
     def iterdir(self) -> Iterator["RemotePath"]:
-        return (self / name for name in self._listing())
+        return (self / name for name in self.listing())
 
     def glob(self, pattern: str) -> Iterator["RemotePath"]:
         """Yield the matches below this folder. As in a shell, `*` matches no hidden file."""
         first, _, rest = pattern.partition("/")
-        names = fnmatch.filter(self._listing(), first) if self.is_dir() else []
+        names = fnmatch.filter(self.listing(), first) if self.is_dir() else []
         for name in names:
             if first.startswith(".") or not name.startswith("."):
                 yield from (self / name).glob(rest) if rest else [self / name]
@@ -176,14 +176,15 @@ class RemotePath:
     def _entry(self) -> Entry | None:
         snapshot, url = self._snapshot, str(self)
         if url not in snapshot.entries:
-            folder = snapshot.entries.get(str(self.parent))
-            if folder is not None and folder.is_dir:
-                snapshot.entries[url] = self.parent._listing().get(self.name)
+            folder = snapshot.entries.get(parent := str(self.parent))
+            if parent in snapshot.listings or (folder is not None and folder.is_dir):
+                snapshot.entries[url] = self.parent.listing().get(self.name)
             else:  # the parent may be huge, or not ours to list
                 snapshot.entries[url] = snapshot.client.entry(url)
         return snapshot.entries[url]
 
-    def _listing(self) -> dict[str, Entry]:
+    def listing(self) -> dict[str, Entry]:
+        """Return what this folder holds, by name. It answers all later questions about those."""
         snapshot, url = self._snapshot, str(self)
         if url not in snapshot.listings:
             snapshot.listings[url] = snapshot.client.entries(url)
