@@ -66,11 +66,11 @@ def resolve_commit(key: str, name: str, revision: str | None) -> str | None:
 
     If the hub is unreachable, it is the commit that the cache last saw.
     """
-    folder = local_folder(key, name, revision, refresh=not is_commit(revision))
+    folder = model_folder(key, name, revision, refresh=not is_commit(revision))
     return None if is_folder(name) else folder.name
 
 
-def local_folder(
+def model_folder(
     key: str, name: str, revision: str | None = None, *, refresh: bool = False
 ) -> Location:
     """Return a folder with the model's config and tokenizer. The weights are not downloaded.
@@ -104,7 +104,7 @@ def _folder_in_store(key: str, url: str) -> Location:
 
 def weight_files(key: str, name: str, revision: str | None = None) -> list[Location]:
     """Return the model's safetensors files, after downloading any that the cache lacks."""
-    folder, on_hub = local_folder(key, name, revision), not is_folder(name)
+    folder, on_hub = model_folder(key, name, revision), not is_folder(name)
     names = [WEIGHTS]
     if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
         listing = read_json(key, folder / INDEX).get("weight_map")

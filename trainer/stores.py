@@ -130,7 +130,7 @@ def _outlast_s3_outages() -> None:
 def absolute(path: str | Location, key: str = "") -> Location:
     """Return a user's path in full, with `~` expanded. Refuse a URL whose store does not answer."""
     if is_url(path):
-        _require_readable_once(key, str(path))
+        require_readable_once(key, str(path))
         return locate(path, key)
     # Path's own method raises on an unknown user.
     return Path(os.path.expanduser(str(path))).absolute()  # noqa: PTH111
@@ -229,14 +229,14 @@ def require_readable(key: str, path: str | Location) -> None:
         raise UserError(f"{prefix}{path} cannot be read: {error.strerror}.") from None
 
 
-_require_readable_once = functools.cache(require_readable)
+require_readable_once = functools.cache(require_readable)
 
 
 def require_writable(key: str, folder: str | Location) -> None:
     """Refuse a URL under which a file cannot be written and deleted."""
     if isinstance(quick := _without_patience(key, folder), Path):
         return
-    _require_readable_once(key, str(folder))
+    require_readable_once(key, str(folder))
     probe = quick / f".probe-{secrets.token_hex(4)}"
     try:
         with requesting(probe):

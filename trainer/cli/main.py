@@ -20,7 +20,7 @@ COMMANDS = {
     "verify": "run a few steps in this layout and in one process, and compare them",
     "plan": "rank the layouts of a model on a cluster, by memory and speed",
     "prepare": "tokenise a corpus of text, JSON, CSV, Parquet or conversations",
-    "checkpoint": "inspect a checkpoint, export it as a Hugging Face model, or split and merge it",
+    "checkpoint": "inspect, export, average, split or merge checkpoints",
     "eval": "score a checkpoint or a hub model: its held-out loss, and lm-eval's tasks",
     "generate": "continue a prompt with a checkpoint",
     "report": "plot runs, or a sweep, on one HTML page",

@@ -121,7 +121,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     folder = open_folder(locate(args.out, "--out"))
     require_readable("--out", folder.path)
-    with writing_to(folder.path):  # type: ignore[arg-type]
+    with writing_to(folder.path):
         try:
             _write(args, folder, slurm)
         except OtherCommit:  # the branch moved while the first tasks started. Take the pinned one.

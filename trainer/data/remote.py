@@ -21,7 +21,7 @@ from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.trainer.data.block_cache import CHUNK_BYTES, BlockCache, RemoteFile
 from meshmoe.trainer.data.ranges import Client, Entry
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.stores import locate, require_readable
+from meshmoe.trainer.stores import locate, require_readable, require_readable_once
 
 DataPath: TypeAlias = "Path | RemotePath"
 
@@ -35,13 +35,10 @@ def data_path(key: str, path: str, cache: BlockCache) -> DataPath:
     # The check gives up quickly. Of many ranks some would be throttled, so they leave it out.
     rank = rank_from_environment()
     if rank.index == 0 if rank else multiprocessing.parent_process() is None:
-        _require_readable_once(key, path)
+        require_readable_once(key, path)
     protocol, _, rest = path.partition("://")
     scheme = f"{protocol.lower()}://"
     return RemotePath(scheme, PurePosixPath(rest), _Snapshot(Client(path), cache))
-
-
-_require_readable_once = functools.cache(require_readable)
 
 
 def require_exists(key: str, path: DataPath) -> None:

@@ -211,7 +211,7 @@ def tokenizer_files(name: str, key: str = _KEY, revision: str | None = None) -> 
     """
     if name == BYTES:
         return dict(_byte_files())  # a copy, as callers add to it
-    folder: Any = _remote_corpora.get(name) or hub.local_folder(key, name, revision)
+    folder: Any = _remote_corpora.get(name) or hub.model_folder(key, name, revision)
     files = hub.read_files(key, folder, hub.TOKENIZER_FILES)
     paths = sorted(f"{path.parent.name}/{path.name}" for path in folder.glob(hub.NAMED_TEMPLATES))
     if named := hub.read_files(key, folder, paths):

@@ -48,7 +48,7 @@ class HuggingFaceSource:
         assert model.path is not None
         self._model = model
         self._compare_tied_head = compare_tied_head
-        self._folder = hub.local_folder(KEY, model.path, model.revision)
+        self._folder = hub.model_folder(KEY, model.path, model.revision)
         self._config = hub.read_json(KEY, self._folder / hub.CONFIG)
         self._family = family_of(self._config)
         self._files = TensorFiles(hub.weight_files(KEY, model.path, model.revision), self._config)

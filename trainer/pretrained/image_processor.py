@@ -44,7 +44,7 @@ def _image_section(documents: Documents) -> Any:
 
 def read_documents(key: str, name: str, revision: str | None) -> Documents:
     """Return those of a Hugging Face model's processor files that it has."""
-    folder = hub.local_folder(key, name, revision)
+    folder = hub.model_folder(key, name, revision)
     files = (file for file in hub.PROCESSOR_FILES if (folder / file).exists())
     return {file: hub.read_json(key, folder / file) for file in files}
 

@@ -179,7 +179,7 @@ def _with_run_tokenizer(assets: dict[str, bytes], config: RunConfig) -> dict[str
 def _open_pretrained(model: ModelConfig, compare_tied_head: bool) -> HuggingFaceSource:
     """Open `model.path` as the model that it stores, before upcycling and added tokens."""
     assert model.path is not None
-    config = hub.read_json(KEY, hub.local_folder(KEY, model.path, model.revision) / hub.CONFIG)
+    config = hub.read_json(KEY, hub.model_folder(KEY, model.path, model.revision) / hub.CONFIG)
     stored = dense_config(model) if model.upcycle else model
     stored = with_stored_vocabulary(stored, family_of(config).text_config(config)["vocab_size"])
     return HuggingFaceSource(stored, compare_tied_head=compare_tied_head)

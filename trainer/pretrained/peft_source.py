@@ -45,7 +45,7 @@ Pair = tuple[Tensor, Tensor]  # A [rank, in] and B [..., rank]
 def _family(model: ModelConfig) -> Family:
     if model.path is not None and not model.upcycle:
         with contextlib.suppress(UserError):  # a checkpoint's pretrained model may be gone
-            folder = hub.local_folder(_KEY, model.path, model.revision)
+            folder = hub.model_folder(_KEY, model.path, model.revision)
             return family_of(hub.read_json(_KEY, folder / hub.CONFIG))
     try:
         return choose_family(model, None, for_vllm=False)

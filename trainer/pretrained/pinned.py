@@ -43,7 +43,7 @@ def _checksums(model: Pinned, hasher: Hasher) -> dict[str, str]:
     folder = locate(model.path)
     if not history.is_checkpoint(folder):
         files = hub.weight_files(_KEY, model.path, model.revision)
-        files.append(hub.local_folder(_KEY, model.path, model.revision) / hub.CONFIG)
+        files.append(hub.model_folder(_KEY, model.path, model.revision) / hub.CONFIG)
         return hasher({file.name: file for file in files})
     written = Checkpoint.open(folder).manifest.files
     found = hasher({n: folder / n for n in written if n.endswith(".safetensors") or n == TENSORS})

@@ -24,7 +24,7 @@ def pretrained_config(name: str, revision: str | None = None) -> ModelConfig:
 def pretrained_settings(name: str, revision: str | None, ignored: list[str]) -> dict[str, Any]:
     """Return the dotted keys that a Hugging Face model's config, processor and tokenizer imply."""
     commit = hub.resolve_commit(KEY, name, revision)
-    folder = hub.local_folder(KEY, name, commit)
+    folder = hub.model_folder(KEY, name, commit)
     file = folder / hub.CONFIG
     if not file.exists():
         message = f"{KEY}: {name} has no {hub.CONFIG}."

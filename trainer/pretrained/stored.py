@@ -89,7 +89,7 @@ def _open_checkpoint(folder: Location, base: str | None) -> StoredModel:
 def _open_pretrained(folder: Location, name: str) -> StoredModel:
     name = str(folder) if folder.is_dir() else name
     config = pretrained_config(name)
-    local = hub.local_folder(KEY, name, config.revision)
+    local = hub.model_folder(KEY, name, config.revision)
     documents = [
         hub.read_json(KEY, local / file)
         for file in (hub.CONFIG, hub.GENERATION)

@@ -74,4 +74,4 @@ def open_untrained(source: Mapping[str, Any], moved_to: str | None) -> tuple[Ten
             f"from the pretrained model.\n{str(error).removeprefix(f'{_KEY}: ')}\n"
             "Say where it is with --source, or leave them out with --trained-only."
         ) from None
-    return files, hub.local_folder(_KEY, path, revision)
+    return files, hub.model_folder(_KEY, path, revision)

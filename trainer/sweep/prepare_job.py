@@ -89,7 +89,7 @@ def submit_prepare(
 @contextlib.contextmanager
 def _new_batch(parameters: dict[str, Any]) -> Iterator[tuple[Batch, Snapshot]]:
     """Yield a batch job and its code, in a new folder under `runs/` that is kept if it is used."""
-    logs = run_folder.create(None, "_prepare")
+    logs = run_folder.create_new("_prepare")
     snapshot = Snapshot(logs)
     try:
         yield Batch(logs, snapshot.folder, parameters), snapshot

@@ -64,5 +64,5 @@ def _run_or_requeue(submission: Submission) -> int:
 
 def _progress(submission: Submission) -> dict[str, int]:
     folder = open_folder(locate(submission.out, "--out"))
-    with writing_to(folder.path):  # type: ignore[arg-type]
+    with writing_to(folder.path):
         return record_sizes(folder, submission.parts)

@@ -227,9 +227,9 @@ def test_without_the_hub_the_cache_serves(server, monkeypatch, outage, optional_
 def test_a_cache_that_another_tool_filled_in_part_is_completed(server):
     server.publish(version(1))
     huggingface_hub.snapshot_download(NAME, allow_patterns=[hub.CONFIG])
-    assert (hub.local_folder("key", NAME) / hub.TOKENIZER).exists()
+    assert (hub.model_folder("key", NAME) / hub.TOKENIZER).exists()
     as_a_new_process()
-    assert (hub.local_folder("key", NAME) / hub.TOKENIZER).exists() and server.look_ups == 2
+    assert (hub.model_folder("key", NAME) / hub.TOKENIZER).exists() and server.look_ups == 2
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ def load_encoder(options: Options, add_image_tokens: bool) -> Encoder:
     name, processor = options.tokenizer, {}
     files = tokenizer_files(name, _KEY)
     if name != BYTES:  # an image processor may lie beside it
-        processor = hub.read_files(_KEY, hub.local_folder(_KEY, name), hub.PROCESSOR_FILES)
+        processor = hub.read_files(_KEY, hub.model_folder(_KEY, name), hub.PROCESSOR_FILES)
     if add_image_tokens:
         tokenizer = Tokenizer(files, options.tokenizer, _KEY)
         if image_token(tokenizer) in tokenizer.special_ids:
