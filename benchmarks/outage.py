@@ -22,13 +22,14 @@ _STEPS = 8
 _RUN = "train.log_every=1", "checkpoint.every=2", "checkpoint.keep=null", "eval.every=0"
 
 
-def survives(endpoint: str, seconds: float, fault: str) -> bool:
-    """Train while every request meets the fault, from the second save's first upload on."""
+def survives(endpoint: str, seconds: float, fault: str, start: str) -> bool:
+    """Train while every request meets the fault, once the second save has sent `start`."""
     began: list[float] = []
 
     def during_the_outage(method: str, path: str) -> str | None:
-        if not began and "step-000004/rank" in path:
+        if not began and method == "PUT" and f"step-000004/{start}" in path:
             began.append(time.monotonic())
+            return None
         return fault if began and time.monotonic() < began[0] + seconds else None
 
     with Proxy(endpoint) as proxy:
@@ -54,7 +55,10 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60, help="of the outage (default: 60)")
     seconds = parser.parse_args().seconds
     with server.s3_server() as endpoint, ThreadPoolExecutor() as pool:
-        results = list(pool.map(partial(survives, endpoint, seconds), (THROTTLE, FAIL, VANISH)))
+        # The request after each of these is an upload, a deletion and a listing.
+        starts = ".unfinished", "manifest", "rank"
+        check = partial(survives, endpoint, seconds)
+        results = list(pool.map(check, (THROTTLE, FAIL, VANISH), starts))
     return 0 if all(results) else 1
 
 

@@ -11,6 +11,10 @@ class UserError(Exception):
     """
 
 
+class Unreadable(UserError):
+    """Storage has failed to answer. That may be transient, so it never means "absent"."""
+
+
 class NoEffectError(UserError):
     """A config key is set, but would have no effect on this run.
 

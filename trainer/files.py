@@ -70,12 +70,13 @@ def lock_folder(folder: Path, key: str = "run_dir", user: str = "a run") -> Iter
 
 
 @contextlib.contextmanager
-def lease_folder(folder: "UPath", key: str = "run_dir", user: str = "a run") -> Iterator[Lease]:
+def lease_folder(folder: "UPath", *, is_output: bool = False) -> Iterator[Lease]:
     """Do what `lock_folder` does, in an object store. The lease expires if its process dies."""
+    key, user = ("OUT", "a command") if is_output else ("run_dir", "a run")
     with contextlib.ExitStack() as stack:
         try:
             with writing_to(folder), waiting_for_disk:
-                lease = stack.enter_context(Lease(folder))
+                lease = stack.enter_context(Lease(folder, leaves_record=not is_output))
         except InUse as holder:
             raise _in_use(folder, key, user, str(holder)) from None
         yield lease

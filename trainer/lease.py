@@ -4,6 +4,7 @@ The lease is the highest-numbered file in the folder's `.lock/`, and its holder 
 few seconds. A newcomer watches that file. If it changes, the folder is in use. If it does not, the
 newcomer creates the next number with a conditional write, which only one process can win. No
 clocks are compared. A holder that was only cut off finds that it has lost when it next renews.
+A released lease stays as a record, so that its number is never used again.
 """
 
 import contextlib
@@ -64,7 +65,7 @@ def _wait_until_free(folder: "UPath") -> int:
     first, started = _newest(folder), time.monotonic()
     number, holder = first
     announced = False
-    while holder is not None and not _has_exited(holder):
+    while holder is not None and not (holder.get("released") or _has_exited(holder)):
         name = f"process {holder.get('pid')} on {holder.get('host')}"
         if (number, holder) != first:
             raise InUse(name)
@@ -81,9 +82,11 @@ def _wait_until_free(folder: "UPath") -> int:
 class Lease:
     """Holds a folder while it is entered. Entering raises `InUse` or an `OSError`."""
 
-    def __init__(self, folder: "UPath") -> None:
-        self._folder, self._number, self._renewals = folder, 0, 0
-        self._holder = {
+    def __init__(self, folder: "UPath", *, leaves_record: bool) -> None:
+        """A folder that is written only once needs no record of the lease afterwards."""
+        self._folder, self._leaves_record = folder, leaves_record
+        self._number = self._renewals = 0
+        self._holder: dict[str, Any] = {
             "token": secrets.token_hex(8),
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -96,8 +99,11 @@ class Lease:
     def __enter__(self) -> Self:
         while True:
             self._number = _wait_until_free(self._folder) + 1
-            with contextlib.suppress(FileExistsError):  # also if the client has sent ours twice
+            try:
                 self._write("create")
+            except OSError:  # stores have different errors for a write that has lost the race
+                if _newest(self._folder)[0] < self._number:
+                    raise
             if self._is_ours():
                 break
         for older in children(self._folder / LOCK):
@@ -126,7 +132,11 @@ class Lease:
                     self.require_held()
                     self._write("overwrite")
             self.require_held()
-            self._delete(str(self._number))
+            if self._leaves_record:
+                self._holder["released"] = True
+                self._write("overwrite")
+            else:
+                self._delete(str(self._number))
 
     def _is_ours(self) -> bool:
         number, holder = _newest(self._folder)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from meshmoe.launch.watchdog import waiting_for_disk
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import Unreadable, UserError
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -51,7 +51,10 @@ def is_url(path: object) -> bool:
 
 def require_no_credentials(key: str, url: str) -> str:
     """Return `url`, or refuse one with a password or a query, without showing either."""
-    if (match := _URL.match(url)) and _CREDENTIALS.match(match[2]):
+    match = _URL.match(url)
+    # Azure's URLs have an @ too, between the container and the account.
+    has_token = match and match[1].lower().startswith("http") and "@" in match[2].split("/")[0]
+    if match and (has_token or _CREDENTIALS.match(match[2])):
         raise UserError(
             f"{key}: this {match[1]}:// URL holds a password or a query, which would be written to "
             "logs and checkpoints. Give credentials in the store's environment variables or files."
@@ -86,6 +89,8 @@ def _open_url(url: str, key: str, *, patient: bool) -> Location:
         return Path(rest)
     if not rest.strip("/"):
         raise UserError(f"{about} names no bucket.")
+    if protocol in _EXTRAS and "//" in rest.rstrip("/"):
+        raise UserError(f"{about} has two slashes in a row, which a store takes literally.")
     try:
         fsspec.get_filesystem_class(protocol)
     except ImportError as error:
@@ -211,6 +216,18 @@ def os_errors(path: Location) -> Iterator[None]:
         raise OSError(code, text, str(path)) from error
 
 
+@contextlib.contextmanager
+def reading_from(path: Location) -> Iterator[None]:
+    """Turn a failure to read into `Unreadable`. That a file is missing is left to the caller."""
+    try:
+        with requesting(path):
+            yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise
+    except OSError as error:
+        raise Unreadable(f"{path} cannot be read: {error.strerror}.") from None
+
+
 def require_readable(key: str, path: str | Location) -> None:
     """Refuse a URL whose store cannot be reached or read. The path itself need not exist."""
     if isinstance(quick := _without_patience(key, path), Path):
@@ -226,7 +243,7 @@ def require_readable(key: str, path: str | Location) -> None:
                 if quick.protocol in _EXTRAS and not quick.fs.exists(quick.drive):
                     raise UserError(f"{prefix}the bucket of {path} does not exist.") from None
     except OSError as error:
-        raise UserError(f"{prefix}{path} cannot be read: {error.strerror}.") from None
+        raise Unreadable(f"{prefix}{path} cannot be read: {error.strerror}.") from None
 
 
 require_readable_once = functools.cache(require_readable)

@@ -93,7 +93,11 @@ def test_an_output_is_whole_or_absent(url, s3):
     assert s3.du(url) == 0
     assert not s3.exists(f"{url}/.unfinished")
 
-    s3.pipe({f"{url}/.unfinished": b"", f"{url}/config.json": b"{}"})  # as a kill leaves it
+    s3.pipe({f"{url}/.unfinished": b"", f"{url}/model.safetensors": b"1"})  # as a kill leaves it
+    s3.pipe_file(f"{url}/notes.txt", b"a user's")
+    with pytest.raises(UserError, match="already exists"), atomic_folder(locate(url)):
+        pass
+    s3.rm_file(f"{url}/notes.txt")
     with pytest.raises(UserError, match="is unfinished"):
         small_run(f"model.path={url}")
     with atomic_folder(locate(url)) as folder:

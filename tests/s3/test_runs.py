@@ -13,13 +13,15 @@ import pytest
 from benchmarks.soak import deterministic_metrics
 from meshmoe.trainer import lease
 from meshmoe.trainer.checkpoint import history
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.cli.main import main
+from meshmoe.trainer.errors import Unreadable, UserError
 from meshmoe.trainer.files import lease_folder
+from meshmoe.trainer.metrics.folder import METRICS
 from meshmoe.trainer.run.commands import train
 from meshmoe.trainer.stores import locate
 from tests.helpers import SMALL, column, read_metrics, small_config, words
 from tests.s3 import server
-from tests.s3.proxy import FAIL, THROTTLE, VANISH
+from tests.s3.proxy import FAIL, REFUSE, THROTTLE, VANISH
 from tests.trainer.checkpoint.helpers import SIX, assert_same_tensors, run, step_folder
 from tests.warm import warm
 
@@ -59,7 +61,7 @@ def test_a_run_is_that_of_a_disk_and_holds_no_credentials(url, s3, capsys):
     run_in(url, "logger=tensorboard profile.step_start=2 checkpoint.background=true")
     assert_ends_as_a_local_run(s3, url)
     names = {path.name for path in Path("copy").iterdir()}
-    expected = "checkpoints config.yaml metrics.jsonl profile run.json tensorboard train.log"
+    expected = ".lock checkpoints config.yaml metrics.jsonl profile run.json tensorboard train.log"
     assert names == set(expected.split())
     stored = b"".join(map(s3.cat_file, s3.find(url))) + capsys.readouterr().out.encode()
     assert server.SECRET.encode() not in stored and server.KEY.encode() not in stored
@@ -142,6 +144,31 @@ def test_two_runs_cannot_share_a_folder(url, short_leases):
     with lease_folder(locate(url)), pytest.raises(UserError, match=f"process {os.getpid()} on"):
         run_in(url)
     run_in(url, "train.steps=1")
+
+
+def test_a_lease_is_never_numbered_again_and_has_one_winner(url, s3, proxy, short_leases):
+    for _ in range(2):
+        with lease_folder(locate(url)):
+            pass
+    assert [key[-1] for key in s3.find(f"{url}/.lock")] == ["2"]
+
+    def race(method, path):
+        if method == "PUT" and path.endswith(".lock/3"):
+            s3.pipe_file(f"{url}/.lock/3", b'{"token": "theirs", "released": true}')
+
+    proxy.fault = race
+    with lease_folder(locate(url)):
+        assert [key[-1] for key in s3.find(f"{url}/.lock")] == ["4"]
+
+
+def test_a_stores_error_is_never_taken_for_a_missing_checkpoint(url, proxy, capsys):
+    run_in(url, "train.steps=1")
+    for place in ("state.json", "manifest.json", "checkpoints"):
+        proxy.fault = lambda method, path, place=place: REFUSE if place in path else None
+        with pytest.raises(Unreadable):
+            history.newest_state(url)
+    proxy.fault = lambda method, path: REFUSE if METRICS in path else None
+    assert main(["report", url]) == 1 and "cannot be read" in capsys.readouterr().err
 
 
 def test_a_run_that_has_lost_its_folder_saves_nothing_more(url, s3, proxy):

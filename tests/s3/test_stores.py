@@ -22,6 +22,8 @@ def test_a_check_leaves_nothing_behind(url, s3):
     [
         ("s3://absent/run", "the bucket of s3://absent/run does not exist"),
         ("s3://", "names no bucket"),
+        ("s3://bucket/a//b", "two slashes"),
+        ("https://hush@127.0.0.1/run", "holds a password"),
         ("s4://bucket/run", "knows no store called 's4'"),
         ("s3://key:hush/hush@bucket/run", "holds a password"),
         ("https://127.0.0.1/run?signature=hush", "holds a password or a query"),

@@ -14,7 +14,7 @@ from meshmoe.trainer.checkpoint import uploads
 from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
 from meshmoe.trainer.checkpoint.writing import UNFINISHED, staging_path
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import Unreadable, UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.stores import (
     Location,
@@ -22,6 +22,7 @@ from meshmoe.trainer.stores import (
     absolute,
     children,
     in_parallel,
+    reading_from,
     requesting,
 )
 
@@ -41,10 +42,10 @@ def saved_steps(run: Location) -> dict[int, Location]:
     try:  # a glob would treat a folder that cannot be listed as empty
         found = _step_folders(run)
         unfinished = _unfinished_uploads(found.values())
-    except NotADirectoryError:
-        return {}
     except OSError as error:
-        raise UserError(f"{run / CHECKPOINTS} cannot be listed: {error.strerror}.") from None
+        if isinstance(error, NotADirectoryError) and not run.is_dir():
+            return {}
+        raise Unreadable(f"{run / CHECKPOINTS} cannot be listed: {error.strerror}.") from None
     return {step: path for step, path in found.items() if path not in unfinished}
 
 
@@ -70,7 +71,8 @@ def _unfinished_uploads(folders: Collection[Location]) -> list[Location]:
 
 def is_checkpoint(path: Location) -> bool:
     """Return whether `path` is a checkpoint's folder, even a damaged one."""
-    return (path / MANIFEST).exists() or (path / STATE).exists()
+    with reading_from(path):
+        return (path / MANIFEST).exists() or (path / STATE).exists()
 
 
 def existing_folder(key: str, text: str | Location) -> Location:
@@ -84,14 +86,16 @@ def existing_folder(key: str, text: str | Location) -> Location:
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(f"{key}: {path} is not a folder.") from None
     except OSError as error:
-        raise UserError(f"{key}: {path} cannot be read: {error.strerror}.") from None
+        raise Unreadable(f"{key}: {path} cannot be read: {error.strerror}.") from None
     return path
 
 
 def candidates(key: str, text: str | Location) -> list[Location]:
     """Return the checkpoints that a user's path stands for: itself, or a run's, newest first."""
     path = existing_folder(key, text)
-    if _unfinished_uploads([path]):
+    with reading_from(path):
+        is_unfinished = _unfinished_uploads([path])
+    if is_unfinished:
         raise UserError(f"{key}: {path} is unfinished. It is being written, or its writer died.")
     if is_checkpoint(path):
         return [path]
@@ -129,13 +133,18 @@ def newest_good(paths: list[Location], verify: Callable[[Checkpoint], None]) -> 
 
 
 def newest_state(path: str | Location | None) -> RunState | None:
-    """Return the state of a checkpoint, or of a run's newest, or None if it cannot be read.
+    """Return the state of a checkpoint, or of a run's newest, or None if it has no good one.
 
-    This is for composing a config. Any problem is reported later, when the run starts.
+    This is for composing a config, and damage is reported later, when the run starts. A failure to
+    read is raised: if storage recovered, the run would resume without its saved settings.
     """
-    with contextlib.suppress(UserError):
+    try:
         if path is not None:
             return newest_good(candidates("", path), lambda _: None).checkpoint.state
+    except Unreadable as error:
+        raise Unreadable(str(error).removeprefix(": ")) from None
+    except UserError:
+        pass
     return None
 
 

@@ -30,7 +30,7 @@ from meshmoe.trainer.checkpoint.format import (
     RunState,
     TensorRecord,
 )
-from meshmoe.trainer.errors import UserError
+from meshmoe.trainer.errors import Unreadable, UserError
 from meshmoe.trainer.stores import Location, in_parallel, os_errors, requesting
 
 _BLOCK_BYTES = 1 << 22
@@ -203,7 +203,7 @@ def _missing_or_raise(path: Location, error: OSError) -> str:
     """Describe a missing file as damage. Other I/O errors may be transient, as on NFS, so raise."""
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return f"{path.name} is missing"
-    raise UserError(
+    raise Unreadable(
         f"{path} cannot be read: {error.strerror}. Try again, or move that checkpoint away to use "
         "an older one."
     ) from None

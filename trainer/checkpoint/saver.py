@@ -25,8 +25,8 @@ from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.checkpoint.storage import TensorSlice, Upload, save_distributed
 from meshmoe.trainer.checkpoint.writing import publish, staging_path
 from meshmoe.trainer.config.operations import CheckpointConfig
-from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.stores import Location
+from meshmoe.trainer.errors import Unreadable, UserError
+from meshmoe.trainer.stores import Location, requesting
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -191,10 +191,12 @@ class Saver:
         if self._is_rank_0 and prune:
             keep, keep_every = self.config.keep, self.config.keep_every
             try:
-                with waiting_for_disk:
+                with requesting(self.run_dir):
                     history.prune(self.run_dir, keep, keep_every, self._permanent)
             except OSError as error:
                 self.report(f"warning: cannot delete {error.filename}: {error.strerror}")
+            except Unreadable as error:
+                self.report(f"warning: old checkpoints are not deleted: {error}")
 
     def _write_and_rename(
         self, target: Path, slices: Mapping[str, TensorSlice], state: RunState

@@ -67,11 +67,10 @@ def move_folder(folder: "UPath", target: "UPath") -> None:
 def uploaded_folder(target: "UPath") -> Iterator["UPath"]:
     """Yield a new folder for one process to fill. What a killed command left there is cleared."""
     require_writable("OUT", target)
-    with lease_folder(target, "OUT", "a command") as lease, writing_to(target):
-        if is_unfinished(target):
-            _discard(target)
-        if any(one.name != LOCK for one in children(target)):
-            raise UserError(f"{target} already exists. Choose another, or delete it.")
+    _require_no_files_to_lose(target)  # before the lease, which would write to a user's folder
+    with lease_folder(target, is_output=True) as lease, writing_to(target):
+        _require_no_files_to_lose(target)
+        _discard(target)
         mark_unfinished(target)
         try:
             yield target
@@ -82,6 +81,16 @@ def uploaded_folder(target: "UPath") -> Iterator["UPath"]:
             raise
         lease.require_held()
         mark_finished(target)
+
+
+def _require_no_files_to_lose(folder: "UPath") -> None:
+    """Refuse a folder that holds more than a killed command leaves: a marker and tensor files."""
+    with writing_to(folder):
+        names = {one.name for one in children(folder)} - {LOCK}
+    if MARKER in names:
+        names = {name for name in names - {MARKER} if not name.endswith(".safetensors")}
+    if names:
+        raise UserError(f"{folder} already exists. Choose another, or delete it.")
 
 
 def _discard(folder: "UPath") -> None:

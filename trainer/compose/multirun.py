@@ -20,7 +20,7 @@ from meshmoe.trainer.config.schema import validate_key
 from meshmoe.trainer.config.slurm import SlurmConfig
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.metrics.folder import SWEPT
-from meshmoe.trainer.stores import Location, absolute
+from meshmoe.trainer.stores import Location, absolute, reading_from
 from meshmoe.trainer.sweep.jobs import Proposal
 
 # These log a failed trial, which the sweep's table reports more clearly.
@@ -46,8 +46,9 @@ class Multirun:
         self._name_keys = set(self.swept_keys)  # the keys that appear in a job's name
         if self.folder is not None and app.args.multirun:
             # A sweep that is narrowed to one value of a key must still find that job's folder.
-            with contextlib.suppress(OSError, ValueError):
-                swept_before = (absolute(self.folder, "run_dir") / SWEPT).read_text().split()
+            record = absolute(self.folder, "run_dir") / SWEPT
+            with contextlib.suppress(OSError, ValueError), reading_from(record):
+                swept_before = record.read_text().split()
                 self._name_keys |= overrides.keys() & swept_before
 
         if self.is_search and not self.swept_keys and not sweeper.get("custom_search_space"):

@@ -64,9 +64,10 @@ def choose_layout(
 def _checkpoint_config(config: RunConfig) -> RunConfig | None:
     """Return the config of the checkpoint that the run resumes. A bad one is reported later."""
     places = config.run_dir, config.checkpoint.resume_from
-    with contextlib.suppress(UserError):
-        for state in filter(None, map(history.newest_state, places)):
+    for state in filter(None, map(history.newest_state, places)):
+        with contextlib.suppress(UserError):
             return parse(RunConfig, state.config)
+        break
     return None
 
 

@@ -83,8 +83,6 @@ def export_adapter(
         files |= write_processor(model.vision, source.get(PROCESSOR_RECORD, {}))
     load = functools.lru_cache(_CACHED_TENSORS)(lambda name: load_tensor(checkpoint, MODEL + name))
     with atomic_folder(out) as folder:
-        for name, content in files.items():
-            ChecksummedFile(folder / name, content).finish()
         header = safetensors_header(planned, {}, dict.fromkeys(planned, dtype))
         file = ChecksummedFile(folder / WEIGHTS, header)
         for matrix in matrices:
@@ -92,6 +90,8 @@ def export_adapter(
                 values = tensor.to(getattr(torch, dtype)).contiguous()
                 file.append(values.view(-1).view(torch.uint8).numpy().data)
         size = file.finish().bytes
+        for name in sorted(files, key=lambda name: name == CONFIG):  # last, as in a full export
+            ChecksummedFile(folder / name, files[name]).finish()
     notes = list(_notes(family, model, lora, matrices))
     if family.is_wrapped(source["config"]):
         notes.append("Its base is multimodal: load that with AutoModelForImageTextToText.")

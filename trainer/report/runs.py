@@ -18,7 +18,7 @@ from meshmoe.trainer.config.vision_plan import VisionPlanConfig
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.metrics.folder import CONFIG, METRICS
 from meshmoe.trainer.metrics.jsonl import Curves, read_curves
-from meshmoe.trainer.stores import Location, absolute, children, common_folder, is_url
+from meshmoe.trainer.stores import Location, absolute, common_folder, reading_from
 
 _MAX_DEPTH = 3  # a folder of sweeps, a sweep, a job
 
@@ -52,15 +52,19 @@ class Run:
 
 
 def _runs_in(folder: Location, depth: int) -> Iterator[Location]:
-    if (folder / METRICS).is_file():
+    if isinstance(folder, Path):
+        is_run, folders = (folder / METRICS).is_file(), list[Location]()
+        with contextlib.suppress(OSError):
+            folders += [inner for inner in folder.iterdir() if inner.is_dir()]
+    else:  # from one listing: fsspec's `isfile` would take an error for a missing file
+        with reading_from(folder):
+            _, names, files = next(folder.fs.walk(folder.path, on_error="raise"))
+        is_run, folders = METRICS in files, [folder / n for n in names if n != CHECKPOINTS]
+    if is_run:
         yield folder
-    if depth == 0:
-        return
-    with contextlib.suppress(OSError):
-        for inner in sorted(children(folder), key=str):
-            is_skipped = inner.name.startswith(".") or (is_url(inner) and inner.name == CHECKPOINTS)
-            if not is_skipped and inner.is_dir():
-                yield from _runs_in(inner, depth - 1)
+    for inner in sorted(folders, key=str) if depth else []:
+        if not inner.name.startswith("."):
+            yield from _runs_in(inner, depth - 1)
 
 
 def find_runs(paths: Sequence[str]) -> tuple[list[Location], list[str]]:

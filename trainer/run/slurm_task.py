@@ -19,7 +19,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics.folder import REQUEUED
 from meshmoe.trainer.run.exit_status import exit_status
-from meshmoe.trainer.stores import locate
+from meshmoe.trainer.stores import locate, os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def _requeue(run_dir: str | None, step: int) -> str | None:
     if run_dir is None:
         return "without a run_dir the job would start again from step 1"
     record, job_id = locate(run_dir) / REQUEUED, os.environ["SLURM_JOB_ID"]
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError), os_errors(record):
         last_job_id, last_step = record.read_text().split()
         if last_job_id == job_id and step <= int(last_step):
             return f"the job has come no further than step {last_step} since its last requeue"

@@ -18,6 +18,7 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.ranks import preload_for_ranks
 from meshmoe.trainer.errors import NoEffectError, UserError, listed
+from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder, supervise
 from meshmoe.trainer.run.preflight import prepare_job
@@ -177,7 +178,8 @@ class _Sweep:
         folders = [trial.folder for trial in self.trials.values() if trial.job]
         if proposal.swept and any(f.parent == self._folder and f.exists() for f in folders):
             with contextlib.suppress(OSError):
-                (self._folder / run_folder.SWEPT).write_text("\n".join([*proposal.swept, ""]))
+                keys = "\n".join([*proposal.swept, ""])
+                replace_file(self._folder / run_folder.SWEPT, keys.encode())
 
 
 def _validate_locally(trial: Trial, config: RunConfig) -> None:

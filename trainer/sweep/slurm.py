@@ -25,7 +25,7 @@ from meshmoe.trainer.metrics import folder as run_folder
 from meshmoe.trainer.run.attempt import check_folder
 from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.run.slurm_task import run_submitted
-from meshmoe.trainer.stores import Location
+from meshmoe.trainer.stores import Location, reading_from
 from meshmoe.trainer.sweep.jobs import Trial, folder_name
 from meshmoe.trainer.sweep.monitor import describe_ending, log_submission, wait_for_jobs
 from meshmoe.trainer.sweep.resources import Request, build_request
@@ -165,6 +165,7 @@ class SlurmRunner:
 
 def _last_submitted(folder: Location) -> Submitted | None:
     try:
-        return Submitted(**json.loads((folder / run_folder.SUBMITTED).read_bytes()))
+        with reading_from(record := folder / run_folder.SUBMITTED):
+            return Submitted(**json.loads(record.read_bytes()))
     except (OSError, ValueError, TypeError):
         return None
