@@ -211,7 +211,7 @@ def _cases(layout: list[str]) -> list[str]:
     """Name what a layout covers."""
     values = dict(override.split("=") for override in layout)
     cases = [axis for axis, key in KEYS.items() if values[key] != "1"]
-    cases += [name for name, keys in FAMILIES.items() if keys.split()[-1] in layout]
+    cases += [name for name, keys in FAMILIES.items() if {*keys.split()} <= {*layout}]
     cases += [values[key] for key in ("objective", "parallel.pipeline_schedule") if key in values]
     cases += [name for name, key in _FEATURES.items() if key in values]
     return [*cases, values["ep_plan"]] if "expert" in cases else cases
