@@ -26,6 +26,7 @@ from meshmoe.trainer.stores import (
     is_folder,
     is_url,
     os_errors,
+    reading_from,
 )
 
 logger = logging.getLogger(__name__)
@@ -95,7 +96,9 @@ def model_folder(
 
 def _folder_in_store(key: str, url: str) -> Location:
     folder = absolute(url, key)
-    if not (names := [file.name for file in children(folder)]):
+    with reading_from(folder):
+        names = [file.name for file in children(folder)]
+    if not names:
         raise UserError(f"{key}: {url} is not a folder.")
     if MARKER in names:
         raise UserError(f"{key}: {url} is unfinished. It is being written, or its writer died.")
@@ -149,6 +152,9 @@ def read_json(key: str, path: Location) -> dict[str, Any]:
 def read_files(key: str, folder: Location, names: Sequence[str]) -> dict[str, bytes]:
     """Return the contents of those of the named files that exist in `folder`."""
     try:
+        if is_url(folder):  # one listing spares two requests for each file that is absent
+            present = {file.name for file in children(folder)}
+            names = [name for name in names if name.partition("/")[0] in present]
         return {n: _read_small_file(key, folder / n) for n in names if (folder / n).exists()}
     except OSError as error:
         raise UserError(f"{key}: cannot read {error.filename}: {error.strerror}.") from None

@@ -3,6 +3,7 @@
 The safetensors library maps a local file. `open_tensors` gives the same interface for a URL.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -36,14 +37,25 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_CACHED_HEADERS = 1024
 _MAX_HEADER_BYTES = 10**8  # the library's limit
 # Below the least size, a request costs more than the bytes that it avoids.
 _MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 1 << 18, 1 << 24
 
 
-def open_tensors(path: Location) -> Any:
-    """Open a safetensors file. It raises a `SafetensorError` or an `OSError`."""
-    return safe_open(path, "pt") if isinstance(path, Path) else _RemoteFile(path)
+def open_tensors(path: Location, checksum: str | None = None) -> Any:
+    """Open a safetensors file. It raises a `SafetensorError` or an `OSError`.
+
+    With a `checksum` to identify its content, a remote file's header is fetched only once.
+    """
+    if isinstance(path, Path):
+        return safe_open(path, "pt")
+    return _RemoteFile(path) if checksum is None else _open_known(path, checksum)
+
+
+@functools.lru_cache(_CACHED_HEADERS)
+def _open_known(path: "UPath", checksum: str) -> "_RemoteFile":
+    return _RemoteFile(path)
 
 
 def _read(path: "UPath", start: int, size: int) -> bytes:

@@ -131,10 +131,10 @@ def fp32_bytes(tensor: Tensor) -> memoryview:
 
 
 @contextlib.contextmanager
-def open_safetensors(path: Location) -> Iterator[Any]:
+def open_safetensors(path: Location, checksum: str | None = None) -> Iterator[Any]:
     """Open a safetensors file, and raise `Damaged` for any error in reading it."""
     try:
-        with open_tensors(path) as file:
+        with open_tensors(path, checksum) as file:
             yield file
     except (SafetensorError, OSError) as error:
         if isinstance(error, OSError) and not isinstance(path, Path):
@@ -276,7 +276,7 @@ class _Reader(_NoPlanChanges, dcp.StorageReader):
     """Reads the named tensors of a checkpoint, and counts the elements that it fills."""
 
     def __init__(self, checkpoint: Checkpoint, names: list[str]) -> None:
-        self._folder = checkpoint.folder
+        self._folder, self._files = checkpoint.folder, checkpoint.manifest.files
         self._tensors = {name: checkpoint.tensors[name] for name in names}
         self.elements_read: Counter[str] = Counter()
 
@@ -300,7 +300,8 @@ class _Reader(_NoPlanChanges, dcp.StorageReader):
             by_file.setdefault(self._tensors[name].chunks[chunk].file, []).append(item)
             self.elements_read[name] += math.prod(item.lengths)
         for file_name, items in by_file.items():
-            with waiting_for_disk, open_safetensors(self._folder / file_name) as file:
+            checksum = self._files[file_name].sha256
+            with waiting_for_disk, open_safetensors(self._folder / file_name, checksum) as file:
                 for batch in self._read_together(items):
                     read = partial(_read_item, file)
                     values = in_parallel(read, batch) if len(batch) > 1 else map(read, batch)

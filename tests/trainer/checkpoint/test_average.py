@@ -72,7 +72,8 @@ def test_an_average_exports_evaluates_generates_and_starts_a_run_but_does_not_re
 
 
 def test_adapters_are_merged_before_the_mean(steps):
-    lora = f"lora=all lora.rank=2 optimizer.lr=0.1 checkpoint.init_from={steps[1]}"
+    base = shutil.copytree(steps[1], "base")  # or the run would pin a checkpoint that tests share
+    lora = f"lora=all lora.rank=2 optimizer.lr=0.1 checkpoint.init_from={base}"
     small_run(lora, "run_dir=run train.steps=2 checkpoint.every=1 schedule=constant")
     paths = [step_folder("run", 1), step_folder("run", 2)]
     assert averaged(*paths) == 0
