@@ -61,7 +61,9 @@ def _kill_once(command: list[str], folder: Location, log: Path, rng: random.Rand
             process.kill()
             sys.exit(f"FAILED: the run ended or stalled by itself:\n{log.read_text()}")
 
-    while moment != "start-up" and "\nstep " not in log.read_text():
+    # Where saves are slow, a run that is always killed in its first has nothing to resume.
+    awaited = rng.choice(["\nstep ", "\nsaved "])
+    while moment != "start-up" and awaited not in log.read_text():
         require_alive()
         time.sleep(0.02)
     time.sleep(rng.uniform(0, 8 if moment == "start-up" else 0.6))
