@@ -21,6 +21,7 @@ _MAX_TEST_WORKERS = 8
 _TEST_SECONDS = 120  # for one test, so that a hang leaves time for the others
 # The Triton tests get their mark from a fixture.
 _HAS_A_GPU_TEST = re.compile(r"pytest\.mark\.gpu|from tests\.triton\.helpers import")
+_TAKES_THE_GPU = "test_nccl.py"  # its ranks spin while they wait, and would starve the other parts
 _SEPARATE_LANES = "pretend", "megablocks"  # folders of tests/ that need a make target
 
 
@@ -30,7 +31,7 @@ def gpu_test_files() -> list[str]:
         str(path.relative_to(ROOT))
         for path in sorted((ROOT / "tests").rglob("test_*.py"))
         if path.relative_to(ROOT / "tests").parts[0] not in _SEPARATE_LANES
-        and path.name != "test_nccl.py"
+        and path.name != _TAKES_THE_GPU
         and _HAS_A_GPU_TEST.search(path.read_text(encoding="utf-8"))
     ]
 
