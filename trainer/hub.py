@@ -153,7 +153,8 @@ def read_files(key: str, folder: Location, names: Sequence[str]) -> dict[str, by
     """Return the contents of those of the named files that exist in `folder`."""
     try:
         if is_url(folder):  # one listing spares two requests for each file that is absent
-            present = {file.name for file in children(folder)}
+            with os_errors(folder):
+                present = {file.name for file in folder.iterdir()}
             names = [name for name in names if name.partition("/")[0] in present]
         return {n: _read_small_file(key, folder / n) for n in names if (folder / n).exists()}
     except OSError as error:
