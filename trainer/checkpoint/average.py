@@ -35,7 +35,7 @@ from meshmoe.trainer.checkpoint.storage import fp32_bytes
 from meshmoe.trainer.checkpoint.writing import (
     ChecksummedFile,
     atomic_folder,
-    safetensors_header,
+    chunks_header,
     write_metadata,
 )
 from meshmoe.trainer.config.fine_tuning import LoraConfig, ObjectiveConfig
@@ -195,11 +195,8 @@ def _write_means(
     path: Location, records: Mapping[str, TensorRecord], inputs: Sequence[Input]
 ) -> FileRecord:
     shapes = {name: record.shape for name, record in records.items()}
-    # With this metadata, torch's HuggingFaceStorageReader can read the folder too.
-    places = {name: {"saved_offsets": [0] * len(shape)} for name, shape in shapes.items()}
-    file = ChecksummedFile(
-        path, safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(places)})
-    )
+    origins = {name: [0] * len(shape) for name, shape in shapes.items()}
+    file = ChecksummedFile(path, chunks_header(shapes, origins))
     for name, shape in shapes.items():
         for offsets, sizes in _blocks(shape):
             file.append(fp32_bytes(_mean(inputs, name, offsets, sizes)))

@@ -14,6 +14,7 @@ from meshmoe.trainer.checkpoint import uploads
 from meshmoe.trainer.checkpoint.format import MANIFEST, STATE, RunState
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, read_json
 from meshmoe.trainer.checkpoint.writing import UNFINISHED, staging_path
+from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import Unreadable, UserError
 from meshmoe.trainer.files import replace_file
 from meshmoe.trainer.stores import (
@@ -146,6 +147,12 @@ def newest_state(path: str | Location | None) -> RunState | None:
     except UserError:
         pass
     return None
+
+
+def continued_state(config: RunConfig) -> RunState | None:
+    """Return the state that a run will resume or branch from, unless that proves damaged."""
+    places = config.run_dir, config.checkpoint.resume_from
+    return next(filter(None, map(newest_state, places)), None)
 
 
 def newest_verified(path: str | Location) -> Checkpoint:

@@ -143,10 +143,8 @@ def merge(source: Location, out: Location) -> RunState:
 
     If there is no manifest, as when another tool has rewritten the shards, nothing is checksummed.
     """
-    paths, assets = (
-        sorted((one for one in children(source) if one.suffix == ".safetensors"), key=str),
-        {},
-    )
+    paths = sorted((one for one in children(source) if one.suffix == ".safetensors"), key=str)
+    assets = {}
     if (source / MANIFEST).exists():
         checkpoint = Checkpoint.open(source)
         if checkpoint.manifest.kind != "shards":

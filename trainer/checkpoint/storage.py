@@ -11,7 +11,6 @@ DCP has two extension points, and we supply both:
 
 import contextlib
 import itertools
-import json
 import math
 import warnings
 from collections import Counter
@@ -36,7 +35,7 @@ from meshmoe.launch.watchdog import note_progress, waiting_for_disk
 from meshmoe.trainer.checkpoint.format import TENSORS, Chunk, FileRecord, RunState, TensorRecord
 from meshmoe.trainer.checkpoint.ranges import open_tensors
 from meshmoe.trainer.checkpoint.reading import Checkpoint, Damaged, raise_if_damaged
-from meshmoe.trainer.checkpoint.writing import ChecksummedFile, safetensors_header, write_metadata
+from meshmoe.trainer.checkpoint.writing import ChecksummedFile, chunks_header, write_metadata
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.stores import Location, in_parallel
 
@@ -238,10 +237,8 @@ class _Writer(_NoPlanChanges, dcp.StorageWriter):
             return []
         file_name = f"{stem}.safetensors"
         slices = {item.index.fqn: self._slices[item.index.fqn] for item in items}
-        # With this metadata, torch's HuggingFaceStorageReader can read the folder too.
-        sharding_info = {name: {"saved_offsets": one.offsets} for name, one in slices.items()}
         shapes = {name: one.tensor.shape for name, one in slices.items()}
-        header = safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(sharding_info)})
+        header = chunks_header(shapes, {name: one.offsets for name, one in slices.items()})
         file = ChecksummedFile(self._folder / file_name, header)
         for item in items:
             file.append(fp32_bytes(planner.resolve_data(item)))

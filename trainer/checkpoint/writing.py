@@ -110,6 +110,17 @@ def safetensors_header(
     return len(text).to_bytes(8, "little") + text
 
 
+def chunks_header(
+    shapes: Mapping[str, Sequence[int]], offsets: Mapping[str, Sequence[int]]
+) -> bytes:
+    """Return the header of a checkpoint's tensor file, with each chunk's global offsets.
+
+    With those, torch's HuggingFaceStorageReader can read the folder too.
+    """
+    sharding_info = {name: {"saved_offsets": offsets[name]} for name in shapes}
+    return safetensors_header(shapes, {"DCP_SHARDING_INFO": json.dumps(sharding_info)})
+
+
 def write_metadata(
     folder: Location,
     kind: Kind,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshmoe.launch.launcher import rank_from_environment
+from meshmoe.trainer.checkpoint.history import continued_state
 from meshmoe.trainer.cli.show import show_config
 from meshmoe.trainer.compose.app import App
 from meshmoe.trainer.config.run import RunConfig
@@ -27,7 +28,7 @@ from meshmoe.trainer.planner.search.savings import ways_to_spare_recompute
 from meshmoe.trainer.planner.search.vision import make_search
 from meshmoe.trainer.planner.search.vision_space import any_layout
 from meshmoe.trainer.run.preflight import prepare_job, teacher_of, with_vocabulary
-from meshmoe.trainer.run.ramp import continued_state, ramp_offset, with_ramp_ahead
+from meshmoe.trainer.run.ramp import ramp_offset, with_ramp_ahead
 
 _SHOWN = 5
 

@@ -19,7 +19,7 @@ from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.files import writing_to
 from meshmoe.trainer.lease import Lease
 from meshmoe.trainer.metrics.folder import IDENTITY, LOG, METRICS, UNDONE
-from meshmoe.trainer.stores import os_errors, requesting
+from meshmoe.trainer.stores import os_errors, reading_from, requesting
 
 if TYPE_CHECKING:
     from upath import UPath
@@ -51,12 +51,10 @@ class Mirror:
             self.local.mkdir(exist_ok=True)
         for name in _CONTINUED:
             try:
-                with requesting(self.remote / name):
+                with reading_from(self.remote / name):
                     self.remote.fs.get_file((self.remote / name).path, str(self.local / name))
             except FileNotFoundError:
                 (self.local / name).unlink(missing_ok=True)
-            except OSError as error:
-                raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
         self._sent = self._changed(last=False)
         self._thread.start()
         return self

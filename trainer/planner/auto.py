@@ -63,11 +63,9 @@ def choose_layout(
 
 def _checkpoint_config(config: RunConfig) -> RunConfig | None:
     """Return the config of the checkpoint that the run resumes. A bad one is reported later."""
-    places = config.run_dir, config.checkpoint.resume_from
-    for state in filter(None, map(history.newest_state, places)):
+    if state := history.continued_state(config):
         with contextlib.suppress(UserError):
             return parse(RunConfig, state.config)
-        break
     return None
 
 

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 
 from meshmoe.launch.launcher import rank_from_environment, under_torchrun
 from meshmoe.launch.rank import Rank
+from meshmoe.trainer.checkpoint.history import continued_state
 from meshmoe.trainer.config.job import Job
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.run.attempt import check_and_train
 from meshmoe.trainer.run.preflight import min_world_size, prepare_job
-from meshmoe.trainer.run.ramp import continued_state, with_ramp_ahead
+from meshmoe.trainer.run.ramp import with_ramp_ahead
 from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
 from meshmoe.models.config.fields import DeviceType, Precision, divisors
 from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.history import continued_state
 from meshmoe.trainer.checks.candidates import with_default_kernels, with_host_optimizer_kernel
 from meshmoe.trainer.checks.requirements import check_patterns, hardware, require_tools
 from meshmoe.trainer.config.job import Job, TeacherModel
@@ -31,7 +32,7 @@ from meshmoe.trainer.engine.callback import check_callbacks
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
 from meshmoe.trainer.run.images import check_vision, with_image_settings
-from meshmoe.trainer.run.ramp import continued_state, ramp_offset, with_ramp, with_ramp_ahead
+from meshmoe.trainer.run.ramp import ramp_offset, with_ramp, with_ramp_ahead
 from meshmoe.trainer.stores import absolute
 
 _LEAST_WORK_FOR_REPLICAS = 1 << 28  # multiply-adds of one expert matrix, in a layer on a rank

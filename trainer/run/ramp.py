@@ -7,7 +7,6 @@ its first batches had sequences. And a branch may change the ramp, but not what 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.config.batch_sizes import BatchSizes
 from meshmoe.trainer.config.job import Job
@@ -15,12 +14,6 @@ from meshmoe.trainer.config.micro_batch import choose_micro_batch
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.train import TrainConfig
 from meshmoe.trainer.errors import UserError
-
-
-def continued_state(config: RunConfig) -> RunState | None:
-    """Return the state that the run will resume or branch from, unless that proves damaged."""
-    places = config.run_dir, config.checkpoint.resume_from
-    return next(filter(None, map(history.newest_state, places)), None)
 
 
 def with_ramp(config: RunConfig, ramp: Sequence[tuple[int, int]]) -> RunConfig:
