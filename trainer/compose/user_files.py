@@ -125,5 +125,6 @@ def _quote_times(text: str) -> str:
     scalars = [token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)]
     for token in reversed(scalars):  # from the end, so that the earlier offsets stay valid
         if token.plain and re.fullmatch(r"\d+(:\d+)+", token.value):
+            assert token.start_mark and token.end_mark  # the scanner always sets them
             text = f"{text[: token.start_mark.index]}'{token.value}'{text[token.end_mark.index :]}"
     return text
