@@ -5,6 +5,7 @@ parent dies first, the rank exits by itself.
 """
 
 import contextlib
+import ctypes
 import faulthandler
 import logging
 import logging.handlers
@@ -25,6 +26,7 @@ from meshmoe.launch.rank import ExpectedErrors, Failure, Rank, describe_failure
 GRACE_SECONDS = 4.0  # for a rank that is told to exit to close its logs
 # What the parent sends. The usual signals are taken: they ask for a checkpoint first.
 EXIT, DUMP_STACKS = signal.SIGQUIT, signal.SIGVTALRM
+_tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # Linux, from glibc 2.30
 
 
 class Pipes(NamedTuple):
@@ -63,7 +65,7 @@ def main(
     os.environ.clear()
     os.environ.update(environment)  # the fork server's environment is an older one
     signal.signal(EXIT, _unwind)
-    faulthandler.register(DUMP_STACKS, pipes.stacks.fileno())
+    faulthandler.register(DUMP_STACKS, pipes.stacks.fileno(), all_threads=_tgkill is None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     stop.defer_until_listening()  # the parent acts on stop signals, unless the target listens
     if forwarded_level is not None:
@@ -88,6 +90,17 @@ def main(
         threading.Event().wait()
     finally:
         os._exit(status)
+
+
+def signal_main_thread(pid: int, number: int) -> None:
+    """Send a signal to a rank's main thread, or to the process if the system cannot.
+
+    If another thread handled `DUMP_STACKS`, it would read frames that are still changing.
+    """
+    if _tgkill is None:
+        os.kill(pid, number)
+    else:
+        _tgkill(pid, pid, number)
 
 
 def _unwind(number: int, frame: object) -> NoReturn:

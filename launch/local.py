@@ -39,10 +39,10 @@ class _Child(NamedTuple):
     process: BaseProcess
     pipes: child.Pipes
 
-    def send_signal(self, number: int) -> None:
+    def send_signal(self, number: int, kill: Callable[[int, int], None] = os.kill) -> None:
         if self.process.pid is not None and self.process.is_alive():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
+                kill(self.process.pid, number)
 
     def log_records(self) -> None:
         """Hand the records that the rank has forwarded so far to this process's loggers."""
@@ -164,7 +164,7 @@ def _dump_stack(one: _Child) -> str | None:
 
     faulthandler's signal handler is written in C, so it runs even where Python code cannot.
     """
-    one.send_signal(child.DUMP_STACKS)
+    one.send_signal(child.DUMP_STACKS, child.signal_main_thread)
     one.send_signal(signal.SIGCONT)
     dump, pipe = b"", one.pipes.stacks
     while pipe.poll(0.2 if dump else 2.0) and (more := os.read(pipe.fileno(), 65536)):

@@ -245,7 +245,7 @@ class Watchdog:
     def _warn_of_slow_disk(self) -> None:
         with contextlib.suppress(OSError):
             logger.warning(
-                "rank %d has waited %.0f s for the disk, and goes on waiting.",
+                "rank %d has waited %.0f s for storage, and goes on waiting.",
                 self._rank.index,
                 self._since_progress,
             )

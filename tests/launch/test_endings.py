@@ -91,7 +91,7 @@ def test_a_slow_disk_is_waited_for(background):
     command = "train", *SMALL, *settings, f"checkpoint.background={background}"
     result = shell(sys.executable, *module, *command, env=env)
     assert result.returncode == 0, result.stderr
-    assert "for the disk, and goes on waiting" in result.stderr
+    assert "for storage, and goes on waiting" in result.stderr
     assert saved("run") == ["step-000002", "step-000003"]
 
 

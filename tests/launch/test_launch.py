@@ -5,14 +5,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from meshmoe.launch import stop
+from meshmoe.launch import local, stop
 from meshmoe.launch.local import LocalRanks
+from meshmoe.launch.rank import Rank
 from meshmoe.trainer.metrics import folder
 from tests.helpers import SMALL, TRAIN, column, read_metrics, shell, small_run, with_fault
 
@@ -185,3 +187,27 @@ def test_a_rank_defers_stop_signals_and_its_subprocesses_do_not():
     """lm-eval's `Pool` ends its workers with SIGTERM, and waits for them."""
     results = LocalRanks(1).run(terminate_a_subprocess_and_signal_itself)
     assert results == [(-signal.SIGTERM, signal.SIGUSR1)]
+
+
+def spin_beside_idle_threads(_rank):
+    for _ in range(16):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    Path("spinning").touch()
+    while True:
+        Rank()
+
+
+def test_the_stack_of_a_stopped_rank_is_its_main_threads_and_is_whole():
+    rank = LocalRanks(1)._start(spin_beside_idle_threads, Rank())
+    try:
+        while not Path("spinning").exists():
+            assert rank.process.is_alive()
+            time.sleep(0.05)
+        for _ in range(5):
+            rank.send_signal(signal.SIGSTOP)
+            time.sleep(0.02)
+            _, *frames = local._dump_stack(rank).splitlines()
+            assert all(frame.startswith('  File "') for frame in frames)
+            assert any(frame.endswith("in spin_beside_idle_threads") for frame in frames)
+    finally:
+        rank.process.kill()
