@@ -18,6 +18,7 @@ from meshmoe.models.build import meta_model
 from meshmoe.models.config import ModelConfig
 from meshmoe.models.layers.parameters import parameter_specs
 from meshmoe.trainer import hub
+from meshmoe.trainer.checkpoint.changes import WEIGHT_SOURCE_KEYS
 from meshmoe.trainer.checkpoint.format import (
     BASE,
     FORMAT,
@@ -90,6 +91,21 @@ def require_same_model(checkpoints: Sequence[Checkpoint]) -> None:
             names = (one.state.tokenizer.get("name") or "none" for one in (first, other))
             lines.insert(0, f"the tokenizers, whose ids differ: {' and '.join(names)}")
         _refuse_differences(first, other, lines)
+
+
+def require_same_init(checkpoints: Sequence[Checkpoint]) -> None:
+    """Refuse runs from different random weights: their units do not correspond to each other."""
+    by_seed = {}
+    for one in checkpoints:
+        config = dict(flatten(one.state.config))
+        if not any(map(config.get, WEIGHT_SOURCE_KEYS)):
+            by_seed[config["seed"]] = one.folder
+    if len(by_seed) > 1:
+        first, second, *_ = (f"{folder} (seed={seed})" for seed, folder in by_seed.items())
+        raise UserError(
+            f"{first} and {second} began with different random weights, so their mean is no "
+            "trained model. Average the steps of one run, or runs that branch from one checkpoint."
+        )
 
 
 def average(inputs: Sequence[Input], out: Location) -> RunState:

@@ -183,10 +183,16 @@ def _average(args: argparse.Namespace) -> None:
         )
     if args.source and not any(checkpoint.has_adapters for checkpoint in checkpoints):
         raise UserError("--source has no effect: none of these checkpoints has LoRA adapters.")
-    from meshmoe.trainer.checkpoint.average import Input, average, require_same_model
+    from meshmoe.trainer.checkpoint.average import (
+        Input,
+        average,
+        require_same_init,
+        require_same_model,
+    )
     from meshmoe.trainer.pretrained.base import checkpoint_source
 
     require_same_model(checkpoints)
+    require_same_init(checkpoints)
     inputs = []
     for checkpoint in checkpoints:
         checkpoint.require_checksums()

@@ -125,6 +125,7 @@ def drop_a_bias(folder):
         (lambda f: (f / "state.json").unlink(), "state.json is missing"),
         (lambda f: edit_state(f, lambda s: s["config"]["model"]["moe"].update(top_k=1)), "top_k"),
         (lambda f: rewrite(f, "tokenizer.json", b"{}"), "tokenizers"),
+        (lambda f: edit_state(f, lambda s: s["config"].update(seed=7)), "(seed=7) began with"),
         (drop_a_bias, "router.bias: absent and (12,)"),
     ],
 )
@@ -134,6 +135,11 @@ def test_a_damaged_or_different_input_is_refused(steps, spoil, message, capsys):
     assert averaged(steps[0], "run") == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+def test_a_branch_with_another_seed_is_averaged_with_its_origin(steps):
+    run("branch", f"checkpoint.resume_from={steps[0]} seed=7 train.steps=4")
+    assert averaged(steps[1], "branch") == 0
 
 
 def test_a_forgotten_out_or_a_single_path_is_refused(steps, capsys):
