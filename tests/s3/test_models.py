@@ -1,20 +1,25 @@
 """Models are read from a bucket and written to one, with the bytes that a disk would have."""
 
 import itertools
+import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save
 
+from meshmoe import load_model
 from meshmoe.trainer.checkpoint import ranges, storage, writing
 from meshmoe.trainer.checkpoint.writing import ChecksummedFile, atomic_folder
 from meshmoe.trainer.cli.main import main
 from meshmoe.trainer.errors import UserError
 from meshmoe.trainer.stores import locate
 from tests.helpers import column, small_run
+from tests.s3.test_corpora import upload
 from tests.s3.test_runs import download, run_in
 from tests.trainer.checkpoint.helpers import assert_same_tensors, run, step_folder
+from tests.trainer.pretrained.helpers import save as save_model
 
 
 def contents(folder):
@@ -66,6 +71,25 @@ def test_an_export_is_the_same_and_is_trained_scored_and_sampled_from(url, s3, c
     assert outputs(f"{url}/model") == outputs("model")
     assert main(["eval", url]) == main(["checkpoint", "inspect", url]) == 0
     assert "ok, all match" in capsys.readouterr().out
+
+
+def test_a_rank_requests_several_experts_at_once(url, s3, proxy):
+    upload(s3, folder := save_model("mixtral"), url)
+    requests, counts, lock = [], [], threading.Lock()
+
+    def count_overlap(method, path):
+        if method == "GET" and path.endswith(".safetensors"):
+            with lock:
+                requests.append(path)
+                counts.append(len(requests))
+            time.sleep(0.05)
+            with lock:
+                requests.remove(path)
+
+    proxy.fault = count_overlap
+    weights = [load_model(str(path)).state_dict() for path in (url, folder)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert max(counts) > 1
 
 
 def test_shards_averages_and_adapters_go_through_a_bucket(url, s3):

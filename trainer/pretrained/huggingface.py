@@ -28,6 +28,7 @@ from meshmoe.trainer.pretrained import image_processor, untrained
 from meshmoe.trainer.pretrained.settings import KEY
 from meshmoe.trainer.pretrained.source import Shape, saved_shapes
 from meshmoe.trainer.pretrained.tensor_files import FLOAT_DTYPES, TensorFiles
+from meshmoe.trainer.stores import in_parallel, is_url
 
 PROCESSOR_RECORD = "processor"  # the key in source.json
 
@@ -92,8 +93,12 @@ class HuggingFaceSource:
     @waiting_for_disk
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
         """Fill `target` with the slice of our tensor `name` that starts at `offsets`."""
-        if target.numel():
-            for location in self._locations[name]:
+        locations = self._locations[name] if target.numel() else []
+        if is_url(self._folder):  # each expert may be a tensor, and so a request, of its own
+            detached = target.detach()  # the threads do not inherit `no_grad`
+            in_parallel(lambda one: self._read_overlap(one, detached, offsets), locations)
+        else:
+            for location in locations:
                 self._read_overlap(location, target, offsets)
         self._files.close()
 

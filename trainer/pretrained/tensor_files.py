@@ -42,6 +42,7 @@ class TensorFiles:
     """The tensors in a set of safetensors files. Only the last file used is kept mapped.
 
     `config` is the model's config.json. `tensors` lists what an unquantised model would store.
+    Files in an object store may be read from several threads.
     """
 
     def __init__(self, paths: Sequence[Location], config: Mapping[str, Any]) -> None:
@@ -132,11 +133,14 @@ class TensorFiles:
     @contextlib.contextmanager
     def _open(self, path: Location) -> Iterator[Any]:
         try:
-            if self._mapped is None or self._mapped[0] != path:
-                self._mapped = path, self._remote.get(path) or open_tensors(path)
-                if is_url(path):
-                    self._remote[path] = self._mapped[1]
-            yield self._mapped[1]
+            if is_url(path):
+                if path not in self._remote:
+                    self._remote[path] = open_tensors(path)
+                yield self._remote[path]
+            else:
+                if self._mapped is None or self._mapped[0] != path:
+                    self._mapped = path, open_tensors(path)
+                yield self._mapped[1]
         except FileNotFoundError:
             raise UserError(f"{path} is missing, and the model's index lists it.") from None
         except (SafetensorError, OSError) as error:
