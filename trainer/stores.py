@@ -42,6 +42,8 @@ _ERRNOS: dict[type, int] = {
     PermissionError: errno.EACCES,
 }
 _MAX_MESSAGE_LENGTH = 200
+# What changes with a file's content, in the metadata of S3, Azure, GCS, the hub and others.
+_VERSION_KEYS = "ETag", "etag", "generation", "blob_id", "mtime", "last_modified", "created"
 
 
 def is_url(path: object) -> bool:
@@ -161,6 +163,11 @@ def children(folder: Location) -> list[Location]:
         inside = (key.rstrip("/") for key in keys if key.rstrip("/") != folder.path)
         return [folder / key.rpartition("/")[2] for key in inside]
     return []
+
+
+def file_version(info: dict[str, Any]) -> str | None:
+    """Return the version of a file's content from fsspec's `info`, if the store gives one."""
+    return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
 
 
 def abort_uploads(folder: "UPath", selects: Callable[[str], bool] = lambda _: True) -> None:

@@ -6,10 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from meshmoe.trainer.data.background import MAX_REQUESTS
-from meshmoe.trainer.stores import locate, requesting
-
-# What changes with a file's contents, in the metadata of S3, Azure, GCS, the hub and others.
-_VERSION_KEYS = "ETag", "etag", "generation", "blob_id", "mtime", "created"
+from meshmoe.trainer.stores import file_version, locate, requesting
 
 
 class Entry(NamedTuple):
@@ -98,8 +95,7 @@ def _read_if_match(fs: Any, url: str, entry: Entry, begin: int, end: int) -> byt
 
 
 def _entry(info: dict[str, Any]) -> Entry:
-    version = next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), None)
-    return Entry(info["type"] == "directory", info.get("size") or 0, version)
+    return Entry(info["type"] == "directory", info.get("size") or 0, file_version(info))
 
 
 def _file_system(location: Any) -> Any:

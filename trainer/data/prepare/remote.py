@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from meshmoe.trainer.data.prepare.slices import Slice
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.stores import requesting, require_readable
+from meshmoe.trainer.stores import file_version, requesting, require_readable
 
 if TYPE_CHECKING:
     from upath import UPath
 
-# What the stores call a value that changes with a file's content, in the order of preference.
-_VERSION_KEYS = "ETag", "etag", "blob_id", "xet_hash", "mtime", "last_modified", "created"
 _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 1 << 16, 1 << 23
 _BLOCKS_PER_SLICE = 16  # at least, so that little of the neighbouring slices is fetched
 _CACHED_BLOCKS = 16  # Parquet's columns are read in turn, each from its own offset
@@ -56,7 +54,7 @@ def list_url(pattern: "UPath") -> dict["UPath", tuple[int, str]]:
 def _stamp(path: "UPath", info: dict[str, Any]) -> tuple[int, str]:
     if info.get("size") is None:
         raise UserError(f"INPUT: the server of {path} does not give its size. Download it first.")
-    return info["size"], str(next(filter(None, map(info.get, _VERSION_KEYS)), ""))
+    return info["size"], file_version(info) or ""
 
 
 class RemoteFile(io.RawIOBase):
