@@ -68,13 +68,12 @@ class Checkpoint:
         """The names of the tensor files and the assets, which `open` does not checksum."""
         return sorted(set(self.manifest.files) - {STATE, TENSORS})
 
-    @property
-    def model_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The global shape of each of the model's tensors, by its name in the model."""
+    def shapes(self, prefix: str = MODEL) -> dict[str, tuple[int, ...]]:
+        """Return the global shape of each tensor under a prefix, by its name in the model."""
         return {
-            name.removeprefix(MODEL): record.shape
+            name.removeprefix(prefix): record.shape
             for name, record in self.tensors.items()
-            if name.startswith(MODEL)
+            if name.startswith(prefix)
         }
 
     @property

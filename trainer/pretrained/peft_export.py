@@ -60,7 +60,7 @@ def export_adapter(
             f"--adapter: the run changed {listed(changed)} of {base_name}, which an adapter cannot "
             "carry. Export the merged model."
         )
-    saved = checkpoint.model_shapes
+    saved = checkpoint.shapes()
     shapes = {
         name: tuple(weight.shape)
         for name, weight in meta_model(model.without_mtp()).named_parameters()

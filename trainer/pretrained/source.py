@@ -39,8 +39,7 @@ class CheckpointSource:
 
     @property
     def shapes(self) -> Mapping[str, Shape]:
-        records, prefix = self.checkpoint.tensors.items(), self.prefix
-        return {n.removeprefix(prefix): one.shape for n, one in records if n.startswith(prefix)}
+        return self.checkpoint.shapes(self.prefix)
 
     def read(self, name: str, target: Tensor, offsets: Shape) -> None:
         record = self.checkpoint.tensors[self.prefix + name]

@@ -22,7 +22,8 @@ from meshmoe.trainer.engine.ranks import (
 from meshmoe.trainer.files import lease_folder, lock_folder
 from meshmoe.trainer.lease import LOCK
 from meshmoe.trainer.metrics import folder as run_folder
-from meshmoe.trainer.run.preflight import local_world_size, min_world_size, prepare_job
+from meshmoe.trainer.run.preflight import prepare_job
+from meshmoe.trainer.run.world_size import local_world_size, min_world_size
 from meshmoe.trainer.stores import absolute
 
 # Modules that import torch are imported late here, so that help and most refusals are instant.

@@ -18,8 +18,9 @@ from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError, listed
 from meshmoe.trainer.run.attempt import check_and_train
-from meshmoe.trainer.run.preflight import min_world_size, prepare_job
+from meshmoe.trainer.run.preflight import prepare_job
 from meshmoe.trainer.run.ramp import with_ramp_ahead
+from meshmoe.trainer.run.world_size import min_world_size
 from meshmoe.trainer.verify.precision import in_fp32, low_precision_name
 
 if TYPE_CHECKING:

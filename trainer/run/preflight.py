@@ -8,10 +8,8 @@ precision, the layout and the micro-batch size.
 from dataclasses import replace
 from typing import NamedTuple
 
-from meshmoe.launch.cpu import usable_cores
 from meshmoe.launch.launcher import rank_from_environment
-from meshmoe.launch.slurm.step import gpus_are_bound
-from meshmoe.models.config.fields import DeviceType, Precision, divisors
+from meshmoe.models.config.fields import DeviceType, Precision
 from meshmoe.trainer.checkpoint import history
 from meshmoe.trainer.checkpoint.history import continued_state
 from meshmoe.trainer.checks.candidates import with_default_kernels, with_host_optimizer_kernel
@@ -19,7 +17,6 @@ from meshmoe.trainer.checks.requirements import check_patterns, hardware, requir
 from meshmoe.trainer.config.job import Job, TeacherModel
 from meshmoe.trainer.config.layout import (
     Layout,
-    fewest_ranks,
     require_divides,
     with_dispatch_nodes,
     with_replicated_heads,
@@ -31,13 +28,18 @@ from meshmoe.trainer.data.corpus import Corpus, open_corpus, resolve_vocabulary
 from meshmoe.trainer.engine.callback import check_callbacks
 from meshmoe.trainer.errors import NoEffectError, UserError
 from meshmoe.trainer.planner.auto import choose_layout
+from meshmoe.trainer.run.auto_settings import (
+    resolve_keep_weights_gathered,
+    resolve_redundant_experts,
+    resolve_saved_patches,
+    with_streamed_micro_batches,
+)
 from meshmoe.trainer.run.images import check_vision, with_image_settings
 from meshmoe.trainer.run.ramp import ramp_offset, with_ramp, with_ramp_ahead
+from meshmoe.trainer.run.world_size import layout_here, min_world_size
 from meshmoe.trainer.stores import absolute
 
-_LEAST_WORK_FOR_REPLICAS = 1 << 28  # multiply-adds of one expert matrix, in a layer on a rank
 _MAX_LOCAL_RANKS = 512
-_STREAMED_MICRO_BATCHES = 4
 
 
 class Allocation(NamedTuple):
@@ -76,7 +78,7 @@ def prepare_job(
         config = with_ramp(ahead, config.train.batch_size_ramp)
     if allocation is None:
         device_type, gpus, precision = hardware(config)
-        layout = _layout_here(config, gpus)
+        layout = layout_here(config, gpus)
     else:
         nodes, per_node, device_type = allocation
         likely: Precision = "fp32" if device_type == "cpu" else "bf16"
@@ -103,7 +105,7 @@ def prepare_job(
         trains_on_images=corpus.trains_on_images,
     )
     check_vision(job, corpus)
-    job = _with_streamed_micro_batches(job)
+    job = with_streamed_micro_batches(job)
     _check_teacher_layout(job)
     _check_prompts(config)
     _check_balance_group(job)
@@ -111,8 +113,8 @@ def prepare_job(
     require_tools(job, launched=launched)
     _check_initial_weights(config)
     if allocation is None:
-        job = _resolve_saved_patches(_resolve_keep_weights_gathered(job))
-        job = _resolve_redundant_experts(job)
+        job = resolve_saved_patches(resolve_keep_weights_gathered(job))
+        job = resolve_redundant_experts(job)
     _check_optimizer_storage(job)
     return job
 
@@ -151,28 +153,6 @@ def _check_teacher_layout(job: Job) -> None:
         raise UserError(f"objective.teacher: {error}") from None
 
 
-def _resolve_redundant_experts(job: Job) -> Job:
-    """Turn replicas on where they have been measured to pay.
-
-    That is on CPU ranks that have a core each, and enough work to hide two more collectives.
-    """
-    model, plan, layout = job.config.model, job.config.ep_plan, job.layout
-    if plan.redundant_experts != "auto":
-        return job
-    hidden = model.moe.latent_size or model.hidden_size
-    work = job.local_tokens * model.moe.top_k * hidden * model.expert_width
-    pays = (
-        job.device_type == "cpu"
-        and layout.expert > 1
-        and plan.backend != "megablocks"
-        and work >= _LEAST_WORK_FOR_REPLICAS
-        # Every rank must come to the same answer, so a launcher's are taken to have their cores.
-        and (rank_from_environment() is not None or job.world_size <= usable_cores())
-    )
-    plan = replace(plan, redundant_experts=2 if pays else 0)
-    return replace(job, config=replace(job.config, ep_plan=plan))
-
-
 def _check_optimizer_storage(job: Job) -> None:
     optimizer = job.config.optimizer
     optimizer.require_few_micro_batches(job.micro_batches)
@@ -191,69 +171,12 @@ def _check_prompts(config: RunConfig) -> None:
         raise NoEffectError("eval.prompts has no effect with eval.every=0.", "eval.prompts")
 
 
-def min_world_size(config: RunConfig) -> int:
-    """Return `parallel.world_size`, or for `auto` the fewest ranks that the layout needs."""
-    if (requested := config.parallel.world_size) != "auto":
-        return requested
-    return config.vision_plan.fewest_ranks(fewest_ranks(config.parallel.sizes))
-
-
-def local_world_size(job: Job) -> int:
-    """Return how many of the job's ranks run on this machine."""
-    rank = rank_from_environment()
-    return job.world_size if rank is None else rank.local_size
-
-
-def _layout_here(config: RunConfig, gpus: int | None) -> Layout:
-    """Lay the job out on a launcher's ranks, on this machine's GPUs, or on CPU processes."""
-    requested, rank = config.parallel.world_size, rank_from_environment()
-    if rank is not None:
-        world, per_node = rank.world_size, rank.local_size
-        if requested not in ("auto", world):
-            raise UserError(
-                f"parallel.world_size={requested}, but the launcher started {world} ranks. "
-                "Leave it at auto."
-            )
-    elif gpus and requested == "auto":
-        world = per_node = gpus
-    else:
-        world = per_node = min_world_size(config)
-    try:
-        if gpus and per_node > gpus and not gpus_are_bound():
-            raise UserError(f"{per_node} ranks on this machine need a GPU each.")
-        return config.vision_plan.decoder_layout(world, per_node, config.parallel.sizes)
-    except UserError as error:
-        if gpus is None:
-            raise
-        raise UserError(
-            f"{error}\nGPUs visible here: {gpus}. Add device=cpu to rehearse on the CPU."
-        ) from None
-
-
 def _micro_batch_size(config: RunConfig, ahead: RunConfig, layout: Layout) -> int:
     """Fit the entire ramp, so that a resume is bit for bit, or else the part that is `ahead`."""
     try:
         return choose_micro_batch(config.train, config.stages(), layout.size("data"))
     except UserError:
         return choose_micro_batch(ahead.train, config.stages(), layout.size("data"))
-
-
-def _with_streamed_micro_batches(job: Job) -> Job:
-    """By default, split a rank's batch where a trained encoder has ranks of its own.
-
-    The two parts form a pipeline then, which only several micro-batches keep busy.
-    """
-    config, local_batch = job.config, job.micro_batches * job.micro_batch_size
-    if config.train.micro_batch_size or job.layout.pipeline > 1 or not config.vision_plan.own_ranks:
-        return job
-    from meshmoe.trainer.parallel.blueprint import Blueprint
-
-    if not Blueprint.of(job).trains_vision:
-        return job
-    sizes = [
-        n for n in divisors(job.micro_batch_size) if local_batch // n >= _STREAMED_MICRO_BATCHES
-    ]
-    return replace(job, micro_batch_size=max(sizes, default=1))
 
 
 def _check_balance_group(job: Job) -> None:
@@ -293,37 +216,3 @@ def _check_initial_weights(config: RunConfig) -> None:
         )
     rank = rank_from_environment()
     initial_weights(config, compare_tied_head=rank is None or rank.index == 0)
-
-
-def _resolve_keep_weights_gathered(job: Job) -> Job:
-    """Resolve `auto`: keep FSDP's weights unsharded between micro-batches if memory allows."""
-    parallel, plan = job.config.parallel, job.config.fsdp_plan
-    if parallel.keep_weights_gathered != "auto":
-        return job
-
-    def with_setting(keep: bool) -> Job:
-        resolved = replace(parallel, keep_weights_gathered=keep)
-        return replace(job, config=replace(job.config, parallel=resolved))
-
-    asked_to_reshard = plan.reshard_after_forward is True or plan.cpu_offload or plan.hook_modules
-    if job.micro_batches == 1 or asked_to_reshard:
-        return with_setting(False)
-    from meshmoe.trainer.engine.memory import can_keep_weights_gathered, rank_memory
-
-    memory = rank_memory(job.device_type, local_world_size(job))
-    return with_setting(can_keep_weights_gathered(with_setting(True), memory))
-
-
-def _resolve_saved_patches(job: Job) -> Job:
-    """Resolve `vision_plan.max_saved_patches=auto` from a rank's memory."""
-    plan = job.config.vision_plan
-    if not job.config.model.vision or plan.max_saved_patches != "auto":
-        return job
-    from meshmoe.trainer.engine.memory import rank_memory, saved_patches_within
-    from meshmoe.trainer.parallel.blueprint import Blueprint
-
-    if (layers := Blueprint.of(job).vision_backward_layers) is None:
-        return job
-    patches = saved_patches_within(job, layers, rank_memory(job.device_type, local_world_size(job)))
-    plan = replace(plan, max_saved_patches=patches)
-    return replace(job, config=replace(job.config, vision_plan=plan))

@@ -16,7 +16,8 @@ from meshmoe.trainer.config.schema import by_key, key_types
 from meshmoe.trainer.data.corpus import open_corpus
 from meshmoe.trainer.engine.ranks import preload_for_ranks, run_on_ranks
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.run.preflight import local_world_size, min_world_size, prepare_job
+from meshmoe.trainer.run.preflight import prepare_job
+from meshmoe.trainer.run.world_size import local_world_size, min_world_size
 from meshmoe.trainer.stores import absolute
 
 Scores = dict[str, Any]

@@ -14,7 +14,8 @@ from meshmoe.trainer.config.layout import require_divides
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.slurm import PREFIX, SlurmConfig
 from meshmoe.trainer.errors import UserError
-from meshmoe.trainer.run.preflight import Allocation, min_world_size
+from meshmoe.trainer.run.preflight import Allocation
+from meshmoe.trainer.run.world_size import min_world_size
 
 _CORES_PER_GPU = 4  # for the training loop, the data loader, a background save and NCCL's proxy
 

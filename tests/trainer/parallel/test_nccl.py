@@ -17,5 +17,5 @@ def gpus():
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_a_layout_learns_what_the_cpu_learns(gpus, case, monkeypatch):
-    monkeypatch.setattr("meshmoe.trainer.run.preflight.gpus_are_bound", lambda: True)
+    monkeypatch.setattr("meshmoe.trainer.run.world_size.gpus_are_bound", lambda: True)
     check(gpus, 4, *CASES[case])

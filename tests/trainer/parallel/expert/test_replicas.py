@@ -17,7 +17,7 @@ from meshmoe.trainer.parallel.expert.replica_plan import (
     rank_loads,
 )
 from meshmoe.trainer.planner.probe.tracer import Tracer
-from meshmoe.trainer.run import preflight
+from meshmoe.trainer.run import auto_settings
 from tests.helpers import small_job
 from tests.trainer.parallel.expert.helpers import expert_meshes
 from tests.trainer.parallel.helpers import EP, ETP, assert_matches_reference
@@ -110,12 +110,14 @@ def test_it_learns_what_one_process_learns(ranks, overrides):
 
 def test_by_default_only_cpu_ranks_with_enough_work_get_replicas(monkeypatch):
     def slots(*overrides, cores=2):
-        monkeypatch.setattr(preflight, "usable_cores", lambda: cores)
+        monkeypatch.setattr(auto_settings, "usable_cores", lambda: cores)
         return small_job("parallel=ep2_fsdp", *overrides).config.ep_plan.redundant_experts
 
     large = "model.hidden_size=512 model.moe.ffn_hidden_size=256 train.seq_length=256"
     assert (slots(large), slots(large, cores=1), slots()) == (2, 0, 0)
     job = small_job("parallel=ep2_fsdp", large)
     config = replace(job.config, ep_plan=replace(job.config.ep_plan, redundant_experts="auto"))
-    on_gpus = preflight._resolve_redundant_experts(replace(job, config=config, device_type="cuda"))
+    on_gpus = auto_settings.resolve_redundant_experts(
+        replace(job, config=config, device_type="cuda")
+    )
     assert on_gpus.config.ep_plan.redundant_experts == 0
