@@ -81,7 +81,7 @@ docs: $(VENV)/.installed
 
 # With PYTHONDONTWRITEBYTECODE set, each process that a test starts would compile all this again.
 bytecode: | $(BIN)/python
-	@$(BIN)/python -m compileall -q launch meshmoe models trainer
+	@$(BIN)/python -m compileall -q benchmarks hydra_plugins launch meshmoe models tests trainer
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "meshmoe needs Python 3.11 or later: make PYTHON=python3.11 ...")'

@@ -69,11 +69,8 @@ class App:
         self._user_folder = _user_folder(args.config_dir)
         self._hydra = _start_hydra(command, self._config_name, self._user_folder)
         self._loader = self._hydra.config_loader
-        self._groups = [
-            group
-            for group in self._loader.list_groups("")
-            if (PRESETS / group).is_dir() and group[0] != "_" and group != "hydra"
-        ]
+        folders = sorted(path.name for path in PRESETS.iterdir() if path.is_dir())
+        self._groups = [group for group in folders if group[0] != "_" and group != "hydra"]
         launchers.check_hydra_overrides(args.overrides, launches=launches, sweeps=args.multirun)
         self.overrides = [normalise(o, self._groups, sweep=args.multirun) for o in args.overrides]
         self._composed: DictConfig | None = None

@@ -47,8 +47,8 @@ def logits_and_gradients(job):
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_gradients_match_transformers(ranks, case):
     folder = save(case)
-    model = load(folder)
-    loss, logits = transformers_loss(model, job_for(folder))
+    model, job = load(folder), job_for(folder)
+    loss, logits = transformers_loss(model, job)
     loss.backward()
     gradients = copy.deepcopy(model)
     for target, weight in zip(gradients.parameters(), model.parameters(), strict=True):
@@ -58,7 +58,7 @@ def test_logits_and_gradients_match_transformers(ranks, case):
     expected = dict(meshmoe.load_model("gradients").named_parameters())
 
     parallel, overrides = "parallel=tp2_fsdp", ""
-    if job_for(folder).config.model.moe_layers:
+    if job.config.model.moe_layers:
         parallel, overrides = "parallel=tp2_ep2_fsdp", NO_ROUTER_LOSS
     for size, layout in ((1, ""), (2, parallel)):
         job = job_for(folder, layout, overrides)
