@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import replace
 
 from meshmoe.launch.launcher import rank_from_environment
-from meshmoe.trainer.checkpoint import history
+from meshmoe.trainer.checkpoint.format import RunState
 from meshmoe.trainer.config.job import TeacherModel
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.config.schema import parse
@@ -25,16 +25,18 @@ from meshmoe.trainer.stores import absolute
 
 def choose_layout(
     config: RunConfig,
+    state: RunState | None,
     corpus: Corpus,
     allocation: tuple[int, int, str] | None,
     teacher: TeacherModel | None,
 ) -> tuple[RunConfig, list[str]]:
     """Return the config with its layout chosen, and lines that say why.
 
-    With an `allocation` (a SLURM job's nodes and ranks on each), the result is only for checking
-    the run: the job plans again when it starts.
+    `state` is that of the checkpoint which the run continues, if any. With an `allocation` (a SLURM
+    job's nodes and ranks on each), the result is only for checking the run: the job plans again
+    when it starts.
     """
-    started, saved = allocation[:2] if allocation else None, _checkpoint_config(config)
+    started, saved = allocation[:2] if allocation else None, _checkpoint_config(state)
     if saved and config.ep_plan.load_from:
         config = _without_lost_load(config, saved)
     machine = machine_for(config, started, measures=False)
@@ -61,9 +63,9 @@ def choose_layout(
     return fit[0].applied(config), [*reasons, *lines]
 
 
-def _checkpoint_config(config: RunConfig) -> RunConfig | None:
+def _checkpoint_config(state: RunState | None) -> RunConfig | None:
     """Return the config of the checkpoint that the run resumes. A bad one is reported later."""
-    if state := history.continued_state(config):
+    if state is not None:
         with contextlib.suppress(UserError):
             return parse(RunConfig, state.config)
     return None

@@ -74,7 +74,7 @@ def prepare_job(
     reasons: list[str] = []
     teacher = teacher_of(config)
     if config.parallel.search:
-        ahead, reasons = choose_layout(ahead, corpus, allocation, teacher)
+        ahead, reasons = choose_layout(ahead, state, corpus, allocation, teacher)
         config = with_ramp(ahead, config.train.batch_size_ramp)
     if allocation is None:
         device_type, gpus, precision = hardware(config)

@@ -3,10 +3,7 @@
 from meshmoe.launch.launcher import rank_from_environment
 from meshmoe.launch.slurm.step import gpus_are_bound
 from meshmoe.trainer.config.job import Job
-from meshmoe.trainer.config.layout import (
-    Layout,
-    fewest_ranks,
-)
+from meshmoe.trainer.config.layout import Layout, fewest_ranks
 from meshmoe.trainer.config.run import RunConfig
 from meshmoe.trainer.errors import UserError
 
