@@ -1,6 +1,8 @@
 """Pools of real gloo ranks that stay up from one test to the next, to save their start-up."""
 
 import gc
+import logging
+import logging.handlers
 import multiprocessing
 import os
 import threading
@@ -14,10 +16,22 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshmoe import _logging
 from meshmoe.launch.local import LocalRanks
 from meshmoe.launch.rank import RankFailure
 from meshmoe.trainer.engine.ranks import preload_for_ranks
 from meshmoe.trainer.parallel.world import init_distributed
+
+
+class _Sender(logging.handlers.QueueHandler):
+    """Sends a rank's log records and results down one pipe, so that they arrive in order.
+
+    The launcher's own pipe for records is read by another thread, which may lag into the next test.
+    """
+
+    def enqueue(self, message):
+        with self.lock:
+            self.queue.send(message)
 
 
 def _serve(pipes, device_type, real_gpus, rank):
@@ -26,13 +40,15 @@ def _serve(pipes, device_type, real_gpus, rank):
         # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank.index}", NCCL_NET="Socket")
     pipe = pipes[rank.index]
+    sender = _Sender(pipe)
+    _logging.send_only_to(sender, logging.INFO)
     gc.freeze()
     with init_distributed(rank, device_type, 120):
         while (request := pipe.recv()) is not None:
             try:
-                pipe.send((True, request()))
+                sender.enqueue((True, request()))
             except Exception:
-                pipe.send((False, traceback.format_exc()))
+                sender.enqueue((False, traceback.format_exc()))
                 raise
             dist.barrier()
             _drop_groups()
@@ -74,7 +90,10 @@ class Pool:
         results, deadline = {}, time.monotonic() + timeout
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             for pipe in wait(waiting, 1):
-                succeeded, results[pipe] = pipe.recv()
+                if isinstance(message := pipe.recv(), logging.LogRecord):
+                    _logging.log_forwarded(message)
+                    continue
+                succeeded, results[pipe] = message
                 if not succeeded:
                     pytest.fail(f"rank {self.pipes.index(pipe)}: {results[pipe]}", pytrace=False)
             if time.monotonic() > deadline or not self.thread.is_alive():
