@@ -38,7 +38,8 @@ class Snapshot:
         for name, module in sorted(sys.modules.items()):
             # Not getattr(module, "__file__"), which would make a lazy module load.
             origin = getattr(module, "__dict__", {}).get("__file__")
-            if not origin:
+            # A library may register a file under its path, as lm-eval does with a task's code.
+            if not origin or "/" in name:
                 continue
             file, stem = Path(origin).absolute(), name.replace(".", "/")
             if file == cwd / f"{stem}.py":

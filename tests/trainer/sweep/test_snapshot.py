@@ -3,6 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -82,6 +83,16 @@ def test_a_checkout_and_an_installed_package_give_the_same_snapshot(monkeypatch)
     Path("site-packages/another_package.py").touch()
     monkeypatch.setattr(snapshot, "IMPORT_ROOT", Path("site-packages").absolute())
     assert snapshot.Snapshot(Path("slurm")).folder == folder
+
+
+def test_a_module_that_is_registered_under_its_path_is_left_out(monkeypatch):
+    module = ModuleType("/elsewhere/scoring")
+    module.__file__ = "/elsewhere/scoring.py"
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    taken = snapshot.Snapshot(Path("slurm"))
+    before = taken.folder
+    taken.add_user_modules()
+    assert taken.folder == before
 
 
 @pytest.mark.slow
