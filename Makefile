@@ -21,7 +21,7 @@ test: $(VENV)/.installed-test bytecode
 test-slow: $(VENV)/.installed-test bytecode
 	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal -m slow $(ARGS)
 
-# Signals, kills, hangs, and the planner's speed. They are timed, so they have the machine to themselves.
+# Signals, kills, hangs, and the speed of the planner and of start-up. They are timed, so they have the machine to themselves.
 test-launch: $(VENV)/.installed-test bytecode
 	$(BIN)/python -m pytest $(wildcard tests/launch/test_*.py) $(ARGS)
 

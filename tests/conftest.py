@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +42,18 @@ def ranks():
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def restore_process_state(tmp_path):
+    """Undo a command's changes to the environment and the imports, which later tests would see."""
+    modules = set(sys.modules)
+    with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
+        yield
+    for name in set(sys.modules) - modules:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if str(file).startswith(f"{tmp_path}/"):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True)

@@ -73,9 +73,6 @@ def user_code(monkeypatch):
     for example in ("cosine_router.py", "parallel_model.py"):
         shutil.copy(EXAMPLES / example, example)
     monkeypatch.syspath_prepend(Path.cwd())
-    yield
-    for name in ("planner_layers", "planner_widths"):
-        sys.modules.pop(name, None)
 
 
 def test_layers_are_of_one_kind_unless_their_modules_settings_or_freezing_differ():

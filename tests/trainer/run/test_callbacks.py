@@ -155,13 +155,11 @@ def test_a_resume_imports_no_class_by_itself_and_says_so(capsys):
     assert config.callbacks == [] and "the run had callbacks" in capsys.readouterr().out
 
 
-def test_a_slurm_job_takes_a_copy_of_the_callbacks_module(monkeypatch):
+def test_a_slurm_job_takes_a_copy_of_the_callbacks_module():
     Path("my_hooks.py").write_text("import meshmoe\nclass Mine(meshmoe.Callback): ...")
-    monkeypatch.setattr(sys, "path", list(sys.path))
     runner = SlurmRunner(Path("run").absolute())
     config = small_config("run_dir=run callbacks=my_hooks.Mine")
     runner.validate(Trial("run"), config, SlurmConfig(dry_run=True))
-    del sys.modules["my_hooks"]
     assert "my_hooks.py" in runner._snapshot._files
 
 
