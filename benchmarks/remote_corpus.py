@@ -51,7 +51,7 @@ def _train(overrides: list[str]) -> None:
         cpu = resource.getrusage(resource.RUSAGE_SELF)
         running, queued, _ = map(int, Path("/proc/thread-self/schedstat").read_text().split())
         other_cpu = cpu.ru_utime + cpu.ru_stime - time.thread_time()
-        steps.append((time.time(), waited, other_cpu, (running + queued) / 1e9))
+        steps.append((time.time(), waited, other_cpu, running / 1e9, queued / 1e9))
 
     with timed("result"), timed("exception"), mock.patch.object(loop, "note_step", note_step):
         if status := main(["train", *overrides]):
@@ -68,14 +68,15 @@ def _measure(overrides: list[str], proxy: Any) -> dict[str, float]:
         started = time.time()
         steps = run_module("benchmarks.remote_corpus", "--train", *overrides, f"run_dir={folder}")
     warm = int(_WARMUP_FRACTION * len(steps))
-    seconds, waited, cpu, runnable = (
+    seconds, waited, cpu, running, queued = (
         last - first for first, last in zip(steps[warm], steps[-1], strict=True)
     )
     count, early = len(steps) - 1 - warm, sum(arrival < steps[0][0] for arrival in arrivals)
     return {
         "steps/s": count / seconds,
         "% waiting": 100 * waited / seconds,
-        "% blocked": 100 * (1 - runnable / seconds),  # on data or the GIL, but not for a core
+        "% blocked": 100 * (1 - (running + queued) / seconds),  # on data or the GIL
+        "% queued": 100 * queued / seconds,  # for a core
         "other CPU ms/step": 1000 * cpu / count,  # of all threads but the one that trains
         "requests/step": sum(arrival > steps[warm][0] for arrival in arrivals) / count,
         "s to step 1": steps[0][0] - started,
