@@ -39,7 +39,8 @@ LORA = "lora=all lora.rank=3 lora.alpha=5"
 def give_distinct_values(folder):
     """Make the adapters random, with no two elements equal. Return them by name."""
     file = "rank-00000.safetensors"
-    content = safetensors.torch.load((folder / file).read_bytes())
+    # safetensors returns the names in a new order each time, which would change the draw.
+    content = dict(sorted(safetensors.torch.load((folder / file).read_bytes()).items()))
     adapters = {n: one for n, one in content.items() if n.startswith("model/") and is_adapter(n)}
     sizes = [one.numel() for one in adapters.values()]
     order = torch.randperm(sum(sizes), generator=torch.Generator().manual_seed(0))
