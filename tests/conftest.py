@@ -57,6 +57,11 @@ def restore_process_state(tmp_path):
 
 
 @pytest.fixture(autouse=True)
+def same_random_numbers():
+    torch.default_generator.manual_seed(0)  # or a test's draws would depend on those before it
+
+
+@pytest.fixture(autouse=True)
 def console_output(monkeypatch):
     """Print log records as the commands do, although pytest has put handlers on the root logger."""
     monkeypatch.setattr("meshmoe._logging._application_has_handlers", lambda: False)
