@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from meshmoe.models.kernels import rehearsal
+from meshmoe.models.kernels.cpu.gemm import gemm
 from meshmoe.models.kernels.sizes import loss_chunk
 from meshmoe.models.kernels.wgrad import accumulate_matmul
 
@@ -82,7 +83,7 @@ def _divergence(
 ) -> tuple[Tensor, Tensor]:
     """Return each token's KL divergence over the local vocabulary, and its gradient times T^2."""
     dtype, temperature = torch.promote_types(logits.dtype, torch.float32), teacher.temperature
-    targets = soft_cap(teacher.hidden[chunk] @ teacher.head.T, teacher.softcap).to(dtype)
+    targets = soft_cap(gemm(teacher.hidden[chunk], teacher.head.T), teacher.softcap).to(dtype)
     targets, student = targets.div_(temperature), logits.to(dtype, copy=True).div_(temperature)
     _log_softmax_(targets, shard)
     _log_softmax_(student, shard)
@@ -123,28 +124,29 @@ def _chunked_loss(
     total_divergence = None if teacher is None else total.clone()
     lean = teacher is not None or not weight.requires_grad
     size = loss_chunk(on_cpu=rehearsal.takes_cpu_path(x.device), lean=lean)
-    logits_buffer = log_probs_buffer = x.new_empty(min(size, len(x)), len(weight))
-    if x.dtype != full_dtype and kernel != "triton":
-        log_probs_buffer = torch.empty_like(logits_buffer, dtype=full_dtype)
     if gradients:
         grad_x = torch.empty_like(x)
         grad_weight = weight.new_empty(
             weight.shape if weight.requires_grad else 0, dtype=full_dtype
         )
-    for start in range(0, max(1, len(x)), size):
+
+    def add_chunk(start: int) -> None:
+        """As a function, it frees one chunk's logits before the next chunk's are computed."""
         chunk = slice(start, start + size)
         rows, targets = x[chunk], labels[chunk, None]
-        logits = torch.mm(rows, weight.T, out=logits_buffer[: len(rows)])
+        logits = gemm(rows, weight.T)
         cap_derivative = _soft_cap_(logits, softcap)
         if kernel == "triton":
-            total += _triton_chunk(logits, targets.flatten().contiguous(), shard, gradients, scale)
+            total.add_(
+                _triton_chunk(logits, targets.flatten().contiguous(), shard, gradients, scale)
+            )
             if gradients and cap_derivative is not None:
                 logits.mul_(cap_derivative)
             if gradients:
                 torch.mm(logits, weight, out=grad_x[chunk])
             if gradients and weight.requires_grad:
                 accumulate_matmul(grad_weight, logits.T, rows, first=start == 0)
-            continue
+            return
         label_mask = is_local = targets != IGNORED_LABEL
         if shard is not None:
             targets = targets - shard.first
@@ -152,12 +154,12 @@ def _chunked_loss(
         targets = targets * is_local
         if teacher is not None and total_divergence is not None:
             divergence, grad_divergence = _divergence(logits, teacher, chunk, shard)
-            total_divergence += divergence.where(label_mask, 0).sum()
-        log_probs = log_probs_buffer[: len(rows)].copy_(logits)  # free if the buffers are one
+            total_divergence.add_(divergence.where(label_mask, 0).sum())
+        log_probs = logits.to(full_dtype)
         _log_softmax_(log_probs, shard)
-        total -= log_probs.gather(1, targets).where(is_local, 0).sum()
+        total.sub_(log_probs.gather(1, targets).where(is_local, 0).sum())
         if not gradients:
-            continue
+            return
         grad_logits = log_probs.exp_().scatter_add_(1, targets, -is_local.to(full_dtype))
         if teacher is not None:
             grad_logits.lerp_(grad_divergence, teacher.weight)
@@ -166,9 +168,12 @@ def _chunked_loss(
             grad_logits.mul_(cap_derivative)
         grad_logits = logits.copy_(grad_logits if scale is None else grad_logits.mul_(scale))
         # Masking the [chunk, H] operands costs less than masking the [chunk, V] gradient.
-        torch.mul(grad_logits @ weight, label_mask, out=grad_x[chunk])
+        torch.mul(gemm(grad_logits, weight), label_mask, out=grad_x[chunk])
         if weight.requires_grad:
             accumulate_matmul(grad_weight, grad_logits.T, rows * label_mask, first=start == 0)
+
+    for start in range(0, max(1, len(x)), size):
+        add_chunk(start)
     if teacher is not None and total_divergence is not None:
         teacher.report(total, total_divergence)
         total = total.lerp(total_divergence * teacher.temperature**2, teacher.weight)

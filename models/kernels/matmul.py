@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from meshmoe.models.kernels import rehearsal
+from meshmoe.models.kernels.cpu.gemm import gemm
 from meshmoe.models.kernels.cpu.matvec import linear_or_matvec
 from meshmoe.models.kernels.nf4 import Nf4Layout
 from meshmoe.models.kernels.wgrad import DeferredWgrads, WeightGradients
@@ -40,13 +41,13 @@ class Matmul:
     def forward(self, x: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Tensor:
         """Return the output: [..., in] -> [..., out]."""
         if offsets is None:
-            return x @ weight.T
+            return gemm(x, weight.T)
         return rehearsal.grouped_mm(x, weight.mT, offsets)
 
     def dgrad(self, grad: Tensor, weight: Tensor, offsets: Tensor | None = None) -> Tensor:
         """Return the gradient of the input: [..., out] -> [..., in]."""
         if offsets is None:
-            return grad @ weight
+            return gemm(grad, weight)
         return rehearsal.grouped_mm(grad, weight, offsets)
 
     def wgrad(self, grad: Tensor, x: Tensor, offsets: Tensor | None = None) -> Tensor:

@@ -9,6 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from meshmoe.models.attention.sdpa import causal_attention
 from meshmoe.models.flops import attention_core_flops, flops_per_token
 from meshmoe.models.kernels.activations import ACTIVATIONS, GLU, activate
+from meshmoe.models.kernels.cpu import gemm
+from meshmoe.models.kernels.cpu.attention import blocked_attention
 from meshmoe.models.kernels.loss import summed_cross_entropy
 from meshmoe.models.kernels.matmul import fp32_linear, fused_linear
 from meshmoe.models.kernels.norms import rms_norm
@@ -145,3 +147,33 @@ def test_blocked_attention_matches_torchs_in_fp64(length):
         assert ("Blocked" in out.grad_fn.name()) == (dtype == torch.float32)
         results.append([out, *torch.autograd.grad(out, leaves, grad.to(dtype))])
     torch.testing.assert_close(*results, check_dtype=False, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("length", [1, 37, 301])
+def test_blocked_attention_in_16_bits_is_within_rounding_of_fp64(length, dtype):
+    *inputs, grad = (torch.randn(2, length, h, 8).to(dtype).transpose(1, 2) for h in (4, 2, 2, 4))
+    results = []
+    for attend, precision in (blocked_attention, dtype), (causal_attention, torch.float64):
+        leaves = [x.to(precision, copy=True).requires_grad_() for x in inputs]
+        out = attend(*leaves)
+        results.append([out, *torch.autograd.grad(out, leaves, grad.to(precision))])
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() <= torch.finfo(dtype).eps * exact.norm() + 1e-5
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_computes_the_large_fp32_matmuls_as_torch_does_in_fp64(monkeypatch):
+    monkeypatch.setattr(gemm, "_HAS_FASTER_ONEDNN", True)
+    inputs = torch.randn(2, 300, 512), torch.randn(512, 512) / 20, torch.randn(600, 512) / 20
+    results = []
+    for dtype in (torch.float32, torch.float64):
+        x, weight, head = leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        with torch.profiler.profile(acc_events=True) as profile:
+            loss = summed_cross_entropy(fused_linear(x, weight).flatten(0, 1), head, LABELS)
+            results.append([loss, *torch.autograd.grad(loss, leaves)])
+        calls = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+        # Forward and dgrad, of the projection and of the head's first chunk. Its second is small.
+        assert calls == (4 if dtype == torch.float32 else 0)
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() <= 1e-6 * exact.norm()
