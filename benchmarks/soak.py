@@ -39,8 +39,8 @@ def deterministic_metrics(rows: Rows) -> Rows:
 
 def rank_processes(parent: int) -> list[psutil.Process]:
     """Return the ranks of a CPU run on Linux, in order: the children of its fork server."""
-    servers = psutil.Process(parent).children()
-    return sorted((rank for one in servers for rank in one.children()), key=lambda rank: rank.pid)
+    ranks = (rank for server in psutil.Process(parent).children() for rank in server.children())
+    return sorted(ranks, key=lambda rank: (rank.pid < parent, rank.pid))  # pids wrap around
 
 
 def _saving(folder: Location) -> bool:

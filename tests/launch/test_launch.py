@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.soak import rank_processes
 from meshmoe.launch import local, stop
 from meshmoe.launch.local import LocalRanks
 from meshmoe.launch.rank import Rank
@@ -41,10 +42,12 @@ def assert_all_leave(processes, seconds=10):
 
 @pytest.fixture
 def training():
-    """Yield a run that has taken a step, and all of its child processes."""
+    """Yield a run that has taken a step and started wandb, and all of its child processes."""
     command = [*TRAIN, *EP2, "train.steps=1e6", "train.log_every=50", "logger=wandb"]
     with subprocess.Popen(command, start_new_session=True, **PIPES) as parent:
-        assert any(line.startswith("step") for line in parent.stdout)
+        # wandb starts in the background, which can take longer than many steps.
+        steps = (line for line in parent.stdout if line.startswith("step"))
+        assert any(list(Path("runs").rglob("*.wandb")) for _ in steps)
         family = psutil.Process(parent.pid).children(recursive=True)
         yield parent, family
         for process in [parent, *alive(family)]:
@@ -64,8 +67,7 @@ def test_no_process_outlives_the_parent(training, number):
 
 def test_a_killed_rank_is_named_and_ends_the_rest(training):
     parent, family = training
-    server = next(p for p in family if p.ppid() == parent.pid and p.children())
-    next(rank for rank in server.children() if not rank.children()).kill()  # rank 0 has wandb's
+    rank_processes(parent.pid)[1].kill()
     _, errors = parent.communicate(timeout=10)
     assert parent.returncode == 1
     assert "error: rank 1 was killed by SIGKILL" in errors
