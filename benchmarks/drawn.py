@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -26,6 +27,8 @@ from meshmoe.trainer.verify.report import Report
 from tests.ranks import Ranks
 
 Draw = Callable[[int, Path], Iterator[list[str]]]  # from a seed, and a folder for its files
+
+_MAX_MEMORY_PERCENT = 75  # of the machine's. Above it the ranks restart, as they grow with use.
 
 
 def _parse_arguments(description: str | None, count: int) -> argparse.Namespace:
@@ -78,6 +81,9 @@ def verify_drawn(
             seen.update(covered := cases(overrides))
             if (key := " ".join(overrides).replace(str(folder), "")) in done:
                 continue
+            if psutil.virtual_memory().percent > _MAX_MEMORY_PERCENT:
+                ranks.close()
+                ranks = Ranks()
             failure = _failure(ranks, overrides)
             print(number, "FAILED:" if failure else "passed:", ", ".join(covered), flush=True)
             if failure:
