@@ -1,4 +1,4 @@
-"""RMSNorm (Zhang and Sennrich, 2019), alone or fused with the residual add before it."""
+"""RMSNorm (Zhang and Sennrich, 2019), alone or fused with the residual add, and LayerNorm."""
 
 from typing import Any
 
@@ -33,6 +33,36 @@ class _RMSNorm(torch.autograd.Function):
         )
         grad_x += (grad @ weight_fp32)[..., None] * (scale / len(weight))
         return grad_x.to(x.dtype), grad_weight.to(weight.dtype), None
+
+
+class _LayerNorm(torch.autograd.Function):
+    """Computes in fp32, as torch's CPU kernel sums the parameters' gradients in the input's dtype.
+
+    In bf16 that loses a third of the bias's gradient over 4,096 rows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out, mean, scale = torch.native_layer_norm(
+            x.float(), weight.shape, weight.float(), bias.float(), eps
+        )
+        ctx.save_for_backward(x, weight, bias, mean, scale)
+        return out.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, mean, scale = (saved.float() for saved in ctx.saved_tensors)
+        grads = torch.ops.aten.native_layer_norm_backward(
+            grad.float(), x, weight.shape, mean, scale, weight, bias, ctx.needs_input_grad[:3]
+        )
+        return *grads, None  # autograd casts each to its input's dtype
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Apply LayerNorm (Ba et al., 2016) to the last dimension."""
+    if x.is_cpu and x.element_size() == 2 and not torch.compiler.is_compiling():
+        return _LayerNorm.apply(x, weight, bias, eps)
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def rms_norm(

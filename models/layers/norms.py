@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from meshmoe.models.config import KernelsConfig, ModelConfig
 from meshmoe.models.kernels.fp8.cast import Fp8Cast
-from meshmoe.models.kernels.norms import add_rms_norm, rms_norm
+from meshmoe.models.kernels.norms import add_rms_norm, layer_norm, rms_norm
 from meshmoe.models.layers.module import Module, ParallelStyle, call, runs_only
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ class LayerNorm(RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-        return self.run_cheap(F.layer_norm, x, weight.shape, weight, bias, self.eps)
+        return self.run_cheap(layer_norm, x, weight, bias, self.eps)
 
 
 def hidden_norm(config: ModelConfig) -> RMSNorm:
