@@ -36,30 +36,32 @@ class _RMSNorm(torch.autograd.Function):
 
 
 class _LayerNorm(torch.autograd.Function):
-    """Computes in fp32, as torch's CPU kernel sums the parameters' gradients in the input's dtype.
+    """Computes LayerNorm in fp32, and saves its 16-bit input for the backward pass.
 
-    In bf16 that loses a third of the bias's gradient over 4,096 rows.
+    torch's CPU kernel accumulates the weight and bias gradients in the input's dtype. In bf16, over
+    4,096 rows, the bias gradient can then be off by a third.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        out, mean, scale = torch.native_layer_norm(
+        out, mean, rstd = torch.native_layer_norm(
             x.float(), weight.shape, weight.float(), bias.float(), eps
         )
-        ctx.save_for_backward(x, weight, bias, mean, scale)
+        ctx.save_for_backward(x, weight, bias, mean, rstd)
         return out.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias, mean, scale = (saved.float() for saved in ctx.saved_tensors)
+        x, weight, bias, mean, rstd = (saved.float() for saved in ctx.saved_tensors)
         grads = torch.ops.aten.native_layer_norm_backward(
-            grad.float(), x, weight.shape, mean, scale, weight, bias, ctx.needs_input_grad[:3]
+            grad.float(), x, weight.shape, mean, rstd, weight, bias, ctx.needs_input_grad[:3]
         )
         return *grads, None  # autograd casts each to its input's dtype
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Apply LayerNorm (Ba et al., 2016) to the last dimension."""
+    # The compiler's own backward pass accumulates in fp32.
     if x.is_cpu and x.element_size() == 2 and not torch.compiler.is_compiling():
         return _LayerNorm.apply(x, weight, bias, eps)
     return F.layer_norm(x, weight.shape, weight, bias, eps)
